@@ -1,0 +1,1 @@
+"""An inference engine and server for quantized Mistral- and Llama-family models."""

@@ -1,0 +1,1 @@
+"""Devices: the operations that model code is written against, and their implementations."""

@@ -1,0 +1,45 @@
+"""What a back end needs to pick one token from one row of logits, and what it answers."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class Adjustments:
+    """Penalties and biases on distinct ids: (l / repetition if l > 0 else l * repetition) + bias."""
+
+    ids: NDArray[np.int32]
+    repetition: NDArray[np.float32]
+    bias: NDArray[np.float32]  # -inf bans the id
+
+
+@dataclass(frozen=True)
+class Draw:
+    """Applied in this order: adjustments, allowed ids, temperature, top-k, top-p, min-p, typical-p."""
+
+    temperature: float = 0.0  # 0 is greedy: the lowest id among the best
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    typical_p: float = 1.0
+    seed: int = 0  # unsigned 64 bits; with `position`, the only source of randomness
+    position: int = 0
+    adjustments: Adjustments | None = None
+    allowed: NDArray[np.uint32] | None = None  # bit i % 32 of word i // 32; ids past its end are not
+    id_limit: int | None = None  # ids from here up are padding, and never drawn
+    given: int | None = None  # score this id instead of drawing one, as for a prompt
+    logprobs: int | None = None  # None computes none; n also lists the n likeliest ids
+    processed_logprobs: bool = False  # of the distribution drawn from, not of the raw logits
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """A token; or, with `failure`, why this row has none."""
+
+    token: int
+    logprob: float | None = None
+    rank: int | None = None  # 1 for the likeliest
+    top: tuple[tuple[int, float], ...] = ()  # (id, log-probability), likeliest first
+    failure: str | None = None  # the logits were not finite, or no id was allowed

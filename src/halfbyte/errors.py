@@ -1,0 +1,21 @@
+"""The errors a user can meet. Each message is one sentence of cause and one of remedy."""
+
+
+class HalfbyteError(Exception):
+    """An error that the command line prints without a traceback."""
+
+
+class CheckpointError(HalfbyteError):
+    """The model cannot be found, read or run as it is."""
+
+
+class RequestError(HalfbyteError, ValueError):
+    """One request cannot be served; the model and other requests are unaffected."""
+
+
+class SettingError(HalfbyteError, ValueError):
+    """An option or environment variable has a value that cannot work."""
+
+
+class EngineError(HalfbyteError, RuntimeError):
+    """The computation itself failed, for one request or for all."""

@@ -1,0 +1,1 @@
+"""One weight type, and the schemes that decode into it."""
