@@ -1,0 +1,75 @@
+"""What a checkpoint says about its model, in the same terms whatever file it came from."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class LinearScaling:
+    """Every frequency is divided by `factor`."""
+
+    factor: float
+
+
+@dataclass(frozen=True)
+class Llama3Scaling:
+    """Long wavelengths are divided by `factor`, short ones kept, and those between blended."""
+
+    factor: float
+    low_freq_factor: float
+    high_freq_factor: float
+    original_context: int
+
+
+@dataclass(frozen=True)
+class YarnScaling:
+    """YaRN, with each format's defaults and corrections already resolved."""
+
+    factor: float
+    original_context: int
+    magnitude: float  # multiplies cos and sin; transformers' `attention_factor`
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    truncate: bool = True  # round the ends of the ramp outward to whole dimensions
+
+
+RopeScaling = LinearScaling | Llama3Scaling | YarnScaling
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Frequency i is theta ** (-2i / head_dim) / divisors[i], and is then scaled."""
+
+    theta: float
+    scaling: RopeScaling | None = None
+    divisors: tuple[float, ...] | None = None  # [head_dim / 2]: GGUF's rope_freqs
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    architecture: str  # the file's own word: "llama", "mistral", "qwen2", "qwen3", "mistral3"...
+    vocab_size: int  # in a plan, the rows of the embedding and of the head
+    hidden_size: int
+    intermediate_size: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    norm_eps: float
+    rope: Rope
+    context: int  # the longest sequence that the model may be given
+    windows: tuple[int | None, ...]  # each layer's sliding window; None sees everything
+
+    @property
+    def layers(self) -> int:
+        return len(self.windows)
+
+
+@dataclass(frozen=True)
+class GenerationDefaults:
+    """The checkpoint's own sampling settings; None where it has no usable opinion."""
+
+    temperature: float | None = None  # 0 where the file says `do_sample: false`
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    max_new_tokens: int | None = None

@@ -1,0 +1,148 @@
+"""The load plan: everything that loading will do, decided before any weight is read.
+
+`halfbyte.checkpoint.planner.plan_checkpoint` builds it. Loading and `inspect` both read it, so
+they cannot disagree. Shapes are already checked against the config, and the rows of q and k (with
+their biases, norms and adapters) are already in split-half rotary order.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from halfbyte.checkpoint.config import GenerationDefaults, ModelConfig
+from halfbyte.quant.weight import Weight
+
+
+@dataclass(frozen=True)
+class Vector:
+    name: str  # as the file has it
+    size: int
+    load: Callable[[], NDArray[np.float32]] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Lora:
+    """Adds `scale * (x @ a.T @ b.T + bias)` to a matrix's output.
+
+    On the embedding, where x is one-hot, that is `scale * a.T[token] @ b.T`.
+    """
+
+    a: "Matrix"  # [rank, inputs], dense
+    b: "Matrix"  # [outputs, rank], dense; `b.bias` is the bias above, if there is one
+    scale: float
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """[outputs, inputs]. `load` returns views of the mapped file: copy them, then drop them."""
+
+    name: str  # as the file has it
+    shape: tuple[int, int]
+    format: str  # for people: "bfloat16", "GPTQ 4-bit, groups of 128, act-order", "GGUF Q4_K"
+    quantized: bool
+    nbytes: int  # as stored, with its scales but without its bias or adapter
+    load: Callable[[], Weight] = field(repr=False)
+    group_size: int | None = None  # inputs that share a scale; None if dense or per row
+    bias: Vector | None = None
+    lora: Lora | None = None
+
+
+@dataclass(frozen=True)
+class LayerPlan:
+    attention_norm: Vector
+    q: Matrix
+    k: Matrix
+    v: Matrix
+    o: Matrix
+    mlp_norm: Vector
+    gate: Matrix
+    up: Matrix
+    down: Matrix
+    q_norm: Vector | None = None  # [head_dim]; present together with k_norm
+    k_norm: Vector | None = None
+
+    @property
+    def matrices(self) -> tuple[Matrix, ...]:
+        return self.q, self.k, self.v, self.o, self.gate, self.up, self.down
+
+
+@dataclass(frozen=True)
+class TokenizerSource:
+    """Where the tokenizer and the chat template are. Nothing here has been parsed or checked."""
+
+    files: Mapping[str, Path]
+    """Local paths by real name: tokenizer*, tekken.json, chat_template.*, special_tokens_map.json,
+    added_tokens.json, vocab.json, merges.txt. Links are not resolved, and an adapter's files have
+    already replaced its base's. Beside a GGUF file this is empty, unless an adapter brought some."""
+
+    gguf: Mapping[str, Any] | None = None  # the `tokenizer.*` metadata, under the full keys
+    onmt_vocab: Mapping[str, Any] | None = None  # OpenNMT-py: src, tgt, decoder_start_token
+
+
+@dataclass(frozen=True)
+class FormatShare:
+    """The matrices that are stored in one format."""
+
+    format: str
+    matrices: int
+    parameters: int
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class LoadPlan:
+    name: str  # the model as the user named it
+    layout: str  # "Hugging Face", "GGUF", "Mistral" or "OpenNMT-py"
+    files: Mapping[str, int]  # the weight files that are read, with their sizes
+    config: ModelConfig
+    embedding: Matrix
+    layers: tuple[LayerPlan, ...]
+    final_norm: Vector
+    head: Matrix  # with a bias and an adapter of its own even when tied
+    tied: bool  # the head's weight is the embedding's: load it once
+    tokenizer: TokenizerSource
+    generation: GenerationDefaults
+    bos_id: int | None  # as the configs have them; the tokenizer may know better, or more
+    eos_ids: tuple[int, ...]
+    notes: tuple[str, ...]  # each disagreement or repair, in one line; whoever loads logs them
+    adapter: str | None = None
+    commit: str | None = None  # of a hub repository
+    has_vision: bool = False  # a vision tower is stored, and is not part of this plan
+
+    def matrices(self) -> Iterator[Matrix]:
+        """Every base matrix that is loaded, a tied one once."""
+        yield self.embedding
+        for layer in self.layers:
+            yield from layer.matrices
+        if not self.tied:
+            yield self.head
+
+    def formats(self) -> list[FormatShare]:
+        """The formats that the tensors really have, the one with the most parameters first."""
+        by_format: dict[str, list[Matrix]] = {}
+        for matrix in self.matrices():
+            by_format.setdefault(matrix.format, []).append(matrix)
+        shares = [
+            FormatShare(
+                name,
+                len(group),
+                sum(matrix.shape[0] * matrix.shape[1] for matrix in group),
+                sum(matrix.nbytes for matrix in group),
+            )
+            for name, group in by_format.items()
+        ]
+        return sorted(shares, key=lambda share: -share.parameters)
+
+    @property
+    def quantized(self) -> bool:
+        return any(matrix.quantized for matrix in self.matrices())
+
+    @property
+    def quantization(self) -> str:
+        """The layers' formats in one line: "GGUF Q4_K + GGUF Q6_K", "bfloat16"."""
+        in_layers = {matrix.format for layer in self.layers for matrix in layer.matrices}
+        return " + ".join(share.format for share in self.formats() if share.format in in_layers)
