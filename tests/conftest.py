@@ -26,3 +26,34 @@ def trained_checkpoint():
 def copy_case(tmp_path):
     """`copy_case("awq-gemm-g128")` -> a writable copy of that case of the corpus."""
     return lambda name: corpus.case(name).copy_to(tmp_path)
+
+
+@pytest.fixture
+def backend_class():
+    """The class of the default back end, for patching."""
+    from halfbyte.backends.select import open_backend
+
+    return type(open_backend(threads=1))
+
+
+@pytest.fixture
+def set_free_memory(monkeypatch, backend_class):
+    """`set_free_memory(n)`: for this test, the machine has n bytes free."""
+    return lambda count: monkeypatch.setattr(backend_class, "free_memory", lambda _: count)
+
+
+@pytest.fixture
+def spy_on_backend(monkeypatch, backend_class):
+    """`spy_on_backend("linear")` -> a list that gains the arguments of each call of that method."""
+
+    def spy(name):
+        calls, method = [], getattr(backend_class, name)
+
+        def record(backend, *arguments):
+            calls.append(arguments)
+            return method(backend, *arguments)
+
+        monkeypatch.setattr(backend_class, name, record)
+        return calls
+
+    return spy

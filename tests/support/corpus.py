@@ -76,7 +76,7 @@ def _cases_by_name():
 
 
 def cases(*families):
-    """Every case that is present, or those of some families; for `parametrize(..., ids=name_of)`."""
+    """Every case that is present, or those of some families. Label them with `ids=name_of`."""
     return [c for c in _cases_by_name().values() if not families or c.family in families]
 
 

@@ -1,0 +1,48 @@
+"""`halfbyte inspect`: will this model run here, and if not, why?"""
+
+import json
+from typing import Annotated, cast
+
+import typer
+
+from halfbyte.cli import options
+
+Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+
+
+def inspect(
+    model: options.Model,
+    as_json: Json = False,
+    revision: options.Revision = None,
+    adapter: options.Adapter = None,
+    quantize: options.Quantize = None,
+    chat_template: options.ChatTemplate = None,
+    device: options.Device = "auto",
+    precision: options.Precision = "fast",
+    max_model_len: options.MaxModelLen = None,
+    kv_cache_memory: options.KvCacheMemory = None,
+) -> None:
+    """Say whether a model will run here, and if not why, without fetching or loading weights."""
+    from halfbyte.backends.protocol import Precision
+    from halfbyte.cli.inspect_report import build_report
+    from halfbyte.serving.settings import Settings, parse_size
+
+    settings = Settings(
+        model,
+        revision=revision,
+        adapter=adapter,
+        quantize=quantize,
+        chat_template=chat_template,
+        device=device,
+        precision=cast(Precision, precision),  # Settings checks it
+        max_model_len=max_model_len,
+        kv_cache_memory=None if kv_cache_memory is None else parse_size(kv_cache_memory),
+    )
+    report = build_report(settings)
+    if as_json:
+        print(json.dumps(report.as_json(), indent=2))
+    else:
+        from halfbyte.cli.inspect_view import show
+
+        show(report)
+    raise typer.Exit(0 if report.loads else 1)

@@ -1,0 +1,88 @@
+"""The parts of a decoder layer. State arrives as arguments; the back end does the arithmetic."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from halfbyte.backends.protocol import Backend, Batch, Heads, KVCache, Linear, Rotation, Tensor
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """An unmerged LoRA update, `b @ a`. Its scale is folded into `b`."""
+
+    a: Linear
+    b: Linear
+
+
+@dataclass(frozen=True)
+class Projection:
+    weights: Linear
+    update: LowRank | None = None
+
+    def __call__(self, ops: Backend, x: Tensor) -> Tensor:
+        """[tokens, inputs] -> [tokens, outputs]."""
+        y = ops.linear(x, self.weights)
+        if self.update is None:
+            return y
+        return ops.add(y, ops.linear(ops.linear(x, self.update.a), self.update.b))
+
+
+@dataclass(frozen=True)
+class Embedding:
+    table: Linear
+    update: LowRank | None = None  # `a` is a table too: [vocab, rank]
+
+    def __call__(self, ops: Backend, token_ids: NDArray[np.int32]) -> Tensor:
+        """[tokens] -> [tokens, hidden]."""
+        x = ops.embed(self.table, token_ids)
+        if self.update is None:
+            return x
+        return ops.add(x, ops.linear(ops.embed(self.update.a, token_ids), self.update.b))
+
+
+@dataclass(frozen=True)
+class Norm:
+    weight: Tensor
+    eps: float
+
+    def __call__(self, ops: Backend, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Adds `x` to the residual stream: -> (the stream normalized, the stream)."""
+        return ops.add_rms_norm(x, residual, self.weight, self.eps)
+
+
+@dataclass(frozen=True)
+class HeadNorms:
+    query: Tensor
+    key: Tensor
+    eps: float
+
+
+@dataclass(frozen=True)
+class Attention:
+    qkv: Projection
+    norms: HeadNorms | None
+    heads: Heads
+    window: int | None
+    cache_layer: int
+
+    def __call__(
+        self, ops: Backend, x: Tensor, batch: Batch, rotation: Rotation, cache: KVCache
+    ) -> Tensor:
+        """[tokens, hidden] -> [tokens, query heads * dim], leaving keys and values in the cache."""
+        qkv = self.qkv(ops, x)
+        if self.norms is not None:
+            qkv = ops.norm_heads(qkv, self.heads, self.norms.query, self.norms.key, self.norms.eps)
+        qkv = ops.rope(qkv, self.heads, rotation)
+        return ops.paged_attention(qkv, cache, self.cache_layer, batch, self.window)
+
+
+@dataclass(frozen=True)
+class FeedForward:
+    gate_up: Projection
+    down: Projection
+
+    def __call__(self, ops: Backend, x: Tensor) -> Tensor:
+        """[tokens, hidden] -> [tokens, hidden]."""
+        return self.down(ops, ops.swiglu(self.gate_up(ops, x)))

@@ -1,0 +1,155 @@
+"""How memory divides between weights, a step's activations and the cache.
+
+It is worked out from the load plan alone, so that a model that cannot fit is refused before any
+weight is read, and `inspect` reports just what loading would do.
+"""
+
+from dataclasses import dataclass, replace
+
+from halfbyte.backends.protocol import BLOCK_TOKENS, Backend, Heads
+from halfbyte.checkpoint.config import ModelConfig
+from halfbyte.checkpoint.plan import LoadPlan
+from halfbyte.errors import CheckpointError, SettingError
+from halfbyte.models.weights import applicable_method, weight_bytes
+from halfbyte.quant.on_load import Method
+
+FLOAT_BYTES = 4
+LOGIT_SLICE_BYTES = 32 << 20
+"""Logits are computed this much at a time: enough rows to pay for reading the head again."""
+
+SUGGESTED_METHODS: tuple[Method, ...] = ("int8", "int4")  # the more faithful first
+
+
+@dataclass(frozen=True)
+class MemoryLimits:
+    max_model_len: int | None = None  # None: the model's own context, or as much as fits
+    cache_bytes: int | None = None  # None: all that the weights and activations leave
+    memory_fraction: float = 0.9  # the share of free memory that everything together may take
+    step_tokens: int = 512  # the most tokens in one batch
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    free_bytes: int
+    weight_bytes: int
+    activation_bytes: int
+    block_bytes: int
+    blocks: int
+    max_model_len: int
+    step_tokens: int
+    logit_rows: int
+
+    @property
+    def token_bytes(self) -> int:
+        """What one token of context takes in the cache."""
+        return self.block_bytes // BLOCK_TOKENS
+
+    @property
+    def cache_bytes(self) -> int:
+        return self.blocks * self.block_bytes
+
+    @property
+    def cache_tokens(self) -> int:
+        return self.blocks * BLOCK_TOKENS
+
+
+def plan_memory(
+    plan: LoadPlan, backend: Backend, quantize: Method | None, limits: MemoryLimits
+) -> MemoryPlan:
+    """Raises CheckpointError if the model cannot fit, SettingError if a limit cannot be met."""
+    return apply_limits(plan, divide_memory(plan, backend, quantize, limits), limits)
+
+
+def divide_memory(
+    plan: LoadPlan, backend: Backend, quantize: Method | None, limits: MemoryLimits
+) -> MemoryPlan:
+    """The largest cache and context that free memory allows, which may be none at all."""
+    config = plan.config
+    free = backend.free_memory()
+    weights = weight_bytes(plan, applicable_method(plan, quantize))
+    logit_rows = max(1, LOGIT_SLICE_BYTES // (config.vocab_size * FLOAT_BYTES))
+    activations = _activation_bytes(config, limits.step_tokens, logit_rows)
+    block_bytes = backend.cache_block_bytes(config.layers, heads_of(config))
+    spare = int(free * limits.memory_fraction) - weights - activations
+    blocks = max(0, spare // block_bytes)
+    context = min(config.context, blocks * BLOCK_TOKENS)
+    return MemoryPlan(
+        free, weights, activations, block_bytes, blocks, context, limits.step_tokens, logit_rows
+    )
+
+
+def apply_limits(plan: LoadPlan, most: MemoryPlan, limits: MemoryLimits) -> MemoryPlan:
+    """Narrows the result of `divide_memory` to the cache and context that were asked for."""
+    if most.blocks == 0:
+        raise _does_not_fit(plan, most, limits.memory_fraction)
+    blocks = _cache_blocks(limits.cache_bytes, most)
+    context = _context(plan, limits, blocks, most.block_bytes)
+    return replace(most, blocks=blocks, max_model_len=context)
+
+
+def heads_of(config: ModelConfig) -> Heads:
+    return Heads(config.heads, config.kv_heads, config.head_dim)
+
+
+def format_bytes(count: int) -> str:
+    """Three or four figures in a binary unit: "512 B", "64.0 KiB", "3.87 GiB"."""
+    power = min(max(count.bit_length() - 1, 0) // 10, 4)
+    size = count / 1024**power
+    decimals = 0 if power == 0 or size >= 100 else 1 if size >= 10 else 2
+    return f"{size:.{decimals}f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
+def _activation_bytes(config: ModelConfig, tokens: int, logit_rows: int) -> int:
+    """All of a layer's intermediate results as if they were alive at once, and some logits."""
+    attention = 2 * (config.heads + config.kv_heads) * config.head_dim
+    per_token = 4 * config.hidden_size + attention + 4 * config.intermediate_size
+    return (tokens * per_token + min(tokens, logit_rows) * config.vocab_size) * FLOAT_BYTES
+
+
+def _does_not_fit(plan: LoadPlan, memory: MemoryPlan, fraction: float) -> CheckpointError:
+    overhead = memory.activation_bytes + memory.block_bytes
+    room = int(memory.free_bytes * fraction) - overhead
+    remedy = "Free some memory, or choose a smaller model or one with fewer bits."
+    for method in SUGGESTED_METHODS:
+        if applicable_method(plan, method) and (size := weight_bytes(plan, method)) <= room:
+            remedy = f"With --quantize {method} the weights take {format_bytes(size)}, which fits."
+            break
+    return CheckpointError(
+        f"{plan.name} needs {format_bytes(memory.weight_bytes + overhead)} of memory "
+        f"({format_bytes(memory.weight_bytes)} for weights), but {format_bytes(memory.free_bytes)} "
+        f"is free, of which {fraction:.0%} may be used. {remedy}"
+    )
+
+
+def _cache_blocks(asked_bytes: int | None, most: MemoryPlan) -> int:
+    if asked_bytes is None:
+        return most.blocks
+    blocks = asked_bytes // most.block_bytes
+    if not 1 <= blocks <= most.blocks:
+        raise SettingError(
+            f"A cache of {format_bytes(asked_bytes)} cannot work: one block of {BLOCK_TOKENS} "
+            f"tokens takes {format_bytes(most.block_bytes)}, and the weights leave room for "
+            f"{format_bytes(most.cache_bytes)}. Choose a size between those, or leave it unset."
+        )
+    return blocks
+
+
+def _context(plan: LoadPlan, limits: MemoryLimits, blocks: int, block_bytes: int) -> int:
+    asked, declared = limits.max_model_len, plan.config.context
+    longest = min(declared, blocks * BLOCK_TOKENS)
+    if asked is None:
+        return longest
+    if asked <= longest:
+        return asked
+    if asked > declared:
+        reason = f"{plan.name} has a context of {declared:,} tokens"
+    else:
+        needed = -(-asked // BLOCK_TOKENS) * block_bytes
+        available = "is free for it" if limits.cache_bytes is None else "was given to it"
+        reason = (
+            f"that needs {format_bytes(needed)} of cache, and "
+            f"{format_bytes(blocks * block_bytes)} {available}"
+        )
+    raise SettingError(
+        f"--max-model-len is {asked:,}, but {reason}. Use {longest} or less, or leave it unset."
+    )

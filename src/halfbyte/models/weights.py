@@ -1,0 +1,121 @@
+"""Moves a load plan's matrices into a back end, and says beforehand how much room they take."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from halfbyte.backends.protocol import Backend
+from halfbyte.checkpoint.plan import LayerPlan, LoadPlan, Lora, Matrix
+from halfbyte.models.layers import Embedding, LowRank, Projection
+from halfbyte.quant.on_load import Method, quantize, quantized_bytes
+from halfbyte.quant.weight import DenseWeight, Weight
+
+
+def applicable_method(plan: LoadPlan, method: Method | None) -> Method | None:
+    """None if any layer is quantized already: what its quantizer left dense, it left on purpose."""
+    quantized = any(matrix.quantized for layer in plan.layers for matrix in layer.matrices)
+    return None if quantized else method
+
+
+def fused_groups(layer: LayerPlan) -> tuple[tuple[Matrix, ...], ...]:
+    """The layer's matrices in order of use, with those that share their input together."""
+    return (layer.q, layer.k, layer.v), (layer.o,), (layer.gate, layer.up), (layer.down,)
+
+
+def weight_bytes(plan: LoadPlan, method: Method | None) -> int:
+    """An estimate: matrices stay as compact as they are stored, and vectors are negligible."""
+    groups = [group for layer in plan.layers for group in fused_groups(layer)]
+    layers = sum(
+        quantized_bytes(matrix.shape, method) if method else matrix.nbytes
+        for group in groups
+        for matrix in group
+    )
+    ends = plan.embedding.nbytes + (0 if plan.tied else plan.head.nbytes)
+    updates = sum(map(_update_bytes, [*groups, (plan.embedding,), (plan.head,)]))
+    return layers + ends + updates
+
+
+@dataclass(frozen=True)
+class WeightLoader:
+    """No view of a file outlives the call that copies it, so its pages leave memory as we go."""
+
+    ops: Backend
+    method: Method | None
+    advance: Callable[[int], None]  # told the stored bytes of each matrix that is done
+
+    def projection(self, matrices: Sequence[Matrix]) -> Projection:
+        segments = [self._layer_weight(matrix) for matrix in matrices]
+        weights = self.ops.load_linear(segments, _joined_bias(matrices))
+        self.advance(sum(matrix.nbytes for matrix in matrices))
+        return Projection(weights, self._update(matrices))
+
+    def ends(self, plan: LoadPlan) -> tuple[Embedding, Projection]:
+        """The embedding and the head, which share one packed matrix if they are tied."""
+        table = head = self.ops.load_head(plan.head.load(), _joined_bias([plan.head]))
+        self.advance(plan.head.nbytes)
+        if not plan.tied:
+            table = self.ops.load_linear([plan.embedding.load()])
+            self.advance(plan.embedding.nbytes)
+        embedding = Embedding(table, self._table_update(plan.embedding.lora))
+        return embedding, Projection(head, self._update([plan.head]))
+
+    def _layer_weight(self, matrix: Matrix) -> Weight:
+        weight = matrix.load()
+        if self.method and isinstance(weight, DenseWeight):
+            return quantize(weight, self.method)
+        return weight
+
+    def _update(self, matrices: Sequence[Matrix]) -> LowRank | None:
+        """One update for a fused group: its adapters' `a` stacked, their `b` along a diagonal."""
+        loras = [matrix.lora for matrix in matrices if matrix.lora]
+        if not loras:
+            return None
+        a = np.concatenate([lora.a.load().dequantize() for lora in loras])
+        b = np.zeros((_outputs(matrices), len(a)), dtype=np.float32)
+        bias = np.zeros(len(b), dtype=np.float32)
+        column = 0
+        for rows, matrix in _output_rows(matrices):
+            if lora := matrix.lora:
+                rank = lora.a.shape[0]
+                b[rows, column : column + rank] = lora.scale * lora.b.load().dequantize()
+                if lora.b.bias:
+                    bias[rows] = lora.scale * lora.b.bias.load()
+                column += rank
+        load = self.ops.load_linear
+        return LowRank(load([DenseWeight(a)]), load([DenseWeight(b)], bias if bias.any() else None))
+
+    def _table_update(self, lora: Lora | None) -> LowRank | None:
+        if lora is None:
+            return None
+        a = np.ascontiguousarray(lora.a.load().dequantize().T)
+        b = lora.scale * lora.b.load().dequantize()
+        load = self.ops.load_linear
+        return LowRank(load([DenseWeight(a)]), load([DenseWeight(b)]))
+
+
+def _update_bytes(matrices: Sequence[Matrix]) -> int:
+    rank = sum(matrix.lora.a.shape[0] for matrix in matrices if matrix.lora)
+    return rank * (matrices[0].shape[1] + _outputs(matrices)) * np.dtype(np.float32).itemsize
+
+
+def _joined_bias(matrices: Sequence[Matrix]) -> NDArray[np.float32] | None:
+    """None if it is all zeros, as the biases that GPTQ's writers add are."""
+    joined = np.zeros(_outputs(matrices), dtype=np.float32)
+    for rows, matrix in _output_rows(matrices):
+        if matrix.bias:
+            joined[rows] = matrix.bias.load()
+    return joined if joined.any() else None
+
+
+def _outputs(matrices: Sequence[Matrix]) -> int:
+    return sum(matrix.shape[0] for matrix in matrices)
+
+
+def _output_rows(matrices: Sequence[Matrix]) -> Iterator[tuple[slice, Matrix]]:
+    """Each matrix of a fused group, with the group's outputs that are its own."""
+    start = 0
+    for matrix in matrices:
+        yield slice(start, start + matrix.shape[0]), matrix
+        start += matrix.shape[0]

@@ -1,0 +1,85 @@
+"""Writes a tiny Hugging Face checkpoint in another layout, as that layout's converter does."""
+
+import json
+import shutil
+
+import gguf
+from safetensors.numpy import load_file, save_file
+
+from tests.support import corpus
+from tests.support.tiny import TOKENIZER_FOLDER
+
+MISTRAL_NAMES = {
+    "model.embed_tokens": "tok_embeddings",
+    "lm_head": "output",
+    "model.": "",
+    "input_layernorm": "attention_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "mlp.gate_proj": "feed_forward.w1",
+    "mlp.down_proj": "feed_forward.w2",
+    "mlp.up_proj": "feed_forward.w3",
+} | {f"self_attn.{part}_proj": f"attention.w{part}" for part in "qkvo"}
+
+
+def write_gguf(source, path, architecture="llama", describe=lambda writer: None):
+    """`describe(writer)` adds whatever records the RoPE scaling."""
+    config, tensors = _read(source, interleave=architecture == "llama")
+    writer = gguf.GGUFWriter(path, architecture)
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_key_length(config["head_dim"])
+    writer.add_value_length(config["head_dim"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_rope_freq_base(config["rope_theta"])
+    describe(writer)
+    for key, field in gguf.GGUFReader(corpus.case("gguf-q4-k-m").path).fields.items():
+        if key.startswith("tokenizer."):
+            writer.add_key_value(key, field.contents(), *field.types)
+    kind = gguf.MODEL_ARCH[architecture.upper()]
+    names = gguf.get_tensor_name_map(kind, config["num_hidden_layers"])
+    for name, values in tensors.items():
+        writer.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")), values)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def write_consolidated(source, folder, **params):
+    """Mistral's own layout; `params` are further keys of params.json."""
+    config, tensors = _read(source, interleave=True)
+    params |= {
+        "dim": config["hidden_size"],
+        "n_layers": config["num_hidden_layers"],
+        "head_dim": config["head_dim"],
+        "hidden_dim": config["intermediate_size"],
+        "n_heads": config["num_attention_heads"],
+        "n_kv_heads": config["num_key_value_heads"],
+        "rope_theta": config["rope_theta"],
+        "norm_eps": config["rms_norm_eps"],
+        "vocab_size": config["vocab_size"],
+        "max_position_embeddings": config["max_position_embeddings"],
+    }
+    for old, new in MISTRAL_NAMES.items():
+        tensors = {name.replace(old, new): values for name, values in tensors.items()}
+    folder.mkdir()
+    (folder / "params.json").write_text(json.dumps(params))
+    save_file(tensors, folder / "consolidated.safetensors")
+    shutil.copyfile(TOKENIZER_FOLDER / "tokenizer.model", folder / "tokenizer.model")
+    return folder
+
+
+def _read(source, interleave):
+    config = json.loads((source / "config.json").read_text())
+    config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
+    tensors = load_file(source / "model.safetensors")
+    for name, values in tensors.items():
+        if interleave and (".q_proj." in name or ".k_proj." in name):
+            halves = values.reshape(-1, 2, config["head_dim"] // 2, *values.shape[1:])
+            tensors[name] = halves.swapaxes(1, 2).reshape(values.shape)
+    return config, tensors
