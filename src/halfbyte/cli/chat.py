@@ -1,0 +1,80 @@
+"""`halfbyte chat`: a conversation in the terminal."""
+
+import contextlib
+import sys
+from typing import TYPE_CHECKING
+
+from halfbyte.cli import options
+from halfbyte.cli.answer import print_answer
+from halfbyte.errors import RequestError
+from halfbyte.sampling import Sampling
+
+if TYPE_CHECKING:
+    from halfbyte.llm import LLM
+
+_HELP = "/clear starts again. Ctrl-C stops an answer. Ctrl-D or /exit leaves."
+
+
+@options.with_shared_options
+def chat(shared: options.Shared, model: options.Model, system: options.System = None) -> None:
+    """Talk to a model in the terminal."""
+    from halfbyte.llm import LLM
+
+    sampling = Sampling(**shared.sampling)
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    with LLM(model, **shared.llm) as llm:
+        llm.tokenize([*opening, {"role": "user", "content": "Hi"}])  # no template? Say so now
+        _converse(llm, sampling, opening, interactive=sys.stdin.isatty())
+
+
+def _converse(
+    llm: "LLM", sampling: Sampling, opening: list[dict[str, str]], *, interactive: bool
+) -> None:
+    if interactive:
+        _enable_line_editing()
+        print(_HELP, file=sys.stderr)
+    messages = list(opening)
+    while (line := _read_message(interactive)) not in (None, "/exit", "/quit"):
+        if line == "/clear":
+            messages = list(opening)
+        elif line == "/help":
+            print(_HELP, file=sys.stderr)
+        elif line:
+            question = {"role": "user", "content": line}
+            pieces: list[str] = []
+            try:
+                print_answer(llm.stream([*messages, question], sampling), pieces)
+            except KeyboardInterrupt:
+                if not interactive:
+                    raise
+            except RequestError as error:
+                if not interactive:
+                    raise
+                print(f"Error: {error} /clear starts a new conversation.", file=sys.stderr)
+            if pieces:
+                messages += [question, {"role": "assistant", "content": "".join(pieces)}]
+
+
+def _read_message(interactive: bool) -> str | None:
+    """None at the end of input."""
+    if not interactive:
+        line = sys.stdin.readline()
+        return line.removeprefix("\ufeff").strip() if line else None
+    try:
+        print(file=sys.stderr)
+        if sys.stdout.isatty():
+            return input("> ").strip()
+        print("> ", end="", file=sys.stderr, flush=True)
+        return input().strip()
+    except KeyboardInterrupt:
+        return ""
+    except EOFError:
+        print(file=sys.stderr)
+        return None
+
+
+def _enable_line_editing() -> None:
+    with contextlib.suppress(ImportError):
+        import readline
+
+        readline.parse_and_bind("set enable-bracketed-paste on")  # pasted lines are one message

@@ -1,0 +1,52 @@
+"""`halfbyte generate`: one prompt in, one answer out."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from halfbyte.cli import options
+from halfbyte.cli.answer import print_answer
+from halfbyte.errors import RequestError, SettingError
+from halfbyte.sampling import Sampling
+
+
+@options.with_shared_options
+def generate(
+    shared: options.Shared,
+    model: options.Model,
+    prompt: Annotated[
+        str, typer.Argument(help="The prompt, or - to read standard input.", metavar="PROMPT")
+    ],
+    raw: Annotated[
+        bool, typer.Option("--raw", help="Continue the text as it is, with no chat template.")
+    ] = False,
+    system: options.System = None,
+) -> None:
+    """Answer one prompt, through the model's chat template if it has one."""
+    from halfbyte.llm import LLM, has_chat_template
+
+    sampling = Sampling(**shared.sampling)
+    if raw and system is not None:
+        raise SettingError(
+            "--system needs the chat template, which --raw turns off; give only one."
+        )
+    text = _read_standard_input() if prompt == "-" else prompt
+    with LLM(model, **shared.llm) as llm:
+        if raw or (system is None and not has_chat_template(llm)):
+            stream = llm.stream(text, sampling)
+        else:
+            messages = [] if system is None else [{"role": "system", "content": system}]
+            stream = llm.stream([*messages, {"role": "user", "content": text}], sampling)
+        print_answer(stream, [])
+
+
+def _read_standard_input() -> str:
+    """Without the final line break, as if the shell had substituted it."""
+    try:
+        text = sys.stdin.buffer.read().decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise RequestError(
+            f"Standard input is not UTF-8 (byte {error.start}); convert it, with iconv for example."
+        ) from None
+    return text.replace("\r\n", "\n").rstrip("\n")

@@ -1,0 +1,130 @@
+"""Structured output: which tokens keep the text within a grammar. llguidance does the parsing."""
+
+import functools
+import json
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from halfbyte.errors import RequestError
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+# With unbounded whitespace allowed, a model can fill its whole answer with it.
+_JSON_WHITESPACE = r"[ \t]{1,2}|\n[ \t]{0,40}"
+_LONGEST_REASON = 300
+_remembered = functools.lru_cache(maxsize=8)  # a batch of prompts usually shares one grammar
+
+
+def from_json_schema(schema: Mapping[str, Any]) -> str:
+    # A schema's own "x-guidance" could tell the compiler to skip what it can't enforce.
+    return _from_json(json.dumps({key: schema[key] for key in schema if key != "x-guidance"}))
+
+
+@_remembered
+def _from_json(source: str) -> str:
+    from llguidance import LLMatcher
+
+    return _checked(
+        "json_schema",
+        lambda: LLMatcher.grammar_from_json_schema(
+            source, defaults={"whitespace_pattern": _JSON_WHITESPACE}
+        ),
+    )
+
+
+@_remembered
+def from_regex(regex: str) -> str:
+    from llguidance import LLMatcher
+
+    return _checked("regex", lambda: LLMatcher.grammar_from_regex(regex))
+
+
+@_remembered
+def from_choice(choices: tuple[str, ...]) -> str:
+    literals = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in choices)
+    return _checked("choice", lambda: f"start: CHOICE\nCHOICE: {literals}")
+
+
+@_remembered
+def from_lark_or_gbnf(grammar: str, field: str = "grammar") -> str:
+    from llguidance import LLMatcher
+    from llguidance.gbnf_to_lark import any_to_lark
+
+    return _checked(field, lambda: LLMatcher.grammar_from_lark(any_to_lark(grammar)))
+
+
+class Matcher:
+    """One output's place in its grammar."""
+
+    def __init__(self, matcher: "LLMatcher") -> None:
+        self._matcher = matcher
+
+    @property
+    def complete(self) -> bool:
+        """Nothing but an end token may follow."""
+        return self._matcher.is_stopped()
+
+    def allowed(self) -> NDArray[np.uint32]:
+        mask = self._matcher.compute_bitmask()
+        self.raise_if_failed()
+        return np.frombuffer(bytearray(mask), dtype=np.uint32)
+
+    def accept(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self.raise_if_failed()
+
+    def raise_if_failed(self) -> None:
+        if self._matcher.is_error():
+            raise _refusal("The output's schema or grammar", self._matcher.get_error())
+
+
+class Compiler:
+    """Builds matchers on a thread of its own, so that a large grammar stalls no other request."""
+
+    def __init__(self, tokenizer: Callable[[], "LLTokenizer"]) -> None:
+        self._tokenizer = functools.cache(tokenizer)
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="halfbyte-grammar")
+
+    def submit(self, grammar: str) -> Future[Matcher]:
+        return self._thread.submit(self._compile, grammar)
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    def _compile(self, grammar: str) -> Matcher:
+        from llguidance import LLMatcher
+
+        matcher = Matcher(LLMatcher(self._tokenizer(), grammar, log_level=0, limits=_limits()))
+        matcher.raise_if_failed()
+        return matcher
+
+
+@functools.cache
+def _limits() -> "LLParserLimits":
+    from llguidance import LLParserLimits
+
+    return LLParserLimits(verbose_errors=False)
+
+
+def _checked(field: str, build: Callable[[], str]) -> str:
+    """A grammar in llguidance's format, refused now if it is wrong for any tokenizer."""
+    from llguidance import LLMatcher
+
+    try:
+        grammar = build()
+    except Exception as error:  # the GBNF converter raises plain Exceptions
+        raise _refusal(field, str(error)) from None
+    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=_limits())
+    if failed:
+        raise _refusal(field, messages[0])
+    return grammar
+
+
+def _refusal(subject: str, reason: str) -> RequestError:
+    reason = " ".join(reason.split())[:_LONGEST_REASON].rstrip(".")
+    return RequestError(f"{subject} cannot be enforced: {reason}. Correct or simplify it.")

@@ -1,0 +1,82 @@
+"""What goes into the engine and what comes out: plain values, which can pass between processes."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from halfbyte.backends.sampling import Draw, Drawn
+
+Finish = Literal["length", "stop", "error"]
+
+
+@dataclass(frozen=True)
+class Penalties:
+    repetition: float = 1.0  # scales the logit of each id in the prompt or the output
+    presence: float = 0.0  # subtracted from each id in the output
+    frequency: float = 0.0  # subtracted once for each time an id is in the output
+    share: float = 0.0  # subtracted in proportion to an id's share of prompt and output
+
+
+@dataclass(frozen=True)
+class Request:
+    """One sequence to continue. Its maker has checked every id and filled every default."""
+
+    id: int
+    prompt: tuple[int, ...]
+    max_tokens: int  # 0 only scores the prompt
+    draw: Draw = Draw()  # the part of each draw that never changes  # noqa: RUF009
+    penalties: Penalties = Penalties()
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    allowed_ids: tuple[int, ...] | None = None
+    banned: tuple[tuple[int, ...], ...] = ()  # runs of ids that the output never completes
+    grammar: str | None = None  # in llguidance's format
+    stop_ids: frozenset[int] = frozenset()
+    min_tokens: int = 0  # no stop id is drawn before this many tokens
+    prompt_logprobs: int | None = None  # like `Draw.logprobs`, for each prompt token but the first
+    cache_salt: str | None = None  # only requests with equal salts share cached prefixes
+
+
+class Prefill(NamedTuple):
+    """How a prompt was read."""
+
+    cached_tokens: int
+    queue_seconds: float
+    scores: tuple[Drawn, ...] | None  # of prompt[1:], if asked for
+
+
+class Update(NamedTuple):
+    """One step's news for one request. None follows one with `finish`, or a cancellation."""
+
+    id: int
+    drawn: Drawn | None = None  # None after an error, or for `max_tokens` 0
+    finish: Finish | None = None  # "stop": `drawn` is a stop id
+    prefill: Prefill | None = None  # on the first update
+    error: Exception | None = None  # a RequestError or an EngineError, with finish "error"
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What a started engine can take."""
+
+    max_model_len: int  # prompt and output together
+    vocab_size: int  # rows of the embedding
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    cache_tokens: int
+    cache_bytes: int
+    device: str  # the back end's description
+
+
+class Stats(NamedTuple):
+    """Gauges, then counts since the start."""
+
+    running: int = 0
+    waiting: int = 0
+    blocks_used: int = 0  # held by requests
+    blocks_cached: int = 0  # held by none, kept for their prefixes
+    blocks_total: int = 0
+    steps: int = 0
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
+    prefix_queries: int = 0  # tokens
+    prefix_hits: int = 0  # tokens
+    preemptions: int = 0

@@ -1,0 +1,126 @@
+"""From a request and the tokens so far to the next `Draw`."""
+
+from array import array
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from halfbyte.backends.sampling import Adjustments, Draw
+from halfbyte.engine.grammar import Matcher
+from halfbyte.engine.messages import Penalties, Request
+
+
+class Sampler:
+    """`draw` changes nothing, so a step that was interrupted can be run again."""
+
+    def __init__(self, request: Request) -> None:
+        self.matcher: Matcher | None = None  # the engine sets it, once the grammar has compiled
+        self._request = request
+        self._allowed = None if request.allowed_ids is None else _bitmask(request.allowed_ids)
+        bannable = [run[-1] for run in request.banned]
+        if request.min_tokens:
+            bannable += request.stop_ids
+        adjusted = bannable or request.logit_bias or request.penalties != Penalties()
+        self._tally = _Tally(request, bannable) if adjusted else None
+        self._constant = not (
+            adjusted or request.draw.temperature or request.grammar or request.allowed_ids
+        )
+
+    def draw(self, tokens: "array[int]") -> Draw:
+        if self._constant:
+            return self._request.draw
+        allowed = self._allowed
+        if self.matcher is not None:
+            mask = self.matcher.allowed()
+            words = len(mask) if allowed is None else min(len(mask), len(allowed))
+            allowed = mask if allowed is None else mask[:words] & allowed[:words]
+        return replace(
+            self._request.draw,
+            position=len(tokens),
+            allowed=allowed,
+            adjustments=self._tally and self._tally.adjustments(len(tokens), self._banned(tokens)),
+        )
+
+    def accept(self, token: int) -> None:
+        if self._tally is not None:
+            self._tally.count_output(token)
+        if self.matcher is not None:
+            self.matcher.accept(token)
+
+    def allows_nothing(self, tokens: "array[int]") -> bool:
+        """Whether a failed draw is the request's own doing."""
+        draw = self.draw(tokens)
+        if draw.allowed is not None:
+            ids = np.flatnonzero(np.unpackbits(draw.allowed.view(np.uint8), bitorder="little"))
+        elif draw.id_limit is not None:
+            ids = np.arange(draw.id_limit)
+        else:
+            return False
+        if adjustments := draw.adjustments:
+            ids = np.setdiff1d(ids, adjustments.ids[np.isneginf(adjustments.bias)])
+        return not len(ids)
+
+    def _banned(self, tokens: "array[int]") -> list[int]:
+        request = self._request
+        generated = len(tokens) - len(request.prompt)
+        banned = [
+            run[-1]
+            for run in request.banned
+            if len(run) <= generated + 1 and tuple(tokens[len(tokens) - len(run) + 1 :]) == run[:-1]
+        ]
+        if generated < request.min_tokens and not (self.matcher and self.matcher.complete):
+            banned += request.stop_ids
+        return banned
+
+
+class _Tally:
+    """Counts and biases of the ids that have any, in the order they first came up."""
+
+    def __init__(self, request: Request, bannable: Iterable[int]) -> None:
+        self._penalties = request.penalties
+        self._slots: dict[int, int] = {}
+        self._ids = array("i")
+        self._bias = array("f")
+        self._in_prompt = array("f")
+        self._in_output = array("f")
+        for token in bannable:
+            self._slot(token)
+        for token, bias in request.logit_bias:
+            self._bias[self._slot(token)] = bias
+        if self._penalties.repetition != 1 or self._penalties.share:
+            for token in request.prompt:
+                self._in_prompt[self._slot(token)] += 1
+
+    def count_output(self, token: int) -> None:
+        self._in_output[self._slot(token)] += 1
+
+    def adjustments(self, length: int, banned: list[int]) -> Adjustments | None:
+        if not self._ids:
+            return None
+        penalties = self._penalties
+        bias, in_output = np.array(self._bias), np.array(self._in_output)
+        anywhere = in_output + np.array(self._in_prompt)
+        if penalties.presence or penalties.frequency:
+            bias -= penalties.presence * np.sign(in_output) + penalties.frequency * in_output
+        if penalties.share:
+            bias -= penalties.share / length * anywhere
+        if banned:
+            bias[[self._slots[token] for token in banned]] = -np.inf
+        repetition = np.where(anywhere > 0, np.float32(penalties.repetition), np.float32(1))
+        return Adjustments(np.array(self._ids), repetition, bias)
+
+    def _slot(self, token: int) -> int:
+        slot = self._slots.setdefault(token, len(self._ids))
+        if slot == len(self._ids):
+            self._ids.append(token)
+            for column in (self._bias, self._in_prompt, self._in_output):
+                column.append(0)
+        return slot
+
+
+def _bitmask(ids: tuple[int, ...]) -> NDArray[np.uint32]:
+    bits = np.zeros((max(ids) // 32 + 1) * 32, dtype=np.bool_)
+    bits[list(ids)] = True
+    return np.packbits(bits, bitorder="little").view(np.uint32)

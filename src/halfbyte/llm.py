@@ -1,0 +1,246 @@
+"""The Python interface: text in, text out."""
+
+import os
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from halfbyte.backends.protocol import Precision
+from halfbyte.errors import HalfbyteError, RequestError
+from halfbyte.sampling import Sampling
+from halfbyte.serving.generation import Generation
+from halfbyte.serving.local import LocalEngine
+from halfbyte.serving.settings import Settings, parse_size
+from halfbyte.serving.startup import open_checkpoint, open_frontend, start_engine
+from halfbyte.serving.values import FinishReason, Options
+
+Messages = Sequence[Mapping[str, Any]]
+Prompt = str | Sequence[int] | Messages
+
+
+@dataclass(frozen=True)
+class Completion:
+    """One prompt's output.
+
+    Attributes:
+        text: Without special tokens or the stop string.
+        token_ids: Every token that was generated, the one that ended the output included.
+        logprobs: One for each of `token_ids`, from the model's own distribution, before
+            temperature and penalties. None unless `Sampling.logprobs` is set.
+        finish_reason: "stop" for an end token or a stop string, "length" for a limit.
+        top_logprobs: For each of `token_ids`, the likeliest ids and their log-probabilities.
+        prompt_logprobs: One for each token of the prompt, the first being None. None unless
+            `Sampling.prompt_logprobs` is set.
+        prompt_top_logprobs: Like `top_logprobs`, for the prompt.
+        cached_tokens: How much of the prompt was found in the cache.
+    """
+
+    text: str
+    token_ids: list[int]
+    logprobs: list[float] | None
+    finish_reason: FinishReason
+    top_logprobs: list[dict[int, float]] | None = field(default=None, repr=False)
+    prompt_logprobs: list[float | None] | None = field(default=None, repr=False)
+    prompt_top_logprobs: list[dict[int, float]] | None = field(default=None, repr=False)
+    cached_tokens: int = field(default=0, repr=False, compare=False)
+
+
+class LLM:
+    """A model, loaded into this process. Threads may share it; their requests are batched.
+
+    Args:
+        model: A Hugging Face hub id, a folder, or a .gguf or .pt file.
+        revision: A branch, tag or commit of the hub repository.
+        adapter: A LoRA adapter's folder or hub id.
+        quantize: "int4", "int8" or "nf4", to quantize an unquantized checkpoint as it loads.
+        device: "auto" or "cpu".
+        precision: "fast", or "exact" for float32 throughout.
+        threads: By default, as many as this process may use.
+        tensor_parallel_size: Must be 1.
+        max_model_len: The most tokens in a prompt and its output. By default the model's own
+            context, or as much of it as fits.
+        max_num_seqs: The most requests that run at once; others wait.
+        max_num_batched_tokens: The most tokens computed in one step.
+        kv_cache_memory: The cache's size, as bytes or like "2GiB". By default, what is free.
+        chat_template: A Jinja template or its file, in place of the checkpoint's.
+
+    Raises:
+        CheckpointError: The model cannot be found, read or run.
+        ValueError: An option cannot work.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        revision: str | None = None,
+        adapter: str | os.PathLike[str] | None = None,
+        quantize: str | None = None,
+        device: str = "auto",
+        precision: Precision = "fast",
+        threads: int | None = None,
+        tensor_parallel_size: int = 1,
+        max_model_len: int | None = None,
+        max_num_seqs: int | None = None,
+        max_num_batched_tokens: int | None = None,
+        *,
+        kv_cache_memory: int | str | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
+    ) -> None:
+        settings = Settings(
+            model=os.fspath(model),
+            revision=revision,
+            adapter=None if adapter is None else os.fspath(adapter),
+            quantize=quantize,
+            device=device,
+            precision=precision,
+            threads=threads,
+            tensor_parallel_size=tensor_parallel_size,
+            max_model_len=max_model_len,
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=max_num_batched_tokens,
+            kv_cache_memory=None if kv_cache_memory is None else parse_size(kv_cache_memory),
+            chat_template=None if chat_template is None else os.fspath(chat_template),
+        )
+        plan = open_checkpoint(settings)
+        self._frontend = open_frontend(settings, plan)
+        self._local = LocalEngine(start_engine(settings, plan, self._frontend.codec))
+        self._frontend.max_model_len = self._local.engine.capacity.max_model_len
+
+    def generate(
+        self,
+        prompts: Iterable[Prompt] | Prompt,
+        sampling: Sampling | Sequence[Sampling] | None = None,
+    ) -> list[Completion]:
+        """Continues all the prompts together, and returns their completions in the same order.
+
+        `sampling` may be a list, with one for each prompt. A lone prompt counts as a list of one.
+        Every prompt is checked before any is computed.
+        """
+        batch = _as_batch(prompts)
+        samplings = sampling if isinstance(sampling, list | tuple) else [sampling] * len(batch)
+        if len(samplings) != len(batch):
+            raise RequestError(
+                f"There are {len(batch)} prompts but {len(samplings)} Sampling objects; "
+                "give one for each prompt, or one for all."
+            )
+        generations = []
+        for index, (prompt, one) in enumerate(zip(batch, samplings, strict=True)):
+            try:
+                generations.append(self._prepare(prompt, one))
+            except RequestError as error:
+                raise _located(error, index, len(batch)) from None
+        with closing(self._local.run(generations)) as news:
+            for index, item in news:
+                if isinstance(item, HalfbyteError):
+                    raise _located(item, index, len(batch))
+        return [_completion(generation) for generation in generations]
+
+    def chat(self, messages: Messages | str, sampling: Sampling | None = None) -> Completion:
+        """Answers OpenAI-style messages. A string is one message from the user."""
+        if isinstance(messages, str):
+            messages = [{"role": "user", "content": messages}]
+        if not _is_chat(messages):
+            raise RequestError(
+                'chat takes a list of messages like {"role": "user", "content": "Hi"}; '
+                "for token ids or several conversations, use generate."
+            )
+        return self.generate([messages], sampling)[0]
+
+    def stream(
+        self, prompt: Prompt, sampling: Sampling | None = None
+    ) -> Generator[str, None, Completion]:
+        """The output's text, piece by piece. Dropping or closing the iterator stops the work."""
+        return self._pieces(self._prepare(prompt, sampling))
+
+    def tokenize(self, prompt: Prompt) -> list[int]:
+        """The ids that the model would see."""
+        return self._encode(prompt, any_length=True)
+
+    def logits(self, prompt: Prompt) -> NDArray[np.float32]:
+        """[tokens, vocab]: row i holds the model's scores for the token after token i."""
+        ids = self._encode(prompt)
+        self._frontend.check_prompt(ids)
+        return self._local.logits(ids)
+
+    def close(self) -> None:
+        """Frees the weights and the cache. After it, only `tokenize` still works."""
+        self._local.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _encode(self, prompt: Any, *, any_length: bool = False) -> list[int]:
+        if _is_chat(prompt):
+            return self._frontend.encode_chat(prompt, any_length=any_length).token_ids
+        if isinstance(prompt, bytes | Mapping) or not isinstance(prompt, Iterable):
+            raise RequestError(
+                "A prompt must be a string, a list of token ids or a list of messages, "
+                f"not {type(prompt).__name__}."
+            )
+        return self._frontend.encode(prompt, any_length=any_length)
+
+    def _prepare(self, prompt: Prompt, sampling: object) -> Generation:
+        self._local.check_open()
+        if sampling is None:
+            sampling = Sampling()
+        if not isinstance(sampling, Sampling):
+            raise RequestError(f"sampling must be a Sampling, not {type(sampling).__name__}.")
+        hints = sampling.seed, sampling.top_k, sampling.top_p, sampling.min_p, sampling.typical_p
+        options = Options(fallback_temperature=float(any(hint is not None for hint in hints)))
+        ids = self._encode(prompt)
+        return self._frontend.prepare(ids, sampling, options, chat=_is_chat(prompt))
+
+    def _pieces(self, generation: Generation) -> Generator[str, None, Completion]:
+        with closing(self._local.run([generation])) as news:
+            for _, item in news:
+                if isinstance(item, HalfbyteError):
+                    raise item
+                if item.text:
+                    yield item.text
+        return _completion(generation)
+
+
+def has_chat_template(llm: LLM) -> bool:
+    return llm._frontend.chat.available
+
+
+def _is_chat(prompt: object) -> bool:
+    return isinstance(prompt, Sequence) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
+def _as_batch(prompts: Any) -> list[Prompt]:
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+        return [prompts]
+    items: list[Any] = list(prompts)
+    return [items] if items and isinstance(items[0], Integral | Mapping) else items
+
+
+def _located(error: HalfbyteError, index: int, count: int) -> HalfbyteError:
+    return error if count == 1 else type(error)(f"prompts[{index}]: {error}")
+
+
+def _completion(generation: Generation) -> Completion:
+    request, tokens = generation.request, generation.tokens
+    scored = request.draw.logprobs is not None
+    prompt = None if request.prompt_logprobs is None else generation.prompt_tokens()
+    assert generation.finish is not None
+    return Completion(
+        text=generation.text,
+        token_ids=[token.id for token in tokens],
+        logprobs=[token.logprob for token in tokens if token.logprob is not None]
+        if scored
+        else None,
+        finish_reason=generation.finish.reason,
+        top_logprobs=[dict(token.top) for token in tokens] if scored else None,
+        prompt_logprobs=None if prompt is None else [token.logprob for token in prompt],
+        prompt_top_logprobs=None if prompt is None else [dict(token.top) for token in prompt],
+        cached_tokens=generation.cached_tokens,
+    )

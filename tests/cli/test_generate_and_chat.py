@@ -1,0 +1,107 @@
+"""The commands, run as processes."""
+
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from halfbyte import LLM, Sampling
+from tests.support.tiny import tiny_config, tiny_tensors, write_checkpoint, write_tiny
+
+QUESTION = "What is the capital of France?"
+ANSWER = "The capital of France is Paris.\n"
+COMMAND = [sys.executable, "-c", "from halfbyte.cli.main import main; main()"]
+
+
+def run(*arguments, stdin=b""):
+    command = [*COMMAND, *map(str, arguments), "--threads", "1"]
+    result = subprocess.run(command, input=stdin, capture_output=True, timeout=120)
+    return result.returncode, result.stdout.decode(), result.stderr.decode()
+
+
+@pytest.fixture
+def base_model(tmp_path):
+    path = write_tiny(tmp_path) / "tokenizer_config.json"
+    config = json.loads(path.read_text(encoding="utf-8"))
+    del config["chat_template"]
+    path.write_text(json.dumps(config))
+    return tmp_path
+
+
+def test_generate_uses_the_chat_template(trained_checkpoint):
+    assert run("generate", trained_checkpoint, QUESTION)[:2] == (0, ANSWER)
+
+
+def test_generate_reads_standard_input_as_windows_saves_it(trained_checkpoint):
+    stdin = f"{QUESTION}\r\n".encode("utf-8-sig")
+    assert run("generate", trained_checkpoint, "-", stdin=stdin)[:2] == (0, ANSWER)
+
+
+def test_text_is_continued_with_raw_or_without_a_template(tiny_checkpoint, base_model):
+    sampling = Sampling(seed=3, max_tokens=9)
+    expected = LLM(tiny_checkpoint, threads=1).generate("Once", sampling)[0].text + "\n"
+    for model in ([tiny_checkpoint, "--raw"], [base_model]):
+        status, out, err = run("generate", *model, "Once", "--seed", 3, "--max-tokens", 9)
+        assert (status, out) == (0, expected)
+        assert "Stopped after 9 tokens" in err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["generate", "./no/such/folder", "a"], "no/such/folder"),
+        (["generate", None, "word " * 3000], "2048"),
+        (["generate", None, "a", "--top-p", "7"], "top_p"),
+        (["generate", None, "a", "--tensor-parallel-size", "2"], "one device"),
+        (["chat", None], "template"),
+    ],
+    ids=["path", "long prompt", "range", "ranks", "template"],
+)
+def test_a_mistake_is_one_line_and_a_failure(base_model, arguments, message):
+    status, out, err = run(*(argument or base_model for argument in arguments))
+    assert (status, out) == (1, "")
+    (line,) = err.splitlines()
+    assert message in line
+
+
+def test_chat_remembers_until_cleared(tiny_checkpoint):
+    llm, sampling = LLM(tiny_checkpoint, threads=1), Sampling(max_tokens=6)
+    one, two = ({"role": "user", "content": text} for text in ("one", "two"))
+    first = llm.chat([one], sampling).text
+    second = llm.chat([one, {"role": "assistant", "content": first}, two], sampling).text
+    third = llm.chat([two], sampling).text
+    stdin = b"one\n\ntwo\n/clear\ntwo\n/exit\nnever read\n"
+    status, out, _ = run("chat", tiny_checkpoint, "--max-tokens", 6, stdin=stdin)
+    assert (status, out) == (0, f"{first}\n{second}\n{third}\n")
+    assert second != third
+
+
+def test_chat_in_a_terminal_survives_an_over_long_message(trained_checkpoint):
+    ours, theirs = pty.openpty()
+    command = [*COMMAND, "chat", trained_checkpoint, "--threads", "1", "--max-model-len", "80"]
+    os.write(ours, f"{'word ' * 100}\n{QUESTION}\n/exit\n".encode())
+    result = subprocess.run(command, stdin=theirs, capture_output=True, text=True, timeout=120)
+    os.close(ours), os.close(theirs)
+    assert (result.returncode, result.stdout) == (0, ANSWER)
+    assert "maximum context length is 80" in result.stderr
+
+
+@pytest.mark.parametrize("how", ["Ctrl-C", "closed pipe"])
+def test_generate_ends_quietly_when_cut_short(tmp_path, how):
+    config = tiny_config(max_position_embeddings=100_000)
+    tensors = tiny_tensors(config)
+    tensors["lm_head.weight"][config["eos_token_id"]] = 0  # never the likeliest, so it goes on
+    model = write_checkpoint(tmp_path, config, tensors)
+    command = [*COMMAND, "generate", model, "a", "--threads", "1"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.read(1)
+        if how == "Ctrl-C":
+            process.send_signal(signal.SIGINT)
+        else:
+            process.stdout.close()
+        assert process.wait(timeout=120) == (130 if how == "Ctrl-C" else 1)
+        assert process.stderr.read() == b""

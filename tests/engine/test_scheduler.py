@@ -1,0 +1,231 @@
+"""The engine over a pretend model, whose every token depends on all that its cache holds."""
+
+import pickle
+import random
+import zlib
+from collections import defaultdict
+
+import numpy as np
+import pytest
+
+from halfbyte.backends.protocol import BLOCK_TOKENS
+from halfbyte.backends.sampling import Drawn
+from halfbyte.engine.engine import Engine
+from halfbyte.engine.messages import Request
+from halfbyte.errors import EngineError, RequestError
+
+VOCAB = 1000
+POISON = VOCAB - 1  # makes the pretend model raise; never drawn
+
+
+def digest(tokens):
+    return zlib.crc32(np.asarray(tokens, np.int32).tobytes())
+
+
+def continuation(prompt, count):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(digest(tokens) % POISON)
+    return tokens[len(prompt) :]
+
+
+class PretendRunner:
+    vocab_size, block_bytes, device = VOCAB, 1, "pretend"
+
+    def __init__(self, blocks):
+        self.num_blocks, self.max_model_len = blocks, blocks * BLOCK_TOKENS
+        self.cache = np.full((blocks, BLOCK_TOKENS), -1, np.int32)
+        self.resident = set()
+        self.batches = []
+
+    def step(self, batch, rows, draws):
+        if POISON in batch.token_ids:
+            raise FloatingPointError("poisoned")
+        self.batches.append(np.diff(batch.starts).tolist())
+        owners = np.repeat(np.arange(len(batch.starts) - 1), np.diff(batch.starts))
+        blocks = batch.block_tables[owners, batch.positions // BLOCK_TOKENS]
+        self.cache[blocks, batch.positions % BLOCK_TOKENS] = batch.token_ids
+        self.resident.update(blocks.tolist())
+        drawn = []
+        for row, draw in zip(rows, draws, strict=True):
+            seen = self.cache[batch.block_tables[owners[row]]].ravel()[: batch.positions[row] + 1]
+            token = digest(seen) % POISON if draw.given is None else draw.given
+            drawn.append(Drawn(token, float(digest(seen))))
+        return drawn
+
+    def release(self, blocks):
+        self.cache[blocks] = -1
+        self.resident.difference_update(blocks)
+
+
+def make_engine(blocks=64, seqs=8, budget=64, cached=64):
+    return Engine(
+        PretendRunner(blocks),
+        None,
+        max_num_seqs=seqs,
+        max_num_batched_tokens=budget,
+        max_cached_blocks=cached,
+    )
+
+
+def finish(engine, *requests):
+    for request in requests:
+        engine.add(request)
+    updates = defaultdict(list)
+    while engine.busy:
+        for update in engine.step():
+            updates[update.id].append(update)
+    engine.check()
+    return updates
+
+
+def tokens_of(updates):
+    return [update.drawn.token for update in updates if update.drawn]
+
+
+def random_request(rng, number, stems, context):
+    prompt = rng.choice(stems)[: rng.randint(1, context - 1)]
+    if rng.random() < 0.5:
+        prompt = (*prompt[:-1], rng.randrange(POISON))
+    return Request(
+        number,
+        prompt,
+        max_tokens=rng.randint(0, min(90, context - len(prompt))),
+        prompt_logprobs=rng.choice([None, None, None, 0]),
+        cache_salt=rng.choice([None, None, "a"]),
+    )
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_traffic_gives_right_tokens_and_leaks_nothing(seed):
+    rng = random.Random(seed)
+    blocks, seqs = rng.choice([2, 5, 8, 12, 100]), rng.choice([1, 3, 16])
+    budget = rng.choice([3, 31, 64, 512])
+    engine = make_engine(blocks, seqs, budget, cached=rng.choice([0, 2, blocks]))
+    context = min(blocks * BLOCK_TOKENS, 150)
+    stems = [tuple(rng.choices(range(POISON), k=context)) for _ in range(3)]
+    requests = [random_request(rng, number, stems, context) for number in range(25)]
+    arriving, live, updates = requests[::-1], set(), defaultdict(list)
+    cancelled, oldest, stalled = set(), None, 0
+
+    while arriving or engine.busy:
+        while arriving and rng.random() < 0.2:
+            live.add(arriving[-1].id)
+            engine.add(arriving.pop())
+        if live and rng.random() < 0.01:
+            cancelled.add(victim := rng.choice(sorted(live)))
+            live.remove(victim)
+            engine.cancel(victim)
+        stalled = stalled + 1 if live and min(live) == oldest else 0
+        oldest = min(live, default=None)
+        for update in engine.step():
+            assert update.id in live
+            updates[update.id].append(update)
+            stalled *= update.id != oldest
+            if update.finish:
+                live.remove(update.id)
+        engine.check()
+        assert stalled <= context, "the oldest request must advance in every step"
+
+    assert not live
+    assert engine.stats().blocks_used == 0
+    assert all(sum(runs) <= budget and len(runs) <= seqs for runs in engine.runner.batches)
+    for request in requests:
+        got, expected = updates[request.id], continuation(request.prompt, request.max_tokens)
+        if request.id in cancelled:
+            assert tokens_of(got) == expected[: len(got)]
+            continue
+        assert tokens_of(got) == expected
+        assert [bool(update.prefill) for update in got] == [True] + [False] * (len(got) - 1)
+        if request.prompt_logprobs is not None:
+            assert [(score.token, score.logprob) for score in got[0].prefill.scores] == [
+                (token, digest(request.prompt[:end]))
+                for end, token in enumerate(request.prompt)
+                if end
+            ]
+
+
+def test_preempted_requests_finish_in_order_of_arrival():
+    engine = make_engine(blocks=6)
+    requests = [Request(number, (number,), 150) for number in range(3)]
+    for request in requests:
+        engine.add(request)
+    finished = []
+    while engine.busy:
+        finished += [update.id for update in engine.step() if update.finish]
+    assert finished == [0, 1, 2]
+    assert engine.stats().preemptions >= 2
+
+
+def test_a_large_request_is_not_starved_by_a_flood_of_small_ones():
+    engine = make_engine(blocks=8)
+    engine.add(Request(0, (1,), 20))
+    engine.add(Request(1, (2,) * 250, 1))
+    finished = []
+    for number in range(2, 40):
+        engine.add(Request(number, (3,), 20))
+        finished += [update.id for update in engine.step() if update.finish]
+    assert finished[:2] == [0, 1]
+
+
+def test_streams_and_short_prompts_go_on_during_a_long_prompt():
+    engine = make_engine(budget=32)
+    engine.add(Request(0, (1,), 100))
+    engine.add(Request(1, (2,) * 1500, 1))
+    engine.step()
+    engine.add(Request(2, (3,) * 10, 100))
+    for _ in range(40):
+        assert [update.id for update in engine.step()] == [0, 2]
+        assert sum(engine.runner.batches[-1]) == 32
+
+
+def test_a_prefix_is_computed_once_even_when_requests_arrive_together():
+    engine = make_engine(budget=512)
+    updates = finish(engine, *(Request(number, tuple(range(100)), 1) for number in range(4)))
+    assert [updates[number][0].prefill.cached_tokens for number in range(4)] == [0, 96, 96, 96]
+    assert engine.stats().prefix_hits == 3 * 96
+
+
+def test_only_equal_salts_and_equal_histories_share_blocks():
+    engine = make_engine()
+
+    def cached(prompt, salt=None):
+        return finish(engine, Request(0, prompt, 1, cache_salt=salt))[0][0].prefill.cached_tokens
+
+    a, b, c = ((token,) * BLOCK_TOKENS for token in (1, 2, 3))
+    assert [cached((*a, *b, 9), salt) for salt in (None, "", "x", "x", None)] == [0, 0, 0, 64, 64]
+    assert cached((*c, 9)) == 0
+    assert cached((*c, *b, 9)) == 32
+
+
+def test_memory_follows_the_load_and_idle_prefixes_keep_to_their_cap():
+    engine = make_engine(blocks=1000, seqs=100, budget=512, cached=10)
+    for number in range(200):
+        finish(engine, Request(number, (number,) * 70, 1))
+    assert len(engine.runner.resident) <= 10 + 3
+
+    finish(engine, *(Request(number, (number,) * 150, 40) for number in range(100)))
+    assert engine.stats().blocks_cached == 10
+    assert len(engine.runner.resident) <= 10 + 64
+
+
+def test_a_request_that_breaks_the_model_fails_alone():
+    prompts = [(1, 2), (POISON,), (3,) * 40]
+    updates = finish(make_engine(), *(Request(i, prompt, 5) for i, prompt in enumerate(prompts)))
+    (failure,) = pickle.loads(pickle.dumps(updates[1]))
+    assert isinstance(failure.error, EngineError)
+    assert "poisoned" in str(failure.error)
+    assert [tokens_of(updates[i]) for i in (0, 2)] == [continuation(prompts[i], 5) for i in (0, 2)]
+
+
+@pytest.mark.parametrize(("prompt", "max_tokens"), [((), 1), ((VOCAB,), 1), ((-1,), 1), ((1,), 64)])
+def test_a_request_that_cannot_run_is_refused_rather_than_queued(prompt, max_tokens):
+    (update,) = finish(make_engine(blocks=2), Request(0, prompt, max_tokens))[0]
+    assert isinstance(update.error, RequestError)
+
+
+def test_the_books_notice_a_leak():
+    engine = make_engine()
+    engine._pool.allocate()
+    with pytest.raises(EngineError, match="don't add up"):
+        engine.check()
