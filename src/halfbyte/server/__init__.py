@@ -1,0 +1,1 @@
+"""The HTTP server: protocols, operations and the chat page."""

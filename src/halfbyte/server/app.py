@@ -1,0 +1,83 @@
+"""The ASGI application: both protocols, the operational routes and the chat page."""
+
+import base64
+import hashlib
+import re
+from collections.abc import Sequence
+from functools import cache
+from importlib import metadata, resources
+
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import HTMLResponse, JSONResponse
+
+from halfbyte.server import protocols
+from halfbyte.server.gateway import Gateway
+from halfbyte.server.service import Service, ServiceDependency
+
+router = APIRouter(include_in_schema=False)
+
+
+def create_app(
+    service: Service, api_keys: Sequence[str] = (), allowed_origins: Sequence[str] = ()
+) -> FastAPI:
+    app = FastAPI(
+        title="halfbyte",
+        version=metadata.version("halfbyte"),
+        # By default, the docs pages load scripts from a CDN, and requests (with the values that
+        # failed validation) go to any OpenTelemetry provider that the process has.
+        docs_url=None,
+        redoc_url=None,
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+    )
+    app.state.service = service
+    protocols.mount(app)
+    app.include_router(router)
+    app.add_middleware(Gateway, service=service, api_keys=api_keys)
+    if allowed_origins:  # outermost: a browser's preflight carries no key
+        app.add_middleware(
+            CORSMiddleware, allow_origins=allowed_origins, allow_methods=["*"], allow_headers=["*"]
+        )
+    return app
+
+
+@router.api_route("/health", methods=["GET", "HEAD"])
+@router.api_route("/ping", methods=["GET", "HEAD", "POST"])
+async def health(service: ServiceDependency) -> Response:
+    if service.closed_because:
+        return JSONResponse({"error": service.closed_because, "error_type": "healthcheck"}, 503)
+    return Response()
+
+
+@router.api_route("/", methods=["GET", "HEAD"])
+async def home(request: Request, service: ServiceDependency) -> Response:
+    """The chat page for a browser, and TGI's health check for anything else."""
+    if "text/html" in request.headers.get("accept", ""):
+        page, policy = _chat_page()
+        response: Response = HTMLResponse(page, headers={"content-security-policy": policy})
+    else:
+        response = await health(service)
+    response.headers["vary"] = "accept"
+    return response
+
+
+@router.get("/version")
+async def version(request: Request) -> dict[str, str]:
+    return {"version": request.app.version}
+
+
+@router.get("/metrics")
+async def metrics(service: ServiceDependency) -> Response:
+    return Response(service.metrics.render(), media_type="text/plain; version=0.0.4")
+
+
+@cache
+def _chat_page() -> tuple[str, str]:
+    """The page, and a policy that lets it run its own script and reach only this server."""
+    page = resources.files(__package__).joinpath("chat.html").read_text("utf-8")
+    (script,) = re.findall(r'<script type="module">(.*?)</script>', page, re.DOTALL)
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    return page, (
+        f"default-src 'none'; script-src 'sha256-{digest}'; style-src 'unsafe-inline'; "
+        "img-src data:; connect-src 'self'; base-uri 'none'; form-action 'none'"
+    )

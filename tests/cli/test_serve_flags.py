@@ -1,0 +1,239 @@
+"""vLLM's and TGI's flags, variables and YAML files become the right configuration."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from halfbyte.checkpoint.planner import plan_checkpoint
+from halfbyte.cli.serve import serve
+from halfbyte.cli.serve_flags import HARMLESS, HONOURED, REFUSED
+from halfbyte.cli.serve_translate import translate
+from halfbyte.errors import SettingError
+from tests.support import corpus
+
+ROOT = Path(__file__).parents[2]
+
+
+def read(line, **environment):
+    return translate(shlex.split(line), environment)
+
+
+def setting(line, name, **environment):
+    config = read(line, **environment).config
+    return next(
+        getattr(each, name)
+        for each in (config, config.settings, config.limits)
+        if hasattr(each, name)
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "name", "value"),
+    [
+        ("", "host", "127.0.0.1"),
+        ("", "port", 8000),
+        ("-p 3000", "port", 3000),
+        ("--hostname ::", "host", "::"),
+        ("--max-model-len 1k", "max_model_len", 1000),
+        ("--max_model_len=1K", "max_model_len", 1024),
+        ("--max-model-len 25.6k", "max_model_len", 25_600),
+        ("--max-model-len -1", "max_model_len", None),
+        ("--max-total-tokens 2048", "max_model_len", 2048),
+        ("--max-input-length 1024", "max_input_tokens", 1024),
+        ("--max-batch-prefill-tokens 4096", "max_num_batched_tokens", 4096),
+        ("--max-batch-size 4", "max_num_seqs", 4),
+        ("--payload-limit 2000000", "max_body_bytes", 2_000_000),
+        ("--cuda-memory-fraction 0.5", "memory_utilization", 0.5),
+        ("--kv-cache-memory 2GiB", "kv_cache_memory", 2**31),
+        ("--kv-cache-memory-bytes 2G", "kv_cache_memory", 2**31),
+        ("--no-enable-prefix-caching", "prefix_caching", False),
+        ("--enable-prefix-caching False", "prefix_caching", False),
+        ("--dtype float32", "precision", "exact"),
+        ("--dtype bfloat16", "precision", "fast"),
+        ("--quantize int4", "quantize", "int4"),
+        ("--quantize bitsandbytes", "quantize", "int8"),
+        ("--quantize bitsandbytes-nf4", "quantize", "nf4"),
+        ("--quantization bitsandbytes", "quantize", "nf4"),
+        ("-q awq_marlin", "quantize", None),
+        ("--served-model-name a b --port 1", "served_names", ("a", "b")),
+        ("""--allowed-origins '["a", "b"]'""", "allowed_origins", ("a", "b")),
+        ("--cors-allow-origin a --cors-allow-origin b", "allowed_origins", ("a", "b")),
+        ("--generation-config vllm", "generation_config", "none"),
+        ("""--override-generation-config '{"top_k": 5}'""", "generation_overrides", {"top_k": 5}),
+        ("--tokenizer M -tp 1 --limit-mm-per-prompt.image 2 --sharded false", "model", "M"),
+    ],
+)
+def test_a_flag_is_honoured(flags, name, value):
+    assert setting(f"M {flags}", name) == value
+
+
+@pytest.mark.parametrize(
+    ("environment", "name", "value"),
+    [
+        ({"PORT": "80"}, "port", 80),
+        ({"PORT": ""}, "port", 8000),
+        ({"HOSTNAME": "0.0.0.0"}, "host", "0.0.0.0"),
+        ({"HOSTNAME": "3f4e8a1c9b2d"}, "host", "127.0.0.1"),
+        ({"VLLM_API_KEY": "a b"}, "api_keys", ("a b",)),
+        ({"QUANTIZE": "eetq"}, "quantize", "int8"),
+        ({"MAX_INPUT_LENGTH": "7"}, "max_input_tokens", 7),
+        ({"VLLM_CPU_KVCACHE_SPACE": "4"}, "kv_cache_memory", 2**32),
+        ({"MODEL_ID": "other", "LOG_LEVEL": "info,text_generation_router=debug"}, "model", "M"),
+    ],
+)
+def test_a_variable_is_honoured(environment, name, value):
+    assert setting("M", name, **environment) == value
+
+
+def spellings(flags):
+    return [(name, flag) for flag in flags for name in flag.names.split()]
+
+
+def read_alone(name, value):
+    return read("M", **{name: value}) if name.isupper() else read(f"M {name}={value}")
+
+
+def test_each_harmless_flag_gets_one_line_and_changes_nothing():
+    for name, _ in spellings(HARMLESS):
+        translation = read_alone(name, "1")
+        assert [note.split()[0] for note in translation.notes] == [name]
+        assert translation.config == read("M").config
+
+
+def test_each_refused_flag_is_named_unless_it_asks_for_nothing():
+    for name, flag in spellings(REFUSED):
+        with pytest.raises(SettingError, match=f"^{name} .*not supported"):
+            read_alone(name, "true")
+        assert read_alone(name, flag.unless[0]).config == read("M").config
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("", "No model is given"),
+        ("M N", "'M' and 'N'"),
+        ("M --model-id N", "'M' and 'N'"),
+        ("M --max-modle-len 5", "--max-modle-len is not supported; did you mean --max-model-len"),
+        ("M --ngrok", "--ngrok is not supported"),
+        ("M --port", "--port needs a value"),
+        ("M --port 70000", "--port cannot be '70000'"),
+        ("M --num-shard 2", "--num-shard cannot be '2'"),
+        ("M --gpu-memory-utilization 95", "--gpu-memory-utilization cannot be '95'"),
+        ("M --gpu-memory-utilization nan", "--gpu-memory-utilization cannot be 'nan'"),
+        ("M --api-key ''", "--api-key .* is empty"),
+        ("M --quantize aqlm", "--quantize cannot be 'aqlm'"),
+        ("M --kv-cache-dtype fp8", r"--kv-cache-dtype \(fp8\) is not supported"),
+        ("M --tokenizer other", r"--tokenizer \(other\) is not supported"),
+        ("M --max-input-tokens 9 --max-total-tokens 9", "must be less than --max-total-tokens"),
+        ("""M --override-generation-config '{"top_p": 2}'""", "top_p must be"),
+        ("""M --override-generation-config '{"num_beams": 2}'""", "it can set temperature"),
+        ("M --config absent.yaml", "Cannot read --config absent.yaml"),
+    ],
+)
+def test_a_mistake_is_named(line, message):
+    with pytest.raises(SettingError, match=message):
+        read(line)
+
+
+YAML = """\
+model: org/café
+revision: 1.10
+port: 9000
+max_model_len: 8k
+api-key: 0123
+adapter: null
+served-model-name: [a, b]
+enable-prefix-caching: no
+trust-remote-code: true
+limit-mm-per-prompt: {image: 2}
+override-generation-config:
+  temperature: 0.15
+  top_k: 7
+"""
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_yaml_file_means_what_its_flags_mean(tmp_path, encoding):
+    (tmp_path / "serve.yaml").write_text(YAML, encoding, newline="\r\n")
+    flags = (
+        "org/café --revision 1.10 --port 9000 --max-model-len 8000 --api-key 0123 "
+        "--served-model-name a b --no-enable-prefix-caching "
+        """--override-generation-config '{"temperature": 0.15, "top_k": 7}'"""
+    )
+    assert read(f"--config {tmp_path}/serve.yaml").config == read(flags).config
+
+
+def test_flags_outrank_the_file_which_outranks_the_environment(tmp_path):
+    (tmp_path / "serve.yaml").write_text("port: 2")
+    assert setting(f"M --config {tmp_path}/serve.yaml", "port", PORT="1") == 2
+    assert setting(f"M --port 3 --config {tmp_path}/serve.yaml", "port", PORT="1") == 3
+    assert setting("M --sharded false -q gptq", "quantize", SHARDED="true", QUANTIZE="eetq") is None
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"port: 1\n\thost: x", "line 2 is not valid YAML"),
+        (b"- port", "must hold lines like"),
+        (b"prot: 1", "prot in .*serve.yaml is not supported; did you mean --port"),
+        (b"model: caf\xe9", "save it as UTF-8"),
+        (b"api-key:", "api-key in .* needs a value"),
+        (b"model: [a, b]", "model in .* takes one value"),
+    ],
+)
+def test_a_mistake_in_the_yaml_file_is_named(tmp_path, content, message):
+    (tmp_path / "serve.yaml").write_bytes(content)
+    with pytest.raises(SettingError, match=message):
+        read(f"--config {tmp_path}/serve.yaml")
+
+
+def test_hub_settings_reach_the_hub_library(tmp_path):
+    assert read("M --download-dir d", HF_API_TOKEN="t").hub_environment == {
+        "HF_HUB_CACHE": "d",
+        "HF_TOKEN": "t",
+    }
+    assert read("org/m", HF_HOME=str(tmp_path)).hub_environment == {}
+    (tmp_path / "models--org--m").mkdir()  # where TGI 1.x kept it
+    assert read("org/m", HF_HOME=str(tmp_path)).hub_environment == {"HF_HUB_CACHE": str(tmp_path)}
+
+
+@pytest.mark.parametrize(
+    ("family", "flag"),
+    [("gptq", "gptq"), ("awq", "awq"), ("ct", "compressed-tensors"), ("gguf", "gguf")],
+)
+def test_naming_the_right_format_draws_no_warning(family, flag, caplog):
+    cases = [case for case in corpus.cases() if case.name.startswith(family)]
+    assert cases
+    for case in cases:
+        read(f"M -q {flag}").claims.warn_if_contradicted(plan_checkpoint(case.path))
+    assert "is ignored" not in caplog.text
+
+
+def test_the_help_and_the_manual_list_every_honoured_flag(capsys):
+    serve(["--help"])
+    names = {name for group in HONOURED.values() for name, _ in spellings(group)}
+    for text in (capsys.readouterr().out, (ROOT / "docs/serving.md").read_text()):
+        assert names - set(re.findall(r"[\w-]+", text)) == set()
+
+
+def test_the_image_follows_the_conventions_of_tgi():
+    dockerfile = (ROOT / "Dockerfile").read_text().replace("\\\n", " ")
+    (entry_point,) = map(json.loads, re.findall("^ENTRYPOINT (.*)", dockerfile, re.MULTILINE))
+    pairs = " ".join(re.findall("^ENV (.*)", dockerfile, re.MULTILINE)).split()
+    image = dict(pair.split("=") for pair in pairs) | {"HOSTNAME": "3f4e8a1c9b2d"}
+    assert (entry_point[:2], image["HF_HOME"]) == (["halfbyte", "serve"], "/data")
+
+    def run(*arguments, **variables):
+        config = translate([*entry_point[2:], *arguments], image | variables).config
+        return config.settings.model, config.host, config.port
+
+    assert run() == ("/repository", "0.0.0.0", 80)
+    assert run(MODEL_ID="org/m", PORT="8080") == ("org/m", "0.0.0.0", 8080)
+    assert run("--model-id", "org/m", "--hostname", "::") == ("org/m", "::", 80)
+    for sources in re.findall(r"^COPY (.*) \S+$", dockerfile, re.MULTILINE):
+        for source in sources.split():
+            assert (ROOT / source).exists()
+            assert f"!{source}" in (ROOT / ".dockerignore").read_text().split()

@@ -1,0 +1,192 @@
+"""Starting, draining and dying."""
+
+import json
+import shlex
+import signal
+import socket
+import subprocess
+
+import psutil
+import pytest
+
+from tests.support import corpus
+from tests.support.server import (
+    HALFBYTE,
+    PATIENCE,
+    environment,
+    is_gone,
+    read_reply,
+    start_server,
+    wait_until,
+)
+
+SHORT = {"prompt": [5, 6, 7], "max_tokens": 40, "ignore_eos": True}
+STOP_THE_ENGINE_AS_IT_STARTS = """
+import os, signal, sys
+if "halfbyte.server.engine_worker" in sys.orig_argv:
+    os.kill(os.getpid(), signal.SIGSTOP)
+"""
+
+
+def hold_two_requests(server):
+    """Suspends the engine under a whole and a streamed request, so that neither can finish."""
+    (engine,) = server.children()
+    engine.suspend()
+    held = [server.send("POST", "/v1/completions", {**SHORT, "stream": s}) for s in (False, True)]
+    wait_until(lambda: server.metric("tgi_request_count") == 2, "both requests")
+    return engine, *held
+
+
+def error_in(reply):
+    return (reply.events() or [reply.json()])[-1]["error"]["message"]
+
+
+def refusal(*arguments):
+    command = [*HALFBYTE, "serve", *map(str, arguments)]
+    ended = subprocess.run(
+        command, capture_output=True, text=True, env=environment(), timeout=PATIENCE
+    )
+    assert (ended.returncode, ended.stdout) == (1, "")
+    assert "Traceback" not in ended.stderr
+    return ended.stderr.splitlines()[-1]
+
+
+@pytest.fixture
+def loading_server(tiny_checkpoint, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(STOP_THE_ENGINE_AS_IT_STARTS)
+    with start_server(tiny_checkpoint, env={"PYTHONPATH": str(tmp_path)}, ready=False) as server:
+        (engine,) = server.children()
+        wait_until(lambda: engine.status() == psutil.STATUS_STOPPED, "the engine to stop")
+        yield server, engine
+
+
+def test_requests_get_503_until_the_model_is_loaded(loading_server):
+    server, engine = loading_server
+    for path in ("/health", "/ping", "/"):
+        reply = server.get(path)
+        assert (reply.status, reply.json()["error_type"]) == (503, "healthcheck")
+    reply = server.post("/v1/completions", SHORT)
+    assert (reply.status, reply.headers["retry-after"]) == (503, "1")
+    assert "loading" in error_in(reply)
+    engine.resume()
+    server.wait_until_ready()
+    assert server.get("/health").status == 200
+
+
+def test_sigterm_while_loading_ends_both_processes(loading_server):
+    server, engine = loading_server
+    server.process.terminate()
+    assert server.process.wait(PATIENCE) == 0
+    assert is_gone(engine)
+    assert "Traceback" not in server.log
+
+
+def test_sigterm_lets_requests_finish_and_takes_no_more(tiny_checkpoint):
+    with start_server(tiny_checkpoint, "--shutdown-timeout", PATIENCE) as server:
+        engine, whole, streamed = hold_two_requests(server)
+        server.process.terminate()
+        engine.terminate()  # as systemd does
+        wait_until(lambda: server.get("/health").status == 503, "the drain")
+        assert "shutting down" in error_in(server.post("/v1/completions", SHORT))
+        engine.resume()
+        assert read_reply(whole).json()["usage"]["completion_tokens"] == 40
+        assert read_reply(streamed).events()[-1]["choices"][0]["finish_reason"] == "length"
+        assert server.process.wait(PATIENCE) == 0
+        assert is_gone(engine)
+
+
+@pytest.mark.parametrize("cut_short_by", ["the timeout", "a second signal"])
+def test_a_drain_that_is_cut_short_tells_its_clients(tiny_checkpoint, cut_short_by):
+    timeout = 0.1 if cut_short_by == "the timeout" else 10 * PATIENCE
+    with start_server(tiny_checkpoint, "--shutdown-timeout", timeout) as server:
+        _, whole, streamed = hold_two_requests(server)
+        server.process.send_signal(signal.SIGINT)
+        if cut_short_by == "a second signal":
+            server.wait_for_log("Shutting down")
+            server.process.send_signal(signal.SIGINT)
+        for connection in (whole, streamed):
+            assert "shut down" in error_in(read_reply(connection))
+        assert server.process.wait(PATIENCE) == 0
+        assert "Traceback" not in server.log
+
+
+def test_the_engines_death_fails_requests_and_ends_the_server(tiny_checkpoint):
+    with start_server(tiny_checkpoint) as server:
+        engine, whole, streamed = hold_two_requests(server)
+        engine.kill()
+        reply = read_reply(whole)
+        assert reply.status == 500
+        assert "killed" in error_in(reply)
+        assert "killed" in error_in(read_reply(streamed))
+        assert server.process.wait(PATIENCE) == 1
+        assert "killed" in server.log.splitlines()[-1]
+        assert "Traceback" not in server.log
+
+
+def test_no_process_outlives_a_killed_server(tiny_checkpoint):
+    with start_server(tiny_checkpoint) as server:
+        (engine,) = server.children()
+        server.process.kill()
+        wait_until(lambda: is_gone(engine), "the engine to exit")
+        assert "Traceback" not in server.log
+
+
+def test_no_download_outlives_a_killed_server(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent_hub:
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{silent_hub.getsockname()[1]}"}
+        env |= {"HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0", "NO_PROXY": "127.0.0.1"}
+        silent_hub.settimeout(PATIENCE)
+        with start_server("some/model", env=env, ready=False) as server, silent_hub.accept()[0]:
+            (engine,) = server.children()
+            server.process.kill()
+            wait_until(lambda: is_gone(engine), "the engine to exit")
+
+
+def test_a_port_in_use_is_one_sentence(tiny_checkpoint):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"port {port}: the port is already in use" in refusal(
+            tiny_checkpoint, "--port", port
+        )
+
+
+def test_a_missing_model_is_one_sentence(tmp_path):
+    assert str(tmp_path / "absent") in refusal(tmp_path / "absent", "--port", 0)
+
+
+def test_a_tgi_command_line_starts_and_its_summary_has_a_curl_line_that_works(trained_checkpoint):
+    flags = ["--model-id", trained_checkpoint, "--revision", "main", "--quantize", "gptq"]
+    with start_server(*flags, env={"GPTQ_BITS": "4", "GPTQ_GROUPSIZE": "32"}) as server:
+        assert "is ignored: the checkpoint" not in server.log
+        for fact in (str(trained_checkpoint), "GPTQ 4-bit", "Device", "Context", server.url):
+            assert fact in server.log
+        curl = shlex.split(server.wait_for_log("curl .*")[0])
+        reply = server.post(curl[1].removeprefix(server.url), json.loads(curl[-1]))
+        assert reply.json()["choices"][0]["message"]["role"] == "assistant"
+
+
+def test_a_vllm_command_line_starts(copy_case):
+    model = copy_case("ct-w4a16-asym").path
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 131_072}))
+    flags = shlex.split(
+        "M --tokenizer-mode mistral --trust-remote-code --max-model-len 92500 "
+        "--served-model-name N --generation-config M --gpu-memory-utilization 0.95 "
+        "--enable-prefix-caching --max-num-seqs 64 --enable-chunked-prefill"
+    )
+    with start_server(*(model if word == "M" else word for word in flags)) as server:
+        (card,) = server.get("/v1/models").json()["data"]
+        assert (card["id"], card["max_model_len"]) == ("N", 92_500)
+        for flag in ("--tokenizer-mode", "--trust-remote-code", "--enable-chunked-prefill"):
+            assert server.log.count(f"{flag} has no effect") == 1
+
+
+def test_flags_that_contradict_the_checkpoint_lose_with_a_warning():
+    model = corpus.case("awq-gemm-g128").path
+    env = {"GPTQ_BITS": "8", "GPTQ_GROUPSIZE": "32"}
+    with start_server(model, "--quantize", "gptq", env=env) as server:
+        for claim in ("--quantize gptq", "GPTQ_BITS=8", "GPTQ_GROUPSIZE=32"):
+            assert f"WARNING {claim} is ignored: the checkpoint's weights are AWQ" in server.log
+        question = [{"role": "user", "content": "What is the capital of France?"}]
+        reply = server.post("/v1/chat/completions", {"messages": question, "temperature": 0})
+        assert "Paris" in reply.json()["choices"][0]["message"]["content"]
