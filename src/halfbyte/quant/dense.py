@@ -1,0 +1,32 @@
+"""Tensors that are not quantized: float32, float16 or bfloat16."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import NDArray
+
+from halfbyte.quant.factors import read_finite
+from halfbyte.quant.module import Module, matrix_shape, refusal
+from halfbyte.quant.planned import PlannedMatrix
+from halfbyte.quant.stored import DTYPES, FLOATS, StoredTensor
+from halfbyte.quant.weight import DenseWeight
+
+
+def plan(module: Module) -> PlannedMatrix:
+    weight = module.take("weight", FLOATS)
+    shape, dtype = matrix_shape(weight), DTYPES[weight.dtype]
+    module.check_expected(weight, shape)
+    return module.planned(
+        dtype.name, shape, 8 * dtype.itemsize, None, lambda: DenseWeight(weight.read())
+    )
+
+
+def read_vector(tensor: StoredTensor) -> NDArray[np.float32]:
+    """A norm's weight or a bias, copied out of its file."""
+    if tensor.dtype not in (*FLOATS, "F64"):
+        raise refusal(
+            tensor,
+            f"has type {tensor.dtype}, but should be floating-point",
+            "Use a version of this model in which only the matrices are quantized.",
+        )
+    return read_finite(tensor).astype(np.float32)

@@ -1,0 +1,222 @@
+"""GGUF's block types. A row is a run of blocks, each with its own scales, laid out as below.
+
+Q4_0, Q5_0, Q8_0   d * (code - middle)                     32 weights a block
+Q4_1, Q5_1         d * code + m                            32
+Q2_K, Q4_K, Q5_K   d * scale * code - dmin * min           256, in groups of 16 (Q2_K) or 32
+Q3_K, Q6_K         d * scale * (code - middle)             256, in groups of 16
+IQ4_NL, IQ4_XS     d * scale * LEVELS[code]                32 with no scale; 256 in groups of 32
+
+Codes are stored in planes: the lowest bits of a run of bytes hold consecutive weights, the next
+bits of the same bytes hold the weights after those, and so on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from halfbyte.quant.factors import finite, negated
+from halfbyte.quant.module import Module, matrix_shape
+from halfbyte.quant.packing import as_bytes, steps
+from halfbyte.quant.planned import PlannedMatrix
+from halfbyte.quant.stored import StoredTensor
+from halfbyte.quant.weight import Array, BitField, Factor, QuantizedWeight
+
+_IQ4_LEVELS = np.array(
+    [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.float32
+)
+# Masks that work on the four bytes of a word at once.
+_LOW_2, _LOW_4, _LOW_6, _BITS_4_5 = 0x03030303, 0x0F0F0F0F, 0x3F3F3F3F, 0x30303030
+
+
+def _words(blocks: Array) -> Array:
+    """The packed scales as contiguous uint32 [words in a block, rows, blocks]."""
+    packed = np.ascontiguousarray(blocks["scales"])[..., None].view(np.uint32)
+    return np.ascontiguousarray(np.moveaxis(packed, -1, 0))
+
+
+def _bytes(*words: Array) -> Array:
+    """The inverse of `_words`, as uint8 [rows, groups]."""
+    return np.stack(words, axis=-1).reshape(len(words[0]), -1).view(np.uint8)
+
+
+def _q2_k_scales(blocks: Array) -> tuple[Array, Array]:
+    """A byte a group: the scale in its low nibble, the min in its high one."""
+    packed = np.ascontiguousarray(blocks["scales"]).view(np.uint8)
+    return packed & 15, packed >> 4
+
+
+def _q3_k_scales(blocks: Array) -> tuple[Array, None]:
+    """16 of 6 bits, plus 32: low nibbles in planes over 8 bytes, the top bits over 4 more."""
+    first, second, top = _words(blocks)
+    lows = (first, second, first >> 4, second >> 4)
+    words = [low & _LOW_4 | (top >> 2 * i & _LOW_2) << 4 for i, low in enumerate(lows)]
+    return _bytes(*words).view(np.int8) - 32, None
+
+
+def _q4_k_scales(blocks: Array) -> tuple[Array, Array]:
+    """8 scales and 8 mins of 6 bits. The first four of each have a byte, whose top two bits
+    complete the nibbles that the last four have in bytes 8 to 11."""
+    scales, mins, nibbles = _words(blocks)
+    return (
+        _bytes(scales & _LOW_6, nibbles & _LOW_4 | scales >> 2 & _BITS_4_5),
+        _bytes(mins & _LOW_6, nibbles >> 4 & _LOW_4 | mins >> 2 & _BITS_4_5),
+    )
+
+
+def _q6_k_scales(blocks: Array) -> tuple[Array, None]:
+    return np.ascontiguousarray(blocks["scales"]).view(np.int8), None
+
+
+def _iq4_xs_scales(blocks: Array) -> tuple[Array, None]:
+    """8 of 6 bits, plus 32: consecutive nibbles, and consecutive pairs of top bits."""
+    nibbles = np.ascontiguousarray(blocks["scales"]).view(np.uint8).astype(np.uint16)
+    pairs = np.ascontiguousarray(blocks["scales_h"]).view(np.uint8).astype(np.uint32)
+    low = (nibbles | nibbles << 4) & 0x0F0F
+    pairs |= pairs << 12
+    top = (pairs | pairs << 6) & _LOW_2
+    return (low.view(np.uint32) | top << 4).view(np.int8) - 32, None
+
+
+@dataclass(frozen=True)
+class _Planes:
+    """`width` bits of each code, in the block's member `name`, in planes over `run` bytes."""
+
+    name: str
+    width: int
+    run: int
+
+
+@dataclass(frozen=True)
+class _BlockType:
+    weights: int
+    members: dict[str, str]  # in order, with their NumPy types
+    planes: tuple[_Planes, ...]  # the code's lowest bits first
+    group: int = 32
+    middle: int | None = None
+    signed: bool = False
+    levels: Array | None = None
+    unpack_scales: Callable[[Array], tuple[Array, Array | None]] | None = None
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(list(self.members.items()))
+
+    def field(self, planes: _Planes, data: Array, rows: int, blocks: int) -> BitField:
+        members = self.dtype.fields
+        assert members is not None
+        start = members[planes.name][1]
+        run, weight = divmod(steps(self.weights), planes.run * 8 // planes.width)
+        plane, byte = divmod(weight, planes.run)
+        within = 8 * (start + run * planes.run + byte) + plane * planes.width
+        block_bits = 8 * self.dtype.itemsize
+        column_bits = (steps(blocks, block_bits)[:, None] + within).reshape(-1)
+        row_bits = steps(rows, blocks * block_bits)
+        return BitField(data, row_bits, column_bits, planes.width, 0x80 if self.signed else 0)
+
+
+_NIBBLES = _Planes("qs", 4, 16)
+_FIFTH_BITS = _Planes("qh", 1, 1)
+
+BLOCK_TYPES = {
+    "Q4_0": _BlockType(32, {"d": "f2", "qs": "V16"}, (_NIBBLES,), middle=8),
+    "Q4_1": _BlockType(32, {"d": "f2", "m": "f2", "qs": "V16"}, (_NIBBLES,)),
+    "Q5_0": _BlockType(
+        32, {"d": "f2", "qh": "V4", "qs": "V16"}, (_NIBBLES, _FIFTH_BITS), middle=16
+    ),
+    "Q5_1": _BlockType(
+        32, {"d": "f2", "m": "f2", "qh": "V4", "qs": "V16"}, (_NIBBLES, _FIFTH_BITS)
+    ),
+    "Q8_0": _BlockType(
+        32, {"d": "f2", "qs": "V32"}, (_Planes("qs", 8, 32),), middle=128, signed=True
+    ),
+    "Q2_K": _BlockType(
+        256,
+        {"scales": "V16", "qs": "V64", "d": "f2", "dmin": "f2"},
+        (_Planes("qs", 2, 32),),
+        group=16,
+        unpack_scales=_q2_k_scales,
+    ),
+    "Q3_K": _BlockType(
+        256,
+        {"qh": "V32", "qs": "V64", "scales": "V12", "d": "f2"},
+        (_Planes("qs", 2, 32), _Planes("qh", 1, 32)),
+        group=16,
+        middle=4,
+        unpack_scales=_q3_k_scales,
+    ),
+    "Q4_K": _BlockType(
+        256,
+        {"d": "f2", "dmin": "f2", "scales": "V12", "qs": "V128"},
+        (_Planes("qs", 4, 32),),
+        unpack_scales=_q4_k_scales,
+    ),
+    "Q5_K": _BlockType(
+        256,
+        {"d": "f2", "dmin": "f2", "scales": "V12", "qh": "V32", "qs": "V128"},
+        (_Planes("qs", 4, 32), _Planes("qh", 1, 32)),
+        unpack_scales=_q4_k_scales,
+    ),
+    "Q6_K": _BlockType(
+        256,
+        {"qs": "V128", "qh": "V64", "scales": "V16", "d": "f2"},
+        (_Planes("qs", 4, 64), _Planes("qh", 2, 32)),
+        group=16,
+        middle=32,
+        unpack_scales=_q6_k_scales,
+    ),
+    "IQ4_NL": _BlockType(32, {"d": "f2", "qs": "V16"}, (_NIBBLES,), levels=_IQ4_LEVELS),
+    "IQ4_XS": _BlockType(
+        256,
+        {"d": "f2", "scales_h": "V2", "scales": "V4", "qs": "V128"},
+        (_NIBBLES,),
+        levels=_IQ4_LEVELS,
+        unpack_scales=_iq4_xs_scales,
+    ),
+}
+
+
+def plan(module: Module) -> PlannedMatrix:
+    tensor = module.take("weight")
+    kind, shape = BLOCK_TYPES[tensor.dtype], matrix_shape(tensor)
+    module.check_expected(tensor, shape)
+    terms = 2 if {"m", "dmin"} & kind.members.keys() else 1
+    term_bytes = 2 + (kind.weights // kind.group if kind.unpack_scales else 0)  # in one block
+    return module.planned(
+        f"GGUF {tensor.dtype}",
+        shape,
+        sum(planes.width for planes in kind.planes),
+        kind.group,
+        lambda: _load(tensor, kind),
+        factor_bytes=shape[0] * shape[1] // kind.weights * terms * term_bytes,
+    )
+
+
+def _load(tensor: StoredTensor, kind: _BlockType) -> QuantizedWeight:
+    raw = tensor.read()
+    blocks = raw.view(kind.dtype)
+
+    def per_block(values: Array) -> Factor:
+        return Factor(finite(values, tensor), kind.weights)
+
+    def per_group(values: Array | None) -> Factor | None:
+        return None if values is None else Factor(values, kind.group)
+
+    scales, mins = kind.unpack_scales(blocks) if kind.unpack_scales else (None, None)
+    offset = None
+    if "m" in kind.members:
+        offset = per_block(negated(blocks["m"]))
+    elif "dmin" in kind.members:
+        offset = per_block(blocks["dmin"])
+    return QuantizedWeight(
+        tuple(kind.field(planes, as_bytes(raw), *blocks.shape) for planes in kind.planes),
+        per_block(blocks["d"]),
+        subscale=per_group(scales),
+        zero=Factor.constant(kind.middle, matrix_shape(tensor)) if kind.middle else None,
+        offset=offset,
+        suboffset=per_group(mins),
+        table=kind.levels,
+    )
