@@ -93,6 +93,8 @@ def _bits_and_inputs(
         for bits in widths:
             if ceil_div(inputs * bits, word) == words:
                 return bits, inputs
+    if len(widths) > 1:  # so few outputs that several widths fit one word
+        widths = [bits for bits in widths if outputs * bits % word == 0]
     if len(widths) != 1:
         raise refusal(
             qzeros,

@@ -28,6 +28,8 @@ _HARMLESS_PARTS = (
     *("k_scale", "v_scale"),
 )
 
+_BESIDE_PACKED = {"weight_shape", "weight_global_scale"}
+
 _UNSUPPORTED_PARTS = {
     "codebooks": "AQLM",
     "biases": "MLX",
@@ -90,7 +92,7 @@ def _recognise(module: Module) -> Scheme:
     parts = module.parts
     if "qweight" in parts or "qzeros" in parts:
         return _gptq_or_awq(module)
-    if "weight_packed" in parts or ("weight_shape" in parts and "weight" not in parts):
+    if "weight_packed" in parts or ("weight" not in parts and parts.keys() & _BESIDE_PACKED):
         is_fp4 = module.take("weight_packed").dtype == "U8"
         return nvfp4.plan if is_fp4 else compressed_tensors.plan_packed
     weight = module.take("weight")
