@@ -77,7 +77,7 @@ class TokenizerSource:
     files: Mapping[str, Path]
     """Local paths by real name: tokenizer*, tekken.json, chat_template.*, special_tokens_map.json,
     added_tokens.json, vocab.json, merges.txt. Links are not resolved, and an adapter's files have
-    already replaced its base's. Beside a GGUF file this is empty, unless an adapter brought some."""
+    already replaced its base's. For a GGUF file, only an adapter's are here."""
 
     gguf: Mapping[str, Any] | None = None  # the `tokenizer.*` metadata, under the full keys
     onmt_vocab: Mapping[str, Any] | None = None  # OpenNMT-py: src, tgt, decoder_start_token

@@ -1,0 +1,159 @@
+"""Lays a PEFT LoRA adapter over planned weights, unmerged.
+
+lora_A.weight     [rank, inputs]     lora_embedding_A  [rank, vocab]
+lora_B.weight     [outputs, rank]    lora_embedding_B  [hidden, rank]
+lora_B.bias       [outputs], scaled along with the product
+weight, bias      replace the base's: modules_to_save, resized embeddings, trained biases
+
+Rows are in Hugging Face's order, as the plan's are, so an adapter fits a base of any layout.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+
+from halfbyte.checkpoint.adapter_config import AdapterConfig
+from halfbyte.checkpoint.containers.container import Tensor
+from halfbyte.checkpoint.discovery import open_file
+from halfbyte.checkpoint.files import Files
+from halfbyte.checkpoint.names import (
+    EMBEDDING,
+    HEAD,
+    HUGGING_FACE,
+    Modules,
+    Slot,
+    sort_into_slots,
+    unexpected,
+    unwrap,
+)
+from halfbyte.checkpoint.plan import Lora, Matrix
+from halfbyte.checkpoint.weights import Weights, plan_module, plan_norm, plan_vector, same_weight
+from halfbyte.errors import CheckpointError
+from halfbyte.quant.declared import Declared
+
+_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_ADAPTER_PART = re.compile(r"lora_|modules_to_save\.")
+
+
+def read_adapter(files: Files) -> Modules:
+    name = next((name for name in _WEIGHT_FILES if name in files.names), _WEIGHT_FILES[0])
+    container = open_file(files, name)
+    modules = sort_into_slots(container.tensors, HUGGING_FACE)
+    if not modules:
+        raise CheckpointError(
+            f"{container.file} holds no tensors for the language model. Save the adapter again."
+        )
+    return modules
+
+
+def has_adapter_weights(files: Files) -> bool:
+    return any(name in files.names for name in _WEIGHT_FILES)
+
+
+def split_off_adapter(modules: Modules) -> tuple[Modules, Modules]:
+    """(base, adapter), for a whole model that was saved while PEFT still wrapped it."""
+    base: Modules = {}
+    adapter: Modules = {}
+    for slot, parts in modules.items():
+        for part, tensor in parts.items():
+            side = adapter if _ADAPTER_PART.match(part) else base
+            side.setdefault(slot, {})[part.removeprefix("original_module.")] = tensor
+    return base, adapter
+
+
+def apply_adapter(weights: Weights, modules: Modules, config: AdapterConfig) -> None:
+    replaced: Modules = {}
+    factors: Modules = {}
+    for slot, parts in modules.items():
+        if slot not in weights.matrices and slot not in weights.vectors:
+            tensor = next(iter(parts.values()))
+            raise CheckpointError(
+                f"{tensor.file}: the base model has no place for {tensor.name}. "
+                "Use the base that the adapter was trained on."
+            )
+        # A trained copy sorts last, and so wins over the original that it was made from.
+        for part in sorted(parts, key=lambda p: ("original" not in p, "modules_to_save" in p)):
+            plain = re.sub(r"\.default\b|original_module\.|modules_to_save\.(default\.)?", "", part)
+            side = factors if plain.startswith("lora_") else replaced
+            side.setdefault(slot, {})[plain] = parts[part]
+
+    was_tied = weights.tied
+    for slot, parts in replaced.items():
+        _replace_module(weights, slot, parts)
+    if was_tied:
+        _retie(weights, replaced, config)
+    for slot, parts in factors.items():
+        if slot not in weights.matrices:
+            raise unexpected(next(iter(parts.values())))
+        matrix = weights.matrices[slot]
+        weights.matrices[slot] = replace(matrix, lora=_plan_lora(matrix, slot, parts, config))
+
+
+def _replace_module(weights: Weights, slot: Slot, parts: Mapping[str, Tensor]) -> None:
+    if slot in weights.vectors:
+        weights.vectors[slot] = plan_norm(parts, weights.vectors[slot].size)
+        return
+    old = weights.matrices[slot]
+    outputs, inputs = old.shape
+    if parts.keys() == {"bias"}:
+        weights.matrices[slot] = replace(old, bias=plan_vector(parts["bias"], outputs))
+        return
+    new, _ = plan_module(parts, (None if slot.layer is None else outputs, inputs), Declared())
+    keeps_bias = new.bias is None and new.shape == old.shape
+    weights.matrices[slot] = replace(new, bias=old.bias) if keeps_bias else new
+
+
+def _retie(weights: Weights, replaced: Modules, config: AdapterConfig) -> None:
+    """A saved weight overwrites both ends of a tie, unless training made it a separate copy."""
+    saved = {s: replaced[s] for s in (EMBEDDING, HEAD) if "weight" in replaced.get(s, {})}
+    shared = [
+        slot
+        for slot, parts in saved.items()
+        if config.ties_weights or not config.saves_copy_of(_module_name(parts["weight"], slot))
+    ]
+    if len(saved) == 2:
+        if not same_weight(saved[EMBEDDING], saved[HEAD]):
+            return
+    elif not shared:
+        return
+    elif shared == [HEAD]:
+        weights.matrices[EMBEDDING] = replace(weights.matrices[HEAD], bias=None)
+    weights.tie_head(weights.matrices[HEAD].bias)
+
+
+def _plan_lora(base: Matrix, slot: Slot, parts: dict[str, Tensor], config: AdapterConfig) -> Lora:
+    if slot == EMBEDDING:  # a lookup, so its inputs are its rows
+        a_name, b_name, (inputs, outputs) = "lora_embedding_A", "lora_embedding_B", base.shape
+    else:
+        a_name, b_name, (outputs, inputs) = "lora_A.weight", "lora_B.weight", base.shape
+    for part, tensor in parts.items():
+        if part not in (a_name, b_name, "lora_B.bias"):
+            raise CheckpointError(
+                f"{tensor.file}: {tensor.name} belongs to a kind of LoRA that is not supported. "
+                "Merge the adapter into its base with PEFT and load the result."
+            )
+    some = next(iter(parts.values()))
+    module = _module_name(some, slot)
+    if not config.targets(module, slot.layer) and not (config.ties_weights and slot.layer is None):
+        raise CheckpointError(
+            f"{some.file} holds {some.name}, but target_modules, exclude_modules or "
+            f"layers_to_transform in {config.settings.where} leave that module out. "
+            "Use the config that was saved with these weights."
+        )
+    rank = config.rank(module)
+    for part, shape in ((a_name, (rank, inputs)), (b_name, (outputs, rank))):
+        if part not in parts or parts[part].shape != shape:
+            found = f"has shape {list(parts[part].shape)}" if part in parts else "is missing"
+            raise CheckpointError(
+                f"{some.file}: {module}.{part} {found}, but the base model and r = {rank} need "
+                f"{list(shape)}. Use the base and the config that the adapter was trained with."
+            )
+    b_bias = {"bias": parts["lora_B.bias"]} if "lora_B.bias" in parts else {}
+    a, _ = plan_module({"weight": parts[a_name]}, (rank, inputs), Declared())
+    b, _ = plan_module({"weight": parts[b_name], **b_bias}, (outputs, rank), Declared())
+    return Lora(a, b, config.scale(module))
+
+
+def _module_name(tensor: Tensor, slot: Slot) -> str:
+    prefix, module, _ = unwrap(tensor.name).partition(HUGGING_FACE.spell(slot))
+    return prefix + module

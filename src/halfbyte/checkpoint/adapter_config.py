@@ -1,0 +1,126 @@
+"""adapter_config.json: every setting is honoured, known not to matter here, or refused."""
+
+import re
+from dataclasses import dataclass
+from math import sqrt
+from typing import Any
+
+from halfbyte.checkpoint.discovery import ADAPTER_CONFIG
+from halfbyte.checkpoint.files import Files
+from halfbyte.checkpoint.settings import Settings, is_number
+from halfbyte.errors import CheckpointError
+
+_VARIANTS = {
+    "use_dora": "DoRA",
+    "use_qalora": "QA-LoRA",
+    "use_bdlora": "block-diagonal LoRA",
+    "alora_invocation_tokens": "activated LoRA",
+    "layer_replication": "replicated layers",
+    "target_parameters": "LoRA on bare parameters",
+    "trainable_token_indices": "separately trained token rows",
+    "enable_lora": "LoRA on part of a fused layer",
+}
+# These say how the adapter was initialized or trained, or where it runs.
+_HARMLESS = (
+    "use_rslora",
+    "astra_config",
+    "corda_config",
+    "eva_config",
+    "loftq_config",
+    "lora_ga_config",
+    "megatron_config",
+    "runtime_config",
+    "velora_config",
+)
+# The others (PiSSA, OLoRA, CorDA, LoftQ...) change the base weights before training.
+_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+
+
+@dataclass(frozen=True)
+class AdapterConfig:
+    """Modules are named as the adapter's own tensors name them, without PEFT's prefix."""
+
+    settings: Settings
+
+    @classmethod
+    def read(cls, files: Files) -> "AdapterConfig":
+        if ADAPTER_CONFIG not in files.names:
+            raise CheckpointError(
+                f"{files.name} has no {ADAPTER_CONFIG}, so it is not a PEFT adapter. "
+                "Give the folder that PEFT's save_pretrained wrote."
+            )
+        settings = Settings.read(files, ADAPTER_CONFIG)
+        if (kind := settings.text("peft_type", "LORA")).upper() != "LORA":
+            raise _unsupported(settings, f"is a {kind} adapter (peft_type), not LoRA")
+        if (task := settings.text("task_type", "CAUSAL_LM")) != "CAUSAL_LM":
+            raise CheckpointError(
+                f"{settings.where} has task_type {task}, so it does not generate text. "
+                "Use an adapter trained for CAUSAL_LM."
+            )
+        if (init := settings.get("init_lora_weights", True)) not in _PLAIN_INITS:
+            raise _unsupported(settings, f"needs base weights altered by init_lora_weights {init}")
+        for key, value in settings.values.items():
+            # PEFT switches on each new variant with such a key.
+            is_switch = key.startswith("use_") or key.endswith("_config")
+            if value and (key in _VARIANTS or (is_switch and key not in _HARMLESS)):
+                raise _unsupported(settings, f"uses {_VARIANTS.get(key, 'a LoRA variant')} ({key})")
+        return cls(settings)
+
+    @property
+    def ties_weights(self) -> bool:
+        return self.settings.flag("ensure_weight_tying")
+
+    def rank(self, module: str) -> int:
+        holder, key = self._setting(module, "rank_pattern", "r")
+        return holder.count(key, 8)
+
+    def scale(self, module: str) -> float:
+        holder, key = self._setting(module, "alpha_pattern", "lora_alpha")
+        alpha, rank = holder.get(key, 8), self.rank(module)
+        if not is_number(alpha) or not abs(alpha) < 1e38:
+            holder.reject(key, "a number")
+        return float(alpha) / (sqrt(rank) if self.settings.flag("use_rslora") else rank)
+
+    def saves_copy_of(self, module: str) -> bool:
+        """Whether training gave the module a weight of its own, no longer tied to any other."""
+        return any(module.endswith(str(name)) for name in self._list("modules_to_save"))
+
+    def targets(self, module: str, layer: int | None) -> bool:
+        if self._selects("exclude_modules", module):
+            return False
+        wanted = self.settings.get("target_modules", "all-linear")
+        if wanted == "all-linear" or module in self._list("target_modules"):
+            return True
+        layers = self._list("layers_to_transform")
+        in_layers = isinstance(wanted, str) or not layers or layer in layers
+        return in_layers and self._selects("target_modules", module)
+
+    def _selects(self, key: str, module: str) -> bool:
+        if isinstance(pattern := self.settings.get(key), str):
+            return self._matches(key, pattern, module)
+        return any(f".{module}".endswith(f".{name}") for name in self._list(key))
+
+    def _setting(self, module: str, patterns_key: str, key: str) -> tuple[Settings, str]:
+        """The first pattern that matches the end of the module's name, or the common value."""
+        patterns = self.settings.section(patterns_key)
+        for pattern in patterns.values:
+            if self._matches(patterns_key, rf"(.*\.)?({pattern})", module):
+                return patterns, pattern
+        return self.settings, key
+
+    def _matches(self, key: str, pattern: str, module: str) -> bool:
+        try:
+            return re.fullmatch(pattern, module) is not None
+        except re.error:
+            self.settings.reject(key, "made of valid regular expressions")
+
+    def _list(self, key: str) -> list[Any]:
+        value = self.settings.get(key, [])
+        return value if isinstance(value, list) else [value]
+
+
+def _unsupported(settings: Settings, what: str) -> CheckpointError:
+    return CheckpointError(
+        f"{settings.where} {what}, which is not supported. "
+        "Merge the adapter into its base with PEFT and load the result."
+    )

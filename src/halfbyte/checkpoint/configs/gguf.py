@@ -1,0 +1,129 @@
+"""A GGUF file's metadata, as llama.cpp writes and reads it."""
+
+from typing import Any
+
+from halfbyte.checkpoint.config import LinearScaling, ModelConfig, Rope, RopeScaling, YarnScaling
+from halfbyte.checkpoint.configs.description import (
+    MOST_LAYERS,
+    Description,
+    limit_context,
+    read_windows,
+    refuse_architecture,
+    yarn_magnitude,
+)
+from halfbyte.checkpoint.discovery import Stored
+from halfbyte.checkpoint.settings import Settings
+from halfbyte.errors import CheckpointError
+from halfbyte.quant.dense import read_vector
+
+ROPE_DIVISORS = "rope_freqs.weight"
+
+_INTERLEAVED = {"llama": True, "mistral3": True, "qwen2": False, "qwen3": False}
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "attention.causal": (True,),
+    "attention.max_alibi_bias": (0,),
+    "attention.clamp_kqv": (0,),
+    "attention.scale": (0,),
+    "attention.sliding_window_pattern": (),
+    "attn_logit_softcapping": (0,),
+    "final_logit_softcapping": (0,),
+    "embedding_scale": (0, 1),
+    "residual_scale": (0, 1),
+    "logit_scale": (0, 1),
+    "rope.scaling.alpha": (0,),
+    "rope.scaling.yarn_ext_factor": (-1, 1),
+}
+
+
+def describe(stored: Stored, notes: list[str]) -> Description:
+    general = Settings(stored.metadata, stored.file)
+    if general.text("general.type", "model") == "adapter":
+        raise CheckpointError(
+            f"{stored.file} is a LoRA adapter in GGUF form, which is not supported. "
+            "Give its base as the model and the PEFT original as --adapter."
+        )
+    architecture = general.text("general.architecture")
+    own = {key.removeprefix(f"{architecture}."): value for key, value in stored.metadata.items()}
+    model = Settings(own, stored.file)
+    experts = model.get("expert_count", 0)
+    if not isinstance(experts, int) or experts > 0:
+        refuse_architecture(stored.file, f"{architecture} with {experts} experts", experts=True)
+    if architecture not in _INTERLEAVED:
+        refuse_architecture(stored.file, architecture)
+
+    hidden, heads = model.count("embedding_length"), model.count("attention.head_count")
+    head_dim = model.count("attention.key_length", hidden // heads)
+    whole_head = dict.fromkeys(("attention.value_length", "rope.dimension_count"), (head_dim,))
+    model.require(_NEUTRAL | whole_head)
+    context = model.count("context_length")
+    scaling = _scaling(model, context)
+    if isinstance(scaling, YarnScaling):
+        context = max(context, int(scaling.original_context * scaling.factor))
+    layers = model.count("block_count", most=MOST_LAYERS)
+    config = ModelConfig(
+        architecture=architecture,
+        vocab_size=model.count("vocab_size") if "vocab_size" in model else 0,
+        hidden_size=hidden,
+        intermediate_size=model.count("feed_forward_length"),
+        heads=heads,
+        kv_heads=model.count("attention.head_count_kv", heads),
+        head_dim=head_dim,
+        norm_eps=model.positive("attention.layer_norm_rms_epsilon"),
+        rope=Rope(model.positive("rope.freq_base", 10000), scaling, _divisors(stored, head_dim)),
+        context=context,
+        windows=read_windows(model, "attention.sliding_window", layers),
+    )
+    if _nonzero(model, "attention.temperature_scale"):
+        limit = model.count("rope.scaling.original_context_length", context)
+        config = limit_context(config, limit, "attention.temperature_scale", notes)
+    ends = [general.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom")]
+    token_ids = {
+        "bos_token_id": general.get("tokenizer.ggml.bos_token_id"),
+        "eos_token_id": [token for token in ends if token is not None],
+    }
+    return Description(
+        config,
+        stored.file,
+        tied=None,
+        interleaved=_INTERLEAVED[architecture],
+        token_ids=Settings(token_ids, stored.file),
+    )
+
+
+def _nonzero(model: Settings, key: str) -> float | None:
+    """llama.cpp writes 0 for a number that is not set."""
+    value = model.get(key, 0)
+    return None if isinstance(value, int | float) and value == 0 else model.positive(key)
+
+
+def _scaling(model: Settings, context: int) -> RopeScaling | None:
+    kind = model.text("rope.scaling.type", "linear")
+    factor = _nonzero(model, "rope.scaling.factor") or _nonzero(model, "rope.scale_linear") or 1.0
+    if kind in ("none", "linear"):
+        model.require({"rope.scaling.attn_factor": (1,)})
+        return LinearScaling(factor) if kind == "linear" and factor != 1 else None
+    if kind != "yarn":
+        model.refuse("rope.scaling.type", "a RoPE scaling other than linear or yarn,")
+    magnitude = yarn_magnitude(factor)
+    magnitude /= yarn_magnitude(factor, _nonzero(model, "rope.scaling.yarn_log_multiplier") or 0)
+    magnitude = model.positive("rope.scaling.yarn_attn_factor", magnitude)
+    return YarnScaling(
+        factor,
+        model.count("rope.scaling.original_context_length", context),
+        magnitude * model.positive("rope.scaling.attn_factor", 1),
+        model.positive("rope.scaling.yarn_beta_fast", 32),
+        model.positive("rope.scaling.yarn_beta_slow", 1),
+    )
+
+
+def _divisors(stored: Stored, head_dim: int) -> tuple[float, ...] | None:
+    """The only record of Llama 3.1's scaling."""
+    tensor = stored.tensors.get(ROPE_DIVISORS)
+    if tensor is None:
+        return None
+    if tensor.shape != (head_dim // 2,) or (values := read_vector(tensor)).min() <= 0:
+        raise CheckpointError(
+            f"{tensor.file}: {ROPE_DIVISORS} must hold {head_dim // 2} positive numbers, one for "
+            "each rotary pair. Convert the model again."
+        )
+    return tuple(values.tolist())

@@ -1,0 +1,77 @@
+"""The files of one checkpoint, in a folder or in a hub repository."""
+
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import Protocol
+
+from halfbyte.checkpoint.containers.source import ByteSource, FileSource
+from halfbyte.errors import CheckpointError
+
+CONNECTIONS = 16
+"""How many reads of remote files may be under way at once."""
+
+
+class Files(Protocol):
+    @property
+    def name(self) -> str:
+        """The folder or repository, as messages name it."""
+
+    @property
+    def names(self) -> Collection[str]:
+        """Relative paths with forward slashes. Nothing else may be opened."""
+
+    @property
+    def commit(self) -> str | None: ...
+
+    def describe(self, name: str) -> str:
+        """One file, as messages name it."""
+
+    def open(self, name: str) -> ByteSource:
+        """The file where it is now, so without downloading it."""
+
+    def fetch(self, name: str) -> FileSource:
+        """The file on this machine, downloaded if need be."""
+
+    def download(self) -> bool:
+        """Fetches every file that has been opened. Returns whether any was not here yet."""
+
+
+class Folder:
+    """A local folder and its direct subfolders. Links are followed, never resolved."""
+
+    def __init__(self, path: Path, name: str | None = None, commit: str | None = None) -> None:
+        self.path = path
+        self.name = name or str(path)
+        self.commit = commit
+        try:
+            self.names = frozenset(self._list())
+        except OSError as error:
+            raise CheckpointError(
+                f"{path} cannot be listed: {error.strerror}. Check its permissions."
+            ) from error
+
+    def describe(self, name: str) -> str:
+        return str(self.path / name)
+
+    def fetch(self, name: str) -> FileSource:
+        return FileSource(self.path / name)
+
+    open = fetch
+
+    def download(self) -> bool:
+        return False
+
+    def _list(self) -> Iterable[str]:
+        for entry in self.path.iterdir():
+            if not entry.is_dir():
+                yield entry.name
+            elif not entry.name.startswith("."):
+                # `glob` passes over folders that we may not read, such as lost+found.
+                yield from (f"{entry.name}/{inner.name}" for inner in entry.glob("*"))
+
+
+def listing(names: Iterable[str], most: int = 8) -> str:
+    """Names for a message: "a, b, c and 5 more"."""
+    ordered = sorted(names)
+    rest = f" and {len(ordered) - most} more" if len(ordered) > most else ""
+    return ", ".join(ordered[:most]) + rest

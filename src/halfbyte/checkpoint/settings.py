@@ -1,0 +1,103 @@
+"""Typed access to a checkpoint's settings, with errors that name the file and the key."""
+
+from __future__ import annotations
+
+import json
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from halfbyte.checkpoint.containers import refuse_placeholder
+from halfbyte.checkpoint.files import Files
+from halfbyte.errors import CheckpointError
+
+_LARGEST_FILE = 1 << 28
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A null value counts as absent. A getter without a default requires its key."""
+
+    values: Mapping[str, Any]
+    where: str
+
+    @classmethod
+    def read(cls, files: Files, name: str) -> Settings:
+        source, where = files.fetch(name), files.describe(name)
+        content = source.read(0, min(source.size, _LARGEST_FILE))
+        refuse_placeholder(where, content[:1024])
+        try:
+            values = json.loads(content)
+        except (ValueError, RecursionError) as error:
+            raise CheckpointError(
+                f"{where} is not valid JSON ({error}). Correct it or download it again."
+            ) from error
+        if not isinstance(values, dict):
+            raise CheckpointError(f"{where} does not hold a JSON object. Download it again.")
+        return cls(values, where)
+
+    def __contains__(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.values[key] if key in self else default
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Settings:
+        """Fills in the keys that are not there at all; an explicit null stays."""
+        return Settings({**defaults, **self.values}, self.where)
+
+    def section(self, key: str) -> Settings:
+        values = self.get(key, {})
+        if not isinstance(values, Mapping):
+            self.reject(key, "an object")
+        return Settings(values, f"{self.where} ({key})")
+
+    def count(self, key: str, default: int | None = None, *, most: int = 2**31 - 1) -> int:
+        value = self.get(key, default)
+        if not is_number(value) or not 1 <= value <= most or value != int(value):
+            self.reject(key, f"a whole number from 1 to {most}")
+        return int(value)
+
+    def positive(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, default)
+        if not is_number(value) or not 0 < value < 1e38:
+            self.reject(key, "a positive number")
+        return float(value)
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        value = self.get(key, default)
+        if not isinstance(value, int) or value not in (0, 1):
+            self.reject(key, "true or false")
+        return bool(value)
+
+    def text(self, key: str, default: str | None = None) -> str:
+        value = self.get(key, default)
+        if not isinstance(value, str):
+            self.reject(key, "a string")
+        return value
+
+    def require(self, supported: Mapping[str, tuple[Any, ...]]) -> None:
+        """Refuses any of these keys that is present with a value other than those listed."""
+        for key, values in supported.items():
+            value = self.get(key)
+            plain = isinstance(value, str | int | float | list | dict)  # arrays do not compare
+            if value is not None and not (plain and value in values):
+                self.refuse(key)
+
+    def refuse(self, key: str, meaning: str = "which changes the computation") -> NoReturn:
+        raise CheckpointError(
+            f"{self.where} sets {key} to {reprlib.repr(self.get(key))}, {meaning} and is not "
+            "supported. Use a checkpoint without it."
+        )
+
+    def reject(self, key: str, expected: str) -> NoReturn:
+        found = reprlib.repr(self.values[key]) if key in self else "missing"
+        raise CheckpointError(
+            f"{self.where}: {key} is {found}, but must be {expected}. "
+            "Correct the file or download it again."
+        )
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)

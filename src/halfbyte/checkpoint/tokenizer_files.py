@@ -1,0 +1,42 @@
+"""Finds the files of a tokenizer and its chat template. `halfbyte.text` reads them."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from halfbyte.checkpoint.files import Files
+from halfbyte.checkpoint.plan import TokenizerSource
+from halfbyte.checkpoint.settings import Settings
+
+_VOCABULARY = re.compile(r"tokenizer\.json|tekken\.json|tokenizer\.model(\.v\w+)?|vocab\.json")
+_RENAMED_VOCABULARY = re.compile(r"[^/.][^/]*\.model(\.v\w+)?|[^/]*tekken[^/]*\.json")
+_TEMPLATE = re.compile(r"chat_template\.(jinja|json)|additional_chat_templates/\w+\.jinja")
+_CONFIG = "tokenizer_config.json"
+_OTHERS = (_CONFIG, "special_tokens_map.json", "added_tokens.json", "merges.txt")
+
+
+def tokenizer_files(files: Files) -> dict[str, Path]:
+    names = _vocabularies(files)
+    names |= {name for name in files.names if name in _OTHERS or _TEMPLATE.fullmatch(name)}
+    if "tokenizer.json" in names:
+        names -= {"vocab.json", "merges.txt"}  # it holds both
+    return {name: files.fetch(name).path for name in sorted(names)}
+
+
+def with_adapter(base: TokenizerSource, adapter: Files) -> TokenizerSource:
+    """A fine-tune's tokenizer and template are the ones that it was trained with."""
+    own = tokenizer_files(adapter)
+    has_template = any(map(_TEMPLATE.fullmatch, own)) or (
+        _CONFIG in own and "chat_template" in Settings.read(adapter, _CONFIG)
+    )
+    template = {name: path for name, path in base.files.items() if _TEMPLATE.fullmatch(name)}
+    rest = {name: path for name, path in base.files.items() if name not in template}
+    inherited = {} if has_template else template
+    if _vocabularies(adapter):
+        return TokenizerSource(inherited | own)
+    return replace(base, files=rest | inherited | own)
+
+
+def _vocabularies(files: Files) -> set[str]:
+    usual = set(filter(_VOCABULARY.fullmatch, files.names))
+    return usual or set(filter(_RENAMED_VOCABULARY.fullmatch, files.names))
