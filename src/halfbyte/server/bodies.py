@@ -1,0 +1,98 @@
+"""Typed request bodies, and one-sentence errors for JSON that does not fit them."""
+
+import json
+import reprlib
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, ClassVar, Self, TypeVar
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    FailFast,
+    ValidationError,
+    WrapValidator,
+    model_validator,
+)
+from pydantic_core import PydanticCustomError
+
+from halfbyte.errors import RequestError
+
+T = TypeVar("T")
+List = Annotated[list[T], FailFast()]  # a million wrong items make one error, not a million
+JsonObject = dict[str, Any]
+
+
+class FieldError(RequestError):
+    """A request is refused because of the field called `param`."""
+
+    def __init__(self, param: str, complaint: str) -> None:
+        super().__init__(f"{param} {complaint}")
+        self.param = param
+
+
+class Body(BaseModel):
+    """Types are strict, null means absent, and fields that no server knows are ignored."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, frozen=True, defer_build=True)
+
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+    """Fields that change other servers' answers, each with the values that ask for nothing."""
+
+    @classmethod
+    def parse(cls, data: object) -> Self:
+        """Raises `FieldError` for the first field that is wrong."""
+        try:
+            return cls.model_validate(data)
+        except ValidationError as failure:
+            error = failure.errors(include_url=False)[0]
+        param = ".".join(map(str, error["loc"])) or "The body"
+        if isinstance(cause := error.get("ctx", {}).get("error"), RequestError):
+            raise cause
+        if error["type"] == "missing":
+            raise FieldError(param, "is required.")
+        if error["type"] in ("model_type", "dict_type"):
+            rule = "should be a JSON object"
+        else:
+            rule = error["msg"].partition(" ")[2]  # pydantic's begin "Input should ..."
+        raise FieldError(param, f"{rule}; the request has {reprlib.repr(error['input'])}.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _screen(cls, data: object) -> object:
+        if not isinstance(data, dict):
+            return data
+        given = {name: value for name, value in data.items() if value is not None}
+        for name, harmless in cls.unsupported.items():
+            if name in given and given[name] not in harmless:
+                other = f", or send {json.dumps(harmless[0])}" if harmless else ""
+                raise FieldError(name, f"is not supported by this server; leave it out{other}.")
+        return given
+
+
+def described(expected: str) -> WrapValidator:
+    """For a union: one error that says what is `expected`, in place of one for each member."""
+
+    def validate(value: object, handler: Callable[[object], object]) -> object:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise PydanticCustomError(
+                "union", "Input should be {expected}", {"expected": expected}
+            ) from None
+
+    return WrapValidator(validate)
+
+
+Strings = Annotated[str | List[str], described("a string or a list of strings")]
+Schema = Annotated[JsonObject | str, described("a JSON object or a string")]
+
+
+def check_limit(param: str, count: int | None, limit: int, unit: str = "") -> None:
+    if count is not None and count > limit:
+        found = f"has {count} {unit}" if unit else f"is {reprlib.repr(count)}"
+        raise FieldError(param, f"{found}, and this server's limit is {limit}.")
+
+
+def check_size(param: str, value: object, limit: int) -> None:
+    """Bounds a schema, a grammar or a tool list, before anything compiles it."""
+    check_limit(param, len(json.dumps(value, ensure_ascii=False).encode()), limit, "bytes")

@@ -1,0 +1,1 @@
+"""The OpenAI API, as vLLM serves it."""

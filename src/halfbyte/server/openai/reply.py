@@ -1,0 +1,95 @@
+"""Runs a request's choices and answers with one object or a stream of chunks."""
+
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+
+from fastapi import Response
+
+from halfbyte.errors import HalfbyteError
+from halfbyte.server.bodies import JsonObject
+from halfbyte.server.job import Job
+from halfbyte.server.openai.errors import describe
+from halfbyte.server.openai.requests import GenerationBody, StreamOptions
+from halfbyte.server.service import Service
+from halfbyte.server.wire import VERSION, event, event_stream, large_response
+from halfbyte.serving.generation import Generation
+from halfbyte.serving.values import Finish, Token
+
+
+class Choice(ABC):
+    """Writes one sequence. A whole answer is one piece, so it cannot differ from its stream."""
+
+    generation: Generation
+
+    @abstractmethod
+    def write(self, text: str, tokens: Sequence[Token], finish: Finish | None) -> JsonObject | None:
+        """The choice's fields for the next piece of output; None if it has nothing to tell."""
+
+
+def finish_fields(finish: Finish | None) -> JsonObject:
+    reason, matched = finish or (None, None)
+    return {"finish_reason": reason, "stop_reason": matched}
+
+
+@dataclass(frozen=True)
+class Reply:
+    body: GenerationBody
+    choices: Sequence[Choice]  # the n of the first prompt, then those of the next
+    id_prefix: str
+    kind: str  # the "object" field
+    ends_with_done: bool = True
+
+    async def send(self, service: Service) -> Response:
+        job = service.submit([choice.generation for choice in self.choices])
+        head = {
+            "id": f"{self.id_prefix}-{self.body.request_id or uuid.uuid4().hex}",
+            "object": self.kind,
+            "created": int(time.time()),
+            "model": service.model.names[0],
+            "system_fingerprint": f"halfbyte-{VERSION}",
+        }
+        if self.body.stream:
+            return event_stream(self._chunks(job, head))
+        await job.wait()
+        return await large_response(lambda: head | self.whole())
+
+    def whole(self) -> JsonObject:
+        choices, generated = [], 0
+        for index, choice in enumerate(self.choices):
+            generation = choice.generation
+            fields = choice.write(generation.text, generation.tokens, generation.finish)
+            choices.append({"index": index, **(fields or {})})
+            generated += len(generation.tokens)
+        return {"choices": choices, "usage": self._usage(generated)}
+
+    async def _chunks(self, job: Job, head: JsonObject) -> AsyncIterator[str]:
+        options = self.body.stream_options or StreamOptions()
+        generated = 0
+        try:
+            async for index, delta in job:
+                tokens = [delta.token] if delta.token else []
+                generated += len(tokens)
+                if fields := self.choices[index].write(delta.text, tokens, delta.finish):
+                    chunk = head | {"choices": [{"index": index, **fields}]}
+                    if options.continuous_usage_stats:
+                        chunk["usage"] = self._usage(generated)
+                    yield event(chunk)
+            if options.include_usage:
+                yield event(head | {"choices": [], "usage": self._usage(generated)})
+        except HalfbyteError as error:
+            yield event(describe(error)[1])
+        if self.ends_with_done:
+            yield "data: [DONE]\n\n"
+
+    def _usage(self, generated: int) -> JsonObject:
+        prompts = [choice.generation for choice in self.choices[:: self.body.n]]
+        prompt_tokens = sum(len(each.prompt_ids) for each in prompts)
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": generated,
+            "total_tokens": prompt_tokens + generated,
+            "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in prompts)},
+        }

@@ -1,0 +1,189 @@
+"""The bodies of the OpenAI routes, with vLLM's extra fields. `Sampling` checks most ranges."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field, StringConstraints
+
+from halfbyte.server.bodies import Body, JsonObject, List, Schema, Strings, described
+
+Prompt = str | list[int]
+Count = Annotated[int, Field(ge=0)]
+TokenIdKey = Annotated[str, StringConstraints(pattern=r"^[0-9]{1,10}$")]
+
+_NOT_FOR_CHAT: dict[str, tuple[object, ...]] = {
+    "chat_template": (),
+    "documents": ([],),
+    "function_call": ("none",),
+    "functions": ([],),
+    "mm_processor_kwargs": ({},),
+    "reasoning_effort": (),
+    "tool_prompt": ("",),
+}
+_NOT_FOR_GENERATION: dict[str, tuple[object, ...]] = {
+    "guided_whitespace_pattern": (),
+    "kv_transfer_params": ({},),
+    "length_penalty": (1,),
+    "logits_processors": ([],),
+    "logprob_token_ids": ([],),
+    "priority": (0,),
+    "repetition_detection": (),
+    "structural_tag": (),
+    "thinking_token_budget": (),
+    "truncation_side": ("left",),
+    "use_beam_search": (False,),
+    "vllm_xargs": ({},),
+}
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class NamedSchema(Body):
+    body: Schema = Field(alias="schema")
+
+
+class ResponseFormat(Body):
+    """OpenAI's {type, json_schema}, or TGI's {type, value}."""
+
+    type: Literal["text", "json_object", "json_schema", "json", "regex"]
+    json_schema: NamedSchema | None = None
+    value: Schema | None = None
+
+
+class StructuredOutputs(Body):
+    unsupported: ClassVar = {
+        "disable_additional_properties": (False,),
+        "disable_any_whitespace": (False,),
+        "structural_tag": (),
+        "whitespace_pattern": (),
+    }
+
+    json_schema: Schema | None = Field(None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: List[str] | None = None
+    grammar: str | None = None
+
+
+class ModelBody(Body):
+    model: str | None = None
+
+
+class GenerationBody(ModelBody):
+    """What completions and chat have in common."""
+
+    n: int = Field(1, ge=1)
+    best_of: int | None = None
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    echo: bool = False
+    request_id: str | None = Field(None, max_length=256)
+
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    typical_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: (
+        Annotated[dict[TokenIdKey, float], described("a map from token ids to numbers")] | None
+    ) = None
+    allowed_token_ids: List[int] | None = None
+    bad_words: List[str] = Field([], max_length=1024)
+    seed: int | None = None
+
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    min_tokens: int | None = None
+    stop: Strings = Field(default=[])
+    stop_token_ids: List[int] = Field([])
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    truncate_prompt_tokens: int | None = Field(None, ge=-1)
+    cache_salt: str | None = Field(None, min_length=1, max_length=1024)
+
+    prompt_logprobs: Count | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: Schema | None = None
+    guided_regex: str | None = None
+    guided_choice: List[str] | None = None
+    guided_grammar: str | None = None
+
+    @property
+    def truncates(self) -> bool:
+        return self.truncate_prompt_tokens is not None
+
+
+class CompletionBody(GenerationBody):
+    unsupported: ClassVar = _NOT_FOR_GENERATION | {
+        "prompt_embeds": (),
+        "suffix": ("",),
+        "tools": ([],),
+        "top_logprobs": (0,),
+    }
+
+    prompt: Annotated[
+        str | List[int] | List[str] | List[List[int]],
+        described("a string, a list of token ids, or a list of either"),
+    ]
+    logprobs: Count | None = None
+    add_special_tokens: bool = True
+
+    @property
+    def prompts(self) -> list[Prompt]:
+        prompt: Any = self.prompt
+        several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
+        return list(prompt) if several else [prompt]
+
+
+class Conversation(Body):
+    """The fields that decide a chat's prompt. The chat format checks what is inside them."""
+
+    unsupported: ClassVar = _NOT_FOR_CHAT
+
+    messages: List[JsonObject]
+    tools: List[JsonObject] | None = None
+    tool_choice: Annotated[str | JsonObject, described("a string or a JSON object")] | None = None
+    parallel_tool_calls: bool = True
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: JsonObject = Field({})
+
+
+class ChatBody(GenerationBody, Conversation):
+    unsupported: ClassVar = {
+        **_NOT_FOR_GENERATION,
+        **_NOT_FOR_CHAT,
+        "audio": (),
+        "include_reasoning": (True,),
+        "modalities": (["text"],),
+        "prediction": (),
+        "store": (False,),
+        "verbosity": ("medium",),
+        "web_search_options": (),
+    }
+
+    logprobs: bool = False
+    top_logprobs: Count = 0
+
+
+class TokenizeBody(ModelBody):
+    """Has `prompt`, or else `messages` and the other fields of a conversation."""
+
+    prompt: str | None = None
+    messages: List[JsonObject] | None = None
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(ModelBody):
+    tokens: List[Count]
