@@ -1,0 +1,103 @@
+"""What all chat formats share: checking the request, and setting up tool calls."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+
+from halfbyte.errors import RequestError
+from halfbyte.text.chat.messages import Message, parse_messages
+from halfbyte.text.chat.request import ChatPrompt, ChatRequest
+from halfbyte.text.tokenizers.base import Tokenizer, require_unicode
+from halfbyte.text.tools.definitions import Toolbox, parse_tools
+from halfbyte.text.tools.grammar import forcing_grammar
+from halfbyte.text.tools.syntax import ToolSyntax, ToolUse
+
+
+class ChatFormat(ABC):
+    """Turns conversations into token ids. Instances can be shared between threads."""
+
+    available = True
+    """Whether the model can chat at all."""
+    template: str | None = None
+    """The Jinja source, for formats that have one."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+
+    @property
+    @abstractmethod
+    def description(self) -> str:
+        """One line for people."""
+
+    @abstractmethod
+    def _encode(
+        self, messages: Sequence[Message], toolbox: Toolbox, request: ChatRequest
+    ) -> tuple[list[int], ToolSyntax]:
+        """The ids, and the syntax in which the model will call tools."""
+
+    def end_of_turn_id(self) -> int | None:
+        """The token that closes the assistant's turn, where it may differ from EOS."""
+        return None
+
+    def warm_up(self) -> None:  # noqa: B027
+        """Do now any slow set-up that the first conversation would otherwise wait for."""
+
+    def encode(self, request: ChatRequest) -> ChatPrompt:
+        _require_json(request)
+        messages = parse_messages(request.messages)
+        toolbox = parse_tools(
+            request.tools, request.tool_choice, parallel=request.parallel_tool_calls
+        )
+        if request.continue_final_message and (messages[-1].calls or toolbox.forced):
+            raise RequestError(
+                "continue_final_message continues text, so the last message can't hold a tool "
+                "call and tool_choice can't force one."
+            )
+        ids, syntax = self._encode(messages, toolbox, request)
+        if not toolbox.offered:
+            return ChatPrompt(ids)
+        added = self.tokenizer.added
+        use = ToolUse(
+            syntax,
+            frozenset(tool.name for tool in toolbox.offered),
+            frozenset(added[marker] for marker in syntax.markers if marker in added),
+            toolbox.parallel,
+        )
+        grammar = forcing_grammar(syntax, toolbox, self.tokenizer) if toolbox.forced else None
+        return ChatPrompt(ids, grammar, use)
+
+
+class NoChat(ChatFormat):
+    """Stands in for a template that is missing or broken: completions still work."""
+
+    available = False
+
+    def __init__(self, tokenizer: Tokenizer, reason: str) -> None:
+        super().__init__(tokenizer)
+        self._reason = reason
+
+    @property
+    def description(self) -> str:
+        return f"none: the model {self._reason}"
+
+    def _encode(
+        self, messages: Sequence[Message], toolbox: Toolbox, request: ChatRequest
+    ) -> tuple[list[int], ToolSyntax]:
+        raise RequestError(
+            f"This model {self._reason}. Send a plain prompt instead, or give it a template with "
+            "--chat-template or as chat_template.jinja in its folder."
+        )
+
+
+def _require_json(request: ChatRequest) -> None:
+    """Templates get plain data only, however the caller built it."""
+    if not isinstance(request.template_kwargs, Mapping):
+        raise RequestError("chat_template_kwargs must be an object.")
+    data = [request.messages, request.tools, dict(request.template_kwargs)]
+    try:
+        text = json.dumps(data, ensure_ascii=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(
+            f"messages, tools and chat_template_kwargs must be plain JSON data: {error}."
+        ) from None
+    require_unicode(text)

@@ -1,0 +1,52 @@
+"""Keeps a message from forging the tokens that open and close turns.
+
+A template mixes its own text with the caller's, and the result is encoded in one piece, since
+tokens may span the seams. So the caller's strings are marked beforehand: `GUARD` goes inside every
+control token that they spell, and the tokenizer then encodes that spelling as ordinary text.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from halfbyte.text.tokenizers.base import GUARD
+
+_ESCAPED_GUARD = GUARD.encode("unicode_escape").decode()
+
+
+class Guard:
+    def __init__(self, controls: Iterable[str]) -> None:
+        # Guarding by a token's first two characters also covers a spelling that a template would
+        # complete, by joining two strings or by deleting from one. Templates look for tags such as
+        # </think> in content, so tokens that open like a tag are matched in full instead.
+        tags = {text for text in controls if len(text) > 1}
+        openings = {text[:2] if text[1] in "|｜" else text for text in tags}
+        self._partial = {text[:end] for text in tags for end in range(1, len(text))}
+        self._longest = max(map(len, tags), default=0)
+        rests: dict[str, list[str]] = {}
+        for text in sorted(openings):
+            rests.setdefault(text[0], []).append(re.escape(text[1:]))
+        choices = (f"{re.escape(first)}(?={'|'.join(rest)})" for first, rest in rests.items())
+        self._pattern = re.compile("|".join(choices) or "(?!)")
+
+    def text(self, text: str) -> str:
+        text = self._pattern.sub(rf"\g<0>{GUARD}", text)
+        body = text.rstrip()
+        if any(body[-length:] in self._partial for length in range(1, self._longest)):
+            return body + GUARD + text[len(body) :]
+        return text
+
+    def data(self, value: Any) -> Any:
+        """Guard every string in JSON data."""
+        if isinstance(value, str):
+            return self.text(value)
+        if isinstance(value, Mapping):
+            return {self.data(key): self.data(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.data(item) for item in value]
+        return value
+
+    @staticmethod
+    def restore(rendered: str) -> str:
+        """Undo the escaping of guards in data that a template wrote as ASCII JSON or as a repr."""
+        return rendered.replace(_ESCAPED_GUARD, GUARD)

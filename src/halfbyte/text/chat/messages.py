@@ -1,0 +1,150 @@
+"""OpenAI-style messages, checked and brought into one shape."""
+
+import hashlib
+import json
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from halfbyte.errors import RequestError
+from halfbyte.text.tools.parser import ID_LENGTH
+
+ROLES = ("system", "developer", "user", "assistant", "tool")
+_MISTRAL_ID = re.compile(rf"[a-zA-Z0-9]{{{ID_LENGTH}}}")
+
+
+@dataclass(frozen=True)
+class Call:
+    id: str | None
+    name: str
+    arguments: str  # JSON, unless the model that wrote it was cut short
+
+    @property
+    def parsed_arguments(self) -> Any:
+        try:
+            return json.loads(self.arguments)
+        except (ValueError, RecursionError):
+            return self.arguments
+
+
+@dataclass(frozen=True)
+class Message:
+    index: int  # in the caller's list, for errors
+    role: str
+    parts: tuple[str, ...]
+    calls: tuple[Call, ...] = ()
+    call_id: str | None = None
+    name: str | None = None
+    reasoning: str | None = None
+
+    @property
+    def text(self) -> str:
+        return "\n".join(self.parts)
+
+
+def parse_messages(messages: object) -> list[Message]:
+    if not isinstance(messages, list | tuple) or not messages:
+        raise RequestError("messages must be a list with at least one message.")
+    return [_parse_message(index, message) for index, message in enumerate(messages)]
+
+
+def _parse_message(index: int, message: object) -> Message:
+    where = f"messages[{index}]"
+    if not isinstance(message, Mapping):
+        raise RequestError(f"{where} must be an object with a role and content.")
+    role = message.get("role")
+    if role not in ROLES:
+        raise RequestError(f"{where} has the unknown role {role!r}. Use {', '.join(ROLES)}.")
+    calls = message.get("tool_calls") or []
+    if not isinstance(calls, list | tuple) or (calls and role != "assistant"):
+        raise RequestError(f"{where}.tool_calls must be a list, in an assistant's message.")
+    if message.get("content") is None and role != "assistant":
+        raise RequestError(f"{where} has no content. Give it a string or a list of text parts.")
+    return Message(
+        index,
+        "system" if role == "developer" else role,
+        _parse_content(message.get("content"), f"{where}.content"),
+        tuple(_parse_call(call, f"{where}.tool_calls[{n}]") for n, call in enumerate(calls)),
+        _optional_text(message, "tool_call_id", where),
+        _optional_text(message, "name", where),
+        _optional_text(message, "reasoning_content", where)
+        or _optional_text(message, "reasoning", where),
+    )
+
+
+def _parse_content(content: object, where: str) -> tuple[str, ...]:
+    if content is None:
+        return ()
+    if isinstance(content, str):
+        return (content,)
+    if not isinstance(content, list | tuple):
+        raise RequestError(f"{where} must be a string or a list of parts.")
+    return tuple(_parse_part(part, f"{where}[{n}]") for n, part in enumerate(content))
+
+
+def _parse_part(part: object, where: str) -> str:
+    match part:
+        case str(text) | {"type": "text", "text": str(text)}:
+            return text
+        case {"type": "refusal", "refusal": str(text)}:
+            return text
+        case {"type": "image_url" | "image" | "input_image"}:
+            raise RequestError(f"{where} is an image, and images are not supported. Send text.")
+        case {"type": str(kind)} if kind != "text":
+            raise RequestError(f"{where} has the type {kind!r}, which is not supported. Send text.")
+    raise RequestError(f'{where} must look like {{"type": "text", "text": "..."}}.')
+
+
+def _parse_call(call: object, where: str) -> Call:
+    match call:
+        case {"function": {"name": str(name), **function}, **rest}:
+            arguments = function.get("arguments") or "{}"
+            if not isinstance(arguments, str):
+                arguments = json.dumps(arguments, ensure_ascii=False)
+            return Call(_optional_text(rest, "id", where), name, arguments)
+    raise RequestError(f"{where} must have a function with a name.")
+
+
+def _optional_text(fields: Mapping[Any, Any], key: str, where: str) -> str | None:
+    value = fields.get(key)
+    if value is None or isinstance(value, str):
+        return value
+    raise RequestError(f"{where}.{key} must be a string.")
+
+
+def with_mistral_ids(messages: Sequence[Message]) -> list[Message]:
+    """Give calls and results ids of nine letters and digits, the same in every turn."""
+
+    def shorten(call_id: str) -> str:
+        if _MISTRAL_ID.fullmatch(call_id):
+            return call_id
+        return hashlib.sha256(call_id.encode()).hexdigest()[:ID_LENGTH]
+
+    renamed = []
+    unanswered: list[str] = []  # a result with no id answers the oldest open call
+    for message in messages:
+        if message.calls:
+            unanswered = [
+                shorten(call.id or f"{message.index}.{n}") for n, call in enumerate(message.calls)
+            ]
+            calls = (replace(c, id=new) for c, new in zip(message.calls, unanswered, strict=True))
+            message = replace(message, calls=tuple(calls))
+        elif message.role == "tool" and (answered := message.call_id or next(iter(unanswered), "")):
+            message = replace(message, call_id=shorten(answered))
+            unanswered = [call_id for call_id in unanswered if call_id != message.call_id]
+        renamed.append(message)
+    return renamed
+
+
+def refusal(
+    messages: Sequence[Message], rule: str, broken_rule: Callable[[Sequence[Message]], str | None]
+) -> RequestError:
+    """Name the message at which a conversation first breaks a chat format's `rule`."""
+    last = range(len(messages) - 1)
+    at = bisect_left(last, True, key=lambda end: broken_rule(messages[: end + 1]) == rule)
+    return RequestError(
+        f"The model's chat format refuses messages[{messages[at].index}] "
+        f"({messages[at].role}): {rule.rstrip('.')}."
+    )

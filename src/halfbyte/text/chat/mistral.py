@@ -1,0 +1,151 @@
+"""Mistral's chat formats, encoded by mistral-common.
+
+It encodes each message's text apart from the control tokens, so content can't forge one. It is
+imported on first use, which takes about a second, and is only ever given text.
+"""
+
+import threading
+from base64 import b64encode
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from halfbyte.errors import RequestError
+from halfbyte.text.chat.format import ChatFormat
+from halfbyte.text.chat.messages import Message, refusal, with_mistral_ids
+from halfbyte.text.chat.request import ChatRequest
+from halfbyte.text.files import reading
+from halfbyte.text.tokenizers.base import Tokenizer
+from halfbyte.text.tokenizers.loading import sentence_piece_version
+from halfbyte.text.tokenizers.tekken import TekkenTokenizer
+from halfbyte.text.tools.definitions import Toolbox
+from halfbyte.text.tools.syntax import ToolSyntax
+
+_SHARED_VERSIONS = (3, 7, 11, 13)  # these need nothing from tekken.json but its tokens
+
+
+class MistralFormat(ChatFormat):
+    def __init__(self, tokenizer: Tokenizer, path: Path) -> None:
+        super().__init__(tokenizer)
+        self._path = path
+        if isinstance(tokenizer, TekkenTokenizer):
+            self._version = tokenizer.version
+        else:
+            self._version = sentence_piece_version(path.name)
+        self._syntax = ToolSyntax.MISTRAL_ARGS if self._version >= 11 else ToolSyntax.MISTRAL_LIST
+        self._lock = threading.Lock()
+        self._loaded: Any = None
+
+    @property
+    def description(self) -> str:
+        return f"Mistral v{self._version} (mistral-common); {self._syntax.value} tool calls"
+
+    def warm_up(self) -> None:
+        with self._lock, reading(self._path, "Mistral tokenizer"):
+            if self._loaded is None:
+                self._loaded = _open(self._path, self.tokenizer)
+
+    def _encode(
+        self, messages: Sequence[Message], toolbox: Toolbox, request: ChatRequest
+    ) -> tuple[list[int], ToolSyntax]:
+        if request.template_kwargs:
+            raise RequestError(
+                "This model uses Mistral's chat format, which is not a template and takes no "
+                "chat_template_kwargs. Leave them out."
+            )
+        last = messages[-1]
+        if request.continue_final_message and last.role != "assistant":
+            raise RequestError(
+                f"continue_final_message is set, but messages[{last.index}] is not the assistant's."
+            )
+        wants_answer = request.add_generation_prompt and not request.continue_final_message
+        if wants_answer and last.role in ("assistant", "system") and len(messages) > 1:
+            raise RequestError(
+                f"The model's chat format refuses messages[{last.index}] ({last.role}): the last "
+                "message must be the user's or a tool's, unless continue_final_message is set."
+            )
+        self.warm_up()
+        from mistral_common.exceptions import InvalidToolException, InvalidToolSchemaException
+        from mistral_common.protocol.instruct.request import ChatCompletionRequest
+
+        tools = [{"type": "function", **tool.definition} for tool in toolbox.offered] or None
+
+        def encode(turns: Sequence[Message], continued: bool = False) -> list[int]:
+            chat = ChatCompletionRequest.from_openai(
+                [self._as_data(turn) for turn in turns], tools, continue_final_message=continued
+            )
+            return list(self._loaded.encode_chat_completion(chat).tokens)
+
+        def broken_rule(turns: Sequence[Message]) -> str | None:
+            try:
+                encode(turns)
+            except Exception as error:
+                return _rule(error)
+            return None
+
+        messages = with_mistral_ids(messages)
+        try:
+            return encode(messages, request.continue_final_message), self._syntax
+        except (InvalidToolException, InvalidToolSchemaException) as error:
+            raise RequestError(f"The model's chat format refuses tools: {_rule(error)}") from error
+        except Exception as error:  # it refuses by assertions and pydantic's errors as well
+            raise refusal(messages, _rule(error), broken_rule) from error
+
+    def _as_data(self, message: Message) -> dict[str, Any]:
+        data: dict[str, Any] = {"role": message.role, "content": message.text}
+        if len(message.parts) > 1:
+            data["content"] = [{"type": "text", "text": part} for part in message.parts]
+        if message.role == "tool":
+            data |= {"tool_call_id": message.call_id, "name": message.name}
+        if message.calls:
+            data["tool_calls"] = [
+                {
+                    "id": c.id,
+                    "type": "function",
+                    "function": {"name": c.name, "arguments": c.arguments},
+                }
+                for c in message.calls
+            ]
+            if self._version < 7 or not message.text:  # older formats have no place for both
+                data["content"] = None
+        return data
+
+
+def _rule(error: Exception) -> str:
+    return " ".join(str(error).split())[:300] or type(error).__name__
+
+
+def _open(path: Path, tokenizer: Tokenizer) -> Any:
+    from mistral_common.protocol.instruct.normalize import get_normalizer
+    from mistral_common.protocol.instruct.validator import ValidationMode, get_validator
+    from mistral_common.tokens.tokenizers import instruct
+    from mistral_common.tokens.tokenizers.base import TokenizerVersion
+    from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
+    from mistral_common.tokens.tokenizers.tekken import Tekkenizer
+
+    mode = ValidationMode.agnostic  # we check the last message's role ourselves
+    if not isinstance(tokenizer, TekkenTokenizer) or tokenizer.version not in _SHARED_VERSIONS:
+        return MistralTokenizer.from_file(path, mode=mode)
+    tekken = tokenizer
+
+    class SharedTekkenizer(Tekkenizer):
+        """Encodes with our tokenizer, so that the vocabulary is not read and held twice."""
+
+        def encode(self, s: str, bos: bool, eos: bool) -> list[int]:
+            return [self.bos_id] * bos + tekken.encode_content(s) + [self.eos_id] * eos
+
+    version = TokenizerVersion(f"v{tekken.version}")
+    names = tekken.special_names
+    shared = SharedTekkenizer(
+        [
+            {"rank": byte, "token_bytes": b64encode(bytes([byte])).decode(), "token_str": None}
+            for byte in range(256)
+        ],
+        [{"rank": rank, "token_str": name, "is_control": True} for rank, name in enumerate(names)],
+        pattern=".",
+        vocab_size=len(names) + 256,
+        num_special_tokens=len(names),
+        version=version,
+    )
+    encoder = getattr(instruct, f"InstructTokenizerV{tekken.version}")(shared)
+    return MistralTokenizer(encoder, get_validator(version, mode), get_normalizer(version))

@@ -1,0 +1,43 @@
+"""What goes into a chat format, and what comes out."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from halfbyte.text.tools.parser import ToolParser
+from halfbyte.text.tools.syntax import ToolUse
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    """A conversation in OpenAI's shapes, as the caller sent it. Encoding checks all of it."""
+
+    messages: Sequence[Mapping[str, Any]]
+    tools: Sequence[Mapping[str, Any]] | None = None
+    tool_choice: str | Mapping[str, Any] | None = None
+    """"auto" (the default), "none", "required" or {"type": "function", "function": {"name": N}}."""
+    parallel_tool_calls: bool = True
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    """Leave the last message open. This overrides `add_generation_prompt`."""
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ChatPrompt:
+    """An encoded conversation, and how to generate and read its answer."""
+
+    token_ids: list[int]
+    grammar: str | None = None
+    """A Lark grammar for llguidance, if `tool_choice` forces a call."""
+    tool_use: ToolUse | None = None
+    """Present if the answer may hold tool calls."""
+
+    @property
+    def keep_ids(self) -> frozenset[int]:
+        """Special tokens that the tool parser must see: give them to `Detokenizer` as `keep`."""
+        return self.tool_use.marker_ids if self.tool_use else frozenset()
+
+    def tool_parser(self) -> ToolParser | None:
+        """A fresh parser for one answer."""
+        return ToolParser(self.tool_use) if self.tool_use else None

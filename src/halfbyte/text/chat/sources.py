@@ -1,0 +1,80 @@
+"""Finds a checkpoint's chat templates, and the one that a user gives instead."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from halfbyte.checkpoint.plan import TokenizerSource
+from halfbyte.errors import CheckpointError, SettingError
+from halfbyte.text.files import TokenizerConfig, read_json, read_text, reading
+
+_GGUF_KEY = "tokenizer.chat_template"
+
+
+@dataclass(frozen=True)
+class Templates:
+    origin: str
+    by_name: Mapping[str, str]
+
+    @property
+    def default(self) -> str | None:
+        if len(self.by_name) == 1:
+            return next(iter(self.by_name.values()))
+        return self.by_name.get("default")
+
+    @property
+    def tool_use(self) -> str | None:
+        return self.by_name.get("tool_use")
+
+
+def find_templates(source: TokenizerSource, config: TokenizerConfig) -> Templates:
+    """The first place that has any, in transformers' order; then the GGUF file."""
+    files = source.files
+    in_files = {
+        "default" if name == "chat_template.jinja" else Path(name).stem: read_text(path)
+        for name, path in files.items()
+        if name.endswith(".jinja")
+    }
+    if in_files:
+        return Templates("chat_template.jinja", in_files)
+    if in_config := config.settings.get("chat_template"):
+        return _from_json("tokenizer_config.json", in_config)
+    if in_processor := read_json(files.get("chat_template.json")).get("chat_template"):
+        return _from_json("chat_template.json", in_processor)
+    in_gguf = {
+        key.removeprefix(_GGUF_KEY).lstrip(".") or "default": value
+        for key, value in (source.gguf or {}).items()
+        if key.startswith(_GGUF_KEY) and isinstance(value, str) and value
+    }
+    return Templates("GGUF", in_gguf)
+
+
+def _from_json(origin: str, value: Any) -> Templates:
+    with reading(f"chat_template in {origin}", "template or list of named templates"):
+        if isinstance(value, list):
+            value = {entry["name"]: entry["template"] for entry in value}
+        by_name = {"default": value} if isinstance(value, str) else dict(value)
+        if not all(isinstance(text, str) for text in by_name.values()):
+            raise TypeError("a template is not a string")
+        return Templates(origin, by_name)
+
+
+def choose_template(override: str, own: Templates) -> Templates:
+    """`override` is the name of one of the model's templates, Jinja text, or a file of it."""
+    if override in own.by_name:
+        return Templates(f"{own.origin}, {override}", {"default": own.by_name[override]})
+    if "{{" in override or "{%" in override:
+        return Templates("--chat-template", {"default": override})
+    path = Path(override).expanduser()
+    try:
+        if not path.is_file():
+            names = f", one of the model's templates ({', '.join(own.by_name)})" * bool(own.by_name)
+            raise SettingError(
+                f"The chat template {override!r} is not a file{names} or Jinja text."
+            )
+        if path.suffix == ".json":
+            return _from_json(path.name, read_json(path).get("chat_template"))
+        return Templates(path.name, {"default": read_text(path)})
+    except (CheckpointError, OSError) as error:
+        raise SettingError(f"The chat template can't be read: {error}") from error

@@ -1,0 +1,194 @@
+"""Chat through a Jinja template, rendered as transformers renders it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from halfbyte.errors import RequestError
+from halfbyte.text.chat.format import ChatFormat
+from halfbyte.text.chat.guard import Guard
+from halfbyte.text.chat.messages import Message, refusal, with_mistral_ids
+from halfbyte.text.chat.request import ChatRequest
+from halfbyte.text.chat.rewrites import merge_neighbours, system_as_user, tools_as_text
+from halfbyte.text.chat.sandbox import compile_template
+from halfbyte.text.tokenizers.base import Tokenizer
+from halfbyte.text.tools.definitions import Toolbox
+from halfbyte.text.tools.syntax import ToolSyntax, syntax_of_template, syntax_of_vocabulary
+
+_PROBE = "halfbyte_probe"  # a word to look for in what a template renders
+_QUESTION = {"role": "user", "content": "Hello"}
+_PROBE_TOOL = {
+    "type": "function",
+    "function": {
+        "name": _PROBE,
+        "description": "A tool",
+        "parameters": {
+            "type": "object",
+            "properties": {"text": {"type": "string", "description": "A text"}},
+            "required": ["text"],
+        },
+    },
+}
+_CONTINUE = "\ufdd1continue\ufdd1 "  # with a space, to show whether the template trims
+
+
+class _RefusedError(Exception):
+    pass
+
+
+class _Template:
+    """One template, and what it does with system messages and tools, found by trying."""
+
+    def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
+        self._compiled = compile_template(source)
+        self._defaults = {"tools": None, "documents": None, **named_tokens}
+        self.syntax = syntax_of_template(source)
+
+    def render(self, variables: Mapping[str, Any]) -> str:
+        try:
+            return self._compiled.render({**self._defaults, **variables})
+        except Exception as error:  # a template can raise anything
+            raise _RefusedError(str(error) or type(error).__name__) from error
+
+    def probe(self, *messages: Mapping[str, str], **variables: Any) -> str:
+        try:
+            return self.render({"messages": messages, "add_generation_prompt": False, **variables})
+        except _RefusedError:
+            return ""
+
+    @cached_property
+    def shows_system(self) -> bool:
+        return _PROBE in self.probe({"role": "system", "content": _PROBE}, _QUESTION)
+
+    @cached_property
+    def shows_tools(self) -> bool:
+        return _PROBE in self.probe(_QUESTION, tools=[_PROBE_TOOL])
+
+
+class TemplateFormat(ChatFormat):
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        named_tokens: Mapping[str, str],
+        origin: str,
+        source: str,
+        tool_source: str | None = None,
+    ) -> None:
+        """`tool_source` is a second template, for conversations that involve tools."""
+        super().__init__(tokenizer)
+        self.template = source
+        self._origin = origin
+        self._reserved = {"messages", "tools", "add_generation_prompt", *named_tokens}
+        self._plain = _Template(source, named_tokens)
+        self._with_tools = _Template(tool_source, named_tokens) if tool_source else self._plain
+
+    @property
+    def description(self) -> str:
+        template = self._with_tools
+        if not template.shows_tools:
+            return f"Jinja template ({self._origin}); tools are described in the prompt"
+        calls = (
+            f"{template.syntax.value} tool calls" if template.syntax else "forced tool calls only"
+        )
+        return f"Jinja template ({self._origin}); {calls}"
+
+    def end_of_turn_id(self) -> int | None:
+        rendered = self._plain.probe(_QUESTION, {"role": "assistant", "content": _PROBE})
+        ending = rendered.partition(_PROBE)[2].lstrip()
+        closers = [text for text in self.tokenizer.controls if ending.startswith(text)]
+        return self.tokenizer.controls[max(closers, key=len)] if closers else None
+
+    @cached_property
+    def _guard(self) -> Guard:
+        return Guard(self.tokenizer.controls)
+
+    def _encode(
+        self, messages: Sequence[Message], toolbox: Toolbox, request: ChatRequest
+    ) -> tuple[list[int], ToolSyntax]:
+        if reserved := sorted(self._reserved.intersection(request.template_kwargs)):
+            raise RequestError(f"chat_template_kwargs can't set {reserved[0]!r}. Leave it out.")
+        involves_tools = bool(toolbox.offered) or any(m.calls or m.role == "tool" for m in messages)
+        template = self._with_tools if involves_tools else self._plain
+        messages = [replace(m, parts=(self._guard.text(m.text),)) for m in messages]
+        variables = self._guard.data(request.template_kwargs)
+        variables["add_generation_prompt"] = (
+            request.add_generation_prompt and not request.continue_final_message
+        )
+
+        syntax = template.syntax or ToolSyntax.JSON
+        if involves_tools and not template.shows_tools:
+            syntax = template.syntax or syntax_of_vocabulary(self.tokenizer.added)
+            messages = tools_as_text(messages, toolbox.offered, syntax, self._guard)
+        elif toolbox.offered:
+            if template.syntax is None and not toolbox.forced:
+                raise RequestError(
+                    "This model writes tool calls in a syntax that halfbyte can't read. Set "
+                    'tool_choice to "required" or to a named tool, or leave tools out.'
+                )
+            variables["tools"] = [self._guard.data(tool.definition) for tool in toolbox.offered]
+        if syntax in (ToolSyntax.MISTRAL_LIST, ToolSyntax.MISTRAL_ARGS):
+            messages = with_mistral_ids(messages)
+        if any(message.role == "system" for message in messages) and not template.shows_system:
+            messages = system_as_user(messages)
+
+        if request.continue_final_message:
+            messages = [
+                *messages[:-1],
+                replace(messages[-1], parts=(messages[-1].text + _CONTINUE,)),
+            ]
+        text = self._render(template, messages, variables)
+        if request.continue_final_message:
+            text = _cut_after_final_message(text)
+        return self.tokenizer.encode(Guard.restore(text)), syntax
+
+    def _render(
+        self, template: _Template, messages: Sequence[Message], variables: Mapping[str, Any]
+    ) -> str:
+        """Render the conversation as it is, or else with its turns merged."""
+
+        def render(turns: Sequence[Message]) -> str:
+            return template.render({**variables, "messages": [self._as_data(m) for m in turns]})
+
+        def broken_rule(turns: Sequence[Message]) -> str | None:
+            try:
+                render(turns)
+            except _RefusedError as error:
+                return str(error)
+            return None
+
+        rules = []
+        for rewrite in (list, merge_neighbours, system_as_user):
+            try:
+                return render(rewrite(messages))
+            except _RefusedError as error:
+                rules.append(str(error))
+        raise refusal(merge_neighbours(messages), rules[1], broken_rule)
+
+    def _as_data(self, message: Message) -> dict[str, Any]:
+        calls = [
+            {
+                **({"id": call.id} if call.id else {}),
+                "type": "function",
+                "function": {"name": call.name, "arguments": call.parsed_arguments},
+            }
+            for call in message.calls
+        ]
+        optional = {
+            "tool_calls": calls,
+            "tool_call_id": message.call_id,
+            "name": message.name,
+            "reasoning_content": message.reasoning,
+            "thinking": message.reasoning,
+        }
+        present = self._guard.data({key: value for key, value in optional.items() if value})
+        return {"role": message.role, "content": message.text, **present}
+
+
+def _cut_after_final_message(text: str) -> str:
+    before, found, after = text.rpartition(_CONTINUE.strip())
+    if not found:
+        raise RequestError(
+            "continue_final_message is set, but the chat template leaves the last message out."
+        )
+    return before if after.startswith(" ") else before.rstrip()

@@ -1,0 +1,102 @@
+"""Everything that a checkpoint says about text: its tokenizer, chat format and end tokens."""
+
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from halfbyte.checkpoint.plan import LoadPlan, TokenizerSource
+from halfbyte.errors import SettingError
+from halfbyte.text.chat.format import ChatFormat, NoChat
+from halfbyte.text.chat.sources import Templates, choose_template, find_templates
+from halfbyte.text.files import TokenizerConfig
+from halfbyte.text.tokenizers.base import Tokenizer
+from halfbyte.text.tokenizers.loading import load_tokenizer, mistral_file
+
+logger = logging.getLogger(__name__)
+
+# These end an answer wherever a vocabulary has them, though configs often forget to say so.
+_ENDINGS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "</s>")
+
+
+@dataclass(frozen=True)
+class Codec:
+    tokenizer: Tokenizer
+    chat: ChatFormat
+    stop_ids: frozenset[int]
+    """The tokens that end a text or a turn."""
+
+
+def load_codec(plan: LoadPlan, chat_template: str | None = None) -> Codec:
+    """`chat_template` replaces the model's: Jinja text, a file, or one of its templates' names."""
+    return read_codec(plan.tokenizer, chat_template, bos_id=plan.bos_id, eos_ids=plan.eos_ids)
+
+
+def read_codec(
+    source: TokenizerSource,
+    chat_template: str | None = None,
+    *,
+    bos_id: int | None = None,
+    eos_ids: Iterable[int] = (),
+) -> Codec:
+    """`bos_id` and `eos_ids` are those of the model's configs."""
+    config = TokenizerConfig.read(source.files)
+    templates = find_templates(source, config)
+    if chat_template:
+        templates = choose_template(chat_template, templates)
+    # A fine-tune may keep Mistral's files while it was trained on another format.
+    own_template = any("[INST]" not in text for text in templates.by_name.values())
+    tokenizer = load_tokenizer(source, config, own_template=own_template)
+
+    eos_ids = list(eos_ids)
+    if tokenizer.bos_id is None and bos_id in tokenizer.special_ids:
+        tokenizer.bos_id = bos_id
+    if tokenizer.eos_id is None:
+        tokenizer.eos_id = next(iter(eos_ids), tokenizer.added.get("</s>"))
+
+    chat: ChatFormat
+    mistral = mistral_file(source.files)
+    if mistral and not own_template and not chat_template:
+        from halfbyte.text.chat.mistral import MistralFormat
+
+        chat = MistralFormat(tokenizer, mistral)
+    else:
+        chat = _template_format(tokenizer, config, templates, given=bool(chat_template))
+
+    ends = [*eos_ids, tokenizer.eos_id, chat.end_of_turn_id()]
+    ends += [
+        tokenizer.controls.get(text) for text in (*_ENDINGS, config.named.get("eos_token", ""))
+    ]
+    ends += [(source.gguf or {}).get(f"tokenizer.ggml.{role}_token_id") for role in ("eot", "eom")]
+    return Codec(tokenizer, chat, frozenset(end for end in ends if isinstance(end, int)))
+
+
+def _template_format(
+    tokenizer: Tokenizer, config: TokenizerConfig, templates: Templates, *, given: bool
+) -> ChatFormat:
+    if not templates.by_name:
+        return NoChat(tokenizer, "has no chat template")
+    if templates.default is None:
+        names = ", ".join(templates.by_name)
+        return NoChat(tokenizer, f"has several chat templates ({names}) and no default one")
+
+    from jinja2 import TemplateSyntaxError
+
+    from halfbyte.text.chat.template import TemplateFormat
+
+    roles = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id}
+    named = {role: tokenizer.token_text(t) for role, t in roles.items() if t is not None}
+    try:
+        return TemplateFormat(
+            tokenizer,
+            {**named, **config.named},
+            templates.origin,
+            templates.default,
+            templates.tool_use,
+        )
+    except (TemplateSyntaxError, SyntaxError, RecursionError) as error:
+        line = f"line {error.lineno}: " if isinstance(error, TemplateSyntaxError) else ""
+        fault = f"is not valid Jinja ({templates.origin}, {line}{str(error).splitlines()[0]})"
+        if given:
+            raise SettingError(f"The chat template {fault}.") from error
+        logger.warning("The chat template %s, so only plain prompts will work.", fault)
+        return NoChat(tokenizer, f"has a chat template that {fault}")

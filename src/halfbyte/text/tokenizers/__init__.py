@@ -1,0 +1,1 @@
+"""One `Tokenizer` interface, and one file for each kind of tokenizer file."""

@@ -1,0 +1,135 @@
+"""The tokenizer in a GGUF file's `tokenizer.ggml.*` metadata.
+
+model       "llama": SentencePiece's BPE, by `scores`; "gpt2": byte-level BPE, by `merges`
+tokens      the pieces in id order, and `token_type` their kinds, numbered as in SentencePiece
+pre         for "gpt2", the name of the pattern that splits the text
+"""
+
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from halfbyte.errors import CheckpointError
+from halfbyte.text.files import AddedToken, reading
+from halfbyte.text.tokenizers.base import BARRED_MARKER, BYTE_PIECE, Tokenizer
+
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
+
+# Files from before `pre` existed are known by a token at its id.
+_UNNAMED_SPLITTERS = {
+    (128000, "<|begin_of_text|>"): "llama-bpe",
+    (151643, "<|endoftext|>"): "qwen2",
+}
+
+
+def from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
+    fields = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
+    with reading("The GGUF file's tokenizer.ggml metadata", "tokenizer"):
+        kind = fields["model"]
+        if kind not in ("llama", "gpt2"):
+            raise CheckpointError(
+                f"The GGUF file's tokenizer.ggml.model is {kind!r}, but only 'llama' and 'gpt2' "
+                "are supported. Use a safetensors version of this model."
+            )
+        tokens: Sequence[str] = fields["tokens"]
+        types = _numbers(fields, "token_type", NORMAL)
+        named = {
+            role: int(token)
+            for role in ("bos", "eos", "eot", "eom", "unknown")
+            if 0 <= (token := fields.get(f"{role}_token_id", -1)) < len(tokens)
+        }
+        added = {
+            token: AddedToken(text, special=types[token] in (CONTROL, UNKNOWN))
+            for token, text in enumerate(tokens)
+            if (text and types[token] in (CONTROL, UNKNOWN, USER_DEFINED))
+            or (text.startswith("<|") and BARRED_MARKER.fullmatch(text))
+        }
+        # Some converters name an ordinary token, such as a comma, as the BOS of a model with none.
+        added |= {t: AddedToken(tokens[t], special=True) for t in named.values() if t in added}
+        build = _sentence_piece if kind == "llama" else _byte_pairs
+        tokenizer = build(fields, types, added)
+        tokenizer.bos_id = named.get("bos", tokenizer.added.get("<s>"))
+        tokenizer.eos_id = named.get("eos", tokenizer.added.get("</s>"))
+        tokenizer.adds_bos = bool(fields.get("add_bos_token", tokenizer.adds_bos))
+        return tokenizer
+
+
+def _numbers(fields: Mapping[str, Any], key: str, default: int) -> list[Any]:
+    count = len(fields["tokens"])
+    values = fields.get(key, [default] * count)
+    if len(values) != count:
+        raise ValueError(f"{key} has {len(values)} entries for {count} tokens")
+    return list(values) if isinstance(values, list) else list(values.tolist())
+
+
+def _byte_pairs(
+    fields: Mapping[str, Any], types: Sequence[int], added: Mapping[int, AddedToken]
+) -> Tokenizer:
+    from halfbyte.text.tokenizers.byte_pairs import SPLITTERS, build_pipeline
+    from halfbyte.text.tokenizers.pipeline import PipelineTokenizer, whole_token
+
+    tokens, name = fields["tokens"], fields.get("pre", "default")
+    if name == "default":
+        known = (
+            pre for (at, text), pre in _UNNAMED_SPLITTERS.items() if text in tokens[at : at + 1]
+        )
+        name = next(known, name)
+    if name not in SPLITTERS:
+        raise CheckpointError(
+            f"The GGUF file's tokenizer.ggml.pre is {name!r}, which names no text splitter that "
+            "halfbyte knows. Use a newer conversion or a safetensors version of this model."
+        )
+    splitter = SPLITTERS[name]
+    vocabulary = {text: token for token, text in enumerate(tokens)}
+    # A repeated piece keeps its last id; the library needs the earlier one filled.
+    if len(vocabulary) < len(tokens):
+        vocabulary |= {f"<unused {t}>": t for t, text in enumerate(tokens) if vocabulary[text] != t}
+    pipeline = build_pipeline(vocabulary, fields["merges"], splitter)
+    pipeline.add_tokens([whole_token(entry.text, entry.special) for entry in added.values()])
+    return PipelineTokenizer(
+        pipeline, f"GGUF, {name}", bos_id=None, eos_id=None, adds_bos=splitter.adds_bos
+    )
+
+
+def _sentence_piece(
+    fields: Mapping[str, Any], types: Sequence[int], added: Mapping[int, AddedToken]
+) -> Tokenizer:
+    from halfbyte.text.tokenizers.sentence_piece import SentencePieceTokenizer, Spacing
+
+    model = _model_file(fields["tokens"], _numbers(fields, "scores", 0), types)
+    adds_space = bool(fields.get("add_space_prefix", True))
+    return SentencePieceTokenizer(model, "GGUF", added, Spacing.IF_MISSING, adds_space=adds_space)
+
+
+def _model_file(tokens: Sequence[str], scores: Sequence[float], types: Sequence[int]) -> bytes:
+    """The tokenizer.model that these pieces came from: a `ModelProto` protocol buffer.
+
+    SentencePiece insists on distinct pieces, one unknown piece, and all 256 bytes or none.
+    """
+    has_bytes = len({text for text in tokens if BYTE_PIECE.fullmatch(text)}) == 256
+    unknown = types.index(UNKNOWN) if UNKNOWN in types else 0
+    seen: set[str] = set()
+    records = []
+    for token, (text, score, kind) in enumerate(zip(tokens, scores, types, strict=True)):
+        if not text or text in seen or "\0" in text:
+            text, kind = f"<unused {token}>", CONTROL
+        seen.add(text)
+        if token == unknown:
+            kind = UNKNOWN
+        elif has_bytes and text.startswith("<0x") and BYTE_PIECE.fullmatch(text):
+            kind = BYTE
+        elif kind not in (NORMAL, USER_DEFINED):
+            kind = CONTROL
+        numbers = struct.pack("<BfBB", 2 << 3 | 5, score, 3 << 3, kind)
+        records.append(_field(1, _field(1, text.encode()) + numbers))
+    trainer = bytes([3 << 3, 2]) + _varint(35 << 3) + bytes([has_bytes])  # BPE; byte_fallback
+    normalizer = _field(1, b"identity") + bytes([4 << 3, 0])  # keep runs of spaces
+    return b"".join(records) + _field(2, trainer) + _field(3, normalizer)
+
+
+def _field(number: int, payload: bytes) -> bytes:
+    return bytes([number << 3 | 2]) + _varint(len(payload)) + payload
+
+
+def _varint(value: int) -> bytes:
+    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint(value >> 7)

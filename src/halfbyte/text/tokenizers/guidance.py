@@ -1,0 +1,33 @@
+"""A tokenizer as llguidance wants it."""
+
+from collections.abc import Collection
+from typing import TYPE_CHECKING
+
+from halfbyte.text.tokenizers.base import Tokenizer
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
+
+
+class _Vocabulary:
+    """The shape that `llguidance.TokenizerWrapper` wraps."""
+
+    def __init__(self, tokenizer: Tokenizer, rows: int, eos_id: int) -> None:
+        self._tokenizer = tokenizer
+        self._rows = rows
+        self.tokens = [tokenizer.token_bytes(token) for token in range(rows)]
+        self.special_token_ids = [token for token in tokenizer.special_ids if token < rows]
+        self.eos_token_id = eos_id
+        self.bos_token_id = None
+
+    def __call__(self, text: bytes) -> list[int]:
+        return self._tokenizer.encode_fragment(text.decode())
+
+
+def grammar_tokenizer(tokenizer: Tokenizer, rows: int, stop_ids: Collection[int]) -> "LLTokenizer":
+    """For masks over `rows` logits, in which any of `stop_ids` may end a complete output."""
+    from llguidance import LLTokenizer, TokenizerWrapper
+
+    ends = sorted(token for token in stop_ids if token < rows)
+    vocabulary = TokenizerWrapper(_Vocabulary(tokenizer, rows, ends[0]))
+    return LLTokenizer(vocabulary, eos_token=ends)

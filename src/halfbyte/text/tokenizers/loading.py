@@ -1,0 +1,76 @@
+"""Picks the tokenizer by which files there are. Each library is imported only if it is used."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from halfbyte.checkpoint.plan import TokenizerSource
+from halfbyte.errors import CheckpointError
+from halfbyte.text.files import AddedToken, TokenizerConfig, read_json, reading
+from halfbyte.text.tokenizers.base import Tokenizer
+
+_VERSIONED = re.compile(r".*\.model\.v(\d+)(?:m\d+)?")
+
+
+def mistral_file(files: Mapping[str, Path]) -> Path | None:
+    """Mistral's own tokenizer file, if there is one that also defines a chat format."""
+    if tekken := sorted(name for name in files if "tekken" in name and name.endswith(".json")):
+        return files[tekken[0]]
+    newest = max(files, key=sentence_piece_version, default="")
+    return files[newest] if sentence_piece_version(newest) > 1 else None
+
+
+def sentence_piece_version(name: str) -> int:
+    """Only a file's name says which of Mistral's formats it is for."""
+    return int(match[1]) if (match := _VERSIONED.fullmatch(name)) else 0
+
+
+def load_tokenizer(
+    source: TokenizerSource, config: TokenizerConfig, *, own_template: bool = False
+) -> Tokenizer:
+    """`own_template`: a fine-tune has left Mistral's format, and maybe renamed control tokens."""
+    files = source.files
+    mistral = mistral_file(files)
+    plain = next((files[name] for name in sorted(files) if name.endswith((".model", ".v1"))), None)
+
+    if source.onmt_vocab is not None and (model := plain or mistral) and model.suffix != ".json":
+        from halfbyte.text.tokenizers.opennmt import OpenNmtTokenizer
+
+        return OpenNmtTokenizer(source.onmt_vocab, model)
+    if mistral and mistral.suffix == ".json":
+        from halfbyte.text.tokenizers.tekken import TekkenTokenizer
+
+        added = {**config.added, **(_added_tokens(files) if own_template else {})}
+        return TekkenTokenizer(mistral, added, renames=own_template)
+    if "tokenizer.json" in files and (own_template or not mistral):
+        from halfbyte.text.tokenizers.pipeline import from_tokenizer_json
+
+        return from_tokenizer_json(files["tokenizer.json"], config)
+    if model := mistral or plain:
+        from halfbyte.text.tokenizers.sentence_piece import from_model_file
+
+        return from_model_file(model, config, mistral=bool(mistral) and not own_template)
+    if "vocab.json" in files and "merges.txt" in files:
+        from halfbyte.text.tokenizers.byte_pairs import from_vocab_json
+
+        return from_vocab_json(files["vocab.json"], files["merges.txt"], config)
+    if source.gguf:
+        from halfbyte.text.tokenizers.gguf import from_gguf
+
+        return from_gguf(source.gguf)
+    if source.onmt_vocab is not None:
+        raise CheckpointError(
+            "An OpenNMT-py checkpoint does not hold its SentencePiece model, and there is no "
+            "tokenizer.model beside it. Copy that file from the model that was converted."
+        )
+    raise CheckpointError(
+        "The checkpoint has no tokenizer: none of tokenizer.json, tokenizer.model and tekken.json. "
+        "Copy the tokenizer files from the model that it was made from."
+    )
+
+
+def _added_tokens(files: Mapping[str, Path]) -> dict[int, AddedToken]:
+    path = files.get("tokenizer.json")
+    with reading(path or "", "tokenizer"):
+        entries = read_json(path).get("added_tokens", [])
+        return {int(entry["id"]): AddedToken.from_json(entry) for entry in entries}

@@ -1,0 +1,101 @@
+"""SentencePiece: tokenizer.model, and Mistral's tokenizer.model.vN.
+
+SentencePiece puts a space before a text. What comes after a control token is not its business,
+and the tools around it differ, hence `Spacing`.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from enum import Enum, auto
+from pathlib import Path
+
+from sentencepiece import SentencePieceProcessor
+
+from halfbyte.text.files import AddedToken, TokenizerConfig, read_bytes, reading
+from halfbyte.text.tokenizers.base import BARRED_MARKER, SPACE_MARK
+from halfbyte.text.tokenizers.segmented import SegmentedTokenizer
+
+# A protocol buffer's later fields override earlier ones. These bytes say
+# normalizer_spec {add_dummy_prefix: false, remove_extra_whitespaces: false}.
+_LEAVE_SPACES_ALONE = bytes([3 << 3 | 2, 4, 3 << 3, 0, 4 << 3, 0])
+
+
+class Spacing(Enum):
+    """Which text after an added token gets a space of its own."""
+
+    NONE = auto()  # transformers' `legacy: false`
+    IF_MISSING = auto()  # right for both "<s>[INST]" and "<s> [INST]", as templates differ
+
+
+class SentencePieceTokenizer(SegmentedTokenizer):
+    def __init__(
+        self,
+        model: bytes,
+        origin: str,
+        added: Mapping[int, AddedToken],
+        spacing: Spacing,
+        *,
+        adds_bos: bool = True,
+        adds_space: bool = True,
+    ) -> None:
+        self._opening = SentencePieceProcessor(model_proto=model)
+        self._inner = SentencePieceProcessor(model_proto=model + _LEAVE_SPACES_ALONE)
+        self._spacing = spacing
+        pieces, own = _read_pieces(self._opening)
+        super().__init__(pieces, {**own, **added})
+        self.bos_id = self._opening.bos_id() if self._opening.bos_id() >= 0 else None
+        self.eos_id = self._opening.eos_id() if self._opening.eos_id() >= 0 else None
+        self.adds_bos = adds_bos
+        self.adds_space = adds_space and self._opening.encode("a") != self._inner.encode("a")
+        self.description = f"SentencePiece, {self.size:,} tokens ({origin})"
+
+    def _encode_segment(self, text: str, *, first: bool) -> list[int]:
+        spaced = first or (self._spacing is Spacing.IF_MISSING and not text.startswith(" "))
+        return list((self._opening if spaced and self.adds_space else self._inner).encode(text))
+
+    def _encode_plain(self, text: str) -> list[int]:
+        return list(self._inner.encode(text))
+
+
+def _read_pieces(model: SentencePieceProcessor) -> tuple[list[bytes], dict[int, AddedToken]]:
+    names: list[str] = model.id_to_piece(list(range(model.get_piece_size())))
+    pieces = [name.replace(SPACE_MARK, " ").encode() for name in names]
+    added = {}
+    for token, name in enumerate(names):
+        if model.is_control(token) or model.is_unknown(token):
+            added[token] = AddedToken(name, special=True)
+        elif name.startswith("<0x") and model.is_byte(token):
+            pieces[token] = bytes.fromhex(name[3:5])
+        elif name.startswith("<|") and BARRED_MARKER.fullmatch(name):
+            added[token] = AddedToken(name, special=False)
+    return pieces, added
+
+
+def from_model_file(
+    path: Path, config: TokenizerConfig, *, mistral: bool = False
+) -> SentencePieceTokenizer:
+    """`mistral` is for Mistral's own files, which transformers' settings don't describe."""
+    with reading(path, "SentencePiece model"):
+        model = read_bytes(path)
+        bare = SentencePieceProcessor(model_proto=model)
+        size = bare.get_piece_size()
+        added = {t: entry for t, entry in config.added.items() if t >= size or not mistral}
+        for text in config.specials:
+            if bare.id_to_piece(token := bare.piece_to_id(text)) == text:
+                added.setdefault(token, AddedToken(text, special=True))
+        for token, entry in added.items():
+            if entry.text in config.specials or (0 <= token < size and bare.is_control(token)):
+                added[token] = replace(entry, special=True)
+        settings = {} if mistral else config.settings
+        tokenizer = SentencePieceTokenizer(
+            model,
+            path.name,
+            added,
+            Spacing.NONE if settings.get("legacy") is False else Spacing.IF_MISSING,
+            adds_bos=settings.get("add_bos_token") is not False,
+            adds_space=settings.get("add_prefix_space") is not False,
+        )
+    if not mistral:
+        tokenizer.bos_id = tokenizer.added.get(config.named.get("bos_token", ""), tokenizer.bos_id)
+        tokenizer.eos_id = tokenizer.added.get(config.named.get("eos_token", ""), tokenizer.eos_id)
+    return tokenizer

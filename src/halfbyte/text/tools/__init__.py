@@ -1,0 +1,1 @@
+"""Tool calls: how each model family spells them, reading them, and forcing them."""

@@ -1,0 +1,254 @@
+"""Splits an answer into content and tool calls, the same way however it is cut into pieces.
+
+The grammar is written as generators that ask for one character at a time. Text that opens like a
+call is held back until the function's name and the start of its arguments have been read. From
+there on the arguments are streamed; if the text turns out to be no call, it is content after all.
+"""
+
+import json
+import secrets
+import string
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+from halfbyte.text.tools.syntax import (
+    ARGS,
+    CALL_ID,
+    CLOSE_TAG,
+    OPEN_TAG,
+    PYTHON_TAG,
+    TOOL_CALLS,
+    ToolSyntax,
+    ToolUse,
+)
+
+T = TypeVar("T")
+Reader = Generator[None, None, T]  # yields when it needs more text
+
+ID_ALPHABET = string.ascii_letters + string.digits
+ID_LENGTH = 9  # the only length that Mistral's models take
+_END = ""
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """A call, or in a stream a piece of one: only its first piece has `id` and `name`."""
+
+    index: int
+    id: str | None
+    name: str | None
+    arguments: str
+
+
+@dataclass
+class Parsed:
+    content: str = ""
+    calls: list[ToolCall] = field(default_factory=list)
+
+
+def join_calls(pieces: Iterable[ToolCall]) -> list[ToolCall]:
+    """Whole calls from their streamed pieces."""
+    calls: dict[int, ToolCall] = {}
+    for piece in pieces:
+        if call := calls.get(piece.index):
+            piece = replace(call, arguments=call.arguments + piece.arguments)
+        calls[piece.index] = piece
+    return list(calls.values())
+
+
+class _NotACallError(Exception):
+    pass
+
+
+class ToolParser:
+    """Reads one answer: `push` each piece of its text, then `flush`."""
+
+    def __init__(self, use: ToolUse) -> None:
+        self.call_count = 0
+        self._use = use
+        self._bare = use.syntax in (ToolSyntax.LLAMA, ToolSyntax.JSON)
+        self._unread: deque[str] = deque()
+        self._held: list[str] = []  # read, but not yet known to belong to a call
+        self._ended = False
+        self._parsed = Parsed()
+        self._reader = self._answer()
+
+    def push(self, text: str) -> Parsed:
+        self._unread.extend(text)
+        next(self._reader, None)
+        parsed, self._parsed = self._parsed, Parsed()
+        calls = [call for call in parsed.calls if self._use.parallel or call.index == 0]
+        return Parsed(parsed.content, join_calls(calls))
+
+    def flush(self) -> Parsed:
+        self._ended = True
+        return self.push("")
+
+    def _answer(self) -> Reader[None]:
+        if self._bare:
+            yield from self._attempt(self._bare_calls)
+        while (yield from self._peek()) != _END:
+            if self._bare:
+                if not (yield from self._accept(PYTHON_TAG)):
+                    self._parsed.content += self._unread.popleft()
+            elif not (yield from self._attempt(self._marked_calls)):
+                return
+
+    def _attempt(self, read: Callable[[], Reader[None]]) -> Reader[bool]:
+        """Read calls; what was read in vain is content. False if nothing is left to read."""
+        self._held.clear()
+        try:
+            yield from read()
+        except _NotACallError:
+            if not self._held and self._unread and not self._bare:
+                self._held.append(self._unread.popleft())
+            self._parsed.content += "".join(self._held).replace(PYTHON_TAG, "")
+        return bool(self._unread) or not self._ended
+
+    def _bare_calls(self) -> Reader[None]:
+        yield from self._skip()
+        yield from self._accept(PYTHON_TAG)
+        yield from self._call_object()
+        while (yield from self._skip(";,")) != _END:
+            yield from self._call_object()
+
+    def _marked_calls(self) -> Reader[None]:
+        if (yield from self._skip()) == _END and self.call_count:
+            return
+        if self._use.syntax is ToolSyntax.HERMES:
+            yield from self._expect(OPEN_TAG)
+            yield from self._call_object()
+            yield from self._skip()
+            yield from self._accept(CLOSE_TAG)
+            return
+        yield from self._expect(TOOL_CALLS)
+        first = yield from self._skip()
+        if first == "{":
+            yield from self._call_object()
+        elif (yield from self._accept("[")):
+            yield from self._call_object()
+            while (yield from self._skip(",")) == "{":
+                yield from self._call_object()
+            yield from self._accept("]")
+        else:
+            yield from self._named_call()
+
+    def _named_call(self) -> Reader[None]:
+        """name[CALL_ID]id[ARGS]{...}, where both markers may be missing."""
+        name = yield from self._word()
+        if (yield from self._accept(CALL_ID)):
+            yield from self._word()
+        yield from self._accept(ARGS)
+        if (yield from self._skip()) != "{":
+            raise _NotACallError
+        self._open_call(name)
+        yield from self._value(self._add_arguments)
+
+    def _call_object(self) -> Reader[None]:
+        """{"name": ..., "arguments": ...}, with the keys in any order."""
+        yield from self._skip()
+        yield from self._expect("{")
+        name: object = None
+        arguments: object = None
+        streamed = False
+        while (yield from self._skip(",")) == '"':
+            key = yield from self._json()
+            first = yield from self._skip(":")
+            is_arguments = key in ("arguments", "parameters") and not streamed
+            if is_arguments and name is not None and first == "{":
+                self._open_call(name)
+                yield from self._value(self._add_arguments)
+                streamed = True
+            elif is_arguments:
+                arguments = yield from self._json()
+            elif key == "name":
+                name = yield from self._json()
+            else:
+                yield from self._json()
+        closed = yield from self._accept("}")
+        if not streamed:
+            if not closed:
+                raise _NotACallError
+            self._open_call(name)
+            if not isinstance(arguments, str):
+                arguments = json.dumps(arguments or {}, ensure_ascii=False)
+            self._add_arguments(arguments)
+        self._held.clear()
+
+    def _open_call(self, name: object) -> None:
+        # With no marker, only its name tells a call from an answer that happens to be JSON.
+        if not isinstance(name, str) or not name or (self._bare and name not in self._use.names):
+            raise _NotACallError
+        call_id = "".join(secrets.choice(ID_ALPHABET) for _ in range(ID_LENGTH))
+        self._parsed.calls.append(ToolCall(self.call_count, call_id, name, ""))
+        self.call_count += 1
+
+    def _add_arguments(self, text: str) -> None:
+        self._parsed.calls.append(ToolCall(self.call_count - 1, None, None, text))
+        self._held.clear()
+
+    def _json(self) -> Reader[object]:
+        characters: list[str] = []
+        yield from self._value(characters.append)
+        try:
+            value = json.loads("".join(characters), strict=False)
+            json.dumps(value, ensure_ascii=False).encode()  # refuses an escaped lone surrogate
+        except (ValueError, RecursionError):
+            raise _NotACallError from None
+        return value
+
+    def _value(self, emit: Callable[[str], None]) -> Reader[None]:
+        """Pass on the characters of one JSON value, as far as the text goes."""
+        depth, quoted, escaped = 0, False, False
+        while (character := (yield from self._peek())) != _END:
+            if not quoted and depth == 0 and character in ",}]":
+                return
+            emit(self._take())
+            if quoted:
+                quoted = escaped or character != '"'
+                escaped = not escaped and character == "\\"
+            else:
+                quoted = character == '"'
+                depth += (character in "{[") - (character in "}]")
+            if not quoted and depth == 0 and character in '"}]':
+                return
+
+    def _word(self) -> Reader[str]:
+        word = ""
+        while (character := (yield from self._peek())) not in (_END, "[", "{", "\n"):
+            word += character
+            self._take()
+        return word.strip()
+
+    def _skip(self, separators: str = "") -> Reader[str]:
+        """Pass white space and `separators`, and return the character after them."""
+        while (character := (yield from self._peek())) != _END:
+            if not character.isspace() and character not in separators:
+                break
+            self._take()
+        return character
+
+    def _expect(self, text: str) -> Reader[None]:
+        if not (yield from self._accept(text)):
+            raise _NotACallError
+
+    def _accept(self, text: str) -> Reader[bool]:
+        for ahead, character in enumerate(text):
+            if (yield from self._peek(ahead)) != character:
+                return False
+        for _ in text:
+            self._take()
+        return True
+
+    def _peek(self, ahead: int = 0) -> Reader[str]:
+        while len(self._unread) <= ahead:
+            if self._ended:
+                return _END
+            yield
+        return self._unread[ahead]
+
+    def _take(self) -> str:
+        self._held.append(self._unread.popleft())
+        return self._held[-1]
