@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halfbyte.backends.sampling import Draw, Drawn
-from halfbyte.quant.weight import Weight
+from halfbyte.quant.on_load import Method
+from halfbyte.quant.weight import DenseWeight, QuantizedWeight, Weight
 
 Tensor = Any
 Linear = Any
@@ -55,6 +56,11 @@ class Backend(Protocol):
     def free_memory(self) -> int:
         """Bytes that weights and cache may still take."""
 
+    def measure_bandwidth(self) -> float:
+        """Bytes a second that the device reads from its memory, which bounds one stream's speed."""
+
+    def quantize(self, weight: DenseWeight, method: Method) -> QuantizedWeight: ...
+
     def load_linear(
         self, segments: Sequence[Weight], bias: NDArray[np.float32] | None = None
     ) -> Linear:
@@ -94,7 +100,7 @@ class Backend(Protocol):
     def rotation(
         self, frequencies: NDArray[np.float32], magnitude: float, positions: NDArray[np.int32]
     ) -> Rotation:
-        """cos and sin of float32 position * frequency, times `magnitude`; [head_dim / 2] of them."""
+        """cos and sin of each float32 position * frequency, times `magnitude`."""
 
     def rope(self, qkv: Tensor, heads: Heads, rotation: Rotation) -> Tensor:
         """Rotates queries and keys, pairing element i with i + dim / 2. May overwrite `qkv`."""

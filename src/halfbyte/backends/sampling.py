@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True)
 class Adjustments:
-    """Penalties and biases on distinct ids: (l / repetition if l > 0 else l * repetition) + bias."""
+    """Penalties and biases, each id once: l / repetition (times, if l < 0), plus bias."""
 
     ids: NDArray[np.int32]
     repetition: NDArray[np.float32]
@@ -17,7 +17,7 @@ class Adjustments:
 
 @dataclass(frozen=True)
 class Draw:
-    """Applied in this order: adjustments, allowed ids, temperature, top-k, top-p, min-p, typical-p."""
+    """Applied in order: adjustments, allowed ids, temperature, top-k, top-p, min-p, typical-p."""
 
     temperature: float = 0.0  # 0 is greedy: the lowest id among the best
     top_k: int = 0  # 0 is off
@@ -27,7 +27,9 @@ class Draw:
     seed: int = 0  # unsigned 64 bits; with `position`, the only source of randomness
     position: int = 0
     adjustments: Adjustments | None = None
-    allowed: NDArray[np.uint32] | None = None  # bit i % 32 of word i // 32; ids past its end are not
+    allowed: NDArray[np.uint32] | None = (
+        None  # bit i % 32 of word i // 32; ids past its end are not
+    )
     id_limit: int | None = None  # ids from here up are padding, and never drawn
     given: int | None = None  # score this id instead of drawing one, as for a prompt
     logprobs: int | None = None  # None computes none; n also lists the n likeliest ids

@@ -1,0 +1,57 @@
+cmake_minimum_required(VERSION 3.24)
+project(halfbyte LANGUAGES CXX)
+
+option(HALFBYTE_KERNEL_TEST "Build the native kernel test instead of the Python module" OFF)
+option(HALFBYTE_EMULATE_AVX512 "For that test: run the AVX-512 VNNI kernels through SIMDe" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+find_package(Threads REQUIRED)
+
+# Contraction is off because it could round one expression differently in two tile sizes.
+set(options -Wall -Wextra -ffp-contract=off -fno-math-errno)
+
+add_library(core STATIC
+  csrc/cache.cpp csrc/device.cpp csrc/linear.cpp csrc/matrix.cpp csrc/memory.cpp csrc/sampler.cpp
+  csrc/thread_pool.cpp)
+target_compile_options(core PUBLIC ${options})
+target_link_libraries(core PUBLIC Threads::Threads)
+
+# The one kernel source, compiled for an instruction set that is chosen at run time.
+function(add_kernels name header)
+  add_library(kernels_${name} OBJECT csrc/kernels/table.cpp)
+  target_compile_definitions(kernels_${name} PRIVATE
+    HALFBYTE_ISA=${name} HALFBYTE_SIMD_HEADER="../simd/${header}.h")
+  target_compile_options(kernels_${name} PRIVATE ${options} ${ARGN})
+  target_sources(core PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
+endfunction()
+
+add_kernels(portable portable)
+set(avx2 -mavx2 -mfma -mf16c)
+set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+if(HALFBYTE_EMULATE_AVX512)
+  add_compile_definitions(HALFBYTE_EMULATE_AVX512)
+  add_kernels(avx512_vnni avx512 -DHALFBYTE_VNNI -Wno-psabi)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  add_kernels(avx2 avx2 ${avx2})
+  add_kernels(avx512 avx512 ${avx512})
+  add_kernels(avx512_vnni avx512 ${avx512} -mavx512vnni -DHALFBYTE_VNNI)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_kernels(neon neon -march=armv8.2-a+dotprod)
+endif()
+
+if(HALFBYTE_KERNEL_TEST)
+  add_executable(kernel_test csrc/tests/kernel_test.cpp)
+  target_link_libraries(kernel_test PRIVATE core)
+else()
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_native NB_SUPPRESS_WARNINGS
+    csrc/python/module.cpp csrc/python/operations.cpp csrc/python/sampling.cpp
+    csrc/python/weights.cpp)
+  target_link_libraries(_native PRIVATE core)
+  install(TARGETS _native LIBRARY DESTINATION halfbyte)
+endif()

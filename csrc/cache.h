@@ -1,0 +1,40 @@
+// The paged cache of keys and values, and attention over it.
+#pragma once
+
+#include <span>
+
+#include "device.h"
+
+namespace halfbyte {
+
+// A run of consecutive positions from each sequence, laid end to end.
+struct Batch {
+  std::span<const int32_t> positions;     // [tokens]
+  std::span<const int32_t> starts;        // [sequences + 1]
+  std::span<const int32_t> block_tables;  // [sequences][table_width]
+  int64_t table_width;
+};
+
+class Cache {
+ public:
+  Cache(int layers, Heads heads, int blocks, bool exact);
+
+  static int64_t block_bytes(int layers, Heads heads, bool exact);
+
+  Heads heads() const { return layout_.heads; }
+  void release(int block);
+
+  // Stores the batch's keys and values, then attends. A `window` of 0 is none.
+  // qkv is [tokens, (query + 2 * kv) * dim], and out [tokens, query * dim].
+  void attend(Device& device, int layer, const Batch& batch, int window, const float* qkv,
+              float* out);
+
+ private:
+  void check(const Batch& batch, int window) const;
+
+  CacheLayer layout_;
+  int layers_, blocks_;
+  Pages pages_;
+};
+
+}  // namespace halfbyte

@@ -1,0 +1,66 @@
+#include "device.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cstring>
+
+#if defined(__aarch64__) && defined(__linux__)
+#include <asm/hwcap.h>
+#include <sys/auxv.h>
+#endif
+
+namespace halfbyte {
+
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
+              "checkpoints and panels are little-endian");
+
+// clang-format off
+namespace portable { extern const Kernels kKernels; }
+namespace avx2 { extern const Kernels kKernels; }
+namespace avx512 { extern const Kernels kKernels; }
+namespace avx512_vnni { extern const Kernels kKernels; }
+namespace neon { extern const Kernels kKernels; }
+// clang-format on
+
+std::vector<const Kernels*> supported_kernels() {
+  std::vector<const Kernels*> found;
+#if defined(HALFBYTE_EMULATE_AVX512)
+  found.push_back(&avx512_vnni::kKernels);
+#elif defined(__x86_64__)
+  // Every processor with AVX2 has F16C, which not every compiler can ask about.
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    if (__builtin_cpu_supports("avx512vnni")) found.push_back(&avx512_vnni::kKernels);
+    found.push_back(&avx512::kKernels);
+  }
+  if (has_avx2) found.push_back(&avx2::kKernels);
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back(&neon::kKernels);
+#elif defined(__aarch64__) && defined(__APPLE__)
+  found.push_back(&neon::kKernels);
+#endif
+  found.push_back(&portable::kKernels);
+  return found;
+}
+
+double Device::measure_bandwidth(size_t bytes) {
+  constexpr int64_t kPiece = 1 << 16;
+  const int64_t pieces = ceil_div(bytes, kPiece);
+  const Pages pages(pieces * kPiece, Pages::kHuge);
+  pool.for_ranges(pieces, [&](int64_t begin, int64_t end) {
+    std::memset(pages.data() + begin * kPiece, 1, (end - begin) * kPiece);
+  });
+  double best = 0;
+  for (int pass = 0; pass < 5; ++pass) {
+    const auto start = std::chrono::steady_clock::now();
+    pool.for_ranges(pieces, [&](int64_t begin, int64_t end) {
+      kernels.read_through(pages.data() + begin * kPiece, (end - begin) * kPiece);
+    });
+    const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
+    best = std::max(best, pages.bytes() / seconds.count());
+  }
+  return best;
+}
+
+}  // namespace halfbyte

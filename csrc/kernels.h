@@ -1,0 +1,189 @@
+// The data that kernels work on, and the table of kernels that each instruction set fills in.
+//
+// A kernel does one thread's share of an operation. Its result for a row depends on that row's
+// inputs alone: no sum is ordered by the batch's size or by how the work was shared.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace halfbyte {
+
+// Static, so that no copy compiled for a newer processor can stand in for another's.
+template <class T>
+static constexpr T ceil_div(T value, decltype(+value) step) {
+  return (value + step - 1) / step;
+}
+
+template <class T>
+static constexpr T round_up(T value, decltype(+value) step) {
+  return ceil_div(value, step) * step;
+}
+
+enum class Type { kFloat32, kFloat16, kBFloat16, kFloat8, kUInt8, kInt8 };
+
+static constexpr int size_of(Type type) {
+  return type == Type::kFloat32 ? 4 : type == Type::kFloat16 || type == Type::kBFloat16 ? 2 : 1;
+}
+
+// A matrix in someone else's memory. Strides are in elements.
+struct Strided {
+  const void* data;
+  Type type;
+  int64_t rows, columns, row_stride, column_stride;
+};
+
+// ---- Matrices ----
+//
+// Rows are interleaved in panels of two vectors, one row a 32-bit lane, so no product needs a
+// horizontal sum. A dense panel is [column][row]. A quantized one is a run of units of 32 columns;
+// a unit unpacks to 8 steps, and a step has 4 consecutive columns' codes in each lane.
+
+constexpr int kUnitColumns = 32;
+constexpr int kChunkColumns = 256;  // columns that are unpacked, and swept by every token, at once
+constexpr int kMinGroup = 16, kMaxGroup = 128;
+
+enum FactorName { kScale, kSubscale, kZero, kOffset, kSuboffset, kFactorCount };
+
+struct PackedFactor {
+  uint8_t* values = nullptr;  // [panel][entry][row]; null if the matrix has no such factor
+  Type type = Type::kFloat32;
+  int entries = 0;
+  const int32_t* entry_of_group = nullptr;
+};
+
+enum class Levels { kUniform, kTable, kFloat8 };  // what a code stands for
+
+// w = (level(code) - zero) * (scale * subscale) - offset * suboffset, or dense if bits is 0.
+struct PackedMatrix {
+  int rows = 0;
+  int columns = 0;  // as stored: whole groups and whole units
+  int inputs = 0;
+  const int32_t* input_index = nullptr;  // [columns], -1 for padding; null if in order
+  uint8_t* data = nullptr;
+  int64_t panel_bytes = 0;
+  Type dense_type = Type::kFloat32;
+
+  int bits = 0;
+  int group = 0;  // a power of two from kMinGroup to kMaxGroup
+  PackedFactor factors[kFactorCount];
+  Levels levels = Levels::kUniform;
+  float table[256] = {};
+  // For integer products: table[code] is close to table_step * (small_table[code] - table_zero).
+  uint8_t small_table[64] = {};  // 16 entries of 7 bits, repeated to fill any vector
+  float table_step = 1, table_zero = 0;
+};
+
+// Some bits of every code, where the file has them: at bit row_bits[r] + column_bits[c].
+struct BitField {
+  const uint8_t* data;
+  int64_t bytes;
+  const int64_t* row_bits;
+  const int64_t* column_bits;
+  int width, flip;
+};
+
+// Rows are packed this many at a time: a cache line of a format that packs along the rows.
+constexpr int kPackRows = 128;
+
+struct PackTask {
+  const BitField* fields;  // lowest bits first
+  const int* word_bits;    // for each field: 32 if its rows all start on a byte, else 8
+  int field_count;
+  int columns;  // those that the fields describe
+};
+
+// One token's share of a chunk in 8 bits: x[i] = scale * multiplier[block of i] * values[i].
+// Blocks are units, or half units for groups of 16. The multiplier gives each block a scale of
+// its own at no cost, since widening a 16-bit sum multiplies by something anyway.
+struct QuantizedChunk {
+  int8_t values[kChunkColumns];
+  int32_t multipliers[kChunkColumns / kMinGroup];
+  float group_sums[kChunkColumns / kMinGroup];  // of -multiplier * value
+  float scale;
+};
+
+constexpr int kFloatChunkColumns = 128;
+
+struct Product {
+  const PackedMatrix* matrix;
+  const void* inputs;  // [chunk][token], of QuantizedChunk or of float[kFloatChunkColumns]
+  int tokens;
+  const float* bias;  // [rows], or null
+  float* out;
+  int64_t out_stride;
+};
+
+// ---- Attention ----
+
+constexpr int kBlockTokens = 32;
+
+struct Heads {
+  int query, kv, dim;
+};
+
+// [block][layer][kv head] of {keys [dim][32], values [32][padded dim], 32 key and 32 value scales}.
+// 16-bit entries are integers with a scale for each token's head: unlike float16, they cannot
+// overflow.
+struct CacheLayer {
+  uint8_t* data;
+  int64_t block_bytes, head_bytes;
+  int entry_bytes;  // 4 for float32, 2 for int16
+  int padded_dim;
+  Heads heads;
+};
+
+// Consecutive tokens of one sequence, and consecutive query heads that share a KV head.
+struct AttentionTask {
+  const float* qkv;  // the first token's row
+  float* out;        // likewise
+  const int32_t* block_table;
+  int position, tokens;
+  int first_head, head_count;
+  int window;
+};
+
+// ---- Quantizing on load ----
+
+enum class Method { kInt4, kInt8, kTable };
+
+struct QuantizeTask {
+  Strided weights;  // columns are contiguous
+  Method method;
+  int group;
+  const float* table;  // [16], rising from -1 to 1
+  uint8_t* codes;      // [rows][groups * group]
+  float* scales;       // [rows][groups]
+  float* offsets;      // [rows][groups]
+};
+
+struct Kernels {
+  const char* name;
+  int panel_rows;
+
+  // Returns whether a code stands for no number.
+  bool (*pack)(const PackTask&, const PackedMatrix&, int first_panel, int end_panel);
+  void (*read_row)(const PackedMatrix&, int row, float* out);
+  void (*quantize_inputs)(const PackedMatrix&, const float* x, int token, int tokens, void* out);
+  void (*arrange_inputs)(const PackedMatrix&, const float* x, int token, int tokens, void* out);
+  void (*multiply_integers)(const Product&, int first_panel, int end_panel);
+  void (*multiply_floats)(const Product&, int first_panel, int end_panel);
+  void (*quantize_weights)(const QuantizeTask&, int first_panel, int end_panel);
+
+  void (*store_token)(const CacheLayer&, const float* qkv, int block, int slot);
+  void (*attend)(const CacheLayer&, const AttentionTask&);
+
+  void (*add)(float* x, const float* y, int count);
+  void (*rms_norm)(const float* x, const float* weight, float eps, int count, float* out);
+  void (*swiglu)(const float* gate, const float* up, int count, float* out);
+  void (*rotate)(float* head, const float* cos, const float* sin, int half);
+
+  // The largest value; NaN if any is NaN.
+  float (*maximum)(const float* x, int count);
+  // out = exp((x - shift) * factor). Returns the sum.
+  double (*exponentiate)(const float* x, float shift, float factor, int count, float* out);
+  // Reads memory as fast as the machine allows, to measure that. `bytes` is a multiple of 1024.
+  uint32_t (*read_through)(const uint8_t* data, int64_t bytes);
+};
+
+}  // namespace halfbyte

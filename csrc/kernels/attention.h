@@ -1,0 +1,186 @@
+// Causal attention over the paged cache, with a running softmax.
+//
+// Positions are taken in spans that start at multiples of kSpan, and a position that a query
+// cannot see adds exactly nothing. So a query's result does not depend on which others share its
+// task. Keys are stored transposed, which makes both products the same micro-kernel.
+#pragma once
+
+#include "../memory.h"
+#include "float_tile.h"
+
+namespace halfbyte::HALFBYTE_ISA {
+
+constexpr int kSpan = 4 * kBlockTokens;
+static_assert(kBlockTokens % kPanelRows == 0);
+
+// One KV head's part of a block.
+template <class Entry>
+struct CachedHead {
+  Entry *keys, *values;
+  float *key_scales, *value_scales;
+
+  CachedHead(const CacheLayer& cache, int block, int head) {
+    keys =
+        reinterpret_cast<Entry*>(cache.data + block * cache.block_bytes + head * cache.head_bytes);
+    values = keys + cache.heads.dim * kBlockTokens;
+    key_scales = reinterpret_cast<float*>(values + kBlockTokens * cache.padded_dim);
+    value_scales = key_scales + kBlockTokens;
+  }
+};
+
+// Stores x[i] at out[i * stride], and returns the scale that it must be read back with.
+inline float store_entries(const float* x, int count, float* out, int stride) {
+  for (int i = 0; i < count; ++i) out[i * stride] = x[i];
+  return 1;
+}
+
+inline float store_entries(const float* x, int count, int16_t* out, int stride) {
+  F32 largest{}, poison{};
+  for (int i = 0; i < count; i += kLanes) {
+    const F32 values = load_some(x + i, count - i);
+    largest = max(largest, abs(values)), poison = fma(values, F32{}, poison);
+  }
+  const float step = max(max_of(largest) / INT16_MAX, 1e-30f), per_step = 1 / step;
+  for (int i = 0; i < count; i += kLanes) {
+    const I32 levels = nearest(load_some(x + i, count - i) * per_step);
+    for (int lane = 0; lane < min(kLanes, count - i); ++lane)
+      out[(i + lane) * stride] = levels[lane];
+  }
+  return step + sum_of(poison);
+}
+
+template <class Entry>
+void store_token(const CacheLayer& cache, const float* qkv, int block, int slot) {
+  const auto [query_heads, kv_heads, dim] = cache.heads;
+  for (int head = 0; head < kv_heads; ++head) {
+    const CachedHead<Entry> to(cache, block, head);
+    const float *key = qkv + (query_heads + head) * dim, *value = key + kv_heads * dim;
+    to.key_scales[slot] = store_entries(key, dim, to.keys + slot, kBlockTokens);
+    to.value_scales[slot] = store_entries(value, dim, to.values + slot * cache.padded_dim, 1);
+  }
+}
+
+struct SpanScales {
+  alignas(kCacheLine) float keys[kSpan], values[kSpan];
+};
+
+// The softmax of one query so far.
+struct RunningSoftmax {
+  float peak, total;
+
+  // Turns a span's scores into the weights of its values; entries [begin, end) are visible, and
+  // the first `count` are used. Rescales what `output` has gathered to the new peak.
+  HALFBYTE_INLINE void add(float* scores, int count, int begin, int end, const SpanScales& scales,
+                           float* output, int padded_dim) {
+    F32 largest = splat(peak);
+    for (int i = 0; i < count; i += kLanes) {
+      F32 score = load<F32>(scores + i) * load<F32>(scales.keys + i);
+      if (i < begin || i + kLanes > end) {
+        const I32 index = lane_numbers() + i;
+        score = (index >= begin) & (index < end) ? score : splat(-kInfinity);
+      }
+      store(scores + i, score);
+      largest = max(score, largest);
+    }
+    if (const float new_peak = max_of(largest); new_peak != peak) {
+      const F32 shrink = exp(splat(peak - new_peak));
+      for (int i = 0; i < padded_dim; i += kLanes)
+        store(output + i, load<F32>(output + i) * shrink);
+      total *= shrink[0], peak = new_peak;
+    }
+    F32 sums{};
+    for (int i = 0; i < count; i += kLanes) {
+      const F32 weight = exp(load<F32>(scores + i) - peak);
+      sums += weight;
+      store(scores + i, weight * load<F32>(scales.values + i));
+    }
+    total += sum_of(sums);
+  }
+};
+
+template <class Entry>
+void attend(const CacheLayer& cache, const AttentionTask& task) {
+  const auto [query_heads, kv_heads, dim] = cache.heads;
+  const int padded = cache.padded_dim, rows = task.tokens * task.head_count;
+  const int kv_head = task.first_head / (query_heads / kv_heads);
+
+  const size_t row_bytes = sizeof(float) * (2 * padded + kSpan) + sizeof(RunningSoftmax);
+  float* queries = static_cast<float*>(scratch(Scratch::kTask, rows * row_bytes));
+  float *outputs = queries + rows * padded, *scores = outputs + rows * padded;
+  auto* softmax = reinterpret_cast<RunningSoftmax*>(scores + rows * kSpan);
+  const float query_scale = 1 / __builtin_sqrtf(dim);
+  for (int r = 0; r < rows; ++r) {
+    const int64_t token = r / task.head_count, head = task.first_head + r % task.head_count;
+    const float* query = task.qkv + (token * (query_heads + 2 * kv_heads) + head) * dim;
+    for (int i = 0; i < dim; ++i) queries[r * padded + i] = query[i] * query_scale;
+    for (int i = 0; i < padded; ++i) outputs[r * padded + i] = 0;
+    softmax[r] = {-3e38f, 0};
+  }
+
+  const int oldest = max(0, task.position - task.window + 1), end = task.position + task.tokens;
+  const auto block_at = [&](int position) {
+    return CachedHead<Entry>(cache, task.block_table[min(position, end - 1) / kBlockTokens],
+                             kv_head);
+  };
+  for (int span = oldest / kSpan * kSpan; span < end; span += kSpan) {
+    const int first = max(span, oldest / kBlockTokens * kBlockTokens),
+              last = min(span + kSpan, end);
+    const int count = round_up(last - span, kBlockTokens);
+    SpanScales scales{};
+    for (int r = 0; r < rows; ++r) {
+      for (int i = 0; i < count; i += kLanes) store(scores + r * kSpan + i, F32{});
+    }
+
+    for (int position = first; position < last; position += kBlockTokens) {
+      const CachedHead<Entry> block = block_at(position);
+      const int after = position + kBlockTokens;
+      const Entry* next = after < last ? block_at(after).keys : block_at(first).values;
+      for (int slot = 0; slot < kBlockTokens; slot += kPanelRows) {
+        for (int i = 0; i < dim; i += kMostDepth) {
+          add_float_product<Entry>({queries + i, padded}, rows,
+                                   {block.keys + i * kBlockTokens + slot, kBlockTokens},
+                                   min(kMostDepth, dim - i),
+                                   {scores + position - span + slot, kSpan}, next + slot * dim);
+        }
+      }
+      // Slots past the end hold what an earlier owner of the block left.
+      const size_t scale_bytes = sizeof(float) * min(kBlockTokens, last - position);
+      __builtin_memcpy(scales.keys + position - span, block.key_scales, scale_bytes);
+      __builtin_memcpy(scales.values + position - span, block.value_scales, scale_bytes);
+    }
+
+    for (int r = 0; r < rows; ++r) {
+      const int visible_end = task.position + r / task.head_count + 1 - span;
+      softmax[r].add(scores + r * kSpan, count, visible_end - min(task.window, end), visible_end,
+                     scales, outputs + r * padded, padded);
+    }
+
+    for (int position = first; position < last; position += kBlockTokens) {
+      const int after = position + kBlockTokens;
+      const Entry* values = block_at(position).values;
+      const Entry* next = after < last ? block_at(after).values : block_at(after).keys;
+      for (int i = 0; i < padded; i += kPanelRows) {
+        add_float_product<Entry>({scores + position - span, kSpan}, rows, {values + i, padded},
+                                 min(kBlockTokens, last - position), {outputs + i, padded},
+                                 next + i * kBlockTokens);
+      }
+    }
+  }
+
+  for (int r = 0; r < rows; ++r) {
+    const int64_t token = r / task.head_count, head = task.first_head + r % task.head_count;
+    float* out = task.out + (token * query_heads + head) * dim;
+    const float share = 1 / softmax[r].total;
+    for (int i = 0; i < dim; ++i) out[i] = outputs[r * padded + i] * share;
+  }
+}
+
+inline void store_token(const CacheLayer& cache, const float* qkv, int block, int slot) {
+  (cache.entry_bytes == 4 ? store_token<float> : store_token<int16_t>)(cache, qkv, block, slot);
+}
+
+inline void attend(const CacheLayer& cache, const AttentionTask& task) {
+  (cache.entry_bytes == 4 ? attend<float> : attend<int16_t>)(cache, task);
+}
+
+}  // namespace halfbyte::HALFBYTE_ISA

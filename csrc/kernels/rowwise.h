@@ -1,0 +1,73 @@
+// Operations on one row at a time.
+#pragma once
+
+#include "vector_math.h"
+
+namespace halfbyte::HALFBYTE_ISA {
+
+inline void add(float* x, const float* y, int count) {
+  for (int i = 0; i < count; ++i) x[i] += y[i];
+}
+
+inline void rms_norm(const float* x, const float* weight, float eps, int count, float* out) {
+  F32 squares{};
+  for (int i = 0; i < count; i += kLanes) {
+    const F32 values = load_some(x + i, count - i);
+    squares = fma(values, values, squares);
+  }
+  const float mean = sum_of(squares) / count;
+  // mean * 0 turns an overflow into NaN, where it would otherwise leave a row of zeros.
+  const float factor = 1 / __builtin_sqrtf(mean + eps) + mean * 0;
+  for (int i = 0; i < count; ++i) out[i] = x[i] * factor * weight[i];
+}
+
+inline void swiglu(const float* gate, const float* up, int count, float* out) {
+  for (int i = 0; i < count; i += kLanes) {
+    const F32 x = load_some(gate + i, count - i);
+    store_some(out + i, count - i, x / (1.0f + exp(-x)) * load_some(up + i, count - i));
+  }
+}
+
+inline void rotate(float* __restrict head, const float* cos, const float* sin, int half) {
+  for (int i = 0; i < half; ++i) {
+    const float first = head[i], second = head[half + i];
+    head[i] = first * cos[i] - second * sin[i];
+    head[half + i] = second * cos[i] + first * sin[i];
+  }
+}
+
+inline float maximum(const float* x, int count) {
+  F32 largest = splat(-kInfinity), not_numbers{};
+  for (int i = 0; i < count; i += kLanes) {
+    const F32 values = load_some(x + i, count - i, -kInfinity);
+    largest = max(values, largest), not_numbers = values != values ? values : not_numbers;
+  }
+  return max_of(largest) + sum_of(not_numbers);
+}
+
+inline double exponentiate(const float* x, float shift, float factor, int count, float* out) {
+  constexpr int kRun = 256;  // float sums of a whole vocabulary would lose its long tail
+  double total = 0;
+  for (int run = 0; run < count; run += kRun) {
+    F32 sums{};
+    for (int i = run; i < min(run + kRun, count); i += kLanes) {
+      const F32 weights = exp((load_some(x + i, count - i, -kInfinity) - shift) * factor);
+      store_some(out + i, count - i, weights);
+      sums += weights;
+    }
+    total += sum_of(sums);
+  }
+  return total;
+}
+
+inline uint32_t read_through(const uint8_t* data, int64_t bytes) {
+  U32 seen{};
+  for (int64_t line = 0; line < bytes; line += kCacheLine) {
+    prefetch(data + line, 4096);
+    HALFBYTE_UNROLL for (int i = 0; i < kCacheLine; i += kVectorBytes) seen |=
+        load<U32>(data + line + i);
+  }
+  return reduce<uint32_t>(seen, [](auto a, auto b) { return a | b; });
+}
+
+}  // namespace halfbyte::HALFBYTE_ISA

@@ -1,0 +1,35 @@
+// Compiled once for each instruction set, into the namespace HALFBYTE_ISA.
+#include "attention.h"
+#include "float_product.h"
+#include "integer_product.h"
+#include "pack.h"
+#include "quantize_weights.h"
+#include "rowwise.h"
+
+#define HALFBYTE_SPELL(name) #name
+#define HALFBYTE_NAME(name) HALFBYTE_SPELL(name)
+
+namespace halfbyte::HALFBYTE_ISA {
+
+extern const Kernels kKernels = {
+    .name = HALFBYTE_NAME(HALFBYTE_ISA),
+    .panel_rows = kPanelRows,
+    .pack = pack,
+    .read_row = read_row,
+    .quantize_inputs = quantize_inputs,
+    .arrange_inputs = arrange_inputs,
+    .multiply_integers = multiply_integers,
+    .multiply_floats = multiply_floats,
+    .quantize_weights = quantize_weights,
+    .store_token = store_token,
+    .attend = attend,
+    .add = add,
+    .rms_norm = rms_norm,
+    .swiglu = swiglu,
+    .rotate = rotate,
+    .maximum = maximum,
+    .exponentiate = exponentiate,
+    .read_through = read_through,
+};
+
+}  // namespace halfbyte::HALFBYTE_ISA

@@ -1,0 +1,201 @@
+#include "matrix.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <cstring>
+#include <limits>
+
+namespace halfbyte {
+namespace {
+
+constexpr int64_t kMostColumns = 1 << 24, kMostRows = 1 << 24;
+
+void require_shape(int64_t rows, int64_t columns) {
+  require(rows > 0 && rows <= kMostRows && columns > 0 && columns <= kMostColumns,
+          "a matrix is empty or too large");
+}
+
+template <class Element>
+void interleave_panel(const Strided& from, int first_row, int panel_rows, Element* to) {
+  constexpr int64_t kRun = 32;  // columns copied from one row before the next, to reuse its line
+  const int rows = std::min<int64_t>(panel_rows, from.rows - first_row);
+  for (int64_t first = 0; first < from.columns; first += kRun) {
+    const int64_t end = std::min(first + kRun, from.columns);
+    for (int r = 0; r < rows; ++r) {
+      const Element* row =
+          static_cast<const Element*>(from.data) + (first_row + r) * from.row_stride;
+      for (int64_t c = first; c < end; ++c) to[c * panel_rows + r] = row[c * from.column_stride];
+    }
+  }
+}
+
+// The widest group that no factor changes within.
+int group_of(const QuantizedSource& source) {
+  int group = kMaxGroup;
+  while (round_up(source.columns, kUnitColumns) % group) group /= 2;
+  for (const auto& factor : source.factors) {
+    if (!factor || factor->span >= source.columns) continue;
+    require(factor->span > 0 && factor->span % kMinGroup == 0, "a span is no multiple of 16");
+    while (factor->span % group) group /= 2;
+  }
+  return group;
+}
+
+bool is_float8(std::span<const float> table) {
+  for (size_t code = 0; code < table.size(); ++code) {
+    const int exponent = code >> 3 & 15, mantissa = code & 7;
+    const float magnitude = std::ldexp(exponent ? 8 + mantissa : 2 * mantissa, exponent - 10);
+    if ((code & 127) != 127 && table[code] != (code & 128 ? -magnitude : magnitude)) return false;
+  }
+  return table.size() == 256;
+}
+
+// Products of 8-bit codes can saturate, so the table is rounded to 7 bits, at whichever step
+// suits it best. Zero stays exact.
+void fit_small_table(PackedMatrix& matrix) {
+  const std::span<const float> table(matrix.table, 16);
+  const float low = std::min(0.0f, std::ranges::min(table));
+  const float range = std::max(std::ranges::max(table), 0.0f) - low;
+  double least_error = std::numeric_limits<double>::infinity();
+  for (float steps = 126; steps >= 96 && range > 0; steps -= 0.125f) {
+    const float step = range / steps;
+    double error = 0;
+    for (const float value : table) error += std::pow(std::round(value / step) * step - value, 2);
+    if (error < least_error) least_error = error, matrix.table_step = step;
+  }
+  matrix.table_zero = -std::round(low / matrix.table_step);
+  for (size_t i = 0; i < sizeof matrix.small_table; ++i) {
+    matrix.small_table[i] = std::round(table[i % 16] / matrix.table_step) + matrix.table_zero;
+  }
+}
+
+void require_within_data(const BitField& field, int rows, int columns) {
+  const auto [first_row, last_row] = std::minmax_element(field.row_bits, field.row_bits + rows);
+  const auto [first, last] = std::minmax_element(field.column_bits, field.column_bits + columns);
+  require(field.bytes < INT32_MAX - 8, "a quantized tensor is larger than 2 GiB");
+  require(field.width >= 1 && field.width <= 8 && field.flip >> field.width == 0, "bad bit field");
+  const int64_t room = 8 * field.bytes - field.width;
+  require(*first_row >= 0 && *first >= 0 && *last_row <= room && *last <= room - *last_row,
+          "codes lie outside their tensor");
+}
+
+}  // namespace
+
+Matrix::Matrix(Device& device, const Strided& dense) : kernels_(device.kernels) {
+  require_shape(dense.rows, dense.columns);
+  require(size_of(dense.type) > 1, "a dense matrix has 16 or 32 bits");
+  packed_.rows = dense.rows;
+  packed_.inputs = dense.columns;
+  packed_.columns = round_up(dense.columns, kMinGroup);
+  packed_.dense_type = dense.type;
+  packed_.panel_bytes = int64_t{packed_.columns} * kernels_.panel_rows * size_of(dense.type);
+  packed_.data = interleave(device, dense, packed_.columns);
+}
+
+Matrix::Matrix(Device& device, const QuantizedSource& source) : kernels_(device.kernels) {
+  require_shape(source.rows, source.columns);
+  require(source.factors[kScale].has_value(), "a quantized matrix needs a scale");
+  packed_.rows = source.rows;
+  packed_.columns = round_up(source.columns, kUnitColumns);
+  packed_.group = group_of(source);
+  for (const BitField& field : source.fields) {
+    require_within_data(field, source.rows, source.columns);
+    packed_.bits += field.width;
+  }
+  require(packed_.bits >= 2 && packed_.bits <= 8 && packed_.bits != 7, "unsupported code width");
+  take_inputs(source.input_index, source.columns);
+  take_table(source.table);
+  for (int name = 0; name < kFactorCount; ++name) {
+    if (const auto& factor = source.factors[name]) {
+      require(factor->span > 0 && factor->values.rows == source.rows &&
+                  factor->values.columns == ceil_div<int64_t>(source.columns, factor->span),
+              "a factor's shape does not fit its matrix");
+      take_factor(device, static_cast<FactorName>(name), *factor);
+    }
+  }
+  take_codes(device, source);
+}
+
+bool Matrix::orders_inputs_like(const Matrix& other) const {
+  return packed_.columns == other.packed_.columns && input_index_ == other.input_index_;
+}
+
+uint8_t* Matrix::allocate(Device& device, int64_t bytes) {
+  bytes_ += bytes;
+  return memory_.emplace_back(device.arena.allocate(bytes)).get();
+}
+
+// [rows, columns] -> [panel][column][row], with zeros past the ends.
+uint8_t* Matrix::interleave(Device& device, const Strided& values, int columns) {
+  const int size = size_of(values.type), panel_rows = kernels_.panel_rows;
+  const int64_t panel_bytes = int64_t{columns} * panel_rows * size;
+  uint8_t* data = allocate(device, panels() * panel_bytes);
+  device.pool.for_each(panels(), values.rows * values.columns, [&](int64_t panel) {
+    void* to = data + panel * panel_bytes;
+    const int row = panel * panel_rows;
+    if (size == 4) interleave_panel(values, row, panel_rows, static_cast<uint32_t*>(to));
+    if (size == 2) interleave_panel(values, row, panel_rows, static_cast<uint16_t*>(to));
+    if (size == 1) interleave_panel(values, row, panel_rows, static_cast<uint8_t*>(to));
+  });
+  return data;
+}
+
+void Matrix::take_inputs(std::span<const int32_t> input_index, int columns) {
+  packed_.inputs = columns;
+  if (input_index.empty()) return;
+  require(std::ssize(input_index) == columns, "the input index does not fit its matrix");
+  packed_.inputs -= std::ranges::count(input_index, -1);
+  require(std::ranges::min(input_index) >= -1 && std::ranges::max(input_index) < packed_.inputs,
+          "the input index names an input that does not exist");
+  input_index_.assign(input_index.begin(), input_index.end());
+  input_index_.resize(packed_.columns, -1);
+  packed_.input_index = input_index_.data();
+}
+
+void Matrix::take_factor(Device& device, FactorName name, const QuantizedSource::Factor& factor) {
+  const int entries = factor.values.columns;
+  for (int column = 0; column < packed_.columns; column += packed_.group) {
+    entry_of_group_[name].push_back(std::min(column / factor.span, entries - 1));
+  }
+  packed_.factors[name] = {interleave(device, factor.values, entries), factor.values.type, entries,
+                           entry_of_group_[name].data()};
+}
+
+void Matrix::take_table(std::span<const float> table) {
+  if (table.empty()) return;
+  require(table.size() == 1u << packed_.bits && packed_.bits % 4 == 0, "bad table size");
+  std::ranges::copy(table, packed_.table);
+  packed_.levels = is_float8(table) ? Levels::kFloat8 : Levels::kTable;
+  if (packed_.bits == 8) return;
+  require(std::ranges::all_of(table, [](float x) { return std::isfinite(x); }), "bad table");
+  fit_small_table(packed_);
+}
+
+void Matrix::take_codes(Device& device, const QuantizedSource& source) {
+  std::vector<BitField> fields = source.fields;
+  std::vector<int> word_bits;
+  uint8_t short_fields[8][4] = {};  // codes are read four bytes at a time
+  for (size_t f = 0; f < fields.size(); ++f) {
+    BitField& field = fields[f];
+    const auto on_a_byte = [](int64_t bit) { return bit % 8 == 0; };
+    word_bits.push_back(std::all_of(field.row_bits, field.row_bits + source.rows, on_a_byte) ? 32
+                                                                                             : 8);
+    if (field.bytes >= 4) continue;
+    field.data = static_cast<uint8_t*>(std::memcpy(short_fields[f], field.data, field.bytes));
+    field.bytes = 4;
+  }
+  packed_.panel_bytes = int64_t{packed_.columns} * kernels_.panel_rows * packed_.bits / 8;
+  packed_.data = allocate(device, panels() * packed_.panel_bytes);
+
+  const PackTask task{fields.data(), word_bits.data(), static_cast<int>(fields.size()),
+                      source.columns};
+  const int step = kPackRows / kernels_.panel_rows;
+  std::atomic<bool> has_nan = false;
+  device.pool.for_ranges(ceil_div(panels(), step), [&](int begin, int end) {
+    if (kernels_.pack(task, packed_, begin * step, std::min(end * step, panels()))) has_nan = true;
+  });
+  has_nan_ = has_nan;
+}
+
+}  // namespace halfbyte

@@ -1,0 +1,114 @@
+// Bindings for the operations of a forward pass. Each checks its shapes, then shares out its rows.
+#include <nanobind/stl/optional.h>
+
+#include "../cache.h"
+#include "../linear.h"
+#include "arrays.h"
+
+namespace halfbyte {
+namespace {
+
+size_t qkv_width(Heads heads) { return int64_t{heads.query + 2 * heads.kv} * heads.dim; }
+
+void linear(Device& device, const Linear& weights, const Input& x, const Output& out) {
+  require_shape(x, x.shape(0), weights.inputs());
+  require_shape(out, x.shape(0), weights.outputs());
+  weights.multiply(device, x.data(), x.shape(0), out.data());
+}
+
+void embed(Device& device, const Linear& table, const Indices& ids, const Output& out) {
+  require_shape(out, ids.size(), table.inputs());
+  table.read_rows(device, span_of(ids), out.data());
+}
+
+void add_rms_norm(Device& device, const std::optional<Input>& x, const Floats& weight, float eps,
+                  const Output& residual, const Output& out) {
+  const size_t tokens = residual.shape(0), width = weight.size();
+  if (x) require_shape(*x, tokens, width);
+  require_shape(residual, tokens, width);
+  require_shape(out, tokens, width);
+  device.pool.for_each(tokens, tokens * width, [&](int64_t t) {
+    float* row = residual.data() + t * width;
+    if (x) device.kernels.add(row, x->data() + t * width, width);
+    device.kernels.rms_norm(row, weight.data(), eps, width, out.data() + t * width);
+  });
+}
+
+void swiglu(Device& device, const Input& gate_up, const Output& out) {
+  const size_t tokens = out.shape(0), width = out.shape(1);
+  require_shape(gate_up, tokens, 2 * width);
+  device.pool.for_each(tokens, 4 * tokens * width, [&](int64_t t) {
+    const float* gate = gate_up.data() + 2 * t * width;
+    device.kernels.swiglu(gate, gate + width, width, out.data() + t * width);
+  });
+}
+
+// Calls body(token, head number, head) for each query head, then each key head.
+template <class Body>
+void for_query_and_key_heads(Device& device, const Output& qkv, Heads heads, const Body& body) {
+  require_shape(qkv, qkv.shape(0), qkv_width(heads));
+  device.pool.for_each(qkv.shape(0), qkv.size(), [&](int64_t t) {
+    float* row = qkv.data() + t * qkv.shape(1);
+    for (int h = 0; h < heads.query + heads.kv; ++h) body(t, h, row + h * heads.dim);
+  });
+}
+
+void norm_heads(Device& device, Heads heads, const Floats& query_weight, const Floats& key_weight,
+                float eps, const Output& qkv) {
+  require(std::ssize(query_weight) == heads.dim && std::ssize(key_weight) == heads.dim,
+          "a head's norm has the wrong size");
+  for_query_and_key_heads(device, qkv, heads, [&](int64_t, int h, float* head) {
+    device.kernels.rms_norm(head, (h < heads.query ? query_weight : key_weight).data(), eps,
+                            heads.dim, head);
+  });
+}
+
+void rope(Device& device, Heads heads, const Input& cos, const Input& sin, const Output& qkv) {
+  const int half = heads.dim / 2;
+  require_shape(cos, qkv.shape(0), half);
+  require_shape(sin, qkv.shape(0), half);
+  for_query_and_key_heads(device, qkv, heads, [&](int64_t t, int, float* head) {
+    device.kernels.rotate(head, cos.data() + t * half, sin.data() + t * half, half);
+  });
+}
+
+void attend(Device& device, Cache& cache, int layer, const Indices& positions,
+            const Indices& starts, const Array<const int32_t, 2>& block_tables, int window,
+            const Input& qkv, const Output& out) {
+  const Heads heads = cache.heads();
+  require_shape(qkv, positions.size(), qkv_width(heads));
+  require_shape(out, positions.size(), heads.query * heads.dim);
+  const Batch batch{span_of(positions), span_of(starts), span_of(block_tables),
+                    block_tables.shape_ptr()[1]};
+  cache.attend(device, layer, batch, window, qkv.data(), out.data());
+}
+
+}  // namespace
+
+void bind_operations(nb::module_& module) {
+  using namespace nb::literals;
+  const nb::call_guard<nb::gil_scoped_release> unlocked;
+
+  nb::class_<Heads>(module, "Heads").def("__init__", [](Heads* heads, int query, int kv, int dim) {
+    require(query > 0 && kv > 0 && dim > 0, "head counts and sizes are positive");
+    new (heads) Heads{query, kv, dim};
+  });
+
+  nb::class_<Cache>(module, "Cache")
+      .def(nb::init<int, Heads, int, bool>())
+      .def_static("block_bytes", &Cache::block_bytes)
+      .def("release", &Cache::release);
+
+  module.def("linear", linear, "device"_a, "weights"_a, "x"_a, "out"_a.noconvert(), unlocked);
+  module.def("embed", embed, "device"_a, "table"_a, "ids"_a, "out"_a.noconvert());
+  module.def("add_rms_norm", add_rms_norm, "device"_a, "x"_a.none(), "weight"_a, "eps"_a,
+             "residual"_a.noconvert(), "out"_a.noconvert());
+  module.def("swiglu", swiglu, "device"_a, "gate_up"_a, "out"_a.noconvert());
+  module.def("norm_heads", norm_heads, "device"_a, "heads"_a, "query_weight"_a, "key_weight"_a,
+             "eps"_a, "qkv"_a.noconvert());
+  module.def("rope", rope, "device"_a, "heads"_a, "cos"_a, "sin"_a, "qkv"_a.noconvert());
+  module.def("attend", attend, "device"_a, "cache"_a, "layer"_a, "positions"_a, "starts"_a,
+             "block_tables"_a, "window"_a, "qkv"_a, "out"_a.noconvert(), unlocked);
+}
+
+}  // namespace halfbyte

@@ -1,0 +1,50 @@
+// Vectors of kLanes 32-bit lanes, which the including header has defined. Arithmetic on them is
+// the compiler's; an instruction set's header adds only what the compiler would do badly:
+//
+//   fma(a, b, c)             a * b + c
+//   widen(pointer)           kLanes small integers, one a lane
+//   widen_half(pointer)      kLanes float16 values
+//   gather(base, offsets)    4 bytes from each byte offset
+//   lookup(table, indices)   bytewise, in a table of 16 that fills each 16 bytes of its vector
+//   dot(codes, inputs)       unsigned times signed bytes, summed within each lane into a Dot
+//   dot(sum, codes, inputs)  the same, added to a Dot
+//   scale(sum, multiplier)   a Dot times multiplier_for(m), as I32
+//   dot_depth(bits)          how many dots of codes that wide a Dot holds; 0 if not even one
+#pragma once
+
+namespace halfbyte::HALFBYTE_ISA {
+
+constexpr int kVectorBytes = 4 * kLanes;
+
+using F32 = float __attribute__((vector_size(kVectorBytes)));
+using I32 = int32_t __attribute__((vector_size(kVectorBytes)));
+using U32 = uint32_t __attribute__((vector_size(kVectorBytes)));
+
+#define HALFBYTE_INLINE inline __attribute__((always_inline))
+
+template <class Vector>
+HALFBYTE_INLINE Vector load(const void* from) {
+  Vector vector;
+  __builtin_memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
+template <class Vector>
+HALFBYTE_INLINE void store(void* to, Vector vector) {
+  __builtin_memcpy(to, &vector, sizeof vector);
+}
+
+// Stops the compiler from regrouping a chain of integer additions into a tree, which spills.
+template <class Vector>
+HALFBYTE_INLINE void keep_in_order([[maybe_unused]] Vector& sum) {
+#if defined(__x86_64__) && !defined(HALFBYTE_EMULATE_AVX512)
+  asm("" : "+v"(sum));
+#elif defined(__aarch64__)
+  asm("" : "+w"(sum));
+#endif
+}
+
+// Two products of a code and an input of up to 127 share each half of a lane.
+constexpr int depth_of_16_bit_sums(int bits) { return bits > 7 ? 0 : bits > 4 ? 128 >> bits : 8; }
+
+}  // namespace halfbyte::HALFBYTE_ISA

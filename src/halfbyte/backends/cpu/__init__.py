@@ -1,0 +1,1 @@
+"""The CPU back end: NumPy arrays, and the kernels in csrc/."""

@@ -1,0 +1,48 @@
+"""Copies a weight into the native kernels' layout."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from halfbyte import _native
+from halfbyte.errors import CheckpointError
+from halfbyte.native import typed
+from halfbyte.quant.weight import FACTOR_NAMES, DenseWeight, Factor, QuantizedWeight, Weight
+
+
+def pack(device: _native.Device, weight: Weight) -> _native.Matrix:
+    if isinstance(weight, DenseWeight):
+        return _native.pack_dense(device, typed(weight.values))
+    weight = _with_whole_groups(weight)
+    matrix = _native.pack_quantized(
+        device,
+        [(f.data, f.row_bits, f.column_bits, f.width, f.flip) for f in weight.fields],
+        [
+            (typed(factor.values), factor.span) if (factor := getattr(weight, name)) else None
+            for name in FACTOR_NAMES
+        ],
+        weight.table,
+        weight.input_index,
+    )
+    if matrix.has_nan:
+        rows, columns = weight.shape
+        raise CheckpointError(
+            f"A matrix of {rows} x {columns} float8 weights holds NaN, so the checkpoint is "
+            "damaged; download or quantize it again."
+        )
+    return matrix
+
+
+def _with_whole_groups(weight: QuantizedWeight) -> QuantizedWeight:
+    """Pads groups whose size is no multiple of the kernels' smallest."""
+    size, columns = weight.group_size, weight.stored_columns
+    if size % _native.MIN_GROUP == 0 or size == columns:
+        return weight
+    by_group: dict[str, Any] = {
+        name: Factor(factor.values[:, np.arange(0, columns, size) // factor.span], size)
+        for name, factor in weight.factors.items()
+        if factor.span < columns
+    }
+    padded_size = -(-size // _native.MIN_GROUP) * _native.MIN_GROUP
+    return replace(weight, **by_group).regroup(np.arange(columns) // size, padded_size)

@@ -1,0 +1,12 @@
+import pytest
+
+from halfbyte import _native
+from halfbyte.backends.select import open_backend
+from halfbyte.native import ISA_VARIABLE
+
+
+@pytest.fixture(params=_native.instruction_sets())
+def backend_for(request, monkeypatch):
+    """Opens a back end on each instruction set that this processor has."""
+    monkeypatch.setenv(ISA_VARIABLE, request.param)
+    return lambda precision="fast", threads=1: open_backend("cpu", precision, threads)

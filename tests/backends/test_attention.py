@@ -1,0 +1,71 @@
+"""Paged attention against the textbook formula in float64."""
+
+import numpy as np
+import pytest
+
+from halfbyte.backends.protocol import BLOCK_TOKENS, Batch, Heads
+
+TOKENS = 300
+TABLE = np.random.default_rng(0).permutation(-(-TOKENS // BLOCK_TOKENS)).astype(np.int32)
+
+
+def random_qkv(heads):
+    width = (heads.query + 2 * heads.kv) * heads.dim
+    return np.random.default_rng(1).standard_normal((TOKENS, width), np.float32)
+
+
+def reference(qkv, heads, window):
+    split = qkv.astype(np.float64).reshape(TOKENS, -1, heads.dim).transpose(1, 0, 2)
+    q, k, v = np.split(split, [heads.query, heads.query + heads.kv])
+    k, v = (np.repeat(x, heads.query // heads.kv, axis=0) for x in (k, v))
+    age = np.arange(TOKENS)[:, None] - np.arange(TOKENS)
+    scores = q @ k.transpose(0, 2, 1) / np.sqrt(heads.dim)
+    scores[:, (age < 0) | (age >= (window or TOKENS))] = -np.inf
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    return (weights / weights.sum(-1, keepdims=True) @ v).transpose(1, 0, 2).reshape(TOKENS, -1)
+
+
+def attend(ops, cache, qkv, window=None, cuts=()):
+    parts = []
+    for run in np.split(np.arange(TOKENS, dtype=np.int32), cuts):
+        batch = Batch(run, run, np.array([0, len(run)], np.int32), TABLE[None])
+        parts.append(ops.paged_attention(qkv[run], cache, 1, batch, window))
+    return np.concatenate(parts)
+
+
+@pytest.mark.parametrize(
+    "heads", [Heads(8, 2, 128), Heads(7, 1, 100), Heads(2, 2, 6), Heads(1, 1, 288)]
+)
+@pytest.mark.parametrize("window", [None, 1, 45, 200])
+@pytest.mark.parametrize(("precision", "bound"), [("exact", 1e-5), ("fast", 3e-4)])
+def test_attention_is_right_however_it_is_cut(backend_for, heads, window, precision, bound):
+    ops, qkv = backend_for(precision), random_qkv(heads)
+    whole = attend(ops, ops.allocate_cache(2, heads, len(TABLE)), qkv, window)
+    np.testing.assert_allclose(whole, reference(qkv, heads, window), atol=bound)
+
+    ops = backend_for(precision, threads=4)
+    used = ops.allocate_cache(2, heads, len(TABLE))
+    attend(ops, used, np.full_like(qkv, np.nan))  # what an earlier owner left must not matter
+    assert np.array_equal(attend(ops, used, qkv, window, [1, 2, 31, 33, 127, 128, 129, 299]), whole)
+
+
+def test_values_beyond_float16_survive_the_16_bit_cache(backend_for):
+    ops, heads = backend_for(), Heads(2, 1, 32)
+    qkv = random_qkv(heads)
+    qkv[:, -heads.dim :] *= 1e7
+    found = attend(ops, ops.allocate_cache(2, heads, len(TABLE)), qkv)
+    np.testing.assert_allclose(found / 1e7, reference(qkv, heads, None) / 1e7, atol=3e-4)
+
+
+@pytest.mark.parametrize("column", [64, 96], ids=["key", "value"])
+def test_nan_is_not_rounded_away(backend_for, column):
+    ops, heads = backend_for(), Heads(2, 1, 32)
+    qkv = random_qkv(heads)
+    qkv[5, column] = np.nan
+    assert np.isnan(attend(ops, ops.allocate_cache(2, heads, len(TABLE)), qkv)[5:]).all()
+
+
+def test_a_block_outside_the_cache_is_refused(backend_for):
+    ops, heads = backend_for(), Heads(2, 1, 32)
+    with pytest.raises(ValueError, match="out of range"):
+        attend(ops, ops.allocate_cache(2, heads, len(TABLE) - 1), random_qkv(heads))

@@ -1,0 +1,173 @@
+"""Matrix products against NumPy in float64, for every kind of weight on awkward shapes."""
+
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from halfbyte import CheckpointError
+from halfbyte.quant.on_load import NF4
+from halfbyte.quant.weight import BitField, DenseWeight, Factor, QuantizedWeight
+
+ROWS, COLUMNS = 75, 600
+
+
+def float8_table(dtype):
+    return np.arange(256, dtype=np.uint8).view(dtype).astype(np.float32)
+
+
+def factor(rng, span, dtype, low, high, columns=COLUMNS):
+    return Factor(rng.uniform(low, high, (ROWS, -(-columns // span))).astype(dtype), span)
+
+
+def uniform(rng, bits, span, columns=COLUMNS):
+    codes = rng.integers(0, 1 << bits, (ROWS, columns), np.uint8)
+    return QuantizedWeight(
+        (BitField.from_codes(codes, bits),),
+        scale=factor(rng, span, np.float16, -0.1, 0.1, columns),
+        zero=factor(rng, span, np.uint8, (1 << bits) * 0.4, (1 << bits) * 0.7, columns),
+    )
+
+
+def nested(rng):
+    return replace(
+        uniform(rng, 4, 256),
+        zero=None,
+        subscale=factor(rng, 32, np.int8, -32, 32),
+        offset=factor(rng, 256, ml_dtypes.bfloat16, 0, 0.1),
+        suboffset=factor(rng, 32, np.uint8, 0, 64),
+    )
+
+
+def tabled(rng):
+    subscale = factor(rng, 16, ml_dtypes.float8_e4m3fn, 0, 3)
+    return replace(uniform(rng, 4, COLUMNS), zero=None, table=NF4, subscale=subscale)
+
+
+def float8(rng, dtype):
+    table = float8_table(dtype)
+    codes = rng.choice(np.flatnonzero(np.isfinite(table)), (ROWS, COLUMNS)).astype(np.uint8)
+    scale = factor(rng, 128, np.float32, 0.5, 2)
+    return QuantizedWeight((BitField.from_codes(codes, 8),), scale, table=table)
+
+
+def dense(rng, dtype):
+    return DenseWeight(rng.standard_normal((ROWS, COLUMNS)).astype(dtype))
+
+
+WEIGHTS = {
+    **{
+        f"{bits} bits in groups of {span}": lambda rng, bits=bits, span=span: uniform(
+            rng, bits, span
+        )
+        for bits in (2, 3, 4, 5, 6, 8)
+        for span in (16, 32, 128)
+    },
+    **{
+        f"{bits} bits in whole groups": lambda rng, bits=bits: uniform(rng, bits, 128, columns=640)
+        for bits in (2, 3, 4, 5, 6, 8)
+    },
+    "per channel": lambda rng: uniform(rng, 4, COLUMNS),
+    "groups of 24": lambda rng: uniform(rng, 4, 24),
+    "uneven act-order": lambda rng: uniform(rng, 4, 32).regroup(rng.integers(0, 19, COLUMNS), 32),
+    "nested factors": nested,
+    "table": tabled,
+    "float8 e4m3": lambda rng: float8(rng, ml_dtypes.float8_e4m3fn),
+    "float8 e5m2": lambda rng: float8(rng, ml_dtypes.float8_e5m2),
+    "float32": lambda rng: dense(rng, np.float32),
+    "float16": lambda rng: dense(rng, np.float16),
+    "bfloat16": lambda rng: dense(rng, ml_dtypes.bfloat16),
+}
+
+
+@pytest.fixture(params=WEIGHTS)
+def weight(request):
+    return WEIGHTS[request.param](np.random.default_rng(0))
+
+
+def inputs(tokens, columns=COLUMNS):
+    return np.random.default_rng(1).standard_normal((tokens, columns), np.float32)
+
+
+def error(found, expected):
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
+
+
+# Rounding a normal input to 8 bits of its block's peak errs by about 0.0055 of its size, and
+# rounding NF4's table to 7 bits by about as much again.
+@pytest.mark.parametrize(("precision", "bound"), [("exact", 1e-6), ("fast", 0.01)])
+def test_product_is_right_and_independent_of_the_batch(backend_for, weight, precision, bound):
+    x, bias = inputs(150, weight.shape[1]), inputs(1, ROWS)[0]
+    ops = backend_for(precision, threads=3)
+    together = ops.linear(x, ops.load_linear([weight], bias))
+    assert error(together, x.astype(np.float64) @ weight.dequantize().T + bias) < bound
+
+    ops = backend_for(precision, threads=1)
+    linear = ops.load_linear([weight], bias)
+    parts = np.split(x, np.cumsum([1, 2, 3, 4, 5, 7, 13, 0]))
+    assert np.array_equal(np.concatenate([ops.linear(p, linear) for p in parts]), together)
+
+
+def test_embedding_rows_are_the_weights(backend_for, weight):
+    ops, ids = backend_for(), np.array([ROWS - 1, 0, 33, 33], np.int32)
+    assert error(ops.embed(ops.load_linear([weight]), ids), weight.dequantize()[ids]) < 1e-7
+
+
+def test_segments_of_different_kinds_are_laid_side_by_side(backend_for):
+    rng, ops, x = np.random.default_rng(0), backend_for(threads=2), inputs(5)
+    kinds = ["nested factors", "4 bits in groups of 32", "uneven act-order", "float16", "table"]
+    segments = [WEIGHTS[kind](rng) for kind in kinds]
+    bias = inputs(1, ROWS * len(kinds))[0]
+    apart = np.hstack([ops.linear(x, ops.load_linear([weight])) for weight in segments])
+    assert np.array_equal(ops.linear(x, ops.load_linear(segments, bias)), apart + bias)
+
+
+@pytest.mark.parametrize("bits", [4, 5, 6, 8])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_largest_codes_and_inputs_do_not_overflow(backend_for, bits, sign):
+    codes = np.full((3, 512), (1 << bits) - 1, np.uint8)
+    weight = QuantizedWeight((BitField.from_codes(codes, bits),), Factor.constant(1, codes.shape))
+    ops = backend_for()
+    found = ops.linear(np.full((9, 512), sign * 1e6, np.float32), ops.load_linear([weight]))
+    np.testing.assert_allclose(found, sign * 512e6 * ((1 << bits) - 1), rtol=1e-5)
+
+
+def test_an_outlier_costs_only_its_own_block_precision(backend_for):
+    weight, x = uniform(np.random.default_rng(0), 4, 32, columns=256), inputs(4, 256)
+    weight.scale.values[:, 0] = 0
+    x[:, 0] = 200
+    ops = backend_for()
+    assert error(ops.linear(x, ops.load_linear([weight])), x @ weight.dequantize().T) < 0.01
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_an_input_that_is_not_finite_spoils_its_own_row_only(backend_for, value):
+    ops, x = backend_for(), inputs(3)
+    x[1, 77] = value
+    found = ops.linear(x, ops.load_linear([uniform(np.random.default_rng(0), 4, 32)]))
+    assert np.isfinite(found).sum(axis=1).tolist() == [ROWS, 0, ROWS]
+
+
+def test_nan_among_float8_codes_is_refused(backend_for):
+    weight = float8(np.random.default_rng(0), ml_dtypes.float8_e4m3fn)
+    weight.fields[0].data[-1] = 0xFF
+    with pytest.raises(CheckpointError, match="NaN"):
+        backend_for().load_linear([weight])
+
+
+def test_descriptions_that_point_outside_their_arrays_are_refused(backend_for):
+    ops, good = backend_for(), uniform(np.random.default_rng(0), 4, 32)
+    (field,) = good.fields
+    for bad, reason in [
+        (replace(good, fields=(replace(field, data=field.data[:-1]),)), "outside"),
+        (replace(good, fields=(replace(field, row_bits=field.row_bits - 8),)), "outside"),
+        (replace(good, scale=Factor(good.scale.values[:, :-1], 32)), "factor's shape"),
+        (replace(good, input_index=np.arange(1, COLUMNS + 1, dtype=np.int32)), "does not exist"),
+    ]:
+        with pytest.raises(ValueError, match=reason):
+            ops.load_linear([bad])
+    with pytest.raises(ValueError, match="out of range"):
+        ops.embed(ops.load_linear([good]), np.array([ROWS], np.int32))
+    with pytest.raises(ValueError, match="wrong shape"):
+        ops.linear(inputs(1, COLUMNS - 1), ops.load_linear([good]))
