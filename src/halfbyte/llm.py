@@ -216,7 +216,7 @@ def _is_chat(prompt: object) -> bool:
     return isinstance(prompt, Sequence) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 
-def _as_batch(prompts: Any) -> list[Prompt]:
+def _as_batch(prompts: object) -> list[Any]:
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         return [prompts]
     items: list[Any] = list(prompts)

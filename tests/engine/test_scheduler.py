@@ -61,7 +61,7 @@ class PretendRunner:
 def make_engine(blocks=64, seqs=8, budget=64, cached=64):
     return Engine(
         PretendRunner(blocks),
-        None,
+        grammar_tokenizer=pytest.fail,
         max_num_seqs=seqs,
         max_num_batched_tokens=budget,
         max_cached_blocks=cached,

@@ -36,12 +36,9 @@ class Sampler:
             mask = self.matcher.allowed()
             words = len(mask) if allowed is None else min(len(mask), len(allowed))
             allowed = mask if allowed is None else mask[:words] & allowed[:words]
-        return replace(
-            self._request.draw,
-            position=len(tokens),
-            allowed=allowed,
-            adjustments=self._tally and self._tally.adjustments(len(tokens), self._banned(tokens)),
-        )
+        tally, length = self._tally, len(tokens)
+        adjustments = tally.adjustments(length, self._banned(tokens)) if tally else None
+        return replace(self._request.draw, position=length, allowed=allowed, adjustments=adjustments)
 
     def accept(self, token: int) -> None:
         if self._tally is not None:
