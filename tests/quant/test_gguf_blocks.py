@@ -43,6 +43,12 @@ def test_random_blocks_decode_as_the_reference_does(name, blocks_in_a_row):
     assert_array_equal(decode(as_parts(name, rows)), expected)
 
 
+def test_a_matrix_of_several_slabs():
+    rows = random_blocks("Q4_K", 4000)[0].reshape(1000, -1)
+    expected = gguf.dequantize(rows, gguf.GGMLQuantizationType.Q4_K)
+    assert_array_equal(decode(as_parts("Q4_K", rows)), expected)
+
+
 @pytest.mark.parametrize("name", TYPES)
 def test_every_block_that_is_not_finite_is_refused(name):
     bad = random_blocks(name, 200)[1]

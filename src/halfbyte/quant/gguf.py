@@ -28,13 +28,17 @@ from halfbyte.quant.weight import Array, BitField, Factor, QuantizedWeight
 _IQ4_LEVELS = np.array(
     [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.float32
 )
+_SLAB_BYTES = 1 << 18
 # Masks that work on the four bytes of a word at once.
 _LOW_2, _LOW_4, _LOW_6, _BITS_4_5 = 0x03030303, 0x0F0F0F0F, 0x3F3F3F3F, 0x30303030
 
 
-def _words(blocks: Array) -> Array:
+Members = dict[str, Array]  # each contiguous [rows, blocks]
+
+
+def _words(blocks: Members) -> Array:
     """The packed scales as contiguous uint32 [words in a block, rows, blocks]."""
-    packed = np.ascontiguousarray(blocks["scales"])[..., None].view(np.uint32)
+    packed = blocks["scales"][..., None].view(np.uint32)
     return np.ascontiguousarray(np.moveaxis(packed, -1, 0))
 
 
@@ -43,13 +47,13 @@ def _bytes(*words: Array) -> Array:
     return np.stack(words, axis=-1).reshape(len(words[0]), -1).view(np.uint8)
 
 
-def _q2_k_scales(blocks: Array) -> tuple[Array, Array]:
+def _q2_k_scales(blocks: Members) -> tuple[Array, Array]:
     """A byte a group: the scale in its low nibble, the min in its high one."""
-    packed = np.ascontiguousarray(blocks["scales"]).view(np.uint8)
+    packed = blocks["scales"].view(np.uint8)
     return packed & 15, packed >> 4
 
 
-def _q3_k_scales(blocks: Array) -> tuple[Array, None]:
+def _q3_k_scales(blocks: Members) -> tuple[Array, None]:
     """16 of 6 bits, plus 32: low nibbles in planes over 8 bytes, the top bits over 4 more."""
     first, second, top = _words(blocks)
     lows = (first, second, first >> 4, second >> 4)
@@ -57,7 +61,7 @@ def _q3_k_scales(blocks: Array) -> tuple[Array, None]:
     return _bytes(*words).view(np.int8) - 32, None
 
 
-def _q4_k_scales(blocks: Array) -> tuple[Array, Array]:
+def _q4_k_scales(blocks: Members) -> tuple[Array, Array]:
     """8 scales and 8 mins of 6 bits. The first four of each have a byte, whose top two bits
     complete the nibbles that the last four have in bytes 8 to 11."""
     scales, mins, nibbles = _words(blocks)
@@ -67,14 +71,14 @@ def _q4_k_scales(blocks: Array) -> tuple[Array, Array]:
     )
 
 
-def _q6_k_scales(blocks: Array) -> tuple[Array, None]:
-    return np.ascontiguousarray(blocks["scales"]).view(np.int8), None
+def _q6_k_scales(blocks: Members) -> tuple[Array, None]:
+    return blocks["scales"].view(np.int8), None
 
 
-def _iq4_xs_scales(blocks: Array) -> tuple[Array, None]:
+def _iq4_xs_scales(blocks: Members) -> tuple[Array, None]:
     """8 of 6 bits, plus 32: consecutive nibbles, and consecutive pairs of top bits."""
-    nibbles = np.ascontiguousarray(blocks["scales"]).view(np.uint8).astype(np.uint16)
-    pairs = np.ascontiguousarray(blocks["scales_h"]).view(np.uint8).astype(np.uint32)
+    nibbles = blocks["scales"].view(np.uint8).astype(np.uint16)
+    pairs = blocks["scales_h"].view(np.uint8).astype(np.uint32)
     low = (nibbles | nibbles << 4) & 0x0F0F
     pairs |= pairs << 12
     top = (pairs | pairs << 6) & _LOW_2
@@ -99,7 +103,7 @@ class _BlockType:
     middle: int | None = None
     signed: bool = False
     levels: Array | None = None
-    unpack_scales: Callable[[Array], tuple[Array, Array | None]] | None = None
+    unpack_scales: Callable[[Members], tuple[Array, Array | None]] | None = None
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -197,7 +201,7 @@ def plan(module: Module) -> PlannedMatrix:
 
 def _load(tensor: StoredTensor, kind: _BlockType) -> QuantizedWeight:
     raw = tensor.read()
-    blocks = raw.view(kind.dtype)
+    blocks = _all_but_codes(raw.view(kind.dtype), kind)
 
     def per_block(values: Array) -> Factor:
         return Factor(finite(values, tensor), kind.weights)
@@ -212,7 +216,7 @@ def _load(tensor: StoredTensor, kind: _BlockType) -> QuantizedWeight:
     elif "dmin" in kind.members:
         offset = per_block(blocks["dmin"])
     return QuantizedWeight(
-        tuple(kind.field(planes, as_bytes(raw), *blocks.shape) for planes in kind.planes),
+        tuple(kind.field(planes, as_bytes(raw), *blocks["d"].shape) for planes in kind.planes),
         per_block(blocks["d"]),
         subscale=per_group(scales),
         zero=Factor.constant(kind.middle, matrix_shape(tensor)) if kind.middle else None,
@@ -220,3 +224,14 @@ def _load(tensor: StoredTensor, kind: _BlockType) -> QuantizedWeight:
         suboffset=per_group(mins),
         table=kind.levels,
     )
+
+
+def _all_but_codes(blocks: Array, kind: _BlockType) -> Members:
+    """Copied a slab at a time, since each pass over the file is as slow as reading all of it."""
+    names = kind.members.keys() - {planes.name for planes in kind.planes}
+    members = {name: np.empty(blocks.shape, kind.members[name]) for name in names}
+    rows = max(1, _SLAB_BYTES // blocks[0].nbytes)
+    for start in range(0, len(blocks), rows):
+        for name, values in members.items():
+            values[start : start + rows] = blocks[name][start : start + rows]
+    return members
