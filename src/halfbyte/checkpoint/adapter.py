@@ -32,10 +32,17 @@ from halfbyte.errors import CheckpointError
 from halfbyte.quant.declared import Declared
 
 _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_TRAINED_APART = ("non_lora_trainables.bin", "trainable_params.bin")  # LLaVA's and LongLoRA's
 _ADAPTER_PART = re.compile(r"lora_|modules_to_save\.")
 
 
 def read_adapter(files: Files) -> Modules:
+    for extra in _TRAINED_APART:
+        if extra in files.names:
+            raise CheckpointError(
+                f"{files.describe(extra)} holds weights that were trained along with the adapter, "
+                "outside PEFT. Merge both into the base with their own tool and load the result."
+            )
     name = next((name for name in _WEIGHT_FILES if name in files.names), _WEIGHT_FILES[0])
     container = open_file(files, name)
     modules = sort_into_slots(container.tensors, HUGGING_FACE)

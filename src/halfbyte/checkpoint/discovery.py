@@ -21,7 +21,7 @@ _GGUF = re.compile(r".*\.gguf(\.part\d+of\d+|-split-\w+)?", re.IGNORECASE)
 _TORCH_SUFFIXES = (".bin", ".pt", ".pth")
 _NOT_WEIGHTS = re.compile(
     r"(^|/)\.|mmproj|imatrix\.gguf|^(adapter_model|optimizer|scheduler|scaler|rng_state"
-    r"|random_states|training_args|sampler|value_head|openvino_|ggml)"
+    r"|random_states|training_args|sampler|value_head|pytorch_model_fsdp|openvino_|ggml)"
 )
 _UNFINISHED = (".aria2", ".incomplete", ".crdownload", ".part", ".partial", ".download")
 
@@ -37,8 +37,9 @@ class Stored:
 
 
 def holds_weights(files: Files) -> bool:
-    """Whether there is a whole model's file here, as opposed to an adapter's alone."""
-    return bool(_named(files, ".safetensors", ".gguf", *_TORCH_SUFFIXES))
+    """Whether a whole model is here, as opposed to an adapter and its training state."""
+    weights = _named(files, ".safetensors", *_TORCH_SUFFIXES)
+    return bool(_named(files, ".gguf") or (weights and _has_config(files)))
 
 
 def open_weights(files: Files, names: Sequence[str]) -> Stored:
@@ -79,9 +80,16 @@ def choose_weights(files: Files, choice: str | None, notes: list[str]) -> Sequen
     if choice is not None and choice not in files.names:
         return [_choose_gguf(files, choice, notes)]
     if choice is not None:
+        if "/" in choice and not _GGUF.fullmatch(choice):  # it would get another folder's config
+            raise CheckpointError(
+                f"{files.describe(choice)} is in a subfolder. "
+                "Give that subfolder as the model, downloading it first if need be."
+            )
         return _files_with(files, choice)
     if described := [name for name in _named(files, ".pt") if _onmt_shards(files, name)]:
         return _only_set(files, described, notes)
+    if _ggufs(files) and not _has_config(files):
+        return [_choose_gguf(files, None, notes)]
     for suffixes, usual in (
         ((".safetensors",), "model.safetensors"),
         (_TORCH_SUFFIXES, "pytorch_model.bin"),
@@ -90,11 +98,11 @@ def choose_weights(files: Files, choice: str | None, notes: list[str]) -> Sequen
         hugging_face = [name for name in present if not name.startswith("consolidated")]
         if "config.json" not in files.names and "params.json" in files.names:
             hugging_face = []
-        if usual in hugging_face:
-            return _note_unread(files, [usual], notes)
         if hugging_face and f"{usual}.index.json" in files.names:
             chosen = _follow_index(files, f"{usual}.index.json", hugging_face, notes)
             return _note_unread(files, chosen, notes)
+        if usual in hugging_face:
+            return _note_unread(files, [usual], notes)
         if present:
             return _only_set(files, hugging_face or present, notes)
     if _ggufs(files):
@@ -102,6 +110,10 @@ def choose_weights(files: Files, choice: str | None, notes: list[str]) -> Sequen
     for index in _named(files, ".index.json"):
         _follow_index(files, index, [], notes)  # names the first absent shard
     raise _no_weights(files)
+
+
+def _has_config(files: Files) -> bool:
+    return "config.json" in files.names or "params.json" in files.names
 
 
 def _named(files: Files, *suffixes: str) -> list[str]:
@@ -129,7 +141,7 @@ def _onmt_shards(files: Files, name: str) -> list[str]:
     return sorted(other for other in files.names if re.fullmatch(pattern, other))
 
 
-def _sets(files: Files, names: Iterable[str]) -> list[Sequence[str]]:
+def _sets(files: Files, names: Iterable[str]) -> Sequence[Sequence[str]]:
     return sorted({tuple(_files_with(files, name)) for name in names})
 
 
@@ -167,7 +179,9 @@ def _follow_index(files: Files, name: str, present: list[str], notes: list[str])
 
     # The index may be left over from before the weights were quantized or sharded anew.
     others = _complete(files, _sets(files, (name for name in present if name not in shards)))
-    if len(others) == 1 and len(absent) == len(shards):
+    if (whole := name.removesuffix(".index.json")) in present and whole not in shards:
+        chosen: Sequence[str] = [whole]
+    elif len(others) == 1 and len(absent) == len(shards):
         chosen = others[0]
     elif sorted(n for f in present for n in open_file(files, f).tensors) == sorted(
         weight_map.values

@@ -1,6 +1,9 @@
 """The files of one checkpoint, in a folder or in a hub repository."""
 
+import os
 from collections.abc import Collection, Iterable
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Protocol
 
@@ -9,6 +12,8 @@ from halfbyte.errors import CheckpointError
 
 CONNECTIONS = 16
 """How many reads of remote files may be under way at once."""
+
+_MOST_IN_SUBFOLDER = 2000  # one with more is a data set, and slow to list
 
 
 class Files(Protocol):
@@ -63,11 +68,12 @@ class Folder:
 
     def _list(self) -> Iterable[str]:
         for entry in self.path.iterdir():
-            if not entry.is_dir():
+            if not os.path.isdir(entry):  # noqa: PTH112  (Path's raises on a forbidden link)
                 yield entry.name
             elif not entry.name.startswith("."):
-                # `glob` passes over folders that we may not read, such as lost+found.
-                yield from (f"{entry.name}/{inner.name}" for inner in entry.glob("*"))
+                with suppress(OSError), os.scandir(entry) as inside:  # it may be lost+found
+                    names = [inner.name for inner in islice(inside, _MOST_IN_SUBFOLDER)]
+                    yield from (f"{entry.name}/{name}" for name in names)
 
 
 def listing(names: Iterable[str], most: int = 8) -> str:

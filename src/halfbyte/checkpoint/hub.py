@@ -18,6 +18,8 @@ logger = logging.getLogger(__name__)
 
 def open_repository(repo: str, revision: str, notes: list[str]) -> Files:
     """Asks the hub for the file list, and falls back on the cache if it does not answer."""
+    if revision.startswith("/") or ".." in revision or not revision.isprintable():
+        raise CheckpointError(f"{revision!r} is no revision. Give a branch, a tag or a commit.")
     try:
         info = HfApi().model_info(
             repo, revision=revision, files_metadata=True, timeout=constants.HF_HUB_ETAG_TIMEOUT

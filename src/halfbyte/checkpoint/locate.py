@@ -21,9 +21,9 @@ class Location:
 def locate(model: str, revision: str | None, notes: list[str]) -> Location:
     """`model` is a folder, a file, or `owner/repo`; a folder or a repo may end in `:choice`."""
     base, colon, choice = model.rpartition(":")
-    if not colon or _existing(model):
+    if not colon or existing(model):
         base, choice = model, ""
-    if path := _existing(base):
+    if path := existing(base):
         if revision:
             notes.append(f"Revision {revision} is ignored, since {base} is a local path.")
         if path.is_dir():
@@ -39,7 +39,7 @@ def locate(model: str, revision: str | None, notes: list[str]) -> Location:
     )
 
 
-def _existing(name: str) -> Path | None:
-    # Unlike Path's methods, these do not raise for unknown users or over-long names.
+def existing(name: str | Path) -> Path | None:
+    """Unlike Path's own methods, never raises for an unknown user or a forbidden folder."""
     expanded = os.path.expanduser(name)  # noqa: PTH111
     return Path(expanded) if os.path.lexists(expanded) else None

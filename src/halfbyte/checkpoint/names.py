@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from halfbyte.checkpoint.containers.container import Tensor
@@ -50,7 +50,6 @@ class NameMap:
     layer_prefix: str
     in_layer: Mapping[str, str]
     optional_prefix: str = ""  # a pattern for what may stand before any name
-    parts: Mapping[str, str] = field(default_factory=dict)  # its spelling -> the usual one
 
     def spell(self, slot: Slot) -> str:
         modules = self.top if slot.layer is None else self.in_layer
@@ -64,8 +63,7 @@ class NameMap:
         layer, rest = (int(inside[1]), inside[2]) if inside else (None, name)
         for module, role in (self.in_layer if inside else self.top).items():
             if rest.startswith(f"{module}."):
-                part = rest[len(module) + 1 :]
-                return Slot(role, layer), self.parts.get(part, part)
+                return Slot(role, layer), rest[len(module) + 1 :]
         return None
 
 
@@ -121,7 +119,6 @@ MISTRAL = NameMap(
         "feed_forward.w2": "down",
         "feed_forward.w3": "up",
     },
-    parts={"qscale_weight": "weight_scale", "qscale_act": "input_scale"},
 )
 OPENNMT = NameMap(
     "OpenNMT-py",

@@ -1,6 +1,7 @@
 """From a model's name to its load plan."""
 
 import os
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -21,13 +22,15 @@ from halfbyte.checkpoint.discovery import (
     open_weights,
 )
 from halfbyte.checkpoint.files import Files, Folder
-from halfbyte.checkpoint.locate import Location, locate
-from halfbyte.checkpoint.names import EMBEDDING, FINAL_NORM, HEAD, NameMap
+from halfbyte.checkpoint.locate import Location, existing, locate
+from halfbyte.checkpoint.names import EMBEDDING, FINAL_NORM, HEAD, Modules, NameMap
 from halfbyte.checkpoint.plan import LayerPlan, LoadPlan, TokenizerSource
 from halfbyte.checkpoint.settings import Settings
 from halfbyte.checkpoint.tokenizer_files import tokenizer_files, with_adapter
 from halfbyte.checkpoint.weights import Weights, plan_weights, take_rows
 from halfbyte.errors import CheckpointError
+
+_USUAL_WEIGHTS = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)")
 
 
 def plan_checkpoint(
@@ -76,8 +79,8 @@ def _locate_base(adapter: Files, notes: list[str]) -> Location:
     settings = AdapterConfig.read(adapter).settings
     name = settings.text("base_model_name_or_path", "")
     # A relative path was relative to wherever training ran, which is often above the adapter.
-    nearby = [Path(), adapter.path.absolute().parent] if isinstance(adapter, Folder) else []
-    path = next((folder / name for folder in nearby if name and (folder / name).exists()), None)
+    nearby = [Path(), *adapter.path.absolute().parents[:2]] if isinstance(adapter, Folder) else []
+    path = next((folder / name for folder in nearby if name and existing(folder / name)), None)
     problem = (
         f"{adapter.name} is a LoRA adapter, and its base model "
         f"(base_model_name_or_path: {name or 'not set'}) is not at hand"
@@ -97,15 +100,13 @@ def _plan(name: str, base: Location, adapter: Files | None, notes: list[str]) ->
     files = base.files
     adapter_config = None if adapter is None else AdapterConfig.read(adapter)
     chosen = choose_weights(files, base.choice, notes)
-    if (
-        chosen[0].startswith("model")
-        and chosen[0].endswith("safetensors")
-        and "config.json" in files.names
-    ):
+    if _USUAL_WEIGHTS.fullmatch(chosen[0]) and "config.json" in files.names:
         hugging_face.describe(files, [])  # the better reason to refuse, and the cheaper
     stored = open_weights(files, chosen)
     name_map, description = _describe(files, stored, notes)
-    tensors = {key: tensor for key, tensor in stored.tensors.items() if key != gguf.ROPE_DIVISORS}
+    tensors = dict(stored.tensors)
+    if description.config.rope.divisors:
+        del tensors[gguf.ROPE_DIVISORS]
     modules, built_in = lora.split_off_adapter(names.sort_into_slots(tensors, name_map))
     weights = plan_weights(modules, description, name_map, notes)
     if description.declared.method and not any(m.quantized for m in weights.matrices.values()):
@@ -121,13 +122,7 @@ def _plan(name: str, base: Location, adapter: Files | None, notes: list[str]) ->
         defaults = generation.generation_settings(files) or Settings({}, files.name)
     used = list(tensors.values())
     if built_in:
-        if adapter or name_map is not names.HUGGING_FACE or ADAPTER_CONFIG not in files.names:
-            tensor = next(tensor for parts in built_in.values() for tensor in parts.values())
-            raise CheckpointError(
-                f"{tensor.file} holds unmerged LoRA tensors ({tensor.name}), which need their own "
-                f"{ADAPTER_CONFIG} beside them and no other adapter. Add it, or merge them."
-            )
-        lora.apply_adapter(weights, built_in, AdapterConfig.read(files))
+        lora.apply_adapter(weights, built_in, _built_in_config(built_in, files, name_map, adapter))
         notes.append(f"The unmerged LoRA tensors are applied as {ADAPTER_CONFIG} describes.")
     elif adapter and adapter_config:
         adapter_modules = lora.read_adapter(adapter)
@@ -162,6 +157,18 @@ def _plan(name: str, base: Location, adapter: Files | None, notes: list[str]) ->
         commit=files.commit,
         has_vision=any(map(names.is_vision, tensors)),
     )
+
+
+def _built_in_config(
+    built_in: Modules, files: Files, name_map: NameMap, adapter: Files | None
+) -> AdapterConfig:
+    if adapter or name_map is not names.HUGGING_FACE or ADAPTER_CONFIG not in files.names:
+        tensor = next(tensor for parts in built_in.values() for tensor in parts.values())
+        raise CheckpointError(
+            f"{tensor.file} holds unmerged LoRA tensors ({tensor.name}), which need their own "
+            f"{ADAPTER_CONFIG} beside them and no other adapter. Add it, or merge them."
+        )
+    return AdapterConfig.read(files)
 
 
 def _describe(files: Files, stored: Stored, notes: list[str]) -> tuple[NameMap, Description]:

@@ -129,7 +129,7 @@ def describe(files: Files, notes: list[str]) -> Description:
         _model_config(text, text_type, notes),
         outer.where,
         tied=any(ties) if ties or architecture != "mistral3" else None,
-        declared=_declared(files, outer, text),
+        declared=_declared(files, outer, text, notes),
         biased=frozenset(biased),
         token_ids=Settings(
             {key: text.get(key, outer.get(key)) for key in ("bos_token_id", "eos_token_id")},
@@ -247,7 +247,7 @@ def _windows(text: Settings, model_type: str, notes: list[str]) -> tuple[int | N
     return tuple(size if slides else None for size, slides in zip(windows, sliding, strict=True))
 
 
-def _declared(files: Files, outer: Settings, text: Settings) -> Declared:
+def _declared(files: Files, outer: Settings, text: Settings, notes: list[str]) -> Declared:
     """config.json's settings, over those in the quantizer's own file, which can say more."""
     keys = ("quantization_config", "compression_config")
     settings = next((s.section(key) for s in (outer, text) for key in keys if s.get(key)), None)
@@ -257,4 +257,10 @@ def _declared(files: Files, outer: Settings, text: Settings) -> Declared:
             settings = own
         elif own.get("quant_method") in (None, settings.get("quant_method")):
             settings = settings.with_defaults(own.values)
+            notes.extend(
+                f"{key} is {settings.get(key)} in config.json, which comes first, but "
+                f"{own.get(key)} in {name}."
+                for key in ("bits", "group_size", "sym", "desc_act", "checkpoint_format")
+                if key in own and own.get(key) != settings.get(key)
+            )
     return read_declared(settings.values, settings.where) if settings else Declared()

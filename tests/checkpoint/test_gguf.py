@@ -1,0 +1,160 @@
+"""GGUF files: finding them, their parts, and their metadata."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+from halfbyte.checkpoint.planner import plan_checkpoint
+from tests.checkpoint.outcomes import (
+    LFS_POINTER,
+    assert_refused,
+    assert_same,
+    assert_same_weights,
+    rewrite_gguf,
+)
+from tests.models.twins import write_gguf
+from tests.support import corpus
+from tests.support.tiny import write_tiny
+
+
+@pytest.fixture
+def clean():
+    return corpus.case("gguf-q4-k-m").path
+
+
+@pytest.mark.parametrize(
+    ("content", "word"),
+    [
+        (LFS_POINTER.encode(), "LFS"),
+        (b"<!DOCTYPE html>\n<html><body>Sign in</body></html>", "HTML"),
+        (b"tjgg" + bytes(100), "ggjt"),
+        (b"fmgg" + bytes(100), "ggmf"),
+    ],
+)
+def test_a_file_that_is_not_gguf_is_refused_as_what_it_is(tmp_path, content, word):
+    (tmp_path / "x.gguf").write_bytes(content)
+    assert word.lower() in assert_refused(tmp_path, "x.gguf").lower()
+
+
+def test_a_truncated_file_is_refused_with_its_size(tmp_path, clean):
+    (tmp_path / "x.gguf").write_bytes(clean.read_bytes()[:500_000])
+    assert "500000" in assert_refused(tmp_path, "x.gguf").replace(",", "")
+
+
+def test_padding_after_the_last_tensor_is_harmless(tmp_path, clean):
+    (tmp_path / "x.gguf").write_bytes(clean.read_bytes() + bytes(28))
+    assert_same(tmp_path / "x.gguf", clean)
+
+
+def test_a_file_without_a_suffix_is_known_by_its_content(tmp_path, clean):
+    assert_same(shutil.copyfile(clean, tmp_path / "sha256-0a1b2c"), clean)
+
+
+def test_a_split_model_loads_from_any_part_or_its_folder(tmp_path, clean):
+    rewrite_gguf(clean, tmp_path / "x.gguf", split_max_tensors=8)
+    parts = sorted(tmp_path.iterdir())
+    assert len(parts) == 3
+    for model in (tmp_path, *parts):
+        assert_same(model, clean)
+
+
+@pytest.mark.parametrize("number", [1, 3])
+def test_a_missing_part_is_named(tmp_path, clean, number):
+    rewrite_gguf(clean, tmp_path / "x.gguf", split_max_tensors=8)
+    absent = tmp_path / f"x-0000{number}-of-00003.gguf"
+    absent.unlink()
+    assert_refused(tmp_path, absent.name)
+    assert_refused(tmp_path / "x-00002-of-00003.gguf", absent.name)
+
+
+@pytest.mark.parametrize("given", ["", "x.gguf.part1of2", "x.gguf.part2of2"])
+def test_a_file_cut_in_pieces_must_be_joined(tmp_path, clean, given):
+    whole = clean.read_bytes()
+    (tmp_path / "x.gguf.part1of2").write_bytes(whole[:300_001])
+    (tmp_path / "x.gguf.part2of2").write_bytes(whole[300_001:])
+    assert "join" in assert_refused(tmp_path / given).lower()
+
+
+def test_the_joined_file_is_preferred_to_its_pieces_and_companions(tmp_path, clean):
+    shutil.copyfile(clean, tmp_path / "x.gguf")
+    for name in ("x.gguf.part1of2", "calibration.bin", "mmproj-x.gguf"):
+        (tmp_path / name).touch()
+    assert_same(tmp_path, clean)
+
+
+def test_one_of_several_quantizations_is_chosen_openly(tmp_path, clean):
+    for name in ("x.Q4_K_S.gguf", "x.Q8_0.gguf", "x-BF16.gguf", "mmproj-x-F16.gguf"):
+        (tmp_path / name).touch()
+    assert_refused(tmp_path, "x.Q4_K_S.gguf", "x.Q8_0.gguf")
+    assert_refused(f"{tmp_path}:Q4_K", "no Q4_K file", "x.Q4_K_S.gguf")
+    assert_refused(f"{tmp_path}:F16", "no F16 file")
+    shutil.copyfile(clean, tmp_path / "x.Q4_K_M.gguf")
+    assert_same(tmp_path, clean, note="x.Q4_K_M.gguf")
+    shutil.copyfile(clean, tmp_path / "x.Q8_0.gguf")
+    assert list(assert_same(f"{tmp_path}:q8_0", clean).files) == [str(tmp_path / "x.Q8_0.gguf")]
+
+
+def test_a_type_is_not_mistaken_for_one_that_ends_the_same(tmp_path, clean):
+    shutil.copyfile(clean, tmp_path / "x-Q2_K.gguf")
+    (tmp_path / "x-IQ2_K.gguf").touch()
+    assert_same(f"{tmp_path}:Q2_K", clean)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "keys", "gguf_architecture"),
+    [
+        ("mistral", {"hidden_size": 160, "head_dim": 32}, "llama"),
+        ("llama", {"attention_bias": True, "tie_word_embeddings": True}, "llama"),
+        ("qwen2", {}, "qwen2"),
+        ("qwen3", {}, "qwen3"),
+    ],
+)
+def test_rows_come_in_hugging_faces_order(tmp_path, architecture, keys, gguf_architecture):
+    source = write_tiny(tmp_path / "source", architecture, **keys)
+    twin = plan_checkpoint(write_gguf(source, tmp_path / "x.gguf", gguf_architecture))
+    assert_same_weights(twin, plan_checkpoint(source))
+
+
+@pytest.mark.parametrize("divisors", [np.zeros(16), np.ones(8)])
+def test_impossible_rope_divisors_are_refused(folder, tmp_path, divisors):
+    def add(writer):
+        writer.add_tensor("rope_freqs.weight", divisors.astype(np.float32))
+
+    assert_refused(write_gguf(folder, tmp_path / "x.gguf", describe=add), "rope_freqs.weight")
+
+
+@pytest.mark.parametrize("name", ["ffn_down.0.weight", "ffn_down_exps.weight"])
+@pytest.mark.parametrize("metadata", [{}, {"llama.expert_count": 8}])
+def test_experts_are_refused_as_experts(tmp_path, clean, name, metadata):
+    rewrite_gguf(clean, tmp_path / "x.gguf", metadata, lambda n: n.replace("ffn_down.weight", name))
+    assert_refused(tmp_path, "experts")
+
+
+@pytest.mark.parametrize(
+    ("metadata", "word"),
+    [
+        ({"general.architecture": "gemma3"}, "gemma3"),
+        ({"general.type": "adapter"}, "LoRA"),
+        ({"llama.rope.scaling.type": "longrope"}, "longrope"),
+        ({"llama.rope.dimension_count": 32}, "rope.dimension_count"),
+        ({"llama.attention.causal": False}, "attention.causal"),
+        ({"llama.attention.head_count_kv": [2, 1]}, "head_count_kv"),
+    ],
+)
+def test_metadata_that_would_change_the_result_is_refused(tmp_path, clean, metadata, word):
+    assert_refused(rewrite_gguf(clean, tmp_path / "x.gguf", metadata), word)
+
+
+def test_an_unknown_tensor_type_is_refused_with_its_tensor(tmp_path, clean):
+    content, name = bytearray(clean.read_bytes()), b"blk.0.attn_q.weight"
+    content[content.index(name) + len(name) + 4 + 2 * 8] = 222  # after its rank and two sizes
+    (tmp_path / "x.gguf").write_bytes(content)
+    assert_refused(tmp_path, name.decode(), 222)
+
+
+def test_sampling_defaults_and_end_tokens_come_from_the_file(tmp_path, clean):
+    metadata = {"general.sampling.temp": 0.5, "tokenizer.ggml.eot_token_id": 9}
+    plan = plan_checkpoint(rewrite_gguf(clean, tmp_path / "x.gguf", metadata))
+    assert (plan.generation.temperature, plan.bos_id, plan.eos_ids) == (0.5, 1, (2, 9))
+    assert len(plan.tokenizer.gguf["tokenizer.ggml.tokens"]) == 512
