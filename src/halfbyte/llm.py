@@ -212,6 +212,10 @@ def has_chat_template(llm: LLM) -> bool:
     return llm._frontend.chat.available
 
 
+def context_length(llm: LLM) -> int:
+    return llm._frontend.max_model_len
+
+
 def _is_chat(prompt: object) -> bool:
     return isinstance(prompt, Sequence) and bool(prompt) and isinstance(prompt[0], Mapping)
 

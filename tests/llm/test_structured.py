@@ -18,6 +18,7 @@ SCHEMA = {
     "required": ["name", "age", "tags"],
     "additionalProperties": False,
 }
+EOS, BYTE_B = 2, 3 + ord("b")
 QUESTION = [{"role": "user", "content": "Say something."}]
 
 
@@ -43,9 +44,9 @@ def test_json_schema(llm, schema):
         ({"grammar": 'start: "(" start ")" | /[xy]/'}, r"\(*[xy]\)*"),
         ({"grammar": 'root ::= "n=" [0-9] [0-9]?'}, "n=[0-9]{1,2}"),
         ({"regex": "[ab]{2}", "min_tokens": 10}, "[ab]{2}"),
-        ({"regex": "[ab]{3}", "bad_words": ["a", "ab", "ba"]}, "bbb"),
+        ({"regex": "[ab]{3}", "allowed_token_ids": [EOS, BYTE_B]}, "bbb"),
     ],
-    ids=["regex", "leading space", "choice", "lark", "gbnf", "min_tokens", "bad_words"],
+    ids=["regex", "leading space", "choice", "lark", "gbnf", "min_tokens", "allowed ids"],
 )
 def test_the_text_matches(llm, prompt, fields, pattern):
     for text in answers(llm, prompt, **fields):
@@ -60,7 +61,7 @@ def test_the_text_matches(llm, prompt, fields, pattern):
         {"grammar": "start: missing"},
         {"grammar": "root ::= ("},
         {"json_schema": {"type": "nonsense"}},
-        {"json_schema": {"$ref": "#"}},
+        {"grammar": "start: start"},
         {"json_schema": {"$ref": "#/$defs/absent"}},
         {"json_schema": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}},
     ],
@@ -69,6 +70,18 @@ def test_the_text_matches(llm, prompt, fields, pattern):
 def test_what_cannot_be_enforced_is_refused_before_any_work(llm, fields):
     with pytest.raises(RequestError, match=f"{next(iter(fields))} cannot be enforced"):
         llm.stream("a", Sampling(**fields))
+
+
+def test_a_schema_that_no_finite_value_fits_is_refused(llm):
+    schema = {"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}
+    with pytest.raises(RequestError, match="refers to itself"):
+        llm.stream("a", Sampling(json_schema=schema))
+
+
+def test_thousands_of_chained_references_do_not_crash_the_process(llm):
+    links = {f"d{i}": {"$ref": f"#/$defs/d{i + 1}"} for i in range(5000)}
+    schema = {"$ref": "#/$defs/d0", "$defs": links | {"d5000": {"const": 7}}}
+    assert json.loads(llm.chat(QUESTION, Sampling(json_schema=schema)).text) == 7
 
 
 def test_a_grammar_that_only_the_tokenizer_rules_out_fails_alone(llm):

@@ -2,25 +2,33 @@
 
 import functools
 import json
+import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from halfbyte.errors import RequestError
+from halfbyte.json_schemas import require_finite
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+    from llguidance import LLMatcher, LLTokenizer
+
+T = TypeVar("T")
 
 # With unbounded whitespace allowed, a model can fill its whole answer with it.
 _JSON_WHITESPACE = r"[ \t]{1,2}|\n[ \t]{0,40}"
 _LONGEST_REASON = 300
+_LONGEST_GRAMMAR = 1_000_000
+_STACK_BYTES_PER_CHARACTER = 2048
+_stack_size_lock = threading.Lock()
 _remembered = functools.lru_cache(maxsize=8)  # a batch of prompts usually shares one grammar
 
 
 def from_json_schema(schema: Mapping[str, Any]) -> str:
+    require_finite(schema, "json_schema")
     # A schema's own "x-guidance" could tell the compiler to skip what it can't enforce.
     return _from_json(json.dumps({key: schema[key] for key in schema if key != "x-guidance"}))
 
@@ -46,7 +54,7 @@ def from_regex(regex: str) -> str:
 
 @_remembered
 def from_choice(choices: tuple[str, ...]) -> str:
-    literals = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in choices)
+    literals = " | ".join(map(json.dumps, choices))
     return _checked("choice", lambda: f"start: CHOICE\nCHOICE: {literals}")
 
 
@@ -71,14 +79,14 @@ class Matcher:
 
     def allowed(self) -> NDArray[np.uint32]:
         mask = self._matcher.compute_bitmask()
-        self.raise_if_failed()
+        self._raise_if_failed()
         return np.frombuffer(bytearray(mask), dtype=np.uint32)
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)
-        self.raise_if_failed()
+        self._raise_if_failed()
 
-    def raise_if_failed(self) -> None:
+    def _raise_if_failed(self) -> None:
         if self._matcher.is_error():
             raise _refusal("The output's schema or grammar", self._matcher.get_error())
 
@@ -97,32 +105,57 @@ class Compiler:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
     def _compile(self, grammar: str) -> Matcher:
-        from llguidance import LLMatcher
-
-        matcher = Matcher(LLMatcher(self._tokenizer(), grammar, log_level=0, limits=_limits()))
-        matcher.raise_if_failed()
+        tokenizer = self._tokenizer()
+        matcher = Matcher(_with_room(grammar, lambda: _new_matcher(tokenizer, grammar)))
+        matcher.allowed()  # the first mask is the slowest, and shows any error
         return matcher
 
 
-@functools.cache
-def _limits() -> "LLParserLimits":
-    from llguidance import LLParserLimits
+def _new_matcher(tokenizer: "LLTokenizer", grammar: str) -> "LLMatcher":
+    from llguidance import LLMatcher, LLParserLimits
 
-    return LLParserLimits(verbose_errors=False)
+    return LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
 
 
 def _checked(field: str, build: Callable[[], str]) -> str:
     """A grammar in llguidance's format, refused now if it is wrong for any tokenizer."""
-    from llguidance import LLMatcher
-
     try:
         grammar = build()
     except Exception as error:  # the GBNF converter raises plain Exceptions
         raise _refusal(field, str(error)) from None
-    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=_limits())
-    if failed:
-        raise _refusal(field, messages[0])
+    if fault := _with_room(grammar, lambda: _find_fault(grammar)):
+        raise _refusal(field, fault)
     return grammar
+
+
+def _find_fault(grammar: str) -> str | None:
+    from llguidance import LLMatcher, LLTokenizer
+
+    matcher = _new_matcher(LLTokenizer("byte"), grammar)
+    if matcher.is_error():  # perhaps only because it names tokens of the real vocabulary
+        failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
+        return messages[0] if failed else None
+    matcher.compute_bitmask()
+    return "no text can satisfy it" if matcher.get_error().startswith("NoExtension") else None
+
+
+def _with_room(grammar: str, work: Callable[[], T]) -> T:
+    """Runs `work` on a stack in proportion to the grammar.
+
+    llguidance recurses along chains of rules or of "$ref", and a few thousand links would overflow
+    an ordinary stack, killing the process. Pages that aren't touched cost nothing.
+    """
+    if len(grammar) > _LONGEST_GRAMMAR:
+        raise _refusal("The schema or grammar", f"it is over {_LONGEST_GRAMMAR:,} characters long")
+    megabytes = 8 + len(grammar) * _STACK_BYTES_PER_CHARACTER // 2**20
+    with ThreadPoolExecutor(1) as thread:
+        with _stack_size_lock:
+            usual = threading.stack_size(megabytes * 2**20)
+            try:
+                future = thread.submit(work)
+            finally:
+                threading.stack_size(usual)
+        return future.result()
 
 
 def _refusal(subject: str, reason: str) -> RequestError:

@@ -38,7 +38,9 @@ class Sampler:
             allowed = mask if allowed is None else mask[:words] & allowed[:words]
         tally, length = self._tally, len(tokens)
         adjustments = tally.adjustments(length, self._banned(tokens)) if tally else None
-        return replace(self._request.draw, position=length, allowed=allowed, adjustments=adjustments)
+        return replace(
+            self._request.draw, position=length, allowed=allowed, adjustments=adjustments
+        )
 
     def accept(self, token: int) -> None:
         if self._tally is not None:

@@ -1,6 +1,6 @@
 """One request's output: the engine's updates in, text out."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from halfbyte.backends.sampling import Drawn
 from halfbyte.engine.messages import Prefill, Request, Update
@@ -41,9 +41,12 @@ class Generation:
         self._prefill = Prefill(cached_tokens=0, queue_seconds=0.0, scores=None)
         self._pieces: list[str] = []
         self._stops = StopStrings(sampling.stop, include=options.keep_stop_text)
+        context: Sequence[int] = () if starts_text else request.prompt
+        if request.grammar:  # it has matched any leading space, which only mid-text output keeps
+            context = tokenizer.encode_fragment(".")
         self._detokenizer = Detokenizer(
             tokenizer,
-            () if starts_text else request.prompt,
+            context,
             skip_special_tokens=options.skip_special_tokens,
             keep=shown_ids,
         )
