@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Self, TypeVar
 from pydantic import (
     BaseModel,
     ConfigDict,
-    FailFast,
+    Field,
     ValidationError,
     WrapValidator,
     model_validator,
@@ -18,7 +18,7 @@ from pydantic_core import PydanticCustomError
 from halfbyte.errors import RequestError
 
 T = TypeVar("T")
-List = Annotated[list[T], FailFast()]  # a million wrong items make one error, not a million
+List = Annotated[list[T], Field(fail_fast=True)]  # one error for a million wrong items
 JsonObject = dict[str, Any]
 
 

@@ -98,20 +98,22 @@ class ChatChoice(Choice):
         self._logprobs = logprobs
         self._started = False
 
+    def opening(self) -> JsonObject:
+        """The role alone: the openai client counts a first chunk's log-probabilities twice."""
+        delta = {"role": "assistant", "content": ""} | self._in_every_delta()
+        return {"delta": delta, "logprobs": None, **finish_fields(None)}
+
     def write(self, text: str, tokens: Sequence[Token], finish: Finish | None) -> JsonObject | None:
         body = self._body
         first, self._started = not self._started, True
         parsed = self._parse(text, ended=finish is not None)
         content = (self._echo() if first else "") + parsed.content
         per_token = body.logprobs or body.return_token_ids
-        if not (first or content or parsed.calls or finish or per_token):
+        if not (content or parsed.calls or finish or per_token):
             return None
 
         message: JsonObject = {"content": content or (None if parsed.calls else "")}
-        if first:  # only then: the openai client joins the strings of all deltas
-            message["role"] = "assistant"
-        if body.stream and body.model == "tgi":  # its clients insist on both in every delta
-            message |= {"role": "assistant", "tool_calls": None}
+        message |= self._in_every_delta() if body.stream else {"role": "assistant"}
         if parsed.calls:
             message["tool_calls"] = [_call(call, body.stream) for call in parsed.calls]
         fields = {
@@ -124,6 +126,10 @@ class ChatChoice(Choice):
         if body.return_token_ids:
             fields["token_ids"] = [token.id for token in tokens]
         return fields
+
+    def _in_every_delta(self) -> JsonObject:
+        """TGI's client insists on these; the openai client would join the roles into one."""
+        return {"role": "assistant", "tool_calls": None} if self._body.model == "tgi" else {}
 
     def _parse(self, text: str, ended: bool) -> Parsed:
         if self._parser is None:

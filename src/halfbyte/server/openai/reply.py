@@ -24,6 +24,10 @@ class Choice(ABC):
 
     generation: Generation
 
+    def opening(self) -> JsonObject | None:
+        """The fields of a chunk that goes before the first piece of a stream."""
+        return None
+
     @abstractmethod
     def write(self, text: str, tokens: Sequence[Token], finish: Finish | None) -> JsonObject | None:
         """The choice's fields for the next piece of output; None if it has nothing to tell."""
@@ -67,12 +71,17 @@ class Reply:
 
     async def _chunks(self, job: Job, head: JsonObject) -> AsyncIterator[str]:
         options = self.body.stream_options or StreamOptions()
-        generated = 0
+        generated, opened = 0, set()
         try:
             async for index, delta in job:
-                tokens = [delta.token] if delta.token else []
+                choice, tokens = self.choices[index], [delta.token] if delta.token else []
+                # Not before the first token: benchmarks time that by the first chunk.
+                opening = None if index in opened else choice.opening()
+                opened.add(index)
                 generated += len(tokens)
-                if fields := self.choices[index].write(delta.text, tokens, delta.finish):
+                for fields in filter(
+                    None, (opening, choice.write(delta.text, tokens, delta.finish))
+                ):
                     chunk = head | {"choices": [{"index": index, **fields}]}
                     if options.continuous_usage_stats:
                         chunk["usage"] = self._usage(generated)

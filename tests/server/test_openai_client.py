@@ -1,0 +1,166 @@
+"""The real `openai` client against a real server."""
+
+import re
+from typing import Literal
+
+import openai
+import pydantic
+import pytest
+
+from tests.support.protocols import ANSWER, MESSAGES, PROMPT, TOOLS, fits_schema
+from tests.support.server import start_server
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's view of completions
+GREEDY = {"model": "tiny", "temperature": 0}
+
+
+def client_of(server):
+    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
+
+
+@pytest.fixture(scope="module")
+def client(api):
+    with client_of(api) as client:
+        yield client
+
+
+def valid(reply):
+    """The client builds its objects without checking them; this holds them to its own types."""
+    return type(reply).model_validate(reply.to_dict())
+
+
+def test_a_real_model_quantized_on_load_streams_a_sensible_answer():
+    model = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    with start_server(model, "--quantize", "int4") as server, client_of(server) as client:
+        stream = client.chat.completions.create(
+            model=model, messages=MESSAGES, temperature=0, max_tokens=60, stream=True
+        )
+        choices = [valid(chunk).choices[0] for chunk in stream]
+    assert len(choices) > 3
+    assert "capital of France is Paris" in "".join(each.delta.content for each in choices)
+    assert choices[-1].finish_reason == "stop"
+
+
+def test_models_are_listed_under_each_name(client):
+    cards = [valid(card) for card in client.models.list()]
+    assert [(card.id, card.max_model_len) for card in cards] == [("tiny", 512), ("alias", 512)]
+    assert client.models.retrieve("alias") == cards[1]
+
+
+def test_chat(client):
+    reply = valid(client.chat.completions.create(messages=MESSAGES, **GREEDY))
+    (choice,) = reply.choices
+    assert (choice.message.content, choice.finish_reason) == (ANSWER, "stop")
+    assert reply.usage.total_tokens == reply.usage.prompt_tokens + reply.usage.completion_tokens
+
+
+def test_the_clients_own_accumulator_rebuilds_a_streamed_chat(client):
+    request = {"messages": MESSAGES, "logprobs": True, "top_logprobs": 2, "n": 2, **GREEDY}
+    whole = valid(client.chat.completions.create(**request))
+    with client.chat.completions.stream(**request, stream_options={"include_usage": True}) as parts:
+        rebuilt = parts.get_final_completion()
+    for ours, theirs in zip(whole.choices, rebuilt.choices, strict=True):
+        assert (theirs.message.role, theirs.message.content) == ("assistant", ANSWER)
+        assert [each.logprob for each in theirs.logprobs.content] == [
+            each.logprob for each in ours.logprobs.content
+        ]
+    assert rebuilt.usage.completion_tokens == whole.usage.completion_tokens
+
+
+def test_completions(client):
+    request = {"prompt": PROMPT, "max_tokens": 50, **GREEDY}
+    (choice,) = valid(client.completions.create(**request, logprobs=2)).choices
+    assert (choice.text, choice.finish_reason) == (" " + ANSWER, "stop")
+    stream = client.completions.create(**request, stream=True)
+    assert "".join(chunk.choices[0].text for chunk in stream) == choice.text
+
+
+def test_a_pydantic_model_as_the_response_format(client):
+    class Place(pydantic.BaseModel):
+        city: Literal["Paris", "Rome"]
+
+    class Trip(pydantic.BaseModel):
+        to: Place
+        booked: bool
+
+    reply = client.chat.completions.parse(messages=MESSAGES, response_format=Trip, **GREEDY)
+    assert isinstance(reply.choices[0].message.parsed, Trip)
+
+
+def test_errors_become_the_clients_exceptions(client):
+    with pytest.raises(openai.NotFoundError, match=r"'gpt-4' does not exist here.*'tiny'"):
+        client.chat.completions.create(model="gpt-4", messages=MESSAGES)
+    with pytest.raises(openai.BadRequestError) as caught:
+        client.completions.create(prompt=PROMPT, suffix="end", **GREEDY)
+    assert caught.value.param == "suffix"
+
+
+@pytest.fixture
+def ask(client):
+    """Gives (message, finish reason), having checked that a stream gives the same."""
+
+    def summary(choice):
+        calls = [
+            (each.function.name, each.function.arguments)
+            for each in choice.message.tool_calls or []
+        ]
+        return choice.message.content or None, calls, choice.finish_reason
+
+    def ask(**fields):
+        # The tools' description alone would overflow this model's context.
+        extra = {"truncate_prompt_tokens": 100} | fields.pop("extra_body", {})
+        request = {"messages": MESSAGES, "tools": TOOLS, "extra_body": extra, **GREEDY, **fields}
+        (whole,) = valid(client.chat.completions.create(**request)).choices
+        with client.chat.completions.stream(**request) as stream:
+            (streamed,) = stream.until_done().current_completion_snapshot.choices
+        assert summary(streamed) == summary(whole)
+        for call in (whole.message.tool_calls or []) + (streamed.message.tool_calls or []):
+            assert re.fullmatch(r"[A-Za-z0-9]{9}", call.id)
+        return whole.message, whole.finish_reason
+
+    return ask
+
+
+def test_a_required_call_is_forced_on_a_model_that_knows_no_tools(ask):
+    message, reason = ask(tool_choice="required", parallel_tool_calls=False)
+    (call,) = message.tool_calls
+    assert (message.content, reason) == (None, "tool_calls")
+    assert call.function.name in ("get_weather", "get_time")
+    assert fits_schema(call.function.arguments)
+
+
+@pytest.mark.parametrize("name", ["get_weather", "get_time"])
+def test_a_named_tool_is_called_and_its_result_accepted(ask, name):
+    message, _ = ask(
+        tool_choice={"type": "function", "function": {"name": name}},
+        response_format={"type": "json_object"},
+    )
+    (call,) = message.tool_calls
+    assert call.function.name == name
+    result = {"role": "tool", "tool_call_id": call.id, "content": "18"}
+    answer, _ = ask(messages=[*MESSAGES, message, result], max_tokens=4)
+    assert answer.content
+
+
+CALLS = "\n".join(
+    f'{{"name": "{name}", "arguments": {{"city": "東京"}}}}' for name in ("get_time", "get_weather")
+)
+
+
+def test_calls_that_the_model_writes_are_found_with_no_flag(ask):
+    message, reason = ask(extra_body={"guided_choice": [CALLS]})
+    assert [call.function.name for call in message.tool_calls] == ["get_time", "get_weather"]
+    assert {call.function.arguments for call in message.tool_calls} == {'{"city": "東京"}'}
+    assert reason == "tool_calls"
+
+
+def test_tool_choice_none_leaves_a_call_as_content(ask):
+    message, reason = ask(tool_choice="none", extra_body={"guided_choice": [CALLS]})
+    assert (message.content, message.tool_calls, reason) == (CALLS, None, "stop")
+
+
+@pytest.mark.parametrize("max_tokens", [3, 40])
+def test_a_call_that_is_cut_short_ends_with_length(ask, max_tokens):
+    message, reason = ask(max_tokens=max_tokens, extra_body={"guided_choice": [CALLS]})
+    assert message.content or message.tool_calls
+    assert reason == "length"
