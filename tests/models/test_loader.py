@@ -7,7 +7,7 @@ import numpy as np
 import psutil
 import pytest
 
-from halfbyte import LLM
+from halfbyte import LLM, CheckpointError
 from halfbyte.models import loader
 from halfbyte.quant.weight import QuantizedWeight
 from tests.models.reference import ROUNDING, our_logits, random_ids
@@ -20,7 +20,7 @@ PROMPT = random_ids(40)
 @pytest.mark.parametrize(("method", "bits"), [("int4", 4), ("nf4", 4), ("int8", 8)])
 def test_quantize_applies_to_the_layers_alone(tiny_checkpoint, spy_on_backend, method, bits):
     linears, heads = spy_on_backend("load_linear"), spy_on_backend("load_head")
-    LLM(tiny_checkpoint, quantize=method, threads=1).close()
+    LLM(tiny_checkpoint, quantize=method, precision="exact", threads=1).close()
     weights = [weight for segments, *_ in linears for weight in segments] + [heads[0][0]]
     assert [w.bits for w in weights if isinstance(w, QuantizedWeight)] == [bits] * 14
     assert {w.shape for w in weights if not isinstance(w, QuantizedWeight)} == {(512, 128)}
@@ -39,6 +39,14 @@ def test_quantize_leaves_a_quantized_checkpoint_as_it_is_and_says_so(trained_che
     assert caplog.text.count("--quantize int8 is ignored") == 1
     assert "GPTQ" in caplog.text
     np.testing.assert_array_equal(asked, our_logits(trained_checkpoint, PROMPT))
+
+
+def test_a_weight_that_cannot_be_quantized_is_named(tmp_path):
+    config = tiny_config()
+    tensors = tiny_tensors(config)
+    tensors["model.layers.1.mlp.down_proj.weight"][3, 5] = np.nan
+    with pytest.raises(CheckpointError, match=r"model\.layers\.1\.mlp\.down_proj.*NaN"):
+        LLM(write_checkpoint(tmp_path, config, tensors), quantize="int4", threads=1)
 
 
 def test_a_tied_head_and_embedding_are_one_matrix(tmp_path, spy_on_backend):

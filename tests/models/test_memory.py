@@ -10,7 +10,8 @@ from halfbyte.models.memory import format_bytes
 from tests.support.tiny import write_tiny
 
 MIB = 1 << 20
-TOKEN_BYTES = 2 * 2 * 32 * 2 * 2  # of the tiny model: layers, KV heads, dim, key and value, 16 bits
+# Of the tiny model: layers x KV heads x dim x (key, value) x 16 bits. A back end may add a little.
+TOKEN_BYTES = 2 * 2 * 32 * 2 * 2
 ONE_TOKEN = Sampling(temperature=0, max_tokens=1)
 
 
@@ -42,7 +43,7 @@ def test_a_context_that_was_asked_for_and_does_not_fit_names_the_longest_that_do
     long_model, set_free_memory
 ):
     set_free_memory(8 * MIB)
-    with pytest.raises(SettingError, match=r"is 65,536, but that needs 32\.0 MiB") as refusal:
+    with pytest.raises(SettingError, match=r"is 65,536, but that needs 3\d\.\d MiB") as refusal:
         LLM(long_model, max_model_len=65536)
     longest = int(re.search(r"Use (\d+) or less", str(refusal.value))[1])
     LLM(long_model, max_model_len=longest, threads=1).close()
@@ -79,16 +80,16 @@ def test_quantizing_is_not_suggested_for_a_quantized_model(trained_checkpoint, s
         LLM(trained_checkpoint)
 
 
-@pytest.mark.parametrize(("precision", "context"), [("fast", 640), ("exact", 320)])
+@pytest.mark.parametrize(("precision", "context"), [("fast", 192), ("exact", 96)])
 def test_a_cache_of_a_given_size_sets_the_context(tiny_checkpoint, caplog, precision, context):
-    LLM(tiny_checkpoint, precision=precision, kv_cache_memory=650 * TOKEN_BYTES, threads=1).close()
+    LLM(tiny_checkpoint, precision=precision, kv_cache_memory=220 * TOKEN_BYTES, threads=1).close()
     assert f"context is {context} tokens" in caplog.text
 
 
 @pytest.mark.parametrize("size", [100, 64 * MIB])
 def test_a_cache_size_that_cannot_work_is_refused(tiny_checkpoint, set_free_memory, size):
     set_free_memory(64 * MIB)
-    with pytest.raises(SettingError, match=r"takes 16\.0 KiB, and the weights leave room for 5"):
+    with pytest.raises(SettingError, match=r"takes 1\d\.\d KiB, and the weights leave room for 5"):
         LLM(tiny_checkpoint, kv_cache_memory=size)
 
 

@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from halfbyte.backends.select import open_backend
 
 from halfbyte import LLM, Sampling
 from halfbyte.backends.protocol import Batch
 from halfbyte.backends.sampling import Draw
+from halfbyte.backends.select import open_backend
 from halfbyte.checkpoint.planner import plan_checkpoint
 from halfbyte.models import memory
 from halfbyte.models.loader import load_runner

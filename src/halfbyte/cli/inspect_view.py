@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import PurePath
 
 from rich.console import Console, Group, RenderableType
 from rich.padding import Padding
@@ -21,7 +22,7 @@ from halfbyte.cli.inspect_report import (
 from halfbyte.models.memory import format_bytes
 
 MAX_WIDTH = 100
-BAR_WIDTH = 40
+BAR_WIDTH = 32
 ASCII_GLYPHS = str.maketrans("·×█▓▒░✓✗•…", "|x#=+.+x*~")
 
 Section = tuple[str, RenderableType]
@@ -55,7 +56,7 @@ def _sections(report: Report) -> Iterator[Section]:
         yield "Text", _tokenizer(report.tokenizer)
     if model and report.memory:
         yield "Memory", _memory(report.memory)
-        yield "Runs on" if report.loads else "Device", _device(report.memory, report.shard_counts)
+        yield "Device", _device(report.memory, report.shard_counts)
     if report.notes:
         notes = Table.grid(Column(style="yellow"), _column(), padding=(0, 1))
         for note in report.notes:
@@ -106,7 +107,7 @@ def _model(model: Architecture) -> Iterator[Text]:
 
 
 def _files(source: Source) -> Iterator[Text]:
-    first, *others = source.files
+    first, *others = (PurePath(file).name for file in source.files)
     yield _line(
         f"{source.layout} layout",
         f"{first} and {len(others)} more" if others else first,
@@ -140,7 +141,7 @@ def _parts(stored: Format, layers: int) -> str:
 
 def _tokenizer(tokenizer: Tokenizer) -> Table:
     table = Table.grid(Column(style="dim", no_wrap=True), _column(), padding=(0, 2))
-    table.add_row("tokenizer", _line(tokenizer.description, f"{tokenizer.tokens:,} tokens"))
+    table.add_row("tokenizer", _text(tokenizer.description))
     no_chat = Text("no template: completions work, and chat needs --chat-template", "yellow")
     table.add_row("chat", _text(tokenizer.chat_format) if tokenizer.chat_format else no_chat)
     table.add_row("stops at", _text("  ".join(tokenizer.stop_tokens) or "nothing"))
@@ -154,7 +155,7 @@ def _memory(memory: Memory) -> Group:
         (Text("▓", "magenta"), "activations", memory.activation_bytes, ""),
         (
             Text("▒", "green"),
-            f"{memory.context:,} tokens of context",
+            f"{memory.context:,} tokens of context" if memory.context else "no room for context",
             memory.context * memory.bytes_per_token,
             per_token,
         ),
@@ -167,7 +168,7 @@ def _memory(memory: Memory) -> Group:
         cells = max(round(BAR_WIDTH * size / max(needed, memory.free_bytes)), 1 if size else 0)
         bar.append(mark.plain * cells, mark.style if memory.context else "red")
     bar.append("░" * (BAR_WIDTH - len(bar)), "dim")
-    bar.append(f"  {format_bytes(needed)} of {format_bytes(memory.free_bytes)} free")
+    bar.append(f"  {format_bytes(needed)} needed, {format_bytes(memory.free_bytes)} free")
     lines: list[RenderableType] = [bar, legend]
     if memory.cache_tokens > memory.context:
         lines.append(Text(f"The cache can hold {memory.cache_tokens:,} tokens over all requests."))

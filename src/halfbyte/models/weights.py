@@ -1,6 +1,7 @@
 """Moves a load plan's matrices into a back end, and says beforehand how much room they take."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,8 +9,9 @@ from numpy.typing import NDArray
 
 from halfbyte.backends.protocol import Backend
 from halfbyte.checkpoint.plan import LayerPlan, LoadPlan, Lora, Matrix
+from halfbyte.errors import CheckpointError
 from halfbyte.models.layers import Embedding, LowRank, Projection
-from halfbyte.quant.on_load import Method, quantize, quantized_bytes
+from halfbyte.quant.on_load import Method, quantized_bytes
 from halfbyte.quant.weight import DenseWeight, Weight
 
 
@@ -46,25 +48,36 @@ class WeightLoader:
     advance: Callable[[int], None]  # told the stored bytes of each matrix that is done
 
     def projection(self, matrices: Sequence[Matrix]) -> Projection:
-        segments = [self._layer_weight(matrix) for matrix in matrices]
-        weights = self.ops.load_linear(segments, _joined_bias(matrices))
-        self.advance(sum(matrix.nbytes for matrix in matrices))
+        with self._mapped(matrices) as stored:
+            weights = self.ops.load_linear([*map(self._quantized, stored)], _joined_bias(matrices))
         return Projection(weights, self._update(matrices))
 
     def ends(self, plan: LoadPlan) -> tuple[Embedding, Projection]:
         """The embedding and the head, which share one packed matrix if they are tied."""
-        table = head = self.ops.load_head(plan.head.load(), _joined_bias([plan.head]))
-        self.advance(plan.head.nbytes)
+        with self._mapped([plan.head]) as stored:
+            table = head = self.ops.load_head(stored[0], _joined_bias([plan.head]))
         if not plan.tied:
-            table = self.ops.load_linear([plan.embedding.load()])
-            self.advance(plan.embedding.nbytes)
+            with self._mapped([plan.embedding]) as stored:
+                table = self.ops.load_linear(stored)
         embedding = Embedding(table, self._table_update(plan.embedding.lora))
         return embedding, Projection(head, self._update([plan.head]))
 
-    def _layer_weight(self, matrix: Matrix) -> Weight:
-        weight = matrix.load()
+    @contextmanager
+    def _mapped(self, matrices: Sequence[Matrix]) -> Iterator[list[Weight]]:
+        """Views of the file, for this block only. A back end knows no names, so they are added."""
+        stored = [matrix.load() for matrix in matrices]
+        try:
+            yield stored
+        except CheckpointError as error:
+            names = " or ".join(matrix.name for matrix in matrices)
+            raise CheckpointError(f"{names}: {error}") from None
+        finally:
+            stored.clear()
+        self.advance(sum(matrix.nbytes for matrix in matrices))
+
+    def _quantized(self, weight: Weight) -> Weight:
         if self.method and isinstance(weight, DenseWeight):
-            return quantize(weight, self.method)
+            return self.ops.quantize(weight, self.method)
         return weight
 
     def _update(self, matrices: Sequence[Matrix]) -> LowRank | None:
