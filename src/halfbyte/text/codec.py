@@ -28,7 +28,16 @@ class Codec:
 
 def load_codec(plan: LoadPlan, chat_template: str | None = None) -> Codec:
     """`chat_template` replaces the model's: Jinja text, a file, or one of its templates' names."""
-    return read_codec(plan.tokenizer, chat_template, bos_id=plan.bos_id, eos_ids=plan.eos_ids)
+    codec = read_codec(plan.tokenizer, chat_template, bos_id=plan.bos_id, eos_ids=plan.eos_ids)
+    if codec.tokenizer.size > (rows := plan.embedding.shape[0]):
+        logger.warning(
+            "The tokenizer has %d tokens but the model has %d embedding rows; a prompt that holds "
+            "one of the rest, such as %r, will be refused.",
+            codec.tokenizer.size,
+            rows,
+            codec.tokenizer.token_text(codec.tokenizer.size - 1),
+        )
+    return codec
 
 
 def read_codec(
@@ -60,6 +69,11 @@ def read_codec(
 
         chat = MistralFormat(tokenizer, mistral)
     else:
+        if mistral and not chat_template:
+            logger.warning(
+                "The chat template is not in Mistral's format, so it is used in place of %s's.",
+                mistral.name,
+            )
         chat = _template_format(tokenizer, config, templates, given=bool(chat_template))
 
     ends = [*eos_ids, tokenizer.eos_id, chat.end_of_turn_id()]

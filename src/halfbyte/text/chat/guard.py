@@ -9,25 +9,21 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from halfbyte.text.tokenizers.base import GUARD
+from halfbyte.text.tokenizers.base import GUARD, any_of
 
 _ESCAPED_GUARD = GUARD.encode("unicode_escape").decode()
 
 
 class Guard:
     def __init__(self, controls: Iterable[str]) -> None:
-        # Guarding by a token's first two characters also covers a spelling that a template would
-        # complete, by joining two strings or by deleting from one. Templates look for tags such as
-        # </think> in content, so tokens that open like a tag are matched in full instead.
+        # A template may complete a spelling by joining two strings or by deleting from one, so a
+        # string's unfinished end is guarded, and so is every "<|". Other tokens are matched in
+        # full, since templates look for tags such as </think> in content.
         tags = {text for text in controls if len(text) > 1}
         openings = {text[:2] if text[1] in "|｜" else text for text in tags}
         self._partial = {text[:end] for text in tags for end in range(1, len(text))}
         self._longest = max(map(len, tags), default=0)
-        rests: dict[str, list[str]] = {}
-        for text in sorted(openings):
-            rests.setdefault(text[0], []).append(re.escape(text[1:]))
-        choices = (f"{re.escape(first)}(?={'|'.join(rest)})" for first, rest in rests.items())
-        self._pattern = re.compile("|".join(choices) or "(?!)")
+        self._pattern = re.compile(f"(?={any_of(openings).pattern}).", re.DOTALL)
 
     def text(self, text: str) -> str:
         text = self._pattern.sub(rf"\g<0>{GUARD}", text)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import reprlib
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -56,7 +57,9 @@ def _parse_message(index: int, message: object) -> Message:
         raise RequestError(f"{where} must be an object with a role and content.")
     role = message.get("role")
     if role not in ROLES:
-        raise RequestError(f"{where} has the unknown role {role!r}. Use {', '.join(ROLES)}.")
+        raise RequestError(
+            f"{where} has the unknown role {reprlib.repr(role)}. Use {', '.join(ROLES)}."
+        )
     calls = message.get("tool_calls") or []
     if not isinstance(calls, list | tuple) or (calls and role != "assistant"):
         raise RequestError(f"{where}.tool_calls must be a list, in an assistant's message.")
@@ -93,7 +96,7 @@ def _parse_part(part: object, where: str) -> str:
         case {"type": "image_url" | "image" | "input_image"}:
             raise RequestError(f"{where} is an image, and images are not supported. Send text.")
         case {"type": str(kind)} if kind != "text":
-            raise RequestError(f"{where} has the type {kind!r}, which is not supported. Send text.")
+            raise RequestError(f"{where} has the unsupported type {reprlib.repr(kind)}. Send text.")
     raise RequestError(f'{where} must look like {{"type": "text", "text": "..."}}.')
 
 
@@ -146,5 +149,5 @@ def refusal(
     at = bisect_left(last, True, key=lambda end: broken_rule(messages[: end + 1]) == rule)
     return RequestError(
         f"The model's chat format refuses messages[{messages[at].index}] "
-        f"({messages[at].role}): {rule.rstrip('.')}."
+        f"({messages[at].role}): {rule[:300].rstrip('.')}."
     )

@@ -119,7 +119,7 @@ def _open(path: Path, tokenizer: Tokenizer) -> Any:
     from mistral_common.protocol.instruct.normalize import get_normalizer
     from mistral_common.protocol.instruct.validator import ValidationMode, get_validator
     from mistral_common.tokens.tokenizers import instruct
-    from mistral_common.tokens.tokenizers.base import TokenizerVersion
+    from mistral_common.tokens.tokenizers.base import SpecialTokenPolicy, TokenizerVersion
     from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
     from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 
@@ -133,6 +133,14 @@ def _open(path: Path, tokenizer: Tokenizer) -> Any:
 
         def encode(self, s: str, bos: bool, eos: bool) -> list[int]:
             return [self.bos_id] * bos + tekken.encode_content(s) + [self.eos_id] * eos
+
+        def decode(
+            self,
+            tokens: list[int],
+            special_token_policy: SpecialTokenPolicy = SpecialTokenPolicy.IGNORE,
+        ) -> str:
+            skip = special_token_policy != SpecialTokenPolicy.KEEP
+            return tekken.decode(tokens, skip_special_tokens=skip)
 
     version = TokenizerVersion(f"v{tekken.version}")
     names = tekken.special_names

@@ -59,7 +59,8 @@ class _Template:
 
     @cached_property
     def shows_system(self) -> bool:
-        return _PROBE in self.probe({"role": "system", "content": _PROBE}, _QUESTION)
+        messages = {"role": "system", "content": _PROBE}, _QUESTION
+        return _PROBE in (self.probe(*messages) or self.probe(*messages, tools=[]))
 
     @cached_property
     def shows_tools(self) -> bool:

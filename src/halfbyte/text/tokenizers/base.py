@@ -4,6 +4,9 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from itertools import groupby
+from operator import itemgetter
+from os.path import commonprefix
 from typing import NamedTuple
 
 from halfbyte.errors import RequestError
@@ -172,5 +175,14 @@ def require_unicode(text: str) -> None:
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     """A pattern for the longest of `texts` that matches, as one group."""
-    ordered = sorted(filter(None, texts), key=len, reverse=True)
-    return re.compile(f"({'|'.join(map(re.escape, ordered)) or '(?!)'})")
+    return re.compile(f"({_tree(sorted(set(filter(None, texts)))) or '(?!)'})")
+
+
+def _tree(texts: list[str]) -> str:
+    """Sorted texts as alternatives that share their beginnings: some models have thousands."""
+    branches = []
+    for _, group in groupby(filter(None, texts), itemgetter(0)):
+        alike = list(group)
+        shared = commonprefix(alike)  # noqa: RUF071  (these are not paths)
+        branches.append(re.escape(shared) + _tree([text[len(shared) :] for text in alike]))
+    return f"(?:{'|'.join(branches)}){'?' * ('' in texts)}" if branches else ""

@@ -29,6 +29,8 @@ class OpenNmtTokenizer(SegmentedTokenizer):
             cut_names: list[str] = processor.id_to_piece(list(range(self._cutter.size)))
         with reading("The checkpoint's vocab", "OpenNMT-py vocabulary"):
             names: list[str] = list(vocab["src"])
+            if "<0x00>" in cut_names and "<0x00>" not in names:
+                names = ["<0x00>" if name == "<blank>" else name for name in names]
             ids = {name: token for token, name in reversed(list(enumerate(names)))}
             added = {ids[name]: AddedToken(name, True) for name in _SPECIALS if name in ids}
             added |= {ids[n]: AddedToken(n, True) for n in self._cutter.controls if n in ids}
@@ -40,7 +42,6 @@ class OpenNmtTokenizer(SegmentedTokenizer):
                 f"{path} has only {shared} of the checkpoint's {len(names)} tokens, so it belongs "
                 "to another model. Use the tokenizer.model of the model that was converted."
             )
-        ids.setdefault("<0x00>", ids.get("<blank>", unknown))
         self._renumbered = [ids.get(name, unknown) for name in cut_names]
         start = vocab.get("decoder_start_token", "<s>")
         self.bos_id, self.eos_id = ids.get(start, ids.get("<s>")), ids.get("</s>")

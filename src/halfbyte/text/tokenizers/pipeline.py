@@ -5,6 +5,7 @@ left over from training are switched off: truncation, padding, dropout and a tra
 """
 
 import json
+import logging
 import re
 from functools import cached_property
 from itertools import accumulate
@@ -16,6 +17,8 @@ from tokenizers import normalizers
 
 from halfbyte.text.files import TokenizerConfig, read_bytes, reading
 from halfbyte.text.tokenizers.base import BYTE_PIECE, GUARD, SPACE_MARK, Span, Tokenizer
+
+logger = logging.getLogger(__name__)
 
 # Byte-level vocabularies write printable bytes as themselves and the others from U+0100 up.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -122,9 +125,13 @@ def _describe(step: Any) -> str:
 def from_tokenizer_json(path: Path, config: TokenizerConfig) -> PipelineTokenizer:
     with reading(path, "tokenizer"):
         pipeline = tokenizers.Tokenizer.from_str(read_bytes(path).decode("utf-8-sig"))
+        dropout = getattr(pipeline.model, "dropout", None)
+        saved = {"truncation": pipeline.truncation, "padding": pipeline.padding, "dropout": dropout}
+        if names := " and ".join(name for name, setting in saved.items() if setting):
+            logger.warning("%s was saved with %s on; prompts get none.", path.name, names)
         pipeline.no_truncation()
         pipeline.no_padding()
-        if getattr(pipeline.model, "dropout", None):
+        if dropout:
             pipeline.model.dropout = None
         return configured(pipeline, path.name, config)
 
@@ -140,6 +147,10 @@ def configured(
         for role in ("bos_token", "eos_token")
     )
     starts = probe.special_tokens_mask[:1] == [1] and 0 in probe.special_tokens_mask
+    if probe.special_tokens_mask[-1:] == [1] and 0 in probe.special_tokens_mask:
+        logger.warning(
+            "%s ends every text with %s; prompts don't get it.", origin, probe.tokens[-1]
+        )
     pipeline.post_processor = None  # it would add EOS, and trim spaces from offsets
     return PipelineTokenizer(
         pipeline,

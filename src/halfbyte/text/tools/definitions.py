@@ -1,6 +1,7 @@
 """The tools of a request, and which of them the model may or must call."""
 
 import re
+import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -44,7 +45,9 @@ def parse_tools(tools: object, choice: object, *, parallel: bool) -> Toolbox:
             return Toolbox(offered, offered, parallel)
         case {"function": {"name": str(name)}}:
             if name not in by_name:
-                raise RequestError(f"tool_choice names {name!r}, which is not in tools.")
+                raise RequestError(
+                    f"tool_choice names {reprlib.repr(name)}, which is not in tools."
+                )
             return Toolbox(offered, (by_name[name],), parallel=False)
     raise RequestError(
         'tool_choice must be "auto", "none", "required" or '

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from halfbyte.errors import RequestError
+from halfbyte.json_schemas import require_finite
 from halfbyte.text.tokenizers.base import Tokenizer
 from halfbyte.text.tools.definitions import Tool, Toolbox
 from halfbyte.text.tools.parser import ID_LENGTH
@@ -61,6 +62,7 @@ def _schema(tool: Tool) -> dict[str, Any]:
     )
     if not tool.parameters or (lists_all and schema.keys().isdisjoint(_COMPOSING)):
         schema.setdefault("additionalProperties", False)
+    require_finite(schema, f"The schema of the tool {tool.name!r}")
     return schema
 
 

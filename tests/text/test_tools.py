@@ -1,0 +1,253 @@
+import json
+import random
+import re
+
+import jsonschema
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from llguidance import LLMatcher
+
+from halfbyte.errors import RequestError
+from halfbyte.text.chat.request import ChatRequest
+from halfbyte.text.detokenizer import Detokenizer
+from halfbyte.text.tokenizers.guidance import grammar_tokenizer
+from halfbyte.text.tools.parser import ToolParser, join_calls
+from halfbyte.text.tools.syntax import ToolSyntax, ToolUse
+from tests.support.text import (
+    CHATML,
+    CLOCK,
+    MISTRAL_V3,
+    WEATHER,
+    add_tokens,
+    chat_ids,
+    chat_text,
+    codec_in,
+    codec_of,
+    copy_tokenizer,
+    smollm_folder,
+    tool_round,
+    user,
+    write_tekken,
+)
+
+LIST, ARGS, HERMES, LLAMA, JSON = ToolSyntax
+TRICKY = '{"a": "}]\\" </tool_call> [TOOL_CALLS] 🦙\\\\", "b": [{"c": 1}]}'
+
+
+def read(parser, pieces):
+    parsed = [*map(parser.push, pieces), parser.flush()]
+    return "".join(p.content for p in parsed), join_calls(c for p in parsed for c in p.calls)
+
+
+def parse(syntax, pieces, parallel=True):
+    use = ToolUse(syntax, frozenset({"f", "g"}), parallel=parallel)
+    content, calls = read(ToolParser(use), pieces)
+    return content, [(call.name, call.arguments) for call in calls]
+
+
+BOTH = [("f", TRICKY), ("g", "{}")]
+F, G = f'{{"name": "f", "arguments": {TRICKY}}}', '{"name":"g","arguments":{},"id":"abcDEF123"}'
+
+
+@pytest.mark.parametrize(
+    ("syntax", "text", "content", "calls"),
+    [
+        (LIST, f"[TOOL_CALLS] [{F}, {G}]", "", BOTH),
+        (LIST, f"Let me see. [TOOL_CALLS][{F}]\nDone", "Let me see.\nDone", BOTH[:1]),
+        (LIST, f"[TOOL_CALLS]f[ARGS]{TRICKY}", "", BOTH[:1]),
+        (ARGS, f"[TOOL_CALLS][{F},{G}]", "", BOTH),
+        (ARGS, f"[TOOL_CALLS]f[ARGS]{TRICKY}[TOOL_CALLS]g[CALL_ID]abcDEF123[ARGS]{{}}", "", BOTH),
+        (ARGS, '[TOOL_CALLS]f{"a": 1}', "", [("f", '{"a": 1}')]),
+        (ARGS, '[TOOL_CALLS]f[ARGS]{"a": "cut sh', "", [("f", '{"a": "cut sh')]),
+        (HERMES, f"Hm.\n<tool_call>\n{F}\n</tool_call>\n<tool_call>{G}</tool_call>\n", "Hm.", BOTH),
+        (HERMES, f"<tool_call>{F}", "", BOTH[:1]),
+        (HERMES, '<tool_call>{"arguments": {"a":1}, "name": "f"}', "", [("f", '{"a": 1}')]),
+        (HERMES, '<tool_call>{"name": "f", "arguments": "{\\"a\\":1}"}', "", [("f", '{"a":1}')]),
+        (HERMES, '<tool_call>{"name": "g"}</tool_call>', "", BOTH[1:]),
+        (LLAMA, f'<|python_tag|>{{"name": "f", "parameters": {TRICKY}}}; {G}', "", BOTH),
+        (LLAMA, '{"type": "function", "name": "g", "parameters": {}}\n', "", BOTH[1:]),
+        (LLAMA, "<|python_tag|>print(1)", "print(1)", []),
+        (JSON, f"{F}\n{G}", "", BOTH),
+    ],
+)
+def test_calls_are_read_whole_or_streamed(syntax, text, content, calls):
+    assert parse(syntax, [text]) == (content, calls)
+    assert parse(syntax, list(text)) == (content, calls)
+
+
+@pytest.mark.parametrize(
+    ("syntax", "text"),
+    [
+        (LIST, " A list [1] and [TOOL time \n"),
+        (ARGS, "[TOOL_CALLS]no call\nat all"),
+        (HERMES, "a <b> <tool_call> is a tag <tool_"),
+        (HERMES, '<tool_call>{"name": 7, "arguments": {}}</tool_call>'),
+        (HERMES, '<tool_call>{"name": "\\ud800", "arguments": {}}</tool_call>'),
+        (LLAMA, '{"name": "Bob", "parameters": {}}'),
+        (LLAMA, f"For example {F}"),
+        (JSON, '{"name": "f'),
+    ],
+)
+def test_what_is_no_call_stays_content(syntax, text):
+    assert parse(syntax, [text]) == (text, [])
+    assert parse(syntax, list(text)) == (text, [])
+
+
+WORDS = ["[TOOL_CALLS]", "[ARGS]", "<tool_call>", "</tool_call>", "<|python_tag|>", '"name"', F, G]
+
+
+@settings(derandomize=True, max_examples=250, database=None, deadline=None)
+@given(st.sampled_from(ToolSyntax), st.lists(st.sampled_from([*WORDS, *'{}[]":,;\\ \nf<'])))
+def test_the_result_never_depends_on_how_text_is_cut(syntax, pieces):
+    text = "".join(pieces)
+    assert parse(syntax, pieces) == parse(syntax, [text]) == parse(syntax, list(text))
+
+
+def test_content_and_arguments_are_streamed_as_they_come():
+    parser = ToolParser(ToolUse(HERMES, frozenset("f")))
+    assert parser.push("Hello <tool").content == "Hello"
+    (opening,) = parser.push('_call>{"name": "f", "arguments": {"a').calls
+    (more,) = parser.push('": 1').calls
+    assert (opening.name, opening.arguments, more.name, more.arguments) == (
+        "f",
+        '{"a',
+        None,
+        '": 1',
+    )
+    assert re.fullmatch("[a-zA-Z0-9]{9}", opening.id)
+
+
+def test_without_parallel_calls_only_the_first_is_kept():
+    assert parse(LIST, [f"[TOOL_CALLS][{F}, {G}]"], parallel=False) == ("", BOTH[:1])
+
+
+SHOWS_TOOLS = "{{ tools | tojson }}{{ messages[0].content }}"
+TEMPLATES = {
+    "hermes": ("<tool_call>" + SHOWS_TOOLS, ["<tool_call>", "</tool_call>"], False),
+    "hermes-special": ("<tool_call>" + SHOWS_TOOLS, ["<tool_call>", "</tool_call>"], True),
+    "llama": ('<|start_header_id|>"parameters"' + SHOWS_TOOLS, ["<|python_tag|>"], True),
+    "mistral-spelled": ("[TOOL_CALLS]" + SHOWS_TOOLS, [], True),
+}
+SYNTAXES = {
+    "hermes": HERMES,
+    "hermes-special": HERMES,
+    "llama": LLAMA,
+    "mistral-spelled": LIST,
+    "mistral-3": LIST,
+    "mistral-7": LIST,
+    "mistral-11": ARGS,
+    "mistral-13": ARGS,
+    "no-tools": JSON,
+}
+
+
+@pytest.fixture(scope="module", params=SYNTAXES)
+def model(request, tmp_path_factory):
+    """A codec, and the syntax that it should be found to use."""
+    kind, folder = request.param, tmp_path_factory.mktemp("model")
+    if kind in TEMPLATES:
+        template, tokens, special = TEMPLATES[kind]
+        add_tokens(copy_tokenizer(folder), *tokens, special=special)
+        codec = codec_in(folder, template)
+    elif kind == "no-tools":
+        codec = codec_in(smollm_folder())
+    else:
+        version = int(kind.removeprefix("mistral-"))
+        codec = codec_of(MISTRAL_V3 if version == 3 else write_tekken(folder, version))
+    return codec, SYNTAXES[kind]
+
+
+def babble(codec, guide, grammar, seed):
+    """The ids of a model that picks at random among what the grammar allows."""
+    matcher, generator, ids = LLMatcher(guide, grammar), random.Random(seed), []
+    while True:
+        assert not matcher.is_error(), matcher.get_error()
+        mask = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
+        token = int(generator.choice(np.flatnonzero(mask)))
+        if token in codec.stop_ids:
+            return ids
+        matcher.consume_token(token)
+        ids.append(token)
+
+
+@pytest.mark.parametrize(
+    ("choice", "names"),
+    [
+        ("required", {"get_weather", "get_time"}),
+        ({"type": "function", "function": {"name": "get_weather"}}, {"get_weather"}),
+    ],
+    ids=["required", "named"],
+)
+def test_even_a_random_model_makes_a_valid_call_when_forced(model, choice, names):
+    codec, syntax = model
+    prompt = codec.chat.encode(ChatRequest([user("Hi")], [WEATHER, CLOCK], choice))
+    assert prompt.tool_use.syntax is syntax
+    guide = grammar_tokenizer(codec.tokenizer, codec.tokenizer.size + 9, codec.stop_ids)
+    called = set()
+    for seed in range(12):
+        detokenizer = Detokenizer(codec.tokenizer, keep=prompt.keep_ids)
+        ids = babble(codec, guide, prompt.grammar, seed)
+        content, calls = read(prompt.tool_parser(), map(detokenizer.push, ids))
+        assert content == ""
+        assert len(calls) >= 1 if choice == "required" else len(calls) == 1
+        for call in calls:
+            called.add(call.name)
+            schema = (
+                WEATHER["function"]["parameters"] if call.name == "get_weather" else {"const": {}}
+            )
+            jsonschema.validate(json.loads(call.arguments), schema)
+    assert called == names
+
+
+@pytest.mark.parametrize("version", [11, 13])
+def test_the_grammar_takes_calls_as_mistral_common_writes_them(tmp_path, version):
+    codec = codec_of(write_tekken(tmp_path, version))
+    prompt = codec.chat.encode(ChatRequest([user("Hi")], [WEATHER], "required"))
+    whole = chat_ids(codec, [user("Hi"), *tool_round("abcDEF123")])
+    answer = whole[whole.index(codec.tokenizer.added["[TOOL_CALLS]"]) : whole.index(2)]
+    matcher = LLMatcher(grammar_tokenizer(codec.tokenizer, 3100, [2]), prompt.grammar)
+    assert matcher.consume_tokens(answer)
+    assert matcher.is_accepting()
+
+
+def test_tools_are_described_to_a_model_whose_template_knows_none():
+    messages = [user("Weather?"), *tool_round("call_1")]
+    text = chat_text(codec_in(smollm_folder(), CHATML), messages, tools=[WEATHER])
+    offer, _, call, result, _ = text.split("<|im_start|>")[1:]
+    assert offer.startswith("system")
+    assert json.dumps(WEATHER["function"], ensure_ascii=False) in offer
+    assert call.startswith('assistant\n{"name": "get_weather", "arguments": {"city": "Paris"}}')
+    assert result.startswith("user\nTool result: Sunny")
+
+
+def test_tool_choice_none_offers_nothing(model):
+    codec, _ = model
+    prompt = codec.chat.encode(ChatRequest([user("Hi")], [WEATHER], "none"))
+    assert (prompt.token_ids, prompt.tool_parser()) == (chat_ids(codec, [user("Hi")]), None)
+
+
+def test_a_mistral_template_gets_ids_of_nine_characters():
+    template = (
+        "{# [TOOL_CALLS] #}{{ tools or '' }}{% for m in messages %}{{ m.tool_call_id }}"
+        "{% for call in m.tool_calls %}{{ call.id }} {% endfor %}{% endfor %}"
+    )
+    text = chat_text(codec_in(smollm_folder(), template), [user("a"), *tool_round("call_1")])
+    assert re.fullmatch(r"([a-zA-Z0-9]{9}) \1", text)
+
+
+def test_calls_in_an_unknown_syntax_can_be_forced_but_not_left_to_the_model():
+    codec = codec_in(smollm_folder(), "<tool_call><function=" + SHOWS_TOOLS)
+    assert codec.chat.encode(ChatRequest([user("Hi")], [WEATHER], "required")).grammar
+    with pytest.raises(RequestError, match="syntax that halfbyte can't read"):
+        chat_ids(codec, [user("Hi")], tools=[WEATHER])
+
+
+@pytest.mark.parametrize(
+    ("parameters", "complaint"), [({"type": "array"}, '"object"'), ({"$ref": "#"}, "tool 'f'")]
+)
+def test_parameters_that_no_call_could_have_are_refused(parameters, complaint):
+    tool = {"type": "function", "function": {"name": "f", "parameters": parameters}}
+    with pytest.raises(RequestError, match=complaint):
+        chat_ids(codec_of(MISTRAL_V3), [user("Hi")], tools=[tool], tool_choice="required")
