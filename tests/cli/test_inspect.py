@@ -117,7 +117,7 @@ def test_the_page_of_a_7b_model(mistral_7b, set_free_memory):
     for fact in (
         "mistral · 7.24B parameters · 32 layers · context 32,768",
         "32 heads of 128 · 8 KV heads · window 4,096",
-        "Hugging Face layout · model.safetensors · 3.87 GiB",
+        "Hugging Face layout · 3.87 GiB · model.safetensors",
         "GPTQ 4-bit, groups of 128",
         "every layer",
         "16.0 GiB free",

@@ -74,6 +74,12 @@ def test_the_refusal_suggests_a_quantization_that_does_fit(tmp_path, set_free_me
         assert len(llm.generate([[5, 6]], ONE_TOKEN)[0].token_ids) == 1
 
 
+def test_the_refusal_blames_a_huge_batch_when_that_is_the_cause(tiny_checkpoint, set_free_memory):
+    set_free_memory(64 * MIB)
+    with pytest.raises(CheckpointError, match="With --max-num-batched-tokens 512, not 100000,"):
+        LLM(tiny_checkpoint, max_num_batched_tokens=100_000)
+
+
 def test_quantizing_is_not_suggested_for_a_quantized_model(trained_checkpoint, set_free_memory):
     set_free_memory(MIB)
     with pytest.raises(CheckpointError, match="Free some memory"):

@@ -9,6 +9,7 @@ from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
+from halfbyte.backends.protocol import BLOCK_TOKENS
 from halfbyte.cli.inspect_report import (
     LAYER_PARTS,
     Architecture,
@@ -110,8 +111,8 @@ def _files(source: Source) -> Iterator[Text]:
     first, *others = (PurePath(file).name for file in source.files)
     yield _line(
         f"{source.layout} layout",
-        f"{first} and {len(others)} more" if others else first,
         format_bytes(sum(source.files.values())),
+        f"{first} and {len(others)} more" if others else first,
         f"commit {source.commit[:7]}" if source.commit else None,
     )
     if source.adapter:
@@ -150,13 +151,14 @@ def _tokenizer(tokenizer: Tokenizer) -> Table:
 
 def _memory(memory: Memory) -> Group:
     per_token = f"{format_bytes(memory.bytes_per_token)} a token"
+    tokens = memory.context or BLOCK_TOKENS  # the least that a model can start with
     shares = [
         (Text("█", "blue"), "weights", memory.weight_bytes, ""),
         (Text("▓", "magenta"), "activations", memory.activation_bytes, ""),
         (
             Text("▒", "green"),
-            f"{memory.context:,} tokens of context" if memory.context else "no room for context",
-            memory.context * memory.bytes_per_token,
+            f"{tokens:,} tokens of context",
+            tokens * memory.bytes_per_token,
             per_token,
         ),
     ]
@@ -165,7 +167,7 @@ def _memory(memory: Memory) -> Group:
     legend = Table.grid(Column(), _column(), _number_column(), _column("dim"), padding=(0, 2))
     for mark, label, size, remark in shares:
         legend.add_row(mark, label, format_bytes(size), remark)
-        cells = max(round(BAR_WIDTH * size / max(needed, memory.free_bytes)), 1 if size else 0)
+        cells = max(round(BAR_WIDTH * size / max(needed, memory.free_bytes)), 1)
         bar.append(mark.plain * cells, mark.style if memory.context else "red")
     bar.append("░" * (BAR_WIDTH - len(bar)), "dim")
     bar.append(f"  {format_bytes(needed)} needed, {format_bytes(memory.free_bytes)} free")

@@ -107,18 +107,26 @@ def _activation_bytes(config: ModelConfig, tokens: int, logit_rows: int) -> int:
 
 
 def _does_not_fit(plan: LoadPlan, memory: MemoryPlan, fraction: float) -> CheckpointError:
-    overhead = memory.activation_bytes + memory.block_bytes
-    room = int(memory.free_bytes * fraction) - overhead
-    remedy = "Free some memory, or choose a smaller model or one with fewer bits."
-    for method in SUGGESTED_METHODS:
-        if applicable_method(plan, method) and (size := weight_bytes(plan, method)) <= room:
-            remedy = f"With --quantize {method} the weights take {format_bytes(size)}, which fits."
-            break
+    needed = memory.weight_bytes + memory.activation_bytes + memory.block_bytes
+    excess = needed - int(memory.free_bytes * fraction)
     return CheckpointError(
-        f"{plan.name} needs {format_bytes(memory.weight_bytes + overhead)} of memory "
+        f"{plan.name} needs {format_bytes(needed)} of memory "
         f"({format_bytes(memory.weight_bytes)} for weights), but {format_bytes(memory.free_bytes)} "
-        f"is free, of which {fraction:.0%} may be used. {remedy}"
+        f"is free, of which {fraction:.0%} may be used. {_remedy(plan, memory, excess)}"
     )
+
+
+def _remedy(plan: LoadPlan, memory: MemoryPlan, excess: int) -> str:
+    """The least harmful option that saves `excess` bytes."""
+    usual_step = MemoryLimits.step_tokens
+    usual_activations = _activation_bytes(plan.config, usual_step, memory.logit_rows)
+    if memory.activation_bytes - usual_activations >= excess:
+        return f"With --max-num-batched-tokens {usual_step}, not {memory.step_tokens}, it fits."
+    for method in SUGGESTED_METHODS:
+        size = weight_bytes(plan, applicable_method(plan, method))
+        if memory.weight_bytes - size >= excess:
+            return f"With --quantize {method} the weights take {format_bytes(size)}, which fits."
+    return "Free some memory, or choose a smaller model or one with fewer bits."
 
 
 def _cache_blocks(asked_bytes: int | None, most: MemoryPlan) -> int:

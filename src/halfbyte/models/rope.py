@@ -46,7 +46,7 @@ def rotary_of(rope: Rope, head_dim: int) -> Rotary:
 
 def _slow(frequencies: Floats, factor: float, share: Floats) -> Floats:
     """Blends each frequency with itself divided by `factor`: not at all at share 0, fully at 1."""
-    return (share * (frequencies / factor) + (1 - share) * frequencies).astype(np.float32)
+    return np.asarray(share * (frequencies / factor) + (1 - share) * frequencies, np.float32)
 
 
 def _llama3_share(frequencies: Floats, scaling: Llama3Scaling) -> Floats:
