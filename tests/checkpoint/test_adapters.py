@@ -204,6 +204,11 @@ def test_half_an_adapter_is_refused(case, name):
     assert_refused(case.adapter, name)
 
 
+def test_another_file_does_not_stand_for_the_adapter_beside_it(case):
+    (case.adapter / "lora.gguf").touch()
+    assert_refused(case.path, "lora.gguf is not a PEFT", adapter=case.adapter / "lora.gguf")
+
+
 def test_an_adapter_for_another_base_is_refused(case, folder):
     assert_refused(folder, "lora_A.weight has shape", adapter=case.adapter)
 

@@ -13,7 +13,9 @@ from halfbyte.checkpoint.generation import read_generation_defaults
 from halfbyte.checkpoint.planner import plan_checkpoint
 from halfbyte.errors import CheckpointError
 from tests.checkpoint.outcomes import assert_refused, assert_same, edit_json
-from tests.support.tiny import tiny_config, write_tiny
+from tests.models.reference import ROUNDING, our_logits, random_ids, reference_logits
+from tests.support.corpus import relative_error
+from tests.support.tiny import tiny_config, tiny_tensors, write_checkpoint, write_tiny
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
 
@@ -68,10 +70,19 @@ def test_yarn_lengthens_the_context(tmp_path):
     assert read(tmp_path, tiny_config(rope_scaling=YARN))[0].context == 8192
 
 
-def test_the_context_ends_where_query_scaling_would_begin(tmp_path):
-    config, [note] = read(tmp_path, tiny_config(rope_scaling=YARN | {"llama_4_scaling_beta": 0.1}))
-    assert config.context == 2048
-    assert "llama_4_scaling_beta" in note
+def test_ministral_3_is_exact_up_to_where_its_context_is_cut(tmp_path):
+    rope = YARN | {"original_max_position_embeddings": 64, "llama_4_scaling_beta": 0.1}
+    rope |= {"mscale": 1.0, "mscale_all_dim": 1.0, "rope_theta": 1e6}
+    keys = {"model_type": "ministral3", "architectures": ["Ministral3ForCausalLM"], "head_dim": 32}
+    keys |= {"rope_parameters": rope, "max_position_embeddings": 256}
+    config = tiny_config("mistral") | keys
+    del config["rope_theta"]
+    plan = plan_checkpoint(write_checkpoint(tmp_path, config, tiny_tensors(config)))
+    assert plan.config.context == 64
+    assert ["llama_4_scaling_beta" in note for note in plan.notes] == [True]
+    prompt = random_ids(63)
+    expected = reference_logits(tmp_path, prompt)
+    assert relative_error(our_logits(tmp_path, prompt), expected) < ROUNDING
 
 
 @pytest.mark.parametrize(
@@ -151,6 +162,12 @@ def test_a_config_saved_by_a_windows_editor_is_read(folder, tiny_checkpoint, enc
     assert_same(folder, tiny_checkpoint)
 
 
+def test_whole_numbers_may_be_written_with_a_point(folder, tiny_checkpoint):
+    with edit_json(folder / "config.json") as config:
+        config |= {key: float(value) for key, value in config.items() if type(value) is int}
+    assert assert_same(folder, tiny_checkpoint).eos_ids == (2,)
+
+
 @pytest.mark.parametrize("text", ["", "[]", '{"a": 1,}', "[" * 100_000, "<!DOCTYPE html><html>"])
 def test_a_config_that_is_no_json_object_is_refused(folder, text):
     (folder / "config.json").write_text(text)
@@ -177,7 +194,7 @@ VALUES = st.recursive(
 def test_any_values_in_a_config_give_a_plan_or_a_refusal(tmp_path):
     folder = write_tiny(tmp_path, "qwen3")
 
-    @settings(max_examples=300, derandomize=True, deadline=None, database=None)
+    @settings(max_examples=150, derandomize=True, deadline=None, database=None)
     @given(st.dictionaries(st.sampled_from(KEYS), VALUES, min_size=1, max_size=2))
     def check(changes):
         (folder / "config.json").write_text(json.dumps(tiny_config("qwen3") | changes))

@@ -2,9 +2,11 @@
 
 import shutil
 
+import gguf
 import numpy as np
 import pytest
 
+from halfbyte.checkpoint.config import YarnScaling
 from halfbyte.checkpoint.planner import plan_checkpoint
 from tests.checkpoint.outcomes import (
     LFS_POINTER,
@@ -114,6 +116,19 @@ def test_rows_come_in_hugging_faces_order(tmp_path, architecture, keys, gguf_arc
     source = write_tiny(tmp_path / "source", architecture, **keys)
     twin = plan_checkpoint(write_gguf(source, tmp_path / "x.gguf", gguf_architecture))
     assert_same_weights(twin, plan_checkpoint(source))
+
+
+def test_mistral3_has_llamas_row_order_and_its_own_yarn(tmp_path, clean):
+    fields = gguf.GGUFReader(clean).fields.items()
+    own = {key.removeprefix("llama."): f.contents() for key, f in fields if key[:6] == "llama."}
+    own |= {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0}
+    own |= {"rope.scaling.original_context_length": 128, "rope.scaling.yarn_log_multiplier": 1.0}
+    own |= {"attention.temperature_scale": 0.1}
+    metadata = {f"mistral3.{key}": value for key, value in own.items()}
+    metadata["general.architecture"] = "mistral3"
+    plan = plan_checkpoint(rewrite_gguf(clean, tmp_path / "x.gguf", metadata))
+    assert_same_weights(plan, plan_checkpoint(clean))
+    assert (plan.config.rope.scaling, plan.config.context) == (YarnScaling(4, 128, 1), 128)
 
 
 @pytest.mark.parametrize("divisors", [np.zeros(16), np.ones(8)])

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from halfbyte import LLM, Sampling
 from halfbyte.checkpoint.planner import plan_checkpoint
 from tests.checkpoint.outcomes import (
     assert_refused,
@@ -86,6 +87,18 @@ def test_opennmt_equals_its_awq_source(copy_case, given):
     plan = plan_checkpoint(folder / given)
     assert_same_weights(plan, plan_checkpoint(corpus.case("awq-gemm-g128").path))
     assert plan.tokenizer.onmt_vocab["src"][3] == "<blank>"
+
+
+def test_opennmt_takes_and_gives_ordinary_text():
+    prompt, sampling = "The old lighthouse\nstood on", Sampling(temperature=0, max_tokens=40)
+    results = []
+    for name in (ONMT, "awq-gemm-g128"):
+        with LLM(corpus.case(name).path, precision="exact", threads=1) as llm:
+            ids = llm.tokenize(prompt)
+            only_newlines = Sampling(max_tokens=2, allowed_token_ids=[3 + ord("\n")])
+            assert llm.generate([prompt], only_newlines)[0].text == "\n\n"
+            results.append((ids, llm.generate([prompt], sampling)[0].text))
+    assert results[0] == results[1]
 
 
 def test_opennmts_window_is_followed_and_shown():

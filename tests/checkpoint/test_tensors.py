@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from halfbyte import LLM, RequestError
 from halfbyte.checkpoint.planner import plan_checkpoint
 from tests.checkpoint.outcomes import (
     assert_refused,
@@ -38,6 +39,9 @@ def test_the_text_part_of_a_model_that_sees_is_read(tmp_path, text, head, vision
         config["vision_config"] = {"model_type": "pixtral"}
     plan = assert_same(folder, clean)
     assert (plan.has_vision, plan.eos_ids) == (True, (2,))
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
+    with LLM(folder, threads=1) as llm, pytest.raises(RequestError, match=r"(?i)images"):
+        llm.chat([{"role": "user", "content": [image]}])
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,7 @@ def plan_checkpoint(
     """
     name, notes = os.fspath(model), list[str]()
     base = locate(name, revision, notes)
-    adapter_files = None if adapter is None else locate(os.fspath(adapter), None, notes).files
+    adapter_files = None if adapter is None else _locate_adapter(os.fspath(adapter))
     if _is_adapter(base):
         if adapter_files is not None:
             raise CheckpointError(
@@ -73,6 +73,16 @@ def _is_adapter(location: Location) -> bool:
     files = location.files
     has_adapter = ADAPTER_CONFIG in files.names or lora.has_adapter_weights(files)
     return has_adapter and not holds_weights(files)
+
+
+def _locate_adapter(name: str) -> Files:
+    location = locate(name, None, [])
+    if location.choice is not None and not _is_adapter(location):
+        raise CheckpointError(
+            f"{name} is not a PEFT adapter. Give the folder or hub id that holds "
+            f"{ADAPTER_CONFIG} and adapter_model.safetensors."
+        )
+    return location.files
 
 
 def _locate_base(adapter: Files, notes: list[str]) -> Location:

@@ -28,7 +28,7 @@ class Settings:
         content = source.read(0, min(source.size, _LARGEST_FILE))
         refuse_placeholder(where, content[:1024])
         try:
-            values = json.loads(content)
+            values = json.loads(content, parse_float=_number)
         except (ValueError, RecursionError) as error:
             raise CheckpointError(
                 f"{where} is not valid JSON ({error}). Correct it or download it again."
@@ -97,6 +97,12 @@ class Settings:
             f"{self.where}: {key} is {found}, but must be {expected}. "
             "Correct the file or download it again."
         )
+
+
+def _number(text: str) -> float:
+    """JSON has one kind of number, and some tools write 2 as 2.0."""
+    value = float(text)
+    return int(value) if value.is_integer() and abs(value) < 2**53 else value
 
 
 def is_number(value: object) -> bool:
