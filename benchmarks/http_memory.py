@@ -4,7 +4,8 @@
 
 The model is tiny, so that any leak is large beside it. Every prompt is new. The requests mix both
 protocols, whole and streamed replies, chat, grammars and clients that hang up. Counting starts once
-the prefix cache is at its cap, and memory may then grow by 2% at most.
+the prefix cache is at its cap, and memory may then grow by 2% at most. Throughout, a health check
+must be answered within a second.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import random
 import string
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import psutil
@@ -23,7 +25,8 @@ from tests.support.server import start_server
 from tests.support.tiny import write_tiny
 
 ALLOWED_GROWTH = 0.02
-CLIENTS = 32
+ALLOWED_HEALTH_SECONDS = 1
+CLIENTS = 64
 BATCH = 1000
 
 
@@ -45,14 +48,20 @@ def requests():
         yield "/v1/completions", {"prompt": text(), **endless}, True
 
 
-async def send_batch(port, source):
+async def send_batch(port, source, health_seconds):
     batch = itertools.islice(source, BATCH)
 
     async def client():
         for request in batch:
             await post(port, *request)
 
-    await asyncio.gather(*(client() for _ in range(CLIENTS)))
+    clients = asyncio.gather(*(client() for _ in range(CLIENTS)))
+    while not clients.done():
+        await asyncio.sleep(0.1)
+        started = time.perf_counter()
+        await post(port, "/ping", {})
+        health_seconds.append(time.perf_counter() - started)
+    await clients
 
 
 def main():
@@ -60,7 +69,7 @@ def main():
     parser.add_argument("--requests", type=int, default=10_000)
     options = parser.parse_args()
 
-    source = requests()
+    source, health_seconds = requests(), []
     with (
         tempfile.TemporaryDirectory() as folder,
         start_server(write_tiny(Path(folder))) as server,
@@ -68,7 +77,7 @@ def main():
         processes = [psutil.Process(server.process.pid), *server.children()]
 
         def run_batch(label):
-            asyncio.run(send_batch(server.port, source))
+            asyncio.run(send_batch(server.port, source, health_seconds))
             http, engine = (each.memory_info().rss / 2**20 for each in processes)
             cached = server.metric("halfbyte_kv_blocks_cached")
             print(f"{label:>8} {http:10.1f} {engine:10.1f} {cached:14.0f}", flush=True)
@@ -83,7 +92,8 @@ def main():
 
     growth = end / start - 1
     print(f"{start:.1f} MiB to {end:.1f} MiB: {growth:+.2%} (at most {ALLOWED_GROWTH:.0%})")
-    sys.exit(growth > ALLOWED_GROWTH)
+    print(f"slowest of {len(health_seconds)} health checks: {max(health_seconds):.3f} s")
+    sys.exit(growth > ALLOWED_GROWTH or max(health_seconds) > ALLOWED_HEALTH_SECONDS)
 
 
 if __name__ == "__main__":

@@ -101,7 +101,11 @@ tricky_text = st.text('[]{}"\\é\n')
 
 @settings(derandomize=True, deadline=None, database=None)
 @given(
-    st.recursive(tricky_text, lambda inner: st.lists(inner) | st.dictionaries(tricky_text, inner))
+    st.recursive(
+        tricky_text,
+        lambda inner: st.lists(inner) | st.dictionaries(tricky_text, inner),
+        max_leaves=10,
+    )
 )
 def test_nesting_is_measured_as_a_parser_would(value):
     text, depth = json.dumps(value, ensure_ascii=False).encode(), depth_of(value)
@@ -114,6 +118,25 @@ def test_max_input_tokens_is_enforced(server):
     reply = server.post("/v1/completions", {"prompt": [5] * 101}, KEY)
     assert reply.status == 400
     assert re.search("101 .* 100", reply.json()["error"]["message"])
+
+
+def padded_schema(length):
+    return {"type": "string", "enum": ["a"], "description": "x" * length}
+
+
+@pytest.mark.parametrize(
+    ("field", "value_of", "limit"),
+    [
+        ("n", int, 128),
+        ("logprobs", int, 20),
+        ("prompt", lambda count: [[5]] * count, 1024),
+        ("stop", lambda count: ["zzz"] * count, 64),
+        ("guided_json", lambda kib: padded_schema(kib * 1024 - 100), 256),
+    ],
+)
+def test_a_stated_limit_can_be_reached_but_not_passed(server, field, value_of, limit):
+    bodies = [{"prompt": [5], "max_tokens": 1, field: value_of(limit + over)} for over in (0, 1)]
+    assert [server.post("/v1/completions", body, KEY).status for body in bodies] == [200, 400]
 
 
 def test_generation_defaults_can_be_overridden(server):

@@ -26,6 +26,12 @@ import os, signal, sys
 if "halfbyte.server.engine_worker" in sys.orig_argv:
     os.kill(os.getpid(), signal.SIGSTOP)
 """
+MAKE_THE_DOWNLOAD_ENDLESS = """
+import sys, time
+if "halfbyte.server.engine_worker" in sys.orig_argv:
+    from halfbyte.serving import startup
+    startup.open_checkpoint = lambda _: print("Downloading", flush=True) or time.sleep(300)
+"""
 
 
 def hold_two_requests(server):
@@ -99,6 +105,8 @@ def test_sigterm_lets_requests_finish_and_takes_no_more(tiny_checkpoint):
 def test_a_drain_that_is_cut_short_tells_its_clients(tiny_checkpoint, cut_short_by):
     timeout = 0.1 if cut_short_by == "the timeout" else 10 * PATIENCE
     with start_server(tiny_checkpoint, "--shutdown-timeout", timeout) as server:
+        stalled = server.connect()
+        stalled.request("POST", "/generate", b"{", {"Content-Length": "100"})
         _, whole, streamed = hold_two_requests(server)
         server.process.send_signal(signal.SIGINT)
         if cut_short_by == "a second signal":
@@ -106,7 +114,10 @@ def test_a_drain_that_is_cut_short_tells_its_clients(tiny_checkpoint, cut_short_
             server.process.send_signal(signal.SIGINT)
         for connection in (whole, streamed):
             assert "shut down" in error_in(read_reply(connection))
+        if cut_short_by == "a second signal":
+            stalled.close()
         assert server.process.wait(PATIENCE) == 0
+        stalled.close()
         assert "Traceback" not in server.log
 
 
@@ -131,15 +142,13 @@ def test_no_process_outlives_a_killed_server(tiny_checkpoint):
         assert "Traceback" not in server.log
 
 
-def test_no_download_outlives_a_killed_server(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as silent_hub:
-        env = {"HF_ENDPOINT": f"http://127.0.0.1:{silent_hub.getsockname()[1]}"}
-        env |= {"HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0", "NO_PROXY": "127.0.0.1"}
-        silent_hub.settimeout(PATIENCE)
-        with start_server("some/model", env=env, ready=False) as server, silent_hub.accept()[0]:
-            (engine,) = server.children()
-            server.process.kill()
-            wait_until(lambda: is_gone(engine), "the engine to exit")
+def test_no_download_outlives_a_killed_server(tiny_checkpoint, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(MAKE_THE_DOWNLOAD_ENDLESS)
+    with start_server(tiny_checkpoint, env={"PYTHONPATH": str(tmp_path)}, ready=False) as server:
+        server.wait_for_log("Downloading")
+        (engine,) = server.children()
+        server.process.kill()
+        wait_until(lambda: is_gone(engine), "the engine to exit")
 
 
 def test_a_port_in_use_is_one_sentence(tiny_checkpoint):

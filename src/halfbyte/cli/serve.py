@@ -30,6 +30,7 @@ def serve(arguments: Sequence[str]) -> None:
     translation = translate(arguments, os.environ)
     configure_logging(translation.log_level)
     os.environ.update(translation.hub_environment)
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     for note in translation.notes:
         logger.info("%s", note)
     run_server(translation.config, translation.claims.warn_if_contradicted)

@@ -91,7 +91,7 @@ def main() -> None:
     with contextlib.suppress(BrokenPipeError, ConnectionResetError):  # the server has gone
         try:
             engine = _load(channel)
-        except HalfbyteError as error:
+        except (HalfbyteError, OSError) as error:
             channel.send(Refused(error))
         else:
             _run(engine, channel)

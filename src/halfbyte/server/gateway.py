@@ -125,7 +125,7 @@ class Gateway:
                 await self._handle(exchange, await self._read_body(exchange))
         except _RefusalError as refusal:
             await exchange.refuse(refusal)
-        except ClientDisconnect:
+        except (ClientDisconnect, asyncio.CancelledError):  # the second only as the server exits
             pass
         except Exception:
             logger.exception("A request failed on a bug in the server.")
