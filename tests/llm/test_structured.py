@@ -1,6 +1,7 @@
 """A model with random weights has only the grammar to keep it right."""
 
 import json
+import multiprocessing
 import re
 
 import jsonschema
@@ -76,6 +77,16 @@ def test_a_schema_that_no_finite_value_fits_is_refused(llm):
     schema = {"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}
     with pytest.raises(RequestError, match="refers to itself"):
         llm.stream("a", Sampling(json_schema=schema))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_process_can_use_grammars_too(llm):
+    answers(llm, choice=["a"])
+    child = multiprocessing.get_context("fork").Process(target=lambda: answers(llm, choice=["b"]))
+    child.start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0
 
 
 def test_thousands_of_chained_references_do_not_crash_the_process(llm):

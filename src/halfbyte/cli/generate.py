@@ -1,5 +1,6 @@
 """`halfbyte generate`: one prompt in, one answer out."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -44,9 +45,8 @@ def generate(
 def _read_standard_input() -> str:
     """Without the final line break, as if the shell had substituted it."""
     try:
-        text = sys.stdin.buffer.read().decode("utf-8-sig")
+        return io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig").read().rstrip("\n")
     except UnicodeDecodeError as error:
         raise RequestError(
             f"Standard input is not UTF-8 (byte {error.start}); convert it, with iconv for example."
         ) from None
-    return text.replace("\r\n", "\n").rstrip("\n")

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -96,9 +97,11 @@ class Compiler:
 
     def __init__(self, tokenizer: Callable[[], "LLTokenizer"]) -> None:
         self._tokenizer = functools.cache(tokenizer)
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="halfbyte-grammar")
+        self._thread, self._process = ThreadPoolExecutor(1), os.getpid()
 
     def submit(self, grammar: str) -> Future[Matcher]:
+        if self._process != os.getpid():  # a fork leaves threads behind
+            self._thread, self._process = ThreadPoolExecutor(1), os.getpid()
         return self._thread.submit(self._compile, grammar)
 
     def close(self) -> None:
@@ -159,5 +162,5 @@ def _with_room(grammar: str, work: Callable[[], T]) -> T:
 
 
 def _refusal(subject: str, reason: str) -> RequestError:
-    reason = " ".join(reason.split())[:_LONGEST_REASON].rstrip(".")
+    reason = " ".join(reason.replace("<non-verbose/>", "").split())[:_LONGEST_REASON].rstrip(".")
     return RequestError(f"{subject} cannot be enforced: {reason}. Correct or simplify it.")
