@@ -307,3 +307,10 @@ def test_text_parts_and_the_developer_role_are_understood(smollm):
 def test_a_bad_request_is_refused_by_name(small, messages, options, complaint):
     with pytest.raises(RequestError, match=complaint):
         chat_ids(small, messages, **options)
+
+
+def test_deeply_nested_arguments_are_refused(small):
+    call, result = tool_round("x")
+    call["tool_calls"][0]["function"]["arguments"] = "[" * 700 + "]" * 700
+    with pytest.raises(RequestError, match="nested too deeply"):
+        chat_ids(small, [user("a"), call, result])

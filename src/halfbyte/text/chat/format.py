@@ -53,7 +53,10 @@ class ChatFormat(ABC):
                 "continue_final_message continues text, so the last message can't hold a tool "
                 "call and tool_choice can't force one."
             )
-        ids, syntax = self._encode(messages, toolbox, request)
+        try:
+            ids, syntax = self._encode(messages, toolbox, request)
+        except RecursionError:
+            raise RequestError("The messages or tools are nested too deeply.") from None
         if not toolbox.offered:
             return ChatPrompt(ids)
         added = self.tokenizer.added

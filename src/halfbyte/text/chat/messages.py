@@ -5,7 +5,7 @@ import json
 import re
 import reprlib
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -126,17 +126,16 @@ def with_mistral_ids(messages: Sequence[Message]) -> list[Message]:
         return hashlib.sha256(call_id.encode()).hexdigest()[:ID_LENGTH]
 
     renamed = []
-    unanswered: list[str] = []  # a result with no id answers the oldest open call
+    awaited: Iterator[str] = iter(())  # results with no id answer the calls in order
     for message in messages:
         if message.calls:
-            unanswered = [
-                shorten(call.id or f"{message.index}.{n}") for n, call in enumerate(message.calls)
-            ]
-            calls = (replace(c, id=new) for c, new in zip(message.calls, unanswered, strict=True))
-            message = replace(message, calls=tuple(calls))
-        elif message.role == "tool" and (answered := message.call_id or next(iter(unanswered), "")):
-            message = replace(message, call_id=shorten(answered))
-            unanswered = [call_id for call_id in unanswered if call_id != message.call_id]
+            ids = [shorten(c.id or f"{message.index}.{n}") for n, c in enumerate(message.calls)]
+            calls = (replace(call, id=new) for call, new in zip(message.calls, ids, strict=True))
+            message, awaited = replace(message, calls=tuple(calls)), iter(ids)
+        elif message.role == "tool":
+            in_order = next(awaited, None)
+            call_id = shorten(message.call_id) if message.call_id else in_order
+            message = replace(message, call_id=call_id)
         renamed.append(message)
     return renamed
 
