@@ -72,10 +72,10 @@ def test_every_case_of_the_corpus_will_load(case):
 
 
 def test_the_json_report_of_a_7b_model(mistral_7b, set_free_memory, spy_on_backend):
-    loads = spy_on_backend("load_linear"), spy_on_backend("load_head")
+    loads = spy_on_backend("load_linear")
     set_free_memory(16 * GIB)
     found = report(mistral_7b)
-    assert loads == ([], [])
+    assert loads == []
     assert (found["version"], found["loads"], found["refusals"]) == (1, True, [])
     assert found["shard_counts"] == [1]
     assert found["architecture"] == {

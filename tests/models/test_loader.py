@@ -19,9 +19,9 @@ PROMPT = random_ids(40)
 
 @pytest.mark.parametrize(("method", "bits"), [("int4", 4), ("nf4", 4), ("int8", 8)])
 def test_quantize_applies_to_the_layers_alone(tiny_checkpoint, spy_on_backend, method, bits):
-    linears, heads = spy_on_backend("load_linear"), spy_on_backend("load_head")
+    linears = spy_on_backend("load_linear")
     LLM(tiny_checkpoint, quantize=method, precision="exact", threads=1).close()
-    weights = [weight for segments, *_ in linears for weight in segments] + [heads[0][0]]
+    weights = [weight for segments, *_ in linears for weight in segments]
     assert [w.bits for w in weights if isinstance(w, QuantizedWeight)] == [bits] * 14
     assert {w.shape for w in weights if not isinstance(w, QuantizedWeight)} == {(512, 128)}
 

@@ -53,6 +53,10 @@ class Backend(Protocol):
     def description(self) -> str:
         """Device, kernels and threads, for people: "CPU, avx2 kernels, 8 threads"."""
 
+    @property
+    def head_method(self) -> Method | None:
+        """How a dense output head is quantized, if the precision allows that at all."""
+
     def free_memory(self) -> int:
         """Bytes that weights and cache may still take."""
 
@@ -65,9 +69,6 @@ class Backend(Protocol):
         self, segments: Sequence[Weight], bias: NDArray[np.float32] | None = None
     ) -> Linear:
         """Copies matrices that share their inputs; their outputs are laid side by side."""
-
-    def load_head(self, weight: Weight, bias: NDArray[np.float32] | None = None) -> Linear:
-        """Like `load_linear`, but `fast` precision may hold a dense matrix in 8 bits."""
 
     def load_vector(self, values: NDArray[np.float32]) -> Tensor: ...
 

@@ -137,7 +137,7 @@ def build_report(settings: Settings) -> Report:
         report.tokenizer = _tokenizer(load_codec(plan, settings.chat_template))
     memory = divide_memory(plan, backend, method, limits)
     with _recording(report):
-        memory = apply_limits(plan, memory, limits)
+        memory = apply_limits(plan, backend, memory, limits)
     report.memory = _memory(memory, backend.description, settings.precision)
     report.notes = list(dict.fromkeys(loading_notes(plan, memory, method, limits) + report.notes))
     return report

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from halfbyte.cli.bench import bench
 from halfbyte.cli.chat import chat
 from halfbyte.cli.generate import generate
 from halfbyte.cli.inspect import inspect
@@ -37,6 +38,7 @@ def serve(context: typer.Context) -> None:
 app.command()(chat)
 app.command()(generate)
 app.command()(inspect)
+app.command()(bench)
 
 
 def _show_version(asked: bool) -> None:

@@ -10,7 +10,7 @@ from halfbyte.backends.protocol import BLOCK_TOKENS, Backend, Heads
 from halfbyte.checkpoint.config import ModelConfig
 from halfbyte.checkpoint.plan import LoadPlan
 from halfbyte.errors import CheckpointError, SettingError
-from halfbyte.models.weights import applicable_method, weight_bytes
+from halfbyte.models.weights import weight_bytes
 from halfbyte.quant.on_load import Method
 
 FLOAT_BYTES = 4
@@ -57,7 +57,7 @@ def plan_memory(
     plan: LoadPlan, backend: Backend, quantize: Method | None, limits: MemoryLimits
 ) -> MemoryPlan:
     """Raises CheckpointError if the model cannot fit, SettingError if a limit cannot be met."""
-    return apply_limits(plan, divide_memory(plan, backend, quantize, limits), limits)
+    return apply_limits(plan, backend, divide_memory(plan, backend, quantize, limits), limits)
 
 
 def divide_memory(
@@ -66,7 +66,7 @@ def divide_memory(
     """The largest cache and context that free memory allows, which may be none at all."""
     config = plan.config
     free = backend.free_memory()
-    weights = weight_bytes(plan, applicable_method(plan, quantize))
+    weights = weight_bytes(plan, backend, quantize)
     logit_rows = max(1, LOGIT_SLICE_BYTES // (config.vocab_size * FLOAT_BYTES))
     activations = _activation_bytes(config, limits.step_tokens, logit_rows)
     block_bytes = backend.cache_block_bytes(config.layers, heads_of(config))
@@ -78,10 +78,12 @@ def divide_memory(
     )
 
 
-def apply_limits(plan: LoadPlan, most: MemoryPlan, limits: MemoryLimits) -> MemoryPlan:
+def apply_limits(
+    plan: LoadPlan, backend: Backend, most: MemoryPlan, limits: MemoryLimits
+) -> MemoryPlan:
     """Narrows the result of `divide_memory` to the cache and context that were asked for."""
     if most.blocks == 0:
-        raise _does_not_fit(plan, most, limits.memory_fraction)
+        raise _does_not_fit(plan, backend, most, limits.memory_fraction)
     blocks = _cache_blocks(limits.cache_bytes, most)
     context = _context(plan, limits, blocks, most.block_bytes)
     return replace(most, blocks=blocks, max_model_len=context)
@@ -106,24 +108,26 @@ def _activation_bytes(config: ModelConfig, tokens: int, logit_rows: int) -> int:
     return (tokens * per_token + min(tokens, logit_rows) * config.vocab_size) * FLOAT_BYTES
 
 
-def _does_not_fit(plan: LoadPlan, memory: MemoryPlan, fraction: float) -> CheckpointError:
+def _does_not_fit(
+    plan: LoadPlan, backend: Backend, memory: MemoryPlan, fraction: float
+) -> CheckpointError:
     needed = memory.weight_bytes + memory.activation_bytes + memory.block_bytes
     excess = needed - int(memory.free_bytes * fraction)
     return CheckpointError(
         f"{plan.name} needs {format_bytes(needed)} of memory "
         f"({format_bytes(memory.weight_bytes)} for weights), but {format_bytes(memory.free_bytes)} "
-        f"is free, of which {fraction:.0%} may be used. {_remedy(plan, memory, excess)}"
+        f"is free, of which {fraction:.0%} may be used. {_remedy(plan, backend, memory, excess)}"
     )
 
 
-def _remedy(plan: LoadPlan, memory: MemoryPlan, excess: int) -> str:
+def _remedy(plan: LoadPlan, backend: Backend, memory: MemoryPlan, excess: int) -> str:
     """The least harmful option that saves `excess` bytes."""
     usual_step = MemoryLimits.step_tokens
     usual_activations = _activation_bytes(plan.config, usual_step, memory.logit_rows)
     if memory.activation_bytes - usual_activations >= excess:
         return f"With --max-num-batched-tokens {usual_step}, not {memory.step_tokens}, it fits."
     for method in SUGGESTED_METHODS:
-        size = weight_bytes(plan, applicable_method(plan, method))
+        size = weight_bytes(plan, backend, method)
         if memory.weight_bytes - size >= excess:
             return f"With --quantize {method} the weights take {format_bytes(size)}, which fits."
     return "Free some memory, or choose a smaller model or one with fewer bits."

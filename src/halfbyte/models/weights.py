@@ -1,18 +1,17 @@
 """Moves a load plan's matrices into a back end, and says beforehand how much room they take."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from halfbyte.backends.protocol import Backend
+from halfbyte.backends.protocol import Backend, Linear
 from halfbyte.checkpoint.plan import LayerPlan, LoadPlan, Lora, Matrix
 from halfbyte.errors import CheckpointError
 from halfbyte.models.layers import Embedding, LowRank, Projection
 from halfbyte.quant.on_load import Method, quantized_bytes
-from halfbyte.quant.weight import DenseWeight, Weight
+from halfbyte.quant.weight import DenseWeight
 
 
 def applicable_method(plan: LoadPlan, method: Method | None) -> Method | None:
@@ -26,17 +25,26 @@ def fused_groups(layer: LayerPlan) -> tuple[tuple[Matrix, ...], ...]:
     return (layer.q, layer.k, layer.v), (layer.o,), (layer.gate, layer.up), (layer.down,)
 
 
-def weight_bytes(plan: LoadPlan, method: Method | None) -> int:
+def weight_bytes(plan: LoadPlan, ops: Backend, method: Method | None) -> int:
     """An estimate: matrices stay as compact as they are stored, and vectors are negligible."""
-    groups = [group for layer in plan.layers for group in fused_groups(layer)]
-    layers = sum(
-        quantized_bytes(matrix.shape, method) if method else matrix.nbytes
-        for group in groups
-        for matrix in group
-    )
-    ends = plan.embedding.nbytes + (0 if plan.tied else plan.head.nbytes)
-    updates = sum(map(_update_bytes, [*groups, (plan.embedding,), (plan.head,)]))
-    return layers + ends + updates
+    embedding = _update_bytes([plan.embedding]) + (0 if plan.tied else plan.embedding.nbytes)
+    return step_bytes(plan, ops, method) + embedding
+
+
+def step_bytes(plan: LoadPlan, ops: Backend, method: Method | None) -> int:
+    """The weights that every step reads whole: all but the embedding."""
+
+    def held(matrices: Sequence[Matrix], method: Method | None) -> int:
+        return _update_bytes(matrices) + sum(
+            quantized_bytes(matrix.shape, method)
+            if method and not matrix.quantized
+            else matrix.nbytes
+            for matrix in matrices
+        )
+
+    method = applicable_method(plan, method)
+    layers = sum(held(group, method) for layer in plan.layers for group in fused_groups(layer))
+    return layers + held([plan.head], ops.head_method)
 
 
 @dataclass(frozen=True)
@@ -48,37 +56,28 @@ class WeightLoader:
     advance: Callable[[int], None]  # told the stored bytes of each matrix that is done
 
     def projection(self, matrices: Sequence[Matrix]) -> Projection:
-        with self._mapped(matrices) as stored:
-            weights = self.ops.load_linear([*map(self._quantized, stored)], _joined_bias(matrices))
-        return Projection(weights, self._update(matrices))
+        return Projection(self._linear(matrices, self.method), self._update(matrices))
 
     def ends(self, plan: LoadPlan) -> tuple[Embedding, Projection]:
         """The embedding and the head, which share one packed matrix if they are tied."""
-        with self._mapped([plan.head]) as stored:
-            table = head = self.ops.load_head(stored[0], _joined_bias([plan.head]))
-        if not plan.tied:
-            with self._mapped([plan.embedding]) as stored:
-                table = self.ops.load_linear(stored)
+        head = self._linear([plan.head], self.ops.head_method)
+        table = head if plan.tied else self._linear([plan.embedding], None)
         embedding = Embedding(table, self._table_update(plan.embedding.lora))
         return embedding, Projection(head, self._update([plan.head]))
 
-    @contextmanager
-    def _mapped(self, matrices: Sequence[Matrix]) -> Iterator[list[Weight]]:
-        """Views of the file, for this block only. A back end knows no names, so they are added."""
-        stored = [matrix.load() for matrix in matrices]
+    def _linear(self, matrices: Sequence[Matrix], method: Method | None) -> Linear:
+        weights = [matrix.load() for matrix in matrices]
+        bias = _joined_bias(matrices)
         try:
-            yield stored
-        except CheckpointError as error:
+            for index, weight in enumerate(weights):
+                if method and isinstance(weight, DenseWeight):
+                    weights[index] = self.ops.quantize(weight, method)
+            linear = self.ops.load_linear(weights, bias)
+        except CheckpointError as error:  # a back end knows no names
             names = " or ".join(matrix.name for matrix in matrices)
             raise CheckpointError(f"{names}: {error}") from None
-        finally:
-            stored.clear()
         self.advance(sum(matrix.nbytes for matrix in matrices))
-
-    def _quantized(self, weight: Weight) -> Weight:
-        if self.method and isinstance(weight, DenseWeight):
-            return self.ops.quantize(weight, self.method)
-        return weight
+        return linear
 
     def _update(self, matrices: Sequence[Matrix]) -> LowRank | None:
         """One update for a fused group: its adapters' `a` stacked, their `b` along a diagonal."""

@@ -53,7 +53,7 @@ class BitField:
     def unpack(self) -> NDArray[np.uint8]:
         address = self.row_bits[:, None] + self.column_bits
         shifted = self.data[address >> 3] >> (address & 7).astype(np.uint8)
-        return ((shifted & ((1 << self.width) - 1)) ^ self.flip).astype(np.uint8)
+        return np.asarray((shifted & ((1 << self.width) - 1)) ^ self.flip, np.uint8)
 
 
 @dataclass(frozen=True)

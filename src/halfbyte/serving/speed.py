@@ -2,12 +2,16 @@
 
 import random
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
+from halfbyte.backends.select import open_backend
 from halfbyte.errors import HalfbyteError
+from halfbyte.models.weights import step_bytes
 from halfbyte.sampling import Sampling
-from halfbyte.serving.frontend import Frontend
 from halfbyte.serving.local import LocalEngine
+from halfbyte.serving.settings import Settings
+from halfbyte.serving.startup import open_checkpoint, open_frontend, quantize_method, start_engine
 
 
 @dataclass(frozen=True)
@@ -21,7 +25,7 @@ class Workload:
         return self.streams * (self.prompt_tokens + self.decode_steps)
 
 
-WARM_UP = Workload(1, 16, 1)
+_WARM_UP = Workload(1, 16, 1)
 DECODING = Workload(1, 16, 32)
 PREFILL = Workload(1, 512, 0)
 CROWD = Workload(60, 16, 16)
@@ -46,17 +50,43 @@ class Timing:
         return self.workload.tokens / (self.prefill_seconds + self.decode_seconds)
 
 
-def time_workload(frontend: Frontend, engine: LocalEngine, workload: Workload) -> Timing:
-    """Prompts are fresh each time, so that the prefix cache cannot help."""
-    sampling = Sampling(temperature=0, max_tokens=workload.decode_steps + 1, ignore_eos=True)
-    ids = range(min(frontend.tokenizer.size, engine.engine.runner.vocab_size))
-    prompts = [random.choices(ids, k=workload.prompt_tokens) for _ in range(workload.streams)]
-    unanswered = set(range(workload.streams))
-    start = prefilled = time.perf_counter()
-    for index, news in engine.run([frontend.prepare(prompt, sampling) for prompt in prompts]):
-        if isinstance(news, HalfbyteError):
-            raise news
-        if index in unanswered:
-            unanswered.remove(index)
-            prefilled = time.perf_counter()
-    return Timing(workload, prefilled - start, time.perf_counter() - prefilled)
+class Stopwatch:
+    """A loaded and warmed-up model."""
+
+    def __init__(self, settings: Settings) -> None:
+        plan = open_checkpoint(settings)
+        self._frontend = open_frontend(settings, plan)
+        engine = start_engine(settings, plan, self._frontend.codec)
+        self._frontend.max_model_len = engine.capacity.max_model_len
+        self._local = LocalEngine(engine)
+        self._backend = open_backend(settings.device, settings.precision, settings.threads)
+        self._ids = range(min(self._frontend.tokenizer.size, plan.config.vocab_size))
+        self.device = self._backend.description
+        self.bytes_per_step = step_bytes(plan, self._backend, quantize_method(settings))
+        self.time(_WARM_UP)
+
+    def time(self, workload: Workload) -> Timing:
+        """Prompts are fresh each time, so that the prefix cache cannot help."""
+        room = self._frontend.max_model_len - workload.decode_steps - 1
+        workload = replace(workload, prompt_tokens=max(1, min(workload.prompt_tokens, room)))
+        sampling = Sampling(temperature=0, max_tokens=workload.decode_steps + 1, ignore_eos=True)
+        unanswered = set(range(workload.streams))
+        prompts = [random.choices(self._ids, k=workload.prompt_tokens) for _ in unanswered]
+
+        start = prefilled = time.perf_counter()
+        for index, news in self._local.run([self._frontend.prepare(p, sampling) for p in prompts]):
+            if isinstance(news, HalfbyteError):
+                raise news
+            if index in unanswered:
+                unanswered.remove(index)
+                prefilled = time.perf_counter()
+        return Timing(workload, prefilled - start, time.perf_counter() - prefilled)
+
+    def measure_bandwidth(self) -> float:
+        return self._backend.measure_bandwidth()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._local.close()

@@ -44,6 +44,10 @@ class CpuBackend:
         threads = self._device.threads
         return f"CPU, {self._device.instruction_set} kernels, {threads} thread{'s' * (threads > 1)}"
 
+    @property
+    def head_method(self) -> Method | None:
+        return None if self._exact else "int8"
+
     def free_memory(self) -> int:
         return machine.free_memory()
 
@@ -56,11 +60,6 @@ class CpuBackend:
     def load_linear(self, segments: Sequence[Weight], bias: Floats | None = None) -> _native.Linear:
         matrices = [pack(self._device, weight) for weight in segments]
         return _native.Linear(matrices, [] if bias is None else bias.tolist(), self._exact)
-
-    def load_head(self, weight: Weight, bias: Floats | None = None) -> _native.Linear:
-        if isinstance(weight, DenseWeight) and not self._exact:
-            weight = self.quantize(weight, "int8")
-        return self.load_linear([weight], bias)
 
     def load_vector(self, values: Floats) -> Floats:
         return np.array(values, np.float32, order="C")
