@@ -9,6 +9,7 @@ import signal
 import socket
 import sys
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import prometheus_client
 import uvicorn
@@ -30,6 +31,7 @@ from halfbyte.serving.startup import open_frontend
 
 logger = logging.getLogger(__name__)
 
+_WORKER_THREADS = 4  # each takes turns with the event loop, so more would slow every stream
 _LAST_WORDS_SECONDS = 2  # for failed requests to send their errors before connections are closed
 
 
@@ -57,8 +59,10 @@ class Lifecycle:
 
     async def run(self) -> None:
         """Returns after a signal and a drain. Raises if the model won't load or the engine dies."""
+        loop = asyncio.get_running_loop()
+        loop.set_default_executor(ThreadPoolExecutor(_WORKER_THREADS))
         for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, self._signals.put_nowait, None)
+            loop.add_signal_handler(number, self._signals.put_nowait, None)
         model = asyncio.create_task(self._run_model())
         drain = asyncio.create_task(self._drain_on_signal())
         http = self._http_server()

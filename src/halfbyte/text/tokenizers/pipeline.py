@@ -43,6 +43,10 @@ class PipelineTokenizer(Tokenizer):
     ) -> None:
         self._pipeline = pipeline
         self._model = pipeline.model
+        # The word cache is per thread, and where nothing splits the text a word is a whole prompt:
+        # in a server it takes tens of megabytes a thread, to save a fifth of the time at best.
+        if resize_cache := getattr(self._model, "_resize_cache", None):
+            resize_cache(0)
         steps = _describe(pipeline.pre_tokenizer) + _describe(pipeline.decoder)
         self._byte_level = '"ByteLevel"' in steps
         self._marks_spaces = SPACE_MARK in steps + _describe(pipeline.normalizer)
