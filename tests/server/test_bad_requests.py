@@ -259,6 +259,7 @@ def test_other_bad_completions(refusal, fields):
     ("path", "body"),
     [
         (COMPLETIONS, b'{"prompt": "Hi", "logit_bias": {"5": 1e999}}'),
+        (CHAT, {"messages": MESSAGES, "logit_bias": dict.fromkeys(range(500_000), "x")}),
         (CHAT, {"messages": [{"role": "x" * 100_000, "content": "Hi"}]}),
         (CHAT, {"messages": [{"role": "user", "content": "word " * 2_000_000}]}),
         (CHAT, {"messages": MESSAGES * 100_000}),

@@ -1,6 +1,8 @@
 """The real `openai` client against a real server."""
 
 import re
+from functools import partial
+from importlib import resources
 from typing import Literal
 
 import openai
@@ -9,6 +11,7 @@ import pytest
 
 from tests.support.protocols import ANSWER, MESSAGES, PROMPT, TOOLS, fits_schema
 from tests.support.server import start_server
+from tests.support.tiny import write_tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's view of completions
 GREEDY = {"model": "tiny", "temperature": 0}
@@ -140,6 +143,29 @@ def test_a_named_tool_is_called_and_its_result_accepted(ask, name):
     result = {"role": "tool", "tool_call_id": call.id, "content": "18"}
     answer, _ = ask(messages=[*MESSAGES, message, result], max_tokens=4)
     assert answer.content
+
+
+def test_a_call_that_opens_with_a_control_token(tmp_path):
+    folder = write_tiny(tmp_path, "mistral", vocab_size=32768)
+    for path in folder.glob("tokenizer*"):
+        path.unlink()
+    source = resources.files("mistral_common") / "data/mistral_instruct_tokenizer_240323.model.v3"
+    (folder / "tokenizer.model.v3").write_bytes(source.read_bytes())
+    request = {"model": "tgi", "tools": TOOLS, "temperature": 0, "parallel_tool_calls": False}
+    with start_server(folder) as server, client_of(server) as client:
+        create = partial(client.chat.completions.create, **request, tool_choice="required")
+        (choice,) = create(messages=MESSAGES, logprobs=True).choices
+        (call,) = choice.message.tool_calls
+        assert choice.logprobs.content[0].token == "[TOOL_CALLS]"
+        assert fits_schema(call.function.arguments)
+        deltas = [chunk.choices[0].delta for chunk in create(messages=MESSAGES, stream=True)]
+        pieces = [piece.function.arguments for delta in deltas for piece in delta.tool_calls or []]
+        assert len(pieces) > 2
+        assert "".join(pieces) == call.function.arguments
+        assert not any(delta.content for delta in deltas)
+        call.id = "call_from-another-server"
+        result = {"role": "tool", "tool_call_id": call.id, "content": "18"}
+        assert create(messages=[*MESSAGES, choice.message, result]).choices[0].message.tool_calls
 
 
 CALLS = "\n".join(

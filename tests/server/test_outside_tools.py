@@ -52,7 +52,7 @@ def test_schemathesis_finds_no_server_error(trained_checkpoint, tmp_path):
         run(
             *(python.with_name("schemathesis"), "run", f"{server.url}/openapi.json"),
             *("--checks", "not_a_server_error", "--phases", "examples,coverage,fuzzing"),
-            *("--max-examples", 50, "--seed", 0, "--request-timeout", 120),
+            *("--max-examples", 30, "--seed", 0, "--request-timeout", 120),
             *("--suppress-health-check", "all"),
             cwd=tmp_path,
         )

@@ -53,7 +53,8 @@ class Body(BaseModel):
         if error["type"] in ("model_type", "dict_type"):
             rule = "should be a JSON object"
         else:
-            rule = error["msg"].partition(" ")[2]  # pydantic's begin "Input should ..."
+            # pydantic's messages begin "Input should" or "List should".
+            rule = error["msg"].partition(" ")[2].replace(" after validation", "")
         raise FieldError(param, f"{rule}; the request has {reprlib.repr(error['input'])}.")
 
     @model_validator(mode="before")

@@ -26,7 +26,8 @@ async def read_json(request: Request) -> JsonObject:
     try:
         data = from_json(content, allow_inf_nan=False)
     except ValueError as error:
-        raise HTTPException(400, f"The body is not valid JSON: {error}.") from None
+        hint = " (a lone surrogate is no character)" if "hex escape" in str(error) else ""
+        raise HTTPException(400, f"The body is not valid JSON: {error}{hint}.") from None
     if not isinstance(data, dict):
         raise HTTPException(400, "The body must be a JSON object.")
     return data

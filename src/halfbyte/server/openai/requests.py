@@ -2,13 +2,33 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, StringConstraints
+from pydantic import Field, StringConstraints, WithJsonSchema
 
 from halfbyte.server.bodies import Body, JsonObject, List, Schema, Strings, described
+from halfbyte.text.chat.messages import ROLES
 
 Prompt = str | list[int]
 Count = Annotated[int, Field(ge=0)]
 TokenIdKey = Annotated[str, StringConstraints(pattern=r"^[0-9]{1,10}$")]
+Biases = Annotated[
+    dict[TokenIdKey, float], Field(fail_fast=True), described("a map from token ids to numbers")
+]
+Message = Annotated[
+    JsonObject,
+    WithJsonSchema(  # for the OpenAPI document; the chat format does the checking
+        {
+            "type": "object",
+            "properties": {
+                "role": {"enum": list(ROLES)},
+                "content": {"type": ["string", "array", "null"]},
+                "tool_calls": {"type": "array", "items": {"type": "object"}},
+                "tool_call_id": {"type": "string"},
+            },
+            "required": ["role"],
+            "examples": [{"role": "user", "content": "Hello"}],
+        }
+    ),
+]
 
 _NOT_FOR_CHAT: dict[str, tuple[object, ...]] = {
     "chat_template": (),
@@ -89,9 +109,7 @@ class GenerationBody(ModelBody):
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: (
-        Annotated[dict[TokenIdKey, float], described("a map from token ids to numbers")] | None
-    ) = None
+    logit_bias: Biases | None = None
     allowed_token_ids: List[int] | None = None
     bad_words: List[str] = Field([], max_length=1024)
     seed: int | None = None
@@ -150,7 +168,7 @@ class Conversation(Body):
 
     unsupported: ClassVar = _NOT_FOR_CHAT
 
-    messages: List[JsonObject]
+    messages: List[Message] = Field(min_length=1)
     tools: List[JsonObject] | None = None
     tool_choice: Annotated[str | JsonObject, described("a string or a JSON object")] | None = None
     parallel_tool_calls: bool = True
@@ -180,7 +198,7 @@ class TokenizeBody(ModelBody):
     """Has `prompt`, or else `messages` and the other fields of a conversation."""
 
     prompt: str | None = None
-    messages: List[JsonObject] | None = None
+    messages: List[Message] | None = None
     add_special_tokens: bool = True
     return_token_strs: bool = False
 
