@@ -53,8 +53,8 @@ def refusal(*arguments):
         command, capture_output=True, text=True, env=environment(), timeout=PATIENCE
     )
     assert (ended.returncode, ended.stdout) == (1, "")
-    assert "Traceback" not in ended.stderr
-    return ended.stderr.splitlines()[-1]
+    (sentence,) = (line for line in ended.stderr.splitlines() if "Listening on" not in line)
+    return sentence
 
 
 @pytest.fixture
@@ -161,6 +161,10 @@ def test_a_port_in_use_is_one_sentence(tiny_checkpoint):
 
 def test_a_missing_model_is_one_sentence(tmp_path):
     assert str(tmp_path / "absent") in refusal(tmp_path / "absent", "--port", 0)
+
+
+def test_a_refusal_by_the_engine_is_one_sentence(tiny_checkpoint):
+    assert "2,048" in refusal(tiny_checkpoint, "--port", 0, "--max-model-len", "1M")
 
 
 def test_a_tgi_command_line_starts_and_its_summary_has_a_curl_line_that_works(trained_checkpoint):

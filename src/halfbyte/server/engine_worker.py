@@ -12,6 +12,7 @@ import signal
 import socket
 import sys
 import threading
+import traceback
 from typing import Any
 
 from halfbyte.engine.engine import Engine
@@ -98,4 +99,10 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    # No orderly shutdown of the interpreter: with a thread still blocked, it reports false leaks.
+    try:
+        main()
+    except Exception:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
