@@ -85,6 +85,15 @@ def test_the_joined_file_is_preferred_to_its_pieces_and_companions(tmp_path, cle
     assert_same(tmp_path, clean)
 
 
+@pytest.mark.parametrize("name", ["ggml-model-Q4_K_M.gguf", "x-Q4_K_M-imatrix.gguf"])
+def test_a_model_is_told_from_its_companions_whatever_its_name(tmp_path, clean, name):
+    shutil.copyfile(clean, tmp_path / name)
+    for companion in ("imatrix.gguf", "Qwen3-8B-imatrix.gguf", "mmproj-F16.gguf"):
+        (tmp_path / companion).touch()
+    assert_same(tmp_path, clean)
+    assert_same(f"{tmp_path}:Q4_K_M", clean)
+
+
 def test_one_of_several_quantizations_is_chosen_openly(tmp_path, clean):
     for name in ("x.Q4_K_S.gguf", "x.Q8_0.gguf", "x-BF16.gguf", "mmproj-x-F16.gguf"):
         (tmp_path / name).touch()

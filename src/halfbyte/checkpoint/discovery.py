@@ -20,8 +20,12 @@ _SHARD = re.compile(r"(.*)-(\d{1,5})-of-(\d{1,5})(\.\w+)")
 _GGUF = re.compile(r".*\.gguf(\.part\d+of\d+|-split-\w+)?", re.IGNORECASE)
 _TORCH_SUFFIXES = (".bin", ".pt", ".pth")
 _NOT_WEIGHTS = re.compile(
-    r"(^|/)\.|mmproj|imatrix\.gguf|^(adapter_model|optimizer|scheduler|scaler|rng_state"
-    r"|random_states|training_args|sampler|value_head|pytorch_model_fsdp|openvino_|ggml)"
+    r"(^|/)\.|^(adapter_model|optimizer|scheduler|scaler|rng_state|random_states|training_args"
+    r"|sampler|value_head|pytorch_model_fsdp|openvino_|ggml)"
+)
+# An importance matrix has no type in its name; x-Q4_K_M-imatrix.gguf is a model made with one.
+_NOT_A_GGUF_MODEL = re.compile(
+    r"(^|/)\.|mmproj|^adapter_model|^(?!.*[-._/]I?Q\d_).*imatrix\.gguf", re.IGNORECASE
 )
 _UNFINISHED = (".aria2", ".incomplete", ".crdownload", ".part", ".partial", ".download")
 
@@ -39,7 +43,7 @@ class Stored:
 def holds_weights(files: Files) -> bool:
     """Whether a whole model is here, as opposed to an adapter and its training state."""
     weights = _named(files, ".safetensors", *_TORCH_SUFFIXES)
-    return bool(_named(files, ".gguf") or (weights and _has_config(files)))
+    return bool(any("/" not in name for name in _ggufs(files)) or (weights and _has_config(files)))
 
 
 def open_weights(files: Files, names: Sequence[str]) -> Stored:
@@ -195,14 +199,15 @@ def _follow_index(files: Files, name: str, present: list[str], notes: list[str])
 
 def _note_unread(files: Files, chosen: Sequence[str], notes: list[str]) -> Sequence[str]:
     read = {*chosen, *_onmt_shards(files, chosen[0])}
-    if unread := [name for name in _named(files, ".safetensors", ".gguf") if name not in read]:
+    others = [*_named(files, ".safetensors"), *(name for name in _ggufs(files) if "/" not in name)]
+    if unread := [name for name in others if name not in read]:
         notes.append(f"The weights are read from {listing(chosen, 1)}, not {listing(unread, 3)}.")
     return chosen
 
 
 def _ggufs(files: Files) -> list[str]:
     """One name for each GGUF model: its first part that is present."""
-    names = (n for n in files.names if _GGUF.fullmatch(n) and not _NOT_WEIGHTS.search(n))
+    names = (n for n in files.names if _GGUF.fullmatch(n) and not _NOT_A_GGUF_MODEL.search(n))
     by_model: dict[str, str] = {}
     for name in sorted(names):
         by_model.setdefault(re.sub(r"(-\d+-of-\d+)?\.gguf.*", "", name), name)
