@@ -8,12 +8,14 @@ import pytest
 from safetensors.numpy import save_file
 
 from halfbyte.checkpoint.planner import plan_checkpoint
+from halfbyte.text.codec import load_codec
 from tests.checkpoint.outcomes import (
     assert_refused,
     assert_same,
     contents,
     edit_json,
     edit_tensors,
+    rewrite_gguf,
 )
 from tests.models.reference import ROUNDING, logits_of, our_logits, random_ids, reference_model
 from tests.support import corpus
@@ -226,3 +228,16 @@ def test_an_adapters_tokenizer_template_and_end_tokens_win(case):
     plan, files = sources()
     assert files == {"tokenizer.model": "adapter", "tokenizer_config.json": "adapter"}
     assert plan.eos_ids == (2, 9)
+
+
+@pytest.mark.parametrize("layout", ["folder", "gguf"])
+def test_an_adapter_with_a_tokenizer_but_no_template_keeps_the_bases(case, tmp_path, layout):
+    template, base = "{{ messages[0].content }}!", case.path
+    with edit_json(base / "tokenizer_config.json") as config:
+        config["chat_template"] = template
+    (base / "chat_template.jinja").unlink(missing_ok=True)
+    shutil.copy(base / "tokenizer.json", case.adapter)
+    if layout == "gguf":
+        source = corpus.case("gguf-q4-k-m").path
+        base = rewrite_gguf(source, tmp_path / "x.gguf", {"tokenizer.chat_template": template})
+    assert load_codec(plan_checkpoint(base, adapter=case.adapter)).chat.template == template

@@ -130,6 +130,15 @@ def test_an_adapter_on_the_hub_brings_its_base(hub, copy_case):
     assert_same(case.path, clean, adapter="owner/tuned")
 
 
+def test_unsloths_signature_is_not_taken_for_the_bases_revision(hub, copy_case):
+    case = copy_case("bnb-nf4-lora")
+    clean = plan_checkpoint(case.path, adapter=case.adapter)
+    with edit_json(case.adapter / "adapter_config.json") as config:
+        config |= {"base_model_name_or_path": REPO, "revision": "unsloth"}
+    hub.publish(REPO, case.path)
+    assert_same(case.adapter, clean, note=REPO)
+
+
 def test_an_unknown_model_or_revision_is_refused(hub, folder):
     hub.publish(REPO, folder)
     assert_refused("owner/typo", "owner/typo", "no such model")

@@ -16,6 +16,9 @@ from numpy.typing import NDArray
 from halfbyte.checkpoint.config import GenerationDefaults, ModelConfig
 from halfbyte.quant.weight import Weight
 
+BASE_TOKENIZER_CONFIG = "the base model's tokenizer_config.json"
+"""Among `TokenizerSource.files` for the sake of its template, if an adapter brings none."""
+
 
 @dataclass(frozen=True)
 class Vector:
@@ -44,7 +47,7 @@ class Matrix:
     shape: tuple[int, int]
     format: str  # for people: "bfloat16", "GPTQ 4-bit, groups of 128, act-order", "GGUF Q4_K"
     quantized: bool
-    nbytes: int  # as stored, with its scales but without its bias or adapter
+    nbytes: int  # packed in memory, with its scales but without its bias or adapter
     load: Callable[[], Weight] = field(repr=False)
     group_size: int | None = None  # inputs that share a scale; None if dense or per row
     bias: Vector | None = None

@@ -96,8 +96,11 @@ def _locate_base(adapter: Files, notes: list[str]) -> Location:
         f"(base_model_name_or_path: {name or 'not set'}) is not at hand"
     )
     remedy = "Give the base as the model and this as --adapter."
+    revision = settings.text("revision", "")
+    if revision == "unsloth":  # Unsloth's signature, and no branch of any repository
+        revision = ""
     try:
-        base = locate(str(path or name), settings.text("revision", "") or None, notes)
+        base = locate(str(path or name), revision or None, notes)
     except CheckpointError as error:
         raise CheckpointError(f"{problem}: {str(error).partition('. ')[0]}. {remedy}") from error
     if _is_adapter(base):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from halfbyte.checkpoint.files import Files
-from halfbyte.checkpoint.plan import TokenizerSource
+from halfbyte.checkpoint.plan import BASE_TOKENIZER_CONFIG, TokenizerSource
 from halfbyte.checkpoint.settings import Settings
 
 _VOCABULARY = re.compile(r"tokenizer\.json|tekken\.json|tokenizer\.model(\.v\w+)?|vocab\.json")
@@ -31,9 +31,11 @@ def with_adapter(base: TokenizerSource, adapter: Files) -> TokenizerSource:
     )
     template = {name: path for name, path in base.files.items() if _TEMPLATE.fullmatch(name)}
     rest = {name: path for name, path in base.files.items() if name not in template}
+    if _CONFIG in base.files:
+        template[BASE_TOKENIZER_CONFIG] = base.files[_CONFIG]
     inherited = {} if has_template else template
     if _vocabularies(adapter):
-        return TokenizerSource(inherited | own)
+        return TokenizerSource(inherited | own, gguf=base.gguf)
     return replace(base, files=rest | inherited | own)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from halfbyte.checkpoint.plan import TokenizerSource
+from halfbyte.checkpoint.plan import BASE_TOKENIZER_CONFIG, TokenizerSource
 from halfbyte.errors import CheckpointError, SettingError
 from halfbyte.text.files import TokenizerConfig, read_json, read_text, reading
 
@@ -40,8 +40,9 @@ def find_templates(source: TokenizerSource, config: TokenizerConfig) -> Template
         return Templates("chat_template.jinja", in_files)
     if in_config := config.settings.get("chat_template"):
         return _from_json("tokenizer_config.json", in_config)
-    if in_processor := read_json(files.get("chat_template.json")).get("chat_template"):
-        return _from_json("chat_template.json", in_processor)
+    for name in (BASE_TOKENIZER_CONFIG, "chat_template.json"):
+        if in_file := read_json(files.get(name)).get("chat_template"):
+            return _from_json(name, in_file)
     in_gguf = {
         key.removeprefix(_GGUF_KEY).lstrip(".") or "default": value
         for key, value in (source.gguf or {}).items()
