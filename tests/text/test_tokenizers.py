@@ -17,6 +17,7 @@ from tests.support.text import (
     MISTRAL_V1,
     MISTRAL_V3,
     TEKKEN,
+    add_tokens,
     codec_in,
     codec_of,
     copy_tokenizer,
@@ -270,6 +271,41 @@ def test_an_alias_of_a_gguf_splitter_is_that_splitter():
     assert from_gguf(fields, pre="qwen2").encode("11111") == [0] * 5
     with pytest.raises(CheckpointError, match="pre is 'brand-new'"):
         from_gguf(fields, pre="brand-new")
+
+
+def test_llama_3_gets_its_bos_under_an_alias_too():
+    fields = {"model": "gpt2", "tokens": ["1", "<|b|>"], "merges": [], "bos_token_id": 1}
+    assert from_gguf(fields, pre="llama-bpe").encode("1") == [1, 0]
+    assert from_gguf(fields, pre="smaug-bpe").encode("1") == [1, 0]
+
+
+@pytest.mark.parametrize("token_type", [4, 5])
+@pytest.mark.parametrize("model", ["llama", "gpt2"])
+def test_a_gguf_files_names_for_padding_rows_are_no_tokens(model, token_type):
+    fields = sentence_piece_metadata(case("base-bf16").folder / "tokenizer.model")
+    fields = dict(fields if model == "llama" else smollm_metadata())
+    size = len(fields["tokens"])
+    spare = {"tokens": [f"[PAD{size}]", f"[PAD{size + 1}]"], "token_type": [token_type] * 2}
+    spare |= {"scores": [-1000.0] * 2} if model == "llama" else {}
+    ours = from_gguf(fields, **{key: fields[key] + more for key, more in spare.items()})
+    assert ours.size == size
+    assert ours.decode([size, size + 1]) == ""
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer.model"])
+def test_a_character_that_training_padded_with_stays_text(tmp_path, name):
+    clean = codec_in(copy_tokenizer(tmp_path, only=[name])).tokenizer.encode("The bay.The sea.")
+    edit_json(tmp_path / "tokenizer_config.json", pad_token=".")
+    ours = codec_in(tmp_path).tokenizer
+    assert ours.encode("The bay.The sea.") == clean
+    assert ours.decode(clean) == "The bay.The sea."
+
+    # Once transformers has loaded and saved it, the files list it as a special token.
+    listed = {str(clean[-1]): {"content": ".", "special": True}}
+    edit_json(tmp_path / "tokenizer_config.json", added_tokens_decoder=listed)
+    if name == "tokenizer.json":
+        add_tokens(tmp_path, ".")
+    assert codec_in(tmp_path).tokenizer.decode(clean) == "The bay.The sea."
 
 
 @pytest.mark.parametrize(

@@ -100,7 +100,12 @@ class TokenizerConfig:
                 for text, token in read_json(files.get("added_tokens.json")).items()
             }
         added = {token: entry for token, entry in (added | listed).items() if entry.text}
-        return cls(settings, named, frozenset(filter(None, specials)), added)
+        return cls(settings, named, frozenset(filter(can_be_special, specials)), added)
+
+
+def can_be_special(text: str) -> bool:
+    """Training scripts pad with id 0, which is "!" in many vocabularies, and save it as special."""
+    return len(text) > 1 or not text.isascii()
 
 
 def _spelling(token: str | Mapping[str, Any]) -> str:

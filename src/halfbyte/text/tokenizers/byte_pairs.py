@@ -42,8 +42,9 @@ def _cased_words(number: str, ending: str = "") -> str:
 
 _LLAMA3 = (_words(r"\p{N}{1,3}"),)
 _FAMILIES = {
-    "llama-bpe llama3 llama-v3 falcon3": Splitter(_LLAMA3, whole_words=True, adds_bos=True),
-    "smaug-bpe": Splitter(_LLAMA3, whole_words=True),
+    "llama-bpe llama3 llama-v3 falcon3 smaug-bpe": Splitter(
+        _LLAMA3, whole_words=True, adds_bos=True
+    ),
     "dbrx": Splitter(_LLAMA3),
     "qwen2 deepseek-r1-qwen megrez": Splitter((_words(r"\p{N}"),), composes=True),
     "stablelm2": Splitter((_words(r"\p{N}"),)),

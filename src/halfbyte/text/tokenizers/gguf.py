@@ -7,6 +7,7 @@ pre         for "gpt2", the name of the pattern that splits the text
 
 import struct
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 from halfbyte.errors import CheckpointError
@@ -14,6 +15,7 @@ from halfbyte.text.files import AddedToken, reading
 from halfbyte.text.tokenizers.base import BARRED_MARKER, BYTE_PIECE, Tokenizer
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
+_ADDED_TYPES = (CONTROL, UNKNOWN, USER_DEFINED)
 
 # Files from before `pre` existed are known by a token at its id.
 _UNNAMED_SPLITTERS = {
@@ -31,8 +33,9 @@ def from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
                 f"The GGUF file's tokenizer.ggml.model is {kind!r}, but only 'llama' and 'gpt2' "
                 "are supported. Use a safetensors version of this model."
             )
-        tokens: Sequence[str] = fields["tokens"]
-        types = _numbers(fields, "token_type", NORMAL)
+        count = _without_padding(fields["tokens"])
+        types = _numbers(fields, "token_type", NORMAL)[:count]
+        tokens: Sequence[str] = fields["tokens"][:count]
         named = {
             role: int(token)
             for role in ("bos", "eos", "eot", "eom", "unknown")
@@ -41,17 +44,25 @@ def from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
         added = {
             token: AddedToken(text, special=types[token] in (CONTROL, UNKNOWN))
             for token, text in enumerate(tokens)
-            if (text and types[token] in (CONTROL, UNKNOWN, USER_DEFINED))
+            if (types[token] in _ADDED_TYPES and text)
             or (text.startswith("<|") and BARRED_MARKER.fullmatch(text))
         }
         # Some converters name an ordinary token, such as a comma, as the BOS of a model with none.
         added |= {t: AddedToken(tokens[t], special=True) for t in named.values() if t in added}
         build = _sentence_piece if kind == "llama" else _byte_pairs
-        tokenizer = build(fields, types, added)
+        tokenizer = build(fields, tokens, types, added)
         tokenizer.bos_id = named.get("bos", tokenizer.added.get("<s>"))
         tokenizer.eos_id = named.get("eos", tokenizer.added.get("</s>"))
         tokenizer.adds_bos = bool(fields.get("add_bos_token", tokenizer.adds_bos))
         return tokenizer
+
+
+def _without_padding(tokens: Sequence[str]) -> int:
+    """How many tokens are real. Converters make up a name for each spare embedding row."""
+    count = len(tokens)
+    while count and tokens[count - 1] == f"[PAD{count - 1}]":
+        count -= 1
+    return count
 
 
 def _numbers(fields: Mapping[str, Any], key: str, default: int) -> list[Any]:
@@ -63,12 +74,15 @@ def _numbers(fields: Mapping[str, Any], key: str, default: int) -> list[Any]:
 
 
 def _byte_pairs(
-    fields: Mapping[str, Any], types: Sequence[int], added: Mapping[int, AddedToken]
+    fields: Mapping[str, Any],
+    tokens: Sequence[str],
+    types: Sequence[int],
+    added: Mapping[int, AddedToken],
 ) -> Tokenizer:
     from halfbyte.text.tokenizers.byte_pairs import SPLITTERS, build_pipeline
     from halfbyte.text.tokenizers.pipeline import PipelineTokenizer, whole_token
 
-    tokens, name = fields["tokens"], fields.get("pre", "default")
+    name = fields.get("pre", "default")
     if name == "default":
         known = (
             pre for (at, text), pre in _UNNAMED_SPLITTERS.items() if text in tokens[at : at + 1]
@@ -92,11 +106,14 @@ def _byte_pairs(
 
 
 def _sentence_piece(
-    fields: Mapping[str, Any], types: Sequence[int], added: Mapping[int, AddedToken]
+    fields: Mapping[str, Any],
+    tokens: Sequence[str],
+    types: Sequence[int],
+    added: Mapping[int, AddedToken],
 ) -> Tokenizer:
     from halfbyte.text.tokenizers.sentence_piece import SentencePieceTokenizer, Spacing
 
-    model = _model_file(fields["tokens"], _numbers(fields, "scores", 0), types)
+    model = _model_file(tokens, _numbers(fields, "scores", 0)[: len(tokens)], types)
     adds_space = bool(fields.get("add_space_prefix", True))
     return SentencePieceTokenizer(model, "GGUF", added, Spacing.IF_MISSING, adds_space=adds_space)
 
@@ -106,7 +123,9 @@ def _model_file(tokens: Sequence[str], scores: Sequence[float], types: Sequence[
 
     SentencePiece insists on distinct pieces, one unknown piece, and all 256 bytes or none.
     """
-    has_bytes = len({text for text in tokens if BYTE_PIECE.fullmatch(text)}) == 256
+    byte_pieces = set(filter(BYTE_PIECE.fullmatch, tokens))
+    has_bytes = len(byte_pieces) == 256
+    pack_numbers = struct.Struct("<BfBB").pack
     unknown = types.index(UNKNOWN) if UNKNOWN in types else 0
     seen: set[str] = set()
     records = []
@@ -116,15 +135,22 @@ def _model_file(tokens: Sequence[str], scores: Sequence[float], types: Sequence[
         seen.add(text)
         if token == unknown:
             kind = UNKNOWN
-        elif has_bytes and text.startswith("<0x") and BYTE_PIECE.fullmatch(text):
+        elif has_bytes and text in byte_pieces:
             kind = BYTE
         elif kind not in (NORMAL, USER_DEFINED):
             kind = CONTROL
-        numbers = struct.pack("<BfBB", 2 << 3 | 5, score, 3 << 3, kind)
-        records.append(_field(1, _field(1, text.encode()) + numbers))
+        piece = text.encode()
+        records.append(_opening(len(piece)) + piece + pack_numbers(2 << 3 | 5, score, 3 << 3, kind))
     trainer = bytes([3 << 3, 2]) + _varint(35 << 3) + bytes([has_bytes])  # BPE; byte_fallback
     normalizer = _field(1, b"identity") + bytes([4 << 3, 0])  # keep runs of spaces
     return b"".join(records) + _field(2, trainer) + _field(3, normalizer)
+
+
+@cache
+def _opening(length: int) -> bytes:
+    """What comes before a piece of `length` bytes, which 7 bytes of score and type follow."""
+    rest = length + 7
+    return _field(1, _field(1, bytes(length)) + bytes(7))[:-rest]
 
 
 def _field(number: int, payload: bytes) -> bytes:

@@ -15,7 +15,7 @@ from typing import Any
 import tokenizers
 from tokenizers import normalizers
 
-from halfbyte.text.files import TokenizerConfig, read_bytes, reading
+from halfbyte.text.files import TokenizerConfig, can_be_special, read_bytes, reading
 from halfbyte.text.tokenizers.base import BYTE_PIECE, GUARD, SPACE_MARK, Span, Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -58,7 +58,9 @@ class PipelineTokenizer(Tokenizer):
         added = pipeline.get_added_tokens_decoder()
         self._added_text = {token: entry.content for token, entry in added.items()}
         self.added = {text: token for token, text in self._added_text.items()}
-        self.special_ids = frozenset(token for token, entry in added.items() if entry.special)
+        self.special_ids = frozenset(
+            t for t, entry in added.items() if entry.special and can_be_special(entry.content)
+        )
         self.size = max(pipeline.get_vocab_size(False), max(added, default=-1) + 1)
         self.bos_id, self.eos_id, self.adds_bos = bos_id, eos_id, adds_bos
         first = b"".join(map(self.token_bytes, self._encode("a")))

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 
-from halfbyte.text.files import AddedToken
+from halfbyte.text.files import AddedToken, can_be_special
 from halfbyte.text.tokenizers.base import GUARD, Tokenizer, any_of
 
 
@@ -12,7 +12,9 @@ class SegmentedTokenizer(Tokenizer):
         self._pieces = pieces
         self._entries = {token: entry for token, entry in added.items() if token >= 0}
         self.added = {entry.text: token for token, entry in self._entries.items()}
-        self.special_ids = frozenset(t for t, entry in self._entries.items() if entry.special)
+        self.special_ids = frozenset(
+            t for t, entry in self._entries.items() if entry.special and can_be_special(entry.text)
+        )
         self.size = max(len(pieces), max(added, default=-1) + 1)
         self._added_pattern = any_of(self.added)
 

@@ -7,6 +7,7 @@ and the tools around it differ, hence `Spacing`.
 from collections.abc import Mapping
 from dataclasses import replace
 from enum import Enum, auto
+from itertools import compress
 from pathlib import Path
 
 from sentencepiece import SentencePieceProcessor
@@ -58,16 +59,16 @@ class SentencePieceTokenizer(SegmentedTokenizer):
 
 
 def _read_pieces(model: SentencePieceProcessor) -> tuple[list[bytes], dict[int, AddedToken]]:
-    names: list[str] = model.id_to_piece(list(range(model.get_piece_size())))
+    ids = list(range(model.get_piece_size()))  # one call for all of them, as start-up waits for it
+    names: list[str] = model.id_to_piece(ids)
     pieces = [name.replace(SPACE_MARK, " ").encode() for name in names]
-    added = {}
-    for token, name in enumerate(names):
-        if model.is_control(token) or model.is_unknown(token):
-            added[token] = AddedToken(name, special=True)
-        elif name.startswith("<0x") and model.is_byte(token):
-            pieces[token] = bytes.fromhex(name[3:5])
-        elif name.startswith("<|") and BARRED_MARKER.fullmatch(name):
-            added[token] = AddedToken(name, special=False)
+    specials = [model.unk_id(), *compress(ids, model.is_control(ids))]
+    added = {token: AddedToken(names[token], special=True) for token in specials}
+    for token in [token for token in ids if names[token][0] == "<"]:
+        if model.is_byte(token):
+            pieces[token] = bytes.fromhex(names[token][3:5])
+        elif BARRED_MARKER.fullmatch(names[token]):
+            added.setdefault(token, AddedToken(names[token], special=False))
     return pieces, added
 
 
