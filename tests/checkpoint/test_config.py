@@ -108,6 +108,13 @@ def test_a_llama_has_no_window_whatever_its_config_says(folder, tiny_checkpoint)
     assert_same(folder, tiny_checkpoint, note="sliding_window")
 
 
+def test_code_in_a_checkpoint_is_passed_over_with_a_warning(folder, tiny_checkpoint):
+    with edit_json(folder / "config.json") as config:
+        config["auto_map"] = {"AutoModelForCausalLM": "modelling_llama.LlamaForCausalLM"}
+    (folder / "modelling_llama.py").write_text("raise SystemExit")
+    assert_same(folder, tiny_checkpoint, note="runs as plain llama")
+
+
 def test_the_class_name_stands_in_for_the_model_type(folder, tiny_checkpoint):
     with edit_json(folder / "config.json") as config:
         del config["model_type"]

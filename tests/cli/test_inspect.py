@@ -145,6 +145,13 @@ def test_parts_that_differ_between_layers_are_counted(tmp_path):
     assert "v (1 of 2)" in page(corpus.case("gguf-q4-k-m").path)[1]
 
 
+def test_a_list_of_parts_keeps_its_indent_when_it_wraps():
+    lines = page(corpus.case("gguf-q4-k-m").path, columns=60)[1].splitlines()
+    first = next(number for number, line in enumerate(lines) if "Weights" in line)
+    indent = lines[first].index("GGUF") + 2
+    assert [len(line) - len(line.lstrip()) for line in lines[first + 1 : first + 3]] == [indent] * 2
+
+
 def test_a_disagreement_is_listed_as_loading_logs_it(copy_case, caplog):
     folder = copy_case("gptq-4bit-g32-act-order").path
     edit_json(folder / "config.json", lambda c: c["quantization_config"].update(group_size=128))

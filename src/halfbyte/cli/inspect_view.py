@@ -122,7 +122,8 @@ def _files(source: Source) -> Iterator[Text]:
 def _weights(quantization: Quantization, layers: int) -> Iterator[RenderableType]:
     table = Table.grid(_column(), _number_column(), _number_column(), padding=(0, 3))
     for stored in quantization.formats:
-        name = Group(_text(stored.name, "bold"), Text(f"  {_parts(stored, layers)}", "dim"))
+        parts = Padding(Text(_parts(stored, layers), "dim"), (0, 0, 0, 2))
+        name = Group(_text(stored.name, "bold"), parts)
         bits = 8 * stored.bytes / stored.parameters
         table.add_row(name, f"{bits:.2f} bits", format_bytes(stored.bytes))
     yield table

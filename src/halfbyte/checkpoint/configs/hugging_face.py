@@ -118,7 +118,10 @@ def describe(files: Files, notes: list[str]) -> Description:
     if text_type not in _DEFAULTS or (architecture == "llava" and vision_type != "pixtral"):
         refuse_architecture(outer.where, architecture)
     if "auto_map" in outer:
-        notes.append("config.json names code of its own (auto_map), which is never run.")
+        notes.append(
+            "config.json names code of its own (auto_map), which is never run; the model runs as "
+            f"plain {text_type}, and answers differently if that code changes the computation."
+        )
 
     text = text.with_defaults(_DEFAULTS[text_type])
     text.require(_NEUTRAL)
