@@ -216,6 +216,10 @@ def context_length(llm: LLM) -> int:
     return llm._frontend.max_model_len
 
 
+def default_temperature(llm: LLM) -> float | None:
+    return llm._frontend.defaults.temperature
+
+
 def _is_chat(prompt: object) -> bool:
     return isinstance(prompt, Sequence) and bool(prompt) and isinstance(prompt[0], Mapping)
 

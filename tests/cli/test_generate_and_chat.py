@@ -14,7 +14,9 @@ from tests.support.tiny import tiny_config, tiny_tensors, write_checkpoint, writ
 
 QUESTION = "What is the capital of France?"
 ANSWER = "The capital of France is Paris.\n"
-COMMAND = [sys.executable, "-c", "from halfbyte.cli.main import main; main()"]
+# A suite that was started in the background hands down an ignored SIGINT.
+HEED_CTRL_C = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
+COMMAND = [sys.executable, "-c", f"{HEED_CTRL_C}; from halfbyte.cli.main import main; main()"]
 
 
 def run(*arguments, stdin=b""):

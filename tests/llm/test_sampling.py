@@ -233,3 +233,18 @@ def test_a_bad_value_is_refused_by_name(fields):
 def test_ids_that_the_model_lacks_are_refused(llm, name):
     with pytest.raises(RequestError, match=f"{name} holds the id 512"):
         generate(llm, **{name: {512: 1} if name == "logit_bias" else [512]})
+
+
+def test_the_sequences_of_one_request_share_its_large_parts(llm):
+    """Or 8,192 of them would each spell a thousand words, and be sent to the engine in full."""
+    sampling = Sampling(logit_bias={5: 1.0}, allowed_token_ids=[5, 6], bad_words="a", seed=7)
+    generations = llm._frontend.prepare_all([[1], [1, 2]], sampling, Options(), choices=2)
+    requests = [generation.request for generation in generations]
+    for part in ("logit_bias", "allowed_ids", "banned"):
+        assert len({id(getattr(request, part)) for request in requests}) == 1
+    assert [(len(each.prompt), each.draw.seed) for each in requests] == [
+        (1, 7),
+        (1, 8),
+        (2, 7),
+        (2, 8),
+    ]

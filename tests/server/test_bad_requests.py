@@ -55,7 +55,7 @@ BAD_FOR_BOTH = {
     "stop": [5, [5], [""], ["x"] * 65, {"a": 1}],
     "stop_token_ids": [[-1], [VOCABULARY], [HUGE], ["2"]],
     "allowed_token_ids": [[], [VOCABULARY]],
-    "bad_words": [[""], ["x"] * 2000],
+    "bad_words": [[""], ["x"] * 2000, ["x" * 257]],
     "logit_bias": [{"x": 1}, {"-1": 1}, {"512": 1}, {"9" * 5000: 1}, {"5": "x"}, [1.0]],
     "logprobs": [-1, 21, "x"],
     "prompt_logprobs": [-1, 21],
@@ -156,6 +156,9 @@ BAD_SCHEMAS = {
     "not JSON": "{",
     "NaN in a string": '{"const": NaN}',
     "surrogate in a string": '{"const": "\\ud800"}',
+    "minutes to compile": {
+        "allOf": [{"type": "string", "pattern": f".*{number}.*x"} for number in range(300)]
+    },
     "large": {"enum": list(range(100_000))},
 }
 
@@ -259,7 +262,7 @@ def test_other_bad_completions(refusal, fields):
     ("path", "body"),
     [
         (COMPLETIONS, b'{"prompt": "Hi", "logit_bias": {"5": 1e999}}'),
-        (CHAT, {"messages": MESSAGES, "logit_bias": dict.fromkeys(range(500_000), "x")}),
+        (CHAT, {"messages": MESSAGES, "logit_bias": dict.fromkeys(range(200_000), "x")}),
         (CHAT, {"messages": [{"role": "x" * 100_000, "content": "Hi"}]}),
         (CHAT, {"messages": [{"role": "user", "content": "word " * 2_000_000}]}),
         (CHAT, {"messages": MESSAGES * 100_000}),
@@ -281,6 +284,17 @@ def test_other_bad_completions(refusal, fields):
 )
 def test_other_bad_requests(refusal, path, body):
     assert refusal(path, body)
+
+
+def test_biases_are_counted_before_they_are_read(refusal):
+    biases = dict.fromkeys(range(300_000), 1.0)
+    assert "300000 entries" in refusal(CHAT, GOOD[CHAT] | {"logit_bias": biases})
+
+
+@pytest.mark.parametrize("fields", [{"guided_regex": "a"}, {"ignore_eos": True}])
+def test_what_a_forced_call_would_override_is_refused(refusal, fields):
+    forced = {"tools": TOOLS, "tool_choice": "required", "truncate_prompt_tokens": 9}
+    assert "forces a call" in refusal(CHAT, GOOD[CHAT] | forced | fields)
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,9 @@ import runpy
 
 import pytest
 
-from halfbyte import RequestError
+from halfbyte import EndpointHandler, RequestError
 from tests.support.protocols import ANSWER, MESSAGES, PROMPT, SCHEMA, fits_schema
+from tests.support.tiny import write_tiny
 
 GREEDY = {"do_sample": False}
 CONTINUED = [{"generated_text": f"{PROMPT} {ANSWER}"}]
@@ -70,6 +71,27 @@ def test_several_seeded_sequences_differ_and_repeat(handler):
     reply = handler({"inputs": "qzj", "parameters": parameters})
     assert len({each["generated_text"] for each in reply}) == 3
     assert handler({"inputs": ["qzj"], "parameters": parameters}) == [reply]
+
+
+def test_do_sample_keeps_the_checkpoint_s_temperature(tmp_path):
+    write_tiny(tmp_path)
+    (tmp_path / "generation_config.json").write_text('{"do_sample": true, "temperature": 0.1}')
+    handler = EndpointHandler(tmp_path, threads=1)
+    usual, cold, warm = (
+        handler(
+            {
+                "inputs": "Hi",
+                "parameters": {
+                    "do_sample": True,
+                    "seed": 1,
+                    "max_new_tokens": 20,
+                    "temperature": t,
+                },
+            }
+        )
+        for t in (None, 0.1, 1)
+    )
+    assert usual == cold != warm
 
 
 def test_a_grammar(handler):

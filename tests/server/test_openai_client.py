@@ -11,6 +11,7 @@ import pytest
 
 from tests.support.protocols import ANSWER, MESSAGES, PROMPT, TOOLS, fits_schema
 from tests.support.server import start_server
+from tests.support.text import add_tokens, edit_json
 from tests.support.tiny import write_tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's view of completions
@@ -98,8 +99,7 @@ def test_errors_become_the_clients_exceptions(client):
     assert caught.value.param == "suffix"
 
 
-@pytest.fixture
-def ask(client):
+def ask_both_ways(client, **fields):
     """Gives (message, finish reason), having checked that a stream gives the same."""
 
     def summary(choice):
@@ -109,19 +109,21 @@ def ask(client):
         ]
         return choice.message.content or None, calls, choice.finish_reason
 
-    def ask(**fields):
-        # The tools' description alone would overflow this model's context.
-        extra = {"truncate_prompt_tokens": 100} | fields.pop("extra_body", {})
-        request = {"messages": MESSAGES, "tools": TOOLS, "extra_body": extra, **GREEDY, **fields}
-        (whole,) = valid(client.chat.completions.create(**request)).choices
-        with client.chat.completions.stream(**request) as stream:
-            (streamed,) = stream.until_done().current_completion_snapshot.choices
-        assert summary(streamed) == summary(whole)
-        for call in (whole.message.tool_calls or []) + (streamed.message.tool_calls or []):
-            assert re.fullmatch(r"[A-Za-z0-9]{9}", call.id)
-        return whole.message, whole.finish_reason
+    # The tools' description alone would overflow the trained model's context.
+    extra = {"truncate_prompt_tokens": 100} | fields.pop("extra_body", {})
+    request = {"messages": MESSAGES, "tools": TOOLS, "extra_body": extra, **GREEDY, **fields}
+    (whole,) = valid(client.chat.completions.create(**request)).choices
+    with client.chat.completions.stream(**request) as stream:
+        (streamed,) = stream.until_done().current_completion_snapshot.choices
+    assert summary(streamed) == summary(whole)
+    for call in (whole.message.tool_calls or []) + (streamed.message.tool_calls or []):
+        assert re.fullmatch(r"[A-Za-z0-9]{9}", call.id)
+    return whole.message, whole.finish_reason
 
-    return ask
+
+@pytest.fixture
+def ask(client):
+    return partial(ask_both_ways, client)
 
 
 def test_a_required_call_is_forced_on_a_model_that_knows_no_tools(ask):
@@ -166,6 +168,40 @@ def test_a_call_that_opens_with_a_control_token(tmp_path):
         call.id = "call_from-another-server"
         result = {"role": "tool", "tool_call_id": call.id, "content": "18"}
         assert create(messages=[*MESSAGES, choice.message, result]).choices[0].message.tool_calls
+
+
+@pytest.mark.parametrize(
+    ("hint", "markers", "grammar"),
+    [
+        (
+            "<tool_call>",
+            ["<tool_call>", "</tool_call>"],
+            r'start: <tool_call> "\n{\"name\": \"get_time\", \"arguments\": {}}\n" <[513]>',
+        ),
+        (
+            '<|start_header_id|>"parameters"',
+            ["<|python_tag|>"],
+            r'start: <|python_tag|> "{\"name\": \"get_time\", \"parameters\": {}}"',
+        ),
+    ],
+    ids=["Hermes", "Llama 3"],
+)
+def test_calls_in_the_syntax_of_the_models_template(tmp_path, hint, markers, grammar):
+    """The grammar stands in for a model that makes a call of its own accord."""
+    folder = write_tiny(tmp_path, vocab_size=544)
+    add_tokens(folder, *markers)
+    template = hint + "{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% endfor %}"
+    edit_json(folder / "tokenizer_config.json", chat_template=template)
+    with start_server(folder) as server, client_of(server) as client:
+        request = {"model": str(folder), "parallel_tool_calls": False}
+        unprompted, reason = ask_both_ways(
+            client, **request, extra_body={"guided_grammar": grammar}
+        )
+        forced, _ = ask_both_ways(client, **request, tool_choice="required")
+    (call,) = unprompted.tool_calls
+    assert (call.function.name, call.function.arguments, reason) == ("get_time", "{}", "tool_calls")
+    assert (unprompted.content, forced.content) == (None, None)
+    assert fits_schema(forced.tool_calls[0].function.arguments)
 
 
 CALLS = "\n".join(

@@ -54,6 +54,9 @@ def test_tokenize_and_detokenize(api, reference):
 def test_tokenize_gives_the_ids_that_a_chat_uses(api):
     tokens = ok(api.post("/tokenize", {"messages": MESSAGES}))["tokens"]
     assert chat(api, return_token_ids=True, max_tokens=1)["prompt_token_ids"] == tokens
+    first, *rest = chat(api, return_token_ids=True, max_tokens=2, stream=True)
+    assert first["prompt_token_ids"] == tokens
+    assert not any("prompt_token_ids" in chunk for chunk in rest)
 
 
 def test_lists_of_prompts_and_n_come_in_order(api, reference):
@@ -128,6 +131,11 @@ def test_truncation_keeps_the_end_of_the_prompt(api):
             api, prompt, truncate_prompt_tokens=asked, max_tokens=2, return_token_ids=True
         )
         assert reply["choices"][0]["prompt_token_ids"] == prompt[-kept:]
+
+
+def test_echo_shows_only_what_truncation_left(api):
+    reply = complete(api, "abc 123", truncate_prompt_tokens=2, echo=True, max_tokens=0)
+    assert texts(reply) == ["23"]
 
 
 def test_cached_tokens_are_reported_and_a_salt_keeps_caches_apart(api):

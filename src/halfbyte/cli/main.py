@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 import sys
 from typing import Annotated
 
@@ -60,6 +61,8 @@ def _root(
 
 
 def main() -> None:
+    # We use no BLAS, and its threads would spin from the moment NumPy is imported.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model may write what the locale cannot
     logging.basicConfig(format="%(message)s")

@@ -152,7 +152,7 @@ class Engine:
                 self._fail(request_id, error)
             else:
                 del self._compiling[request_id]
-                self._sequences[request_id].sampler.matcher = future.result()
+                self._sequences[request_id].grammar = future.result()
                 self._scheduler.waiting.append(self._sequences[request_id])
 
     def _run(self, work: list[_Work], computing: AbstractContextManager[object]) -> None:

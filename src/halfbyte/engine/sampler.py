@@ -15,8 +15,8 @@ from halfbyte.engine.messages import Penalties, Request
 class Sampler:
     """`draw` changes nothing, so a step that was interrupted can be run again."""
 
-    def __init__(self, request: Request) -> None:
-        self.matcher: Matcher | None = None  # the engine sets it, once the grammar has compiled
+    def __init__(self, request: Request, matcher: Matcher | None) -> None:
+        self._matcher = matcher
         self._request = request
         self._allowed = None if request.allowed_ids is None else _bitmask(request.allowed_ids)
         bannable = [run[-1] for run in request.banned]
@@ -32,8 +32,8 @@ class Sampler:
         if self._constant:
             return self._request.draw
         allowed = self._allowed
-        if self.matcher is not None:
-            mask = self.matcher.allowed()
+        if self._matcher is not None:
+            mask = self._matcher.allowed()
             words = len(mask) if allowed is None else min(len(mask), len(allowed))
             allowed = mask if allowed is None else mask[:words] & allowed[:words]
         tally, length = self._tally, len(tokens)
@@ -45,8 +45,8 @@ class Sampler:
     def accept(self, token: int) -> None:
         if self._tally is not None:
             self._tally.count_output(token)
-        if self.matcher is not None:
-            self.matcher.accept(token)
+        if self._matcher is not None:
+            self._matcher.accept(token)
 
     def allows_nothing(self, tokens: "array[int]") -> bool:
         """Whether a failed draw is the request's own doing."""
@@ -69,7 +69,7 @@ class Sampler:
             for run in request.banned
             if len(run) <= generated + 1 and tuple(tokens[len(tokens) - len(run) + 1 :]) == run[:-1]
         ]
-        if generated < request.min_tokens and not (self.matcher and self.matcher.complete):
+        if generated < request.min_tokens and not (self._matcher and self._matcher.complete):
             banned += request.stop_ids
         return banned
 
@@ -79,15 +79,12 @@ class _Tally:
 
     def __init__(self, request: Request, bannable: Iterable[int]) -> None:
         self._penalties = request.penalties
-        self._slots: dict[int, int] = {}
-        self._ids = array("i")
-        self._bias = array("f")
-        self._in_prompt = array("f")
-        self._in_output = array("f")
-        for token in bannable:
-            self._slot(token)
-        for token, bias in request.logit_bias:
-            self._bias[self._slot(token)] = bias
+        biases = dict.fromkeys(bannable, 0.0) | dict(request.logit_bias)
+        self._slots = {token: slot for slot, token in enumerate(biases)}
+        self._ids = array("i", biases)
+        self._bias = array("f", biases.values())
+        self._in_prompt = array("f", [0]) * len(biases)
+        self._in_output = array("f", [0]) * len(biases)
         if self._penalties.repetition != 1 or self._penalties.share:
             for token in request.prompt:
                 self._in_prompt[self._slot(token)] += 1

@@ -3,9 +3,11 @@
 import hashlib
 import time
 from array import array
+from functools import cached_property
 
 from halfbyte.backends.protocol import BLOCK_TOKENS
 from halfbyte.backends.sampling import Draw, Drawn
+from halfbyte.engine.grammar import Matcher
 from halfbyte.engine.messages import Finish, Prefill, Request, Update
 from halfbyte.engine.sampler import Sampler
 from halfbyte.errors import EngineError, RequestError
@@ -22,13 +24,18 @@ class Sequence:
         self.tokens = array("i", request.prompt)
         self.computed = 0
         self.blocks = array("i")
-        self.sampler = Sampler(request)
+        self.grammar: Matcher | None = None  # the engine sets it, once it has compiled
         self._arrival = time.monotonic()
         self._prefill: Prefill | None = None
         self._scores: list[Drawn] = []  # entry i, from position i's logits, is of token i + 1
         self._scores_wanted = 0 if request.prompt_logprobs is None else len(request.prompt) - 1
         salt = b"" if request.cache_salt is None else ascii(request.cache_salt).encode()
         self._chain = [hashlib.sha256(b"salt" + salt).digest()]
+
+    @cached_property
+    def sampler(self) -> Sampler:
+        """Made at the first draw, so that a long queue costs no time and little memory."""
+        return Sampler(self.request, self.grammar.copy() if self.grammar else None)
 
     @property
     def pending(self) -> int:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import AliasChoices, ConfigDict, Field
 
 from halfbyte.errors import RequestError
-from halfbyte.llm import LLM, Prompt, context_length
+from halfbyte.llm import LLM, Prompt, context_length, default_temperature
 from halfbyte.sampling import Sampling
 from halfbyte.server.bodies import Body, FieldError, JsonObject, List, Strings, described
 from halfbyte.server.limits import Limits
@@ -52,9 +52,8 @@ class EndpointHandler:
         return [results[start : start + count] for start in range(0, len(results), count)]
 
     def _samplings(self, prompt: Prompt, parameters: "_Parameters") -> list[Sampling]:
-        sampling = parameters.sampling(
-            parameters.max_new_tokens or self._default_length(prompt, parameters.max_length)
-        )
+        length = parameters.max_new_tokens or self._default_length(prompt, parameters.max_length)
+        sampling = parameters.sampling(length, default_temperature(self.llm))
         seed = sampling.seed
         return [
             replace(sampling, seed=None if seed is None else seed + index)
@@ -136,13 +135,13 @@ class _Parameters(Body):
             raise RequestError(f"These parameters are not supported: {', '.join(unknown)}.")
         return parameters
 
-    def sampling(self, max_tokens: int) -> Sampling:
+    def sampling(self, max_tokens: int, usual_temperature: float | None) -> Sampling:
         """With no `do_sample`, the checkpoint's generation config decides, as it does for `LLM`."""
         temperature = self.temperature
         if self.do_sample is False:
             temperature = 0.0
         elif self.do_sample and temperature is None:
-            temperature = 1.0
+            temperature = usual_temperature or 1.0
         ends = self.eos_token_id
         return Sampling(
             temperature=temperature,

@@ -4,6 +4,7 @@ import itertools
 import math
 import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from halfbyte.backends.sampling import Draw
@@ -73,30 +74,56 @@ class Frontend:
 
     def prepare(
         self,
-        prompt: Sequence[int] | ChatPrompt,
+        prompt: Sequence[int],
         sampling: Sampling,
         options: Options = _NO_OPTIONS,
         *,
         chat: bool = False,
-        choice: int = 0,
     ) -> Generation:
+        return self.prepare_all([prompt], sampling, options, chat=chat)[0]
+
+    def prepare_all(
+        self,
+        prompts: Iterable[Sequence[int] | ChatPrompt],
+        sampling: Sampling,
+        options: Options,
+        *,
+        chat: bool = False,
+        choices: int = 1,
+    ) -> list[Generation]:
         """Checks everything and fills in the defaults; raises RequestError.
 
-        With `chat` the output starts a text of its own, rather than continuing the prompt's.
-        `choice` numbers several answers to one request, so that one seed gives different ones.
+        Each prompt gets `choices` generations in a row, which differ even under one seed. With
+        `chat` an output starts a text of its own, rather than continuing the prompt's.
         """
-        if not isinstance(prompt, ChatPrompt):
-            prompt = ChatPrompt(list(prompt))
-        ids = prompt.token_ids[-options.truncate :] if options.truncate else prompt.token_ids
-        self.check_prompt(ids)
+        shared = self._shared_request(sampling, options)  # once: its parts can be large
+        generations = []
+        for given in prompts:
+            prompt = given if isinstance(given, ChatPrompt) else ChatPrompt(list(given))
+            request = self._with_prompt(shared, prompt, sampling, options)
+            for choice in range(choices):
+                draw = self._draw(sampling, options, choice)
+                generations.append(
+                    Generation(
+                        replace(request, id=next(self._request_ids), draw=draw),
+                        self.tokenizer,
+                        sampling,
+                        options,
+                        starts_text=chat,
+                        shown_ids=prompt.keep_ids,
+                        truncated=len(request.prompt) < len(prompt.token_ids),
+                    )
+                )
+        return generations
+
+    def _shared_request(self, sampling: Sampling, options: Options) -> Request:
+        """What depends on neither the prompt nor the choice."""
         self._check_named_ids(sampling)
-        max_tokens = self._max_tokens(len(ids), sampling)
-        end_ids = () if sampling.ignore_eos and not prompt.grammar else self.codec.stop_ids
-        request = Request(
-            id=next(self._request_ids),
-            prompt=tuple(ids),
-            max_tokens=max_tokens,
-            draw=self._draw(sampling, options, choice),
+        end_ids = () if sampling.ignore_eos else self.codec.stop_ids
+        return Request(
+            id=-1,
+            prompt=(),
+            max_tokens=0,
             penalties=Penalties(
                 repetition=sampling.repetition_penalty or self.defaults.repetition_penalty or 1.0,
                 presence=sampling.presence_penalty or 0.0,
@@ -107,9 +134,9 @@ class Frontend:
                 (token, -math.inf if bias < -_STRONGEST_BIAS else min(bias, _STRONGEST_BIAS))
                 for token, bias in (sampling.logit_bias or {}).items()
             ),
-            allowed_ids=tuple(sampling.allowed_token_ids or ()) or None,
+            allowed_ids=tuple(set(sampling.allowed_token_ids or ())) or None,
             banned=self._spell(sampling.bad_words),
-            grammar=self._grammar(sampling, prompt),
+            grammar=_grammar(sampling),
             stop_ids=frozenset(
                 token for token in (*end_ids, *sampling.stop_token_ids) if token < self.vocab_size
             ),
@@ -117,9 +144,25 @@ class Frontend:
             prompt_logprobs=self._at_most_all(sampling.prompt_logprobs),
             cache_salt=options.cache_salt,
         )
-        return Generation(
-            request, self.tokenizer, sampling, options, starts_text=chat, shown_ids=prompt.keep_ids
-        )
+
+    def _with_prompt(
+        self, shared: Request, prompt: ChatPrompt, sampling: Sampling, options: Options
+    ) -> Request:
+        ids = prompt.token_ids[-options.truncate :] if options.truncate else prompt.token_ids
+        self.check_prompt(ids)
+        max_tokens = self._max_tokens(len(ids), sampling)
+        source = shared.grammar
+        if prompt.grammar:
+            if source or sampling.ignore_eos:
+                other = "have a format of its own" if source else "go on under ignore_eos"
+                raise RequestError(
+                    f"tool_choice forces a call, so the output can't also {other}; give only one "
+                    "of the two."
+                )
+            source = grammar.from_lark_or_gbnf(prompt.grammar, field="The tools' parameters")
+        if source and not any(token < self.vocab_size for token in self.codec.stop_ids):
+            raise RequestError("Structured output needs an end-of-text token; this model has none.")
+        return replace(shared, prompt=tuple(ids), max_tokens=max_tokens, grammar=source)
 
     @property
     def _id_limit(self) -> int:
@@ -194,26 +237,17 @@ class Frontend:
         runs += [[self.tokenizer.added[word]] for word in bare if word in self.tokenizer.added]
         return tuple({tuple(run) for run in runs if run and max(run) < self.vocab_size})
 
-    def _grammar(self, sampling: Sampling, prompt: ChatPrompt) -> str | None:
-        source = None
-        if isinstance(sampling.json_schema, Mapping):
-            source = grammar.from_json_schema(sampling.json_schema)
-        elif sampling.regex is not None:
-            source = grammar.from_regex(sampling.regex)
-        elif sampling.choice is not None:
-            source = grammar.from_choice(tuple(sampling.choice))
-        elif sampling.grammar is not None:
-            source = grammar.from_lark_or_gbnf(sampling.grammar)
-        if prompt.grammar:
-            if source:
-                raise RequestError(
-                    "tool_choice forces a call, so the output can't also have a format of its "
-                    "own; give only one of the two."
-                )
-            source = grammar.from_lark_or_gbnf(prompt.grammar, field="The tools' parameters")
-        if source and not any(token < self.vocab_size for token in self.codec.stop_ids):
-            raise RequestError("Structured output needs an end-of-text token; this model has none.")
-        return source
+
+def _grammar(sampling: Sampling) -> str | None:
+    if isinstance(sampling.json_schema, Mapping):
+        return grammar.from_json_schema(sampling.json_schema)
+    if sampling.regex is not None:
+        return grammar.from_regex(sampling.regex)
+    if sampling.choice is not None:
+        return grammar.from_choice(tuple(sampling.choice))
+    if sampling.grammar is not None:
+        return grammar.from_lark_or_gbnf(sampling.grammar)
+    return None
 
 
 def _texts(messages: object) -> Iterator[str]:

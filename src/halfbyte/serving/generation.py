@@ -29,9 +29,11 @@ class Generation:
         *,
         starts_text: bool,
         shown_ids: Collection[int],
+        truncated: bool,
     ) -> None:
         self.request = request
         self.prompt_ids = request.prompt
+        self.truncated = truncated  # the prompt has lost its start
         self.seed = request.draw.seed if request.draw.temperature else None
         self.tokens: list[Token] = []
         self.finish: Finish | None = None

@@ -1,6 +1,6 @@
 """Ctrl-C may stop the model at once, but must never leave the engine's books half written."""
 
-import _signal as signal  # type: ignore[import-not-found]  # signal's enums cost 0.1 ms a step
+import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext

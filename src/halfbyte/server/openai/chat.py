@@ -58,29 +58,22 @@ def prepare_chat(service: Service, data: JsonObject) -> Reply:
     options = to_options(body, sampling, frontend.max_model_len)
     logprobs = Logprobs(frontend.tokenizer, body.return_tokens_as_token_ids)
     new_turn = not body.continue_final_message
-    choices = [
-        ChatChoice(
-            frontend.prepare(prompt, sampling, options, chat=new_turn, choice=choice),
-            prompt.tool_parser(),
-            body,
-            logprobs,
-        )
-        for choice in range(body.n)
-    ]
-    if body.stream:
-        old_client = body.model == "tgi" and data.keys() >= _TEXT_GENERATION_FIELDS
-        return Reply(body, choices, "chatcmpl", "chat.completion.chunk", not old_client)
-    return WholeChatReply(body, choices, "chatcmpl", "chat.completion", logprobs=logprobs)
+    generations = frontend.prepare_all([prompt], sampling, options, chat=new_turn, choices=body.n)
+    choices = [ChatChoice(each, prompt.tool_parser(), body, logprobs) for each in generations]
+    kind = "chat.completion.chunk" if body.stream else "chat.completion"
+    old_client = body.model == "tgi" and data.keys() >= _TEXT_GENERATION_FIELDS
+    return ChatReply(body, choices, "chatcmpl", kind, not old_client, logprobs=logprobs)
 
 
 @dataclass(frozen=True, kw_only=True)
-class WholeChatReply(Reply):
+class ChatReply(Reply):
     """A chat has one prompt, so what is told of it stands beside the choices."""
 
     logprobs: Logprobs
 
-    def whole(self) -> JsonObject:
-        fields, generation = super().whole(), self.choices[0].generation
+    def about_the_prompt(self) -> JsonObject:
+        fields: JsonObject = {}
+        generation = self.choices[0].generation
         if (count := self.body.prompt_logprobs) is not None:
             fields["prompt_logprobs"] = self.logprobs.for_prompt(generation.prompt_tokens(), count)
         if self.body.return_token_ids:

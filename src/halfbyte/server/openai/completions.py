@@ -20,8 +20,9 @@ def prepare_completion(service: Service, data: JsonObject) -> Reply:
     check_model(body, service.model)
     check_request(body, limits)
     check_limit("logprobs", body.logprobs, limits.max_logprobs)
-    check_limit("prompt", len(body.prompts), limits.max_prompts, "entries")
-    limits.check_sequences(len(body.prompts) * body.n)
+    prompts = body.prompts
+    check_limit("prompt", len(prompts), limits.max_prompts, "entries")
+    limits.check_sequences(len(prompts) * body.n)
 
     prompt_counts = (body.prompt_logprobs, body.logprobs if body.echo else None)
     sampling = to_sampling(
@@ -33,13 +34,15 @@ def prepare_completion(service: Service, data: JsonObject) -> Reply:
     )
     options = to_options(body, sampling, frontend.max_model_len)
     logprobs = Logprobs(frontend.tokenizer, body.return_tokens_as_token_ids)
-    choices = []
-    for prompt in body.prompts:
-        ids = frontend.encode(prompt, body.add_special_tokens, any_length=body.truncates)
-        for choice in range(body.n):
-            generation = frontend.prepare(ids, sampling, options, choice=choice)
-            used = prompt if len(generation.prompt_ids) == len(ids) else list(generation.prompt_ids)
-            choices.append(CompletionChoice(generation, used, body, logprobs))
+    encoded = (
+        frontend.encode(prompt, body.add_special_tokens, any_length=body.truncates)
+        for prompt in prompts
+    )
+    generations = frontend.prepare_all(encoded, sampling, options, choices=body.n)
+    choices = [
+        CompletionChoice(generation, prompts[index // body.n], body, logprobs)
+        for index, generation in enumerate(generations)
+    ]
     return Reply(body, choices, "cmpl", "text_completion")
 
 
@@ -78,7 +81,7 @@ class CompletionChoice(Choice):
         return fields
 
     def _prompt_text(self) -> str:
-        if isinstance(self._prompt, str):
+        if isinstance(self._prompt, str) and not self.generation.truncated:
             return self._prompt
         return "".join(token.text for token in self.generation.prompt_tokens())
 

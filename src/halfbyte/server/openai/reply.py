@@ -60,6 +60,10 @@ class Reply:
         await job.wait()
         return await large_response(lambda: head | self.whole())
 
+    def about_the_prompt(self) -> JsonObject:
+        """Fields that stand beside the choices; in a stream, those of the first chunk."""
+        return {}
+
     def whole(self) -> JsonObject:
         choices, generated = [], 0
         for index, choice in enumerate(self.choices):
@@ -67,11 +71,11 @@ class Reply:
             fields = choice.write(generation.text, generation.tokens, generation.finish)
             choices.append({"index": index, **(fields or {})})
             generated += len(generation.tokens)
-        return {"choices": choices, "usage": self._usage(generated)}
+        return {"choices": choices, "usage": self._usage(generated), **self.about_the_prompt()}
 
     async def _chunks(self, job: Job, head: JsonObject) -> AsyncIterator[str]:
         options = self.body.stream_options or StreamOptions()
-        generated, opened = 0, set()
+        generated, opened, once = 0, set(), self.about_the_prompt()
         try:
             async for index, delta in job:
                 choice, tokens = self.choices[index], [delta.token] if delta.token else []
@@ -82,7 +86,8 @@ class Reply:
                 for fields in filter(
                     None, (opening, choice.write(delta.text, tokens, delta.finish))
                 ):
-                    chunk = head | {"choices": [{"index": index, **fields}]}
+                    chunk = head | {"choices": [{"index": index, **fields}]} | once
+                    once = {}
                     if options.continuous_usage_stats:
                         chunk["usage"] = self._usage(generated)
                     yield event(chunk)

@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, StringConstraints, WithJsonSchema
+from pydantic import Field, StringConstraints, WithJsonSchema, field_validator
 
-from halfbyte.server.bodies import Body, JsonObject, List, Schema, Strings, described
+from halfbyte.server.bodies import Body, JsonObject, List, Schema, Strings, check_limit, described
 from halfbyte.text.chat.messages import ROLES
 
 Prompt = str | list[int]
@@ -13,6 +13,7 @@ TokenIdKey = Annotated[str, StringConstraints(pattern=r"^[0-9]{1,10}$")]
 Biases = Annotated[
     dict[TokenIdKey, float], Field(fail_fast=True), described("a map from token ids to numbers")
 ]
+Word = Annotated[str, StringConstraints(max_length=256)]
 Message = Annotated[
     JsonObject,
     WithJsonSchema(  # for the OpenAPI document; the chat format does the checking
@@ -30,6 +31,7 @@ Message = Annotated[
     ),
 ]
 
+_MOST_BIASES = 200_000  # above any vocabulary of these families
 _NOT_FOR_CHAT: dict[str, tuple[object, ...]] = {
     "chat_template": (),
     "documents": ([],),
@@ -111,7 +113,7 @@ class GenerationBody(ModelBody):
     frequency_penalty: float | None = None
     logit_bias: Biases | None = None
     allowed_token_ids: List[int] | None = None
-    bad_words: List[str] = Field([], max_length=1024)
+    bad_words: List[Word] = Field([], max_length=1024)
     seed: int | None = None
 
     max_tokens: Count | None = None
@@ -135,6 +137,13 @@ class GenerationBody(ModelBody):
     guided_regex: str | None = None
     guided_choice: List[str] | None = None
     guided_grammar: str | None = None
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _count_before_reading(cls, biases: object) -> object:
+        if isinstance(biases, dict):
+            check_limit("logit_bias", len(biases), _MOST_BIASES, "entries")
+        return biases
 
     @property
     def truncates(self) -> bool:

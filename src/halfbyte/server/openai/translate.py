@@ -50,8 +50,9 @@ def to_sampling(
     default_max_tokens: int | None = None,
     forced_call: bool = False,
 ) -> Sampling:
-    """A forced tool call leaves no content, so a format for the content has nothing to govern."""
-    structure = structure_fields(body, limits.max_schema_bytes)
+    """A forced tool call leaves no content, so `response_format` has nothing to govern."""
+    if forced_call:
+        body = body.model_copy(update={"response_format": None})
     lengths = (body.max_completion_tokens, body.max_tokens, default_max_tokens)
     biases = {
         int(token): max(-_LARGEST_BIAS, min(bias, _LARGEST_BIAS))
@@ -77,7 +78,7 @@ def to_sampling(
         ignore_eos=body.ignore_eos,
         logprobs=logprobs,
         prompt_logprobs=prompt_logprobs,
-        **({} if forced_call else structure),
+        **structure_fields(body, limits.max_schema_bytes),
     )
 
 

@@ -68,7 +68,7 @@ async def info(service: ServiceDependency) -> Response:
     return json_response(
         {
             "model_id": service.model.names[0],
-            "model_sha": service.model.revision,
+            "model_sha": service.model.commit,
             "model_pipeline_tag": "text-generation",
             "model_device_type": _device_type(service),
             "max_concurrent_requests": limits.max_concurrent_requests,

@@ -48,10 +48,7 @@ def prepare_generations(service: Service, body: GenerateBody, stream: bool) -> l
         processed_logprobs=True,
         share_penalty=parameters.frequency_penalty or 0.0,
     )
-    return [
-        frontend.prepare(ids, sampling, options, choice=choice)
-        for choice in range(parameters.best_of)
-    ]
+    return frontend.prepare_all([ids], sampling, options, choices=parameters.best_of)
 
 
 def truncated(tokens: list[T], parameters: Parameters) -> list[T]:
