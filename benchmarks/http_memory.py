@@ -41,9 +41,10 @@ def requests():
         chat = {"messages": [{"role": "user", "content": text()}], "max_tokens": 8}
         tgi = {"max_new_tokens": 8, "details": True}
         endless = {"max_tokens": 1000, "ignore_eos": True, "stream": True}
+        regex = f"{number // 50}[a-z]"  # a new grammar takes a process to check
         yield "/v1/completions", {"prompt": text(), "max_tokens": 8, "logprobs": 2, "n": 2}, False
         yield "/v1/chat/completions", {**chat, "stream": True}, False
-        yield "/v1/completions", {"prompt": text(), "guided_regex": f"{number}[a-z]"}, False
+        yield "/v1/completions", {"prompt": text(), "guided_regex": regex}, False
         yield "/generate_stream", {"inputs": text(), "parameters": tgi}, False
         yield "/v1/completions", {"prompt": text(), **endless}, True
 

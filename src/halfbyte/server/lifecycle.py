@@ -31,7 +31,8 @@ from halfbyte.serving.startup import open_frontend
 
 logger = logging.getLogger(__name__)
 
-_WORKER_THREADS = 4  # each takes turns with the event loop, so more would slow every stream
+# Enough that a few slow grammars hold nobody up; each busy one takes turns with the event loop.
+_WORKER_THREADS = 8
 _LAST_WORDS_SECONDS = 2  # for failed requests to send their errors before connections are closed
 
 

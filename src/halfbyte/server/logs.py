@@ -11,6 +11,10 @@ def configure_logging(level: int) -> None:
         level=max(level, logging.WARNING),
         force=True,
     )
+    # asyncio warns of each event written between a client's hanging up and our hearing of it.
+    logging.getLogger("asyncio").addFilter(
+        lambda line: line.msg != "socket.send() raised exception."
+    )
     ours = logging.getLogger("halfbyte")
     ours.handlers.clear()
     ours.propagate = True
