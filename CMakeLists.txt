@@ -49,7 +49,7 @@ if(HALFBYTE_KERNEL_TEST)
 else()
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_native NB_SUPPRESS_WARNINGS
+  nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOSTRIP
     csrc/python/module.cpp csrc/python/operations.cpp csrc/python/sampling.cpp
     csrc/python/weights.cpp)
   target_link_libraries(_native PRIVATE core)

@@ -42,6 +42,7 @@ struct Strided {
 constexpr int kUnitColumns = 32;
 constexpr int kChunkColumns = 256;  // columns that are unpacked, and swept by every token, at once
 constexpr int kMinGroup = 16, kMaxGroup = 128;
+constexpr int kSmallTableBits = 7;
 
 enum FactorName { kScale, kSubscale, kZero, kOffset, kSuboffset, kFactorCount };
 
@@ -65,13 +66,22 @@ struct PackedMatrix {
   Type dense_type = Type::kFloat32;
 
   int bits = 0;
-  int group = 0;  // a power of two from kMinGroup to kMaxGroup
+  int level_bits = 0;  // of what an integer product multiplies: the code, or its small_table entry
+  int group = 0;       // a power of two from kMinGroup to kMaxGroup
   PackedFactor factors[kFactorCount];
   Levels levels = Levels::kUniform;
   float table[256] = {};
   // For integer products: table[code] is close to table_step * (small_table[code] - table_zero).
-  uint8_t small_table[64] = {};  // 16 entries of 7 bits, repeated to fill any vector
+  uint8_t small_table[64] = {};  // 16 entries, repeated to fill any vector
   float table_step = 1, table_zero = 0;
+};
+
+// Where a row has one unit's codes: in which of a few 32-bit words, and where in it.
+struct UnitWords {
+  int32_t bytes[kUnitColumns], last_byte, count;
+  int32_t word_of[kUnitColumns], shifts[kUnitColumns];
+  bool one_code_a_word;  // every shift is 0
+  bool steps_are_words;  // each step's four codes lie alike in the four bytes of one word
 };
 
 // Some bits of every code, where the file has them: at bit row_bits[r] + column_bits[c].
@@ -81,17 +91,12 @@ struct BitField {
   const int64_t* row_bits;
   const int64_t* column_bits;
   int width, flip;
+  const UnitWords* units = nullptr;  // worked out from column_bits, with a spare at the end
+  int unit_bytes = 0;                // roughly how far one unit is from the next
 };
 
-// Rows are packed this many at a time: a cache line of a format that packs along the rows.
-constexpr int kPackRows = 128;
-
-struct PackTask {
-  const BitField* fields;  // lowest bits first
-  const int* word_bits;    // for each field: 32 if its rows all start on a byte, else 8
-  int field_count;
-  int columns;  // those that the fields describe
-};
+// Rows are packed this many at a time: whole cache lines of a format that packs along the rows.
+constexpr int kPackRows = 256;
 
 // One token's share of a chunk in 8 bits: x[i] = scale * multiplier[block of i] * values[i].
 // Blocks are units, or half units for groups of 16. The multiplier gives each block a scale of
@@ -162,7 +167,8 @@ struct Kernels {
   int panel_rows;
 
   // Returns whether a code stands for no number.
-  bool (*pack)(const PackTask&, const PackedMatrix&, int first_panel, int end_panel);
+  bool (*pack)(const BitField*, int field_count, const PackedMatrix&, int first_panel,
+               int end_panel);
   void (*read_row)(const PackedMatrix&, int row, float* out);
   void (*quantize_inputs)(const PackedMatrix&, const float* x, int token, int tokens, void* out);
   void (*arrange_inputs)(const PackedMatrix&, const float* x, int token, int tokens, void* out);

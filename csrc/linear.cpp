@@ -9,6 +9,10 @@ bool has_integer_levels(const PackedMatrix& matrix) {
   return matrix.levels == Levels::kUniform ? matrix.bits > 0 : matrix.bits == 4;
 }
 
+bool rounds_inputs_alike(const PackedMatrix& a, const PackedMatrix& b) {
+  return a.group == b.group && a.level_bits == b.level_bits;
+}
+
 }  // namespace
 
 Linear::Linear(std::vector<std::shared_ptr<const Matrix>> segments, std::vector<float> bias,
@@ -23,7 +27,7 @@ Linear::Linear(std::vector<std::shared_ptr<const Matrix>> segments, std::vector<
     const bool integer = !exact && has_integer_levels(matrix);
     const bool joins = previous && runs_.back().integer == integer &&
                        previous->orders_inputs_like(*segment) &&
-                       (!integer || previous->packed().group == matrix.group);
+                       (!integer || rounds_inputs_alike(previous->packed(), matrix));
     if (!joins) runs_.push_back({{}, integer, outputs_, 0});
     runs_.back().matrices.push_back(previous = segment.get());
     runs_.back().panels += segment->panels();

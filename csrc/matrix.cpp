@@ -80,6 +80,31 @@ void require_within_data(const BitField& field, int rows, int columns) {
           "codes lie outside their tensor");
 }
 
+// Groups each unit's columns into words, so that a word is read once for all the codes in it.
+std::vector<UnitWords> find_words(const BitField& field, int rows, int columns) {
+  const auto on_a_byte = [](int64_t bit) { return bit % 8 == 0; };
+  const int word_bits = std::all_of(field.row_bits, field.row_bits + rows, on_a_byte) ? 32 : 24;
+  std::vector<UnitWords> units(ceil_div(columns, kUnitColumns) + 1);
+  for (int first = 0; first < columns; first += kUnitColumns) {
+    UnitWords& unit = units[first / kUnitColumns];
+    unit.one_code_a_word = unit.steps_are_words = true;
+    for (int i = 0; i < kUnitColumns; ++i) {
+      const int64_t bit = field.column_bits[std::min(first + i, columns - 1)];
+      const auto holds_it = [&](int64_t byte) {
+        return bit >= 8 * byte && bit + field.width <= 8 * byte + word_bits;
+      };
+      const int word = std::find_if(unit.bytes, unit.bytes + unit.count, holds_it) - unit.bytes;
+      if (word == unit.count) unit.bytes[unit.count++] = bit / 8;
+      unit.word_of[i] = word, unit.shifts[i] = bit - int64_t{8} * unit.bytes[word];
+      unit.last_byte = std::max(unit.last_byte, unit.bytes[word]);
+      unit.one_code_a_word &= unit.shifts[i] == 0;
+      unit.steps_are_words &=
+          i % 4 == 0 || (word == unit.word_of[i - 1] && unit.shifts[i] == unit.shifts[i - 1] + 8);
+    }
+  }
+  return units;
+}
+
 }  // namespace
 
 Matrix::Matrix(Device& device, const Strided& dense) : kernels_(device.kernels) {
@@ -104,6 +129,7 @@ Matrix::Matrix(Device& device, const QuantizedSource& source) : kernels_(device.
     packed_.bits += field.width;
   }
   require(packed_.bits >= 2 && packed_.bits <= 8 && packed_.bits != 7, "unsupported code width");
+  packed_.level_bits = source.table.empty() ? packed_.bits : kSmallTableBits;
   take_inputs(source.input_index, source.columns);
   take_table(source.table);
   for (int name = 0; name < kFactorCount; ++name) {
@@ -174,13 +200,13 @@ void Matrix::take_table(std::span<const float> table) {
 
 void Matrix::take_codes(Device& device, const QuantizedSource& source) {
   std::vector<BitField> fields = source.fields;
-  std::vector<int> word_bits;
+  std::vector<std::vector<UnitWords>> units;
   uint8_t short_fields[8][4] = {};  // codes are read four bytes at a time
   for (size_t f = 0; f < fields.size(); ++f) {
     BitField& field = fields[f];
-    const auto on_a_byte = [](int64_t bit) { return bit % 8 == 0; };
-    word_bits.push_back(std::all_of(field.row_bits, field.row_bits + source.rows, on_a_byte) ? 32
-                                                                                             : 8);
+    field.units = units.emplace_back(find_words(field, source.rows, source.columns)).data();
+    field.unit_bytes = std::min<int64_t>(
+        ceil_div(field.bytes * kUnitColumns / source.rows, source.columns), kUnitColumns);
     if (field.bytes >= 4) continue;
     field.data = static_cast<uint8_t*>(std::memcpy(short_fields[f], field.data, field.bytes));
     field.bytes = 4;
@@ -188,12 +214,12 @@ void Matrix::take_codes(Device& device, const QuantizedSource& source) {
   packed_.panel_bytes = int64_t{packed_.columns} * kernels_.panel_rows * packed_.bits / 8;
   packed_.data = allocate(device, panels() * packed_.panel_bytes);
 
-  const PackTask task{fields.data(), word_bits.data(), static_cast<int>(fields.size()),
-                      source.columns};
   const int step = kPackRows / kernels_.panel_rows;
   std::atomic<bool> has_nan = false;
   device.pool.for_ranges(ceil_div(panels(), step), [&](int begin, int end) {
-    if (kernels_.pack(task, packed_, begin * step, std::min(end * step, panels()))) has_nan = true;
+    if (kernels_.pack(fields.data(), fields.size(), packed_, begin * step,
+                      std::min(end * step, panels())))
+      has_nan = true;
   });
   has_nan_ = has_nan;
 }

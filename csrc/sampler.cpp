@@ -147,7 +147,7 @@ Drawn sample(const Kernels& kernels, std::span<const float> raw, const Draw& dra
   const int vocab = raw.size();
   require(!draw.given || (*draw.given >= 0 && *draw.given < vocab), "the given id is out of range");
   Drawn drawn;
-  if (!std::isfinite(kernels.maximum(raw.data(), vocab))) {
+  if (!std::isfinite(kernels.maximum(raw.data(), vocab)) || std::ranges::count(raw, -kInfinity)) {
     drawn.failure = "the model's logits are not finite";
     return drawn;
   }

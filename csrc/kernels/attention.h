@@ -28,10 +28,13 @@ struct CachedHead {
   }
 };
 
-// Stores x[i] at out[i * stride], and returns the scale that it must be read back with.
+// Stores x[i] at out[i * stride], and returns the scale that it must be read back with. Entries are
+// always finite, and NaN goes in the scale, which only the queries that see this token read.
 inline float store_entries(const float* x, int count, float* out, int stride) {
-  for (int i = 0; i < count; ++i) out[i * stride] = x[i];
-  return 1;
+  bool finite = true;
+  for (int i = 0; i < count; ++i) finite &= __builtin_isfinite(x[i]);
+  for (int i = 0; i < count; ++i) out[i * stride] = finite ? x[i] : 0;
+  return finite ? 1 : __builtin_nanf("");
 }
 
 inline float store_entries(const float* x, int count, int16_t* out, int stride) {
@@ -72,13 +75,15 @@ struct RunningSoftmax {
   // the first `count` are used. Rescales what `output` has gathered to the new peak.
   HALFBYTE_INLINE void add(float* scores, int count, int begin, int end, const SpanScales& scales,
                            float* output, int padded_dim) {
+    const auto only_visible = [&](int i, F32 values, float others) {
+      if (i >= begin && i + kLanes <= end) return values;
+      const I32 index = lane_numbers() + i;
+      return (index >= begin) & (index < end) ? values : splat(others);
+    };
     F32 largest = splat(peak);
     for (int i = 0; i < count; i += kLanes) {
-      F32 score = load<F32>(scores + i) * load<F32>(scales.keys + i);
-      if (i < begin || i + kLanes > end) {
-        const I32 index = lane_numbers() + i;
-        score = (index >= begin) & (index < end) ? score : splat(-kInfinity);
-      }
+      const F32 score =
+          only_visible(i, load<F32>(scores + i) * load<F32>(scales.keys + i), -kInfinity);
       store(scores + i, score);
       largest = max(score, largest);
     }
@@ -92,7 +97,7 @@ struct RunningSoftmax {
     for (int i = 0; i < count; i += kLanes) {
       const F32 weight = exp(load<F32>(scores + i) - peak);
       sums += weight;
-      store(scores + i, weight * load<F32>(scales.values + i));
+      store(scores + i, only_visible(i, weight * load<F32>(scales.values + i), 0));
     }
     total += sum_of(sums);
   }

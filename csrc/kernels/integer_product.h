@@ -15,7 +15,24 @@ static_assert(int64_t{kMaxGroup} * 255 * 127 * kMostMultiplier < INT32_MAX,
               "a group's sum must fit");
 static_assert(16 * kMostMultiplier <= INT16_MAX, "and so must the multiplier of a high nibble");
 
-inline void quantize_chunk(const float* x, int columns, int group, QuantizedChunk& out) {
+// Of 16 inputs, 8 meet in each 16-bit sum, which holds them if neither the positive nor the
+// negative ones add up to more than INT16_MAX / the largest code. Returns the peak that their block
+// must be scaled as if it had. That is seldom much above its real peak, and it spares widening the
+// sums after every product.
+HALFBYTE_INLINE float peak_for_16_bit_sums(const float* x, int code_bits) {
+  using Step = float __attribute__((vector_size(16)));
+  Step above{}, below{};
+  for (int i = 0; i < 16; i += 4) {
+    above += max(load<Step>(x + i), Step{}), below -= min(load<Step>(x + i), Step{});
+  }
+  const float most = max(max(above[0] + above[1], above[2] + above[3]),
+                         max(below[0] + below[1], below[2] + below[3]));
+  const int room = (INT16_MAX >> code_bits) - 4;  // each of the 8 may round up by a half
+  return most * (127.0f / room);
+}
+
+inline void quantize_chunk(const float* x, int columns, int group, int code_bits,
+                           QuantizedChunk& out) {
   const int block = min(group, kUnitColumns), blocks = columns / block;
   float peaks[kChunkColumns / kMinGroup], peak = 0;
   F32 poison{};  // NaN if any input is not finite, which rounding would otherwise hide
@@ -25,7 +42,13 @@ inline void quantize_chunk(const float* x, int columns, int group, QuantizedChun
       const F32 values = load<F32>(x + i);
       largest = max(largest, abs(values)), poison = fma(values, F32{}, poison);
     }
-    peak = max(peak, peaks[b] = max_of(largest));
+    peaks[b] = max_of(largest);
+    if (code_bits > 5 && dot_depth(code_bits) == 4) {
+      for (int i = b * block; i < (b + 1) * block; i += 16) {
+        peaks[b] = max(peaks[b], peak_for_16_bit_sums(x + i, code_bits));
+      }
+    }
+    peak = max(peak, peaks[b]);
   }
   const float step = max(peak / (127 * kMostMultiplier), 1e-30f), per_step = 1 / step;
   out.scale = step + sum_of(poison);
@@ -54,7 +77,7 @@ inline void quantize_inputs(const PackedMatrix& matrix, const float* x, int toke
     const int columns = min(kChunkColumns, matrix.columns - first);
     alignas(kCacheLine) float gathered[kChunkColumns];
     gather_inputs(matrix, x, first, columns, gathered);
-    quantize_chunk(gathered, columns, matrix.group, *chunk);
+    quantize_chunk(gathered, columns, matrix.group, matrix.level_bits, *chunk);
   }
 }
 
@@ -72,7 +95,7 @@ struct UnpackedChunk {
 // Two sources of a chunk's codes. The first tile unpacks them from the matrix, and keeps them...
 template <int kBits, bool kTable>
 struct FromMatrix {
-  using Shape = Operand<kTable ? 7 : kBits>;
+  using Shape = Operand<kTable ? kSmallTableBits : kBits>;
   const uint8_t* data;
   U32 table;
   UnpackedChunk* kept;
@@ -188,7 +211,7 @@ void add_chunk(const PackedMatrix& matrix, int panel, int chunk, const Quantized
   const uint8_t* panel_data = matrix.data + panel * matrix.panel_bytes;
   const FromMatrix<kBits, kTable> packed{panel_data + chunk * kChunkUnits * Unit<kBits>::kBytes,
                                          load<U32>(matrix.small_table), &kept};
-  const FromKept<kTable ? 7 : max(kBits, 4)> unpacked{&kept};
+  const FromKept<kTable ? kSmallTableBits : max(kBits, 4)> unpacked{&kept};
   for (int t = 0; t < tokens; t += kTileTokens) {
     if (t > 0 && tokens - t >= kTileTokens) {
       add_tile<kTileTokens, kGrouping>(unpacked, factors, units, group_units, inputs + t, sums + t);

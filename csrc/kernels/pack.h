@@ -7,70 +7,110 @@ namespace halfbyte::HALFBYTE_ISA {
 
 // Where one field has a vector's worth of rows.
 struct FieldRows {
+  enum Spread { kOneWordEach, kWithinTwoWords, kScattered };
+
   I32 bytes;
   U32 shifts;
+  int32_t first_byte, last_byte;
+  Spread spread;
 
   void locate(const BitField& field, int first_row, int rows) {
     for (int lane = 0; lane < kLanes; ++lane) {
       const int64_t bit = field.row_bits[min(first_row + lane, rows - 1)];
       bytes[lane] = bit / 8, shifts[lane] = bit % 8;
     }
+    first_byte = reduce<int32_t>(bytes, [](auto a, auto b) { return min(a, b); });
+    last_byte = reduce<int32_t>(bytes, [](auto a, auto b) { return max(a, b); });
+    const bool in_order = !any(bytes - first_byte != 4 * lane_numbers());
+    spread = in_order ? kOneWordEach : last_byte - first_byte < 8 ? kWithinTwoWords : kScattered;
   }
-};
 
-// Where one field has a unit's columns. Neighbours that lie in one word share a gather.
-struct FieldColumns {
-  int32_t bytes[kUnitColumns], shifts[kUnitColumns];
+  // Every row's copy of each word. Gather instructions are slower than plain loads on many
+  // processors, so only the very end of the data uses them.
+  HALFBYTE_INLINE void read(const BitField& field, const UnitWords& unit, U32* words) const {
+    const uint8_t* first = field.data + first_byte;
+    if (int64_t{last_byte} + unit.last_byte + 8 > field.bytes) {
+      for (int w = 0; w < unit.count; ++w) {
+        const I32 wanted = bytes + unit.bytes[w];
+        const I32 within = min(wanted, splat(static_cast<int32_t>(field.bytes - 4)));
+        words[w] = gather(field.data, within) >> (shifts + U32(wanted - within) * 8);
+      }
+    } else if (spread == kOneWordEach) {
+      for (int w = 0; w < unit.count; ++w) words[w] = load<U32>(first + unit.bytes[w]) >> shifts;
+    } else if (spread == kWithinTwoWords && unit.one_code_a_word) {
+      const I32 past_first = bytes - first_byte;
+      for (int w = 0; w < unit.count; ++w) {
+        const uint8_t* pair = first + unit.bytes[w];
+        const I32 word =
+            past_first < 4 ? splat(load<int32_t>(pair)) : splat(load<int32_t>(pair + 4));
+        words[w] = U32(word) >> (shifts + U32(past_first & 3) * 8);
+      }
+    } else {
+      for (int w = 0; w < unit.count; ++w) {
+        const uint8_t* word = field.data + unit.bytes[w];
+        uint32_t lanes[kLanes];
+        HALFBYTE_UNROLL for (int i = 0; i < kLanes; ++i) lanes[i] = load<uint32_t>(word + bytes[i]);
+        words[w] = load<U32>(lanes) >> shifts;
+      }
+    }
+  }
 
-  void locate(const BitField& field, int word_bits, int first_column, int columns) {
-    for (int i = 0; i < kUnitColumns; ++i) {
-      const int64_t bit = field.column_bits[min(first_column + i, columns - 1)];
-      shifts[i] = bit & (word_bits - 1), bytes[i] = (bit - shifts[i]) / 8;
+  // No hardware prefetcher follows either kind of layout: one that keeps a column together takes
+  // a new page for each word, and one that keeps a row together has too many rows in flight.
+  HALFBYTE_INLINE void prefetch_ahead(const BitField& field, const UnitWords* unit,
+                                      int index) const {
+    if (spread != kScattered) {
+      for (int w = 0; w < unit[1].count; ++w)
+        prefetch(field.data, int64_t{first_byte} + unit[1].bytes[w]);
+      return;
+    }
+    // A share of the next panel's rows, which usually follow these.
+    const int64_t row_bytes = (last_byte - first_byte) / (kLanes - 1);
+    const int64_t share = kLanes * int64_t{field.unit_bytes};
+    for (int64_t at = 0; at < share; at += kCacheLine) {
+      prefetch(field.data, first_byte + kPanelRows * row_bytes + index * share + at);
     }
   }
 };
 
-HALFBYTE_INLINE void read_field(const BitField& field, const FieldRows& rows,
-                                const FieldColumns& columns, int first_bit, U32* steps) {
-  const I32 last_word = splat(static_cast<int32_t>(field.bytes - 4));
+HALFBYTE_INLINE void read_field(const BitField& field, const FieldRows& rows, const UnitWords& unit,
+                                int first_bit, U32* steps) {
+  U32 words[kUnitColumns];
+  rows.read(field, unit, words);
+  const auto column = [&](int i) { return words[unit.word_of[i]] >> U32(splat(unit.shifts[i])); };
   const uint32_t mask = (1u << field.width) - 1, flip = field.flip * 0x01010101u;
-  U32 words{};
-  int32_t loaded = -1;
   for (int step = 0; step < kUnitSteps; ++step) {
     U32 codes{};
-    HALFBYTE_UNROLL for (int byte = 0; byte < 4; ++byte) {
-      const int i = 4 * step + byte;
-      if (columns.bytes[i] != loaded) {
-        loaded = columns.bytes[i];
-        const I32 wanted = rows.bytes + loaded, within = min(wanted, last_word);
-        words = gather(field.data, within) >> (rows.shifts + U32(wanted - within) * 8);
-      }
-      codes |= (words >> U32(splat(columns.shifts[i])) & mask) << 8 * byte;
+    if (unit.steps_are_words) {
+      codes = column(4 * step) & mask * 0x01010101u;
+    } else {
+      HALFBYTE_UNROLL for (int i = 0; i < 4; ++i) codes |= (column(4 * step + i) & mask) << 8 * i;
     }
     steps[step] |= (codes ^ flip) << first_bit;
   }
 }
 
-inline bool pack(const PackTask& task, const PackedMatrix& matrix, int first_panel, int end_panel) {
-  constexpr int kPanelsAtOnce = kPackRows / kPanelRows, kMostFields = 8;
+inline bool pack(const BitField* fields, int field_count, const PackedMatrix& matrix,
+                 int first_panel, int end_panel) {
+  constexpr int kMostFields = 8;
+  FieldRows rows[kMostFields][kPackRows / kLanes];
+  rows[0][0].locate(fields[0], first_panel * kPanelRows, matrix.rows);
+  const int panels_at_once =
+      rows[0][0].spread == FieldRows::kScattered ? 1 : kPackRows / kPanelRows;
   U32 not_numbers{};
-  for (int panel = first_panel; panel < end_panel; panel += kPanelsAtOnce) {
-    const int vectors = 2 * min(kPanelsAtOnce, end_panel - panel);
-    FieldRows rows[kMostFields][2 * kPanelsAtOnce];
-    FieldColumns columns[kMostFields];
-    for (int f = 0; f < task.field_count; ++f) {
-      for (int v = 0; v < vectors; ++v) {
-        rows[f][v].locate(task.fields[f], panel * kPanelRows + v * kLanes, matrix.rows);
-      }
+  for (int panel = first_panel; panel < end_panel; panel += panels_at_once) {
+    const int vectors = 2 * min(panels_at_once, end_panel - panel);
+    for (int f = 0; f < field_count; ++f) {
+      for (int v = 0; v < vectors; ++v)
+        rows[f][v].locate(fields[f], panel * kPanelRows + v * kLanes, matrix.rows);
     }
     for (int unit = 0; unit < matrix.columns / kUnitColumns; ++unit) {
-      for (int f = 0; f < task.field_count; ++f) {
-        columns[f].locate(task.fields[f], task.word_bits[f], unit * kUnitColumns, task.columns);
-      }
       for (int v = 0; v < vectors; ++v) {
-        U32 steps[kUnitSteps] = {};
-        for (int f = 0, bit = 0; f < task.field_count; bit += task.fields[f++].width) {
-          read_field(task.fields[f], rows[f][v], columns[f], bit, steps);
+        U32 steps[kUnitSteps];
+        HALFBYTE_UNROLL for (U32& codes : steps) codes = U32{};
+        for (int f = 0, bit = 0; f < field_count; bit += fields[f++].width) {
+          rows[f][v].prefetch_ahead(fields[f], fields[f].units + unit, unit);
+          read_field(fields[f], rows[f][v], fields[f].units[unit], bit, steps);
         }
         if (matrix.levels == Levels::kFloat8) {
           for (const U32 codes : steps)
@@ -84,7 +124,7 @@ inline bool pack(const PackTask& task, const PackedMatrix& matrix, int first_pan
       }
     }
   }
-  return reduce<uint32_t>(not_numbers, [](auto a, auto b) { return a | b; }) != 0;
+  return any(I32(not_numbers));
 }
 
 }  // namespace halfbyte::HALFBYTE_ISA

@@ -109,13 +109,13 @@ __attribute__((noinline)) inline void read_factors(const PackedMatrix& matrix, i
 // Copies `count` stored columns' inputs, starting at `first`, with zeros for padding.
 HALFBYTE_INLINE void gather_inputs(const PackedMatrix& matrix, const float* x, int first, int count,
                                    float* out) {
+  if (matrix.input_index) {
+    const int32_t* index = matrix.input_index + first;
+    for (int i = 0; i < count; ++i) out[i] = index[i] < 0 ? 0 : x[index[i]];
+    return;
+  }
   for (int i = 0; i < count; i += kLanes) {
-    if (matrix.input_index) {
-      const I32 index = load<I32>(matrix.input_index + first + i);
-      store(out + i, index < 0 ? F32{} : F32(gather(x, max(index, I32{}) * 4)));
-    } else {
-      store(out + i, load_some(x + min(first + i, matrix.inputs), matrix.inputs - first - i));
-    }
+    store(out + i, load_some(x + min(first + i, matrix.inputs), matrix.inputs - first - i));
   }
 }
 

@@ -88,8 +88,11 @@ inline void load_columns(const Strided& matrix, int first_row, int first_column,
       store(rows[lane] + i, load_floats(tail));
     }
   });
-  for (int i = 0; i < count; ++i)
-    out[i] = F32(gather(rows[0] + i, lane_numbers() * (4 * kMaxGroup)));
+  for (int i = 0; i < count; ++i) {
+    char* column = reinterpret_cast<char*>(out + i);
+    HALFBYTE_UNROLL for (int lane = 0; lane < kLanes; ++lane)
+        store(column + 4 * lane, rows[lane][i]);
+  }
 }
 
 inline void quantize_weights(const QuantizeTask& task, int first_panel, int end_panel) {

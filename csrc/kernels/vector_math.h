@@ -74,6 +74,10 @@ HALFBYTE_INLINE float max_of(F32 v) {
   return reduce<float>(v, [](auto a, auto b) { return max(a, b); });
 }
 
+HALFBYTE_INLINE bool any(I32 v) {
+  return reduce<int32_t>(v, [](auto a, auto b) { return a | b; });
+}
+
 // The first `count` floats at `from`, or a whole vector if there are more.
 HALFBYTE_INLINE F32 load_some(const float* from, int count, float filler = 0) {
   if (count >= kLanes) return load<F32>(from);

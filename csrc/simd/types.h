@@ -44,7 +44,8 @@ HALFBYTE_INLINE void keep_in_order([[maybe_unused]] Vector& sum) {
 #endif
 }
 
-// Two products of a code and an input of up to 127 share each half of a lane.
-constexpr int depth_of_16_bit_sums(int bits) { return bits > 7 ? 0 : bits > 4 ? 128 >> bits : 8; }
+// Each half of a lane sums two products a dot. Eight dots of 4-bit codes always fit in 16 bits;
+// four of 6 or 7 bits do once the inputs are scaled to make sure (see peak_for_16_bit_sums).
+constexpr int depth_of_16_bit_sums(int bits) { return bits > 7 ? 0 : bits > 4 ? 4 : 8; }
 
 }  // namespace halfbyte::HALFBYTE_ISA

@@ -58,11 +58,14 @@ def test_values_beyond_float16_survive_the_16_bit_cache(backend_for):
 
 
 @pytest.mark.parametrize("column", [64, 96], ids=["key", "value"])
-def test_nan_is_not_rounded_away(backend_for, column):
-    ops, heads = backend_for(), Heads(2, 1, 32)
+@pytest.mark.parametrize("precision", ["exact", "fast"])
+def test_nan_spoils_just_the_tokens_that_see_it(backend_for, column, precision):
+    ops, heads = backend_for(precision), Heads(2, 1, 32)
     qkv = random_qkv(heads)
     qkv[5, column] = np.nan
-    assert np.isnan(attend(ops, ops.allocate_cache(2, heads, len(TABLE)), qkv)[5:]).all()
+    found = attend(ops, ops.allocate_cache(2, heads, len(TABLE)), qkv)
+    assert np.isfinite(found[:5]).all()
+    assert np.isnan(found[5:]).all()
 
 
 def test_a_block_outside_the_cache_is_refused(backend_for):

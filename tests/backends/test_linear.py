@@ -114,6 +114,17 @@ def test_embedding_rows_are_the_weights(backend_for, weight):
     assert error(ops.embed(ops.load_linear([weight]), ids), weight.dequantize()[ids]) < 1e-7
 
 
+@pytest.mark.parametrize("columns", [1, 3, 5, 8, 33])
+@pytest.mark.parametrize("by_rows", [True, False])
+def test_nibbles_are_found_wherever_rows_begin(backend_for, columns, by_rows):
+    data = np.random.default_rng(0).integers(0, 256, -(-ROWS * columns // 2), np.uint8)
+    row_step, column_step = (4 * columns, 4) if by_rows else (4, 4 * ROWS)
+    field = BitField(data, np.arange(ROWS) * row_step, np.arange(columns) * column_step, 4)
+    ops, weight = backend_for(), QuantizedWeight((field,), Factor.constant(1, (ROWS, columns)))
+    found = ops.embed(ops.load_linear([weight]), np.arange(ROWS, dtype=np.int32))
+    assert np.array_equal(found, field.unpack())
+
+
 def test_segments_of_different_kinds_are_laid_side_by_side(backend_for):
     rng, ops, x = np.random.default_rng(0), backend_for(threads=2), inputs(5)
     kinds = ["nested factors", "4 bits in groups of 32", "uneven act-order", "float16", "table"]
@@ -123,14 +134,17 @@ def test_segments_of_different_kinds_are_laid_side_by_side(backend_for):
     assert np.array_equal(ops.linear(x, ops.load_linear(segments, bias)), apart + bias)
 
 
-@pytest.mark.parametrize("bits", [4, 5, 6, 8])
-@pytest.mark.parametrize("sign", [1, -1])
-def test_largest_codes_and_inputs_do_not_overflow(backend_for, bits, sign):
+@pytest.mark.parametrize(("bits", "table"), [(4, None), (5, None), (6, None), (8, None), (4, NF4)])
+def test_largest_codes_and_inputs_do_not_overflow(backend_for, bits, table):
     codes = np.full((3, 512), (1 << bits) - 1, np.uint8)
-    weight = QuantizedWeight((BitField.from_codes(codes, bits),), Factor.constant(1, codes.shape))
-    ops = backend_for()
-    found = ops.linear(np.full((9, 512), sign * 1e6, np.float32), ops.load_linear([weight]))
-    np.testing.assert_allclose(found, sign * 512e6 * ((1 << bits) - 1), rtol=1e-5)
+    fields, scale = (BitField.from_codes(codes, bits),), Factor.constant(1, codes.shape)
+    weight = QuantizedWeight(fields, scale, table=table)
+    patterns = [[1, 1, 1, 1], [-1, -1, -1, -1], [1, 1, 0, 0], [0, 0, -1, -1], [1, 1, -0.5, -0.5]]
+    ops, x = backend_for(), np.tile(np.float32(patterns) * 1e6, 128)
+    # Equal inputs all round the same way, by up to half of one level in 31.
+    np.testing.assert_allclose(
+        ops.linear(x, ops.load_linear([weight])), x @ weight.dequantize().T, rtol=0.05
+    )
 
 
 def test_an_outlier_costs_only_its_own_block_precision(backend_for):

@@ -83,9 +83,10 @@ def test_adjustments_masks_and_limits_decide_the_best_token(backend_for, tempera
     assert best(allowed=np.uint32([0b0101])) == 2
 
 
-def test_rows_with_no_answer_fail_alone(backend_for):
+@pytest.mark.parametrize("infinity", [np.inf, -np.inf])
+def test_rows_with_no_answer_fail_alone(backend_for, infinity):
     logits = np.tile(LOGITS, (4, 1))
-    logits[0, -1], logits[1, 0] = np.nan, np.inf
+    logits[0, -1], logits[1, 0] = np.nan, infinity
     drawn = backend_for().sample(logits, [Draw(), Draw(), Draw(allowed=np.uint32([0])), Draw()])
     assert "not finite" in drawn[0].failure
     assert "not finite" in drawn[1].failure

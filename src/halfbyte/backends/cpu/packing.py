@@ -10,10 +10,18 @@ from halfbyte.errors import CheckpointError
 from halfbyte.native import typed
 from halfbyte.quant.weight import FACTOR_NAMES, DenseWeight, Factor, QuantizedWeight, Weight
 
+_MOST_CODE_BYTES = 2**31 - 16
+
 
 def pack(device: _native.Device, weight: Weight) -> _native.Matrix:
     if isinstance(weight, DenseWeight):
         return _native.pack_dense(device, typed(weight.values))
+    rows, columns = weight.shape
+    if any(len(field.data) > _MOST_CODE_BYTES for field in weight.fields):
+        raise CheckpointError(
+            f"A matrix of {rows} x {columns} weights has over 2 GiB of codes, which the CPU kernels "
+            "cannot address; if it is a dense output head, --precision exact leaves it dense."
+        )
     weight = _with_whole_groups(weight)
     matrix = _native.pack_quantized(
         device,
@@ -26,7 +34,6 @@ def pack(device: _native.Device, weight: Weight) -> _native.Matrix:
         weight.input_index,
     )
     if matrix.has_nan:
-        rows, columns = weight.shape
         raise CheckpointError(
             f"A matrix of {rows} x {columns} float8 weights holds NaN, so the checkpoint is "
             "damaged; download or quantize it again."

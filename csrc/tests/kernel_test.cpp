@@ -1,0 +1,237 @@
+// Checks every kernel of every instruction set at hand against scalar arithmetic, on awkward sizes.
+// It needs no Python, so it can run under sanitizers and emulators.
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <numeric>
+#include <random>
+
+#include "../cache.h"
+#include "../linear.h"
+#include "../sampler.h"
+
+using namespace halfbyte;
+
+namespace {
+
+using Floats = std::vector<float>;
+
+std::mt19937 generator(0);
+int passed = 0, failed = 0;
+
+void check(bool holds, const Device& device, const char* what) {
+  if (!holds) std::printf("FAILED with %s: %s\n", device.kernels.name, what);
+  ++(holds ? passed : failed);
+}
+
+Floats normal(size_t count) {
+  Floats values(count);
+  for (float& value : values) value = std::normal_distribution<float>()(generator);
+  return values;
+}
+
+double error(const Floats& found, const Floats& expected) {
+  double difference = 0, size = 0;
+  for (size_t i = 0; i < found.size(); ++i) {
+    difference += std::pow(found[i] - expected[i], 2), size += std::pow(expected[i], 2);
+  }
+  return std::sqrt(difference / size);
+}
+
+// A matrix of small numbers in some type, and what they are.
+struct Numbers {
+  Numbers(Type type, int rows, int columns) : bytes(size_t{1} * rows * columns * size_of(type)) {
+    for (int i = 0; i < rows * columns; ++i) {
+      const uint32_t exponent = generator() % 3, eighths = generator() % 8, sign = generator() % 2;
+      const int integer = 1 + eighths;
+      float value = std::ldexp(1 + eighths / 8.0f, exponent) * (sign ? -1 : 1);
+      uint32_t bits = sign << 31 | (127 + exponent) << 23 | eighths << 20;
+      if (type == Type::kBFloat16) bits >>= 16;
+      if (type == Type::kFloat16) bits = sign << 15 | (15 + exponent) << 10 | eighths << 7;
+      if (type == Type::kFloat8) bits = sign << 7 | (7 + exponent) << 3 | eighths;
+      if (type == Type::kUInt8) value = bits = integer;
+      if (type == Type::kInt8) value = -integer, bits = -integer;
+      __builtin_memcpy(&bytes[i * size_of(type)], &bits, size_of(type));
+      values.push_back(value);
+    }
+    strided = {bytes.data(), type, rows, columns, columns, 1};
+  }
+
+  std::vector<uint8_t> bytes;
+  Floats values;
+  Strided strided;
+};
+
+void check_products(Device& device, std::shared_ptr<const Matrix> matrix, const Floats& weights) {
+  const int rows = matrix->packed().rows, inputs = matrix->packed().inputs;
+  const int tokens = rows * inputs < 2000 ? 137 : 14;
+  const Floats x = normal(tokens * inputs), bias = normal(rows);
+  Floats expected, found(tokens * rows), apart(tokens * rows);
+  for (int i = 0; i < tokens * rows; ++i) {
+    const float *token = &x[i / rows * inputs], *row = &weights[i % rows * inputs];
+    expected.push_back(std::inner_product(token, token + inputs, row, double{bias[i % rows]}));
+  }
+  for (const bool exact : {false, true}) {
+    const Linear linear({matrix}, bias, exact);
+    linear.multiply(device, x.data(), tokens, found.data());
+    check(error(found, expected) < (exact ? 1e-6 : 0.02), device, "product");
+    for (int t = 0, count = 1; t < tokens; t += count++) {
+      linear.multiply(device, &x[t * inputs], std::min(count, tokens - t), &apart[t * rows]);
+    }
+    check(apart == found, device, "product in smaller batches");
+  }
+  const int32_t last[] = {rows - 1};
+  Floats row(inputs);
+  Linear({matrix}, {}, true).read_rows(device, last, row.data());
+  check(error(row, {weights.end() - inputs, weights.end()}) < 1e-6, device, "reading a row");
+}
+
+enum Extra { kPlain, kTable, kShuffled };
+
+void check_quantized(Device& device, int rows, int columns, int bits, int span, Extra extra) {
+  std::vector<uint8_t> codes(rows * columns);
+  for (uint8_t& code : codes) code = generator() % (1 << bits);
+  std::vector<int64_t> row_bits, column_bits;
+  for (int r = 0; r < rows; ++r) row_bits.push_back(8 * r * columns);
+  for (int c = 0; c < columns; ++c) column_bits.push_back(8 * c);
+  const Floats table = extra == kTable ? normal(1 << bits) : Floats{};
+  std::vector<int32_t> order(columns);
+  std::iota(order.begin(), order.end(), 0);
+
+  QuantizedSource source{rows, columns, {}, {}, table, {}};
+  source.fields = {{codes.data(), std::ssize(codes), row_bits.data(), column_bits.data(), bits, 0}};
+  if (extra == kShuffled) std::ranges::shuffle(order, generator), source.input_index = order;
+  std::vector<Numbers> factors;
+  const int entries = ceil_div(columns, span), first_type = generator() % 6;
+  for (int name = 0; name < kFactorCount; ++name) {
+    factors.emplace_back(static_cast<Type>((first_type + name) % 6), rows, entries);
+    source.factors[name] = {factors.back().strided, span};
+  }
+
+  Floats weights(codes.size());
+  for (int i = 0; i < rows * columns; ++i) {
+    const int r = i / columns, c = i % columns;
+    const auto f = [&](FactorName name) { return factors[name].values[r * entries + c / span]; };
+    const float level = table.empty() ? codes[i] : table[codes[i]];
+    weights[r * columns + order[c]] =
+        (level - f(kZero)) * f(kScale) * f(kSubscale) - f(kOffset) * f(kSuboffset);
+  }
+  check_products(device, std::make_shared<Matrix>(device, source), weights);
+}
+
+void check_quantizing(Device& device, int rows, int columns, Type type) {
+  const Numbers weights(type, rows, columns);
+  Floats table(16);
+  for (int i = 0; i < 16; ++i) table[i] = i / 7.5f - 1;
+  for (const Method method : {Method::kInt4, Method::kInt8, Method::kTable}) {
+    const int groups = ceil_div(columns, 32);
+    std::vector<uint8_t> codes(rows * groups * 32);
+    Floats scales(rows * groups), offsets(rows * groups), found;
+    const QuantizeTask task{weights.strided, method,        32, table.data(), codes.data(),
+                            scales.data(),   offsets.data()};
+    device.kernels.quantize_weights(task, 0, ceil_div(rows, device.kernels.panel_rows));
+    for (int i = 0; i < rows * columns; ++i) {
+      const int g = i / columns * groups + i % columns / 32,
+                code = codes[g * 32 + i % columns % 32];
+      found.push_back((method == Method::kTable ? table[code] : code) * scales[g] - offsets[g]);
+    }
+    check(error(found, weights.values) < (method == Method::kInt8 ? 0.01 : 0.1), device,
+          "quantizing");
+  }
+}
+
+void check_attention(Device& device, Heads heads, int window, bool exact) {
+  const int tokens = 141, dim = heads.dim, width = (heads.query + 2 * heads.kv) * dim,
+            out = heads.query * dim;
+  const Floats qkv = normal(tokens * width);
+  Floats expected(tokens * out), found(tokens * out), apart(tokens * out);
+  for (int i = 0; i < tokens * heads.query; ++i) {
+    const int t = i / heads.query, h = i % heads.query;
+    const float* query = &qkv[t * width + h * dim];
+    double total = 0;
+    for (int p = window ? std::max(0, t - window + 1) : 0; p <= t; ++p) {
+      const float* key = &qkv[p * width + (heads.query + h * heads.kv / heads.query) * dim];
+      const double weight =
+          std::exp(std::inner_product(query, query + dim, key, 0.0) / std::sqrt(dim));
+      for (int d = 0; d < dim; ++d) expected[i * dim + d] += weight * key[heads.kv * dim + d];
+      total += weight;
+    }
+    for (int d = 0; d < dim; ++d) expected[i * dim + d] /= total;
+  }
+
+  std::vector<int32_t> positions(tokens);
+  std::iota(positions.begin(), positions.end(), 0);
+  const int32_t blocks[] = {4, 0, 3, 1, 2};
+  Cache cache(2, heads, 5, exact);
+  const auto attend = [&](int first, int count, Floats& result) {
+    const int32_t starts[] = {0, count};
+    const Batch batch{std::span(positions).subspan(first, count), starts, blocks, 5};
+    cache.attend(device, 1, batch, window, &qkv[first * width], &result[first * out]);
+  };
+  attend(0, tokens, found);
+  for (int t = 0, count = 1; t < tokens; t += count++)
+    attend(t, std::min(count, tokens - t), apart);
+  check(error(found, expected) < (exact ? 1e-6 : 1e-4), device, "attention");
+  check(apart == found, device, "attention in chunks");
+}
+
+void check_rowwise(Device& device, int count) {
+  const Floats x = normal(count), y = normal(count);
+  const double rms =
+      std::sqrt(std::inner_product(x.begin(), x.end(), x.begin(), 0.0) / count + 0.1);
+  Floats found(count), gated, normed, sum, turned(2 * count), head = x;
+  head.insert(head.end(), y.begin(), y.end());
+  double total = 0;
+  for (int i = 0; i < count; ++i) {
+    gated.push_back(x[i] / (1 + std::exp(-x[i])) * y[i]), normed.push_back(x[i] / rms * y[i]);
+    sum.push_back(x[i] + y[i]), total += std::exp(x[i]);
+    turned[i] = x[i] * x[i] - y[i] * y[i], turned[count + i] = 2 * x[i] * y[i];
+  }
+  device.kernels.swiglu(x.data(), y.data(), count, found.data());
+  check(error(found, gated) < 1e-6, device, "swiglu");
+  device.kernels.rms_norm(x.data(), y.data(), 0.1f, count, found.data());
+  check(error(found, normed) < 1e-6, device, "rms_norm");
+  device.kernels.add((found = x).data(), y.data(), count);
+  check(found == sum, device, "add");
+  device.kernels.rotate(head.data(), x.data(), y.data(), count);
+  check(error(head, turned) < 1e-6, device, "rotate");
+
+  Draw draw;
+  draw.temperature = 1, draw.top_p = 1e-6, draw.typical_p = 0.5, draw.logprobs = 3;
+  const Drawn drawn = sample(device.kernels, x, draw);
+  check(x.at(drawn.token) == std::ranges::max(x), device, "sampling");
+  check(std::abs(*drawn.logprob - (x[drawn.token] - std::log(total))) < 1e-5, device,
+        "log-probability");
+}
+
+}  // namespace
+
+int main() {
+  for (const Kernels* kernels : supported_kernels()) {
+    Device device(*kernels, 3);
+    for (const auto& [rows, columns] :
+         {std::pair{1, 3}, {35, 47}, {131, 16}, {9, 384}, {17, 290}}) {
+      for (const int span : {16, 32, 128}) {
+        for (const int bits : {2, 3, 4, 5, 6, 8})
+          check_quantized(device, rows, columns, bits, span, kPlain);
+        check_quantized(device, rows, columns, 4, span, kShuffled);
+        check_quantized(device, rows, columns, 4, span, kTable);
+        check_quantized(device, rows, columns, 8, span, kTable);
+      }
+      for (const Type type : {Type::kFloat32, Type::kFloat16, Type::kBFloat16}) {
+        const Numbers weights(type, rows, columns);
+        check_products(device, std::make_shared<Matrix>(device, weights.strided), weights.values);
+        check_quantizing(device, rows, columns, type);
+      }
+      check_rowwise(device, columns);
+    }
+    for (const Heads heads : {Heads{6, 2, 10}, {1, 1, 70}}) {
+      for (const int window : {0, 37}) {
+        for (const bool exact : {false, true}) check_attention(device, heads, window, exact);
+      }
+    }
+    std::printf("checked %s\n", kernels->name);
+  }
+  std::printf("kernels: %d passed, %d failed\n", passed, failed);
+  return failed != 0;
+}

@@ -1,0 +1,71 @@
+"""csrc/tests/kernel_test.cpp under sanitizers, and on processors that are emulated.
+
+On Debian these need qemu-user, g++-aarch64-linux-gnu and libsimde-dev. Warnings are errors.
+"""
+
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from halfbyte import _native
+
+pytestmark = pytest.mark.slow
+
+ROOT = Path(__file__).parents[2]
+on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="emulated from x86-64")
+
+
+def build(name, flags, *definitions):
+    folder = ROOT / "build" / f"kernel-test-{name}"
+    configure = ["cmake", "-S", ROOT, "-B", folder, "-DHALFBYTE_KERNEL_TEST=ON", *definitions]
+    subprocess.run([*configure, f"-DCMAKE_CXX_FLAGS=-Werror {flags}"], check=True)
+    subprocess.run(["cmake", "--build", folder, "-j", str(os.cpu_count())], check=True)
+    return folder / "kernel_test"
+
+
+def checked_sets(*command):
+    run = subprocess.run(command, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+    return [line.split()[1] for line in run.stdout.splitlines() if line.startswith("checked ")]
+
+
+def test_under_address_and_undefined_behaviour_sanitizers():
+    program = build("sanitized", "-Og -fsanitize=address,undefined -fno-sanitize-recover=all")
+    assert checked_sets(program) == _native.instruction_sets()
+
+
+@on_x86
+def test_avx512_vnni_through_simde():
+    program = build("vnni", "-Og", "-DHALFBYTE_EMULATE_AVX512=ON")
+    assert checked_sets(program) == ["avx512_vnni", "portable"]
+
+
+@on_x86
+def test_arm_with_and_without_dot_products():
+    program = build(
+        "arm",
+        "-O2 -static",
+        "-DCMAKE_SYSTEM_NAME=Linux",
+        "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
+        "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
+    )
+    assert checked_sets("qemu-aarch64", "-cpu", "neoverse-n1", program) == ["neon", "portable"]
+    assert checked_sets("qemu-aarch64", "-cpu", "cortex-a72", program) == ["portable"]
+
+
+@on_x86
+@pytest.mark.parametrize(("processor", "chosen"), [("Nehalem", "portable"), ("Haswell", "avx2")])
+def test_the_installed_module_runs_on_older_processors(processor, chosen):
+    script = (
+        "import numpy as np; from halfbyte.backends.select import open_backend;"
+        "from halfbyte.quant.weight import DenseWeight; ops = open_backend(threads=2);"
+        "ones = np.ones((64, 64), np.float32); head = ops.load_linear([ops.quantize(DenseWeight(ones), 'int8')]);"
+        "print(ops.description, round(float(ops.linear(ones, head).mean())))"
+    )
+    command = ["qemu-x86_64", "-cpu", processor, sys.executable, "-c", script]
+    run = subprocess.run(command, capture_output=True, text=True)
+    assert run.stdout == f"CPU, {chosen} kernels, 2 threads 64\n", run.stderr
