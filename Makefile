@@ -1,0 +1,46 @@
+# Every target sets up what it needs in .venv, given Python 3.11+, make and a C++20 compiler.
+
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct --quantize int4
+
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+CXX_SOURCES := $(shell find csrc -type f)
+
+.PHONY: serve test test-slow lint format bench
+
+serve: .venv/installed
+	"$(BIN)/halfbyte" serve $(MODEL) $(ARGS)
+
+test: .venv/extra-test
+	"$(BIN)/pytest" $(ARGS)
+
+test-slow: .venv/extra-test
+	"$(BIN)/pytest" -m slow $(ARGS)
+
+lint: .venv/extra-lint
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+	"$(BIN)/lint-imports"
+	"$(BIN)/clang-format" --dry-run --Werror $(CXX_SOURCES)
+
+format: .venv/extra-lint
+	"$(BIN)/ruff" format .
+	"$(BIN)/clang-format" -i $(CXX_SOURCES)
+
+bench: .venv/extra-test .venv/extra-bench
+	"$(BIN)/python" -m benchmarks.against_llama_cpp $(ARGS)
+
+.venv/pyvenv.cfg:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml CMakeLists.txt $(CXX_SOURCES) | .venv/pyvenv.cfg
+	"$(BIN)/pip" install --editable .
+	touch $@
+
+# An extra's own requirements: asking pip for ".[extra]" would compile the kernels again.
+.venv/extra-%: pyproject.toml | .venv/installed
+	"$(BIN)/python" -c 'import tomllib; print(*tomllib.load(open("$<", "rb"))["project"]["optional-dependencies"]["$*"], sep="\n")' > $@.txt
+	"$(BIN)/pip" install --requirement $@.txt
+	touch $@

@@ -1,0 +1,202 @@
+"""Writes checkpoints of Mistral-7B's shape with random weights, in each format's own layout."""
+
+import json
+import shutil
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as GgufType
+from safetensors.numpy import save_file
+from sentencepiece import SentencePieceProcessor
+
+from halfbyte.quant.on_load import NF4
+from halfbyte.quant.weight import Array
+
+VOCAB, HIDDEN, INNER, HEADS, KV_HEADS, CONTEXT = 32_000, 4096, 14_336, 32, 8, 32_768
+KEYS = HIDDEN // HEADS * KV_HEADS
+TOKENIZER = Path(str(files("mistral_common") / "data" / "tokenizer.model.v1"))
+
+# Hugging Face's name, GGUF's name, outputs, inputs
+MATRICES = [
+    ("self_attn.q_proj", "attn_q", HIDDEN, HIDDEN),
+    ("self_attn.k_proj", "attn_k", KEYS, HIDDEN),
+    ("self_attn.v_proj", "attn_v", KEYS, HIDDEN),
+    ("self_attn.o_proj", "attn_output", HIDDEN, HIDDEN),
+    ("mlp.gate_proj", "ffn_gate", INNER, HIDDEN),
+    ("mlp.up_proj", "ffn_up", INNER, HIDDEN),
+    ("mlp.down_proj", "ffn_down", HIDDEN, INNER),
+]
+
+Packer = Callable[[int, int], dict[str, Array]]
+_rng = np.random.default_rng(0)
+
+
+def _random(dtype: Any, *shape: int) -> Array:
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    return np.frombuffer(bytearray(_rng.bytes(size)), dtype).reshape(shape)
+
+
+def _scales(*shape: int, size: float = 0.003) -> Array:
+    return (size * (0.5 + _rng.random(shape, np.float32))).astype(np.float16)
+
+
+def _gptq(outputs: int, inputs: int, group: int, act_order: bool) -> dict[str, Array]:
+    index = np.arange(inputs, dtype=np.int32) // group
+    return {
+        "qweight": _random(np.int32, inputs // 8, outputs),
+        "qzeros": np.full((inputs // group, outputs // 8), 0x77777777, np.int32),
+        "scales": _scales(inputs // group, outputs),
+        # Matrices that share their inputs share their order, as they do when GPTQ writes them.
+        "g_idx": np.random.default_rng(inputs).permutation(index) if act_order else index,
+    }
+
+
+def _awq(outputs: int, inputs: int) -> dict[str, Array]:
+    return {
+        "qweight": _random(np.int32, inputs, outputs // 8),
+        "qzeros": _random(np.int32, inputs // 128, outputs // 8),
+        "scales": _scales(inputs // 128, outputs),
+    }
+
+
+def _nf4(outputs: int, inputs: int) -> dict[str, Array]:
+    state = {"quant_type": "nf4", "blocksize": 64, "dtype": "float16", "shape": [outputs, inputs]}
+    return {
+        "weight": _random(np.uint8, outputs * inputs // 2, 1),
+        "weight.absmax": _scales(outputs * inputs // 64, size=0.03).astype(np.float32),
+        "weight.quant_map": NF4,
+        "weight.quant_state.bitsandbytes__nf4": np.frombuffer(json.dumps(state).encode(), np.uint8),
+    }
+
+
+def _compressed_tensors(outputs: int, inputs: int) -> dict[str, Array]:
+    return {
+        "weight_packed": _random(np.int32, outputs, inputs // 8),
+        "weight_scale": _scales(outputs, inputs // 128),
+        "weight_shape": np.array([outputs, inputs]),
+    }
+
+
+def _write_folder(path: Path, layers: int, packer: Packer, quantization: dict[str, Any]) -> None:
+    path.mkdir()
+    ends, ones = _scales(VOCAB, HIDDEN, size=0.02) - np.float16(0.02), np.ones(HIDDEN, np.float16)
+    tensors = {"model.embed_tokens.weight": ends, "lm_head.weight": ends, "model.norm.weight": ones}
+    layer = {"input_layernorm.weight": ones, "post_attention_layernorm.weight": ones}
+    for name, _, outputs, inputs in MATRICES:
+        layer |= {f"{name}.{part}": values for part, values in packer(outputs, inputs).items()}
+    for index in range(layers):
+        tensors |= {f"model.layers.{index}.{name}": values for name, values in layer.items()}
+    save_file(tensors, path / "model.safetensors")
+    config = {
+        "architectures": ["MistralForCausalLM"],
+        "model_type": "mistral",
+        "vocab_size": VOCAB,
+        "hidden_size": HIDDEN,
+        "intermediate_size": INNER,
+        "num_hidden_layers": layers,
+        "num_attention_heads": HEADS,
+        "num_key_value_heads": KV_HEADS,
+        "max_position_embeddings": CONTEXT,
+        "rope_theta": 1e6,
+        "sliding_window": None,
+        "quantization_config": quantization,
+    }
+    (path / "config.json").write_text(json.dumps(config))
+    shutil.copyfile(TOKENIZER, path / "tokenizer.model")
+
+
+# Where a block has its float16 factors, and a size that keeps the weights near 0.02.
+_GGUF_SCALES = {
+    GgufType.Q4_0: ([0], 3e-3),
+    GgufType.Q8_0: ([0], 2e-4),
+    GgufType.Q4_K: ([0, 2], 1e-4),
+    GgufType.Q6_K: ([208], 1e-5),
+}
+
+
+@cache
+def _blocks(kind: GgufType, outputs: int, inputs: int) -> Array:
+    columns, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = _random(np.uint8, outputs * inputs // columns, size)
+    places, magnitude = _GGUF_SCALES[kind]
+    for place in places:
+        blocks[:, place : place + 2] = _scales(len(blocks), 1, size=magnitude).view(np.uint8)
+    return blocks.reshape(outputs, -1)
+
+
+def _gguf_matrices(layers: int, kind: GgufType) -> Iterator[tuple[str, GgufType, int, int]]:
+    """Q4_K stands for the mix Q4_K_M: its head, and two matrices of half its layers, are Q6_K."""
+    wider = GgufType.Q6_K if kind == GgufType.Q4_K else kind
+    yield "token_embd", kind, VOCAB, HIDDEN
+    yield "output", wider, VOCAB, HIDDEN
+    for index in range(layers):
+        for _, name, outputs, inputs in MATRICES:
+            is_wider = index % 2 and name in ("attn_v", "ffn_down")
+            yield f"blk.{index}.{name}", wider if is_wider else kind, outputs, inputs
+
+
+def _write_gguf(path: Path, layers: int, kind: GgufType) -> None:
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_context_length(CONTEXT)
+    writer.add_embedding_length(HIDDEN)
+    writer.add_feed_forward_length(INNER)
+    writer.add_block_count(layers)
+    writer.add_head_count(HEADS)
+    writer.add_head_count_kv(KV_HEADS)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_rope_freq_base(1e6)
+
+    pieces = SentencePieceProcessor(model_file=str(TOKENIZER))
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list([pieces.id_to_piece(i) for i in range(VOCAB)])
+    writer.add_token_scores([pieces.get_score(i) for i in range(VOCAB)])
+    types = gguf.TokenType
+    first_types = [types.UNKNOWN, types.CONTROL, types.CONTROL] + [types.BYTE] * 256
+    writer.add_token_types(first_types + [types.NORMAL] * (VOCAB - len(first_types)))
+    writer.add_bos_token_id(1)
+    writer.add_eos_token_id(2)
+
+    for name, matrix_kind, outputs, inputs in _gguf_matrices(layers, kind):
+        blocks = _blocks(matrix_kind, outputs, inputs)
+        writer.add_tensor(f"{name}.weight", blocks, raw_dtype=matrix_kind)
+    norms = [f"blk.{i}.{name}" for i in range(layers) for name in ("attn_norm", "ffn_norm")]
+    for name in [*norms, "output_norm"]:
+        writer.add_tensor(f"{name}.weight", np.ones(HIDDEN, np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _folder(packer: Packer, **quantization: Any) -> Callable[[Path, int], None]:
+    return partial(_write_folder, packer=packer, quantization=quantization)
+
+
+_WRITERS: dict[str, Callable[[Path, int], None]] = {
+    "gptq-g128": _folder(partial(_gptq, group=128, act_order=False), quant_method="gptq"),
+    "gptq-g32-act-order": _folder(partial(_gptq, group=32, act_order=True), quant_method="gptq"),
+    "awq-g128": _folder(_awq, quant_method="awq"),
+    "bnb-nf4": _folder(_nf4, quant_method="bitsandbytes"),
+    "ct-w4a16": _folder(_compressed_tensors, quant_method="compressed-tensors"),
+    "q4_0.gguf": partial(_write_gguf, kind=GgufType.Q4_0),
+    "q4_k_m.gguf": partial(_write_gguf, kind=GgufType.Q4_K),
+    "q6_k.gguf": partial(_write_gguf, kind=GgufType.Q6_K),
+    "q8_0.gguf": partial(_write_gguf, kind=GgufType.Q8_0),
+}
+
+
+def random_model(folder: Path, name: str, layers: int) -> Path:
+    """The checkpoint's path. It is written only if `folder` does not hold it yet."""
+    path = folder / f"{layers}-layers-{name}"
+    if not path.exists():
+        unfinished = folder / "unfinished"
+        shutil.rmtree(unfinished, ignore_errors=True)
+        unfinished.mkdir(parents=True)
+        _WRITERS[name](unfinished / name, layers)
+        (unfinished / name).rename(path)
+    return path
