@@ -151,8 +151,9 @@ def test_a_crowd_with_quitters_and_a_client_that_never_reads(server):
     deaf.connect()
     deaf.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 65_536)
     with contextlib.closing(deaf), ThreadPoolExecutor(63) as pool:
+        before = server.metric("vllm:generation_tokens_total")
         server.send("POST", "/v1/completions", {**ENDLESS, "n": 32, "stream": True}, on=deaf)
-        wait_for(server, running=32)
+        wait_until(lambda: server.metric("vllm:generation_tokens_total") > before, "a token")
         results = [pool.submit(ask if client % 3 else hang_up, client) for client in range(63)]
         assert server.get("/health").status == 200
         together = [result.result() for result in results]

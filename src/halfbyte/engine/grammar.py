@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _LONGEST_REASON = 300
 _LONGEST_GRAMMAR = 1_000_000
+_HARMLESS_CHOICE = 10_000  # characters; so few literals can be neither wrong nor slow
 _REMEMBERED_GRAMMARS = 64  # clients send the same few again and again
 _REMEMBERED_MATCHERS = 8
 
@@ -39,7 +40,8 @@ def from_regex(regex: str) -> str:
 
 def from_choice(choices: tuple[str, ...]) -> str:
     literals = " | ".join(map(json.dumps, choices))
-    return _checked("choice", "lark_or_gbnf", f"start: CHOICE\nCHOICE: {literals}")
+    source = f"start: CHOICE\nCHOICE: {literals}"
+    return source if len(source) <= _HARMLESS_CHOICE else _checked("choice", "lark_or_gbnf", source)
 
 
 def from_lark_or_gbnf(grammar: str, field: str = "grammar") -> str:

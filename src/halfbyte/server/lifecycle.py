@@ -53,9 +53,7 @@ class Lifecycle:
         settings = self.config.settings
         names = self.config.served_names or (settings.model,)
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._service = Service(
-            self.engine, ServedModel(names, settings.model, settings.revision), self.config.limits
-        )
+        self._service = Service(self.engine, ServedModel(names, settings.model), self.config.limits)
         self._signals: asyncio.Queue[None] = asyncio.Queue()
 
     async def run(self) -> None:
@@ -115,6 +113,7 @@ class Lifecycle:
         del plan  # it keeps the checkpoint's files open
         while True:
             service.dispatch(await self.engine.receive())
+            await asyncio.sleep(0)  # a backlog of reports is read without waiting; let others in
 
     def _load_text_side(self) -> tuple[LoadPlan, Frontend]:
         config, settings = self.config, self.config.settings

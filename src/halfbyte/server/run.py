@@ -3,10 +3,10 @@
 import asyncio
 import contextlib
 import logging
+import os
 import signal
-import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from halfbyte.server.config import ServerConfig
 from halfbyte.server.engine_process import EngineProcess
@@ -20,12 +20,19 @@ logger = logging.getLogger(__name__)
 
 def run_server(config: ServerConfig, review_plan: Callable[["LoadPlan"], None]) -> None:
     # Until the event loop takes it over. A container's first process has no default handlers.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     with (
         listen(config.host, config.port) as listener,
         contextlib.closing(EngineProcess(config.settings)) as engine,
     ):
+        signal.signal(signal.SIGTERM, lambda *_: _abandon(engine))
         logger.info("Listening on %s; loading %s.", url_of(listener), config.settings.model)
         from halfbyte.server.lifecycle import Lifecycle  # slow, so it overlaps with the loading
 
         asyncio.run(Lifecycle(config, listener, engine, review_plan).run())
+
+
+def _abandon(engine: EngineProcess) -> NoReturn:
+    """Raises nothing: an exception in the middle of an import can be swallowed or disguised."""
+    engine.close()
+    os._exit(0)

@@ -48,7 +48,6 @@ class EngineLink(Protocol):
 class ServedModel:
     names: tuple[str, ...]  # what requests may call it; replies use the first
     root: str  # the hub id or path
-    revision: str | None = None
     commit: str | None = None  # of a hub repository
 
 

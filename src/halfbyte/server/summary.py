@@ -42,6 +42,7 @@ def summarize(config: ServerConfig, plan: LoadPlan, service: Service, url: str) 
         "KV cache": cache,
         "Address": url,
     }
+    body: dict[str, object]
     if service.frontend.chat.available:
         rows["Chat page"] = f"{local_url}/"
         route, body = "chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}
