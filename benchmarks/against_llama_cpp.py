@@ -129,12 +129,12 @@ class Arena:
 def headline(arena: Arena) -> None:
     from benchmarks.chart import draw_chart
 
-    entries = arena.entries(three_kinds_of_work, "q4_0.gguf", "q4_0.gguf", "gptq-g128", "awq-g128")
+    entries = arena.entries(three_kinds_of_work, "q4_0.gguf", "q4_0.gguf", "gptq-g128")
     draw_chart(arena.compare("Tokens/s", entries), FOLDER / "speed.svg")
 
 
 def formats(arena: Arena) -> None:
-    names = ["gptq-g128", "gptq-g32-act-order", "bnb-nf4", "q4_k_m.gguf"]
+    names = ["gptq-g128", "awq-g128", "gptq-g32-act-order", "bnb-nf4", "q4_k_m.gguf"]
     arena.compare("Tokens/s", arena.entries(three_kinds_of_work, None, *names))
 
 
@@ -200,9 +200,7 @@ def main() -> None:
         LlamaCpp(FOLDER, options.threads), options.layers, options.rounds, options.threads
     )
     backend = open_backend(threads=options.threads)
-    print(
-        f"halfbyte: {backend.description}; memory reads at {backend.measure_bandwidth() / 1e9:.1f} GB/s"
-    )
+    print(f"halfbyte: {backend.description}; memory: {backend.measure_bandwidth() / 1e9:.1f} GB/s")
     print(f"llama.cpp: {' '.join(arena.peer.features(random_model(FOLDER, 'q4_0.gguf', 1)))}")
     print(f"{options.layers} layers; medians of {options.rounds} rounds")
     for name in options.suites or SUITES:

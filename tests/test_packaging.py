@@ -33,10 +33,18 @@ def test_the_wheel_holds_what_is_not_python(wheel):
     assert sum(name.endswith(".so") for name in names) == 1
 
 
-def test_the_base_install_answers_without_pytorch(wheel, trained_checkpoint, tmp_path):
+@pytest.fixture(scope="module")
+def git_url():
+    if not (ROOT / ".git").exists():
+        pytest.skip("not a git checkout")
+    return f"git+{ROOT.as_uri()}"
+
+
+@pytest.mark.parametrize("source", ["wheel", "git_url"])
+def test_the_base_install_answers_without_pytorch(request, source, trained_checkpoint, tmp_path):
     venv.create(tmp_path / "env", with_pip=True)
     programs = tmp_path / "env" / "bin"
-    run(programs / "pip", "install", "--no-compile", wheel, cwd=tmp_path)
+    run(programs / "pip", "install", "--no-compile", request.getfixturevalue(source), cwd=tmp_path)
     assert "torch" not in run(programs / "pip", "freeze", cwd=tmp_path)
     question = "What is the capital of France?"
     answer = run(programs / "halfbyte", "generate", trained_checkpoint, question, cwd=tmp_path)

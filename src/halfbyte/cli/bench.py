@@ -1,5 +1,7 @@
 """`halfbyte bench`: how fast this model runs on this machine."""
 
+from typing import cast
+
 import typer
 
 from halfbyte.cli import options
@@ -15,6 +17,7 @@ def bench(
     threads: options.Threads = None,
 ) -> None:
     """Measure decoding, prefill and batched speed, on random prompts."""
+    from halfbyte.backends.protocol import Precision
     from halfbyte.serving import speed
     from halfbyte.serving.settings import Settings
 
@@ -24,7 +27,7 @@ def bench(
         adapter=adapter,
         quantize=quantize,
         device=device,
-        precision=precision,
+        precision=cast(Precision, precision),  # Settings checks it
         threads=threads,
     )
     with speed.Stopwatch(settings) as stopwatch:
@@ -37,7 +40,7 @@ def bench(
         )
         crowd = speed.CROWD
         _show(
-            f"{crowd.streams} prompts at once, {crowd.prompt_tokens} in and {crowd.decode_steps} out",
+            f"{crowd.streams} prompts, {crowd.prompt_tokens} tokens in, {crowd.decode_steps} out",
             stopwatch.time(crowd).total_rate,
             "tokens/s, in and out together",
         )

@@ -4,7 +4,7 @@ A flag is honoured, harmless (accepted, with one line in the log) or refused. An
 listed is refused too. A line of names holds flags and, in upper case, environment variables.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -192,9 +192,5 @@ REFUSED = (
 )
 # fmt: on
 
-FLAGS: dict[str, Flag] = {
-    name: flag
-    for group in (*HONOURED.values(), HARMLESS, REFUSED)
-    for flag in group
-    for name in flag.names.split()
-}
+_GROUPS: list[Sequence[Flag]] = [*HONOURED.values(), HARMLESS, REFUSED]
+FLAGS = {name: flag for group in _GROUPS for flag in group for name in flag.names.split()}

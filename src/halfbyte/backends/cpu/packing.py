@@ -19,7 +19,7 @@ def pack(device: _native.Device, weight: Weight) -> _native.Matrix:
     rows, columns = weight.shape
     if any(len(field.data) > _MOST_CODE_BYTES for field in weight.fields):
         raise CheckpointError(
-            f"A matrix of {rows} x {columns} weights has over 2 GiB of codes, which the CPU kernels "
+            f"A matrix of {rows} x {columns} weights has over 2 GiB of codes, which the kernels "
             "cannot address; if it is a dense output head, --precision exact leaves it dense."
         )
     weight = _with_whole_groups(weight)
