@@ -102,6 +102,18 @@ class Arena:
             f"halfbyte, {name}": partial(self.ours, measure, self.model(name)) for name in ours
         }
 
+    def start_ups(self, *names: str) -> dict[str, Callable[[], Figures]]:
+        """llama.cpp on the first model, then `halfbyte generate` on each."""
+        compileall.compile_dir(Path(halfbyte.__file__).parent, quiet=1)  # as installing does
+        generate = [Path(sys.executable).with_name("halfbyte"), "generate", "--raw"]
+        generate += ["--max-tokens", 1, "--threads", self.threads]
+        models = list(map(self.model, names))
+        theirs = partial(start_up, self.peer.first_token_command(models[0]), models[0])
+        return {f"llama.cpp, {names[0]}": theirs} | {
+            f"halfbyte, {name}": partial(start_up, [*generate, model, "Hello"], model)
+            for name, model in zip(names, models, strict=True)
+        }
+
     def compare(
         self, title: str, entries: Mapping[str, Callable[[], Figures]]
     ) -> dict[str, Figures]:
@@ -162,28 +174,15 @@ def small(arena: Arena) -> None:
 
 
 def start(arena: Arena) -> None:
-    compileall.compile_dir(Path(halfbyte.__file__).parent, quiet=1)  # as installing a wheel does
-    q4_0 = arena.model("q4_0.gguf")
-    entries = {
-        "llama.cpp, q4_0.gguf": partial(start_up, arena.peer.first_token_command(q4_0), q4_0)
-    }
-    generate = [Path(sys.executable).with_name("halfbyte"), "generate", "--threads", arena.threads]
-    for name in [
-        "q4_0.gguf",
-        "q4_k_m.gguf",
-        "gptq-g128",
-        "gptq-g32-act-order",
-        "awq-g128",
-        "bnb-nf4",
-        "ct-w4a16",
-    ]:
-        model = arena.model(name)
-        command = [*generate, model, "Hello", "--raw", "--max-tokens", 1]
-        entries[f"halfbyte, {name}"] = partial(start_up, command, model)
-    arena.compare("Start-up", entries)
+    arena.compare("Start-up", arena.start_ups("q4_0.gguf", "gptq-g128"))
 
 
-SUITES = {s.__name__: s for s in (headline, formats, gguf, batches, context, small, start)}
+def memory(arena: Arena) -> None:
+    names = ["q4_k_m.gguf", "gptq-g32-act-order", "awq-g128", "bnb-nf4", "ct-w4a16"]
+    arena.compare("Start-up", arena.start_ups(*names))
+
+
+SUITES = {s.__name__: s for s in (headline, formats, gguf, batches, context, small, start, memory)}
 
 
 def main() -> None:

@@ -59,7 +59,7 @@ def test_a_context_longer_than_the_models_own_is_refused(tiny_checkpoint):
 def test_weights_that_do_not_fit_are_refused_unread(long_model, set_free_memory, spy_on_backend):
     loads = spy_on_backend("load_linear")
     set_free_memory(MIB)
-    with pytest.raises(CheckpointError, match=r"1\.4\d MiB for weights\), but 1\.00 MiB is free"):
+    with pytest.raises(CheckpointError, match=r"1\.25 MiB for weights\), but 1\.00 MiB is free"):
         LLM(long_model)
     assert loads == []
 
