@@ -13,7 +13,7 @@ serve: .venv/installed
 	"$(BIN)/halfbyte" serve $(MODEL) $(ARGS)
 
 test: .venv/extra-test
-	"$(BIN)/pytest" $(ARGS)
+	"$(BIN)/pytest" --numprocesses 2 --dist loadfile $(ARGS)
 
 test-slow: .venv/extra-test
 	"$(BIN)/pytest" -m slow $(ARGS)

@@ -44,6 +44,7 @@ std::shared_ptr<uint8_t> Arena::allocate(size_t bytes) {
   return {new (std::align_val_t{kCacheLine}) uint8_t[bytes](),
           [](uint8_t* data) { operator delete[](data, std::align_val_t{kCacheLine}); }};
 #endif
+  const std::lock_guard lock(mutex_);
   if (!slab_ || used_ + bytes > slab_->bytes()) {
     slab_ = std::make_shared<Pages>(std::max(bytes, kSlab), Pages::kHuge);
     used_ = 0;

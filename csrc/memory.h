@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <mutex>
 
 namespace halfbyte {
 
@@ -34,6 +35,7 @@ class Arena {
   std::shared_ptr<uint8_t> allocate(size_t bytes);
 
  private:
+  std::mutex mutex_;
   std::shared_ptr<Pages> slab_;
   size_t used_ = 0;
 };

@@ -47,7 +47,10 @@ class KVCache(Protocol):
 
 
 class Backend(Protocol):
-    """A row of any result depends on that row's own inputs alone, bit for bit."""
+    """A row of any result depends on that row's own inputs alone, bit for bit.
+
+    Several threads may quantize and load weights at once.
+    """
 
     @property
     def description(self) -> str:

@@ -3,6 +3,7 @@
 import logging
 import sys
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from halfbyte.backends.protocol import Backend
@@ -81,7 +82,9 @@ def _load_decoder(plan: LoadPlan, loader: WeightLoader) -> Decoder:
 
     # A matrix is in memory twice while it is copied, so the largest go first, into empty memory.
     embedding, head = loader.ends(plan)
-    layers = tuple(map(layer, range(config.layers)))
+    # Two at a time, so that one's scales are decoded on one core while the other's are packed.
+    with ThreadPoolExecutor(2) as pool:
+        layers = tuple(pool.map(layer, range(config.layers)))
     rotary = rotary_of(config.rope, config.head_dim)
     return Decoder(embedding, layers, norm(plan.final_norm), head, rotary, heads, config.vocab_size)
 
