@@ -20,6 +20,7 @@ from pathlib import Path
 import halfbyte
 from benchmarks.llama_cpp import LlamaCpp
 from benchmarks.random_models import random_model
+from halfbyte.backends.protocol import BackendOptions
 from halfbyte.backends.select import open_backend
 from halfbyte.machine import usable_cores
 from halfbyte.serving.settings import Settings
@@ -198,7 +199,7 @@ def main() -> None:
     arena = Arena(
         LlamaCpp(FOLDER, options.threads), options.layers, options.rounds, options.threads
     )
-    backend = open_backend(threads=options.threads)
+    backend = open_backend("cpu", BackendOptions(threads=options.threads))
     print(f"halfbyte: {backend.description}; memory: {backend.measure_bandwidth() / 1e9:.1f} GB/s")
     print(f"llama.cpp: {' '.join(arena.peer.features(random_model(FOLDER, 'q4_0.gguf', 1)))}")
     print(f"{options.layers} layers; medians of {options.rounds} rounds")

@@ -31,9 +31,9 @@ def copy_case(tmp_path):
 @pytest.fixture
 def backend_class():
     """The class of the default back end, for patching."""
-    from halfbyte.backends.select import open_backend
+    from halfbyte.backends.cpu.backend import CpuBackend
 
-    return type(open_backend(threads=1))
+    return CpuBackend
 
 
 @pytest.fixture

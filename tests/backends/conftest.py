@@ -1,6 +1,7 @@
 import pytest
 
 from halfbyte import _native
+from halfbyte.backends.protocol import BackendOptions
 from halfbyte.backends.select import open_backend
 from halfbyte.native import ISA_VARIABLE
 
@@ -9,4 +10,6 @@ from halfbyte.native import ISA_VARIABLE
 def backend_for(request, monkeypatch):
     """Opens a back end on each instruction set that this processor has."""
     monkeypatch.setenv(ISA_VARIABLE, request.param)
-    return lambda precision="fast", threads=1: open_backend("cpu", precision, threads)
+    return lambda precision="fast", threads=1: open_backend(
+        "cpu", BackendOptions(precision, threads)
+    )

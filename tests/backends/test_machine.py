@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from halfbyte import machine
+from halfbyte.backends.protocol import BackendOptions
 from halfbyte.backends.select import open_backend
 from halfbyte.errors import SettingError
 from halfbyte.quant.weight import DenseWeight
@@ -56,7 +57,10 @@ def test_hardware_threads_of_one_core_count_once(tmp_path, eight_processors):
 
 def test_the_environment_picks_the_instruction_set(monkeypatch):
     monkeypatch.setenv("HALFBYTE_ISA", "portable")
-    assert open_backend(threads=1).description == "CPU, portable kernels, 1 thread"
+    assert (
+        open_backend("cpu", BackendOptions(threads=1)).description
+        == "CPU, portable kernels, 1 thread"
+    )
     monkeypatch.setenv("HALFBYTE_ISA", "mmx")
     with pytest.raises(SettingError, match=r"'mmx'.*portable"):
         open_backend()
@@ -64,7 +68,7 @@ def test_the_environment_picks_the_instruction_set(monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_threads_survive_a_fork():
-    ops, x = open_backend(threads=3), np.ones((2, 64), np.float32)
+    ops, x = open_backend("cpu", BackendOptions(threads=3)), np.ones((2, 64), np.float32)
     linear = ops.load_linear([DenseWeight(np.ones((4096, 64), np.float32))])
 
     def check():

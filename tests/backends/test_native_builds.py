@@ -62,7 +62,7 @@ def test_arm_with_and_without_dot_products():
 def test_the_installed_module_runs_on_older_processors(processor, chosen):
     script = (
         "import numpy as np; from halfbyte.backends.select import open_backend;"
-        "from halfbyte.quant.weight import DenseWeight; ops = open_backend(threads=2);"
+        "from halfbyte.quant.weight import DenseWeight; ops = open_backend('cpu');"
         "ones = np.ones((64, 64), np.float32);"
         "head = ops.load_linear([ops.quantize(DenseWeight(ones), 'int8')]);"
         "print(ops.description, round(float(ops.linear(ones, head).mean())))"

@@ -9,7 +9,7 @@ LOGITS = 2 * np.random.default_rng(0).standard_normal(101, np.float32)
 
 
 def draw(ops, logits=LOGITS, **settings):
-    return ops.sample(logits[None], [Draw(**settings)])[0]
+    return ops.sample([(logits[None], [Draw(**settings)])]).result()[0]
 
 
 def softmax(x):
@@ -54,7 +54,7 @@ def test_draws_follow_the_filtered_distribution(backend_for, settings):
     np.testing.assert_allclose(np.exp(list(listed.values())), expected[list(listed)], rtol=1e-4)
 
     draws = [Draw(**settings, seed=i // 50, position=i % 50) for i in range(count)]
-    tokens = [drawn.token for drawn in ops.sample(np.tile(LOGITS, (count, 1)), draws)]
+    tokens = [drawn.token for drawn in ops.sample([(np.tile(LOGITS, (count, 1)), draws)]).result()]
     seen = np.bincount(tokens, minlength=len(LOGITS))
     assert not seen[expected == 0].any()
     assert (np.abs(seen - count * expected) <= 5 * np.sqrt(count * expected) + 1).all()
@@ -87,7 +87,11 @@ def test_adjustments_masks_and_limits_decide_the_best_token(backend_for, tempera
 def test_rows_with_no_answer_fail_alone(backend_for, infinity):
     logits = np.tile(LOGITS, (4, 1))
     logits[0, -1], logits[1, 0] = np.nan, infinity
-    drawn = backend_for().sample(logits, [Draw(), Draw(), Draw(allowed=np.uint32([0])), Draw()])
+    drawn = (
+        backend_for()
+        .sample([(logits, [Draw(), Draw(), Draw(allowed=np.uint32([0])), Draw()])])
+        .result()
+    )
     assert "not finite" in drawn[0].failure
     assert "not finite" in drawn[1].failure
     assert "allow no token" in drawn[2].failure

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from halfbyte import LLM, Sampling
-from halfbyte.backends.protocol import Batch
+from halfbyte.backends.protocol import BackendOptions, Batch
 from halfbyte.backends.sampling import Draw
 from halfbyte.backends.select import open_backend
 from halfbyte.checkpoint.planner import plan_checkpoint
@@ -45,7 +45,9 @@ def test_unwanted_rows_stop_after_the_last_attention(tiny_checkpoint, spy_on_bac
 
 
 def test_rows_may_repeat_and_come_in_any_order(tiny_checkpoint):
-    runner = load_runner(plan_checkpoint(tiny_checkpoint), open_backend(threads=1))
+    runner = load_runner(
+        plan_checkpoint(tiny_checkpoint), open_backend("cpu", BackendOptions(threads=1))
+    )
     first, second = PROMPT[:40], PROMPT[40:45]
     batch = Batch(
         token_ids=np.array(first + second, dtype=np.int32),
@@ -54,7 +56,7 @@ def test_rows_may_repeat_and_come_in_any_order(tiny_checkpoint):
         block_tables=np.array([[9, 2], [4, 0]], dtype=np.int32),
     )
     rows = np.array([44, 3, 39, 3], dtype=np.int32)
-    drawn = runner.step(batch, rows, [Draw()] * len(rows))
+    drawn = runner.launch(batch, rows, [Draw()] * len(rows)).result()
     logits = np.concatenate([runner.logits(first), runner.logits(second)])
     assert [one.token for one in drawn] == logits[rows].argmax(axis=1).tolist()
 

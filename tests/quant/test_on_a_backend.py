@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from halfbyte.backends.protocol import BackendOptions
 from halfbyte.backends.select import open_backend
 from tests.support import packers
 from tests.support.corpus import relative_error
@@ -47,7 +48,7 @@ MODULES = {
 @pytest.mark.parametrize("parts", MODULES.values(), ids=MODULES)
 def test_the_product_is_that_of_the_dequantized_matrix(parts, precision, bound):
     weight = packers.plan(parts).load()
-    backend = open_backend("cpu", precision, threads=1)
+    backend = open_backend("cpu", BackendOptions(precision, threads=1))
     x = np.random.default_rng(0).normal(size=(3, weight.shape[1])).astype(np.float32)
     found = backend.linear(x, backend.load_linear([weight]))
     assert relative_error(found, x @ weight.dequantize().T) < bound

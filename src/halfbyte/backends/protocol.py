@@ -1,20 +1,26 @@
 """What model code may ask of a device. Tensors are opaque to it; it does no arithmetic itself."""
 
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from halfbyte.backends.sampling import Draw, Drawn
+from halfbyte.backends.sampling import Draw, Sampled
+from halfbyte.image import PlacedImage
 from halfbyte.quant.on_load import Method
 from halfbyte.quant.weight import DenseWeight, QuantizedWeight, Weight
 
 Tensor = Any
 Linear = Any
 Rotation = Any
+Indices = Any
+"""int32: a NumPy array, or the device's own copy that `Steps.run` hands to the forward pass."""
+
 Precision = Literal["fast", "exact"]
+CacheType = Literal["auto", "int8"]
 
 BLOCK_TOKENS = 32
 """How many tokens' keys and values one block of the cache holds."""
@@ -30,13 +36,70 @@ class Heads:
 
 
 @dataclass(frozen=True)
-class Batch:
-    """One step's tokens: a run of consecutive positions from each sequence, laid end to end."""
+class BackendOptions:
+    precision: Precision = "fast"
+    threads: int | None = None
+    cache_type: CacheType = "auto"  # "auto" follows the precision
+    all_reduce: Callable[[Tensor], Tensor] | None = None  # sums over ranks, if there are several
 
-    token_ids: NDArray[np.int32]  # [tokens]
-    positions: NDArray[np.int32]  # [tokens]
-    starts: NDArray[np.int32]  # [sequences + 1]: where each sequence's run begins
-    block_tables: NDArray[np.int32]  # [sequences, blocks]; entry b holds positions 32b to 32b + 31
+
+@dataclass(frozen=True)
+class StepLimits:
+    """The most that one batch holds."""
+
+    tokens: int
+    sequences: int
+
+
+@dataclass(frozen=True)
+class ImageRows:
+    """Tokens of a batch whose embeddings are consecutive rows of an image's features."""
+
+    key: bytes
+    first_feature: int
+    rows: NDArray[np.int32]
+
+    @classmethod
+    def within(
+        cls, images: Iterable[PlacedImage], position: int, count: int, first_row: int
+    ) -> tuple[Self, ...]:
+        """Those of a run of `count` tokens from `position`, which starts at row `first_row`."""
+        found = []
+        for placed in images:
+            start = bisect_left(placed.positions, position)
+            if some := placed.positions[start : bisect_left(placed.positions, position + count)]:
+                rows = np.array(some, np.int32) + np.int32(first_row - position)
+                found.append(cls(placed.image.key, start, rows))
+        return tuple(found)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One step's tokens: a run of consecutive positions from each sequence, laid end to end.
+
+    A table's entry for a block that lies wholly before the run's window is -1, and is never read.
+    """
+
+    token_ids: Indices  # [tokens]
+    positions: Indices  # [tokens]
+    starts: Indices  # [sequences + 1]: where each sequence's run begins
+    block_tables: Indices  # [sequences, blocks]; entry b holds positions 32b to 32b + 31
+    images: tuple[ImageRows, ...] = ()
+
+
+Forward = Callable[[Batch, Indices], Tensor | None]
+"""Caches a batch's tokens, and gives the head's input for the given rows of it, if any."""
+
+
+class Steps(Protocol):
+    """Runs a forward pass in the device's own way: staged, padded, or from a recording."""
+
+    def run(self, batch: Batch, rows: NDArray[np.int32], previous: Sampled | None) -> Tensor | None:
+        """The result lasts until the next run, and may have padding after its `len(rows)` rows.
+
+        The batch holds NumPy arrays. On a back end that `overlaps`, token id `~i` stands for the
+        token of `previous`'s draw i.
+        """
 
 
 class KVCache(Protocol):
@@ -44,6 +107,9 @@ class KVCache(Protocol):
 
     def release(self, blocks: Sequence[int]) -> None:
         """Forgets these blocks' contents, giving their memory back where the device can."""
+
+    def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        """Whole blocks, in every layer."""
 
 
 class Backend(Protocol):
@@ -60,8 +126,18 @@ class Backend(Protocol):
     def head_method(self) -> Method | None:
         """How a dense output head is quantized, if the precision allows that at all."""
 
-    def free_memory(self) -> int:
-        """Bytes that weights and cache may still take."""
+    @property
+    def overlaps(self) -> bool:
+        """Whether operations return before they are done, so that the caller can plan ahead."""
+
+    @property
+    def usual_limits(self) -> StepLimits:
+        """What suits this device, where the user does not say."""
+
+    def free_memory(self) -> int: ...
+
+    def usable_memory(self, fraction: float) -> int:
+        """Bytes for weights, activations and cache, given the user's share of the memory."""
 
     def measure_bandwidth(self) -> float:
         """Bytes a second that the device reads from its memory, which bounds one stream's speed."""
@@ -75,11 +151,19 @@ class Backend(Protocol):
 
     def load_vector(self, values: NDArray[np.float32]) -> Tensor: ...
 
+    def from_numpy(self, x: NDArray[np.float32]) -> Tensor:
+        """[rows, width] -> an activation, which later operations may overwrite."""
+
     def cache_block_bytes(self, layers: int, heads: Heads) -> int: ...
 
     def allocate_cache(self, layers: int, heads: Heads, blocks: int) -> KVCache: ...
 
-    def embed(self, table: Linear, token_ids: NDArray[np.int32]) -> Tensor:
+    def open_steps(
+        self, forward: Forward, limits: StepLimits, context: int, *, reused: bool
+    ) -> Steps:
+        """For sequences of up to `context` tokens. If `reused`, it is worth warming up now."""
+
+    def embed(self, table: Linear, token_ids: Indices) -> Tensor:
         """[tokens] -> [tokens, hidden]: rows of a one-segment matrix, which may be the head."""
 
     def add_rms_norm(
@@ -96,15 +180,28 @@ class Backend(Protocol):
     def swiglu(self, gate_up: Tensor) -> Tensor:
         """[tokens, 2 * inner] -> [tokens, inner]: silu(first half) * second half."""
 
+    def gelu(self, x: Tensor) -> Tensor:
+        """x * (1 + erf(x / sqrt(2))) / 2. May overwrite `x`."""
+
+    def geglu(self, gate_up: Tensor) -> Tensor:
+        """Like `swiglu`, with `gelu`."""
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """The sum of every rank's `x`. May overwrite `x`."""
+
     def norm_heads(
         self, qkv: Tensor, heads: Heads, query_weight: Tensor, key_weight: Tensor, eps: float
     ) -> Tensor:
         """RMS-normalizes each query head and each key head. May overwrite `qkv`."""
 
     def rotation(
-        self, frequencies: NDArray[np.float32], magnitude: float, positions: NDArray[np.int32]
+        self, frequencies: NDArray[np.float32], magnitude: float, positions: Indices
     ) -> Rotation:
-        """cos and sin of each float32 position * frequency, times `magnitude`."""
+        """cos and sin of each float32 position * frequency, times `magnitude`.
+
+        `positions` is [tokens]; or [tokens, frequencies], where an image's rows go with some
+        frequencies and its columns with the others.
+        """
 
     def rope(self, qkv: Tensor, heads: Heads, rotation: Rotation) -> Tensor:
         """Rotates queries and keys, pairing element i with i + dim / 2. May overwrite `qkv`."""
@@ -117,9 +214,21 @@ class Backend(Protocol):
         Position p sees positions p - window + 1 to p, with scores scaled by dim ** -0.5.
         """
 
-    def take_rows(self, x: Tensor, rows: NDArray[np.int32]) -> Tensor: ...
+    def full_attention(self, qkv: Tensor, heads: Heads) -> Tensor:
+        """Every token sees every token, and nothing is kept: -> [tokens, query heads * dim]."""
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[Drawn]:
-        """One draw for each row of [rows, vocab]. Leaves `logits` as they are."""
+    def take_rows(self, x: Tensor, rows: Indices) -> Tensor: ...
+
+    def slice_rows(self, x: Tensor, start: int, stop: int) -> Tensor:
+        """A view."""
+
+    def put_rows(self, x: Tensor, rows: NDArray[np.int32], values: Tensor) -> Tensor:
+        """`x` with row `rows[i]` replaced by `values[i]`. May overwrite `x`."""
+
+    def merge_rows(self, x: Tensor, count: int) -> Tensor:
+        """[rows * count, width] -> [rows, width * count]; x[j, c] goes to column c * count + j."""
+
+    def sample(self, parts: Iterable[tuple[Tensor, Sequence[Draw]]]) -> Sampled:
+        """One draw for each row of each [rows, vocab] in turn. Leaves the logits as they are."""
 
     def to_numpy(self, x: Tensor) -> NDArray[np.float32]: ...

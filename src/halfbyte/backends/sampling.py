@@ -1,6 +1,7 @@
 """What a back end needs to pick one token from one row of logits, and what it answers."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,3 +46,20 @@ class Drawn:
     rank: int | None = None  # 1 for the likeliest
     top: tuple[tuple[int, float], ...] = ()  # (id, log-probability), likeliest first
     failure: str | None = None  # the logits were not finite, or no id was allowed
+
+
+class Sampled(Protocol):
+    """Draws that may still be under way on the device."""
+
+    def result(self) -> list[Drawn]:
+        """Waits for them. It may be called again."""
+
+
+@dataclass(frozen=True)
+class Finished:
+    """`Sampled`, where there is nothing to wait for."""
+
+    drawn: list[Drawn]
+
+    def result(self) -> list[Drawn]:
+        return self.drawn

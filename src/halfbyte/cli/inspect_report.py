@@ -19,7 +19,7 @@ from halfbyte.models.loader import loading_notes
 from halfbyte.models.memory import MemoryPlan, apply_limits, divide_memory
 from halfbyte.models.weights import applicable_method
 from halfbyte.serving.settings import Settings
-from halfbyte.serving.startup import memory_limits, quantize_method
+from halfbyte.serving.startup import backend_options, memory_limits, quantize_method
 from halfbyte.text.codec import Codec, load_codec
 
 JSON_VERSION = 1
@@ -119,8 +119,8 @@ class Report:
 
 def build_report(settings: Settings) -> Report:
     """Raises only for options that no model could be run with."""
-    method, limits = quantize_method(settings), memory_limits(settings)
-    backend = open_backend(settings.device, settings.precision, settings.threads)
+    backend = open_backend(settings.device, backend_options(settings))
+    method, limits = quantize_method(settings), memory_limits(settings, backend)
     report = Report(settings.model)
     with _recording(report):
         plan = plan_checkpoint(

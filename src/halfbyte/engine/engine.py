@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from halfbyte.backends.protocol import BLOCK_TOKENS, Batch
+from halfbyte.backends.protocol import Batch
 from halfbyte.backends.sampling import Draw, Drawn
 from halfbyte.engine.blocks import BlockPool
 from halfbyte.engine.grammar import Compiler, Matcher
@@ -22,7 +22,7 @@ from halfbyte.errors import EngineError, HalfbyteError, RequestError
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
-    from halfbyte.models.runner import Runner
+    from halfbyte.models.protocol import Model
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class Engine:
 
     def __init__(
         self,
-        runner: "Runner",
+        runner: "Model",
         grammar_tokenizer: Callable[[], "LLTokenizer"],
         *,
         max_num_seqs: int,
@@ -53,15 +53,15 @@ class Engine:
         """The tokenizer is made at the first grammar. With no cached blocks, none is shared."""
         self.runner = runner
         self.capacity = Capacity(
-            max_model_len=runner.max_model_len,
+            max_model_len=runner.memory.max_model_len,
             vocab_size=runner.vocab_size,
             max_num_seqs=max_num_seqs,
             max_num_batched_tokens=max_num_batched_tokens,
-            cache_tokens=runner.num_blocks * BLOCK_TOKENS,
-            cache_bytes=runner.num_blocks * runner.block_bytes,
+            cache_tokens=runner.memory.cache_tokens,
+            cache_bytes=runner.memory.cache_bytes,
             device=runner.device,
         )
-        self._pool = BlockPool(runner.num_blocks, max_cached_blocks)
+        self._pool = BlockPool(runner.memory.blocks, max_cached_blocks)
         self._scheduler = Scheduler(self._pool, max_num_seqs, max_num_batched_tokens)
         self._compiler = Compiler(grammar_tokenizer)
         self._sequences: dict[int, Sequence] = {}
@@ -133,6 +133,7 @@ class Engine:
 
     def close(self) -> None:
         self._compiler.close()
+        self.runner.close()
 
     def _check(self, request: Request) -> None:
         """The two mistakes that would harm others: reading past the weights, and never fitting."""
@@ -159,7 +160,7 @@ class Engine:
         draws = [draw for item in work for draw in item.draws]
         try:
             with computing:
-                results = self.runner.step(*_pack(work), draws)
+                results = list(self.runner.launch(*_pack(work), draws).result())
         except Exception as error:
             if len(work) == 1:
                 self._fail(work[0].sequence.request.id, error)

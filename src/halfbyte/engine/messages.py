@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from halfbyte.backends.sampling import Draw, Drawn
+from halfbyte.image import PlacedImage
 
 Finish = Literal["length", "stop", "error"]
 
@@ -14,6 +15,34 @@ class Penalties:
     presence: float = 0.0  # subtracted from each id in the output
     frequency: float = 0.0  # subtracted once for each time an id is in the output
     share: float = 0.0  # subtracted in proportion to an id's share of prompt and output
+
+
+@dataclass(frozen=True)
+class Beams:
+    """Search for the likeliest outputs, instead of drawing one. Of `Request.draw`, only
+    `id_limit` counts; biases and bans apply, and what is left is not renormalized.
+
+    An output of n tokens, its stop id included, scores the sum of their log-probabilities over
+    `((n + length_offset) / length_unit) ** length_exponent`.
+    """
+
+    size: int
+    best: int = 1  # how many outputs are wanted; at most `size`
+    length_exponent: float = 0.0
+    length_offset: float = 0.0
+    length_unit: float = 1.0
+
+    def score(self, logprob: float, length: int) -> float:
+        penalty: float = ((length + self.length_offset) / self.length_unit) ** self.length_exponent
+        return logprob / penalty
+
+
+class Hypothesis(NamedTuple):
+    """One output of a beam search."""
+
+    token_ids: tuple[int, ...]  # with the stop id, if it ended on one
+    score: float
+    finish: Finish
 
 
 @dataclass(frozen=True)
@@ -33,6 +62,10 @@ class Request:
     min_tokens: int = 0  # no stop id is drawn before this many tokens
     prompt_logprobs: int | None = None  # like `Draw.logprobs`, for each prompt token but the first
     cache_salt: str | None = None  # only requests with equal salts share cached prefixes
+    images: tuple[PlacedImage, ...] = ()  # in the order of the prompt
+    no_repeat_ngram: int = 0  # no run of this many ids is in the output twice; 0 is off
+    repeatable_ids: frozenset[int] = frozenset()  # a run with one of these may repeat
+    beams: Beams | None = None  # then the only update is the last, which has the hypotheses
 
 
 class Prefill(NamedTuple):
@@ -51,6 +84,7 @@ class Update(NamedTuple):
     finish: Finish | None = None  # "stop": `drawn` is a stop id
     prefill: Prefill | None = None  # on the first update
     error: Exception | None = None  # a RequestError or an EngineError, with finish "error"
+    hypotheses: tuple[Hypothesis, ...] = ()  # of a beam search, the best first
 
 
 @dataclass(frozen=True)

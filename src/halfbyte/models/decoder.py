@@ -2,10 +2,7 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-from numpy.typing import NDArray
-
-from halfbyte.backends.protocol import Backend, Batch, Heads, KVCache, Rotation, Tensor
+from halfbyte.backends.protocol import Backend, Batch, Heads, Indices, KVCache, Rotation, Tensor
 from halfbyte.models.layers import Attention, Embedding, FeedForward, Norm, Projection
 from halfbyte.models.rope import Rotary
 
@@ -37,8 +34,8 @@ class Layer:
         return self.attention(ops, x, batch, rotation, cache), residual
 
     def transform(self, ops: Backend, attended: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        x, residual = self.mlp_norm(ops, self.output(ops, attended), residual)
-        return self.mlp(ops, x), residual
+        x, residual = self.mlp_norm(ops, ops.all_reduce(self.output(ops, attended)), residual)
+        return ops.all_reduce(self.mlp(ops, x)), residual
 
 
 @dataclass(frozen=True)
@@ -52,11 +49,11 @@ class Decoder:
     vocab_size: int
 
     def __call__(
-        self, ops: Backend, batch: Batch, cache: KVCache, rows: NDArray[np.int32]
+        self, ops: Backend, x: Tensor, batch: Batch, cache: KVCache, rows: Indices
     ) -> Tensor | None:
-        """Caches every token of the batch: -> the head's input, [rows, hidden], if any."""
+        """Caches every token: their embeddings -> the head's input, [rows, hidden], if any."""
         rotation = ops.rotation(self.rotary.frequencies, self.rotary.magnitude, batch.positions)
-        x, residual = self.embedding(ops, batch.token_ids), None
+        residual = None
         *earlier, last = self.layers
         for layer in earlier:
             x, residual = layer.attend(ops, x, residual, batch, rotation, cache)

@@ -2,10 +2,16 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-from numpy.typing import NDArray
-
-from halfbyte.backends.protocol import Backend, Batch, Heads, KVCache, Linear, Rotation, Tensor
+from halfbyte.backends.protocol import (
+    Backend,
+    Batch,
+    Heads,
+    Indices,
+    KVCache,
+    Linear,
+    Rotation,
+    Tensor,
+)
 
 
 @dataclass(frozen=True)
@@ -34,7 +40,7 @@ class Embedding:
     table: Linear
     update: LowRank | None = None  # `a` is a table too: [vocab, rank]
 
-    def __call__(self, ops: Backend, token_ids: NDArray[np.int32]) -> Tensor:
+    def __call__(self, ops: Backend, token_ids: Indices) -> Tensor:
         """[tokens] -> [tokens, hidden]."""
         x = ops.embed(self.table, token_ids)
         if self.update is None:

@@ -26,6 +26,7 @@ class MemoryLimits:
     cache_bytes: int | None = None  # None: all that the weights and activations leave
     memory_fraction: float = 0.9  # the share of free memory that everything together may take
     step_tokens: int = 512  # the most tokens in one batch
+    step_sequences: int = 128
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,9 @@ class MemoryPlan:
     blocks: int
     max_model_len: int
     step_tokens: int
+    step_sequences: int
     logit_rows: int
+    window: int | None  # if every layer has one, the widest
 
     @property
     def token_bytes(self) -> int:
@@ -51,6 +54,16 @@ class MemoryPlan:
     @property
     def cache_tokens(self) -> int:
         return self.blocks * BLOCK_TOKENS
+
+    def blocks_for(self, tokens: int) -> int:
+        """The most that one sequence of this length holds at a time."""
+        blocks = -(-tokens // BLOCK_TOKENS)
+        if self.window is None:
+            return blocks
+        return min(blocks, -(-(self.window + self.step_tokens) // BLOCK_TOKENS) + 1)
+
+    def longest_context(self, declared: int) -> int:
+        return declared if self.blocks_for(declared) <= self.blocks else self.cache_tokens
 
 
 def plan_memory(
@@ -70,12 +83,21 @@ def divide_memory(
     logit_rows = max(1, LOGIT_SLICE_BYTES // (config.vocab_size * FLOAT_BYTES))
     activations = _activation_bytes(config, limits.step_tokens, logit_rows)
     block_bytes = backend.cache_block_bytes(config.layers, heads_of(config))
-    spare = int(free * limits.memory_fraction) - weights - activations
+    spare = backend.usable_memory(limits.memory_fraction) - weights - activations
     blocks = max(0, spare // block_bytes)
-    context = min(config.context, blocks * BLOCK_TOKENS)
-    return MemoryPlan(
-        free, weights, activations, block_bytes, blocks, context, limits.step_tokens, logit_rows
+    most = MemoryPlan(
+        free_bytes=free,
+        weight_bytes=weights,
+        activation_bytes=activations,
+        block_bytes=block_bytes,
+        blocks=blocks,
+        max_model_len=0,
+        step_tokens=limits.step_tokens,
+        step_sequences=min(limits.step_sequences, limits.step_tokens),
+        logit_rows=logit_rows,
+        window=max(filter(None, config.windows)) if all(config.windows) else None,
     )
+    return replace(most, max_model_len=most.longest_context(config.context))
 
 
 def apply_limits(
@@ -84,9 +106,8 @@ def apply_limits(
     """Narrows the result of `divide_memory` to the cache and context that were asked for."""
     if most.blocks == 0:
         raise _does_not_fit(plan, backend, most, limits.memory_fraction)
-    blocks = _cache_blocks(limits.cache_bytes, most)
-    context = _context(plan, limits, blocks, most.block_bytes)
-    return replace(most, blocks=blocks, max_model_len=context)
+    memory = replace(most, blocks=_cache_blocks(limits.cache_bytes, most))
+    return replace(memory, max_model_len=_context(plan, limits, memory))
 
 
 def heads_of(config: ModelConfig) -> Heads:
@@ -112,7 +133,7 @@ def _does_not_fit(
     plan: LoadPlan, backend: Backend, memory: MemoryPlan, fraction: float
 ) -> CheckpointError:
     needed = memory.weight_bytes + memory.activation_bytes + memory.block_bytes
-    excess = needed - int(memory.free_bytes * fraction)
+    excess = needed - backend.usable_memory(fraction)
     return CheckpointError(
         f"{plan.name} needs {format_bytes(needed)} of memory "
         f"({format_bytes(memory.weight_bytes)} for weights), but {format_bytes(memory.free_bytes)} "
@@ -146,9 +167,9 @@ def _cache_blocks(asked_bytes: int | None, most: MemoryPlan) -> int:
     return blocks
 
 
-def _context(plan: LoadPlan, limits: MemoryLimits, blocks: int, block_bytes: int) -> int:
+def _context(plan: LoadPlan, limits: MemoryLimits, memory: MemoryPlan) -> int:
     asked, declared = limits.max_model_len, plan.config.context
-    longest = min(declared, blocks * BLOCK_TOKENS)
+    longest = memory.longest_context(declared)
     if asked is None:
         return longest
     if asked <= longest:
@@ -156,11 +177,11 @@ def _context(plan: LoadPlan, limits: MemoryLimits, blocks: int, block_bytes: int
     if asked > declared:
         reason = f"{plan.name} has a context of {declared:,} tokens"
     else:
-        needed = -(-asked // BLOCK_TOKENS) * block_bytes
+        needed = memory.blocks_for(asked) * memory.block_bytes
         available = "is free for it" if limits.cache_bytes is None else "was given to it"
         reason = (
             f"that needs {format_bytes(needed)} of cache, and "
-            f"{format_bytes(blocks * block_bytes)} {available}"
+            f"{format_bytes(memory.cache_bytes)} {available}"
         )
     raise SettingError(
         f"--max-model-len is {asked:,}, but {reason}. Use {longest} or less, or leave it unset."

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from halfbyte.engine.engine import Engine
 from halfbyte.engine.messages import Update
 from halfbyte.errors import EngineError, HalfbyteError
+from halfbyte.image import PlacedImage
 from halfbyte.serving.generation import Generation
 from halfbyte.serving.interrupts import holding_interrupts
 from halfbyte.serving.values import Delta
@@ -58,9 +59,11 @@ class LocalEngine:
             if unfinished:
                 self._orders.append((generations, None))
 
-    def logits(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
+    def logits(
+        self, token_ids: Sequence[int], images: Sequence[PlacedImage] = ()
+    ) -> NDArray[np.float32]:
         with self._exclusive():
-            return self.engine.runner.logits(token_ids)
+            return self.engine.runner.logits(token_ids, images)
 
     def close(self) -> None:
         """Calls that are under way in other threads fail after the current step."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import get_args
 
-from halfbyte.backends.protocol import Precision
+from halfbyte.backends.protocol import CacheType, Precision
 from halfbyte.errors import SettingError
 
 _COUNTS = ("threads", "max_model_len", "max_num_seqs", "max_num_batched_tokens")
@@ -28,6 +28,7 @@ class Settings:
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
     kv_cache_memory: int | None = None  # bytes
+    kv_cache_dtype: CacheType = "auto"
     memory_utilization: float | None = None  # the share of free memory for weights and cache
     prefix_caching: bool = True
     chat_template: str | None = None  # a file, or the template itself
@@ -42,6 +43,10 @@ class Settings:
                 raise SettingError(f"{name} must be a whole number from 1 up, not {value!r}.")
         if self.precision not in get_args(Precision):
             raise SettingError(f"precision must be 'fast' or 'exact', not {self.precision!r}.")
+        if self.kv_cache_dtype not in get_args(CacheType):
+            raise SettingError(
+                f"kv_cache_dtype must be 'auto' or 'int8', not {self.kv_cache_dtype!r}."
+            )
         if self.memory_utilization is not None and not 0 < self.memory_utilization <= 1:
             raise SettingError(
                 f"memory_utilization must be above 0 and at most 1, not {self.memory_utilization}."

@@ -11,7 +11,13 @@ from halfbyte.models.weights import step_bytes
 from halfbyte.sampling import Sampling
 from halfbyte.serving.local import LocalEngine
 from halfbyte.serving.settings import Settings
-from halfbyte.serving.startup import open_checkpoint, open_frontend, quantize_method, start_engine
+from halfbyte.serving.startup import (
+    backend_options,
+    open_checkpoint,
+    open_frontend,
+    quantize_method,
+    start_engine,
+)
 
 
 @dataclass(frozen=True)
@@ -59,7 +65,7 @@ class Stopwatch:
         engine = start_engine(settings, plan, self._frontend.codec)
         self._frontend.max_model_len = engine.capacity.max_model_len
         self._local = LocalEngine(engine)
-        self._backend = open_backend(settings.device, settings.precision, settings.threads)
+        self._backend = open_backend(settings.device, backend_options(settings))
         self._ids = range(min(self._frontend.tokenizer.size, plan.config.vocab_size))
         self.device = self._backend.description
         self.bytes_per_step = step_bytes(plan, self._backend, quantize_method(settings))

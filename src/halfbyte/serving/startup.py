@@ -1,8 +1,9 @@
 """From settings to the two halves of a running model, which may live in different processes."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from halfbyte.backends.protocol import BLOCK_TOKENS
+from halfbyte.backends.protocol import BLOCK_TOKENS, Backend, BackendOptions
 from halfbyte.backends.select import open_backend
 from halfbyte.checkpoint.config import GenerationDefaults
 from halfbyte.checkpoint.plan import LoadPlan
@@ -20,19 +21,16 @@ from halfbyte.text.tokenizers.guidance import grammar_tokenizer
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
-# A longer step reads prompts no faster on a CPU, and streams wait for the whole of it.
-_STEP_TOKENS = 512
-_MAX_NUM_SEQS = 128
 _CACHED_PREFIX_TOKENS = 32_768
 
 
 def open_checkpoint(settings: Settings) -> LoadPlan:
     """Finds or downloads the model, unless it cannot fit. Reads no weights."""
-    method, limits = quantize_method(settings), memory_limits(settings)
+    method = quantize_method(settings)
 
     def check_memory(plan: LoadPlan) -> None:
-        backend = open_backend(settings.device, settings.precision, threads=1)
-        plan_memory(plan, backend, method, limits)
+        backend = open_backend(settings.device, replace(backend_options(settings), threads=1))
+        plan_memory(plan, backend, method, memory_limits(settings, backend))
 
     return plan_checkpoint(
         settings.model,
@@ -56,8 +54,8 @@ def open_frontend(
 
 def start_engine(settings: Settings, plan: LoadPlan, codec: Codec | None = None) -> Engine:
     """Loads the weights. Without `codec`, the tokenizer is read if a grammar ever needs it."""
-    limits = memory_limits(settings)
-    backend = open_backend(settings.device, settings.precision, settings.threads)
+    backend = open_backend(settings.device, backend_options(settings))
+    limits = memory_limits(settings, backend)
     runner = load_runner(plan, backend, quantize_method(settings), limits)
 
     def tokenizer() -> "LLTokenizer":
@@ -67,9 +65,9 @@ def start_engine(settings: Settings, plan: LoadPlan, codec: Codec | None = None)
     return Engine(
         runner,
         tokenizer,
-        max_num_seqs=settings.max_num_seqs or _MAX_NUM_SEQS,
+        max_num_seqs=limits.step_sequences,
         max_num_batched_tokens=limits.step_tokens,
-        max_cached_blocks=_max_cached_blocks(settings, runner.num_blocks),
+        max_cached_blocks=_max_cached_blocks(settings, runner.memory.blocks),
     )
 
 
@@ -94,11 +92,17 @@ def quantize_method(settings: Settings) -> Method | None:
     )
 
 
-def memory_limits(settings: Settings) -> MemoryLimits:
+def backend_options(settings: Settings) -> BackendOptions:
+    return BackendOptions(settings.precision, settings.threads, settings.kv_cache_dtype)
+
+
+def memory_limits(settings: Settings, backend: Backend) -> MemoryLimits:
+    usual = backend.usual_limits
     return MemoryLimits(
         max_model_len=settings.max_model_len,
         cache_bytes=settings.kv_cache_memory,
         memory_fraction=settings.memory_utilization or MemoryLimits.memory_fraction,
         step_tokens=settings.max_num_batched_tokens
-        or max(_STEP_TOKENS, settings.max_num_seqs or 0),
+        or max(usual.tokens, settings.max_num_seqs or 0),
+        step_sequences=settings.max_num_seqs or usual.sequences,
     )

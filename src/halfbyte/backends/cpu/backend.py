@@ -1,6 +1,6 @@
 """`Backend` on the processor. Tensors are float32 NumPy arrays; see the protocol for meanings."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -9,8 +9,16 @@ from numpy.typing import NDArray
 
 from halfbyte import _native, machine
 from halfbyte.backends.cpu.packing import pack
-from halfbyte.backends.protocol import Batch, Heads, KVCache, Precision
-from halfbyte.backends.sampling import Draw, Drawn
+from halfbyte.backends.protocol import (
+    BackendOptions,
+    Batch,
+    Forward,
+    Heads,
+    KVCache,
+    StepLimits,
+    Steps,
+)
+from halfbyte.backends.sampling import Draw, Drawn, Finished, Sampled
 from halfbyte.native import open_device
 from halfbyte.quant.on_load import Method, quantize
 from halfbyte.quant.weight import DenseWeight, QuantizedWeight, Weight
@@ -28,6 +36,18 @@ class _Cache:
         for block in blocks:
             self.blocks.release(block)
 
+    def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        for source, target in zip(sources, targets, strict=True):
+            self.blocks.copy(source, target)
+
+
+@dataclass(frozen=True)
+class _Steps:
+    forward: Forward
+
+    def run(self, batch: Batch, rows: Indices, previous: Sampled | None) -> Floats | None:
+        return self.forward(batch, rows)
+
 
 @cache
 def _native_heads(heads: Heads) -> _native.Heads:
@@ -35,9 +55,14 @@ def _native_heads(heads: Heads) -> _native.Heads:
 
 
 class CpuBackend:
-    def __init__(self, precision: Precision, threads: int | None = None) -> None:
-        self._exact = precision == "exact"
-        self._device = open_device(threads)
+    overlaps = False
+    # A longer step reads prompts no faster, and streams wait for the whole of it.
+    usual_limits = StepLimits(tokens=512, sequences=128)
+
+    def __init__(self, options: BackendOptions) -> None:
+        self._exact = options.precision == "exact"
+        self._all_reduce = options.all_reduce
+        self._device = open_device(options.threads)
 
     @property
     def description(self) -> str:
@@ -50,6 +75,9 @@ class CpuBackend:
 
     def free_memory(self) -> int:
         return machine.free_memory()
+
+    def usable_memory(self, fraction: float) -> int:
+        return int(self.free_memory() * fraction)
 
     def measure_bandwidth(self) -> float:
         return self._device.measure_bandwidth(min(1 << 30, self.free_memory() // 2))
@@ -64,12 +92,20 @@ class CpuBackend:
     def load_vector(self, values: Floats) -> Floats:
         return np.array(values, np.float32, order="C")
 
+    def from_numpy(self, x: Floats) -> Floats:
+        return np.array(x, np.float32, order="C")
+
     def cache_block_bytes(self, layers: int, heads: Heads) -> int:
         return _native.Cache.block_bytes(layers, _native_heads(heads), self._exact)
 
     def allocate_cache(self, layers: int, heads: Heads, blocks: int) -> KVCache:
         native = _native.Cache(layers, _native_heads(heads), blocks, self._exact)
         return _Cache(native, heads.query * heads.dim)
+
+    def open_steps(
+        self, forward: Forward, limits: StepLimits, context: int, *, reused: bool
+    ) -> Steps:
+        return _Steps(forward)
 
     def embed(self, table: _native.Linear, token_ids: Indices) -> Floats:
         out = np.empty((len(token_ids), table.inputs), np.float32)
@@ -100,6 +136,9 @@ class CpuBackend:
         _native.swiglu(self._device, gate_up, out)
         return out
 
+    def all_reduce(self, x: Floats) -> Floats:
+        return x if self._all_reduce is None else self._all_reduce(x)
+
     def norm_heads(
         self, qkv: Floats, heads: Heads, query_weight: Floats, key_weight: Floats, eps: float
     ) -> Floats:
@@ -109,7 +148,7 @@ class CpuBackend:
     def rotation(
         self, frequencies: Floats, magnitude: float, positions: Indices
     ) -> tuple[Floats, Floats]:
-        angles = positions.astype(np.float32)[:, None] * frequencies
+        angles = positions.astype(np.float32).reshape(len(positions), -1) * frequencies
         return np.cos(angles) * np.float32(magnitude), np.sin(angles) * np.float32(magnitude)
 
     def rope(self, qkv: Floats, heads: Heads, rotation: tuple[Floats, Floats]) -> Floats:
@@ -137,8 +176,25 @@ class CpuBackend:
     def take_rows(self, x: Floats, rows: Indices) -> Floats:
         return x.take(rows, axis=0)
 
-    def sample(self, logits: Floats, draws: Sequence[Draw]) -> list[Drawn]:
-        return [Drawn(*row) for row in _native.sample(self._device, logits, tuple(draws))]
+    def slice_rows(self, x: Floats, start: int, stop: int) -> Floats:
+        return x[start:stop]
+
+    def put_rows(self, x: Floats, rows: Indices, values: Floats) -> Floats:
+        x[rows] = values
+        return x
+
+    def merge_rows(self, x: Floats, count: int) -> Floats:
+        groups = x.reshape(-1, count, x.shape[1])
+        return np.ascontiguousarray(groups.transpose(0, 2, 1)).reshape(len(groups), -1)
+
+    def sample(self, parts: Iterable[tuple[Floats, Sequence[Draw]]]) -> Sampled:
+        return Finished(
+            [
+                Drawn(*row)
+                for logits, draws in parts
+                for row in _native.sample(self._device, logits, tuple(draws))
+            ]
+        )
 
     def to_numpy(self, x: Floats) -> Floats:
         return x
