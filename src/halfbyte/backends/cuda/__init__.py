@@ -1,0 +1,1 @@
+"""NVIDIA GPUs, through PyTorch and Triton. Importing this package alone imports neither."""

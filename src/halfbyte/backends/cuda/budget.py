@@ -1,0 +1,59 @@
+"""What a GPU has room for. Without PyTorch, so that a process that only plans stays small."""
+
+from halfbyte import machine
+from halfbyte.backends.cuda import driver
+from halfbyte.backends.cuda.installation import kernel_obstacle
+from halfbyte.backends.protocol import BLOCK_TOKENS, BackendOptions, Heads, StepLimits
+from halfbyte.quant.on_load import Method
+
+CONTEXT_BYTES = 512 << 20
+"""An allowance for the CUDA context, with the libraries' and the kernels' code."""
+
+WORKSPACE_BYTES = 640 << 20
+"""An allowance for graphs, partial sums, dequantized slabs, sampling and the allocator's gaps."""
+
+LARGE_CARD_BYTES = 60 << 30
+
+
+class CudaBudget:
+    """`Budget` on GPU `index`; see the protocol for meanings."""
+
+    def __init__(self, index: int, options: BackendOptions) -> None:
+        self.gpu = driver.INTERPRETER if driver.interpreting() else driver.visible_gpus()[index]
+        self._options = options
+
+    @property
+    def description(self) -> str:
+        return self._describe(plain=kernel_obstacle(self.gpu.capability) is not None)
+
+    @property
+    def head_method(self) -> Method | None:
+        return None
+
+    @property
+    def usual_limits(self) -> StepLimits:
+        large = self.gpu.total_bytes >= LARGE_CARD_BYTES
+        return StepLimits(tokens=8192 if large else 2048, sequences=256)
+
+    def free_memory(self) -> int:
+        if self.gpu is driver.INTERPRETER:
+            return min(machine.free_memory(), self.gpu.total_bytes)
+        return max(0, driver.free_bytes(self.gpu) - CONTEXT_BYTES)
+
+    def usable_memory(self, fraction: float) -> int:
+        """The share is of the whole card, and covers the context. It is cut to what is free."""
+        share = int(self.gpu.total_bytes * fraction)
+        if self.gpu is driver.INTERPRETER:
+            return min(share, self.free_memory())
+        return max(0, min(share - CONTEXT_BYTES, self.free_memory()) - WORKSPACE_BYTES)
+
+    def cache_block_bytes(self, layers: int, heads: Heads) -> int:
+        if self._options.cache_type == "int8":
+            head_bytes = heads.dim + 4  # and a float32 scale
+        else:
+            head_bytes = heads.dim * (4 if self._options.precision == "exact" else 2)
+        return 2 * layers * heads.kv * BLOCK_TOKENS * head_bytes
+
+    def _describe(self, *, plain: bool) -> str:
+        kernels = "plain PyTorch" if plain else "Triton kernels"
+        return f"{self.gpu.name}, {kernels}, {self.gpu.activation_type(self._options.precision)}"

@@ -1,0 +1,17 @@
+import pytest
+
+from tests.support.cuda import card_here, interpret_unless_gpu
+
+interpret_unless_gpu()
+
+
+@pytest.fixture
+def card():
+    """The GPU with its 16-bit activations, or the interpreter with float16."""
+    return card_here("fast")
+
+
+@pytest.fixture
+def exact_card():
+    """The same with float32."""
+    return card_here("exact")
