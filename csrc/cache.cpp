@@ -1,6 +1,7 @@
 #include "cache.h"
 
 #include <algorithm>
+#include <cstring>
 
 namespace halfbyte {
 namespace {
@@ -8,11 +9,12 @@ namespace {
 // Queries that take one pass over the keys together. Their scores and outputs must stay in L2.
 constexpr int kTaskRows = 96;
 
-CacheLayer layout_of(int layers, Heads heads, bool exact) {
+CacheLayer layout_of(int layers, Heads heads, int entry_bytes) {
   require(
       layers > 0 && heads.dim > 0 && heads.kv > 0 && heads.query > 0 && heads.query % heads.kv == 0,
       "the cache's shape is not valid");
-  const int entry_bytes = exact ? 4 : 2, padded_dim = round_up(heads.dim, 32);
+  require(entry_bytes == 1 || entry_bytes == 2 || entry_bytes == 4, "no such type of entry");
+  const int padded_dim = round_up(heads.dim, 32);
   const int64_t token_bytes = int64_t{heads.dim + padded_dim} * entry_bytes + 2 * sizeof(float);
   const int64_t head_bytes = kBlockTokens * token_bytes;
   return {nullptr, head_bytes * heads.kv * layers, head_bytes, entry_bytes, padded_dim, heads};
@@ -20,19 +22,26 @@ CacheLayer layout_of(int layers, Heads heads, bool exact) {
 
 }  // namespace
 
-Cache::Cache(int layers, Heads heads, int blocks, bool exact)
-    : layout_(layout_of(layers, heads, exact)),
+Cache::Cache(int layers, Heads heads, int blocks, int entry_bytes)
+    : layout_(layout_of(layers, heads, entry_bytes)),
       layers_(layers),
       blocks_(blocks),
       pages_(std::max(blocks, 0) * layout_.block_bytes, Pages::kSmall) {}
 
-int64_t Cache::block_bytes(int layers, Heads heads, bool exact) {
-  return layout_of(layers, heads, exact).block_bytes;
+int64_t Cache::block_bytes(int layers, Heads heads, int entry_bytes) {
+  return layout_of(layers, heads, entry_bytes).block_bytes;
 }
 
 void Cache::release(int block) {
   require(block >= 0 && block < blocks_, "a block is out of range");
   pages_.release(block * layout_.block_bytes, layout_.block_bytes);
+}
+
+void Cache::copy(int source, int target) {
+  require(std::min(source, target) >= 0 && std::max(source, target) < blocks_,
+          "a block is out of range");
+  const int64_t bytes = layout_.block_bytes;
+  std::memmove(pages_.data() + target * bytes, pages_.data() + source * bytes, bytes);
 }
 
 void Cache::check(const Batch& batch, int window) const {
@@ -85,13 +94,15 @@ void Cache::attend(Device& device, int layer, const Batch& batch, int window, co
   int64_t cost = 0;
   for (int kv_head = 0; kv_head < heads.kv; ++kv_head) {
     for (int s = 0; s < sequences; ++s) {
-      for (int token = batch.starts[s]; token < batch.starts[s + 1]; token += task_tokens) {
+      const int end = batch.starts[s + 1];
+      for (int token = batch.starts[s]; token < end; token += task_tokens) {
         for (int head = 0; head < sharing; head += task_heads) {
-          const AttentionTask& task = tasks.emplace_back(AttentionTask{
-              qkv + token * qkv_width, out + token * out_width,
-              &batch.block_tables[s * batch.table_width], batch.positions[token],
-              std::min(task_tokens, batch.starts[s + 1] - token), kv_head * sharing + head,
-              std::min(task_heads, sharing - head), window});
+          const AttentionTask& task = tasks.emplace_back(
+              AttentionTask{qkv + token * qkv_width, out + token * out_width,
+                            &batch.block_tables[s * batch.table_width], batch.positions[token],
+                            std::min(task_tokens, end - token), kv_head * sharing + head,
+                            std::min(task_heads, sharing - head), window,
+                            batch.causal ? 0 : batch.positions[end - 1] + 1});
           cost += int64_t{task.position + task.tokens} * task.tokens * task.head_count * heads.dim;
         }
       }

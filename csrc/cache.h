@@ -13,16 +13,18 @@ struct Batch {
   std::span<const int32_t> starts;        // [sequences + 1]
   std::span<const int32_t> block_tables;  // [sequences][table_width]
   int64_t table_width;
+  bool causal = true;  // or else each token sees the whole of its run
 };
 
 class Cache {
  public:
-  Cache(int layers, Heads heads, int blocks, bool exact);
+  Cache(int layers, Heads heads, int blocks, int entry_bytes);
 
-  static int64_t block_bytes(int layers, Heads heads, bool exact);
+  static int64_t block_bytes(int layers, Heads heads, int entry_bytes);
 
   Heads heads() const { return layout_.heads; }
   void release(int block);
+  void copy(int source, int target);
 
   // Stores the batch's keys and values, then attends. A `window` of 0 is none.
   // qkv is [tokens, (query + 2 * kv) * dim], and out [tokens, query * dim].

@@ -128,12 +128,12 @@ struct Heads {
 };
 
 // [block][layer][kv head] of {keys [dim][32], values [32][padded dim], 32 key and 32 value scales}.
-// 16-bit entries are integers with a scale for each token's head: unlike float16, they cannot
-// overflow.
+// Entries of 8 and 16 bits are integers with a scale for each token's head: unlike float8 and
+// float16, they cannot overflow.
 struct CacheLayer {
   uint8_t* data;
   int64_t block_bytes, head_bytes;
-  int entry_bytes;  // 4 for float32, 2 for int16
+  int entry_bytes;  // 4 for float32, 2 for int16, 1 for int8
   int padded_dim;
   Heads heads;
 };
@@ -146,6 +146,7 @@ struct AttentionTask {
   int position, tokens;
   int first_head, head_count;
   int window;
+  int shared_end;  // if not 0, each token sees all positions below it, later ones included
 };
 
 // ---- Quantizing on load ----
@@ -182,6 +183,7 @@ struct Kernels {
   void (*add)(float* x, const float* y, int count);
   void (*rms_norm)(const float* x, const float* weight, float eps, int count, float* out);
   void (*swiglu)(const float* gate, const float* up, int count, float* out);
+  void (*gelu)(const float* gate, const float* up, int count, float* out);  // `up` may be null
   void (*rotate)(float* head, const float* cos, const float* sin, int half);
 
   // The largest value; NaN if any is NaN.

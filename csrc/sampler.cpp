@@ -72,7 +72,7 @@ std::vector<Candidate> filter(std::span<const float> logits, const float* weight
   std::vector<Candidate> candidates;
   if (draw.top_k > 0 && draw.top_k < std::ssize(logits)) {
     candidates = best_of(logits, draw.top_k);
-    total = total_of(candidates, weights);
+    if (!draw.top_p_first) total = total_of(candidates, weights);
   } else {
     // Ids below this weigh too little, all together, for top-p to reach them.
     const float floor =

@@ -18,6 +18,7 @@ struct Draw {
   std::span<const float> repetition, bias;
   std::optional<std::span<const uint32_t>> allowed;
   std::optional<int> id_limit, given, logprobs;
+  bool top_p_first = false;
   bool processed_logprobs = false;
 };
 

@@ -1,4 +1,4 @@
-// Causal attention over the paged cache, with a running softmax.
+// Attention over the paged cache, with a running softmax.
 //
 // Positions are taken in spans that start at multiples of kSpan, and a position that a query
 // cannot see adds exactly nothing. So a query's result does not depend on which others share its
@@ -37,13 +37,15 @@ inline float store_entries(const float* x, int count, float* out, int stride) {
   return finite ? 1 : __builtin_nanf("");
 }
 
-inline float store_entries(const float* x, int count, int16_t* out, int stride) {
+template <class Integer>
+float store_entries(const float* x, int count, Integer* out, int stride) {
+  constexpr float kHighest = (1 << (8 * sizeof(Integer) - 1)) - 1;
   F32 largest{}, poison{};
   for (int i = 0; i < count; i += kLanes) {
     const F32 values = load_some(x + i, count - i);
     largest = max(largest, abs(values)), poison = fma(values, F32{}, poison);
   }
-  const float step = max(max_of(largest) / INT16_MAX, 1e-30f), per_step = 1 / step;
+  const float step = max(max_of(largest) / kHighest, 1e-30f), per_step = 1 / step;
   for (int i = 0; i < count; i += kLanes) {
     const I32 levels = nearest(load_some(x + i, count - i) * per_step);
     for (int lane = 0; lane < min(kLanes, count - i); ++lane)
@@ -52,12 +54,35 @@ inline float store_entries(const float* x, int count, int16_t* out, int stride) 
   return step + sum_of(poison);
 }
 
+// A few of a key's elements are far larger than the rest, and would leave those hardly any of 8
+// bits. This Hadamard transform spreads them out. It is orthogonal, so done to the queries too it
+// changes no score.
+inline void spread(float* x, int count) {
+  const int size = count & -count;
+  for (int half = 1; half < size; half *= 2) {
+    for (int pair = 0; pair < count; pair += 2 * half) {
+      for (int i = pair; i < pair + half; ++i) {
+        const float first = x[i], second = x[i + half];
+        x[i] = first + second, x[i + half] = first - second;
+      }
+    }
+  }
+  const float shrink = 1 / __builtin_sqrtf(size);
+  for (int i = 0; i < count; ++i) x[i] *= shrink;
+}
+
 template <class Entry>
 void store_token(const CacheLayer& cache, const float* qkv, int block, int slot) {
   const auto [query_heads, kv_heads, dim] = cache.heads;
   for (int head = 0; head < kv_heads; ++head) {
     const CachedHead<Entry> to(cache, block, head);
     const float *key = qkv + (query_heads + head) * dim, *value = key + kv_heads * dim;
+    if constexpr (sizeof(Entry) == 1) {
+      auto* copy = static_cast<float*>(scratch(Scratch::kTask, dim * sizeof(float)));
+      __builtin_memcpy(copy, key, dim * sizeof(float));
+      spread(copy, dim);
+      key = copy;
+    }
     to.key_scales[slot] = store_entries(key, dim, to.keys + slot, kBlockTokens);
     to.value_scales[slot] = store_entries(value, dim, to.values + slot * cache.padded_dim, 1);
   }
@@ -118,11 +143,13 @@ void attend(const CacheLayer& cache, const AttentionTask& task) {
     const int64_t token = r / task.head_count, head = task.first_head + r % task.head_count;
     const float* query = task.qkv + (token * (query_heads + 2 * kv_heads) + head) * dim;
     for (int i = 0; i < dim; ++i) queries[r * padded + i] = query[i] * query_scale;
+    if constexpr (sizeof(Entry) == 1) spread(queries + r * padded, dim);
     for (int i = 0; i < padded; ++i) outputs[r * padded + i] = 0;
     softmax[r] = {-3e38f, 0};
   }
 
-  const int oldest = max(0, task.position - task.window + 1), end = task.position + task.tokens;
+  const int oldest = max(0, task.position - task.window + 1),
+            end = max(task.position + task.tokens, task.shared_end);
   const auto block_at = [&](int position) {
     return CachedHead<Entry>(cache, task.block_table[min(position, end - 1) / kBlockTokens],
                              kv_head);
@@ -155,7 +182,7 @@ void attend(const CacheLayer& cache, const AttentionTask& task) {
     }
 
     for (int r = 0; r < rows; ++r) {
-      const int visible_end = task.position + r / task.head_count + 1 - span;
+      const int visible_end = max(task.position + r / task.head_count + 1, task.shared_end) - span;
       softmax[r].add(scores + r * kSpan, count, visible_end - min(task.window, end), visible_end,
                      scales, outputs + r * padded, padded);
     }
@@ -181,10 +208,12 @@ void attend(const CacheLayer& cache, const AttentionTask& task) {
 }
 
 inline void store_token(const CacheLayer& cache, const float* qkv, int block, int slot) {
+  if (cache.entry_bytes == 1) return store_token<int8_t>(cache, qkv, block, slot);
   (cache.entry_bytes == 4 ? store_token<float> : store_token<int16_t>)(cache, qkv, block, slot);
 }
 
 inline void attend(const CacheLayer& cache, const AttentionTask& task) {
+  if (cache.entry_bytes == 1) return attend<int8_t>(cache, task);
   (cache.entry_bytes == 4 ? attend<float> : attend<int16_t>)(cache, task);
 }
 

@@ -28,6 +28,18 @@ inline void swiglu(const float* gate, const float* up, int count, float* out) {
   }
 }
 
+// The normal distribution's tail is Abramowitz and Stegun's 7.1.26, within 1e-7.
+inline void gelu(const float* gate, const float* up, int count, float* out) {
+  constexpr float kTerms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f, 0.0f};
+  for (int i = 0; i < count; i += kLanes) {
+    const F32 x = load_some(gate + i, count - i), t = 1.0f / (1.0f + 0.231641888f * abs(x));
+    F32 series = splat(1.061405429f);
+    HALFBYTE_UNROLL for (const float term : kTerms) series = fma(series, t, splat(term));
+    const F32 tail = 0.5f * series * exp(-0.5f * x * x), y = x * (x < 0.0f ? tail : 1.0f - tail);
+    store_some(out + i, count - i, up ? y * load_some(up + i, count - i) : y);
+  }
+}
+
 inline void rotate(float* __restrict head, const float* cos, const float* sin, int half) {
   for (int i = 0; i < half; ++i) {
     const float first = head[i], second = head[half + i];

@@ -26,6 +26,7 @@ extern const Kernels kKernels = {
     .add = add,
     .rms_norm = rms_norm,
     .swiglu = swiglu,
+    .gelu = gelu,
     .rotate = rotate,
     .maximum = maximum,
     .exponentiate = exponentiate,

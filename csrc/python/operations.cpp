@@ -43,6 +43,17 @@ void swiglu(Device& device, const Input& gate_up, const Output& out) {
   });
 }
 
+// Rows twice as wide as `out`'s are a gate and what it multiplies.
+void gelu(Device& device, const Input& x, const Output& out) {
+  const size_t tokens = out.shape(0), width = out.shape(1);
+  const bool gated = x.shape(1) != width;
+  require_shape(x, tokens, gated ? 2 * width : width);
+  device.pool.for_each(tokens, 4 * tokens * width, [&](int64_t t) {
+    const float* gate = x.data() + t * x.shape(1);
+    device.kernels.gelu(gate, gated ? gate + width : nullptr, width, out.data() + t * width);
+  });
+}
+
 // Calls body(token, head number, head) for each query head, then each key head.
 template <class Body>
 void for_query_and_key_heads(Device& device, const Output& qkv, Heads heads, const Body& body) {
@@ -74,12 +85,12 @@ void rope(Device& device, Heads heads, const Input& cos, const Input& sin, const
 
 void attend(Device& device, Cache& cache, int layer, const Indices& positions,
             const Indices& starts, const Array<const int32_t, 2>& block_tables, int window,
-            const Input& qkv, const Output& out) {
+            const Input& qkv, const Output& out, bool causal) {
   const Heads heads = cache.heads();
   require_shape(qkv, positions.size(), qkv_width(heads));
   require_shape(out, positions.size(), heads.query * heads.dim);
   const Batch batch{span_of(positions), span_of(starts), span_of(block_tables),
-                    block_tables.shape_ptr()[1]};
+                    block_tables.shape_ptr()[1], causal};
   cache.attend(device, layer, batch, window, qkv.data(), out.data());
 }
 
@@ -95,20 +106,22 @@ void bind_operations(nb::module_& module) {
   });
 
   nb::class_<Cache>(module, "Cache")
-      .def(nb::init<int, Heads, int, bool>())
+      .def(nb::init<int, Heads, int, int>())
       .def_static("block_bytes", &Cache::block_bytes)
-      .def("release", &Cache::release);
+      .def("release", &Cache::release)
+      .def("copy", &Cache::copy);
 
   module.def("linear", linear, "device"_a, "weights"_a, "x"_a, "out"_a.noconvert(), unlocked);
   module.def("embed", embed, "device"_a, "table"_a, "ids"_a, "out"_a.noconvert());
   module.def("add_rms_norm", add_rms_norm, "device"_a, "x"_a.none(), "weight"_a, "eps"_a,
              "residual"_a.noconvert(), "out"_a.noconvert());
   module.def("swiglu", swiglu, "device"_a, "gate_up"_a, "out"_a.noconvert());
+  module.def("gelu", gelu, "device"_a, "x"_a, "out"_a.noconvert());
   module.def("norm_heads", norm_heads, "device"_a, "heads"_a, "query_weight"_a, "key_weight"_a,
              "eps"_a, "qkv"_a.noconvert());
   module.def("rope", rope, "device"_a, "heads"_a, "cos"_a, "sin"_a, "qkv"_a.noconvert());
   module.def("attend", attend, "device"_a, "cache"_a, "layer"_a, "positions"_a, "starts"_a,
-             "block_tables"_a, "window"_a, "qkv"_a, "out"_a.noconvert(), unlocked);
+             "block_tables"_a, "window"_a, "qkv"_a, "out"_a.noconvert(), "causal"_a, unlocked);
 }
 
 }  // namespace halfbyte

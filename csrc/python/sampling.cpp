@@ -23,6 +23,7 @@ Draw read_draw(nb::handle from) {
   read("temperature", draw.temperature);
   read("top_k", draw.top_k);
   read("top_p", draw.top_p);
+  read("top_p_first", draw.top_p_first);
   read("min_p", draw.min_p);
   read("typical_p", draw.typical_p);
   read("seed", draw.seed);

@@ -140,7 +140,7 @@ void check_quantizing(Device& device, int rows, int columns, Type type) {
   }
 }
 
-void check_attention(Device& device, Heads heads, int window, bool exact) {
+void check_attention(Device& device, Heads heads, int window, int entry_bytes) {
   const int tokens = 141, dim = heads.dim, width = (heads.query + 2 * heads.kv) * dim,
             out = heads.query * dim;
   const Floats qkv = normal(tokens * width);
@@ -162,7 +162,7 @@ void check_attention(Device& device, Heads heads, int window, bool exact) {
   std::vector<int32_t> positions(tokens);
   std::iota(positions.begin(), positions.end(), 0);
   const int32_t blocks[] = {4, 0, 3, 1, 2};
-  Cache cache(2, heads, 5, exact);
+  Cache cache(2, heads, 5, entry_bytes);
   const auto attend = [&](int first, int count, Floats& result) {
     const int32_t starts[] = {0, count};
     const Batch batch{std::span(positions).subspan(first, count), starts, blocks, 5};
@@ -171,7 +171,8 @@ void check_attention(Device& device, Heads heads, int window, bool exact) {
   attend(0, tokens, found);
   for (int t = 0, count = 1; t < tokens; t += count++)
     attend(t, std::min(count, tokens - t), apart);
-  check(error(found, expected) < (exact ? 1e-6 : 1e-4), device, "attention");
+  const double bound = entry_bytes == 4 ? 1e-6 : entry_bytes == 2 ? 1e-4 : 0.02;
+  check(error(found, expected) < bound, device, "attention");
   check(apart == found, device, "attention in chunks");
 }
 
@@ -179,16 +180,19 @@ void check_rowwise(Device& device, int count) {
   const Floats x = normal(count), y = normal(count);
   const double rms =
       std::sqrt(std::inner_product(x.begin(), x.end(), x.begin(), 0.0) / count + 0.1);
-  Floats found(count), gated, normed, sum, turned(2 * count), head = x;
+  Floats found(count), gated, smoothed, normed, sum, turned(2 * count), head = x;
   head.insert(head.end(), y.begin(), y.end());
   double total = 0;
   for (int i = 0; i < count; ++i) {
     gated.push_back(x[i] / (1 + std::exp(-x[i])) * y[i]), normed.push_back(x[i] / rms * y[i]);
+    smoothed.push_back(x[i] * std::erfc(-x[i] / std::sqrt(2.0)) / 2 * y[i]);
     sum.push_back(x[i] + y[i]), total += std::exp(x[i]);
     turned[i] = x[i] * x[i] - y[i] * y[i], turned[count + i] = 2 * x[i] * y[i];
   }
   device.kernels.swiglu(x.data(), y.data(), count, found.data());
   check(error(found, gated) < 1e-6, device, "swiglu");
+  device.kernels.gelu(x.data(), y.data(), count, found.data());
+  check(error(found, smoothed) < 1e-5, device, "gelu");
   device.kernels.rms_norm(x.data(), y.data(), 0.1f, count, found.data());
   check(error(found, normed) < 1e-6, device, "rms_norm");
   device.kernels.add((found = x).data(), y.data(), count);
@@ -227,7 +231,7 @@ int main() {
     }
     for (const Heads heads : {Heads{6, 2, 10}, {1, 1, 70}}) {
       for (const int window : {0, 37}) {
-        for (const bool exact : {false, true}) check_attention(device, heads, window, exact);
+        for (const int entry_bytes : {1, 2, 4}) check_attention(device, heads, window, entry_bytes);
       }
     }
     std::printf("checked %s\n", kernels->name);

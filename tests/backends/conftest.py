@@ -10,6 +10,6 @@ from halfbyte.native import ISA_VARIABLE
 def backend_for(request, monkeypatch):
     """Opens a back end on each instruction set that this processor has."""
     monkeypatch.setenv(ISA_VARIABLE, request.param)
-    return lambda precision="fast", threads=1: open_backend(
-        "cpu", BackendOptions(precision, threads)
+    return lambda precision="fast", threads=1, cache_type="auto": open_backend(
+        "cpu", BackendOptions(precision, threads, cache_type)
     )

@@ -1,4 +1,6 @@
-"""Norms, SwiGLU and RoPE against NumPy, on widths that fill no whole vector."""
+"""Norms, activations and RoPE against NumPy, on widths that fill no whole vector."""
+
+import math
 
 import numpy as np
 
@@ -31,6 +33,14 @@ def test_swiglu(backend_for):
     expected = gate / (1 + np.exp(-gate.astype(np.float64))) * up
     found = backend_for().swiglu(np.hstack([gate, up]))
     np.testing.assert_allclose(found, expected, rtol=1e-6, atol=1e-30)
+
+
+def test_gelu_alone_and_gated(backend_for):
+    gate, up = np.linspace(-20, 20, 3 * 1001, dtype=np.float32).reshape(3, -1), normal(3, 1001)
+    expected = gate * np.vectorize(math.erfc)(-gate.astype(np.float64) / math.sqrt(2)) / 2
+    ops = backend_for()
+    np.testing.assert_allclose(ops.geglu(np.hstack([gate, up])), expected * up, 1e-6, 1e-6)
+    np.testing.assert_allclose(ops.gelu(gate), expected, 1e-6, 1e-6)
 
 
 def test_head_norms_and_rope_leave_values_alone(backend_for):

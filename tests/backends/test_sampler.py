@@ -17,7 +17,9 @@ def softmax(x):
     return weights / weights.sum()
 
 
-def expected_distribution(temperature, top_k=0, top_p=1.0, min_p=0.0, typical_p=1.0):
+def expected_distribution(
+    temperature, top_k=0, top_p=1.0, min_p=0.0, typical_p=1.0, top_p_first=False
+):
     def only(ids):
         kept = np.zeros_like(p)
         kept[ids] = p[ids]
@@ -27,8 +29,9 @@ def expected_distribution(temperature, top_k=0, top_p=1.0, min_p=0.0, typical_p=
         return only(order[: np.searchsorted(np.cumsum(p[order]), mass) + 1])
 
     p = softmax(LOGITS / temperature)
+    p = up_to(np.argsort(-p), top_p if top_p_first else 1)
     p = only(np.argsort(-p)[: top_k or None])
-    p = up_to(np.argsort(-p), top_p)
+    p = up_to(np.argsort(-p), 1 if top_p_first else top_p)
     p = only(p >= min_p * p.max())
     surprise = -np.log(np.maximum(p, 1e-300))
     return up_to(np.argsort(np.abs(surprise - p @ surprise)), typical_p)
@@ -41,6 +44,8 @@ def expected_distribution(temperature, top_k=0, top_p=1.0, min_p=0.0, typical_p=
         {"temperature": 1, "top_k": 7},
         {"temperature": 0.8, "top_p": 0.9},
         {"temperature": 1, "top_p": 1e-9},
+        {"temperature": 2, "top_k": 7, "top_p": 0.8, "top_p_first": True},
+        {"temperature": 1, "top_k": 40, "top_p": 0.6, "top_p_first": True},
         {"temperature": 2, "min_p": 0.2},
         {"temperature": 1, "typical_p": 0.5},
         {"temperature": 1.3, "top_k": 40, "top_p": 0.95, "min_p": 0.03, "typical_p": 0.9},

@@ -112,11 +112,8 @@ class KVCache(Protocol):
         """Whole blocks, in every layer."""
 
 
-class Backend(Protocol):
-    """A row of any result depends on that row's own inputs alone, bit for bit.
-
-    Several threads may quantize and load weights at once.
-    """
+class Budget(Protocol):
+    """As much of a back end as it takes to plan a model's memory."""
 
     @property
     def description(self) -> str:
@@ -127,10 +124,6 @@ class Backend(Protocol):
         """How a dense output head is quantized, if the precision allows that at all."""
 
     @property
-    def overlaps(self) -> bool:
-        """Whether operations return before they are done, so that the caller can plan ahead."""
-
-    @property
     def usual_limits(self) -> StepLimits:
         """What suits this device, where the user does not say."""
 
@@ -138,6 +131,25 @@ class Backend(Protocol):
 
     def usable_memory(self, fraction: float) -> int:
         """Bytes for weights, activations and cache, given the user's share of the memory."""
+
+    def cache_block_bytes(
+        self, layers: int, heads: Heads, cache_type: CacheType | None = None
+    ) -> int:
+        """For the back end's own type of cache, unless another is named."""
+
+
+class Backend(Budget, Protocol):
+    """A row of any result depends on that row's own inputs alone, bit for bit.
+
+    Several threads may quantize and load weights at once.
+    """
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether operations return before they are done, so that the caller can plan ahead."""
+
+    def warm_up(self, rehearse: Callable[[int], None]) -> None:
+        """Compiles and records what it must. `rehearse(n)` runs all that n tokens' request may."""
 
     def measure_bandwidth(self) -> float:
         """Bytes a second that the device reads from its memory, which bounds one stream's speed."""
@@ -154,14 +166,12 @@ class Backend(Protocol):
     def from_numpy(self, x: NDArray[np.float32]) -> Tensor:
         """[rows, width] -> an activation, which later operations may overwrite."""
 
-    def cache_block_bytes(self, layers: int, heads: Heads) -> int: ...
-
     def allocate_cache(self, layers: int, heads: Heads, blocks: int) -> KVCache: ...
 
     def open_steps(
         self, forward: Forward, limits: StepLimits, context: int, *, reused: bool
     ) -> Steps:
-        """For sequences of up to `context` tokens. If `reused`, it is worth warming up now."""
+        """For sequences of up to `context` tokens. If `reused`, steps are worth recording."""
 
     def embed(self, table: Linear, token_ids: Indices) -> Tensor:
         """[tokens] -> [tokens, hidden]: rows of a one-segment matrix, which may be the head."""

@@ -23,6 +23,7 @@ class Draw:
     temperature: float = 0.0  # 0 is greedy: the lowest id among the best
     top_k: int = 0  # 0 is off
     top_p: float = 1.0
+    top_p_first: bool = False  # top-p measures the whole distribution, not what top-k leaves
     min_p: float = 0.0
     typical_p: float = 1.0
     seed: int = 0  # unsigned 64 bits; with `position`, the only source of randomness

@@ -1,8 +1,9 @@
 """`Backend` on the processor. Tensors are float32 NumPy arrays; see the protocol for meanings."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,8 +11,10 @@ from numpy.typing import NDArray
 from halfbyte import _native, machine
 from halfbyte.backends.cpu.packing import pack
 from halfbyte.backends.protocol import (
+    BLOCK_TOKENS,
     BackendOptions,
     Batch,
+    CacheType,
     Forward,
     Heads,
     KVCache,
@@ -31,6 +34,11 @@ Indices = NDArray[np.int32]
 class _Cache:
     blocks: _native.Cache
     output_width: int
+
+    @classmethod
+    def of(cls, layers: int, heads: Heads, blocks: int, entry_bytes: int) -> Self:
+        native = _native.Cache(layers, _native_heads(heads), blocks, entry_bytes)
+        return cls(native, heads.query * heads.dim)
 
     def release(self, blocks: Sequence[int]) -> None:
         for block in blocks:
@@ -61,6 +69,8 @@ class CpuBackend:
 
     def __init__(self, options: BackendOptions) -> None:
         self._exact = options.precision == "exact"
+        self._entry_bytes = {"auto": 4 if self._exact else 2, "int8": 1}
+        self._cache_type = options.cache_type
         self._all_reduce = options.all_reduce
         self._device = open_device(options.threads)
 
@@ -79,6 +89,9 @@ class CpuBackend:
     def usable_memory(self, fraction: float) -> int:
         return int(self.free_memory() * fraction)
 
+    def warm_up(self, rehearse: Callable[[int], None]) -> None:
+        """The kernels were compiled at installation."""
+
     def measure_bandwidth(self) -> float:
         return self._device.measure_bandwidth(min(1 << 30, self.free_memory() // 2))
 
@@ -95,12 +108,14 @@ class CpuBackend:
     def from_numpy(self, x: Floats) -> Floats:
         return np.array(x, np.float32, order="C")
 
-    def cache_block_bytes(self, layers: int, heads: Heads) -> int:
-        return _native.Cache.block_bytes(layers, _native_heads(heads), self._exact)
+    def cache_block_bytes(
+        self, layers: int, heads: Heads, cache_type: CacheType | None = None
+    ) -> int:
+        entry_bytes = self._entry_bytes[cache_type or self._cache_type]
+        return _native.Cache.block_bytes(layers, _native_heads(heads), entry_bytes)
 
     def allocate_cache(self, layers: int, heads: Heads, blocks: int) -> KVCache:
-        native = _native.Cache(layers, _native_heads(heads), blocks, self._exact)
-        return _Cache(native, heads.query * heads.dim)
+        return _Cache.of(layers, heads, blocks, self._entry_bytes[self._cache_type])
 
     def open_steps(
         self, forward: Forward, limits: StepLimits, context: int, *, reused: bool
@@ -136,6 +151,15 @@ class CpuBackend:
         _native.swiglu(self._device, gate_up, out)
         return out
 
+    def gelu(self, x: Floats) -> Floats:
+        _native.gelu(self._device, x, x)
+        return x
+
+    def geglu(self, gate_up: Floats) -> Floats:
+        out = np.empty((len(gate_up), gate_up.shape[1] // 2), np.float32)
+        _native.gelu(self._device, gate_up, out)
+        return out
+
     def all_reduce(self, x: Floats) -> Floats:
         return x if self._all_reduce is None else self._all_reduce(x)
 
@@ -159,19 +183,14 @@ class CpuBackend:
         self, qkv: Floats, cache: KVCache, layer: int, batch: Batch, window: int | None
     ) -> Floats:
         assert isinstance(cache, _Cache)
-        out = np.empty((len(qkv), cache.output_width), np.float32)
-        _native.attend(
-            self._device,
-            cache.blocks,
-            layer,
-            batch.positions,
-            batch.starts,
-            batch.block_tables,
-            min(window or 0, 2**31 - 1),
-            qkv,
-            out,
-        )
-        return out
+        return self._attend(qkv, cache, layer, batch, window, causal=True)
+
+    def full_attention(self, qkv: Floats, heads: Heads) -> Floats:
+        positions = np.arange(len(qkv), dtype=np.int32)
+        table = np.arange(-(-len(qkv) // BLOCK_TOKENS), dtype=np.int32)
+        cache = _Cache.of(1, heads, len(table), self._entry_bytes["auto"])
+        batch = Batch(positions, positions, np.array([0, len(qkv)], np.int32), table[None])
+        return self._attend(qkv, cache, 0, batch, None, causal=False)
 
     def take_rows(self, x: Floats, rows: Indices) -> Floats:
         return x.take(rows, axis=0)
@@ -198,3 +217,21 @@ class CpuBackend:
 
     def to_numpy(self, x: Floats) -> Floats:
         return x
+
+    def _attend(
+        self, qkv: Floats, cache: _Cache, layer: int, batch: Batch, window: int | None, causal: bool
+    ) -> Floats:
+        out = np.empty((len(qkv), cache.output_width), np.float32)
+        _native.attend(
+            self._device,
+            cache.blocks,
+            layer,
+            batch.positions,
+            batch.starts,
+            batch.block_tables,
+            min(window or 0, 2**31 - 1),
+            qkv,
+            out,
+            causal,
+        )
+        return out

@@ -1,14 +1,9 @@
 """Copies a weight into the native kernels' layout."""
 
-from dataclasses import replace
-from typing import Any
-
-import numpy as np
-
 from halfbyte import _native
 from halfbyte.errors import CheckpointError
 from halfbyte.native import typed
-from halfbyte.quant.weight import FACTOR_NAMES, DenseWeight, Factor, QuantizedWeight, Weight
+from halfbyte.quant.weight import FACTOR_NAMES, DenseWeight, Weight
 
 _MOST_CODE_BYTES = 2**31 - 16
 
@@ -22,7 +17,7 @@ def pack(device: _native.Device, weight: Weight) -> _native.Matrix:
             f"A matrix of {rows} x {columns} weights has over 2 GiB of codes, which the kernels "
             "cannot address; if it is a dense output head, --precision exact leaves it dense."
         )
-    weight = _with_whole_groups(weight)
+    weight = weight.with_whole_groups(_native.MIN_GROUP)
     matrix = _native.pack_quantized(
         device,
         [(f.data, f.row_bits, f.column_bits, f.width, f.flip) for f in weight.fields],
@@ -39,17 +34,3 @@ def pack(device: _native.Device, weight: Weight) -> _native.Matrix:
             "damaged; download or quantize it again."
         )
     return matrix
-
-
-def _with_whole_groups(weight: QuantizedWeight) -> QuantizedWeight:
-    """Pads groups whose size is no multiple of the kernels' smallest."""
-    size, columns = weight.group_size, weight.stored_columns
-    if size % _native.MIN_GROUP == 0 or size == columns:
-        return weight
-    by_group: dict[str, Any] = {
-        name: Factor(factor.values[:, np.arange(0, columns, size) // factor.span], size)
-        for name, factor in weight.factors.items()
-        if factor.span < columns
-    }
-    padded_size = -(-size // _native.MIN_GROUP) * _native.MIN_GROUP
-    return replace(weight, **by_group).regroup(np.arange(columns) // size, padded_size)
