@@ -5,9 +5,11 @@ import os
 import pytest
 
 from tests.support import corpus
+from tests.support.cuda import interpret_unless_gpu
 from tests.support.tiny import write_tiny
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+interpret_unless_gpu()  # before anything can import Triton
 
 
 @pytest.fixture(scope="session")

@@ -1,86 +1,23 @@
-"""The engine over a pretend model, whose every token depends on all that its cache holds."""
+"""The scheduler, over a pretend model."""
 
 import pickle
 import random
-import zlib
 from collections import defaultdict
 
-import numpy as np
 import pytest
 
 from halfbyte.backends.protocol import BLOCK_TOKENS
-from halfbyte.backends.sampling import Drawn
-from halfbyte.engine.engine import Engine
 from halfbyte.engine.messages import Request
 from halfbyte.errors import EngineError, RequestError
-
-VOCAB = 1000
-POISON = VOCAB - 1  # makes the pretend model raise; never drawn
-
-
-def digest(tokens):
-    return zlib.crc32(np.asarray(tokens, np.int32).tobytes())
-
-
-def continuation(prompt, count):
-    tokens = list(prompt)
-    for _ in range(count):
-        tokens.append(digest(tokens) % POISON)
-    return tokens[len(prompt) :]
-
-
-class PretendRunner:
-    vocab_size, block_bytes, device = VOCAB, 1, "pretend"
-
-    def __init__(self, blocks):
-        self.num_blocks, self.max_model_len = blocks, blocks * BLOCK_TOKENS
-        self.cache = np.full((blocks, BLOCK_TOKENS), -1, np.int32)
-        self.resident = set()
-        self.batches = []
-
-    def step(self, batch, rows, draws):
-        if POISON in batch.token_ids:
-            raise FloatingPointError("poisoned")
-        self.batches.append(np.diff(batch.starts).tolist())
-        owners = np.repeat(np.arange(len(batch.starts) - 1), np.diff(batch.starts))
-        blocks = batch.block_tables[owners, batch.positions // BLOCK_TOKENS]
-        self.cache[blocks, batch.positions % BLOCK_TOKENS] = batch.token_ids
-        self.resident.update(blocks.tolist())
-        drawn = []
-        for row, draw in zip(rows, draws, strict=True):
-            seen = self.cache[batch.block_tables[owners[row]]].ravel()[: batch.positions[row] + 1]
-            token = digest(seen) % POISON if draw.given is None else draw.given
-            drawn.append(Drawn(token, float(digest(seen))))
-        return drawn
-
-    def release(self, blocks):
-        self.cache[blocks] = -1
-        self.resident.difference_update(blocks)
-
-
-def make_engine(blocks=64, seqs=8, budget=64, cached=64):
-    return Engine(
-        PretendRunner(blocks),
-        grammar_tokenizer=pytest.fail,
-        max_num_seqs=seqs,
-        max_num_batched_tokens=budget,
-        max_cached_blocks=cached,
-    )
-
-
-def finish(engine, *requests):
-    for request in requests:
-        engine.add(request)
-    updates = defaultdict(list)
-    while engine.busy:
-        for update in engine.step():
-            updates[update.id].append(update)
-    engine.check()
-    return updates
-
-
-def tokens_of(updates):
-    return [update.drawn.token for update in updates if update.drawn]
+from tests.support.pretend import (
+    POISON,
+    VOCAB,
+    continuation,
+    digest,
+    finish,
+    make_engine,
+    tokens_of,
+)
 
 
 def random_request(rng, number, stems, context):
@@ -92,17 +29,19 @@ def random_request(rng, number, stems, context):
         prompt,
         max_tokens=rng.randint(0, min(90, context - len(prompt))),
         prompt_logprobs=rng.choice([None, None, None, 0]),
+        stop_ids=frozenset(range(rng.choice([0, 30]))),
         cache_salt=rng.choice([None, None, "a"]),
     )
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(90))
 def test_random_traffic_gives_right_tokens_and_leaks_nothing(seed):
     rng = random.Random(seed)
     blocks, seqs = rng.choice([2, 5, 8, 12, 100]), rng.choice([1, 3, 16])
     budget = rng.choice([3, 31, 64, 512])
-    engine = make_engine(blocks, seqs, budget, cached=rng.choice([0, 2, blocks]))
-    context = min(blocks * BLOCK_TOKENS, 150)
+    cached, window = rng.choice([0, 2, blocks]), rng.choice([None, None, 1, 40])
+    engine = make_engine(blocks, seqs, budget, cached, window, overlaps=seed % 2)
+    context = engine.runner.memory.longest_context(150)
     stems = [tuple(rng.choices(range(POISON), k=context)) for _ in range(3)]
     requests = [random_request(rng, number, stems, context) for number in range(25)]
     arriving, live, updates = requests[::-1], set(), defaultdict(list)
@@ -131,7 +70,10 @@ def test_random_traffic_gives_right_tokens_and_leaks_nothing(seed):
     assert engine.stats().blocks_used == 0
     assert all(sum(runs) <= budget and len(runs) <= seqs for runs in engine.runner.batches)
     for request in requests:
-        got, expected = updates[request.id], continuation(request.prompt, request.max_tokens)
+        got, expected = (
+            updates[request.id],
+            continuation(request.prompt, request.max_tokens, window, request.stop_ids),
+        )
         if request.id in cancelled:
             assert tokens_of(got) == expected[: len(got)]
             continue
@@ -139,7 +81,7 @@ def test_random_traffic_gives_right_tokens_and_leaks_nothing(seed):
         assert [bool(update.prefill) for update in got] == [True] + [False] * (len(got) - 1)
         if request.prompt_logprobs is not None:
             assert [(score.token, score.logprob) for score in got[0].prefill.scores] == [
-                (token, digest(request.prompt[:end]))
+                (token, digest(request.prompt[:end][-(window or 0) :]))
                 for end, token in enumerate(request.prompt)
                 if end
             ]
@@ -229,3 +171,21 @@ def test_the_books_notice_a_leak():
     engine._pool.allocate()
     with pytest.raises(EngineError, match="don't add up"):
         engine.check()
+
+
+def test_a_sliding_window_takes_any_length_in_a_few_blocks():
+    engine = make_engine(blocks=5, budget=64, window=64)
+    assert engine.runner.memory.blocks_for(10_000) == 5
+    prompt = tuple(random.Random(0).choices(range(POISON), k=3000))
+    updates = finish(engine, Request(0, prompt, 100))
+    assert tokens_of(updates[0]) == continuation(prompt, 100, 64)
+    assert engine.stats().preemptions == 0
+
+
+def test_with_a_window_a_conversation_needs_only_its_end_cached():
+    engine = make_engine(cached=4, window=64)
+    prompt = tuple(random.Random(0).choices(range(POISON), k=1000))
+    finish(engine, Request(0, prompt, 1))
+    updates = finish(engine, Request(0, (*prompt, 5, 6), 3))[0]
+    assert updates[0].prefill.cached_tokens == 992
+    assert tokens_of(updates) == continuation((*prompt, 5, 6), 3, 64)

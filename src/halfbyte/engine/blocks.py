@@ -40,20 +40,17 @@ class BlockPool:
     def available(self) -> int:
         return self.total - len(self._holders)
 
-    def find(self, hashes: Iterable[bytes]) -> list[int]:
-        """The blocks of the longest known prefix."""
-        blocks = []
-        for digest in hashes:
-            if (block := self._block_of.get(digest)) is None:
-                break
-            blocks.append(block)
-        return blocks
+    def find(self, digest: bytes) -> int | None:
+        return self._block_of.get(digest)
+
+    def is_shared(self, block: int) -> bool:
+        return self._holders[block] > 1
 
     def count_held(self, blocks: Iterable[int]) -> int:
         return sum(block in self._holders for block in blocks)
 
     def share(self, blocks: Iterable[int]) -> None:
-        """Takes hold of blocks that `find` gave."""
+        """Takes hold of blocks that `find` gave, or that another sequence holds."""
         for block in blocks:
             self._cached.pop(block, None)
             self._holders[block] = self._holders.get(block, 0) + 1
@@ -93,6 +90,11 @@ class BlockPool:
                 self._spare.append(block)
         while len(self._cached) > self.max_cached:
             self._spare.append(self._evict())
+
+    def forget_prefixes(self) -> None:
+        self._spare += self._cached
+        for known in (self._cached, self._block_of, self._hash_of):
+            known.clear()
 
     def take_surplus(self, keep: int) -> list[int]:
         """The spare blocks beyond `keep`, whose memory the caller gives back."""

@@ -1,22 +1,21 @@
 """The loop's body: schedule, compute, and tell each request what came of it."""
 
 import logging
-from array import array
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-import numpy as np
-from numpy.typing import NDArray
-
-from halfbyte.backends.protocol import Batch
-from halfbyte.backends.sampling import Draw, Drawn
+from halfbyte.backends.sampling import Drawn
 from halfbyte.engine.blocks import BlockPool
+from halfbyte.engine.gallery import Gallery
 from halfbyte.engine.grammar import Compiler, Matcher
 from halfbyte.engine.messages import Capacity, Request, Stats, Update
 from halfbyte.engine.scheduler import Scheduler
+from halfbyte.engine.search import Search
 from halfbyte.engine.sequence import Sequence
+from halfbyte.engine.step import Flight, Work, pack
 from halfbyte.errors import EngineError, HalfbyteError, RequestError
 
 if TYPE_CHECKING:
@@ -30,16 +29,16 @@ _SPARE_BLOCKS = 64  # kept for the next requests, rather than given back and fau
 _GRAMMAR_WAIT_SECONDS = 0.005
 _UNGUARDED = nullcontext()
 
-
-class _Work(NamedTuple):
-    sequence: Sequence
-    length: int
-    positions: list[int]
-    draws: list[Draw]
+Guard = AbstractContextManager[object]
 
 
 class Engine:
-    """Continuous batching over one runner. One thread at a time may call it."""
+    """Continuous batching over one runner. One thread at a time may call it.
+
+    If the runner overlaps, a step is planned and launched while the one before it still runs,
+    with stand-ins for the tokens that it will draw. A request that then stops has had one token
+    computed in vain.
+    """
 
     def __init__(
         self,
@@ -60,9 +59,20 @@ class Engine:
             cache_tokens=runner.memory.cache_tokens,
             cache_bytes=runner.memory.cache_bytes,
             device=runner.device,
+            sees_images=runner.sees_images,
+            vision_problem=runner.memory.vision_problem,
         )
         self._pool = BlockPool(runner.memory.blocks, max_cached_blocks)
-        self._scheduler = Scheduler(self._pool, max_num_seqs, max_num_batched_tokens)
+        self._gallery = Gallery(runner)
+        self._scheduler = Scheduler(
+            self._pool,
+            max_num_seqs,
+            max_num_batched_tokens,
+            runner.memory.window,
+            self._gallery.computable,
+        )
+        self._flights: deque[Flight] = deque()
+        self._may_run_ahead = False
         self._compiler = Compiler(grammar_tokenizer)
         self._sequences: dict[int, Sequence] = {}
         self._compiling: dict[int, Future[Matcher]] = {}
@@ -78,6 +88,11 @@ class Engine:
         try:
             self._check(request)
             sequence = Sequence(request)
+            if request.beams is not None:
+                places, memory = self._scheduler.max_seqs, self.runner.memory
+                sequence.search = Search(
+                    sequence, request.beams, self.capacity.vocab_size, places, memory
+                )
             if request.grammar is None:
                 self._scheduler.waiting.append(sequence)
             else:
@@ -92,7 +107,7 @@ class Engine:
             self._updates = [update for update in self._updates if update.id != request_id]
         self._remove(request_id)
 
-    def step(self, computing: AbstractContextManager[object] = _UNGUARDED) -> list[Update]:
+    def step(self, computing: Guard = _UNGUARDED) -> list[Update]:
         """Runs the model once. What fails ends the requests that it concerns, and no others.
 
         The model runs inside `computing`. A KeyboardInterrupt there loses nothing: the next step
@@ -100,14 +115,22 @@ class Engine:
         """
         if self._compiling:
             self._collect_grammars()
+        if not self._may_run_ahead:
+            self._land(computing)
+        runs = self._scheduler.schedule()
+        self._copy_blocks()
         work = []
-        for sequence, length in self._scheduler.schedule():
+        for sequence, count in runs:
             try:
-                work.append(_Work(sequence, length, *sequence.draws(length)))
+                if not sequence.ended:
+                    work.append(Work.of(sequence, count))
             except Exception as error:
                 self._fail(sequence.request.id, error)
-        if work:
-            self._run(work, computing)
+        if work := [item for item in work if not item.sequence.ended]:
+            self._launch(work, computing)
+        else:
+            self._land(computing)
+        self._encode_an_image(computing)
         updates, self._updates = self._updates, []
         return updates
 
@@ -136,12 +159,16 @@ class Engine:
         self.runner.close()
 
     def _check(self, request: Request) -> None:
-        """The two mistakes that would harm others: reading past the weights, and never fitting."""
+        """The mistakes that would harm others: reading out of bounds, and never fitting."""
         prompt, capacity = request.prompt, self.capacity
         if not prompt or min(prompt) < 0 or max(prompt) >= capacity.vocab_size:
             raise RequestError(f"A prompt must be one or more ids below {capacity.vocab_size}.")
         if (length := len(prompt) + request.max_tokens) > capacity.max_model_len:
             raise RequestError(f"{length} tokens exceed the context of {capacity.max_model_len}.")
+        if request.images and not capacity.sees_images:
+            raise RequestError(capacity.vision_problem or "This model takes text only.")
+        if not all(one.positions and one.positions[-1] < len(prompt) for one in request.images):
+            raise RequestError("An image's tokens must all be in the prompt.")
 
     def _collect_grammars(self) -> None:
         if len(self._compiling) == len(self._sequences):  # or the caller's loop would spin
@@ -156,29 +183,64 @@ class Engine:
                 self._sequences[request_id].grammar = future.result()
                 self._scheduler.waiting.append(self._sequences[request_id])
 
-    def _run(self, work: list[_Work], computing: AbstractContextManager[object]) -> None:
-        draws = [draw for item in work for draw in item.draws]
+    def _launch(self, work: list[Work], computing: Guard) -> None:
+        """Starts a step, then takes the results of the last, and its own if it must."""
+        self._may_run_ahead = False  # stand-ins name the draws of the very last launch
         try:
             with computing:
-                results = list(self.runner.launch(*_pack(work), draws).result())
+                flight = Flight(work, self.runner.launch(*pack(work)))
+                if not self.runner.overlaps:
+                    flight.sampled.result()
         except Exception as error:
+            self._land(computing)
+            work = [item for item in work if not item.sequence.ended]
             if len(work) == 1:
                 self._fail(work[0].sequence.request.id, error)
-            else:
-                for item in work:  # each gives the same bits alone, so only the cause is lost
-                    self._run([item], computing)
+                return
+            for item in work:  # each gives the same bits alone, so only the cause is lost
+                if not item.sequence.ended:
+                    self._launch([item], computing)
+                    self._land(computing)
             return
-        self._steps += 1
-        start = 0
-        for item in work:
-            end = start + len(item.draws)
-            self._accept(item.sequence, item.length, results[start:end])
-            start = end
 
-    def _accept(self, sequence: Sequence, length: int, results: list[Drawn]) -> None:
-        self._scheduler.advance(sequence, length)
+        self._steps += 1
+        self._flights.append(flight)
+        ahead = self.runner.overlaps and all(item.sequence.can_run_ahead for item in work)
+        for item, draws in flight.parts():
+            self._scheduler.advance(item.sequence, item.tokens)
+            if ahead and item.draws:
+                item.sequence.expect(draws.start)
+        self._land(computing, leave=int(ahead))
+        self._may_run_ahead = ahead
+
+    def _land(self, computing: Guard, leave: int = 0) -> None:
+        while len(self._flights) > leave:
+            try:
+                with computing:
+                    results = self._flights[0].sampled.result()
+            except Exception as error:
+                self._abandon(error)
+                return
+            for item, draws in self._flights.popleft().parts():
+                if not item.sequence.ended:
+                    self._accept(item, results[draws])
+
+    def _abandon(self, error: Exception) -> None:
+        """A step failed after it was counted as done, so nothing in the cache can be trusted."""
+        touched = [item.sequence for flight in self._flights for item in flight.work]
+        self._flights.clear()
+        for sequence in touched + self._scheduler.running:
+            if not sequence.ended:
+                self._fail(sequence.request.id, error)
+        self._pool.forget_prefixes()
+
+    def _accept(self, work: Work, results: list[Drawn]) -> None:
+        sequence = work.sequence
         try:
-            update = sequence.accept(results)
+            if sequence.search is None:
+                update = sequence.accept(results, work.length)
+            else:
+                update = self._search_on(sequence.search, sequence, results)
         except Exception as error:
             self._fail(sequence.request.id, error)
             return
@@ -186,10 +248,36 @@ class Engine:
             return
         self._updates.append(update)
         self._generated_tokens += update.drawn is not None
+        self._generated_tokens += sum(len(found.token_ids) for found in update.hypotheses)
         if update.prefill:
             self._prompt_tokens += len(sequence.request.prompt)
         if update.finish:
             self._remove(update.id)
+
+    def _search_on(self, search: Search, beam: Sequence, results: list[Drawn]) -> Update | None:
+        outcome = search.answer(beam, *results) if results else []
+        if isinstance(outcome, Update):
+            return outcome
+        if outcome:
+            self._scheduler.branch(search, outcome)
+        return None
+
+    def _copy_blocks(self) -> None:
+        if copies := self._scheduler.take_copies():
+            try:
+                self.runner.copy_blocks(*zip(*copies.values(), strict=True))
+            except Exception as error:
+                for request_id in {beam.request.id for beam in copies}:
+                    self._fail(request_id, error)
+
+    def _encode_an_image(self, computing: Guard) -> None:
+        self._gallery.tidy(self._scheduler.running)
+        if sequence := self._gallery.first_waiting(self._scheduler.running):
+            try:
+                with computing:
+                    self._gallery.advance(sequence)
+            except Exception as error:
+                self._fail(sequence.request.id, error)
 
     def _fail(self, request_id: int, error: BaseException) -> None:
         # A new error, since the old one's traceback holds tensors and may not pickle.
@@ -208,30 +296,12 @@ class Engine:
             future.cancel()
         else:
             self._scheduler.remove(sequence)
+        sequence.ended = True
+        if sequence.search is not None:
+            sequence.search.end()
+        if sequence.request.images:
+            self._gallery.tidy(self._scheduler.running)
         if surplus := self._pool.take_surplus(_SPARE_BLOCKS):
             self.runner.release(surplus)
         if not self._sequences and self._pool.held:
             logger.error("%d cache blocks have leaked; please report this", self._pool.held)
-
-
-def _pack(work: list[_Work]) -> tuple[Batch, NDArray[np.int32]]:
-    """The runs end to end, and the rows of that batch whose logits are wanted."""
-    token_ids, positions, starts, tables, rows = (array("i") for _ in range(5))
-    width = max(len(item.sequence.blocks) for item in work)
-    for sequence, length, wanted, _ in work:
-        first = sequence.computed
-        offset = len(token_ids) - first
-        rows.extend([offset + position for position in wanted])
-        starts.append(len(token_ids))
-        token_ids += sequence.tokens[first : first + length]
-        positions.extend(range(first, first + length))
-        tables += sequence.blocks
-        tables.frombytes(bytes(tables.itemsize * (width - len(sequence.blocks))))
-    starts.append(len(token_ids))
-    batch = Batch(
-        np.frombuffer(token_ids, np.int32),
-        np.frombuffer(positions, np.int32),
-        np.frombuffer(starts, np.int32),
-        np.frombuffer(tables, np.int32).reshape(len(work), width),
-    )
-    return batch, np.array(rows, np.int32)

@@ -17,10 +17,13 @@ class Penalties:
     share: float = 0.0  # subtracted in proportion to an id's share of prompt and output
 
 
+_NO_PENALTIES = Penalties()
+
+
 @dataclass(frozen=True)
 class Beams:
     """Search for the likeliest outputs, instead of drawing one. Of `Request.draw`, only
-    `id_limit` counts; biases and bans apply, and what is left is not renormalized.
+    `id_limit` counts. Bans apply, and what they leave is not renormalized.
 
     An output of n tokens, its stop id included, scores the sum of their log-probabilities over
     `((n + length_offset) / length_unit) ** length_exponent`.
@@ -67,6 +70,12 @@ class Request:
     repeatable_ids: frozenset[int] = frozenset()  # a run with one of these may repeat
     beams: Beams | None = None  # then the only update is the last, which has the hypotheses
 
+    @property
+    def reads_its_output(self) -> bool:
+        """Whether a draw depends on the tokens before it in any way but through the model."""
+        bans = self.no_repeat_ngram or self.banned
+        return bool(bans or self.grammar or self.penalties != _NO_PENALTIES)
+
 
 class Prefill(NamedTuple):
     """How a prompt was read."""
@@ -98,6 +107,8 @@ class Capacity:
     cache_tokens: int
     cache_bytes: int
     device: str  # the back end's description
+    sees_images: bool
+    vision_problem: str | None  # why not, if the model is meant to
 
 
 class Stats(NamedTuple):

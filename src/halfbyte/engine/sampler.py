@@ -23,6 +23,7 @@ class Sampler:
         if request.min_tokens:
             bannable += request.stop_ids
         adjusted = bannable or request.logit_bias or request.penalties != Penalties()
+        adjusted = adjusted or bool(request.no_repeat_ngram)
         self._tally = _Tally(request, bannable) if adjusted else None
         self._constant = not (
             adjusted or request.draw.temperature or request.grammar or request.allowed_ids
@@ -62,16 +63,30 @@ class Sampler:
         return not len(ids)
 
     def _banned(self, tokens: "array[int]") -> list[int]:
-        request = self._request
-        generated = len(tokens) - len(request.prompt)
-        banned = [
-            run[-1]
-            for run in request.banned
-            if len(run) <= generated + 1 and tuple(tokens[len(tokens) - len(run) + 1 :]) == run[:-1]
-        ]
-        if generated < request.min_tokens and not (self._matcher and self._matcher.complete):
-            banned += request.stop_ids
-        return banned
+        must_stop = self._matcher is not None and self._matcher.complete
+        return banned_ids(self._request, tokens, may_stop_early=must_stop)
+
+
+def banned_ids(
+    request: Request, tokens: "array[int]", *, may_stop_early: bool = False
+) -> list[int]:
+    """The ids that may not follow `tokens`."""
+    generated = len(tokens) - len(request.prompt)
+    banned = [
+        run[-1]
+        for run in request.banned
+        if len(run) <= generated + 1 and tuple(tokens[len(tokens) - len(run) + 1 :]) == run[:-1]
+    ]
+    if size := request.no_repeat_ngram:
+        output = tokens[len(request.prompt) :]
+        tail = output[generated - size + 1 :]
+        runs = (output[start : start + size] for start in range(generated - size + 1))
+        banned += {
+            run[-1] for run in runs if run[:-1] == tail and request.repeatable_ids.isdisjoint(run)
+        }
+    if generated < request.min_tokens and not may_stop_early:
+        banned += request.stop_ids
+    return banned
 
 
 class _Tally:

@@ -1,106 +1,214 @@
 """Decides which tokens each step computes. There are no phases, only tokens left to compute."""
 
+from array import array
 from collections import deque
+from collections.abc import Callable, Iterable
 
 from halfbyte.backends.protocol import BLOCK_TOKENS
 from halfbyte.engine.blocks import BlockPool
+from halfbyte.engine.search import Continuation, Search
 from halfbyte.engine.sequence import Sequence
 
 Run = tuple[Sequence, int]
 """A sequence, and how many of its pending tokens to compute."""
 
+_PASSED = -1
+
 
 class Scheduler:
     """First come, first served, under a budget of tokens a step.
 
-    A sequence is admitted when all its tokens fit in the cache. When one then needs another
-    block and there is none, the youngest gives up its blocks and is later recomputed. The oldest
-    never does, and fits by itself, so every request ends.
+    A sequence is admitted when all its tokens fit in the cache, or with a sliding window, those
+    of its next step. When one then needs another block and there is none, the youngest gives up
+    its blocks and is later recomputed. The oldest never does, and fits by itself, so every
+    request ends. The beams of a search are admitted, aged and preempted together.
     """
 
-    def __init__(self, pool: BlockPool, max_seqs: int, token_budget: int) -> None:
+    def __init__(
+        self,
+        pool: BlockPool,
+        max_seqs: int,
+        token_budget: int,
+        window: int | None,
+        computable: Callable[[Sequence], int],
+    ) -> None:
+        """`computable` says how many of a sequence's pending tokens wait for nothing else."""
         self.pool = pool
+        self.max_seqs = min(max_seqs, token_budget)  # so that each can have a token every step
         self.running: list[Sequence] = []  # oldest first
         self.waiting: deque[Sequence] = deque()
         self.preemptions = 0
         self.prefix_queries = 0
         self.prefix_hits = 0
-        self._max_seqs = min(max_seqs, token_budget)  # so that each can have a token every step
         self._token_budget = token_budget
+        self._window = window
+        self._computable = computable
+        self._searches: set[Search] = set()  # those that are running
+        self._copies: dict[Sequence, tuple[int, int]] = {}
 
     def schedule(self) -> list[Run]:
         """The next step's work. Nothing counts as computed until `advance` says so."""
         self._grow()
-        runs = [(sequence, 1) for sequence in self.running if sequence.pending == 1]
+        ready = [(one, count) for one in self.running if (count := self._computable(one))]
+        runs = [run for run in ready if run[1] == 1]
         budget = self._token_budget - len(runs)
-        if len(runs) < len(self.running):
-            reading = [sequence for sequence in self.running if sequence.pending > 1]
+        if reading := [run for run in ready if run[1] > 1]:
             # Short prompts may take half of the step, so as not to wait out a very long one.
             budget -= self._admit(runs, budget // 2, whole=True)
-            for sequence in reading:
-                if count := min(sequence.pending, budget):
+            for sequence, count in reading:
+                if count := min(count, budget):
                     runs.append((sequence, count))
                     budget -= count
         self._admit(runs, budget, whole=False)
         return runs
 
+    def take_copies(self) -> dict[Sequence, tuple[int, int]]:
+        """Blocks to copy, from and to, before the step that was just scheduled."""
+        copies, self._copies = self._copies, {}
+        return copies
+
     def advance(self, sequence: Sequence, count: int) -> None:
-        """Records a computed run, and offers the blocks that it filled to other requests."""
-        start = sequence.computed
+        """Records a run, offers the blocks that it filled, and drops those that it has passed."""
         sequence.computed += count
-        for index in range(start // BLOCK_TOKENS, sequence.computed // BLOCK_TOKENS):
-            self.pool.publish(sequence.blocks[index], sequence.block_hash(index))
+        blocks = sequence.blocks
+        if sequence.computed // BLOCK_TOKENS > sequence.offered_blocks:
+            full = min(sequence.computed, sequence.known) // BLOCK_TOKENS
+            for index in range(max(sequence.offered_blocks, sequence.passed_blocks), full):
+                self.pool.publish(blocks[index], sequence.block_hash(index))
+            sequence.offered_blocks = full
+        while sequence.passed_blocks < self._first_visible(sequence.computed):
+            self.pool.drop([blocks[sequence.passed_blocks]])
+            blocks[sequence.passed_blocks] = _PASSED
+            sequence.passed_blocks += 1
+
+    def branch(self, search: Search, continuations: Iterable[Continuation]) -> None:
+        """Replaces a search's beams. The new ones share their blocks until they write to them."""
+        beams: dict[Sequence, float] = {}
+        for logprob, parent, token in continuations:
+            beam = parent.branch()
+            beam.tokens.append(token)
+            beam.blocks, beam.computed = parent.blocks[:], parent.computed
+            beam.passed_blocks, beam.offered_blocks = parent.passed_blocks, parent.offered_blocks
+            self.pool.share(beam.held_blocks)
+            beams[beam] = logprob
+        place = self.running.index(next(iter(search.living)))
+        self.running[place:place] = beams
+        for parent in search.living:
+            self._stop(parent)
+        search.living = beams
 
     def remove(self, sequence: Sequence) -> None:
-        if sequence.blocks:
-            self.running.remove(sequence)
-            self.pool.drop(sequence.blocks)
-            del sequence.blocks[:]
-            sequence.computed = 0
-        else:
-            self.waiting.remove(sequence)
+        """Takes it out of the queue or off the model, with the other beams of its search."""
+        search = sequence.search
+        for one in [sequence] if search is None else search.living:
+            if one.blocks:
+                self._stop(one)
+            else:
+                self.waiting.remove(one)
+        if search is not None:
+            self._searches.discard(search)
 
     def check(self) -> None:
-        self.pool.check(sequence.blocks for sequence in self.running)
+        self.pool.check(sequence.held_blocks for sequence in self.running)
+
+    def _stop(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self.pool.drop(sequence.held_blocks)
+        self._copies.pop(sequence, None)
+        del sequence.blocks[:]
+        sequence.computed = sequence.passed_blocks = sequence.offered_blocks = 0
+
+    def _first_visible(self, position: int) -> int:
+        """The first block that the token at `position` attends to."""
+        return max(0, position - self._window + 1) // BLOCK_TOKENS if self._window else 0
+
+    def _reach(self, sequence: Sequence, computed: int) -> int:
+        """How long its table of blocks must be."""
+        end = len(sequence.tokens)
+        if self._window:
+            end = min(end, computed + self._token_budget)
+        return -(-end // BLOCK_TOKENS)
 
     def _grow(self) -> None:
-        """Finds room for each running sequence's newest token, oldest first."""
-        for sequence in self.running:  # preemption shortens the list, from its far end
-            while sequence.blocks and len(sequence.tokens) > len(sequence.blocks) * BLOCK_TOKENS:
-                if self.pool.available:
-                    sequence.blocks.append(self.pool.allocate())
-                else:
-                    youngest = self.running[-1]
-                    self.remove(youngest)
-                    self.waiting.appendleft(youngest)
-                    self.preemptions += 1
+        """Finds each running sequence the blocks that it is about to write, oldest first."""
+        for sequence in self.running[:]:
+            blocks = sequence.blocks  # preemption empties it
+            while blocks and len(blocks) < self._reach(sequence, sequence.computed):
+                if self._make_room():
+                    blocks.append(self.pool.allocate())
+            writes_last = sequence.search and sequence.pending == 1
+            while writes_last and blocks and self.pool.is_shared(blocks[-1]):
+                if self._make_room():
+                    shared, blocks[-1] = blocks[-1], self.pool.allocate()
+                    self.pool.drop([shared])
+                    self._copies[sequence] = shared, blocks[-1]
+
+    def _make_room(self) -> bool:
+        """Says whether a block is available. If not, it preempts the youngest."""
+        if self.pool.available:
+            return True
+        youngest = self.running[-1]
+        self.remove(youngest)
+        self.waiting.appendleft(youngest.search.restart() if youngest.search else youngest)
+        self.preemptions += 1
+        return False
 
     def _admit(self, runs: list[Run], budget: int, *, whole: bool) -> int:
         """Adds runs from the head of the queue, and returns their total length."""
         used = 0
-        while self.waiting and used < budget and len(self.running) < self._max_seqs:
-            sequence = self.waiting[0]
-            found = self.pool.find(map(sequence.block_hash, range(sequence.reusable_blocks)))
-            pending = len(sequence.tokens) - len(found) * BLOCK_TOKENS
-            fresh = -(-pending // BLOCK_TOKENS)
+        while self.waiting and used < budget and self._has_a_place(sequence := self.waiting[0]):
+            passed, found = self._find_prefix(sequence)
+            known = passed + len(found)
+            pending = len(sequence.tokens) - known * BLOCK_TOKENS
+            fresh = self._reach(sequence, known * BLOCK_TOKENS) - known
             # A block is left for each running sequence, or the newcomer would soon be preempted.
             needed = fresh + len(found) - self.pool.count_held(found) + len(self.running)
             if needed > self.pool.available or (whole and pending > budget - used):
                 break
-            if self._next_block_is_coming(sequence, len(found)):
+            if self._next_block_is_coming(sequence, known):
                 break
 
             self.pool.share(found)
-            sequence.blocks.extend(found + [self.pool.allocate() for _ in range(fresh)])
-            sequence.computed = len(found) * BLOCK_TOKENS
+            found += [self.pool.allocate() for _ in range(fresh)]
+            sequence.blocks += array("i", [_PASSED] * passed + found)
+            sequence.passed_blocks, sequence.offered_blocks = passed, known
+            sequence.computed = known * BLOCK_TOKENS
             if sequence.begin():
                 self.prefix_queries += len(sequence.tokens)
                 self.prefix_hits += sequence.computed
             self.running.append(self.waiting.popleft())
-            count = min(pending, budget - used)
-            runs.append((sequence, count))
-            used += count
+            if sequence.search:
+                self._searches.add(sequence.search)
+            if count := min(self._computable(sequence), budget - used):
+                runs.append((sequence, count))
+                used += count
         return used
+
+    def _has_a_place(self, sequence: Sequence) -> bool:
+        """A search keeps places for all its beams, and blocks, since preemption undoes it."""
+        search, others = sequence.search, self._searches
+        taken = len(self.running) + sum(other.size - len(other.living) for other in others)
+        if search is None:
+            return taken < self.max_seqs
+        blocks = search.most_blocks + sum(other.most_blocks for other in others)
+        return taken + search.size <= self.max_seqs and blocks <= self.pool.total
+
+    def _find_prefix(self, sequence: Sequence) -> tuple[int, list[int]]:
+        """The longest prefix whose visible blocks are cached: how many it passed, and the rest."""
+        reusable = sequence.reusable_blocks
+        blocks: list[int] = []
+        gap = end = 0  # just past the last block that is missing; the longest prefix so far
+        for index in range(reusable):
+            block = self.pool.find(sequence.block_hash(index))
+            blocks.append(_PASSED if block is None else block)
+            if block is None:
+                gap = index + 1
+                if gap > self._first_visible(reusable * BLOCK_TOKENS):
+                    break
+            elif gap <= self._first_visible((index + 1) * BLOCK_TOKENS):
+                end = index + 1
+        passed = self._first_visible(end * BLOCK_TOKENS)
+        return passed, blocks[passed:end]
 
     def _next_block_is_coming(self, sequence: Sequence, index: int) -> bool:
         """Whether another is about to compute it: better to wait and share than do it twice."""
@@ -108,7 +216,7 @@ class Scheduler:
             return False
         end = (index + 1) * BLOCK_TOKENS
         return any(
-            other.computed < end <= len(other.tokens)
+            other.computed < end <= other.known
             and other.block_hash(index) == sequence.block_hash(index)
             for other in self.running
         )

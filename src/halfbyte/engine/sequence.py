@@ -4,29 +4,38 @@ import hashlib
 import time
 from array import array
 from functools import cached_property
+from typing import TYPE_CHECKING
 
-from halfbyte.backends.protocol import BLOCK_TOKENS
+from halfbyte.backends.protocol import BLOCK_TOKENS, ImageRows
 from halfbyte.backends.sampling import Draw, Drawn
 from halfbyte.engine.grammar import Matcher
 from halfbyte.engine.messages import Finish, Prefill, Request, Update
 from halfbyte.engine.sampler import Sampler
 from halfbyte.errors import EngineError, RequestError
 
+if TYPE_CHECKING:
+    from halfbyte.engine.search import Search
+
 
 class Sequence:
     """Tokens, of which the first `computed` have their keys and values in `blocks`.
 
-    Preemption only resets those two, so nothing that was drawn or scored is ever redone.
+    Preemption only resets those two, so nothing that was drawn or scored is ever redone. While
+    the engine runs ahead, the last token or two are negative: draws that are still under way.
     """
 
     def __init__(self, request: Request) -> None:
         self.request = request
         self.tokens = array("i", request.prompt)
         self.computed = 0
-        self.blocks = array("i")
+        self.blocks = array("i")  # empty unless it is running
+        self.passed_blocks = 0  # the window has left these behind, and their entries are -1
+        self.offered_blocks = 0  # these have been offered to the prefix cache
+        self.ended = False
         self.grammar: Matcher | None = None  # the engine sets it, once it has compiled
+        self.search: Search | None = None  # of which this is one beam
+        self.prefill: Prefill | None = None
         self._arrival = time.monotonic()
-        self._prefill: Prefill | None = None
         self._scores: list[Drawn] = []  # entry i, from position i's logits, is of token i + 1
         self._scores_wanted = 0 if request.prompt_logprobs is None else len(request.prompt) - 1
         salt = b"" if request.cache_salt is None else ascii(request.cache_salt).encode()
@@ -43,26 +52,50 @@ class Sequence:
         return len(self.tokens) - self.computed
 
     @property
+    def known(self) -> int:
+        """How many of the tokens are not still being drawn."""
+        return len(self.tokens) - sum(token < 0 for token in self.tokens[-2:])
+
+    @property
+    def held_blocks(self) -> "array[int]":
+        return self.blocks[self.passed_blocks :]
+
+    @property
     def reusable_blocks(self) -> int:
         """How many may come from the cache: a position whose logits are needed is computed."""
         scoring = len(self._scores) < self._scores_wanted
         return (len(self._scores) if scoring else len(self.tokens) - 1) // BLOCK_TOKENS
 
+    @property
+    def can_run_ahead(self) -> bool:
+        """Whether its next step can be planned without the results of the last."""
+        scoring = len(self._scores) < self._scores_wanted
+        return not (scoring or self.search or self.request.reads_its_output)
+
     def block_hash(self, index: int) -> bytes:
-        """Names a full block by the salt and all tokens up to its end; none can forge a twin."""
+        """Names a full block by the salt, and all tokens and images up to its end."""
         chain = self._chain
         while len(chain) <= index + 1:
             start = (len(chain) - 1) * BLOCK_TOKENS
-            tokens = self.tokens[start : start + BLOCK_TOKENS]
-            chain.append(hashlib.sha256(chain[-1] + tokens.tobytes()).digest())
+            digest = hashlib.sha256(chain[-1] + self.tokens[start : start + BLOCK_TOKENS].tobytes())
+            for image in ImageRows.within(self.request.images, start, BLOCK_TOKENS, first_row=0):
+                digest.update(hashlib.sha256(image.key + image.rows.tobytes()).digest())
+            chain.append(digest.digest())
         return chain[index + 1]
 
     def begin(self) -> bool:
         """Notes an admission, and says whether it is the first."""
-        if self._prefill is not None:
+        if self.prefill is not None:
             return False
-        self._prefill = Prefill(self.computed, time.monotonic() - self._arrival, None)
+        self.prefill = Prefill(self.computed, time.monotonic() - self._arrival, None)
         return True
+
+    def branch(self) -> "Sequence":
+        """A twin that holds no blocks yet."""
+        twin = Sequence(self.request)
+        twin.tokens, twin._chain = self.tokens[:], self._chain[:]
+        twin.search, twin.prefill = self.search, self.prefill
+        return twin
 
     def draws(self, count: int) -> tuple[list[int], list[Draw]]:
         """The positions among the next `count` whose logits are needed, and a draw for each."""
@@ -72,37 +105,42 @@ class Sequence:
         draws = [Draw(given=self.tokens[p + 1], logprobs=logprobs) for p in positions]
         if end == len(self.tokens) and self.request.max_tokens:
             positions.append(end - 1)
-            draws.append(self.sampler.draw(self.tokens))
+            draws.append(self.search.draw(self) if self.search else self.sampler.draw(self.tokens))
         return positions, draws
 
-    def accept(self, results: list[Drawn]) -> Update | None:
-        """Takes the answers to `draws`, once `computed` has moved on. None if more is pending."""
+    def expect(self, draw: int) -> None:
+        """Stands in for the token of that draw, unless nothing will follow it."""
+        if len(self.tokens) + 1 < len(self.request.prompt) + self.request.max_tokens:
+            self.tokens.append(~draw)
+
+    def accept(self, results: list[Drawn], length: int | None) -> Update | None:
+        """Takes the answers to `draws`. `length` is the sequence's, if the run reached its end."""
         request = self.request
         for result in results:
             if result.failure:
-                if not self.pending and self.sampler.allows_nothing(self.tokens):
+                if length and self.sampler.allows_nothing(self.tokens[:length]):
                     raise RequestError(
                         "No token may come next: together, the allowed ids, bad words, biases, "
                         "min_tokens and output format rule them all out. Loosen one of them."
                     )
                 raise EngineError(f"No token could be chosen: {result.failure}.")
-        drawn = results.pop() if not self.pending and request.max_tokens else None
+        drawn = results.pop() if length and request.max_tokens else None
         self._scores += results
-        if self.pending:
+        if length is None:
             return None
 
         prefill = None
-        if len(self.tokens) == len(request.prompt) and self._prefill is not None:
+        if length == len(request.prompt) and self.prefill is not None:
             scores = None if request.prompt_logprobs is None else tuple(self._scores)
-            prefill = self._prefill._replace(scores=scores)
+            prefill = self.prefill._replace(scores=scores)
         if drawn is None:
             return Update(request.id, None, "length", prefill)
 
-        self.tokens.append(drawn.token)
+        self.tokens[length : length + 1] = array("i", [drawn.token])
         finish: Finish | None = None
         if drawn.token in request.stop_ids:
             finish = "stop"
-        elif len(self.tokens) - len(request.prompt) >= request.max_tokens:
+        elif length + 1 - len(request.prompt) >= request.max_tokens:
             finish = "length"
         else:
             self.sampler.accept(drawn.token)

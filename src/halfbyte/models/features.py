@@ -10,6 +10,9 @@ from halfbyte.backends.protocol import Backend, ImageRows, Tensor
 from halfbyte.errors import RequestError
 from halfbyte.image import Image
 
+IDLE_FEATURE_ROWS = 12_320
+"""How many rows are kept for images that may come again: four of Mistral Small's largest."""
+
 Encoding = Generator[None, None, Tensor]
 
 

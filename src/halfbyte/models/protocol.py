@@ -18,7 +18,6 @@ class Model(Protocol):
     memory: MemoryPlan
     device: str  # for people
     vocab_size: int  # valid ids are below it
-    window: int | None  # no layer looks further back than this many positions
     overlaps: bool  # `launch` returns while the device still works
     sees_images: bool
 

@@ -21,6 +21,7 @@ from halfbyte.image import Image, PlacedImage
 from halfbyte.models.decoder import Decoder
 from halfbyte.models.features import FeatureStore, ImageEncoder
 from halfbyte.models.memory import MemoryPlan
+from halfbyte.models.rehearsal import rehearse
 
 
 class Runner:
@@ -32,7 +33,6 @@ class Runner:
         self.memory = memory
         self.device = ops.description
         self.vocab_size = decoder.vocab_size
-        self.window = memory.window
         self.overlaps = ops.overlaps
         self.sees_images = vision is not None
         self._ops = ops
@@ -45,10 +45,17 @@ class Runner:
         forward = partial(_forward, ops, decoder, self._cache, self._features)
         limits = StepLimits(memory.step_tokens, memory.step_sequences)
         self._steps = ops.open_steps(forward, limits, memory.max_model_len, reused=True)
+        ops.warm_up(partial(rehearse, self))
 
     def launch(self, batch: Batch, rows: NDArray[np.int32], draws: Sequence[Draw]) -> Sampled:
-        hidden = self._steps.run(batch, rows, self._sampled)
-        slices = self._logit_slices(hidden, len(rows))
+        return self.draw(self.compute(batch, rows), draws)
+
+    def compute(self, batch: Batch, rows: NDArray[np.int32]) -> Tensor | None:
+        """The half of `launch` that every rank takes part in."""
+        return self._steps.run(batch, rows, self._sampled)
+
+    def draw(self, hidden: Tensor | None, draws: Sequence[Draw]) -> Sampled:
+        slices = self._logit_slices(hidden, len(draws))
         self._sampled = self._ops.sample((logits, draws[part]) for part, logits in slices)
         return self._sampled
 
@@ -120,4 +127,4 @@ def _forward(
     x = decoder.embedding(ops, batch.token_ids)
     for image in batch.images:
         x = ops.put_rows(x, image.rows, features.rows(image))
-    return decoder(ops, x, batch, cache, rows)
+    return decoder(ops, ops.all_reduce(x), batch, cache, rows)  # only the first rank embeds

@@ -12,8 +12,11 @@ from halfbyte.engine.engine import Engine
 from halfbyte.engine.messages import Update
 from halfbyte.errors import EngineError, HalfbyteError
 from halfbyte.image import PlacedImage
+from halfbyte.serving.frontend import Frontend
 from halfbyte.serving.generation import Generation
 from halfbyte.serving.interrupts import holding_interrupts
+from halfbyte.serving.settings import Settings
+from halfbyte.serving.startup import open_checkpoint, open_frontend, start_engine
 from halfbyte.serving.values import Delta
 
 _News = tuple[int, Delta | HalfbyteError]
@@ -126,3 +129,11 @@ class LocalEngine:
         if update.finish or generation.finish:
             del self._listeners[update.id]
             engine.cancel(update.id)
+
+
+def start_locally(settings: Settings) -> tuple[Frontend, LocalEngine]:
+    plan = open_checkpoint(settings)
+    frontend = open_frontend(settings, plan)
+    engine = start_engine(settings, plan, frontend.codec)
+    frontend.fit(engine.capacity)
+    return frontend, LocalEngine(engine)

@@ -5,19 +5,10 @@ import time
 from dataclasses import dataclass, replace
 from typing import Self
 
-from halfbyte.backends.select import open_backend
 from halfbyte.errors import HalfbyteError
-from halfbyte.models.weights import step_bytes
 from halfbyte.sampling import Sampling
-from halfbyte.serving.local import LocalEngine
+from halfbyte.serving.local import start_locally
 from halfbyte.serving.settings import Settings
-from halfbyte.serving.startup import (
-    backend_options,
-    open_checkpoint,
-    open_frontend,
-    quantize_method,
-    start_engine,
-)
 
 
 @dataclass(frozen=True)
@@ -60,15 +51,11 @@ class Stopwatch:
     """A loaded and warmed-up model."""
 
     def __init__(self, settings: Settings) -> None:
-        plan = open_checkpoint(settings)
-        self._frontend = open_frontend(settings, plan)
-        engine = start_engine(settings, plan, self._frontend.codec)
-        self._frontend.max_model_len = engine.capacity.max_model_len
-        self._local = LocalEngine(engine)
-        self._backend = open_backend(settings.device, backend_options(settings))
-        self._ids = range(min(self._frontend.tokenizer.size, plan.config.vocab_size))
-        self.device = self._backend.description
-        self.bytes_per_step = step_bytes(plan, self._backend, quantize_method(settings))
+        self._frontend, self._local = start_locally(settings)
+        model = self._local.engine.runner
+        self._ids = range(min(self._frontend.tokenizer.size, model.vocab_size))
+        self.device = model.device
+        self.bytes_per_step = model.memory.step_bytes
         self.time(_WARM_UP)
 
     def time(self, workload: Workload) -> Timing:
@@ -89,7 +76,7 @@ class Stopwatch:
         return Timing(workload, prefilled - start, time.perf_counter() - prefilled)
 
     def measure_bandwidth(self) -> float:
-        return self._backend.measure_bandwidth()
+        return self._local.engine.runner.measure_bandwidth()
 
     def __enter__(self) -> Self:
         return self

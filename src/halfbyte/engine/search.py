@@ -1,0 +1,131 @@
+"""Beam search, by OpenNMT-py's rules.
+
+Each step keeps the `size` likeliest continuations of all the beams. Those that end become
+hypotheses. The search is over when the very likeliest ends and there are enough hypotheses.
+"""
+
+from typing import NamedTuple
+
+from halfbyte.backends.protocol import BLOCK_TOKENS
+from halfbyte.backends.sampling import Draw, Drawn
+from halfbyte.engine.messages import Beams, Hypothesis, Penalties, Request, Update
+from halfbyte.engine.sampler import banned_ids
+from halfbyte.engine.sequence import Sequence
+from halfbyte.errors import EngineError, RequestError
+from halfbyte.models.memory import MemoryPlan
+
+
+class Continuation(NamedTuple):
+    logprob: float  # of the whole output
+    beam: Sequence
+    token: int
+
+
+class Search:
+    """It has nothing to show before it ends, so if it is preempted it simply starts again."""
+
+    def __init__(
+        self, first: Sequence, beams: Beams, vocab_size: int, max_seqs: int, memory: MemoryPlan
+    ) -> None:
+        request = self._request = first.request
+        self.size = beams.size
+        self.most_blocks = _most_blocks(request, beams.size, memory)
+        _check(request, beams, max_seqs, self.most_blocks, memory.blocks)
+        self._beams = beams
+        self._vocab_size = vocab_size
+        self._id_limit = min(request.draw.id_limit or vocab_size, vocab_size)
+        self.living = {first: 0.0}  # each beam, with its output's log-probability
+        self._answers: dict[Sequence, Drawn] = {}
+        self._hypotheses: list[Hypothesis] = []
+
+    def restart(self) -> Sequence:
+        """The one beam of a fresh start. The others must have left the scheduler."""
+        first = Sequence(self._request)
+        first.search, first.prefill = self, next(iter(self.living)).prefill
+        self.living, self._answers, self._hypotheses = {first: 0.0}, {}, []
+        return first
+
+    def end(self) -> None:
+        for beam in self.living:
+            beam.ended = True
+        self.living, self._answers = {}, {}  # or they and this would wait for the cycle collector
+
+    def draw(self, beam: Sequence) -> Draw:
+        """Asks for so many of the likeliest ids that `size` of them are sure to be allowed."""
+        useless = len(banned_ids(self._request, beam.tokens)) + self._vocab_size - self._id_limit
+        return Draw(logprobs=min(self.size + useless, self._vocab_size))
+
+    def answer(self, beam: Sequence, drawn: Drawn) -> Update | list[Continuation]:
+        """Once every beam has answered: the result, or else what the next beams should be."""
+        if drawn.failure:
+            raise EngineError(f"No token could be chosen: {drawn.failure}.")
+        self._answers[beam] = drawn
+        if len(self._answers) < len(self.living):
+            return []
+        likeliest = sorted(self._continuations(), key=lambda one: -one.logprob)[: self.size]
+        self._answers = {}
+        going_on = [one for one in likeliest if not self._ends(one)]
+        enough = len(self._hypotheses) >= self._beams.best
+        if going_on and not (enough and going_on[0] is not likeliest[0]):
+            return going_on
+        if not self._hypotheses:
+            raise RequestError("No token may come next: the bans rule them all out. Loosen them.")
+        best = sorted(self._hypotheses, key=lambda one: -one.score)[: self._beams.best]
+        return Update(self._request.id, None, best[0].finish, beam.prefill, hypotheses=tuple(best))
+
+    def _continuations(self) -> list[Continuation]:
+        found = []
+        for beam, so_far in self.living.items():
+            banned = set(banned_ids(self._request, beam.tokens))
+            found += [
+                Continuation(so_far + logprob, beam, token)
+                for token, logprob in self._answers[beam].top
+                if token < self._id_limit and token not in banned
+            ]
+        return found
+
+    def _ends(self, one: Continuation) -> bool:
+        """If so, it becomes a hypothesis."""
+        request = self._request
+        output = (*one.beam.tokens[len(request.prompt) :], one.token)
+        stops = one.token in request.stop_ids
+        if not stops and len(output) < request.max_tokens:
+            return False
+        score = self._beams.score(one.logprob, len(output))
+        self._hypotheses.append(Hypothesis(output, score, "stop" if stops else "length"))
+        return True
+
+
+def _most_blocks(request: Request, size: int, memory: MemoryPlan) -> int:
+    """The beams always share the prompt's full blocks, and may share nothing else."""
+    longest = len(request.prompt) + request.max_tokens - 1
+    shared = len(request.prompt) // BLOCK_TOKENS
+    own = -(-longest // BLOCK_TOKENS) - shared
+    return min(
+        memory.blocks_for(shared * BLOCK_TOKENS) + size * own, size * memory.blocks_for(longest)
+    )
+
+
+def _check(request: Request, beams: Beams, max_seqs: int, needed: int, blocks: int) -> None:
+    steered = request.grammar or request.allowed_ids or request.logit_bias
+    if steered or request.penalties != Penalties() or request.prompt_logprobs is not None:
+        raise RequestError(
+            "Beam search cannot be combined with penalties, biases, allowed ids, an output format "
+            "or prompt scores; leave those out, or use one beam."
+        )
+    if not (1 <= beams.best <= beams.size and request.max_tokens):
+        raise RequestError(
+            f"A search for {beams.best} outputs of up to {request.max_tokens} tokens cannot work "
+            f"with {beams.size} beams; ask for at least one token, and no more outputs than beams."
+        )
+    if beams.size > max_seqs:
+        raise RequestError(
+            f"{beams.size} beams are more than the {max_seqs} sequences that run at once; "
+            "use fewer beams, or raise --max-num-seqs."
+        )
+    if needed > blocks:
+        raise RequestError(
+            f"{beams.size} beams of up to {request.max_tokens} tokens can take "
+            f"{needed * BLOCK_TOKENS:,} tokens of cache, and there are {blocks * BLOCK_TOKENS:,}; "
+            "use fewer or shorter beams, or a larger cache."
+        )

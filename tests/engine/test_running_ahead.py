@@ -1,0 +1,91 @@
+"""A step is launched before the last one's tokens are known, and nobody can tell."""
+
+from dataclasses import replace
+
+import pytest
+
+from halfbyte.engine.messages import Penalties, Request
+from halfbyte.errors import EngineError
+from tests.support.pretend import POISON, continuation, finish, make_engine, tokens_of
+
+REQUESTS = [Request(number, (number,) * (20 + number), 50) for number in range(3)]
+
+
+def assert_right(updates, requests=REQUESTS):
+    for request in requests:
+        assert tokens_of(updates[request.id]) == continuation(request.prompt, request.max_tokens)
+
+
+def test_every_decoding_step_runs_ahead_and_none_is_wasted():
+    engine = make_engine(budget=128, overlaps=True)
+    assert_right(finish(engine, *REQUESTS))
+    assert engine.runner.stand_ins == 3 * 49
+    assert len(engine.runner.batches) == 50
+
+
+@pytest.mark.parametrize(
+    "fields", [{"penalties": Penalties(presence=1)}, {"banned": ((7, 8),)}, {"no_repeat_ngram": 9}]
+)
+def test_a_draw_that_depends_on_the_output_waits_for_it(fields):
+    engine = make_engine(overlaps=True)
+    assert_right(finish(engine, replace(REQUESTS[0], **fields), *REQUESTS[1:]))
+    assert engine.runner.stand_ins < 3
+
+
+def test_blocks_filled_while_running_ahead_serve_the_next_turn():
+    engine = make_engine(overlaps=True)
+    history = (*REQUESTS[0].prompt, *tokens_of(finish(engine, REQUESTS[0])[0]))
+    next_turn = Request(0, history, 5)
+    updates = finish(engine, next_turn)
+    assert_right(updates, [next_turn])
+    assert updates[0][0].prefill.cached_tokens == 64
+
+
+def test_a_launch_that_fails_costs_the_others_nothing():
+    engine, early = make_engine(overlaps=True), []
+    engine.add(REQUESTS[0])
+    for _ in range(5):
+        early += engine.step()
+    updates = finish(engine, Request(9, (POISON,), 1))
+    assert "poisoned" in str(updates[9][0].error)
+    assert_right({0: early + updates[0]}, REQUESTS[:1])
+
+
+def test_a_step_that_fails_on_the_device_ends_its_requests_and_empties_the_cache(monkeypatch):
+    class Lost:
+        def result(self):
+            raise RuntimeError("the device fell off")
+
+    engine, request = make_engine(overlaps=True), Request(0, (4,) * 100, 9)
+    with monkeypatch.context() as patch:
+        patch.setattr(engine.runner, "launch", lambda *_: Lost())
+        (failure,) = finish(engine, request)[0]
+    assert isinstance(failure.error, EngineError)
+    assert_right(finish(engine, request), [request])
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+@pytest.mark.parametrize("period", [3, 4, 5])
+def test_interrupts_lose_nothing(overlaps, period):
+    class Interrupting:
+        exits = 0
+
+        def __enter__(self):
+            pass
+
+        def __exit__(self, *_):
+            self.exits += 1
+            if self.exits % period == 0:
+                raise KeyboardInterrupt
+
+    computing = Interrupting()
+    engine, updates = make_engine(overlaps=overlaps), {request.id: [] for request in REQUESTS}
+    for request in REQUESTS:
+        engine.add(request)
+    while engine.busy:
+        try:
+            for update in engine.step(computing):
+                updates[update.id].append(update)
+        except KeyboardInterrupt:
+            engine.check()
+    assert_right(updates)

@@ -1,0 +1,152 @@
+"""An engine over a pretend model, whose every token depends on all that it can see in its cache."""
+
+import zlib
+from collections import Counter, defaultdict
+
+import numpy as np
+import pytest
+
+from halfbyte.backends.protocol import BLOCK_TOKENS
+from halfbyte.backends.sampling import Drawn, Finished
+from halfbyte.engine.engine import Engine
+from halfbyte.models.memory import MemoryPlan
+
+VOCAB = 1000
+POISON = VOCAB - 1  # makes the pretend model raise; never drawn
+ENCODING_STEPS = 3
+
+
+def digest(tokens):
+    return zlib.crc32(np.asarray(tokens, np.int32).tobytes())
+
+
+def feature(key, row):
+    return VOCAB + zlib.crc32(key) % 10**6 + row
+
+
+def embedded(request):
+    """The prompt as the model should see it."""
+    tokens = list(request.prompt)
+    for placed in request.images:
+        for row, position in enumerate(placed.positions):
+            tokens[position] = feature(placed.image.key, row)
+    return tokens
+
+
+def continuation(prompt, count, window=None, stop_ids=()):
+    tokens, output = list(prompt), []
+    while len(output) < count and not (output and output[-1] in stop_ids):
+        output.append(digest((tokens + output)[-(window or 0) :]) % POISON)
+    return output
+
+
+def likeliest(seen, count):
+    """Ids and log-probabilities. Only six ids are at all likely, so that 0 often ends an output."""
+    weights = np.random.default_rng(digest(seen)).dirichlet(np.ones(6))
+    return tuple((int(i), float(np.log(weights[i]))) for i in np.argsort(-weights)[:count])
+
+
+class PretendRunner:
+    vocab_size, device, sees_images = VOCAB, "pretend", True
+
+    def __init__(self, blocks, budget, window, overlaps):
+        self.memory = MemoryPlan(
+            free_bytes=0,
+            weight_bytes=0,
+            step_bytes=0,
+            activation_bytes=0,
+            block_bytes=1,
+            blocks=blocks,
+            max_model_len=10**6 if window else blocks * BLOCK_TOKENS,
+            step_tokens=budget,
+            step_sequences=budget,
+            logit_rows=1,
+            window=window,
+        )
+        self.overlaps = overlaps
+        self.cache = np.full((blocks, BLOCK_TOKENS), -1, np.int32)
+        self.resident = set()
+        self.batches = []
+        self.stand_ins = self.copied = 0
+        self.images = {}  # steps of encoding that are left
+        self.opened = Counter()
+        self._last = []
+
+    def launch(self, batch, rows, draws):
+        assert self.overlaps or batch.token_ids.min() >= 0
+        self.stand_ins += (batch.token_ids < 0).sum()
+        ids = np.int32(
+            [self._last[~token].token if token < 0 else token for token in batch.token_ids]
+        )
+        if POISON in ids:
+            raise FloatingPointError("poisoned")
+        for image in batch.images:
+            assert self.images[image.key] == 0
+            ids[image.rows] = feature(image.key, image.first_feature + np.arange(len(image.rows)))
+        self.batches.append(np.diff(batch.starts).tolist())
+        owners = np.repeat(np.arange(len(batch.starts) - 1), np.diff(batch.starts))
+        blocks = batch.block_tables[owners, batch.positions // BLOCK_TOKENS]
+        assert blocks.min() >= 0
+        self.cache[blocks, batch.positions % BLOCK_TOKENS] = ids
+        self.resident.update(blocks.tolist())
+        self._last = [
+            self._draw(batch.block_tables[owners[row]], batch.positions[row], draw)
+            for row, draw in zip(rows, draws, strict=True)
+        ]
+        return Finished(self._last)
+
+    def _draw(self, table, position, draw):
+        first = max(0, position + 1 - self.memory.window) if self.memory.window else 0
+        assert table[first // BLOCK_TOKENS :].min() >= 0
+        seen = self.cache[table].ravel()[first : position + 1]
+        token = digest(seen) % POISON if draw.given is None else draw.given
+        top = likeliest(seen, draw.logprobs) if draw.logprobs else ()
+        return Drawn(token, float(digest(seen)), top=top)
+
+    def copy_blocks(self, sources, targets):
+        assert not set(sources) & set(targets)
+        self.cache[list(targets)] = self.cache[list(sources)]
+        self.copied += len(targets)
+
+    def release(self, blocks):
+        self.cache[blocks] = -1
+        self.resident.difference_update(blocks)
+
+    def open_image(self, image):
+        assert image.key not in self.images
+        self.images[image.key] = ENCODING_STEPS
+        self.opened[image.key] += 1
+
+    def encode_image(self, key):
+        if key == b"broken":
+            raise FloatingPointError("unreadable")
+        self.images[key] -= 1
+        return self.images[key] == 0
+
+    def close_image(self, key):
+        del self.images[key]
+
+
+def make_engine(blocks=64, seqs=8, budget=64, cached=64, window=None, overlaps=False):
+    return Engine(
+        PretendRunner(blocks, budget, window, overlaps),
+        grammar_tokenizer=pytest.fail,
+        max_num_seqs=seqs,
+        max_num_batched_tokens=budget,
+        max_cached_blocks=cached,
+    )
+
+
+def finish(engine, *requests):
+    for request in requests:
+        engine.add(request)
+    updates = defaultdict(list)
+    while engine.busy:
+        for update in engine.step():
+            updates[update.id].append(update)
+        engine.check()
+    return updates
+
+
+def tokens_of(updates):
+    return [update.drawn.token for update in updates if update.drawn]
