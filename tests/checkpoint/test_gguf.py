@@ -82,7 +82,7 @@ def test_the_joined_file_is_preferred_to_its_pieces_and_companions(tmp_path, cle
     shutil.copyfile(clean, tmp_path / "x.gguf")
     for name in ("x.gguf.part1of2", "calibration.bin", "mmproj-x.gguf"):
         (tmp_path / name).touch()
-    assert_same(tmp_path, clean)
+    assert_same(tmp_path, clean, note="mmproj-x.gguf")
 
 
 @pytest.mark.parametrize("name", ["ggml-model-Q4_K_M.gguf", "x-Q4_K_M-imatrix.gguf"])
@@ -90,8 +90,8 @@ def test_a_model_is_told_from_its_companions_whatever_its_name(tmp_path, clean, 
     shutil.copyfile(clean, tmp_path / name)
     for companion in ("imatrix.gguf", "Qwen3-8B-imatrix.gguf", "mmproj-F16.gguf"):
         (tmp_path / companion).touch()
-    assert_same(tmp_path, clean)
-    assert_same(f"{tmp_path}:Q4_K_M", clean)
+    assert_same(tmp_path, clean, note="mmproj-F16.gguf")
+    assert_same(f"{tmp_path}:Q4_K_M", clean, note="mmproj-F16.gguf")
 
 
 def test_one_of_several_quantizations_is_chosen_openly(tmp_path, clean):
@@ -100,6 +100,7 @@ def test_one_of_several_quantizations_is_chosen_openly(tmp_path, clean):
     assert_refused(tmp_path, "x.Q4_K_S.gguf", "x.Q8_0.gguf")
     assert_refused(f"{tmp_path}:Q4_K", "no Q4_K file", "x.Q4_K_S.gguf")
     assert_refused(f"{tmp_path}:F16", "no F16 file")
+    (tmp_path / "mmproj-x-F16.gguf").unlink()
     shutil.copyfile(clean, tmp_path / "x.Q4_K_M.gguf")
     assert_same(tmp_path, clean, note="x.Q4_K_M.gguf")
     shutil.copyfile(clean, tmp_path / "x.Q8_0.gguf")

@@ -37,8 +37,8 @@ def test_the_text_part_of_a_model_that_sees_is_read(tmp_path, text, head, vision
         del nested["tie_word_embeddings"]
         config |= {"model_type": model_type, "text_config": nested}
         config["vision_config"] = {"model_type": "pixtral"}
-    plan = assert_same(folder, clean)
-    assert (plan.has_vision, plan.eos_ids) == (True, (2,))
+    plan = assert_same(folder, clean, note="Only text is served")
+    assert (plan.vision, plan.eos_ids) == (None, (2,))
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
     with LLM(folder, threads=1) as llm, pytest.raises(RequestError, match=r"(?i)images"):
         llm.chat([{"role": "user", "content": [image]}])

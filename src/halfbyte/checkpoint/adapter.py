@@ -21,8 +21,10 @@ from halfbyte.checkpoint.names import (
     HEAD,
     HUGGING_FACE,
     Modules,
+    NameMap,
     Slot,
     sort_into_slots,
+    split_off_vision,
     unexpected,
     unwrap,
 )
@@ -36,7 +38,8 @@ _TRAINED_APART = ("non_lora_trainables.bin", "trainable_params.bin")  # LLaVA's 
 _ADAPTER_PART = re.compile(r"lora_|modules_to_save\.")
 
 
-def read_adapter(files: Files) -> Modules:
+def read_adapter(files: Files) -> tuple[Modules, dict[str, Tensor]]:
+    """The language model's modules, and the tensors that are for the vision part."""
     for extra in _TRAINED_APART:
         if extra in files.names:
             raise CheckpointError(
@@ -45,12 +48,13 @@ def read_adapter(files: Files) -> Modules:
             )
     name = next((name for name in _WEIGHT_FILES if name in files.names), _WEIGHT_FILES[0])
     container = open_file(files, name)
-    modules = sort_into_slots(container.tensors, HUGGING_FACE)
-    if not modules:
+    text, vision = split_off_vision(container.tensors)
+    modules = sort_into_slots(text, HUGGING_FACE)
+    if not modules and not vision:
         raise CheckpointError(
             f"{container.file} holds no tensors for the language model. Save the adapter again."
         )
-    return modules
+    return modules, vision
 
 
 def has_adapter_weights(files: Files) -> bool:
@@ -68,7 +72,10 @@ def split_off_adapter(modules: Modules) -> tuple[Modules, Modules]:
     return base, adapter
 
 
-def apply_adapter(weights: Weights, modules: Modules, config: AdapterConfig) -> None:
+def apply_adapter(
+    weights: Weights, modules: Modules, config: AdapterConfig, names: NameMap = HUGGING_FACE
+) -> None:
+    """`names` are those of the adapter's tensors."""
     replaced: Modules = {}
     factors: Modules = {}
     for slot, parts in modules.items():
@@ -93,7 +100,8 @@ def apply_adapter(weights: Weights, modules: Modules, config: AdapterConfig) -> 
         if slot not in weights.matrices:
             raise unexpected(next(iter(parts.values())))
         matrix = weights.matrices[slot]
-        weights.matrices[slot] = replace(matrix, lora=_plan_lora(matrix, slot, parts, config))
+        lora = _plan_lora(matrix, slot, parts, config, names)
+        weights.matrices[slot] = replace(matrix, lora=lora)
 
 
 def _replace_module(weights: Weights, slot: Slot, parts: Mapping[str, Tensor]) -> None:
@@ -105,7 +113,8 @@ def _replace_module(weights: Weights, slot: Slot, parts: Mapping[str, Tensor]) -
     if parts.keys() == {"bias"}:
         weights.matrices[slot] = replace(old, bias=plan_vector(parts["bias"], outputs))
         return
-    new, _ = plan_module(parts, (None if slot.layer is None else outputs, inputs), Declared())
+    rows = None if slot in (EMBEDDING, HEAD) else outputs
+    new, _ = plan_module(parts, (rows, inputs), Declared())
     keeps_bias = new.bias is None and new.shape == old.shape
     weights.matrices[slot] = replace(new, bias=old.bias) if keeps_bias else new
 
@@ -128,7 +137,9 @@ def _retie(weights: Weights, replaced: Modules, config: AdapterConfig) -> None:
     weights.tie_head(weights.matrices[HEAD].bias)
 
 
-def _plan_lora(base: Matrix, slot: Slot, parts: dict[str, Tensor], config: AdapterConfig) -> Lora:
+def _plan_lora(
+    base: Matrix, slot: Slot, parts: dict[str, Tensor], config: AdapterConfig, names: NameMap
+) -> Lora:
     if slot == EMBEDDING:  # a lookup, so its inputs are its rows
         a_name, b_name, (inputs, outputs) = "lora_embedding_A", "lora_embedding_B", base.shape
     else:
@@ -140,8 +151,9 @@ def _plan_lora(base: Matrix, slot: Slot, parts: dict[str, Tensor], config: Adapt
                 "Merge the adapter into its base with PEFT and load the result."
             )
     some = next(iter(parts.values()))
-    module = _module_name(some, slot)
-    if not config.targets(module, slot.layer) and not (config.ties_weights and slot.layer is None):
+    module = _module_name(some, slot, names)
+    follows_tie = config.ties_weights and slot in (EMBEDDING, HEAD)
+    if not config.targets(module, slot.layer) and not follows_tie:
         raise CheckpointError(
             f"{some.file} holds {some.name}, but target_modules, exclude_modules or "
             f"layers_to_transform in {config.settings.where} leave that module out. "
@@ -161,6 +173,6 @@ def _plan_lora(base: Matrix, slot: Slot, parts: dict[str, Tensor], config: Adapt
     return Lora(a, b, config.scale(module))
 
 
-def _module_name(tensor: Tensor, slot: Slot) -> str:
-    prefix, module, _ = unwrap(tensor.name).partition(HUGGING_FACE.spell(slot))
+def _module_name(tensor: Tensor, slot: Slot, names: NameMap = HUGGING_FACE) -> str:
+    prefix, module, _ = unwrap(tensor.name).partition(names.spell(slot))
     return prefix + module

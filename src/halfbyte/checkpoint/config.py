@@ -1,6 +1,7 @@
 """What a checkpoint says about its model, in the same terms whatever file it came from."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,49 @@ class ModelConfig:
     @property
     def layers(self) -> int:
         return len(self.windows)
+
+
+@dataclass(frozen=True)
+class ImageConfig:
+    """How a picture becomes pixels and tokens."""
+
+    patch_size: int
+    merge_size: int  # a token stands for this many patches each way
+    longest_side: int  # in pixels, before sides are rounded up to whole tokens
+    mean: tuple[float, ...] = (0.48145466, 0.4578275, 0.40821073)  # of red, green and blue
+    std: tuple[float, ...] = (0.26862954, 0.26130258, 0.27577711)
+    image_id: int | None = None  # as the configs have them; the tokenizer may know better
+    break_id: int | None = None
+    end_id: int | None = None
+
+    @property
+    def token_side(self) -> int:
+        """In pixels. The tower takes images whose sides are multiples of it."""
+        return self.patch_size * self.merge_size
+
+    @property
+    def most_tokens(self) -> int:
+        """The rows of the largest image's features."""
+        side = -(-self.longest_side // self.token_side)
+        return side * side
+
+
+@dataclass(frozen=True)
+class TowerConfig:
+    """Pixtral's vision transformer."""
+
+    hidden_size: int
+    intermediate_size: int
+    layers: int
+    heads: int
+    rope_theta: float
+    activation: Literal["silu", "gelu"]
+    norm_eps: float = 1e-5
+    projector_norm_eps: float = 1e-5
+
+    @property
+    def head_dim(self) -> int:
+        return self.hidden_size // self.heads
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ class Stored:
 def holds_weights(files: Files) -> bool:
     """Whether a whole model is here, as opposed to an adapter and its training state."""
     weights = _named(files, ".safetensors", *_TORCH_SUFFIXES)
-    return bool(any("/" not in name for name in _ggufs(files)) or (weights and _has_config(files)))
+    return bool(any("/" not in n for n in gguf_models(files)) or (weights and _has_config(files)))
 
 
 def open_weights(files: Files, names: Sequence[str]) -> Stored:
@@ -92,7 +92,7 @@ def choose_weights(files: Files, choice: str | None, notes: list[str]) -> Sequen
         return _files_with(files, choice)
     if described := [name for name in _named(files, ".pt") if _onmt_shards(files, name)]:
         return _only_set(files, described, notes)
-    if _ggufs(files) and not _has_config(files):
+    if gguf_models(files) and not _has_config(files):
         return [_choose_gguf(files, None, notes)]
     for suffixes, usual in (
         ((".safetensors",), "model.safetensors"),
@@ -109,7 +109,7 @@ def choose_weights(files: Files, choice: str | None, notes: list[str]) -> Sequen
             return _note_unread(files, [usual], notes)
         if present:
             return _only_set(files, hugging_face or present, notes)
-    if _ggufs(files):
+    if gguf_models(files):
         return [_choose_gguf(files, None, notes)]
     for index in _named(files, ".index.json"):
         _follow_index(files, index, [], notes)  # names the first absent shard
@@ -199,13 +199,13 @@ def _follow_index(files: Files, name: str, present: list[str], notes: list[str])
 
 def _note_unread(files: Files, chosen: Sequence[str], notes: list[str]) -> Sequence[str]:
     read = {*chosen, *_onmt_shards(files, chosen[0])}
-    others = [*_named(files, ".safetensors"), *(name for name in _ggufs(files) if "/" not in name)]
+    others = [*_named(files, ".safetensors"), *(n for n in gguf_models(files) if "/" not in n)]
     if unread := [name for name in others if name not in read]:
         notes.append(f"The weights are read from {listing(chosen, 1)}, not {listing(unread, 3)}.")
     return chosen
 
 
-def _ggufs(files: Files) -> list[str]:
+def gguf_models(files: Files) -> list[str]:
     """One name for each GGUF model: its first part that is present."""
     names = (n for n in files.names if _GGUF.fullmatch(n) and not _NOT_A_GGUF_MODEL.search(n))
     by_model: dict[str, str] = {}
@@ -215,7 +215,7 @@ def _ggufs(files: Files) -> list[str]:
 
 
 def _choose_gguf(files: Files, wanted: str | None, notes: list[str]) -> str:
-    models = _ggufs(files)
+    models = gguf_models(files)
     if wanted is None and len(models) == 1:
         return models[0]
     kind = re.escape(wanted or DEFAULT_GGUF_TYPE)

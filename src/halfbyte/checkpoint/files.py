@@ -37,6 +37,9 @@ class Files(Protocol):
     def fetch(self, name: str) -> FileSource:
         """The file on this machine, downloaded if need be."""
 
+    def leave(self, name: str) -> None:
+        """A file that was opened turned out to be of no use, and is not to be downloaded."""
+
     def download(self) -> bool:
         """Fetches every file that has been opened. Returns whether any was not here yet."""
 
@@ -62,6 +65,9 @@ class Folder:
         return FileSource(self.path / name)
 
     open = fetch
+
+    def leave(self, name: str) -> None:
+        """It is here anyway."""
 
     def download(self) -> bool:
         return False

@@ -70,6 +70,9 @@ class Repository:
             raise _explain(error, self.name, self._revision) from error
         return FileSource(Path(path))
 
+    def leave(self, name: str) -> None:
+        self._remote.pop(name, None)
+
     def download(self) -> bool:
         pending, self._remote = self._remote, {}
         for name, source in sorted(pending.items()):

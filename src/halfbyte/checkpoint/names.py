@@ -16,7 +16,7 @@ from halfbyte.errors import CheckpointError
 
 
 class Slot(NamedTuple):
-    role: str  # a field of LayerPlan, or of LoadPlan if there is no layer
+    role: str  # a field of LayerPlan, or of LoadPlan or VisionPlan if there is no layer
     layer: int | None = None
 
 
@@ -28,12 +28,13 @@ _WRAPPERS = re.compile(
     r"|base_model\.model|base_layer|pretrained_model)\."
 )
 _VISION = re.compile(
-    r"(model\.)?(vision_tower|multi_modal_projector|vision_encoder|vision_language_adapter"
+    r"(model\.)*(vision_tower|multi_modal_projector|vision_encoder|vision_language_adapter"
     r"|patch_merger|pre_mm_projector_norm)\."
 )
 _HARMLESS = re.compile(
     # Tables that follow from the config.
     r"(.*\.)?(rotary_emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)|rope\.freqs|rope)"
+    r"|.*\.patch_positional_embedding\.inv_freq"
     # Calibration for an 8-bit cache or attention, which are not used.
     r"|.*\.(self_attn|attention|k_proj|v_proj)\.(k|v|q|kv|prob)_(scale|zero_point)"
     r"|.*_fake_quantizer\.qscale_act"
@@ -153,12 +154,18 @@ def is_vision(name: str) -> bool:
     return _VISION.match(unwrap(name)) is not None
 
 
+def split_off_vision(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """(the language model's, the vision part's)"""
+    vision = {name: tensor for name, tensor in tensors.items() if is_vision(name)}
+    return {name: tensor for name, tensor in tensors.items() if name not in vision}, vision
+
+
 def sort_into_slots(tensors: Mapping[str, Tensor], names: NameMap) -> Modules:
-    """Every tensor fills a slot, is known not to affect text, or is refused."""
+    """Every tensor fills a slot, is known to be harmless, or is refused."""
     modules: Modules = {}
     for tensor in tensors.values():
         name = unwrap(tensor.name)
-        if _HARMLESS.fullmatch(name) or _VISION.match(name):
+        if _HARMLESS.fullmatch(name):
             continue
         if _EXPERTS.search(name):
             raise CheckpointError(
@@ -182,5 +189,5 @@ def unexpected(tensor: Tensor) -> CheckpointError:
     return CheckpointError(
         f"{tensor.file}: {tensor.name} has no place in the model that the config describes, and "
         "ignoring it could give wrong answers. Check that the config and the weights belong "
-        "together and are a plain Llama, Mistral or Qwen language model."
+        "together and are a plain Llama, Mistral or Qwen model."
     )

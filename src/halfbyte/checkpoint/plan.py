@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from halfbyte.checkpoint.config import GenerationDefaults, ModelConfig
+from halfbyte.checkpoint.config import GenerationDefaults, ImageConfig, ModelConfig, TowerConfig
 from halfbyte.quant.weight import Weight
 
 BASE_TOKENIZER_CONFIG = "the base model's tokenizer_config.json"
@@ -50,6 +50,7 @@ class Matrix:
     nbytes: int  # packed in memory, with its scales but without its bias or adapter
     load: Callable[[], Weight] = field(repr=False)
     group_size: int | None = None  # inputs that share a scale; None if dense or per row
+    act_order: bool = False  # a group's inputs are not consecutive
     bias: Vector | None = None
     lora: Lora | None = None
 
@@ -71,6 +72,35 @@ class LayerPlan:
     @property
     def matrices(self) -> tuple[Matrix, ...]:
         return self.q, self.k, self.v, self.o, self.gate, self.up, self.down
+
+
+@dataclass(frozen=True)
+class VisionPlan:
+    """The tower and the projector, which together turn pixels into the decoder's embeddings."""
+
+    image: ImageConfig
+    config: TowerConfig
+    patches: Matrix  # the convolution, as [hidden, 3 * patch_size ** 2]
+    first_norm: Vector
+    layers: tuple[LayerPlan, ...]
+    projector_in: Matrix
+    projector_out: Matrix
+    projector_norm: Vector | None = None
+    merger: Matrix | None = None  # [hidden, hidden * merge_size ** 2], channel-major
+
+    def matrices(self) -> Iterator[Matrix]:
+        yield self.patches
+        for layer in self.layers:
+            yield from layer.matrices
+        if self.merger:
+            yield self.merger
+        yield self.projector_in
+        yield self.projector_out
+
+
+def text_only(reason: str) -> str:
+    """A `vision_problem`, from sentences that give the cause and the remedy."""
+    return f"Only text is served, not images. {reason}"
 
 
 @dataclass(frozen=True)
@@ -114,10 +144,11 @@ class LoadPlan:
     notes: tuple[str, ...]  # each disagreement or repair, in one line; whoever loads logs them
     adapter: str | None = None
     commit: str | None = None  # of a hub repository
-    has_vision: bool = False  # a vision tower is stored, and is not part of this plan
+    vision: VisionPlan | None = None
+    vision_problem: str | None = None  # why a model that is meant to see cannot; also in `notes`
 
     def matrices(self) -> Iterator[Matrix]:
-        """Every base matrix that is loaded, a tied one once."""
+        """Every base matrix of the language model, a tied one once."""
         yield self.embedding
         for layer in self.layers:
             yield from layer.matrices

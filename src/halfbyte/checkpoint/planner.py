@@ -4,8 +4,8 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -24,9 +24,10 @@ from halfbyte.checkpoint.discovery import (
 from halfbyte.checkpoint.files import Files, Folder
 from halfbyte.checkpoint.locate import Location, existing, locate
 from halfbyte.checkpoint.names import EMBEDDING, FINAL_NORM, HEAD, Modules, NameMap
-from halfbyte.checkpoint.plan import LayerPlan, LoadPlan, TokenizerSource
+from halfbyte.checkpoint.plan import LoadPlan, TokenizerSource
 from halfbyte.checkpoint.settings import Settings
 from halfbyte.checkpoint.tokenizer_files import tokenizer_files, with_adapter
+from halfbyte.checkpoint.vision.planner import VisionSource, plan_vision
 from halfbyte.checkpoint.weights import Weights, plan_weights, take_rows
 from halfbyte.errors import CheckpointError
 
@@ -117,7 +118,7 @@ def _plan(name: str, base: Location, adapter: Files | None, notes: list[str]) ->
         hugging_face.describe(files, [])  # the better reason to refuse, and the cheaper
     stored = open_weights(files, chosen)
     name_map, description = _describe(files, stored, notes)
-    tensors = dict(stored.tensors)
+    tensors, vision_tensors = names.split_off_vision(stored.tensors)
     if description.config.rope.divisors:
         del tensors[gguf.ROPE_DIVISORS]
     modules, built_in = lora.split_off_adapter(names.sort_into_slots(tensors, name_map))
@@ -134,11 +135,12 @@ def _plan(name: str, base: Location, adapter: Files | None, notes: list[str]) ->
     else:
         defaults = generation.generation_settings(files) or Settings({}, files.name)
     used = list(tensors.values())
+    adapter_modules, adapter_vision = lora.read_adapter(adapter) if adapter else ({}, {})
+    built_in_config = partial(_built_in_config, files=files, name_map=name_map, adapter=adapter)
     if built_in:
-        lora.apply_adapter(weights, built_in, _built_in_config(built_in, files, name_map, adapter))
+        lora.apply_adapter(weights, built_in, built_in_config(built_in))
         notes.append(f"The unmerged LoRA tensors are applied as {ADAPTER_CONFIG} describes.")
     elif adapter and adapter_config:
-        adapter_modules = lora.read_adapter(adapter)
         lora.apply_adapter(weights, adapter_modules, adapter_config)
         used += [tensor for parts in adapter_modules.values() for tensor in parts.values()]
         tokenizer = with_adapter(tokenizer, adapter)
@@ -149,15 +151,31 @@ def _plan(name: str, base: Location, adapter: Files | None, notes: list[str]) ->
             f"merged in; if they do not, add --adapter {files.name}."
         )
 
+    gguf_model = chosen[0] if stored.kind == "gguf" else None
+    source = VisionSource(
+        files,
+        description,
+        vision_tensors,
+        gguf_model,
+        built_in_config,
+        adapter_vision,
+        adapter_config,
+    )
+    vision = plan_vision(source, notes)
+    if adapter and not adapter_modules and vision.plan is None:
+        raise CheckpointError(
+            f"{adapter.name} adapts only the vision part, so it would do nothing. {vision.problem}"
+        )
+
     rows = _settle_vocabulary(weights, description, notes)
     bos_id, eos_ids = generation.special_ids(defaults, description.token_ids, rows, notes)
     return LoadPlan(
         name=name,
         layout=name_map.layout,
-        files={tensor.file: tensor.source.size for tensor in used},
+        files={tensor.file: tensor.source.size for tensor in (*used, *vision.tensors)},
         config=replace(description.config, vocab_size=rows),
         embedding=weights.matrices[EMBEDDING],
-        layers=_layers(weights, description.config.layers),
+        layers=weights.layers(description.config.layers),
         final_norm=weights.vectors[FINAL_NORM],
         head=weights.matrices[HEAD],
         tied=weights.tied,
@@ -168,7 +186,8 @@ def _plan(name: str, base: Location, adapter: Files | None, notes: list[str]) ->
         notes=tuple(dict.fromkeys(notes)),
         adapter=adapter.name if adapter else files.name if built_in else None,
         commit=files.commit,
-        has_vision=any(map(names.is_vision, tensors)),
+        vision=vision.plan,
+        vision_problem=vision.problem,
     )
 
 
@@ -240,11 +259,3 @@ def _settle_vocabulary(weights: Weights, description: Description, notes: list[s
             "the rows are used."
         )
     return rows
-
-
-def _layers(weights: Weights, count: int) -> tuple[LayerPlan, ...]:
-    by_layer: list[dict[str, Any]] = [{} for _ in range(count)]
-    for slot, planned in (*weights.matrices.items(), *weights.vectors.items()):
-        if slot.layer is not None:
-            by_layer[slot.layer][slot.role] = planned
-    return tuple(LayerPlan(**fields) for fields in by_layer)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +22,7 @@ from halfbyte.checkpoint.names import (
     Slot,
     unexpected,
 )
-from halfbyte.checkpoint.plan import Matrix, Vector
+from halfbyte.checkpoint.plan import LayerPlan, Matrix, Vector
 from halfbyte.errors import CheckpointError
 from halfbyte.quant.declared import Declared
 from halfbyte.quant.dense import read_vector
@@ -40,35 +41,66 @@ class Weights:
 
     @property
     def tied(self) -> bool:
-        return self.matrices[HEAD].load is self.matrices[EMBEDDING].load
+        head = self.matrices.get(HEAD)
+        return head is not None and head.load is self.matrices[EMBEDDING].load
 
     def tie_head(self, bias: Vector | None) -> None:
         self.matrices[HEAD] = replace(self.matrices[EMBEDDING], bias=bias, lora=None)
+
+    def layers(self, count: int) -> tuple[LayerPlan, ...]:
+        by_layer: list[dict[str, Any]] = [{} for _ in range(count)]
+        for slot, planned in (*self.matrices.items(), *self.vectors.items()):
+            if slot.layer is not None:
+                by_layer[slot.layer][slot.role] = planned
+        return tuple(LayerPlan(**fields) for fields in by_layer)
 
 
 def plan_weights(
     modules: Modules, description: Description, names: NameMap, notes: list[str]
 ) -> Weights:
-    config = description.config
+    """The language model's."""
+    config, where = description.config, description.where
     shapes, sizes = _matrix_shapes(config), _vector_sizes(description)
-    for slot, parts in modules.items():
-        if slot not in shapes and slot not in sizes:
-            raise unexpected(next(iter(parts.values())))
     modules = dict(modules)
     head_bias = modules.get(HEAD, {}).get("bias")
     tied = _settle_tie(modules, description, notes)
     if tied:
         del shapes[HEAD]
+        modules.pop(HEAD, None)
+    weights = plan_slots(modules, shapes, sizes, names, where, description.declared, notes)
+    unbiased = [slot for slot in shapes if "bias" not in modules[slot]]
+    for slot in unbiased:
+        if slot.role in description.required_biases:
+            raise _missing(where, f"{names.spell(slot)}.bias")
+    if any(slot.role in description.biased for slot in unbiased):
+        notes.append("The config declares biases that are not stored; they are taken as zero.")
+    if tied:
+        rows = weights.matrices[EMBEDDING].shape[0]
+        weights.tie_head(plan_vector(head_bias, rows) if head_bias else None)
+    if description.interleaved:
+        split_rotary_pairs(weights, config.head_dim)
+    return weights
+
+
+def plan_slots(
+    modules: Modules,
+    shapes: Mapping[Slot, ExpectedShape],
+    sizes: Mapping[Slot, int],
+    names: NameMap,
+    where: str,
+    declared: Declared,
+    notes: list[str],
+) -> Weights:
+    """The modules must be just the matrices and norms that the config at `where` implies."""
+    for slot, parts in modules.items():
+        if slot not in shapes and slot not in sizes:
+            raise unexpected(next(iter(parts.values())))
     for slot in (*shapes, *sizes):
         if modules.get(slot, {}).keys() <= {"bias"}:
-            raise _missing(description, f"{names.spell(slot)}.weight")
-        if slot.role in description.required_biases and "bias" not in modules[slot]:
-            raise _missing(description, f"{names.spell(slot)}.bias")
-    if any(slot.role in description.biased and "bias" not in modules[slot] for slot in shapes):
-        notes.append("The config declares biases that are not stored; they are taken as zero.")
+            raise _missing(where, f"{names.spell(slot)}.weight")
 
     def plan(slot: Slot) -> tuple[Matrix, tuple[str, ...]]:
-        return plan_module(modules[slot], shapes[slot], description.declared)
+        return plan_module(modules[slot], shapes[slot], declared)
 
     if all(_is_local(tensor) for parts in modules.values() for tensor in parts.values()):
         planned = [plan(slot) for slot in shapes]
@@ -76,19 +108,33 @@ def plan_weights(
         with ThreadPoolExecutor(CONNECTIONS) as pool:
             planned = list(pool.map(plan, shapes))
     notes.extend(note for _, module_notes in planned for note in module_notes)
-    weights = Weights(
+    return Weights(
         {slot: matrix for slot, (matrix, _) in zip(shapes, planned, strict=True)},
         {slot: plan_norm(modules[slot], size) for slot, size in sizes.items()},
     )
-    if tied:
-        rows = weights.matrices[EMBEDDING].shape[0]
-        weights.tie_head(plan_vector(head_bias, rows) if head_bias else None)
-    if description.interleaved:
-        for slot, matrix in weights.matrices.items():
-            if slot.role in ("q", "k"):
-                rows_by_pair = np.arange(matrix.shape[0]).reshape(-1, config.head_dim // 2, 2)
-                weights.matrices[slot] = take_rows(matrix, rows_by_pair.swapaxes(1, 2).ravel())
-    return weights
+
+
+def split_rotary_pairs(weights: Weights, head_dim: int) -> None:
+    """Reorders the rows of q and k, from pairs of neighbours to pairs half a head apart."""
+    for slot, matrix in weights.matrices.items():
+        if slot.role in ("q", "k"):
+            rows_by_pair = np.arange(matrix.shape[0]).reshape(-1, head_dim // 2, 2)
+            weights.matrices[slot] = take_rows(matrix, rows_by_pair.swapaxes(1, 2).ravel())
+
+
+def layer_shapes(
+    layers: int, hidden: int, inner: int, queries: int, keys: int
+) -> dict[Slot, ExpectedShape]:
+    in_layer = {
+        "q": (queries, hidden),
+        "k": (keys, hidden),
+        "v": (keys, hidden),
+        "o": (hidden, queries),
+        "gate": (inner, hidden),
+        "up": (inner, hidden),
+        "down": (hidden, inner),
+    }
+    return {Slot(role, i): shape for i in range(layers) for role, shape in in_layer.items()}
 
 
 def plan_module(
@@ -110,6 +156,7 @@ def plan_module(
         nbytes=planned.nbytes,
         load=planned.load,
         group_size=planned.group_size,
+        act_order=planned.act_order,
         bias=plan_vector(parts["bias"], planned.shape[0]) if "bias" in parts else None,
     )
     return matrix, planned.notes
@@ -182,16 +229,7 @@ def _settle_tie(modules: Modules, description: Description, notes: list[str]) ->
 def _matrix_shapes(config: ModelConfig) -> dict[Slot, ExpectedShape]:
     hidden, inner = config.hidden_size, config.intermediate_size
     queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
-    in_layer = {
-        "q": (queries, hidden),
-        "k": (keys, hidden),
-        "v": (keys, hidden),
-        "o": (hidden, queries),
-        "gate": (inner, hidden),
-        "up": (inner, hidden),
-        "down": (hidden, inner),
-    }
-    layers = {Slot(r, i): shape for i in range(config.layers) for r, shape in in_layer.items()}
+    layers = layer_shapes(config.layers, hidden, inner, queries, keys)
     return {EMBEDDING: (None, hidden), **layers, HEAD: (None, hidden)}
 
 
@@ -208,8 +246,8 @@ def _is_local(tensor: Tensor) -> bool:
     return isinstance(tensor.source, FileSource)
 
 
-def _missing(description: Description, name: str) -> CheckpointError:
+def _missing(where: str, name: str) -> CheckpointError:
     return CheckpointError(
-        f"{description.where} describes a model with {name}, but the weights lack it. "
+        f"{where} describes a model with {name}, but the weights lack it. "
         "Download the config and all the weights from the same revision."
     )

@@ -5,14 +5,17 @@ import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 
 from halfbyte.backends.protocol import Backend
-from halfbyte.checkpoint.plan import LoadPlan, Vector
+from halfbyte.checkpoint.plan import LoadPlan, Vector, text_only
+from halfbyte.errors import CheckpointError
 from halfbyte.models.decoder import Decoder, Layer
 from halfbyte.models.layers import Attention, FeedForward, HeadNorms, Norm
 from halfbyte.models.memory import MemoryLimits, MemoryPlan, format_bytes, heads_of, plan_memory
 from halfbyte.models.rope import rotary_of
 from halfbyte.models.runner import Runner
+from halfbyte.models.vision import load_tower
 from halfbyte.models.weights import WeightLoader, applicable_method, fused_groups
 from halfbyte.quant.on_load import Method
 
@@ -33,10 +36,29 @@ def load_runner(
     memory = plan_memory(plan, backend, quantize, limits)
     for note in loading_notes(plan, memory, quantize, limits):
         logger.warning("%s", note)
-    with _progress(sum(matrix.nbytes for matrix in plan.matrices())) as advance:
+    return build_runner(plan, backend, quantize, memory)
+
+
+def build_runner(
+    plan: LoadPlan,
+    backend: Backend,
+    quantize: Method | None,
+    memory: MemoryPlan,
+    *,
+    progress: bool = True,
+) -> Runner:
+    """Reads the weights. A tower that turns out to be damaged is left out, with a warning."""
+    vision, tower = plan.vision if memory.vision_bytes else None, None
+    matrices = [*plan.matrices(), *(vision.matrices() if vision else ())]
+    with _progress(sum(matrix.nbytes for matrix in matrices) if progress else 0) as advance:
         loader = WeightLoader(backend, applicable_method(plan, quantize), advance)
         decoder = _load_decoder(plan, loader)
-    return Runner(backend, decoder, memory)
+        try:
+            tower = load_tower(vision, backend, advance) if vision else None
+        except CheckpointError as error:
+            memory = replace(memory, vision_bytes=0, vision_problem=text_only(str(error)))
+            logger.warning("%s", memory.vision_problem)
+    return Runner(backend, decoder, memory, tower)
 
 
 def loading_notes(
@@ -44,6 +66,8 @@ def loading_notes(
 ) -> list[str]:
     """Every way in which loading departs from what the checkpoint or the options say."""
     notes = list(plan.notes)
+    if memory.vision_problem:
+        notes.append(memory.vision_problem)
     if quantize and not applicable_method(plan, quantize):
         notes.append(
             f"--quantize {quantize} is ignored: the checkpoint is quantized already "

@@ -1,4 +1,4 @@
-"""How memory divides between weights, a step's activations and the cache.
+"""How memory divides between weights, a step's activations, the vision part and the cache.
 
 It is worked out from the load plan alone, so that a model that cannot fit is refused before any
 weight is read, and `inspect` reports just what loading would do.
@@ -8,14 +8,18 @@ from dataclasses import dataclass, replace
 
 from halfbyte.backends.protocol import BLOCK_TOKENS, Backend, Heads
 from halfbyte.checkpoint.config import ModelConfig
-from halfbyte.checkpoint.plan import LoadPlan
+from halfbyte.checkpoint.plan import LoadPlan, VisionPlan, text_only
 from halfbyte.errors import CheckpointError, SettingError
-from halfbyte.models.weights import weight_bytes
+from halfbyte.models.vision import activation_values
+from halfbyte.models.weights import step_bytes, tower_bytes, weight_bytes
 from halfbyte.quant.on_load import Method
 
 FLOAT_BYTES = 4
 LOGIT_SLICE_BYTES = 32 << 20
 """Logits are computed this much at a time: enough rows to pay for reading the head again."""
+
+KEPT_IMAGES = 8
+"""Room is left for the features of this many of the largest images: half in use, half idle."""
 
 SUGGESTED_METHODS: tuple[Method, ...] = ("int8", "int4")  # the more faithful first
 
@@ -32,7 +36,8 @@ class MemoryLimits:
 @dataclass(frozen=True)
 class MemoryPlan:
     free_bytes: int
-    weight_bytes: int
+    weight_bytes: int  # the language model's
+    step_bytes: int  # those of them that every step reads
     activation_bytes: int
     block_bytes: int
     blocks: int
@@ -41,6 +46,8 @@ class MemoryPlan:
     step_sequences: int
     logit_rows: int
     window: int | None  # if every layer has one, the widest
+    vision_bytes: int = 0  # the tower's weights, activations and features; 0 if it is not loaded
+    vision_problem: str | None = None  # why a tower that is in the load plan is not loaded
 
     @property
     def token_bytes(self) -> int:
@@ -88,6 +95,7 @@ def divide_memory(
     most = MemoryPlan(
         free_bytes=free,
         weight_bytes=weights,
+        step_bytes=step_bytes(plan, backend, quantize),
         activation_bytes=activations,
         block_bytes=block_bytes,
         blocks=blocks,
@@ -97,6 +105,8 @@ def divide_memory(
         logit_rows=logit_rows,
         window=max(filter(None, config.windows)) if all(config.windows) else None,
     )
+    if plan.vision:
+        most = _with_vision(plan, plan.vision, backend, most, spare, limits)
     return replace(most, max_model_len=most.longest_context(config.context))
 
 
@@ -107,7 +117,7 @@ def apply_limits(
     if most.blocks == 0:
         raise _does_not_fit(plan, backend, most, limits.memory_fraction)
     memory = replace(most, blocks=_cache_blocks(limits.cache_bytes, most))
-    return replace(memory, max_model_len=_context(plan, limits, memory))
+    return replace(memory, max_model_len=_context(plan, backend, limits, memory))
 
 
 def heads_of(config: ModelConfig) -> Heads:
@@ -127,6 +137,44 @@ def _activation_bytes(config: ModelConfig, tokens: int, logit_rows: int) -> int:
     attention = 2 * (config.heads + config.kv_heads) * config.head_dim
     per_token = 4 * config.hidden_size + attention + 4 * config.intermediate_size
     return (tokens * per_token + min(tokens, logit_rows) * config.vocab_size) * FLOAT_BYTES
+
+
+def _with_vision(
+    plan: LoadPlan,
+    vision: VisionPlan,
+    backend: Backend,
+    blind: MemoryPlan,
+    spare: int,
+    limits: MemoryLimits,
+) -> MemoryPlan:
+    """The tower gives way to a cache that was asked for, or to one that an image would fit in."""
+    features = KEPT_IMAGES * vision.image.most_tokens * plan.config.hidden_size
+    size = tower_bytes(vision) + (activation_values(vision) + features) * FLOAT_BYTES
+    seeing = replace(blind, blocks=max(0, spare - size) // blind.block_bytes, vision_bytes=size)
+    asked = (limits.cache_bytes or 0) // blind.block_bytes
+    asked = asked or blind.blocks_for(limits.max_model_len or 0)
+    useful = blind.blocks_for(min(2 * vision.image.most_tokens, plan.config.context))
+    # What fits in neither case is refused later, and the refusal can then give both limits.
+    needed = asked if 0 < asked <= blind.blocks else useful
+    if seeing.blocks >= needed:
+        return seeing
+
+    remedy = "Free some memory, or choose a model with fewer bits."
+    if limits.cache_bytes is None and needed * _int8_block_bytes(plan, backend) <= spare - size:
+        remedy = "With --kv-cache-dtype int8 both fit."
+    elif limits.cache_bytes is None and seeing.blocks >= useful:
+        remedy = f"With --max-model-len {seeing.longest_context(plan.config.context)} both fit."
+    elif seeing.blocks >= useful:
+        remedy = f"With a cache of at most {seeing.cache_bytes} bytes both fit."
+    reason = (
+        f"The vision tower needs {format_bytes(size)} of memory and the cache "
+        f"{format_bytes(needed * blind.block_bytes)}, but {format_bytes(max(spare, 0))} is left."
+    )
+    return replace(blind, vision_problem=text_only(f"{reason} {remedy}"))
+
+
+def _int8_block_bytes(plan: LoadPlan, backend: Backend) -> int:
+    return backend.cache_block_bytes(plan.config.layers, heads_of(plan.config), "int8")
 
 
 def _does_not_fit(
@@ -167,7 +215,7 @@ def _cache_blocks(asked_bytes: int | None, most: MemoryPlan) -> int:
     return blocks
 
 
-def _context(plan: LoadPlan, limits: MemoryLimits, memory: MemoryPlan) -> int:
+def _context(plan: LoadPlan, backend: Backend, limits: MemoryLimits, memory: MemoryPlan) -> int:
     asked, declared = limits.max_model_len, plan.config.context
     longest = memory.longest_context(declared)
     if asked is None:
@@ -175,7 +223,7 @@ def _context(plan: LoadPlan, limits: MemoryLimits, memory: MemoryPlan) -> int:
     if asked <= longest:
         return asked
     if asked > declared:
-        reason = f"{plan.name} has a context of {declared:,} tokens"
+        reason, others = f"{plan.name} has a context of {declared:,} tokens", ""
     else:
         needed = memory.blocks_for(asked) * memory.block_bytes
         available = "is free for it" if limits.cache_bytes is None else "was given to it"
@@ -183,6 +231,29 @@ def _context(plan: LoadPlan, limits: MemoryLimits, memory: MemoryPlan) -> int:
             f"that needs {format_bytes(needed)} of cache, and "
             f"{format_bytes(memory.cache_bytes)} {available}"
         )
+        others = _longer_contexts(plan, backend, limits, memory, asked)
     raise SettingError(
-        f"--max-model-len is {asked:,}, but {reason}. Use {longest} or less, or leave it unset."
+        f"--max-model-len is {asked:,}, but {reason}. "
+        f"Use {longest} or less, or leave it unset.{others}"
     )
+
+
+def _longer_contexts(
+    plan: LoadPlan, backend: Backend, limits: MemoryLimits, memory: MemoryPlan, asked: int
+) -> str:
+    """What a smaller cache entry, or the vision part's memory, would allow."""
+    tower = memory.vision_bytes if limits.cache_bytes is None else 0
+
+    def fitting(block_bytes: int, freed: int = 0) -> int:
+        blocks = (memory.cache_bytes + freed) // block_bytes
+        return replace(memory, blocks=blocks).longest_context(asked)
+
+    said, int8 = "", _int8_block_bytes(plan, backend)
+    if int8 < memory.block_bytes and fitting(int8) == asked:
+        return f" With --kv-cache-dtype int8, {asked:,} tokens fit."
+    if tower:
+        said += f" Up to {fitting(memory.block_bytes, tower)} fit if only text is served."
+    if int8 < memory.block_bytes:
+        said += f" With --kv-cache-dtype int8, {fitting(int8):,} tokens fit"
+        said += f", or {fitting(int8, tower):,} if only text is served." if tower else "."
+    return said

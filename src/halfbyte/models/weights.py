@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halfbyte.backends.protocol import Backend, Linear
-from halfbyte.checkpoint.plan import LayerPlan, LoadPlan, Lora, Matrix
+from halfbyte.checkpoint.plan import LayerPlan, LoadPlan, Lora, Matrix, VisionPlan
 from halfbyte.errors import CheckpointError
 from halfbyte.models.layers import Embedding, LowRank, Projection
 from halfbyte.quant.on_load import Method, quantized_bytes
@@ -45,6 +45,13 @@ def step_bytes(plan: LoadPlan, ops: Backend, method: Method | None) -> int:
     method = applicable_method(plan, method)
     layers = sum(held(group, method) for layer in plan.layers for group in fused_groups(layer))
     return layers + held([plan.head], ops.head_method)
+
+
+def tower_bytes(plan: VisionPlan) -> int:
+    stored = sum(matrix.nbytes for matrix in plan.matrices())
+    groups = [group for layer in plan.layers for group in fused_groups(layer)]
+    ends = (plan.patches, plan.merger, plan.projector_in, plan.projector_out)
+    return stored + sum(map(_update_bytes, [*groups, *((end,) for end in ends if end)]))
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ class Description:
     interleaved: bool = False  # rotary pairs are neighbouring rows of q and k
     declared: Declared = field(default_factory=Declared)
     biased: frozenset[str] = frozenset()  # the roles that the file says have a bias
+    sees: bool = False  # the file describes a vision part too
     token_ids: Settings = field(default_factory=lambda: Settings({}, ""))  # bos_ and eos_token_id
 
     def __post_init__(self) -> None:

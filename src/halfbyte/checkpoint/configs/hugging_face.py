@@ -134,6 +134,7 @@ def describe(files: Files, notes: list[str]) -> Description:
         tied=any(ties) if ties or architecture != "mistral3" else None,
         declared=_declared(files, outer, text, notes),
         biased=frozenset(biased),
+        sees=architecture in _MULTIMODAL,
         token_ids=Settings(
             {key: text.get(key, outer.get(key)) for key in ("bos_token_id", "eos_token_id")},
             outer.where,

@@ -66,6 +66,7 @@ def describe(files: Files, notes: list[str]) -> Description:
         params.where,
         tied=params.flag("tied_embeddings"),
         interleaved=True,
+        sees="vision_encoder" in params,
         declared=read_declared(settings.values, settings.where) if settings.values else Declared(),
     )
 
