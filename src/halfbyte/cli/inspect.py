@@ -8,6 +8,14 @@ import typer
 from halfbyte.cli import options
 
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+KvCacheDtype = Annotated[
+    str,
+    typer.Option(
+        help="How the server would store keys and values.",
+        metavar="auto|int8",
+        rich_help_panel="Engine",
+    ),
+]
 
 
 def inspect(
@@ -19,11 +27,13 @@ def inspect(
     chat_template: options.ChatTemplate = None,
     device: options.Device = "auto",
     precision: options.Precision = "fast",
+    tensor_parallel_size: options.TensorParallelSize = 1,
     max_model_len: options.MaxModelLen = None,
     kv_cache_memory: options.KvCacheMemory = None,
+    kv_cache_dtype: KvCacheDtype = "auto",
 ) -> None:
     """Say whether a model will run here, and if not why, without fetching or loading weights."""
-    from halfbyte.backends.protocol import Precision
+    from halfbyte.backends.protocol import CacheType, Precision
     from halfbyte.cli.inspect_report import build_report
     from halfbyte.serving.settings import Settings, parse_size
 
@@ -35,8 +45,10 @@ def inspect(
         chat_template=chat_template,
         device=device,
         precision=cast(Precision, precision),  # Settings checks it
+        tensor_parallel_size=tensor_parallel_size,
         max_model_len=max_model_len,
         kv_cache_memory=None if kv_cache_memory is None else parse_size(kv_cache_memory),
+        kv_cache_dtype=cast(CacheType, kv_cache_dtype),
     )
     report = build_report(settings)
     if as_json:

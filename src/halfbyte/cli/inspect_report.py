@@ -10,16 +10,22 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from halfbyte.backends.select import open_backend
 from halfbyte.checkpoint.config import LinearScaling, Llama3Scaling, YarnScaling
-from halfbyte.checkpoint.plan import LoadPlan
+from halfbyte.checkpoint.plan import LoadPlan, VisionPlan
 from halfbyte.checkpoint.planner import plan_checkpoint
-from halfbyte.errors import HalfbyteError
+from halfbyte.errors import CheckpointError, HalfbyteError
 from halfbyte.models.loader import loading_notes
-from halfbyte.models.memory import MemoryPlan, apply_limits, divide_memory
+from halfbyte.models.memory import MemoryPlan
+from halfbyte.models.parallel.memory import Division
 from halfbyte.models.weights import applicable_method
 from halfbyte.serving.settings import Settings
-from halfbyte.serving.startup import backend_options, memory_limits, quantize_method
+from halfbyte.serving.startup import (
+    divide,
+    memory_limits,
+    quantize_method,
+    with_count_that_fits,
+    workable_counts,
+)
 from halfbyte.text.codec import Codec, load_codec
 
 JSON_VERSION = 1
@@ -79,7 +85,27 @@ class Tokenizer:
 
 
 @dataclass(frozen=True)
+class Vision:
+    layers: int
+    hidden_size: int
+    parameters: int  # of the tower's and the projector's matrices
+    formats: list[str]
+    bytes: int
+    longest_side: int  # in pixels; larger images are scaled down
+    most_tokens: int  # for one image
+
+
+@dataclass(frozen=True)
+class RankMemory:
+    weight_bytes: int
+    activation_bytes: int
+    bytes_per_token: int
+
+
+@dataclass(frozen=True)
 class Memory:
+    """With several ranks: on the CPU, for all together; on GPUs, for the fullest."""
+
     device: str
     precision: str
     free_bytes: int
@@ -88,6 +114,8 @@ class Memory:
     bytes_per_token: int
     cache_tokens: int  # over all requests
     context: int  # of one request; 0 if the weights do not fit
+    vision_bytes: int  # 0 if no vision part is loaded
+    ranks: list[RankMemory]
 
 
 @dataclass
@@ -101,26 +129,23 @@ class Report:
     architecture: Architecture | None = None
     quantization: Quantization | None = None
     tokenizer: Tokenizer | None = None
+    vision: Vision | None = None  # None too if the model has no such part that can be read
+    vision_problem: str | None = None  # why a model that is meant to see will take no images
     memory: Memory | None = None
+    shard_counts: list[int] = field(default_factory=list)  # the tensor_parallel_sizes that work
 
     @property
     def loads(self) -> bool:
         return not self.refusals
 
-    @property
-    def shard_counts(self) -> list[int]:
-        """The values of `tensor_parallel_size` that work: a model runs whole, on one device."""
-        return [1] if self.loads else []
-
     def as_json(self) -> dict[str, Any]:
         verdict = {"version": JSON_VERSION, "model": self.model, "loads": self.loads}
-        return verdict | asdict(self) | {"shard_counts": self.shard_counts}
+        return verdict | asdict(self)
 
 
 def build_report(settings: Settings) -> Report:
     """Raises only for options that no model could be run with."""
-    backend = open_backend(settings.device, backend_options(settings))
-    method, limits = quantize_method(settings), memory_limits(settings, backend)
+    method, limits = quantize_method(settings), memory_limits(settings)
     report = Report(settings.model)
     with _recording(report):
         plan = plan_checkpoint(
@@ -135,10 +160,24 @@ def build_report(settings: Settings) -> Report:
     report.quantization = Quantization(plan.quantization, _formats(plan), on_load)
     with _recording(report):
         report.tokenizer = _tokenizer(load_codec(plan, settings.chat_template))
-    memory = divide_memory(plan, backend, method, limits)
+    report.vision = _vision(plan.vision) if plan.vision else None
+    report.vision_problem = plan.vision_problem
+    counts = workable_counts(settings, plan)
+    report.shard_counts = counts if report.loads else []
+    division = None
     with _recording(report):
-        memory = apply_limits(plan, backend, memory, limits)
-    report.memory = _memory(memory, backend.description, settings.precision)
+        division = divide(settings, plan)
+    if division is None:
+        return report
+
+    memory = division.most
+    with _recording(report):
+        try:
+            memory = division.within(limits)
+        except CheckpointError as error:
+            raise with_count_that_fits(error, counts) from None
+    report.memory = _memory(memory, division, settings.precision)
+    report.vision_problem = plan.vision_problem or memory.vision_problem
     report.notes = list(dict.fromkeys(loading_notes(plan, memory, method, limits) + report.notes))
     return report
 
@@ -186,7 +225,7 @@ def _architecture(plan: LoadPlan) -> Architecture:
         rope_scaling=scaling,
         rope_factor=factor,
         tied_head=plan.tied,
-        has_vision=plan.has_vision,
+        has_vision=plan.vision is not None or plan.vision_problem is not None,
     )
 
 
@@ -211,9 +250,22 @@ def _tokenizer(codec: Codec) -> Tokenizer:
     return Tokenizer(tokenizer.description, tokenizer.size, stops, chat_format)
 
 
-def _memory(memory: MemoryPlan, device: str, precision: str) -> Memory:
+def _vision(vision: VisionPlan) -> Vision:
+    matrices = list(vision.matrices())
+    return Vision(
+        layers=len(vision.layers),
+        hidden_size=vision.config.hidden_size,
+        parameters=sum(matrix.shape[0] * matrix.shape[1] for matrix in matrices),
+        formats=list(dict.fromkeys(matrix.format for matrix in matrices)),
+        bytes=sum(matrix.nbytes for matrix in matrices),
+        longest_side=vision.image.longest_side,
+        most_tokens=vision.image.most_tokens,
+    )
+
+
+def _memory(memory: MemoryPlan, division: Division, precision: str) -> Memory:
     return Memory(
-        device=device,
+        device=division.device,
         precision=precision,
         free_bytes=memory.free_bytes,
         weight_bytes=memory.weight_bytes,
@@ -221,4 +273,9 @@ def _memory(memory: MemoryPlan, device: str, precision: str) -> Memory:
         bytes_per_token=memory.token_bytes,
         cache_tokens=memory.cache_tokens,
         context=memory.max_model_len,
+        vision_bytes=memory.vision_bytes,
+        ranks=[
+            RankMemory(rank.weight_bytes, rank.activation_bytes, rank.token_bytes)
+            for rank in division.ranks
+        ],
     )

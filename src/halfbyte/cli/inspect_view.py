@@ -19,6 +19,7 @@ from halfbyte.cli.inspect_report import (
     Report,
     Source,
     Tokenizer,
+    Vision,
 )
 from halfbyte.models.memory import format_bytes
 
@@ -55,12 +56,14 @@ def _sections(report: Report) -> Iterator[Section]:
         yield "Weights", Group(*_weights(report.quantization, model.layers))
     if report.tokenizer:
         yield "Text", _tokenizer(report.tokenizer)
+    if report.vision or report.vision_problem:
+        yield "Vision", Group(*_vision(report.vision, report.vision_problem))
     if model and report.memory:
         yield "Memory", _memory(report.memory)
         yield "Device", _device(report.memory, report.shard_counts)
-    if report.notes:
+    if remarks := [note for note in report.notes if note != report.vision_problem]:
         notes = Table.grid(Column(style="yellow"), _column(), padding=(0, 1))
-        for note in report.notes:
+        for note in remarks:
             notes.add_row("•", _text(note))
         yield "Notes", notes
 
@@ -103,8 +106,23 @@ def _model(model: Architecture) -> Iterator[Text]:
         f"RoPE theta {model.rope_theta:,.10g}",
         f"{model.rope_scaling} scaling ×{model.rope_factor:g}" if model.rope_scaling else None,
     )
-    if model.has_vision:
-        yield Text("Its vision tower is not loaded: text only.", "yellow")
+
+
+def _vision(vision: Vision | None, problem: str | None) -> Iterator[Text]:
+    if vision:
+        yield _line(
+            f"{_short_count(vision.parameters)} parameters",
+            _counted(vision.layers, "layer"),
+            f"hidden {vision.hidden_size:,}",
+            " + ".join(vision.formats),
+            format_bytes(vision.bytes),
+        )
+        yield _line(
+            f"images up to {vision.longest_side:,} pixels a side",
+            f"{vision.most_tokens:,} tokens each at most",
+        )
+    if problem:
+        yield _text(problem, "yellow")
 
 
 def _files(source: Source) -> Iterator[Text]:
@@ -163,6 +181,8 @@ def _memory(memory: Memory) -> Group:
             per_token,
         ),
     ]
+    if memory.vision_bytes:
+        shares.insert(1, (Text("█", "cyan"), "vision", memory.vision_bytes, ""))
     needed = sum(size for _, _, size, _ in shares)
     bar = Text()
     legend = Table.grid(Column(), _column(), _number_column(), _column("dim"), padding=(0, 2))
@@ -180,12 +200,21 @@ def _memory(memory: Memory) -> Group:
 
 def _device(memory: Memory, shard_counts: list[int]) -> Group:
     lines = [_line(memory.device, f"{memory.precision} precision")]
+    if len(memory.ranks) > 1:
+        for index, rank in enumerate(memory.ranks):
+            weights, token = map(format_bytes, (rank.weight_bytes, rank.bytes_per_token))
+            lines.append(_line(f"rank {index}", f"{weights} of weights", f"{token} a token"))
     if shard_counts:
-        counts = ", ".join(map(str, shard_counts))
-        lines.append(
-            Text.assemble(f"{counts} shard", ("  (this version has no tensor parallelism)", "dim"))
-        )
+        lines.append(_line(f"runs on {_listed(shard_counts)}", "see --tensor-parallel-size"))
     return Group(*lines)
+
+
+def _listed(counts: list[int]) -> str:
+    """Like "1 shard", "2 or 4 shards", "1 to 32 shards"."""
+    *earlier, last = counts
+    if len(counts) > 2 and last - counts[0] == len(earlier):
+        return f"{counts[0]} to {last} shards"
+    return " or ".join([*map(str, earlier), _counted(last, "shard")])
 
 
 def _line(*facts: Text | str | None) -> Text:

@@ -6,14 +6,15 @@ nf4   bitsandbytes' NF4 in groups of 64, so that a QLoRA adapter meets the base 
 """
 
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import TYPE_CHECKING, Literal, get_args
 
 import numpy as np
 
-from halfbyte import _native
 from halfbyte.errors import CheckpointError
-from halfbyte.native import typed
 from halfbyte.quant.weight import BitField, DenseWeight, Factor, QuantizedWeight
+
+if TYPE_CHECKING:
+    from halfbyte._native import Device
 
 Method = Literal["int4", "int8", "nf4"]
 METHODS: tuple[Method, ...] = get_args(Method)
@@ -32,6 +33,7 @@ class _Grid:
 
 
 _GRIDS: dict[Method, _Grid] = {"int4": _Grid(4, 32), "int8": _Grid(8, 64), "nf4": _Grid(4, 64)}
+LARGEST_GROUP = max(grid.group_size for grid in _GRIDS.values())  # a multiple of the others
 _FACTOR_BYTES = 4  # a group has one float32, or two float16
 
 
@@ -42,7 +44,10 @@ def quantized_bytes(shape: tuple[int, int], method: Method) -> int:
     return groups * (grid.group_size * grid.bits // 8 + _FACTOR_BYTES)
 
 
-def quantize(weight: DenseWeight, method: Method, device: _native.Device) -> QuantizedWeight:
+def quantize(weight: DenseWeight, method: Method, device: "Device") -> QuantizedWeight:
+    from halfbyte import _native  # which a GPU has no other need of
+    from halfbyte.native import typed
+
     grid = _GRIDS[method]
     rows, columns = weight.shape
     groups = -(-columns // grid.group_size)

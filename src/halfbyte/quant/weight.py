@@ -20,12 +20,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
-Rows = slice | NDArray[np.integer[Any]]
+Integers = NDArray[np.integer[Any]]
+Rows = slice | Integers
 
 PADDING = -1
 """In `input_index`: a stored column that multiplies no input."""
 
 FACTOR_NAMES = ("scale", "subscale", "zero", "offset", "suboffset")
+
+_SHORT_SPANS = (128, 64, 32, 16)  # what every back end multiplies without padding it further
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,14 @@ class Factor:
     def expand(self, columns: int) -> NDArray[np.float32]:
         return self.values.astype(np.float32)[:, np.arange(columns) // self.span]
 
+    def for_runs(self, firsts: Integers, span: int, columns: int) -> Factor:
+        """For `columns` new ones, whose run i of `span` had the value of old column `firsts[i]`."""
+        entries = firsts // self.span
+        while span < columns and np.array_equal(entries[:-1:2], entries[1::2]):
+            entries, span = entries[::2], 2 * span
+        taken = slice(entries[0], entries[-1] + 1) if (np.diff(entries) == 1).all() else entries
+        return Factor(self.values[:, taken], min(span, columns))
+
 
 @dataclass(frozen=True)
 class DenseWeight:
@@ -89,6 +100,9 @@ class DenseWeight:
 
     def take_rows(self, rows: Rows) -> DenseWeight:
         return DenseWeight(self.values[rows])
+
+    def take_inputs(self, inputs: Rows) -> DenseWeight:
+        return DenseWeight(self.values[:, inputs])
 
     def dequantize(self) -> NDArray[np.float32]:
         return self.values.astype(np.float32)
@@ -139,21 +153,53 @@ class QuantizedWeight:
         fields = tuple(replace(field, row_bits=field.row_bits[rows]) for field in self.fields)
         return self._with(fields, lambda factor: Factor(factor.values[rows], factor.span))
 
-    def regroup(self, group_of_column: NDArray[np.integer[Any]], span: int) -> QuantizedWeight:
+    def take_inputs(self, inputs: Rows) -> QuantizedWeight:
+        """The matrix whose input j is this one's input `inputs[j]`. None may be named twice.
+
+        Stored columns keep their order. A group that loses some is padded, so any choice is
+        exact; whole groups in their stored order need neither padding nor an index.
+        """
+        chosen = np.arange(self.shape[1])[inputs]
+        renumbered = np.full(self.shape[1] + 1, PADDING, np.int32)  # the last is PADDING's own
+        renumbered[chosen] = np.arange(len(chosen))
+        input_of = renumbered[:-1] if self.input_index is None else renumbered[self.input_index]
+        kept = np.flatnonzero(input_of != PADDING)
+        sizes = np.bincount(kept // self.group_size)
+        span = self._cheapest_span(sizes[sizes > 0])
+        places = _padded_places(kept // self.group_size, span)
+
+        source = np.full(places[-1] + 1, kept[0])
+        input_index = np.full(len(source), PADDING, np.int32)
+        source[places], input_index[places] = kept, input_of[kept]
+        fields = tuple(replace(f, column_bits=f.column_bits[source]) for f in self.fields)
+        taken = self._with(fields, lambda f: f.for_runs(source[::span], span, len(source)))
+        in_order = np.array_equal(input_index, np.arange(len(source)))
+        return replace(taken, input_index=None if in_order else input_index)
+
+    def with_whole_groups(self, multiple: int) -> QuantizedWeight:
+        """Pads groups whose size is no multiple of a back end's smallest."""
+        size, columns = self.group_size, self.stored_columns
+        if size % multiple == 0 or size == columns:
+            return self
+        by_group: dict[str, Any] = {
+            name: Factor(factor.values[:, np.arange(0, columns, size) // factor.span], size)
+            for name, factor in self.factors.items()
+            if factor.span < columns
+        }
+        padded_size = -(-size // multiple) * multiple
+        return replace(self, **by_group).regroup(np.arange(columns) // size, padded_size)
+
+    def regroup(self, group_of_column: Integers, span: int) -> QuantizedWeight:
         """Sorts the stored columns by group and pads each group to a multiple of `span`.
 
         Entry g of every factor that has more than one entry a row belongs to group g, whatever
         that factor's span says. This is how an act-order index, even or not, becomes an order.
         """
-        sizes = np.bincount(group_of_column)
-        spans_of_group = -(-sizes // span)
-        padding_before = (np.cumsum(spans_of_group) - spans_of_group) * span - (
-            np.cumsum(sizes) - sizes
-        )
+        spans_of_group = -(-np.bincount(group_of_column) // span)
         order = np.argsort(group_of_column, kind="stable")
         source = np.full(int(spans_of_group.sum()) * span, PADDING)
-        source[np.arange(len(order)) + padding_before[group_of_column[order]]] = order
-        group_of_span = np.repeat(np.arange(len(sizes)), spans_of_group)
+        source[_padded_places(group_of_column[order], span)] = order
+        group_of_span = np.repeat(np.arange(len(spans_of_group)), spans_of_group)
         unmoved = np.array_equal(group_of_span, np.arange(len(group_of_span)))
 
         def move(factor: Factor) -> Factor:
@@ -189,6 +235,18 @@ class QuantizedWeight:
         used = np.flatnonzero(self.input_index != PADDING)
         return stored[:, used[np.argsort(self.input_index[used])]]
 
+    def _cheapest_span(self, sizes: Integers) -> int:
+        """For groups of these sizes: a short span wastes fewer codes, but repeats the factors."""
+        factor_bits = sum(
+            8 * f.values.itemsize for f in self.factors.values() if f.span < self.stored_columns
+        )
+
+        def bits(span: int) -> int:
+            runs = -(-sizes // span)
+            return int((runs[:-1].sum() * span + sizes[-1]) * self.bits + runs.sum() * factor_bits)
+
+        return min([self.group_size, *(s for s in _SHORT_SPANS if s < self.group_size)], key=bits)
+
     def _with(
         self, fields: tuple[BitField, ...], change: Callable[[Factor], Factor]
     ) -> QuantizedWeight:
@@ -197,3 +255,10 @@ class QuantizedWeight:
 
 
 Weight = DenseWeight | QuantizedWeight
+
+
+def _padded_places(groups: Integers, span: int) -> Integers:
+    """Where columns go, given each one's group in rising order, if groups fill whole spans."""
+    padding = -np.bincount(groups) % span
+    places: Integers = np.arange(len(groups)) + (np.cumsum(padding) - padding)[groups]
+    return places

@@ -22,7 +22,7 @@ class Settings:
     quantize: str | None = None
     device: str = "auto"
     precision: Precision = "fast"
-    threads: int | None = None
+    threads: int | None = None  # over all ranks
     tensor_parallel_size: int = 1
     max_model_len: int | None = None
     max_num_seqs: int | None = None
@@ -36,10 +36,11 @@ class Settings:
     def __post_init__(self) -> None:
         if not isinstance(self.model, str) or not self.model:
             raise SettingError(f"model must be a hub id or a path, not {self.model!r}.")
-        for name in (*_COUNTS, "kv_cache_memory"):
+        for name in (*_COUNTS, "kv_cache_memory", "tensor_parallel_size"):
             value = getattr(self, name)
             whole = isinstance(value, Integral) and not isinstance(value, bool)
-            if value is not None and not (whole and value >= 1):
+            unset = value is None and name != "tensor_parallel_size"
+            if not (unset or (whole and value >= 1)):
                 raise SettingError(f"{name} must be a whole number from 1 up, not {value!r}.")
         if self.precision not in get_args(Precision):
             raise SettingError(f"precision must be 'fast' or 'exact', not {self.precision!r}.")
@@ -50,11 +51,6 @@ class Settings:
         if self.memory_utilization is not None and not 0 < self.memory_utilization <= 1:
             raise SettingError(
                 f"memory_utilization must be above 0 and at most 1, not {self.memory_utilization}."
-            )
-        if self.tensor_parallel_size != 1:
-            raise SettingError(
-                f"tensor_parallel_size is {self.tensor_parallel_size!r}, but this version runs a "
-                "model on one device only; leave it at 1."
             )
 
 

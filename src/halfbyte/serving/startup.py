@@ -1,17 +1,24 @@
 """From settings to the two halves of a running model, which may live in different processes."""
 
+import logging
+from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from halfbyte.backends.protocol import BLOCK_TOKENS, Backend, BackendOptions
-from halfbyte.backends.select import open_backend
+from halfbyte.backends.protocol import BLOCK_TOKENS, BackendOptions
+from halfbyte.backends.select import open_backend, open_budget, resolve_device
 from halfbyte.checkpoint.config import GenerationDefaults
 from halfbyte.checkpoint.plan import LoadPlan
 from halfbyte.checkpoint.planner import plan_checkpoint
 from halfbyte.engine.engine import Engine
-from halfbyte.errors import SettingError
-from halfbyte.models.loader import load_runner
-from halfbyte.models.memory import MemoryLimits, plan_memory
+from halfbyte.errors import CheckpointError, EngineError, HalfbyteError, SettingError
+from halfbyte.models.loader import load_runner, loading_notes
+from halfbyte.models.memory import MemoryLimits
+from halfbyte.models.parallel.memory import Division, divide_among
+from halfbyte.models.parallel.messages import Seat, Source
+from halfbyte.models.parallel.seats import rank_counts, seat_ranks
+from halfbyte.models.protocol import Model
 from halfbyte.quant.on_load import METHODS, Method
 from halfbyte.serving.frontend import Frontend
 from halfbyte.serving.settings import Settings
@@ -21,16 +28,21 @@ from halfbyte.text.tokenizers.guidance import grammar_tokenizer
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
+logger = logging.getLogger(__name__)
+
 _CACHED_PREFIX_TOKENS = 32_768
 
 
 def open_checkpoint(settings: Settings) -> LoadPlan:
     """Finds or downloads the model, unless it cannot fit. Reads no weights."""
-    method = quantize_method(settings)
+    quantize_method(settings)  # a wrong option is refused before the hub is asked
+    limits = memory_limits(settings)
 
     def check_memory(plan: LoadPlan) -> None:
-        backend = open_backend(settings.device, replace(backend_options(settings), threads=1))
-        plan_memory(plan, backend, method, memory_limits(settings, backend))
+        try:
+            divide(replace(settings, threads=1), plan).within(limits)
+        except CheckpointError as error:
+            raise with_count_that_fits(error, workable_counts(settings, plan)) from None
 
     return plan_checkpoint(
         settings.model,
@@ -52,11 +64,18 @@ def open_frontend(
     )
 
 
-def start_engine(settings: Settings, plan: LoadPlan, codec: Codec | None = None) -> Engine:
-    """Loads the weights. Without `codec`, the tokenizer is read if a grammar ever needs it."""
-    backend = open_backend(settings.device, backend_options(settings))
-    limits = memory_limits(settings, backend)
-    runner = load_runner(plan, backend, quantize_method(settings), limits)
+def start_engine(
+    settings: Settings,
+    plan: LoadPlan,
+    codec: Codec | None = None,
+    on_failure: Callable[[EngineError], None] | None = None,
+) -> Engine:
+    """Loads the weights. Without `codec`, the tokenizer is read if a grammar ever needs it.
+
+    If a rank dies later, a background thread calls `on_failure`, and every request fails.
+    """
+    limits = memory_limits(settings)
+    runner = _load_model(settings, plan, limits, on_failure)
 
     def tokenizer() -> "LLTokenizer":
         text = codec or load_codec(plan, settings.chat_template)
@@ -71,11 +90,67 @@ def start_engine(settings: Settings, plan: LoadPlan, codec: Codec | None = None)
     )
 
 
+def _load_model(
+    settings: Settings,
+    plan: LoadPlan,
+    limits: MemoryLimits,
+    on_failure: Callable[[EngineError], None] | None,
+) -> Model:
+    method = quantize_method(settings)
+    if settings.tensor_parallel_size == 1:
+        backend = open_backend(settings.device, backend_options(settings))
+        return load_runner(plan, backend, method, limits)
+    from halfbyte.models.parallel.model import start_model
+
+    memory = divide(settings, plan).within(limits)
+    for note in loading_notes(plan, memory, method, limits):
+        logger.warning("%s", note)
+    source = Source(settings.model, settings.revision, settings.adapter, method)
+    return start_model(plan, source, _seats(settings, plan), memory, on_failure)
+
+
+def divide(settings: Settings, plan: LoadPlan) -> Division:
+    """How memory divides on the ranks. Raises SettingError if there cannot be that many."""
+    method, limits = quantize_method(settings), memory_limits(settings)
+    return divide_among(plan, _seats(settings, plan), method, limits)
+
+
+def workable_counts(settings: Settings, plan: LoadPlan) -> list[int]:
+    """The values of `tensor_parallel_size` that the model's shape and the memory allow."""
+
+    def fits(count: int) -> bool:
+        trial = replace(settings, tensor_parallel_size=count, threads=1)
+        try:
+            divide(trial, plan).within(memory_limits(trial))
+        except HalfbyteError:
+            return False
+        return True
+
+    counts = rank_counts(plan, settings.device)
+    if resolve_device(settings.device) != "cpu":
+        return list(filter(fits, counts))
+    # Ranks that share one memory only ever need more of it.
+    if fits(counts[-1]):
+        return list(counts)
+    return list(counts[: bisect_left(counts[:-1], True, key=lambda count: not fits(count))])
+
+
+def with_count_that_fits(error: CheckpointError, counts: list[int]) -> CheckpointError:
+    if not counts:
+        return error
+    return CheckpointError(f"{error} With --tensor-parallel-size {counts[0]} it fits.")
+
+
+def _seats(settings: Settings, plan: LoadPlan) -> list[Seat]:
+    count = settings.tensor_parallel_size
+    return seat_ranks(plan, count, settings.device, backend_options(settings))
+
+
 def _max_cached_blocks(settings: Settings, blocks: int) -> int:
-    """A cache sized from free memory is the whole machine's, so idle prefixes get a part of it."""
+    """A CPU's cache takes the machine's memory as it fills, so idle prefixes get a part of it."""
     if not settings.prefix_caching:
         return 0
-    if settings.kv_cache_memory:
+    if settings.kv_cache_memory or resolve_device(settings.device) != "cpu":
         return blocks
     return min(blocks // 4, _CACHED_PREFIX_TOKENS // BLOCK_TOKENS)
 
@@ -96,8 +171,8 @@ def backend_options(settings: Settings) -> BackendOptions:
     return BackendOptions(settings.precision, settings.threads, settings.kv_cache_dtype)
 
 
-def memory_limits(settings: Settings, backend: Backend) -> MemoryLimits:
-    usual = backend.usual_limits
+def memory_limits(settings: Settings) -> MemoryLimits:
+    usual = open_budget(settings.device, BackendOptions(threads=1)).usual_limits
     return MemoryLimits(
         max_model_len=settings.max_model_len,
         cache_bytes=settings.kv_cache_memory,

@@ -1,0 +1,94 @@
+"""Where ranks run, and how many there can be."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+
+from halfbyte.backends.cuda.driver import interpreting
+from halfbyte.backends.protocol import BackendOptions
+from halfbyte.backends.select import resolve_device, usable_gpus
+from halfbyte.checkpoint.plan import LoadPlan
+from halfbyte.errors import SettingError
+from halfbyte.machine import usable_cores
+from halfbyte.models.parallel.messages import Seat
+from halfbyte.models.parallel.shares import even_share, most_ranks
+
+NODES = Path("/sys/devices/system/node")
+
+
+def rank_counts(plan: LoadPlan, device: str) -> range:
+    """Those that the model's shape and the number of GPUs allow."""
+    most, gpus = most_ranks(plan.config), _gpus_from(device)
+    return range(1, min(most, gpus or most) + 1)
+
+
+def seat_ranks(plan: LoadPlan, count: int, device: str, options: BackendOptions) -> list[Seat]:
+    """Refuses a count that cannot work. GPUs are taken in order, from `device` up."""
+    device = resolve_device(device)
+    if count == 1:
+        return [Seat(device, options)]
+    if count not in (counts := rank_counts(plan, device)):
+        raise _refusal(plan, count, device, counts)
+    if find_spec("torch") is None:
+        raise SettingError(
+            f"--tensor-parallel-size {count} needs PyTorch, which is not installed. "
+            'Run pip install ".[distributed]" in halfbyte\'s folder.'
+        )
+    if device != "cpu":
+        return [Seat(f"cuda:{_index(device) + rank}", options) for rank in range(count)]
+    threads = options.threads or usable_cores()
+    # In reverse, so that a spare thread goes to the first rank, which also runs the head.
+    shares = [max(1, len(even_share(threads, rank, count))) for rank in reversed(range(count))]
+    return [
+        Seat(device, replace(options, threads=share), cpus)
+        for share, cpus in zip(shares, _memory_nodes(count), strict=True)
+    ]
+
+
+def describe(devices: Sequence[str]) -> str:
+    """For people, from each rank's own description."""
+    if len(devices) == 1:
+        return devices[0]
+    return f"{len(devices)} ranks on {' or '.join(dict.fromkeys(devices))} each"
+
+
+def _gpus_from(device: str) -> int | None:
+    """None where ranks need no GPU of their own."""
+    device = resolve_device(device)
+    return None if device == "cpu" or interpreting() else usable_gpus() - _index(device)
+
+
+def _index(gpu: str) -> int:
+    return int(gpu.removeprefix("cuda:"))
+
+
+def _refusal(plan: LoadPlan, count: int, device: str, counts: range) -> SettingError:
+    config, most = plan.config, counts[-1]
+    if most == config.heads:
+        reason = f"each rank needs an attention head, and {plan.name} has {most}"
+    elif most == config.intermediate_size:
+        reason = f"each rank needs a feed-forward unit, and {plan.name} has {most}"
+    else:
+        visible = f"{most} {'is' if most == 1 else 'are'} visible"
+        start = f" from {device} up" if _index(device) else ""
+        reason = f"each rank needs a GPU, and {visible}{start}"
+    choices = {1: "1", 2: "1 or 2"}.get(most, f"any count from 1 to {most}")
+    return SettingError(f"--tensor-parallel-size is {count}, but {reason}. Use {choices}.")
+
+
+def _memory_nodes(count: int) -> list[frozenset[int] | None]:
+    """Each rank's processors, if the ranks divide evenly among several like NUMA nodes.
+
+    A rank that stays on one node has its weights in that node's memory.
+    """
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+    nodes = [
+        cpus
+        for node in sorted(NODES.glob("node[0-9]*"))
+        if (cpus := frozenset(int(cpu.name[3:]) for cpu in node.glob("cpu[0-9]*")) & allowed)
+    ]
+    if len(nodes) < 2 or count % len(nodes) or len(set(map(len, nodes))) > 1:
+        return [None] * count
+    return [nodes[rank % len(nodes)] for rank in range(count)]
