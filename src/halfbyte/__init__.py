@@ -9,17 +9,27 @@ from typing import TYPE_CHECKING
 from halfbyte.errors import CheckpointError, RequestError
 
 if TYPE_CHECKING:
+    from halfbyte.cli.serve_builder import ray_app
     from halfbyte.llm import LLM, Completion
     from halfbyte.sampling import Sampling
     from halfbyte.server.endpoint import EndpointHandler
 
-__all__ = ["LLM", "CheckpointError", "Completion", "EndpointHandler", "RequestError", "Sampling"]
+__all__ = [
+    "LLM",
+    "CheckpointError",
+    "Completion",
+    "EndpointHandler",
+    "RequestError",
+    "Sampling",
+    "ray_app",
+]
 
 _HOMES = {
     "LLM": "halfbyte.llm",
     "Completion": "halfbyte.llm",
     "Sampling": "halfbyte.sampling",
     "EndpointHandler": "halfbyte.server.endpoint",
+    "ray_app": "halfbyte.cli.serve_builder",
 }
 
 if not TYPE_CHECKING:  # or a type checker would accept any misspelt name

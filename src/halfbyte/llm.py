@@ -1,23 +1,26 @@
 """The Python interface: text in, text out."""
 
 import os
+import weakref
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Integral
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from halfbyte.backends.protocol import Precision
+from halfbyte.backends.protocol import CacheType, Precision
 from halfbyte.errors import HalfbyteError, RequestError
 from halfbyte.sampling import Sampling
 from halfbyte.serving.generation import Generation
-from halfbyte.serving.local import LocalEngine
+from halfbyte.serving.local import LocalEngine, start_locally
 from halfbyte.serving.settings import Settings, parse_size
-from halfbyte.serving.startup import open_checkpoint, open_frontend, start_engine
 from halfbyte.serving.values import FinishReason, Options
+from halfbyte.text.chat.request import ChatPrompt
+from halfbyte.text.images.policy import MediaPolicy
 
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int] | Messages
@@ -58,16 +61,21 @@ class LLM:
         revision: A branch, tag or commit of the hub repository.
         adapter: A LoRA adapter's folder or hub id.
         quantize: "int4", "int8" or "nf4", to quantize an unquantized checkpoint as it loads.
-        device: "auto" or "cpu".
+        device: "cpu", "cuda" or "cuda:N". "auto" takes a GPU if one can be used.
         precision: "fast", or "exact" for float32 throughout.
         threads: By default, as many as this process may use.
-        tensor_parallel_size: Must be 1.
+        tensor_parallel_size: How many GPUs, or processes on the CPU, share the model.
         max_model_len: The most tokens in a prompt and its output. By default the model's own
             context, or as much of it as fits.
         max_num_seqs: The most requests that run at once; others wait.
         max_num_batched_tokens: The most tokens computed in one step.
         kv_cache_memory: The cache's size, as bytes or like "2GiB". By default, what is free.
+        kv_cache_dtype: "auto", or "int8" for keys and values in 8 bits, in half the memory.
         chat_template: A Jinja template or its file, in place of the checkpoint's.
+        allowed_media_domains: The hosts that images may be fetched from, by default none. "*"
+            is any host at a public address.
+        allowed_local_media_path: The only folder whose files messages may name as images. By
+            default they may name any file.
 
     Raises:
         CheckpointError: The model cannot be found, read or run.
@@ -89,8 +97,17 @@ class LLM:
         max_num_batched_tokens: int | None = None,
         *,
         kv_cache_memory: int | str | None = None,
+        kv_cache_dtype: CacheType = "auto",
         chat_template: str | os.PathLike[str] | None = None,
+        allowed_media_domains: str | Iterable[str] | None = None,
+        allowed_local_media_path: str | os.PathLike[str] | None = None,
     ) -> None:
+        domains, folder = allowed_media_domains or (), allowed_local_media_path
+        media = MediaPolicy(
+            domains=(domains,) if isinstance(domains, str) else tuple(domains),
+            folder=Path(folder).expanduser().absolute() if folder else None,
+            any_file=folder is None,
+        )
         settings = Settings(
             model=os.fspath(model),
             revision=revision,
@@ -104,12 +121,12 @@ class LLM:
             max_num_seqs=max_num_seqs,
             max_num_batched_tokens=max_num_batched_tokens,
             kv_cache_memory=None if kv_cache_memory is None else parse_size(kv_cache_memory),
+            kv_cache_dtype=kv_cache_dtype,
             chat_template=None if chat_template is None else os.fspath(chat_template),
         )
-        plan = open_checkpoint(settings)
-        self._frontend = open_frontend(settings, plan)
-        self._local = LocalEngine(start_engine(settings, plan, self._frontend.codec))
-        self._frontend.max_model_len = self._local.engine.capacity.max_model_len
+        self._frontend, self._local = start_locally(settings)
+        weakref.finalize(self, _close_if_own, self._local, os.getpid())
+        self._frontend.media = media
 
     def generate(
         self,
@@ -129,9 +146,12 @@ class LLM:
                 "give one for each prompt, or one for all."
             )
         generations = []
+        encoded: dict[int, ChatPrompt] = {}  # a prompt that is given twice has its images read once
         for index, (prompt, one) in enumerate(zip(batch, samplings, strict=True)):
             try:
-                generations.append(self._prepare(prompt, one))
+                if id(prompt) not in encoded:
+                    encoded[id(prompt)] = self._encode(prompt)
+                generations.append(self._prepare(encoded[id(prompt)], one, chat=_is_chat(prompt)))
             except RequestError as error:
                 raise _located(error, index, len(batch)) from None
         with closing(self._local.run(generations)) as news:
@@ -141,7 +161,11 @@ class LLM:
         return [_completion(generation) for generation in generations]
 
     def chat(self, messages: Messages | str, sampling: Sampling | None = None) -> Completion:
-        """Answers OpenAI-style messages. A string is one message from the user."""
+        """Answers OpenAI-style messages. A string is one message from the user.
+
+        An image is a part like {"type": "image_url", "image_url": {"url": URL}}, or like
+        {"type": "image", "image": X}, where X is a path, a file's bytes or a Pillow image.
+        """
         if isinstance(messages, str):
             messages = [{"role": "user", "content": messages}]
         if not _is_chat(messages):
@@ -155,17 +179,17 @@ class LLM:
         self, prompt: Prompt, sampling: Sampling | None = None
     ) -> Generator[str, None, Completion]:
         """The output's text, piece by piece. Dropping or closing the iterator stops the work."""
-        return self._pieces(self._prepare(prompt, sampling))
+        return self._pieces(self._prepare(self._encode(prompt), sampling, chat=_is_chat(prompt)))
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         """The ids that the model would see."""
-        return self._encode(prompt, any_length=True)
+        return self._encode(prompt, only_ids=True).token_ids
 
     def logits(self, prompt: Prompt) -> NDArray[np.float32]:
         """[tokens, vocab]: row i holds the model's scores for the token after token i."""
-        ids = self._encode(prompt)
-        self._frontend.check_prompt(ids)
-        return self._local.logits(ids)
+        encoded = self._encode(prompt)
+        self._frontend.check_prompt(encoded.token_ids)
+        return self._local.logits(encoded.token_ids, encoded.images)
 
     def close(self) -> None:
         """Frees the weights and the cache. After it, only `tokenize` still works."""
@@ -177,17 +201,17 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _encode(self, prompt: Any, *, any_length: bool = False) -> list[int]:
+    def _encode(self, prompt: Any, *, only_ids: bool = False) -> ChatPrompt:
         if _is_chat(prompt):
-            return self._frontend.encode_chat(prompt, any_length=any_length).token_ids
+            return self._frontend.encode_chat(prompt, any_length=only_ids, pixels=not only_ids)
         if isinstance(prompt, bytes | Mapping) or not isinstance(prompt, Iterable):
             raise RequestError(
                 "A prompt must be a string, a list of token ids or a list of messages, "
                 f"not {type(prompt).__name__}."
             )
-        return self._frontend.encode(prompt, any_length=any_length)
+        return ChatPrompt(self._frontend.encode(prompt, any_length=only_ids))
 
-    def _prepare(self, prompt: Prompt, sampling: object) -> Generation:
+    def _prepare(self, prompt: ChatPrompt, sampling: object, *, chat: bool) -> Generation:
         self._local.check_open()
         if sampling is None:
             sampling = Sampling()
@@ -195,8 +219,7 @@ class LLM:
             raise RequestError(f"sampling must be a Sampling, not {type(sampling).__name__}.")
         hints = sampling.seed, sampling.top_k, sampling.top_p, sampling.min_p, sampling.typical_p
         options = Options(fallback_temperature=float(any(hint is not None for hint in hints)))
-        ids = self._encode(prompt)
-        return self._frontend.prepare(ids, sampling, options, chat=_is_chat(prompt))
+        return self._frontend.prepare(prompt, sampling, options, chat=chat)
 
     def _pieces(self, generation: Generation) -> Generator[str, None, Completion]:
         with closing(self._local.run([generation])) as news:
@@ -218,6 +241,16 @@ def context_length(llm: LLM) -> int:
 
 def default_temperature(llm: LLM) -> float | None:
     return llm._frontend.defaults.temperature
+
+
+def distrust_messages(llm: LLM) -> None:
+    """From here on they may name only files under `allowed_local_media_path`, if that is set."""
+    llm._frontend.media = replace(llm._frontend.media, any_file=False)
+
+
+def _close_if_own(local: LocalEngine, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child must leave its parent's ranks running
+        local.close()
 
 
 def _is_chat(prompt: object) -> bool:

@@ -58,7 +58,7 @@ def test_text_is_continued_with_raw_or_without_a_template(tiny_checkpoint, base_
         (["generate", "./no/such/folder", "a"], "no/such/folder"),
         (["generate", None, "word " * 3000], "2048"),
         (["generate", None, "a", "--top-p", "7"], "top_p"),
-        (["generate", None, "a", "--tensor-parallel-size", "2"], "one device"),
+        (["generate", None, "a", "--num-shard", "0"], "tensor_parallel_size"),
         (["chat", None], "template"),
     ],
     ids=["path", "long prompt", "range", "ranks", "template"],

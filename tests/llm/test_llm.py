@@ -111,7 +111,10 @@ def test_the_output_may_fill_the_context(tiny_checkpoint):
 @pytest.mark.parametrize(
     "options",
     [
-        {"tensor_parallel_size": 2},
+        {"tensor_parallel_size": 0},
+        {"kv_cache_dtype": "int4"},
+        {"allowed_media_domains": ["https://example.test/"]},
+        {"allowed_local_media_path": "no/such/folder"},
         {"threads": 0},
         {"max_num_seqs": "4"},
         {"precision": "half"},
@@ -245,3 +248,17 @@ def test_importing_the_package_or_the_command_loads_nothing_heavy():
 
 def test_every_public_name_exists():
     assert [getattr(halfbyte, name).__name__ for name in halfbyte.__all__] == halfbyte.__all__
+
+
+@pytest.mark.parametrize("how", ["close", "drop"])
+def test_the_engine_is_closed_once_however_an_llm_ends(tiny_checkpoint, monkeypatch, how):
+    closed = []
+    monkeypatch.setattr("halfbyte.engine.engine.Engine.close", lambda engine: closed.append(engine))
+    llm = LLM(tiny_checkpoint, threads=1, kv_cache_dtype="int8")
+    engine, stream = llm._local.engine, llm.stream("a", Sampling(max_tokens=4))
+    if how == "close":
+        llm.close()
+    del llm
+    assert closed.count(engine) == (how == "close")  # a stream keeps its LLM alive
+    del stream
+    assert closed.count(engine) == 1

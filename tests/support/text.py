@@ -137,7 +137,7 @@ def write_tekken(folder, version):
 
     config, vocabulary = _tekken_start()
     names = [token["token_str"].value for token in Tekkenizer.DEPRECATED_SPECIAL_TOKENS]
-    names += ["[ARGS]", "[CALL_ID]"] * (version >= 11)
+    names += ["[ARGS]", "[CALL_ID]"] * (version >= 11) + ["[THINK]", "[/THINK]"] * (version >= 13)
     sizes = {"default_vocab_size": 3100, "default_num_special_tokens": 100}
     edit_json(
         folder / "tekken.json",

@@ -1,3 +1,4 @@
+import json
 import re
 from functools import cache
 
@@ -6,10 +7,15 @@ from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
 from halfbyte.errors import RequestError
+from halfbyte.text.chat.request import ChatRequest
+from halfbyte.text.detokenizer import Detokenizer
+from halfbyte.text.tools.parser import join_calls
 from tests.support.text import (
     CHATML,
     CLOCK,
     HARD_TEXTS,
+    MISTRAL_DATA,
+    MISTRAL_V1,
     MISTRAL_V3,
     MISTRAL_V7,
     TEKKEN,
@@ -59,6 +65,62 @@ def test_ids_equal_those_of_mistral_common(path):
         assert chat_ids(codec_of(path), messages, **options) == (
             expected_ids(path, messages, **options)
         ), messages
+
+
+@pytest.mark.parametrize(
+    "file",
+    sorted({*MISTRAL_DATA.glob("*.model*"), *MISTRAL_DATA.glob("tekken*")} - {*FILES.values()}),
+    ids=lambda file: file.name,
+)
+def test_the_other_files_in_its_wheel_give_its_ids_too(file):
+    for messages, options in CONVERSATIONS:
+        if file != MISTRAL_V1 or all(message["role"] != "tool" for message in messages):
+            messages = [m | {"name": "get_weather"} if m["role"] == "tool" else m for m in messages]
+            assert chat_ids(codec_of(file), messages, **options) == (
+                expected_ids(file, messages, **options)
+            ), messages
+
+
+def test_version_1_does_not_drop_tools_in_silence():
+    with pytest.raises(RequestError, match="no tools"):
+        chat_ids(codec_of(MISTRAL_V1), [user("a")], tools=[WEATHER])
+
+
+def test_version_13_is_shown_its_earlier_reasoning(tmp_path):
+    file = write_tekken(tmp_path, 13)
+    messages = [user("a"), assistant("b") | {"reasoning_content": "Hm."}, user("c")]
+    assert "[THINK]Hm.[/THINK]b" in chat_text(codec_of(file), messages)
+    assert chat_ids(codec_of(file), messages) == expected_ids(file, messages)
+
+
+def test_streamed_calls_are_read_and_taken_back_with_their_results(path):
+    """The model's answer is two calls as mistral-common encodes them, given token by token."""
+    codec, question, tools = codec_of(path), user("Weather?"), [WEATHER, CLOCK]
+    wanted = [("get_weather", {"city": "東京"}), ("get_time", {})]
+
+    def after(calls):
+        made = [
+            {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
+            for id_, name, arguments in calls
+        ]
+        results = [{"role": "tool", "tool_call_id": c["id"], "content": c["id"]} for c in made]
+        return [question, {"role": "assistant", "tool_calls": made}, *reversed(results)]
+
+    prompt = codec.chat.encode(ChatRequest([question], tools))
+    written = [
+        (f"abcdefgh{n}", name, json.dumps(values)) for n, (name, values) in enumerate(wanted)
+    ]
+    ids = expected_ids(path, after(written), tools=tools)
+    answer = ids[len(prompt.token_ids) : ids.index(codec.tokenizer.eos_id)]
+    detokenizer, parser = Detokenizer(codec.tokenizer, keep=prompt.keep_ids), prompt.tool_parser()
+    pieces = [*(parser.push(detokenizer.push(token)) for token in answer), parser.flush()]
+    calls = join_calls(call for piece in pieces for call in piece.calls)
+    assert not any(piece.content for piece in pieces)
+    assert sum(bool(piece.calls) for piece in pieces) > len(wanted)
+    assert [(call.name, json.loads(call.arguments)) for call in calls] == wanted
+
+    next_turn = after((call.id, call.name, call.arguments) for call in calls)
+    assert chat_ids(codec, next_turn, tools=tools) == expected_ids(path, next_turn, tools=tools)
 
 
 def test_a_hand_formatted_prompt_equals_the_chat(path):

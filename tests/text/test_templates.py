@@ -293,7 +293,7 @@ def test_text_parts_and_the_developer_role_are_understood(smollm):
         ([user(b"bytes")], {}, "plain JSON"),
         ([user("\ud800")], {}, "lone surrogate"),
         ([user([{"type": "text"}])], {}, r"content\[0\] must look like"),
-        ([user([{"type": "image_url", "image_url": {"url": "data:,"}}])], {}, "images"),
+        ([user([{"type": "image_url", "image_url": {"url": "data:,"}}])], {}, "takes no images"),
         ([user([{"type": "input_audio"}])], {}, "input_audio"),
         ([assistant("") | {"tool_calls": [{}]}], {}, r"tool_calls\[0\]"),
         ([user("a")], {"template_kwargs": {"messages": []}}, "can't set 'messages'"),

@@ -2,33 +2,49 @@
 
 import contextlib
 import sys
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 from halfbyte.cli import options
 from halfbyte.cli.answer import print_answer
+from halfbyte.cli.attachments import read_image, user_message
 from halfbyte.errors import RequestError
 from halfbyte.sampling import Sampling
 
 if TYPE_CHECKING:
     from halfbyte.llm import LLM
 
-_HELP = "/clear starts again. Ctrl-C stops an answer. Ctrl-D or /exit leaves."
+_HELP = (
+    "/image FILE attaches an image. /clear starts again. Ctrl-C stops an answer. "
+    "Ctrl-D or /exit leaves."
+)
 
 
 @options.with_shared_options
-def chat(shared: options.Shared, model: options.Model, system: options.System = None) -> None:
+def chat(
+    shared: options.Shared,
+    model: options.Model,
+    system: options.System = None,
+    images: options.Images = None,
+) -> None:
     """Talk to a model in the terminal."""
     from halfbyte.llm import LLM
 
     sampling = Sampling(**shared.sampling)
     opening = [] if system is None else [{"role": "system", "content": system}]
+    attached = [read_image(name) for name in images or ()]
     with LLM(model, **shared.llm) as llm:
-        llm.tokenize([*opening, {"role": "user", "content": "Hi"}])  # no template? Say so now
-        _converse(llm, sampling, opening, interactive=sys.stdin.isatty())
+        llm.tokenize([*opening, user_message("Hi", attached)])  # can't chat or see? Say so now
+        _converse(llm, sampling, opening, attached, interactive=sys.stdin.isatty())
 
 
 def _converse(
-    llm: "LLM", sampling: Sampling, opening: list[dict[str, str]], *, interactive: bool
+    llm: "LLM",
+    sampling: Sampling,
+    opening: list[dict[str, Any]],
+    attached: list[bytes],
+    *,
+    interactive: bool,
 ) -> None:
     if interactive:
         _enable_line_editing()
@@ -36,23 +52,35 @@ def _converse(
     messages = list(opening)
     while (line := _read_message(interactive)) not in (None, "/exit", "/quit"):
         if line == "/clear":
-            messages = list(opening)
+            messages, attached = list(opening), []
         elif line == "/help":
             print(_HELP, file=sys.stderr)
+        elif line.partition(" ")[0] == "/image":
+            with _surviving_mistakes(interactive):
+                image = read_image(line.removeprefix("/image").strip().strip("'\""))
+                llm.tokenize([user_message("Hi", [image])])
+                attached = [*attached, image]
         elif line:
-            question = {"role": "user", "content": line}
+            question = user_message(line, attached)
             pieces: list[str] = []
-            try:
+            with _surviving_mistakes(interactive, " /clear starts a new conversation."):
                 print_answer(llm.stream([*messages, question], sampling), pieces)
-            except KeyboardInterrupt:
-                if not interactive:
-                    raise
-            except RequestError as error:
-                if not interactive:
-                    raise
-                print(f"Error: {error} /clear starts a new conversation.", file=sys.stderr)
             if pieces:
                 messages += [question, {"role": "assistant", "content": "".join(pieces)}]
+                attached = []
+
+
+@contextlib.contextmanager
+def _surviving_mistakes(interactive: bool, advice: str = "") -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        if not interactive:
+            raise
+    except RequestError as error:
+        if not interactive:
+            raise
+        print(f"Error: {error}{advice}", file=sys.stderr)
 
 
 def _read_message(interactive: bool) -> str | None:

@@ -8,6 +8,7 @@ import typer
 
 from halfbyte.cli import options
 from halfbyte.cli.answer import print_answer
+from halfbyte.cli.attachments import read_image, user_message
 from halfbyte.errors import RequestError, SettingError
 from halfbyte.sampling import Sampling
 
@@ -23,22 +24,25 @@ def generate(
         bool, typer.Option("--raw", help="Continue the text as it is, with no chat template.")
     ] = False,
     system: options.System = None,
+    images: options.Images = None,
 ) -> None:
     """Answer one prompt, through the model's chat template if it has one."""
     from halfbyte.llm import LLM, has_chat_template
 
     sampling = Sampling(**shared.sampling)
-    if raw and system is not None:
+    chat_option = "--system" if system is not None else "--image" if images else None
+    if raw and chat_option:
         raise SettingError(
-            "--system needs the chat template, which --raw turns off; give only one."
+            f"{chat_option} needs the chat template, which --raw turns off; give only one."
         )
+    attached = [read_image(name) for name in images or ()]
     text = _read_standard_input() if prompt == "-" else prompt
     with LLM(model, **shared.llm) as llm:
-        if raw or (system is None and not has_chat_template(llm)):
+        if raw or (not chat_option and not has_chat_template(llm)):
             stream = llm.stream(text, sampling)
         else:
             messages = [] if system is None else [{"role": "system", "content": system}]
-            stream = llm.stream([*messages, {"role": "user", "content": text}], sampling)
+            stream = llm.stream([*messages, user_message(text, attached)], sampling)
         print_answer(stream, [])
 
 

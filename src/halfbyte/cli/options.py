@@ -31,17 +31,31 @@ ChatTemplate = Annotated[
     str | None, _option("Model", "A Jinja template or its file, in place of the model's own.")
 ]
 
-Device = Annotated[str, _option("Engine", "Where to compute.", metavar="auto|cpu")]
+Device = Annotated[
+    str,
+    _option("Engine", "Where to compute; auto takes a GPU if it can.", metavar="auto|cpu|cuda[:N]"),
+]
 Precision = Annotated[
     str, _option("Engine", "exact uses float32 throughout, and is slower.", metavar="fast|exact")
 ]
 Threads = Annotated[int | None, _option("Engine", "By default, all that may be used.")]
-TensorParallelSize = Annotated[int, _option("Engine", "Must be 1.", hidden=True)]
+TensorParallelSize = Annotated[
+    int,
+    _option(
+        "Engine",
+        "Split the model over this many GPUs, or CPU processes.",
+        "--tensor-parallel-size",
+        "--num-shard",
+    ),
+]
 MaxModelLen = Annotated[int | None, _option("Engine", "The most tokens in prompt and output.")]
 MaxNumSeqs = Annotated[int | None, _option("Engine", "The most requests that run at once.")]
 MaxNumBatchedTokens = Annotated[int | None, _option("Engine", "The most tokens in one step.")]
 KvCacheMemory = Annotated[
     str | None, _option("Engine", "The cache's size, like 2GiB.", metavar="SIZE")
+]
+KvCacheDtype = Annotated[
+    str, _option("Engine", "int8 halves the cache's memory.", metavar="auto|int8")
 ]
 
 Temperature = Annotated[float | None, _option("Sampling", "0 always takes the likeliest token.")]
@@ -53,6 +67,15 @@ MaxTokens = Annotated[int | None, _option("Sampling", "The most new tokens in an
 Seed = Annotated[int | None, _option("Sampling", "Makes sampling repeatable.")]
 Stop = Annotated[list[str] | None, _option("Sampling", "End before this text. May be repeated.")]
 System = Annotated[str | None, typer.Option(help="A system message.", show_default=False)]
+Images = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--image",
+        help="An image's file or URL, to go with the first message. May be repeated.",
+        metavar="IMAGE",
+        show_default=False,
+    ),
+]
 
 
 @dataclass(frozen=True)
@@ -76,6 +99,7 @@ _LLM_OPTIONS = {
     "max_num_seqs": (MaxNumSeqs, None),
     "max_num_batched_tokens": (MaxNumBatchedTokens, None),
     "kv_cache_memory": (KvCacheMemory, None),
+    "kv_cache_dtype": (KvCacheDtype, "auto"),
 }
 _SAMPLING_OPTIONS = {
     "temperature": (Temperature, None),

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import AliasChoices, ConfigDict, Field
 
 from halfbyte.errors import RequestError
-from halfbyte.llm import LLM, Prompt, context_length, default_temperature
+from halfbyte.llm import LLM, Prompt, context_length, default_temperature, distrust_messages
 from halfbyte.sampling import Sampling
 from halfbyte.server.bodies import Body, FieldError, JsonObject, List, Strings, described
 from halfbyte.server.limits import Limits
@@ -28,6 +28,7 @@ class EndpointHandler:
 
     def __init__(self, path: str | os.PathLike[str] = ".", **options: Any) -> None:
         self.llm = LLM(path, **options)
+        distrust_messages(self.llm)
 
     def __call__(self, data: Mapping[str, Any]) -> list[Any]:
         """`[{"generated_text": ...}]` for a text or a chat; a list of those for a list of either.

@@ -24,6 +24,8 @@ class Job:
         self, generations: Sequence[Generation], max_unread: int, on_end: Callable[["Job"], None]
     ) -> None:
         self.generations = tuple(generations)
+        images = {placed.image for each in generations for placed in each.request.images}
+        self.image_bytes = sum(image.pixels.nbytes for image in images)
         self.outcome: Outcome | None = None
         self.submitted_at = time.monotonic()
         self.ended_at: float | None = None

@@ -13,14 +13,17 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Annotated, ParamSpec, Protocol, TypeVar
+from functools import partial
+from typing import Annotated, NoReturn, ParamSpec, Protocol, TypeVar
 
 from fastapi import Depends, Request
 
 from halfbyte.engine.messages import Capacity, Update
 from halfbyte.errors import HalfbyteError, RequestError
+from halfbyte.server.bodies import JsonObject
 from halfbyte.server.channel import Orders, Report
 from halfbyte.server.errors import OverloadedError, UnavailableError
 from halfbyte.server.job import Job
@@ -28,6 +31,7 @@ from halfbyte.server.limits import Limits
 from halfbyte.server.metrics import Metrics
 from halfbyte.serving.frontend import Frontend
 from halfbyte.serving.generation import Generation
+from halfbyte.text.images.parts import has_images
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +39,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _LOADING = "The model is still loading; try again shortly."
+_IMAGE_THREADS = 16
 
 # The jobs of the HTTP request being handled; the gateway closes and logs them when it ends.
 current_jobs: ContextVar[list[Job]] = ContextVar("current_jobs")
@@ -49,6 +54,17 @@ class ServedModel:
     names: tuple[str, ...]  # what requests may call it; replies use the first
     root: str  # the hub id or path
     commit: str | None = None  # of a hub repository
+
+
+class Host(Protocol):
+    """All that turning a body into generations needs, so that it works without a server too."""
+
+    @property
+    def frontend(self) -> Frontend: ...
+    @property
+    def limits(self) -> Limits: ...
+    @property
+    def model(self) -> ServedModel: ...
 
 
 @dataclass
@@ -75,14 +91,33 @@ class Service:
         self._preparing = 0
         self._in_flight = 0
         self._failure: HalfbyteError | None = None
+        self._image_threads = ThreadPoolExecutor(_IMAGE_THREADS, "images")
+
+    @property
+    def max_body_bytes(self) -> int:
+        return self.limits.body_bytes(
+            with_images=hasattr(self, "frontend") and self.frontend.takes_images
+        )
 
     async def prepare(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Runs blocking work (templates, tokenizing, grammars) on a thread, if there is room."""
+        return await self._on_thread(None, partial(work, *args, **kwargs))
+
+    async def prepare_conversation(
+        self, work: Callable[["Service", JsonObject], T], data: JsonObject
+    ) -> T:
+        """Like `prepare`. Images get threads of their own, so that no text waits for a download."""
+        slow = self.frontend.takes_images and has_images(data.get("messages"))
+        return await self._on_thread(
+            self._image_threads if slow else None, partial(work, self, data)
+        )
+
+    async def _on_thread(self, threads: Executor | None, work: Callable[[], T]) -> T:
         self._check_room(self._preparing + len(self._jobs))
         self._preparing += 1
         started = time.monotonic()
         try:
-            return await asyncio.to_thread(work, *args, **kwargs)
+            return await asyncio.get_running_loop().run_in_executor(threads, work)
         finally:
             self._preparing -= 1
             self.metrics.prepared(time.monotonic() - started)
@@ -101,6 +136,7 @@ class Service:
         self.limits.check_input(max(len(each.request.prompt) for each in generations))
         self._check_room(len(self._jobs), len(generations))
         job = Job(generations, self.limits.max_unread_tokens, self._retire)
+        self._check_room_for_images(job)
         self._engine.send(Orders(add=tuple(each.request for each in generations)))
         self._jobs.add(job)
         for index, generation in enumerate(generations):
@@ -110,7 +146,8 @@ class Service:
         return job
 
     def open(self, frontend: Frontend, capacity: Capacity) -> None:
-        frontend.max_model_len = capacity.max_model_len
+        frontend.fit(capacity)
+        frontend.media = self.limits.media
         self.frontend, self.capacity = frontend, capacity
         if self.closed_because == _LOADING:
             self.closed_because = None
@@ -179,6 +216,14 @@ class Service:
             held = f"{len(self._sequences)} of at most {self.limits.max_queued_sequences} sequences"
         else:
             return
+        self._refuse_holding(held)
+
+    def _check_room_for_images(self, job: Job) -> None:
+        held = sum(other.image_bytes for other in self._jobs) if job.image_bytes else 0
+        if held and held + job.image_bytes > self.limits.max_queued_image_bytes:
+            self._refuse_holding(f"{held:,} bytes of other requests' images")
+
+    def _refuse_holding(self, held: str) -> NoReturn:
         self.metrics.overloaded()
         raise OverloadedError(f"The server is overloaded: it holds {held}. Try again shortly.")
 

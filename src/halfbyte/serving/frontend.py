@@ -10,13 +10,16 @@ from typing import Any, TypeVar
 from halfbyte.backends.sampling import Draw
 from halfbyte.checkpoint.config import GenerationDefaults
 from halfbyte.engine import grammar
-from halfbyte.engine.messages import Penalties, Request
+from halfbyte.engine.messages import Capacity, Penalties, Request
 from halfbyte.errors import RequestError
 from halfbyte.sampling import Sampling, token_ids
 from halfbyte.serving.generation import Generation
 from halfbyte.serving.values import Options
 from halfbyte.text.chat.request import ChatPrompt, ChatRequest
 from halfbyte.text.codec import Codec
+from halfbyte.text.images.layout import Blind
+from halfbyte.text.images.policy import MediaPolicy
+from halfbyte.text.images.reader import ImageReader, without_start
 
 T = TypeVar("T")
 
@@ -41,7 +44,19 @@ class Frontend:
         self.defaults = defaults
         self.vocab_size = vocab_size
         self.max_model_len = max_model_len  # lowered to the engine's, once that is known
+        self.media = MediaPolicy()
+        self._images = codec.images
         self._request_ids = itertools.count()
+
+    def fit(self, capacity: Capacity) -> None:
+        """Takes note of what the engine, once started, turned out to hold."""
+        self.max_model_len = capacity.max_model_len
+        if not isinstance(self._images, Blind) and not capacity.sees_images:
+            self._images = Blind(capacity.vision_problem or Blind.why)
+
+    @property
+    def takes_images(self) -> bool:
+        return not isinstance(self._images, Blind) and self.media.max_images > 0
 
     def encode(
         self,
@@ -58,12 +73,19 @@ class Frontend:
         return self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
 
     def encode_chat(
-        self, messages: Sequence[Mapping[str, Any]], *, any_length: bool = False, **options: Any
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        any_length: bool = False,
+        pixels: bool = True,
+        **options: Any,
     ) -> ChatPrompt:
-        """The options are those of `ChatRequest`."""
+        """The options are those of `ChatRequest`. Without `pixels`, only the ids are made."""
         if not any_length:
             self._refuse_if_huge("".join(_texts(messages)))
-        return self.chat.encode(ChatRequest(messages, **options))
+        max_tokens = None if any_length else self.max_model_len
+        reader = ImageReader(self._images, self.media, max_tokens, pixels)
+        return self.chat.encode(ChatRequest(messages, **options), reader)
 
     def check_prompt(self, ids: Sequence[int]) -> None:
         if not ids:
@@ -74,7 +96,7 @@ class Frontend:
 
     def prepare(
         self,
-        prompt: Sequence[int],
+        prompt: Sequence[int] | ChatPrompt,
         sampling: Sampling,
         options: Options = _NO_OPTIONS,
         *,
@@ -162,7 +184,10 @@ class Frontend:
             source = grammar.from_lark_or_gbnf(prompt.grammar, field="The tools' parameters")
         if source and not any(token < self.vocab_size for token in self.codec.stop_ids):
             raise RequestError("Structured output needs an end-of-text token; this model has none.")
-        return replace(shared, prompt=tuple(ids), max_tokens=max_tokens, grammar=source)
+        images = without_start(prompt.images, len(prompt.token_ids) - len(ids))
+        return replace(
+            shared, prompt=tuple(ids), images=images, max_tokens=max_tokens, grammar=source
+        )
 
     @property
     def _id_limit(self) -> int:

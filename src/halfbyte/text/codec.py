@@ -2,13 +2,15 @@
 
 import logging
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from halfbyte.checkpoint.config import ImageConfig
 from halfbyte.checkpoint.plan import LoadPlan, TokenizerSource
 from halfbyte.errors import SettingError
 from halfbyte.text.chat.format import ChatFormat, NoChat
 from halfbyte.text.chat.sources import Templates, choose_template, find_templates
 from halfbyte.text.files import TokenizerConfig
+from halfbyte.text.images.layout import Blind, ImageLayout, find_layout
 from halfbyte.text.tokenizers.base import Tokenizer
 from halfbyte.text.tokenizers.loading import load_tokenizer, mistral_file
 
@@ -24,11 +26,20 @@ class Codec:
     chat: ChatFormat
     stop_ids: frozenset[int]
     """The tokens that end a text or a turn."""
+    images: ImageLayout | Blind
 
 
 def load_codec(plan: LoadPlan, chat_template: str | None = None) -> Codec:
     """`chat_template` replaces the model's: Jinja text, a file, or one of its templates' names."""
-    codec = read_codec(plan.tokenizer, chat_template, bos_id=plan.bos_id, eos_ids=plan.eos_ids)
+    codec = read_codec(
+        plan.tokenizer,
+        chat_template,
+        bos_id=plan.bos_id,
+        eos_ids=plan.eos_ids,
+        images=plan.vision.image if plan.vision else None,
+    )
+    if plan.vision_problem:
+        codec = replace(codec, images=Blind(plan.vision_problem))
     if codec.tokenizer.size > (rows := plan.embedding.shape[0]):
         logger.warning(
             "The tokenizer has %d tokens but the model has %d embedding rows; a prompt that holds "
@@ -46,8 +57,9 @@ def read_codec(
     *,
     bos_id: int | None = None,
     eos_ids: Iterable[int] = (),
+    images: ImageConfig | None = None,
 ) -> Codec:
-    """`bos_id` and `eos_ids` are those of the model's configs."""
+    """`bos_id`, `eos_ids` and `images` are those of the model's configs."""
     config = TokenizerConfig.read(source.files)
     templates = find_templates(source, config)
     if chat_template:
@@ -64,10 +76,15 @@ def read_codec(
 
     chat: ChatFormat
     mistral = mistral_file(source.files)
-    if mistral and not own_template and not chat_template:
+    first_version = next(
+        (path for name, path in source.files.items() if name.endswith(".model.v1")), None
+    )
+    # Version 1 has no control tokens and no tools, so any template is better.
+    native = mistral or (None if templates.by_name else first_version)
+    if native and not own_template and not chat_template:
         from halfbyte.text.chat.mistral import MistralFormat
 
-        chat = MistralFormat(tokenizer, mistral)
+        chat = MistralFormat(tokenizer, native)
     else:
         if mistral and not chat_template:
             logger.warning(
@@ -81,7 +98,9 @@ def read_codec(
         tokenizer.controls.get(text) for text in (*_ENDINGS, config.named.get("eos_token", ""))
     ]
     ends += [(source.gguf or {}).get(f"tokenizer.ggml.{role}_token_id") for role in ("eot", "eom")]
-    return Codec(tokenizer, chat, frozenset(end for end in ends if isinstance(end, int)))
+    stop_ids = frozenset(end for end in ends if isinstance(end, int))
+    layout = find_layout(images, tokenizer, mistral) if images else Blind()
+    return Codec(tokenizer, chat, stop_ids, layout)
 
 
 def _template_format(

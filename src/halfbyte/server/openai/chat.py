@@ -8,7 +8,7 @@ from halfbyte.server.openai.logprobs import Logprobs
 from halfbyte.server.openai.reply import Choice, Reply, finish_fields
 from halfbyte.server.openai.requests import ChatBody, Conversation
 from halfbyte.server.openai.translate import check_model, check_request, to_options, to_sampling
-from halfbyte.server.service import Service
+from halfbyte.server.service import Host
 from halfbyte.serving.generation import Generation
 from halfbyte.serving.values import Finish, Token
 from halfbyte.text.chat.request import ChatPrompt
@@ -21,15 +21,16 @@ _TEXT_GENERATION_FIELDS = frozenset(
 
 
 def encode_conversation(
-    service: Service, conversation: Conversation, *, any_length: bool
+    host: Host, conversation: Conversation, *, any_length: bool, pixels: bool
 ) -> ChatPrompt:
-    check_size("tools", conversation.tools, service.limits.max_schema_bytes)
+    check_size("tools", conversation.tools, host.limits.max_schema_bytes)
     choice = conversation.tool_choice
     if isinstance(choice, str) and choice not in ("auto", "none", "required"):
         choice = {"type": "function", "function": {"name": choice}}  # TGI takes a bare name
-    return service.frontend.encode_chat(
+    return host.frontend.encode_chat(
         conversation.messages,
         any_length=any_length,
+        pixels=pixels,
         tools=conversation.tools,
         tool_choice=choice,
         parallel_tool_calls=conversation.parallel_tool_calls,
@@ -39,15 +40,20 @@ def encode_conversation(
     )
 
 
-def prepare_chat(service: Service, data: JsonObject) -> Reply:
-    body, frontend, limits = ChatBody.parse(data), service.frontend, service.limits
-    check_model(body, service.model)
+def conversation_ids(host: Host, data: JsonObject) -> list[int]:
+    conversation = Conversation.parse(data)
+    return encode_conversation(host, conversation, any_length=True, pixels=False).token_ids
+
+
+def prepare_chat(host: Host, data: JsonObject) -> Reply:
+    body, frontend, limits = ChatBody.parse(data), host.frontend, host.limits
+    check_model(body, host.model)
     check_request(body, limits)
     check_limit("top_logprobs", body.top_logprobs, limits.max_logprobs)
     if body.top_logprobs and not body.logprobs:
         raise FieldError("top_logprobs", "needs logprobs to be true.")
 
-    prompt = encode_conversation(service, body, any_length=body.truncates)
+    prompt = encode_conversation(host, body, any_length=body.truncates, pixels=True)
     sampling = to_sampling(
         body,
         limits,

@@ -8,16 +8,16 @@ from halfbyte.server.openai.logprobs import Logprobs
 from halfbyte.server.openai.reply import Choice, Reply, finish_fields
 from halfbyte.server.openai.requests import CompletionBody, Prompt
 from halfbyte.server.openai.translate import check_model, check_request, to_options, to_sampling
-from halfbyte.server.service import Service
+from halfbyte.server.service import Host
 from halfbyte.serving.generation import Generation
 from halfbyte.serving.values import Finish, Token
 
 DEFAULT_MAX_TOKENS = 16
 
 
-def prepare_completion(service: Service, data: JsonObject) -> Reply:
-    body, frontend, limits = CompletionBody.parse(data), service.frontend, service.limits
-    check_model(body, service.model)
+def prepare_completion(host: Host, data: JsonObject) -> Reply:
+    body, frontend, limits = CompletionBody.parse(data), host.frontend, host.limits
+    check_model(body, host.model)
     check_request(body, limits)
     check_limit("logprobs", body.logprobs, limits.max_logprobs)
     prompts = body.prompts

@@ -48,17 +48,21 @@ class Reply:
 
     async def send(self, service: Service) -> Response:
         job = service.submit([choice.generation for choice in self.choices])
-        head = {
-            "id": f"{self.id_prefix}-{self.body.request_id or uuid.uuid4().hex}",
-            "object": self.kind,
-            "created": int(time.time()),
-            "model": service.model.names[0],
-            "system_fingerprint": f"halfbyte-{VERSION}",
-        }
+        head = self.head(service.model.names[0])
         if self.body.stream:
             return event_stream(self._chunks(job, head))
         await job.wait()
         return await large_response(lambda: head | self.whole())
+
+    def head(self, model_name: str) -> JsonObject:
+        """The fields that a whole reply, and each chunk of a stream, begins with."""
+        return {
+            "id": f"{self.id_prefix}-{self.body.request_id or uuid.uuid4().hex}",
+            "object": self.kind,
+            "created": int(time.time()),
+            "model": model_name,
+            "system_fingerprint": f"halfbyte-{VERSION}",
+        }
 
     def about_the_prompt(self) -> JsonObject:
         """Fields that stand beside the choices; in a stream, those of the first chunk."""

@@ -6,12 +6,11 @@ from fastapi import APIRouter, Request, Response
 
 from halfbyte.errors import RequestError
 from halfbyte.server.bodies import FieldError, JsonObject
-from halfbyte.server.openai.chat import encode_conversation, prepare_chat
+from halfbyte.server.openai.chat import conversation_ids, prepare_chat
 from halfbyte.server.openai.completions import prepare_completion
 from halfbyte.server.openai.requests import (
     ChatBody,
     CompletionBody,
-    Conversation,
     DetokenizeBody,
     ModelBody,
     TokenizeBody,
@@ -34,7 +33,7 @@ async def completions(request: Request, service: ServiceDependency) -> Response:
 @router.post("/v1/chat/completions", openapi_extra=takes(ChatBody))
 async def chat_completions(request: Request, service: ServiceDependency) -> Response:
     """Answers a conversation."""
-    reply = await service.prepare(prepare_chat, service, await read_json(request))
+    reply = await service.prepare_conversation(prepare_chat, await read_json(request))
     return await reply.send(service)
 
 
@@ -73,7 +72,7 @@ async def detokenize(request: Request, service: ServiceDependency) -> Response:
 
 
 async def tokenize(service: Service, data: JsonObject) -> Response:
-    return await service.prepare(_tokenize, service, data)
+    return await service.prepare_conversation(_tokenize, data)
 
 
 def _tokenize(service: Service, data: JsonObject) -> Response:
@@ -82,7 +81,7 @@ def _tokenize(service: Service, data: JsonObject) -> Response:
     if (body.prompt is None) == (body.messages is None):
         raise RequestError("Give either prompt or messages (or inputs, for TGI's reply).")
     if body.prompt is None:
-        ids = encode_conversation(service, Conversation.parse(data), any_length=True).token_ids
+        ids = conversation_ids(service, data)
     else:
         ids = tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
     return json_response(
@@ -112,5 +111,5 @@ def _card(service: Service, name: str) -> JsonObject:
         "root": service.model.root,
         "parent": None,
         "max_model_len": service.frontend.max_model_len,
-        "input_modalities": ["text"],
+        "input_modalities": ["text", "image"] if service.frontend.takes_images else ["text"],
     }

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 from halfbyte.errors import HalfbyteError
 from halfbyte.server.bodies import JsonObject
 from halfbyte.server.job import Job
-from halfbyte.server.openai.chat import encode_conversation
+from halfbyte.server.openai.chat import conversation_ids
 from halfbyte.server.openai.requests import Conversation
 from halfbyte.server.service import Service, ServiceDependency
 from halfbyte.server.tgi.errors import describe
@@ -57,7 +57,7 @@ async def generate_stream(request: Request, service: ServiceDependency) -> Respo
 @router.post("/chat_tokenize", openapi_extra=takes(Conversation))
 async def chat_tokenize(request: Request, service: ServiceDependency) -> Response:
     """The text and tokens that the model sees for a conversation."""
-    return await service.prepare(_chat_tokenize, service, await read_json(request))
+    return await service.prepare_conversation(_chat_tokenize, await read_json(request))
 
 
 @router.get("/info")
@@ -69,7 +69,9 @@ async def info(service: ServiceDependency) -> Response:
         {
             "model_id": service.model.names[0],
             "model_sha": service.model.commit,
-            "model_pipeline_tag": "text-generation",
+            "model_pipeline_tag": "image-text-to-text"
+            if service.frontend.takes_images
+            else "text-generation",
             "model_device_type": _device_type(service),
             "max_concurrent_requests": limits.max_concurrent_requests,
             "max_best_of": limits.max_best_of,
@@ -157,7 +159,7 @@ def _tokenize(tokenizer: Tokenizer, body: GenerateBody) -> Response:
 
 def _chat_tokenize(service: Service, data: JsonObject) -> Response:
     # From the ids, since some chat formats have no text: encoding it again could give others.
-    ids = encode_conversation(service, Conversation.parse(data), any_length=True).token_ids
+    ids = conversation_ids(service, data)
     spans, text = [], bytearray()
     for token in ids:
         start = len(text)

@@ -5,12 +5,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 
 from halfbyte.errors import RequestError
+from halfbyte.image import PlacedImage
 from halfbyte.text.chat.messages import Message, parse_messages
 from halfbyte.text.chat.request import ChatPrompt, ChatRequest
+from halfbyte.text.images.parts import without_images
+from halfbyte.text.images.reader import ImageReader
 from halfbyte.text.tokenizers.base import Tokenizer, require_unicode
 from halfbyte.text.tools.definitions import Toolbox, parse_tools
 from halfbyte.text.tools.grammar import forcing_grammar
 from halfbyte.text.tools.syntax import ToolSyntax, ToolUse
+
+_NO_IMAGES = ImageReader()
 
 
 class ChatFormat(ABC):
@@ -31,9 +36,16 @@ class ChatFormat(ABC):
 
     @abstractmethod
     def _encode(
-        self, messages: Sequence[Message], toolbox: Toolbox, request: ChatRequest
+        self,
+        messages: Sequence[Message],
+        toolbox: Toolbox,
+        request: ChatRequest,
+        image_id: int | None,
     ) -> tuple[list[int], ToolSyntax]:
-        """The ids, and the syntax in which the model will call tools."""
+        """The ids, and the syntax in which the model will call tools.
+
+        Each image is marked by one `image_id`, which is None if there are no images.
+        """
 
     def end_of_turn_id(self) -> int | None:
         """The token that closes the assistant's turn, where it may differ from EOS."""
@@ -42,7 +54,7 @@ class ChatFormat(ABC):
     def warm_up(self) -> None:  # noqa: B027
         """Do now any slow set-up that the first conversation would otherwise wait for."""
 
-    def encode(self, request: ChatRequest) -> ChatPrompt:
+    def encode(self, request: ChatRequest, reader: ImageReader = _NO_IMAGES) -> ChatPrompt:
         _require_json(request)
         messages = parse_messages(request.messages)
         toolbox = parse_tools(
@@ -53,12 +65,17 @@ class ChatFormat(ABC):
                 "continue_final_message continues text, so the last message can't hold a tool "
                 "call and tool_choice can't force one."
             )
+        parts = [part for message in messages for part in message.images]
+        image_id = reader.admit(parts).image_id if parts else None
         try:
-            ids, syntax = self._encode(messages, toolbox, request)
+            ids, syntax = self._encode(messages, toolbox, request, image_id)
         except RecursionError:
             raise RequestError("The messages or tools are nested too deeply.") from None
+        images: tuple[PlacedImage, ...] = ()
+        if parts:
+            ids, images = reader.place(ids, parts)
         if not toolbox.offered:
-            return ChatPrompt(ids)
+            return ChatPrompt(ids, images=images)
         added = self.tokenizer.added
         use = ToolUse(
             syntax,
@@ -67,7 +84,7 @@ class ChatFormat(ABC):
             toolbox.parallel,
         )
         grammar = forcing_grammar(syntax, toolbox, self.tokenizer) if toolbox.forced else None
-        return ChatPrompt(ids, grammar, use)
+        return ChatPrompt(ids, grammar, use, images)
 
 
 class NoChat(ChatFormat):
@@ -84,7 +101,11 @@ class NoChat(ChatFormat):
         return f"none: the model {self._reason}"
 
     def _encode(
-        self, messages: Sequence[Message], toolbox: Toolbox, request: ChatRequest
+        self,
+        messages: Sequence[Message],
+        toolbox: Toolbox,
+        request: ChatRequest,
+        image_id: int | None,
     ) -> tuple[list[int], ToolSyntax]:
         raise RequestError(
             f"This model {self._reason}. Send a plain prompt instead, or give it a template with "
@@ -96,7 +117,7 @@ def _require_json(request: ChatRequest) -> None:
     """Templates get plain data only, however the caller built it."""
     if not isinstance(request.template_kwargs, Mapping):
         raise RequestError("chat_template_kwargs must be an object.")
-    data = [request.messages, request.tools, dict(request.template_kwargs)]
+    data = [without_images(request.messages), request.tools, dict(request.template_kwargs)]
     try:
         text = json.dumps(data, ensure_ascii=False)
     except (TypeError, ValueError, RecursionError) as error:

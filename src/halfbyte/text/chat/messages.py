@@ -5,11 +5,13 @@ import json
 import re
 import reprlib
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any
 
 from halfbyte.errors import RequestError
+from halfbyte.text.images.parts import ImagePart, is_image, parse_image
 from halfbyte.text.tools.parser import ID_LENGTH
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -34,7 +36,7 @@ class Call:
 class Message:
     index: int  # in the caller's list, for errors
     role: str
-    parts: tuple[str, ...]
+    parts: tuple[str | ImagePart, ...]  # only a user's message has images
     calls: tuple[Call, ...] = ()
     call_id: str | None = None
     name: str | None = None
@@ -42,7 +44,20 @@ class Message:
 
     @property
     def text(self) -> str:
-        return "\n".join(self.parts)
+        return "\n".join(part for part in self.parts if isinstance(part, str))
+
+    @property
+    def images(self) -> list[ImagePart]:
+        return [part for part in self.parts if isinstance(part, ImagePart)]
+
+
+def join_texts(parts: Iterable[str | ImagePart], separator: str) -> tuple[str | ImagePart, ...]:
+    """Makes one part of each run of texts."""
+    joined: list[str | ImagePart] = []
+    for is_text, group in groupby(parts, lambda part: isinstance(part, str)):
+        run = list(group)
+        joined += [separator.join(map(str, run))] if is_text else run
+    return tuple(joined)
 
 
 def parse_messages(messages: object) -> list[Message]:
@@ -64,8 +79,8 @@ def _parse_message(index: int, message: object) -> Message:
     if not isinstance(calls, list | tuple) or (calls and role != "assistant"):
         raise RequestError(f"{where}.tool_calls must be a list, in an assistant's message.")
     if message.get("content") is None and role != "assistant":
-        raise RequestError(f"{where} has no content. Give it a string or a list of text parts.")
-    return Message(
+        raise RequestError(f"{where} has no content. Give it a string or a list of parts.")
+    parsed = Message(
         index,
         "system" if role == "developer" else role,
         _parse_content(message.get("content"), f"{where}.content"),
@@ -75,9 +90,15 @@ def _parse_message(index: int, message: object) -> Message:
         _optional_text(message, "reasoning_content", where)
         or _optional_text(message, "reasoning", where),
     )
+    if parsed.images and role != "user":
+        raise RequestError(
+            f"{parsed.images[0].where} is an image in a message with the role {role!r}, but these "
+            "models take images from the user only; move it to a user's message."
+        )
+    return parsed
 
 
-def _parse_content(content: object, where: str) -> tuple[str, ...]:
+def _parse_content(content: object, where: str) -> tuple[str | ImagePart, ...]:
     if content is None:
         return ()
     if isinstance(content, str):
@@ -87,16 +108,18 @@ def _parse_content(content: object, where: str) -> tuple[str, ...]:
     return tuple(_parse_part(part, f"{where}[{n}]") for n, part in enumerate(content))
 
 
-def _parse_part(part: object, where: str) -> str:
+def _parse_part(part: object, where: str) -> str | ImagePart:
     match part:
         case str(text) | {"type": "text", "text": str(text)}:
             return text
         case {"type": "refusal", "refusal": str(text)}:
             return text
-        case {"type": "image_url" | "image" | "input_image"}:
-            raise RequestError(f"{where} is an image, and images are not supported. Send text.")
+        case Mapping() if is_image(part):
+            return parse_image(part, where)
         case {"type": str(kind)} if kind != "text":
-            raise RequestError(f"{where} has the unsupported type {reprlib.repr(kind)}. Send text.")
+            raise RequestError(
+                f"{where} has the unsupported type {reprlib.repr(kind)}. Send text or image_url."
+            )
     raise RequestError(f'{where} must look like {{"type": "text", "text": "..."}}.')
 
 

@@ -1,14 +1,17 @@
 """Mistral's chat formats, encoded by mistral-common.
 
 It encodes each message's text apart from the control tokens, so content can't forge one. It is
-imported on first use, which takes about a second, and is only ever given text.
+imported on first use, which takes about a second. It would fetch any URL and open any file that it
+is shown, so it never sees an image: a blank one stands in, for which it writes a single token.
 """
 
 import threading
 from base64 import b64encode
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from halfbyte.errors import RequestError
 from halfbyte.text.chat.format import ChatFormat
@@ -21,6 +24,7 @@ from halfbyte.text.tokenizers.tekken import TekkenTokenizer
 from halfbyte.text.tools.definitions import Toolbox
 from halfbyte.text.tools.syntax import ToolSyntax
 
+_THINK = "[THINK]"
 _SHARED_VERSIONS = (3, 7, 11, 13)  # these need nothing from tekken.json but its tokens
 
 
@@ -46,13 +50,19 @@ class MistralFormat(ChatFormat):
                 self._loaded = _open(self._path, self.tokenizer)
 
     def _encode(
-        self, messages: Sequence[Message], toolbox: Toolbox, request: ChatRequest
+        self,
+        messages: Sequence[Message],
+        toolbox: Toolbox,
+        request: ChatRequest,
+        image_id: int | None,
     ) -> tuple[list[int], ToolSyntax]:
         if request.template_kwargs:
             raise RequestError(
                 "This model uses Mistral's chat format, which is not a template and takes no "
                 "chat_template_kwargs. Leave them out."
             )
+        if toolbox.offered and self._version == 1:  # mistral-common would drop them in silence
+            raise RequestError("Version 1 of Mistral's chat format has no tools. Leave them out.")
         last = messages[-1]
         if request.continue_final_message and last.role != "assistant":
             raise RequestError(
@@ -70,10 +80,16 @@ class MistralFormat(ChatFormat):
 
         tools = [{"type": "function", **tool.definition} for tool in toolbox.offered] or None
 
+        if image_id is not None:  # the same for every request, so threads may race
+            self._loaded.instruct_tokenizer.image_encoder = _marking_with(image_id)
+
         def encode(turns: Sequence[Message], continued: bool = False) -> list[int]:
             chat = ChatCompletionRequest.from_openai(
                 [self._as_data(turn) for turn in turns], tools, continue_final_message=continued
             )
+            for message, turn in zip(chat.messages, turns, strict=True):
+                if turn.images:
+                    message.content = _chunks(turn)
             return list(self._loaded.encode_chat_completion(chat).tokens)
 
         def broken_rule(turns: Sequence[Message]) -> str | None:
@@ -93,10 +109,12 @@ class MistralFormat(ChatFormat):
 
     def _as_data(self, message: Message) -> dict[str, Any]:
         data: dict[str, Any] = {"role": message.role, "content": message.text}
-        if len(message.parts) > 1:
+        if len(message.parts) > 1 and not message.images:
             data["content"] = [{"type": "text", "text": part} for part in message.parts]
         if message.role == "tool":
             data |= {"tool_call_id": message.call_id, "name": message.name}
+        if message.role == "assistant" and self._version >= 13 and _THINK in self.tokenizer.added:
+            data["reasoning_content"] = message.reasoning or None
         if message.calls:
             data["tool_calls"] = [
                 {
@@ -109,6 +127,20 @@ class MistralFormat(ChatFormat):
             if self._version < 7 or not message.text:  # older formats have no place for both
                 data["content"] = None
         return data
+
+
+def _chunks(message: Message) -> list[Any]:
+    from mistral_common.protocol.instruct.chunk import ImageChunk, TextChunk
+    from PIL import Image
+
+    blank = ImageChunk(image=Image.new("1", (1, 1)))
+    return [TextChunk(text=part) if isinstance(part, str) else blank for part in message.parts]
+
+
+def _marking_with(image_id: int) -> Callable[[object], object]:
+    from mistral_common.tokens.tokenizers.image import ImageEncoding
+
+    return lambda _: ImageEncoding(tokens=[image_id], image=np.empty(0))
 
 
 def _rule(error: Exception) -> str:

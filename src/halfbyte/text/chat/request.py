@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from halfbyte.image import PlacedImage
 from halfbyte.text.tools.parser import ToolParser
 from halfbyte.text.tools.syntax import ToolUse
 
@@ -32,6 +33,7 @@ class ChatPrompt:
     """A Lark grammar for llguidance, if `tool_choice` forces a call."""
     tool_use: ToolUse | None = None
     """Present if the answer may hold tool calls."""
+    images: tuple[PlacedImage, ...] = ()
 
     @property
     def keep_ids(self) -> frozenset[int]:

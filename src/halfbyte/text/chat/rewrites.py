@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import chain, groupby
 
 from halfbyte.text.chat.guard import Guard
-from halfbyte.text.chat.messages import Message
+from halfbyte.text.chat.messages import Message, join_texts
 from halfbyte.text.tools.definitions import Tool
 from halfbyte.text.tools.syntax import ToolSyntax
 
@@ -25,9 +25,9 @@ def merge_neighbours(messages: Sequence[Message]) -> list[Message]:
         if role == "tool":
             merged += run
         else:
-            text = "\n\n".join(message.text for message in run if message.text)
+            parts = [part for m in run for part in join_texts(m.parts, "\n") if part]
             calls = tuple(chain.from_iterable(message.calls for message in run))
-            merged.append(replace(run[0], parts=(text,), calls=calls))
+            merged.append(replace(run[0], parts=join_texts(parts, "\n\n"), calls=calls))
     return merged
 
 

@@ -8,10 +8,11 @@ from typing import Any
 from halfbyte.errors import RequestError
 from halfbyte.text.chat.format import ChatFormat
 from halfbyte.text.chat.guard import Guard
-from halfbyte.text.chat.messages import Message, refusal, with_mistral_ids
+from halfbyte.text.chat.messages import Message, join_texts, refusal, with_mistral_ids
 from halfbyte.text.chat.request import ChatRequest
 from halfbyte.text.chat.rewrites import merge_neighbours, system_as_user, tools_as_text
 from halfbyte.text.chat.sandbox import compile_template
+from halfbyte.text.images.parts import ImagePart
 from halfbyte.text.tokenizers.base import Tokenizer
 from halfbyte.text.tools.definitions import Toolbox
 from halfbyte.text.tools.syntax import ToolSyntax, syntax_of_template, syntax_of_vocabulary
@@ -51,7 +52,7 @@ class _Template:
         except Exception as error:  # a template can raise anything
             raise _RefusedError(str(error) or type(error).__name__) from error
 
-    def probe(self, *messages: Mapping[str, str], **variables: Any) -> str:
+    def probe(self, *messages: Mapping[str, Any], **variables: Any) -> str:
         try:
             return self.render({"messages": messages, "add_generation_prompt": False, **variables})
         except _RefusedError:
@@ -65,6 +66,11 @@ class _Template:
     @cached_property
     def shows_tools(self) -> bool:
         return _PROBE in self.probe(_QUESTION, tools=[_PROBE_TOOL])
+
+    def shows_images(self, marker: str) -> bool:
+        content = [_as_block(ImagePart("", None)), _as_block(_PROBE)]
+        rendered = self.probe({"role": "user", "content": content})
+        return marker in rendered and _PROBE in rendered
 
 
 class TemplateFormat(ChatFormat):
@@ -105,13 +111,21 @@ class TemplateFormat(ChatFormat):
         return Guard(self.tokenizer.controls)
 
     def _encode(
-        self, messages: Sequence[Message], toolbox: Toolbox, request: ChatRequest
+        self,
+        messages: Sequence[Message],
+        toolbox: Toolbox,
+        request: ChatRequest,
+        image_id: int | None,
     ) -> tuple[list[int], ToolSyntax]:
         if reserved := sorted(self._reserved.intersection(request.template_kwargs)):
             raise RequestError(f"chat_template_kwargs can't set {reserved[0]!r}. Leave it out.")
         involves_tools = bool(toolbox.offered) or any(m.calls or m.role == "tool" for m in messages)
         template = self._with_tools if involves_tools else self._plain
-        messages = [replace(m, parts=(self._guard.text(m.text),)) for m in messages]
+        messages = [self._guarded(message) for message in messages]
+        if image_id is not None:
+            marker = self.tokenizer.token_text(image_id)
+            if not template.shows_images(marker):  # as many a fine-tune's does not
+                messages = [_with_images_spelled(message, marker) for message in messages]
         variables = self._guard.data(request.template_kwargs)
         variables["add_generation_prompt"] = (
             request.add_generation_prompt and not request.continue_final_message
@@ -134,14 +148,17 @@ class TemplateFormat(ChatFormat):
             messages = system_as_user(messages)
 
         if request.continue_final_message:
-            messages = [
-                *messages[:-1],
-                replace(messages[-1], parts=(messages[-1].text + _CONTINUE,)),
-            ]
+            parts = join_texts([*messages[-1].parts, _CONTINUE], "")
+            messages = [*messages[:-1], replace(messages[-1], parts=parts)]
         text = self._render(template, messages, variables)
         if request.continue_final_message:
             text = _cut_after_final_message(text)
         return self.tokenizer.encode(Guard.restore(text)), syntax
+
+    def _guarded(self, message: Message) -> Message:
+        parts = join_texts(message.parts, "\n")
+        guarded = (self._guard.text(part) if isinstance(part, str) else part for part in parts)
+        return replace(message, parts=tuple(guarded))
 
     def _render(
         self, template: _Template, messages: Sequence[Message], variables: Mapping[str, Any]
@@ -183,7 +200,20 @@ class TemplateFormat(ChatFormat):
             "thinking": message.reasoning,
         }
         present = self._guard.data({key: value for key, value in optional.items() if value})
-        return {"role": message.role, "content": message.text, **present}
+        content = list(map(_as_block, message.parts)) if message.images else message.text
+        return {"role": message.role, "content": content, **present}
+
+
+def _as_block(part: str | ImagePart) -> dict[str, str]:
+    """Pixtral's first template reads a text from `content`, and all later ones from `text`."""
+    if isinstance(part, str):
+        return {"type": "text", "text": part, "content": part}
+    return {"type": "image"}
+
+
+def _with_images_spelled(message: Message, marker: str) -> Message:
+    text = "".join(part if isinstance(part, str) else marker for part in message.parts)
+    return replace(message, parts=(text,))
 
 
 def _cut_after_final_message(text: str) -> str:

@@ -48,6 +48,8 @@ class Tokenizer(ABC):
     adds_bos: bool
     adds_space: bool
     """Whether encoding puts a space before the text, which decoding must take off again."""
+    max_image_size: int | None = None
+    """The longest side of an image, where the tokenizer's own file sets one."""
 
     @abstractmethod
     def _encode(self, text: str) -> list[int]:

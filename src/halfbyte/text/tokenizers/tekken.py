@@ -4,6 +4,7 @@ config.pattern                      splits the text
 config.default_num_special_tokens   ids below this are special; `special_tokens` names the first
 config.default_vocab_size           cuts `vocab`, which lists more tokens than the model has
 vocab[rank].token_bytes             base64; the id is the rank plus the number of special ids
+image.max_image_size                in pixels; `image` was once called `multimodal`
 """
 
 import re
@@ -57,6 +58,9 @@ class TekkenTokenizer(SegmentedTokenizer):
             extra = {t: e for t, e in added.items() if t >= size or (renames and t < offset)}
             super().__init__([b""] * offset + pieces, own | extra)
             self.bos_id, self.eos_id = names.index("<s>"), names.index("</s>")
+        match document.get("image") or document.get("multimodal"):
+            case {"max_image_size": int(longest)} if longest > 0:
+                self.max_image_size = longest
         self.adds_bos, self.adds_space = True, False
         self.description = f"Tekken v{self.version}, {self.size:,} tokens ({path.name})"
 

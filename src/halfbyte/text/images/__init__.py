@@ -1,0 +1,1 @@
+"""Images in conversations: where they may come from, their pixels, and their tokens."""

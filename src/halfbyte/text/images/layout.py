@@ -1,0 +1,77 @@
+"""The tokens that stand for an image.
+
+    [IMG] [IMG] [IMG] [IMG_BREAK]
+    [IMG] [IMG] [IMG] [IMG_END]
+
+Only the [IMG] positions take the image's features.
+"""
+
+import logging
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from halfbyte.checkpoint.config import ImageConfig
+from halfbyte.text.tokenizers.base import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+_MARKERS = ("[IMG]", "[IMG_BREAK]", "[IMG_END]")
+
+
+@dataclass(frozen=True)
+class Blind:
+    """In place of a layout, for a model that takes no images."""
+
+    why: str = "It has no vision part."
+
+
+@dataclass(frozen=True)
+class ImageLayout:
+    config: ImageConfig
+    image_id: int
+    break_id: int
+    end_id: int
+    as_mistral_common: bool  # or else as transformers
+
+    def grid(self, width: int, height: int) -> tuple[int, int]:
+        """Columns and rows of tokens."""
+        ratio = max(max(width, height) / self.config.longest_side, 1)
+        whole = round if self.as_mistral_common else math.floor
+        columns, rows = (
+            math.ceil(max(whole(side / ratio), 1) / self.config.token_side)
+            for side in (width, height)
+        )
+        return columns, rows
+
+    def tokens(self, width: int, height: int) -> list[int]:
+        columns, rows = self.grid(width, height)
+        return [*(([self.image_id] * columns + [self.break_id]) * rows)[:-1], self.end_id]
+
+
+def find_layout(
+    config: ImageConfig, tokenizer: Tokenizer, mistral_file: Path | None
+) -> ImageLayout | Blind:
+    """Mistral's own tokenizer file outranks the processor's, which is often another model's."""
+    ids = []
+    declared_ids = config.image_id, config.break_id, config.end_id
+    for marker, declared in zip(_MARKERS, declared_ids, strict=True):
+        token = tokenizer.controls.get(marker, declared)
+        if token is None or token not in tokenizer.controls.values():  # or text could spell it
+            why = (
+                f"Its tokenizer has no {marker} token; copy the tokenizer files from the model "
+                "that it was made from."
+            )
+            logger.warning("This model will take text but no images. %s", why)
+            return Blind(why)
+        ids.append(token)
+    if mistral_file:
+        longest = tokenizer.max_image_size
+        config = replace(
+            config,
+            longest_side=min(longest or config.longest_side, config.longest_side),
+            mean=ImageConfig.mean,
+            std=ImageConfig.std,
+        )
+    image_id, break_id, end_id = ids
+    return ImageLayout(config, image_id, break_id, end_id, mistral_file is not None)

@@ -1,0 +1,67 @@
+"""The parts of a message that are images, in the spellings of OpenAI, vLLM and transformers."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from halfbyte.errors import RequestError
+
+_TYPES = ("image_url", "input_image", "image", "image_pil")
+_KEYS = ("image_url", "image", "image_pil", "url", "path")
+
+
+class ImageError(Exception):
+    """What is wrong with an image, as the rest of a sentence that begins by naming it."""
+
+
+@dataclass(frozen=True)
+class ImagePart:
+    where: str  # for errors
+    source: Any = field(repr=False)  # a URL, a path, a file's bytes or a Pillow image
+
+
+@contextmanager
+def naming(where: str) -> Iterator[None]:
+    try:
+        yield
+    except ImageError as error:
+        raise RequestError(f"{where} {error}") from None
+
+
+def is_image(part: object) -> bool:
+    return (
+        isinstance(part, Mapping) and isinstance(kind := part.get("type"), str) and kind in _TYPES
+    )
+
+
+def parse_image(part: Mapping[str, Any], where: str) -> ImagePart:
+    source = next((part[key] for key in _KEYS if part.get(key) is not None), None)
+    if isinstance(source, Mapping):
+        source = source.get("url")
+    if isinstance(source, os.PathLike):
+        source = os.fsdecode(source)
+    return ImagePart(where, source)
+
+
+def has_images(messages: object) -> bool:
+    """For messages that nobody has checked yet."""
+    return isinstance(messages, list | tuple) and any(map(_has_images, messages))
+
+
+def without_images(messages: object) -> object:
+    """For messages that nobody has checked yet."""
+    if not isinstance(messages, list | tuple):
+        return messages
+    return [
+        {**message, "content": [part for part in message["content"] if not is_image(part)]}
+        if _has_images(message)
+        else message
+        for message in messages
+    ]
+
+
+def _has_images(message: object) -> bool:
+    content = message.get("content") if isinstance(message, Mapping) else None
+    return isinstance(content, list | tuple) and any(map(is_image, content))
