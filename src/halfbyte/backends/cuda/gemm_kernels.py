@@ -1,0 +1,115 @@
+"""The Triton kernels that read packed matrices. `gemm.py` launches them."""
+
+# mypy: ignore-errors
+import triton
+import triton.language as tl
+
+from halfbyte.backends.cuda.dequantize import TILE, dequantize
+
+
+@triton.jit(do_not_specialize=["tokens", "tiles", "part_tiles"])
+def multiply(
+    x,
+    matrix,
+    bias,
+    out,
+    partials,
+    arrivals,
+    tokens,
+    columns,
+    outputs,
+    out_stride,
+    tiles,
+    part_tiles,
+    form: tl.constexpr,
+    tile_rows: tl.constexpr,
+    tile_tokens: tl.constexpr,
+    parts_in_turn: tl.constexpr,
+):
+    """out = x @ matrix.T + bias, summed in parts of `part_tiles` tiles, and then part by part.
+
+    The grid is (tiles of tokens, tiles of rows, parts). With `partials`, each part has a program,
+    and the last of them to finish adds up all, in order. With `parts_in_turn`, one does them all.
+    """
+    token = tl.program_id(0) * tile_tokens + tl.arange(0, tile_tokens)
+    row = tl.program_id(1) * tile_rows + tl.arange(0, tile_rows)
+    live_token, live_row = token < tokens, row < outputs
+    first, last = 0, tiles
+    if partials is not None:
+        first = tl.program_id(2) * part_tiles
+        last = tl.minimum(first + part_tiles, tiles)
+
+    x += token[None, :].to(tl.int64) * columns
+    total = tl.zeros((tile_rows, tile_tokens), tl.float32)
+    part = tl.zeros((tile_rows, tile_tokens), tl.float32)
+    part_end = part_tiles
+    tl.assume(first < last)
+    for tile in range(first, last):
+        column = tile * TILE + tl.arange(0, TILE)[:, None]
+        inputs = tl.load(x + column, live_token[None, :] & (column < columns), 0.0)
+        weights = dequantize(matrix, tile, row, live_row, form, inputs.dtype)
+        part = tl.dot(weights, inputs, part, input_precision="ieee")
+        if parts_in_turn:  # noqa: SIM102 (this one is decided at compile time)
+            if tile + 1 == part_end:
+                total += part
+                part = tl.zeros((tile_rows, tile_tokens), tl.float32)
+                part_end += part_tiles
+
+    live = live_row[:, None] & live_token[None, :]
+    out += token[None, :].to(tl.int64) * out_stride + row[:, None]
+    if partials is None:
+        _finish(out, total + part if parts_in_turn else part, bias, row, live_row, live)
+    else:
+        partials += token[None, :] * outputs + row[:, None]
+        tl.store(partials + tl.program_id(2) * tokens * outputs, part, live)
+        # The barrier puts every thread's stores before the one thread's release.
+        tl.debug_barrier()
+        arrivals += tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
+        if tl.atomic_add(arrivals, 1, sem="acq_rel") == tl.num_programs(2) - 1:
+            tl.store(arrivals, 0)
+            for index in tl.range(tl.num_programs(2), loop_unroll_factor=2):
+                total += tl.load(partials + index * tokens * outputs, live, cache_modifier=".cg")
+            _finish(out, total, bias, row, live_row, live)
+
+
+@triton.jit
+def _finish(out, total, bias, row, live_row, live):
+    if bias is not None:
+        total += tl.load(bias + row, live_row)[:, None]
+    tl.store(out, total.to(out.dtype.element_ty), live)
+
+
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["rows"])
+def read_rows(
+    matrix,
+    rows,
+    input_index,
+    out,
+    count,
+    columns,
+    inputs,
+    form: tl.constexpr,
+    tile_rows: tl.constexpr,
+):
+    """out[i] = matrix[rows[i]], in the inputs' order. The grid is (tiles of rows, tiles)."""
+    place = tl.program_id(0) * tile_rows + tl.arange(0, tile_rows)
+    live = place < count
+    row = tl.load(rows + place, live, 0)
+    weights = dequantize(matrix, tl.program_id(1), row, live, form, tl.float32)
+    column = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    used = column < columns
+    if input_index is not None:
+        column = tl.load(input_index + column, used, -1)
+        used = column >= 0
+    out += place[:, None].to(tl.int64) * inputs + column[None, :]
+    tl.store(out, weights.to(out.dtype.element_ty), live[:, None] & used[None, :])
+
+
+@triton.jit
+def reorder_inputs(x, input_index, out, inputs, columns, block: tl.constexpr):
+    """out[t, c] = x[t, input_index[c]], or 0 for padding. The grid is (tokens, blocks)."""
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * block + tl.arange(0, block)
+    source = tl.load(input_index + column, column < columns, -1)
+    values = tl.load(x + token * inputs + source, source >= 0, 0.0)
+    tl.store(out + token * columns + column, values, column < columns)

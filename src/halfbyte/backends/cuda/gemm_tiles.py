@@ -1,0 +1,74 @@
+"""How a product is cut into programs: from the card, the matrix and the batch, never by timing.
+
+A row's bits depend only on where its sum is cut into parts, and that depends on the card and the
+matrix alone. Small batches give each part a program, to fill the card; in large ones a program
+adds up the same parts in the same order.
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+from halfbyte.backends.cuda.card import Card
+from halfbyte.backends.cuda.layout import TILE_COLUMNS, PackedMatrix
+
+LONG_BATCH = 256
+"""Above this many tokens, there are programs enough without one for each part."""
+
+_TOKEN_TILES = (16, 32, 64, 128)
+_MOST_PARTS = 8
+_FEWEST_TILES_IN_PART = 4  # or the pipeline would hardly fill
+_PROGRAMS_A_PROCESSOR = 2.75  # so that some dequantize while others wait for memory
+
+
+@dataclass(frozen=True)
+class Tiling:
+    rows: int
+    tokens: int
+    warps: int
+    stages: int
+
+
+def warm_up_counts(most_tokens: int) -> list[int]:
+    """Batch sizes that between them use every tiling that up to `most_tokens` can."""
+    return [1] + [edge + 1 for edge in (*_TOKEN_TILES[:-1], LONG_BATCH) if edge < most_tokens]
+
+
+def tiles_in_part(matrix: PackedMatrix, card: Card) -> int:
+    if card.dtype == torch.float32:  # bound by arithmetic, and its small tiles fill the card
+        return matrix.tiles
+    programs, parts = -(-matrix.outputs // 64), 1
+    while (
+        parts < _MOST_PARTS
+        and programs * parts < _PROGRAMS_A_PROCESSOR * card.processors
+        and matrix.tiles >= 2 * parts * _FEWEST_TILES_IN_PART
+    ):
+        parts *= 2
+    return -(-matrix.tiles // parts)
+
+
+def choose_tiling(matrix: PackedMatrix, tokens: int, card: Card) -> Tiling:
+    """Weights are the tensor cores' tall operand, so that few tokens waste little.
+
+    Hopper uses one kind of instruction for 64 rows and up, and another, which may round
+    differently, for fewer.
+    """
+    if card.dtype == torch.float32:
+        return Tiling(128, 64, 4, 1) if card.interpreted else Tiling(16, 16, 8, 2)
+    hopper = card.capability == 90
+    widest = 128 if hopper else 64
+    width = next((tile for tile in _TOKEN_TILES if tokens <= tile < widest), widest)
+    # Every program reads all its tokens' inputs, so more tokens want fewer, taller programs.
+    rows, warps = (64, 4) if width < 64 else (128, 8)
+    stage_bytes = rows * _row_bytes(matrix) + width * TILE_COLUMNS * card.dtype.itemsize
+    # Small tiles leave room for three programs on a processor.
+    budget = card.shared_bytes // (3 if width < 64 else 1)
+    buffers = min(max(budget // stage_bytes, 2), 4)
+    # Hopper multiplies straight from a buffer; the others hold one stage in registers.
+    return Tiling(rows, width, warps, buffers if hopper else buffers + 1)
+
+
+def _row_bytes(matrix: PackedMatrix) -> int:
+    if matrix.format is None:
+        return TILE_COLUMNS * matrix.low.element_size()
+    return TILE_COLUMNS * matrix.format.bits // 8 + 4 * matrix.format.record_words

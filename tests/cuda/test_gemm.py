@@ -1,0 +1,157 @@
+"""Products with packed matrices against NumPy in float64, for every kind of weight."""
+
+import warnings
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from halfbyte import CheckpointError
+from halfbyte.backends.cuda import gemm, packing, plain_gemm
+from halfbyte.backends.cuda.gemm_tiles import LONG_BATCH, tiles_in_part
+from halfbyte.quant.weight import BitField, Factor, QuantizedWeight
+from tests.support import weights
+from tests.support.corpus import relative_error
+from tests.support.cuda import card_here
+from tests.support.weights import KINDS
+
+SHAPE = 75, 300
+SPLIT_SHAPE = 75, 2200  # 18 tiles, in parts of 5, 5, 5 and 3
+
+# Levels, scales, their products, biases and results may each be rounded to the activations' type.
+BOUNDS = {torch.float32: 1e-6, torch.float16: 2**-10, torch.bfloat16: 2**-7}
+
+paths = pytest.mark.parametrize("path", [gemm, plain_gemm], ids=["triton", "plain"])
+precisions = pytest.mark.parametrize("precision", ["fast", "exact"])
+
+
+def make(kind, shape=SHAPE, seed=0):
+    return KINDS[kind](np.random.default_rng(seed), shape)
+
+
+def inputs(card, tokens, columns):
+    x = np.random.default_rng(1).standard_normal((tokens, columns), np.float32)
+    return torch.from_numpy(x).to(card.device, card.dtype)
+
+
+def on_host(x):
+    return x.double().cpu().numpy()
+
+
+def bias_for(outputs):
+    return np.random.default_rng(2).standard_normal(outputs, np.float32)
+
+
+def assert_right(found, x, weight, bias=0):
+    expected = on_host(x) @ weight.dequantize().T + bias
+    assert found.dtype == x.dtype
+    assert relative_error(on_host(found), expected) < BOUNDS[x.dtype]
+
+
+@paths
+@precisions
+@pytest.mark.parametrize("kind", KINDS)
+def test_product_and_rows_are_right(kind, precision, path):
+    card, weight, bias = card_here(precision), make(kind), bias_for(SHAPE[0])
+    packed, x = packing.load_linear([weight], bias, card), inputs(card, 5, SHAPE[1])
+    assert_right(path.linear(x, packed, card), x, weight, bias)
+
+    ids = [SHAPE[0] - 1, 0, 33, 33]
+    rows = path.embed(packed, torch.tensor([9, *ids], dtype=torch.int32, device=card.device)[1:])
+    assert torch.equal(rows.cpu(), torch.from_numpy(weight.dequantize()[ids]).to(card.dtype))
+
+
+@paths
+@pytest.mark.parametrize("kind", ["nested 6 bits", "table", "8 bits in groups of 16"])
+def test_both_orders_of_codes_are_read(card, kind, path):
+    weight, x = make(kind), inputs(card, 3, SHAPE[1])
+    for capability in (80, 90):
+        packed = packing.load_linear([weight], None, replace(card, capability=capability))
+        assert_right(path.linear(x, packed, card), x, weight)
+
+
+@paths
+@pytest.mark.parametrize("shape", [(1, 1), (3, 7), (16, 128), (130, 129)])
+@pytest.mark.parametrize("kind", ["3 bits in groups of 32", "float16"])
+def test_small_and_odd_shapes(card, kind, shape, path):
+    weight, x = make(kind, shape), inputs(card, 18, shape[1])[1:]
+    packed = packing.load_linear([weight], None, card)
+    assert_right(path.linear(x, packed, card), x, weight)
+    assert path.linear(x[:0], packed, card).shape == (0, shape[0])
+
+
+@pytest.mark.parametrize("kind", ["4 bits in groups of 128", "bfloat16"])
+def test_bits_do_not_depend_on_the_batch(card, kind):
+    weight, bias = make(kind, SPLIT_SHAPE), bias_for(SPLIT_SHAPE[0])
+    packed, x = packing.load_linear([weight], bias, card), inputs(card, 260, SPLIT_SHAPE[1])
+    (matrix,) = packed.matrices
+    assert tiles_in_part(matrix, card) == 5
+    together = gemm.linear(x, packed, card)
+    assert_right(together, x, weight, bias)
+    apart = [gemm.linear(some, packed, card) for some in x.split([1, 17, 60, 182])]
+    assert torch.equal(torch.cat(apart), together)
+    assert not matrix.arrivals.any()
+
+
+@pytest.mark.parametrize("prefill", ["fused", "cublas"])
+def test_other_ways_with_long_batches(card, prefill, monkeypatch):
+    monkeypatch.setattr(gemm, "_SLAB_WEIGHTS", 1100)
+    segments = [make("uneven act-order", (20, 1100)), make("float16", (270, 1100))]
+    bias, x = bias_for(290), inputs(card, LONG_BATCH + 1, 1100)
+    found = gemm.linear(x, packing.load_linear(segments, bias, card), card, prefill)
+    assert_right(found[:, :20], x, segments[0], bias[:20])
+    assert_right(found[:, 20:], x, segments[1], bias[20:])
+
+
+@paths
+def test_segments_lie_side_by_side_and_like_ones_share_a_launch(card, path):
+    kinds = ["symmetric"] * 3 + ["uneven act-order"] * 3 + ["float16"] * 2 + ["table"]
+    seeds = [0, 1, 2, 3, 3, 4, 5, 6, 7]  # the third act-order has an order of its own
+    segments = [make(kind, (21, 200), seed) for kind, seed in zip(kinds, seeds, strict=True)]
+    bias, x = bias_for(21 * len(kinds)), inputs(card, 3, 200)
+    packed = packing.load_linear(segments, bias, card)
+    assert [matrix.outputs for matrix in packed.matrices] == [63, 42, 21, 42, 21]
+    found = path.linear(x, packed, card).split(21, dim=1)
+    for some, weight, own in zip(found, segments, bias.reshape(-1, 21), strict=True):
+        assert_right(some, x, weight, own)
+
+
+@paths
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_an_infinite_input_reaches_its_own_row_only(card, path):
+    weight, x = make("uneven act-order"), inputs(card, 3, SHAPE[1])
+    x[1, 0] = torch.inf
+    found = path.linear(x, packing.load_linear([weight], None, card), card)
+    assert not found[1].isfinite().any()
+    assert_right(found[::2], x[::2], weight)
+
+
+def test_slabs_of_a_read_only_transposed_file_are_joined_rightly(exact_card, monkeypatch):
+    monkeypatch.setattr(packing, "SLAB_WEIGHTS", 4000)
+    monkeypatch.setattr(plain_gemm, "SLAB_WEIGHTS", 5000)
+    rng, (rows, columns) = np.random.default_rng(0), SHAPE
+    data = np.frombuffer(rng.bytes(rows * columns // 2 + 1), np.uint8)[1:]
+    field = BitField(data, 4 * rng.permutation(rows), 4 * rows * np.arange(columns), 4, flip=8)
+    weight = QuantizedWeight((field,), Factor(rng.standard_normal((10, rows), np.float32).T, 32))
+    with warnings.catch_warnings(action="error"):
+        packed = packing.load_linear([weight], None, exact_card)
+    x = inputs(exact_card, 2, columns)
+    assert_right(plain_gemm.linear(x, packed, exact_card), x, weight)
+
+
+def test_float8_nan_is_refused(card):
+    weight = weights.float8(np.random.default_rng(0), SHAPE)
+    weight.fields[0].data[1234] = 0xFF
+    with pytest.raises(CheckpointError, match="75 x 300 float8 weights holds NaN"):
+        packing.load_linear([weight], None, card)
+
+
+@pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"groups of 24", "uneven act-order"}))
+def test_weights_stay_packed(card, kind):
+    weight = make(kind, (64, 3072))
+    if isinstance(weight, QuantizedWeight):
+        size = 64 * 3072 * weight.bits // 8 + sum(f.values.nbytes for f in weight.factors.values())
+    else:
+        size = weight.values.nbytes
+    assert packing.load_linear([weight], None, card).nbytes < 1.1 * size
