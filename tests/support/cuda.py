@@ -22,3 +22,15 @@ def card_here(precision="fast"):
     if driver.interpreting():
         return Card.interpreter(precision)
     return Card.of(driver.visible_gpus()[0], precision)
+
+
+def cuda_llm(path, **options):
+    """With a small cache, so that tests can share a card."""
+    from halfbyte import LLM
+
+    return LLM(path, device="cuda", threads=1, **{"kv_cache_memory": "32MiB"} | options)
+
+
+def fallbacks(caplog):
+    """What the back end has said of giving up its kernels or its graphs."""
+    return [r.getMessage() for r in caplog.records if r.name.startswith("halfbyte.backends.cuda")]

@@ -8,7 +8,7 @@ from typing import get_args
 from halfbyte.backends.cuda import driver
 from halfbyte.backends.cuda.budget import CudaBudget
 from halfbyte.backends.cuda.installation import obstacle
-from halfbyte.backends.protocol import Backend, BackendOptions, Precision
+from halfbyte.backends.protocol import Backend, BackendOptions, Budget, Precision
 from halfbyte.errors import SettingError
 
 logger = logging.getLogger(__name__)
@@ -33,12 +33,12 @@ def resolve_device(device: str) -> str:
     index = int(match[1] or 0)
     if not driver.interpreting() and index >= (count := len(driver.visible_gpus())):
         raise SettingError(f"Device {device!r} is not available: {_what_is_visible(count)}")
-    if problem := obstacle():
+    if problem := obstacle(index):
         raise SettingError(f"Device {device!r} cannot be used: {problem}")
     return f"cuda:{index}"
 
 
-def open_budget(device: str = "auto", options: BackendOptions | None = None) -> Backend | CudaBudget:
+def open_budget(device: str = "auto", options: BackendOptions | None = None) -> Budget:
     """Enough of a back end to plan memory with. It is quick, and takes nothing from a GPU."""
     options = _checked(options)
     if (index := _gpu_index(device)) is None:

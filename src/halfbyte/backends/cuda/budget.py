@@ -3,7 +3,8 @@
 from halfbyte import machine
 from halfbyte.backends.cuda import driver
 from halfbyte.backends.cuda.installation import kernel_obstacle
-from halfbyte.backends.protocol import BLOCK_TOKENS, BackendOptions, Heads, StepLimits
+from halfbyte.backends.cuda.switches import kernel_choice
+from halfbyte.backends.protocol import BLOCK_TOKENS, BackendOptions, CacheType, Heads, StepLimits
 from halfbyte.quant.on_load import Method
 
 CONTEXT_BYTES = 512 << 20
@@ -11,6 +12,9 @@ CONTEXT_BYTES = 512 << 20
 
 WORKSPACE_BYTES = 640 << 20
 """An allowance for graphs, partial sums, dequantized slabs, sampling and the allocator's gaps."""
+
+PACKING_GROWTH = 1.06
+"""The most that weights take on the card, for each byte that the plan counts."""
 
 LARGE_CARD_BYTES = 60 << 30
 
@@ -24,7 +28,8 @@ class CudaBudget:
 
     @property
     def description(self) -> str:
-        return self._describe(plain=kernel_obstacle(self.gpu.capability) is not None)
+        plain = kernel_choice() == "plain" or kernel_obstacle(self.gpu.capability) is not None
+        return self._describe(plain=plain)
 
     @property
     def head_method(self) -> Method | None:
@@ -45,10 +50,13 @@ class CudaBudget:
         share = int(self.gpu.total_bytes * fraction)
         if self.gpu is driver.INTERPRETER:
             return min(share, self.free_memory())
-        return max(0, min(share - CONTEXT_BYTES, self.free_memory()) - WORKSPACE_BYTES)
+        free = int(self.free_memory() / PACKING_GROWTH)
+        return max(0, min(share - CONTEXT_BYTES, free) - WORKSPACE_BYTES)
 
-    def cache_block_bytes(self, layers: int, heads: Heads) -> int:
-        if self._options.cache_type == "int8":
+    def cache_block_bytes(
+        self, layers: int, heads: Heads, cache_type: CacheType | None = None
+    ) -> int:
+        if (cache_type or self._options.cache_type) == "int8":
             head_bytes = heads.dim + 4  # and a float32 scale
         else:
             head_bytes = heads.dim * (4 if self._options.precision == "exact" else 2)

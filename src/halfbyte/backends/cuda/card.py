@@ -1,7 +1,8 @@
 """What kernels and their configurations may depend on: the card, and the activations' type."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
 
@@ -32,6 +33,10 @@ class Card:
     def interpreted(self) -> bool:
         """Whether tensors are in the processor's memory, and kernels run in the interpreter."""
         return self.device.type == "cpu"
+
+    def current(self) -> AbstractContextManager[Any]:
+        """Triton launches on the current device, and each thread has its own."""
+        return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
 
     @classmethod
     def of(cls, gpu: Gpu, precision: Precision = "fast") -> Self:

@@ -12,8 +12,8 @@ OLDEST_CAPABILITY = 80
 """Before Ampere, Triton uses no tensor cores."""
 
 
-def obstacle() -> str | None:
-    """What keeps the CUDA back end from running, and the remedy."""
+def obstacle(index: int = 0) -> str | None:
+    """What keeps the back end from running on a visible GPU, and the remedy."""
     spec = find_spec("torch")
     if spec is None or spec.origin is None:
         return f"PyTorch is not installed. Run {INSTALL} in halfbyte's folder."
@@ -33,6 +33,12 @@ def obstacle() -> str | None:
         return (
             f"this PyTorch needs CUDA {_dotted(cuda)}, and the driver has {_dotted(newest)}. "
             f"Update the driver, or install a PyTorch for CUDA {newest[0]} from pytorch.org."
+        )
+    gpu = driver.visible_gpus()[index]
+    if gpu.capability < 75 and cuda >= (12, 8):
+        return (
+            f"this PyTorch has no code for compute capability {gpu.capability / 10}. "
+            "Install a PyTorch for CUDA 12.6 from pytorch.org."
         )
     return None
 

@@ -1,0 +1,241 @@
+"""`Backend` on an NVIDIA GPU. Tensors are PyTorch's; see the protocol for meanings."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from halfbyte.backends.cuda import packing
+from halfbyte.backends.cuda.budget import CudaBudget
+from halfbyte.backends.cuda.cache import PagedCache
+from halfbyte.backends.cuda.card import Card
+from halfbyte.backends.cuda.check import first_line
+from halfbyte.backends.cuda.gemm_tiles import warm_up_counts
+from halfbyte.backends.cuda.graphs import Graphs
+from halfbyte.backends.cuda.kernels import Kernels
+from halfbyte.backends.cuda.layout import PackedLinear
+from halfbyte.backends.cuda.staging import StagedBatch, upload
+from halfbyte.backends.cuda.steps import CudaSteps, padded_sizes
+from halfbyte.backends.cuda.switches import graphs_wanted, kernel_choice
+from halfbyte.backends.protocol import (
+    BackendOptions,
+    Batch,
+    Forward,
+    Heads,
+    Indices,
+    KVCache,
+    StepLimits,
+    Steps,
+    Tensor,
+)
+from halfbyte.backends.sampling import Draw, Sampled
+from halfbyte.errors import SettingError
+from halfbyte.quant.on_load import Method, quantize
+from halfbyte.quant.weight import DenseWeight, QuantizedWeight, Weight
+
+Floats = NDArray[np.float32]
+
+_INTERPRETED_CHECK_TOKENS = 2
+_SPLIT_CONTEXT = 600  # long enough that several programs share one token's attention
+
+
+class _Unrotated(NamedTuple):
+    """The result of `rope`, which attention works out as it writes the cache."""
+
+    qkv: torch.Tensor
+    heads: Heads
+    rotation: torch.Tensor
+
+
+class CudaBackend(CudaBudget):
+    overlaps = True
+
+    def __init__(self, index: int, options: BackendOptions) -> None:
+        super().__init__(index, options)
+        self.card = Card.of(self.gpu, options.precision)
+        _try_out(self.card)
+        self._run = Kernels(self.card, kernel_choice())
+        self._records = graphs_wanted() and Graphs.exist_on(self.card)
+        self._limits = self.usual_limits
+        self._frequencies: dict[bytes, torch.Tensor] = {}
+
+    @property
+    def description(self) -> str:
+        return self._describe(plain=self._run.plain)
+
+    def free_memory(self) -> int:
+        if self.card.interpreted:
+            return super().free_memory()
+        with self.card.current():
+            torch.cuda.empty_cache()  # a closed model's memory is still PyTorch's
+            return torch.cuda.mem_get_info()[0]
+
+    def measure_bandwidth(self) -> float:
+        size = min(1 << 30, self.free_memory() // 2)
+        values = torch.arange(size // 4, dtype=torch.float32, device=self.card.device)
+
+        def seconds(passes: int = 8) -> float:
+            start = time.perf_counter()
+            sums = [values.sum() for _ in range(passes)]
+            sums[-1].item()
+            return (time.perf_counter() - start) / passes
+
+        return values.nbytes / min(seconds() for _ in range(3))
+
+    def quantize(self, weight: DenseWeight, method: Method) -> QuantizedWeight:
+        """On the processor, so that a model has the same codes on every device."""
+        from halfbyte.native import open_device
+
+        return quantize(weight, method, open_device(self._options.threads))
+
+    def load_linear(self, segments: Sequence[Weight], bias: Floats | None = None) -> PackedLinear:
+        with self._taking_memory("loading the weights"):
+            return packing.load_linear(segments, bias, self.card)
+
+    def load_vector(self, values: Floats) -> Tensor:
+        return torch.tensor(values, dtype=torch.float32, device=self.card.device)
+
+    def from_numpy(self, x: Floats) -> Tensor:
+        return upload(x, self.card.device).to(self.card.dtype)
+
+    def allocate_cache(self, layers: int, heads: Heads, blocks: int) -> KVCache:
+        self._records &= self._run.can_record(heads)
+        int8 = self._options.cache_type == "int8"
+        with self._taking_memory("making the cache"):
+            return PagedCache(layers, heads, blocks, self.card.dtype, int8, self.card.device)
+
+    def open_steps(
+        self, forward: Forward, limits: StepLimits, context: int, *, reused: bool
+    ) -> Steps:
+        graphs = None
+        if reused:
+            self._limits = limits
+            if self._records:
+                graphs = Graphs(self._run, alone=self._options.all_reduce is None)
+        return CudaSteps(self.card, forward, limits, context, graphs)
+
+    def warm_up(self, rehearse: Callable[[int], None]) -> None:
+        """Every rank rehearses the same sizes, whatever has become of its kernels."""
+        if self.card.interpreted:  # nothing compiles, and each token takes long
+            checked, trusted = [_INTERPRETED_CHECK_TOKENS], []
+        else:
+            # The limits bound text alone: an image has all its sizes whatever they are.
+            both = self._limits, self.usual_limits
+            checked = [*warm_up_counts(self.usual_limits.tokens), _SPLIT_CONTEXT]
+            counts = {count for limits in both for count in (limits.tokens, *padded_sizes(limits))}
+            # The longest shows that memory suffices, and the largest graph sizes the shared pool.
+            trusted = sorted(counts, reverse=True)
+
+        def rehearse_each(counts: list[int]) -> None:
+            for tokens in counts:
+                if not self._run.plain or self._options.all_reduce:
+                    rehearse(tokens)
+
+        with self._taking_memory("warming up"):
+            rehearse_each(checked)
+            self._run.trust()
+            rehearse_each(trusted)
+
+    def embed(self, table: PackedLinear, token_ids: Indices) -> Tensor:
+        return self._run("embed", table, self._on_device(token_ids))
+
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        normed, stream = self._run("add_rms_norm", x, residual, weight, eps)
+        return normed, stream
+
+    def linear(self, x: Tensor, weights: PackedLinear) -> Tensor:
+        return self._run("linear", x, weights)
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return x.add_(y)
+
+    def swiglu(self, gate_up: Tensor) -> Tensor:
+        return self._run("swiglu", gate_up)
+
+    def gelu(self, x: Tensor) -> Tensor:
+        return self._run("gelu", x)
+
+    def geglu(self, gate_up: Tensor) -> Tensor:
+        return self._run("geglu", gate_up)
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        return x if self._options.all_reduce is None else self._options.all_reduce(x)
+
+    def norm_heads(
+        self, qkv: Tensor, heads: Heads, query_weight: Tensor, key_weight: Tensor, eps: float
+    ) -> Tensor:
+        return self._run("norm_heads", qkv, heads, query_weight, key_weight, eps)
+
+    def rotation(self, frequencies: Floats, magnitude: float, positions: Indices) -> Tensor:
+        # Uploaded once, since a graph cannot copy from the host.
+        if (key := frequencies.tobytes()) not in self._frequencies:
+            self._frequencies[key] = self.load_vector(frequencies)
+        return self._run("rotation", self._frequencies[key], magnitude, self._on_device(positions))
+
+    def rope(self, qkv: Tensor, heads: Heads, rotation: Tensor) -> Tensor:
+        return _Unrotated(qkv, heads, rotation)
+
+    def paged_attention(
+        self, qkv: Tensor, cache: KVCache, layer: int, batch: Batch, window: int | None
+    ) -> Tensor:
+        assert isinstance(batch, StagedBatch)
+        qkv, _, rotation = qkv if isinstance(qkv, _Unrotated) else (qkv, None, None)
+        return self._run("paged_attention", qkv, cache, layer, batch.plan, window, rotation)
+
+    def full_attention(self, qkv: Tensor, heads: Heads) -> Tensor:
+        return self._run("full_attention", self._rotated(qkv), heads)
+
+    def take_rows(self, x: Tensor, rows: Indices) -> Tensor:
+        return x.index_select(0, self._on_device(rows))
+
+    def slice_rows(self, x: Tensor, start: int, stop: int) -> Tensor:
+        return x[start:stop]
+
+    def put_rows(self, x: Tensor, rows: NDArray[np.int32], values: Tensor) -> Tensor:
+        x[self._on_device(rows)] = values.to(x.dtype)
+        return x
+
+    def merge_rows(self, x: Tensor, count: int) -> Tensor:
+        return x.unflatten(0, (-1, count)).transpose(1, 2).flatten(1).contiguous()
+
+    def sample(self, parts: Iterable[tuple[Tensor, Sequence[Draw]]]) -> Sampled:
+        sampled: Sampled = self._run.sample(parts)
+        return sampled
+
+    def to_numpy(self, x: Tensor) -> Floats:
+        values: Floats = self._rotated(x).to("cpu", torch.float32, copy=True).numpy()
+        return values
+
+    def _rotated(self, x: Tensor) -> Tensor:
+        return self._run("rope", x.qkv.clone(), *x[1:]) if isinstance(x, _Unrotated) else x
+
+    def _on_device(self, indices: Indices) -> Any:
+        return indices if isinstance(indices, torch.Tensor) else upload(indices, self.card.device)
+
+    @contextmanager
+    def _taking_memory(self, doing: str) -> Iterator[None]:
+        try:
+            with self.card.current():
+                yield
+        except torch.OutOfMemoryError:
+            raise SettingError(
+                f"The {self.card.name} ran out of memory while {doing}. Stop other programs that "
+                "use it, or lower --gpu-memory-utilization or --max-num-batched-tokens."
+            ) from None
+
+
+def _try_out(card: Card) -> None:
+    """The driver may list a card that PyTorch cannot use: it is busy, full, or not built for."""
+    try:
+        torch.ones(1, device=card.device).item()
+    except RuntimeError as error:
+        raise SettingError(
+            f"PyTorch cannot use the {card.name} ({first_line(error)}). "
+            "Check the card with nvidia-smi, or use the device 'cpu'."
+        ) from None

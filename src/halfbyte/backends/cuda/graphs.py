@@ -1,0 +1,86 @@
+"""Records a forward pass once for each padded size, so that a step is one launch, not hundreds."""
+
+import gc
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from halfbyte.backends.cuda.card import Card
+from halfbyte.backends.cuda.check import disagreement, first_line
+from halfbyte.backends.cuda.kernels import Kernels
+
+logger = logging.getLogger(__name__)
+
+Step = Callable[[], Any]
+
+
+class Graphs:
+    """They share one pool of memory, so a result lasts only until the next replay of any of them.
+
+    With other ranks, no replay is tried out: each rank must sum as often as the others, whether
+    or not its own recording worked.
+    """
+
+    def __init__(self, kernels: Kernels, *, alone: bool) -> None:
+        self._kernels = kernels
+        self._alone = alone
+        self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream(kernels.card.device)  # type: ignore[no-untyped-call]
+        self._recorded: dict[int, tuple[torch.cuda.CUDAGraph, torch.Tensor]] = {}
+        self._failed = False
+
+    @staticmethod
+    def exist_on(card: Card) -> bool:
+        return not card.interpreted
+
+    def run(self, size: int, step: Step) -> Any:
+        """`step` must take everything that varies from the same addresses each time."""
+        if size in self._recorded:
+            graph, output = self._recorded[size]
+            graph.replay()
+            return output
+        # Run first, since a recording computes nothing, and nothing may compile during one.
+        result = step()
+        if self._failed or not self._kernels.recordable:
+            return result
+        if problem := self._record(size, step, result):
+            logger.warning("Running without CUDA graphs, which is slower: %s.", problem)
+            self._failed = True
+            self._recorded.clear()
+        return result
+
+    def _record(self, size: int, step: Step, expected: torch.Tensor) -> str | None:
+        graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize(self._kernels.card.device)
+        try:
+            # Not `torch.cuda.graph`, which stays on its own stream if the recording fails.
+            with torch.cuda.stream(self._stream), self._kernels.recording(), _no_collection():
+                # Other threads, such as NCCL's watchdog, may go on calling CUDA.
+                graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
+                try:
+                    output = step()
+                finally:
+                    graph.capture_end()
+        except Exception as error:
+            return f"recording a step failed ({first_line(error)})"
+        if self._alone:
+            graph.replay()
+            if difference := disagreement(output, expected):
+                return f"a replayed step {difference}"
+        self._recorded[size] = graph, output
+        return None
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Freeing another model's graphs in mid-recording would spoil it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

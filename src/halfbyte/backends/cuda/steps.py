@@ -1,0 +1,53 @@
+"""`Steps` on a GPU. Small steps are padded to a few sizes, whether or not they have graphs."""
+
+from bisect import bisect_left
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from halfbyte.backends.cuda.card import Card
+from halfbyte.backends.cuda.draws import DeviceSampled
+from halfbyte.backends.cuda.graphs import Graphs
+from halfbyte.backends.cuda.staging import Staging
+from halfbyte.backends.protocol import Batch, Forward, StepLimits
+from halfbyte.backends.sampling import Sampled
+
+_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
+_USUAL_LARGEST = 256
+"""A longer step takes the card more time than launching its kernels takes Python."""
+
+
+def padded_sizes(limits: StepLimits) -> list[int]:
+    largest = min(limits.tokens, max(limits.sequences, _USUAL_LARGEST), _SIZES[-1])
+    return [size for size in _SIZES if size < largest] + [largest]
+
+
+class CudaSteps:
+    def __init__(
+        self, card: Card, forward: Forward, limits: StepLimits, context: int, graphs: Graphs | None
+    ) -> None:
+        self._card = card
+        self._forward = forward
+        self._sizes = padded_sizes(limits)
+        self._staging = Staging(card.device, limits, context)
+        self._graphs = graphs
+
+    def run(
+        self, batch: Batch, rows: NDArray[np.int32], previous: Sampled | None
+    ) -> torch.Tensor | None:
+        size = self._padded_size(batch, len(rows))
+        drawn = previous.tokens if isinstance(previous, DeviceSampled) else None
+        with self._card.current():
+            step = partial(self._forward, *self._staging.stage(batch, rows, size, drawn))
+            if size is None or self._graphs is None:
+                return step()
+            return self._graphs.run(size, step)
+
+    def _padded_size(self, batch: Batch, rows: int) -> int | None:
+        """None where the forward pass takes another course than a recording would."""
+        needed = max(len(batch.token_ids), rows)
+        if batch.images or rows == 0 or needed > self._sizes[-1]:
+            return None
+        return self._sizes[bisect_left(self._sizes, needed)]

@@ -1,0 +1,157 @@
+"""Kernels that are wrong or missing, overflow, and lack of memory: none is ever served as text."""
+
+import gc
+import sys
+import weakref
+from dataclasses import replace
+
+import pytest
+import torch
+
+from halfbyte import Sampling
+from halfbyte.backends.cuda import backend, driver, gemm, kernels
+from halfbyte.backends.cuda.card import Card
+from halfbyte.backends.cuda.check import disagreement
+from halfbyte.backends.cuda.triton_layers import TritonLayers
+from halfbyte.backends.protocol import BackendOptions, Heads
+from halfbyte.backends.select import open_backend
+from halfbyte.errors import EngineError, SettingError
+from tests.support import corpus
+from tests.support.cuda import cuda_llm, fallbacks
+from tests.support.tiny import tiny_config, tiny_tensors, write_checkpoint
+
+CASE = corpus.case("awq-gemm-g128")
+GREEDY = Sampling(temperature=0, max_tokens=3, ignore_eos=True)
+
+
+def the_one_warning_of_a_correct_run(caplog):
+    with cuda_llm(CASE.path) as llm:
+        [completion] = llm.generate([CASE.expected["input_ids"].tolist()], GREEDY)
+        assert "plain PyTorch" in llm._local.engine.runner.device
+    assert list(completion.token_ids) == CASE.expected["greedy"][:3].tolist()
+    [line] = fallbacks(caplog)
+    assert line.startswith("Using plain PyTorch operations, which are slower: ")
+    assert "\n" not in line
+    return line
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "spoil", "complaint"),
+    [
+        (gemm, "embed", lambda x: x * 1.1, "embed kernel is off by 10"),
+        (gemm, "linear", lambda x: x * torch.nan, "linear kernel is not finite"),
+        (TritonLayers, "paged_attention", lambda x: x.roll(1, 1), "paged_attention kernel is off"),
+    ],
+    ids=["embed", "linear", "attention"],
+)
+def test_a_wrong_kernel_is_caught_at_start_up(monkeypatch, caplog, owner, name, spoil, complaint):
+    right = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args, **options: spoil(right(*args, **options)))
+    assert complaint in the_one_warning_of_a_correct_run(caplog)
+
+
+@pytest.mark.slow
+def test_a_wrong_sampler_is_caught_at_start_up(monkeypatch, caplog):
+    right = TritonLayers.sample
+
+    def wrong(layers, parts):
+        return right(layers, [(logits.roll(1, 1), draws) for logits, draws in parts])
+
+    monkeypatch.setattr(TritonLayers, "sample", wrong)
+    assert "sample kernel draws" in the_one_warning_of_a_correct_run(caplog)
+
+
+def test_a_kernel_that_does_not_compile_is_replaced(monkeypatch, caplog):
+    from triton.runtime.errors import OutOfResources
+
+    def fail(*_, **__):
+        raise OutOfResources(200_000, 101_376, "shared memory")
+
+    monkeypatch.setattr(gemm, "linear", fail)
+    line = the_one_warning_of_a_correct_run(caplog)
+    assert "linear kernel failed (OutOfResources: out of resource: shared memory" in line
+
+
+def test_a_triton_that_does_not_load_is_done_without(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "halfbyte.backends.cuda.triton_layers", None)
+    assert "Triton does not load" in the_one_warning_of_a_correct_run(caplog)
+
+
+def test_an_old_card_takes_the_plain_path(monkeypatch, caplog):
+    of = Card.of
+    monkeypatch.setattr(Card, "of", lambda *args: replace(of(*args), capability=75))
+    assert "this card has 7.5" in the_one_warning_of_a_correct_run(caplog)
+
+
+def test_the_check_sees_one_wrong_row_but_not_rounding_or_overflow():
+    expected = torch.randn(300, 256, generator=torch.Generator().manual_seed(0)).bfloat16()
+    found = expected * (1 + 2**-7)
+    expected[5, 0] = torch.inf
+    assert disagreement(found, expected) is None
+    found[200, :16] = 0
+    assert disagreement(found, expected).startswith("is off by")
+
+
+def test_the_check_ends_with_the_start_up(monkeypatch):
+    with cuda_llm(CASE.path) as llm:
+        monkeypatch.setattr(kernels, "disagreement", lambda *_: pytest.fail("still checking"))
+        assert len(llm.generate([[1, 2, 3]], replace(GREEDY, max_tokens=1))[0].token_ids) == 1
+
+
+@pytest.mark.parametrize("choice", ["plain", pytest.param("triton", marks=pytest.mark.slow)])
+def test_overflow_in_float16_fails_its_own_request_alone(tmp_path, monkeypatch, caplog, choice):
+    config = tiny_config(num_hidden_layers=1)
+    tensors = tiny_tensors(config)
+    # Token 9 alone has this feature, which the first projections of the MLP then blow up.
+    tensors["model.embed_tokens.weight"][:, 0] = 0
+    tensors["model.embed_tokens.weight"][9, 0] = 100
+    tensors["model.layers.0.self_attn.o_proj.weight"][0] = 0
+    for name in ("gate", "up"):
+        tensors[f"model.layers.0.mlp.{name}_proj.weight"][:, 0] = 100
+    path = write_checkpoint(tmp_path, config, tensors)
+    monkeypatch.setenv("HALFBYTE_CUDA_KERNELS", choice)
+    with cuda_llm(path, precision="exact") as llm:
+        expected, _ = llm.generate([[1, 8], [1, 9]], GREEDY)
+
+    monkeypatch.setattr(driver.Gpu, "activation_type", lambda *_: "float16")
+    with cuda_llm(path) as llm:
+        with pytest.raises(EngineError, match=r"not finite.*--precision exact"):
+            llm.generate([[1, 9]], GREEDY)
+        assert llm.generate([[1, 8]], GREEDY)[0].token_ids == expected.token_ids
+    assert fallbacks(caplog) == []
+
+
+def test_lack_of_memory_names_the_options(monkeypatch):
+    def full(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(backend, "PagedCache", full)
+    with pytest.raises(SettingError, match=r"making the cache.*--gpu-memory-utilization"):
+        cuda_llm(CASE.path)
+
+
+@pytest.mark.parametrize("cache_type", ["auto", "int8"])
+@pytest.mark.parametrize("precision", ["fast", "exact"])
+def test_a_block_takes_what_was_planned(precision, cache_type):
+    ops, heads = open_backend("cuda", BackendOptions(precision, 1, cache_type)), Heads(6, 2, 48)
+    cache = ops.allocate_cache(3, heads, blocks=5)
+    taken = cache.blocks.nbytes + (0 if cache.scales is None else cache.scales.nbytes)
+    assert taken == 5 * ops.cache_block_bytes(3, heads)
+
+
+def test_closing_frees_the_cache_without_the_garbage_collector(monkeypatch):
+    monkeypatch.setenv("HALFBYTE_CUDA_KERNELS", "plain")
+    gc.disable()
+    try:
+        with cuda_llm(CASE.path) as llm:
+            cache = weakref.ref(llm._local.engine.runner._cache)
+        assert cache() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("name", ["HALFBYTE_CUDA_KERNELS", "HALFBYTE_CUDA_GRAPHS"])
+def test_a_switch_with_an_unknown_value_is_refused(monkeypatch, name):
+    monkeypatch.setenv(name, "off")
+    with pytest.raises(SettingError, match=f"{name} is 'off'"):
+        open_backend("cuda")

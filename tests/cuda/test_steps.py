@@ -1,0 +1,74 @@
+"""What a forward pass is handed: padded indices at fixed addresses."""
+
+import numpy as np
+import pytest
+import torch
+
+from halfbyte.backends.cuda.draws import DeviceSampled
+from halfbyte.backends.cuda.steps import CudaSteps, padded_sizes
+from halfbyte.backends.protocol import Batch, ImageRows, StepLimits
+
+
+def ints(values):
+    return np.array(values, np.int32)
+
+
+def decoding(ids):
+    count = len(ids)
+    tables = ints(range(count))[:, None]
+    return Batch(ints(ids), ints([7] * count), ints(range(count + 1)), tables), ints(range(count))
+
+
+@pytest.fixture
+def run(card):
+    """Gives (the batch, the rows) as the forward pass gets them."""
+    steps = CudaSteps(card, lambda *staged: staged, StepLimits(300, 300), 64, graphs=None)
+    return lambda batch, rows, previous=None: steps.run(batch, rows, previous)
+
+
+def addresses(batch, rows):
+    return [t.data_ptr() for t in (batch.token_ids, batch.positions, batch.plan.words, rows)]
+
+
+def test_steps_of_one_padded_size_lie_at_the_same_aligned_addresses(run):
+    first = addresses(*run(*decoding(range(1, 9))))
+    run(*decoding(range(200)))
+    batch, rows = run(*decoding([5, 6, 7, 8, 9]))
+    assert addresses(batch, rows) == first
+    assert all(address % 16 == 0 for address in first + addresses(*run(*decoding([1]))))
+
+
+def test_padding_keeps_nothing_of_the_step_before(run):
+    run(*decoding(range(1, 200)))
+    batch, rows = run(*decoding([5, 6, 7]))
+    assert batch.token_ids.tolist() == [5, 6, 7, 0]
+    assert batch.positions.tolist() == [7, 7, 7, 0]
+    assert rows.tolist() == [0, 1, 2, 0]
+
+
+def test_tokens_still_being_drawn_are_filled_in_on_the_device(run, card):
+    previous = DeviceSampled(torch.tensor([40, 41, 42], device=card.device).int(), [], None)
+    given, rows = decoding([~2, 9, ~0, ~2])
+    assert run(given, rows, previous)[0].token_ids.tolist() == [42, 9, 40, 42]
+    assert given.token_ids.tolist() == [~2, 9, ~0, ~2]
+    for batch, drawn in [(decoding([~3]), previous), (decoding([~0]), None)]:
+        with pytest.raises(ValueError, match="did not make"):
+            run(*batch, drawn)
+
+
+def test_steps_that_no_graph_could_repeat_are_not_padded(run):
+    batch, rows = decoding([1, 2, 3])
+    with_image = Batch(**vars(batch) | {"images": (ImageRows(b"", 0, rows),)})
+    for step in [(with_image, rows), (batch, rows[:0]), (batch, ints([2, 0] * 400))]:
+        staged, staged_rows = run(*step)
+        assert staged.token_ids.tolist() == [1, 2, 3]
+        assert staged_rows.tolist() == step[1].tolist()
+
+
+@pytest.mark.parametrize(
+    ("limits", "largest"), [((1, 1), 1), ((7, 4), 7), ((2048, 8), 256), ((2048, 300), 300)]
+)
+def test_the_sizes_reach_the_largest_decoding_step_within_the_limits(limits, largest):
+    sizes = padded_sizes(StepLimits(*limits))
+    assert sizes == sorted(set(sizes))
+    assert (sizes[0], sizes[-1]) == (1, largest)
