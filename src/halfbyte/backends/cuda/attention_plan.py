@@ -1,0 +1,112 @@
+"""One step's attention as a list of jobs, which the host writes and every layer's kernel reads.
+
+The plan is one run of int32, of which only the used start has to be copied to the device:
+
+header  [HEADER]       how many jobs hold several tokens, and how many hold one
+slots   [tokens]       block * 32 + position % 32 of each token, or -1 for padding
+jobs    [jobs, FIELDS] those with several tokens first; the longest first within each kind
+tables  [...]          each sequence's blocks, up to its last token's
+
+Keys are summed in spans that start at fixed positions, and the spans' sums are added in order.
+One job may do all of that, or each span of a lone token may be a job. The bits are the same, so
+the choice can follow the batch.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from halfbyte.backends.protocol import BLOCK_TOKENS, Batch
+
+Ints = NDArray[np.int32]
+
+HEADER = 4
+FIELDS = 8
+ROW, COUNT, POSITION, TABLE, SPAN, PARTIALS = range(6)
+"""A job's first row in the batch, its tokens, the first one's position and where its table starts;
+then its one span, and where its token's partial sums start, or -1 twice if it does every span."""
+
+JOB_TOKENS = 64
+SHORT_SPAN, LONG_SPAN, SHORT_SPANS = 256, 1024, 32
+"""Short spans spread a short context over the card; long ones keep a long context's sums few."""
+
+MOST_PARTIALS = 2048
+_UNSPLIT_KEYS = 2 * SHORT_SPAN  # up to here, adding up partial sums costs what splitting saves
+_ENOUGH_JOBS = 64  # times the key heads, they fill any card
+
+
+@dataclass(frozen=True)
+class AttentionPlan:
+    """What `paged_attention` knows of a step."""
+
+    words: torch.Tensor  # int32 on the device, starting with what `write_plan` wrote
+    sequences: int  # at least as many as the step has; it sizes the grid, so a graph fixes it
+    host: Batch  # of NumPy arrays, unpadded; only the plain version reads it
+
+
+def plan_capacity(tokens: int, sequences: int, context: int) -> int:
+    """The most words that `write_plan` writes."""
+    jobs = sequences + tokens // JOB_TOKENS + MOST_PARTIALS
+    return HEADER + tokens + jobs * FIELDS + sequences * -(-context // BLOCK_TOKENS)
+
+
+def write_plan(out: Ints, batch: Batch, tokens: int) -> int:
+    """Plans a batch, which may be empty, padded to `tokens` rows: -> how many words it took."""
+    positions, starts, tables = batch.positions, batch.starts, batch.block_tables
+    rows, counts = starts[:-1], np.diff(starts)
+    owners = np.repeat(np.arange(len(counts)), counts)
+    blocks = tables[owners, positions // BLOCK_TOKENS]
+    out[HEADER : HEADER + len(positions)] = blocks * BLOCK_TOKENS + positions % BLOCK_TOKENS
+    out[HEADER + len(positions) : HEADER + tokens] = -1
+
+    widths = (positions[rows] + counts - 1) // BLOCK_TOKENS + 1
+    runs = np.full((len(counts), FIELDS), -1, np.int32)
+    runs[:, ROW], runs[:, COUNT], runs[:, POSITION] = rows, counts, positions[rows]
+    runs[:, TABLE] = np.cumsum(widths) - widths
+    chunks, lone = _chunks(runs[counts > 1]), _split(_longest_first(runs[counts == 1]))
+    jobs = np.concatenate([_longest_first(chunks), lone])
+
+    first_table = HEADER + tokens + jobs.size
+    jobs[:, TABLE] += first_table
+    used = tables[np.arange(tables.shape[1]) < widths[:, None]]
+    out[:HEADER] = len(chunks), len(lone), 0, 0
+    out[HEADER + tokens : first_table] = jobs.ravel()
+    out[first_table : first_table + len(used)] = used
+    return int(first_table + len(used))
+
+
+def _longest_first(jobs: Ints) -> Ints:
+    return jobs[np.argsort(-jobs[:, POSITION], kind="stable")]
+
+
+def _repeat(jobs: Ints, times: Ints) -> tuple[Ints, Ints]:
+    """The copies, and which copy of its job each is."""
+    copies = np.repeat(jobs, times, axis=0)
+    firsts = np.repeat(np.cumsum(times) - times, times)
+    return copies, (np.arange(len(copies)) - firsts).astype(np.int32)
+
+
+def _chunks(runs: Ints) -> Ints:
+    if not len(runs):
+        return runs
+    jobs, index = _repeat(runs, -(-runs[:, COUNT] // JOB_TOKENS))
+    jobs[:, ROW] += index * JOB_TOKENS
+    jobs[:, POSITION] += index * JOB_TOKENS
+    jobs[:, COUNT] = np.minimum(jobs[:, COUNT] - index * JOB_TOKENS, JOB_TOKENS)
+    return jobs
+
+
+def _split(lone: Ints) -> Ints:
+    """Gives each span a job where a token would otherwise keep the card waiting for it."""
+    positions = lone[:, POSITION]
+    slow = positions >= max(_UNSPLIT_KEYS, int(positions.sum()) // _ENOUGH_JOBS)
+    if not slow.any():
+        return lone
+    short = np.minimum(positions // SHORT_SPAN, SHORT_SPANS)
+    spans = 1 + short + np.maximum(positions - SHORT_SPANS * SHORT_SPAN, 0) // LONG_SPAN
+    slow &= np.cumsum(spans) <= MOST_PARTIALS
+    jobs, index = _repeat(lone[slow], spans[slow])
+    jobs[:, SPAN], jobs[:, PARTIALS] = index, np.arange(len(jobs)) - index
+    return np.concatenate([lone[~slow], jobs])

@@ -1,0 +1,121 @@
+"""Attention in plain PyTorch. No matrix of scores grows with the square of the context."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from halfbyte.backends.cuda.attention_plan import HEADER, AttentionPlan
+from halfbyte.backends.cuda.cache import LARGEST_CODE, LEAST_SCALE, PagedCache, spread
+from halfbyte.backends.protocol import BLOCK_TOKENS, Heads
+
+_QUERIES = 512
+_KEYS = 512
+_SEQUENCES = 16
+_FULL_QUERIES = 1024
+
+
+def paged_attention(
+    qkv: Tensor, cache: PagedCache, layer: int, plan: AttentionPlan, window: int | None
+) -> Tensor:
+    heads, batch = cache.heads, plan.host
+    split = qkv.view(len(qkv), -1, heads.dim)
+    tokens = len(batch.positions)
+    _store(split[:tokens, heads.query :], plan.words[HEADER : HEADER + tokens], cache, layer)
+
+    out = qkv.new_zeros((len(qkv), heads.query, heads.dim))
+    for sequences, rows in _groups(batch.starts):
+        positions, tables = batch.positions[rows], batch.block_tables[sequences]
+        index = torch.from_numpy(rows).to(qkv.device)
+        queries = split[index, : heads.query]
+        out[index] = _attend(queries, positions, tables, cache, layer, window).to(out.dtype)
+    return out.flatten(1)
+
+
+def full_attention(qkv: Tensor, heads: Heads) -> Tensor:
+    split = qkv.view(1, len(qkv), -1, heads.dim).transpose(1, 2)
+    q, k, v = split.split([heads.query, heads.kv, heads.kv], dim=1)
+    if heads.query != heads.kv:
+        k, v = (x.repeat_interleave(heads.query // heads.kv, dim=1) for x in (k, v))
+    # In pieces, since PyTorch builds the scores whole where none of its fused kernels applies.
+    pieces = [scaled_dot_product_attention(some, k, v) for some in q.split(_FULL_QUERIES, dim=2)]
+    out = torch.cat([piece[0].transpose(0, 1) for piece in pieces]).flatten(1)
+    # A score of minus infinity would pass for a masked one.
+    return out.masked_fill_(~qkv.isfinite().all(), torch.nan)
+
+
+def _store(keys_values: Tensor, slots: Tensor, cache: PagedCache, layer: int) -> None:
+    blocks, scales = cache.layer(layer)
+    pairs = keys_values.unflatten(1, (2, -1)).transpose(1, 2)  # [tokens, kv, 2, dim]
+    if scales is not None:
+        pairs = torch.stack([spread(pairs[:, :, 0].float()), pairs[:, :, 1].float()], dim=2)
+    spoiled = ~pairs.isfinite().flatten(2).all(2)
+    pairs = pairs.masked_fill(spoiled[..., None, None], 0)
+    block, offset = slots // BLOCK_TOKENS, slots % BLOCK_TOKENS
+    if scales is None:
+        pairs[:, :, 0].masked_fill_(spoiled[..., None], torch.nan)
+    else:
+        scale = (pairs.abs().amax(3) / LARGEST_CODE).clamp(min=LEAST_SCALE)
+        scale = scale.to(keys_values.dtype).float()
+        pairs = (pairs / scale[..., None] + 0.5).floor().clamp(-LARGEST_CODE, LARGEST_CODE)
+        scale[:, :, 0].masked_fill_(spoiled, torch.nan)
+        scales[block, :, :, offset] = scale
+    blocks[block, :, :, offset] = pairs.to(blocks.dtype)
+
+
+def _groups(starts: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Sequences that are done together, and their rows: [sequences], [sequences, tokens]."""
+    counts = np.diff(starts)
+    lone = np.flatnonzero(counts == 1)
+    groups = [
+        (some, starts[some, None].astype(np.int64))
+        for some in (lone[at : at + _SEQUENCES] for at in range(0, len(lone), _SEQUENCES))
+    ]
+    for sequence in np.flatnonzero(counts > 1):
+        rows = np.arange(starts[sequence], starts[sequence + 1], dtype=np.int64)
+        groups += [
+            (np.array([sequence]), rows[None, at : at + _QUERIES])
+            for at in range(0, len(rows), _QUERIES)
+        ]
+    return groups
+
+
+def _attend(
+    queries: Tensor,
+    positions: np.ndarray,
+    tables: np.ndarray,
+    cache: PagedCache,
+    layer: int,
+    window: int | None,
+) -> Tensor:
+    """[sequences, tokens, query heads, dim] -> the same, in float32."""
+    heads, device = cache.heads, queries.device
+    blocks, scales = cache.layer(layer)
+    end = int(positions.max()) + 1
+    window = min(window or end, end)
+    position, table = torch.from_numpy(positions).to(device), torch.from_numpy(tables).to(device)
+
+    q = queries.float() if scales is None else spread(queries.float())
+    q = q.unflatten(2, (heads.kv, -1)) * heads.dim**-0.5
+    peak = q.new_full((*q.shape[:-1], 1), torch.finfo(torch.float32).min)
+    weight, total = torch.zeros_like(peak), torch.zeros_like(q)
+    first = max(int(positions.min()) - window + 1, 0) // _KEYS * _KEYS
+    for start in range(first, end, _KEYS):
+        keys = torch.arange(start, min(start + _KEYS, end), device=device)
+        age = position[..., None] - keys
+        seen = (age >= 0) & (age < window)  # [sequences, tokens, keys]
+        unread = ~seen.any(1)
+        block, offset = table[:, keys // BLOCK_TOKENS].masked_fill(unread, 0), keys % BLOCK_TOKENS
+        pairs = blocks[block, :, :, offset].float()  # [sequences, keys, kv, 2, dim]
+        if scales is not None:
+            pairs *= scales[block, :, :, offset][..., None]
+        k, v = pairs.masked_fill_(unread[..., None, None, None], 0).unbind(3)
+
+        scores = torch.einsum("sthgd,skhd->sthgk", q, k)
+        scores.masked_fill_(~seen[:, :, None, None], -torch.inf)
+        higher = torch.maximum(peak, scores.amax(-1, keepdim=True))
+        fade, shares = (peak - higher).exp(), scores.sub_(higher).exp_()
+        weight = weight * fade + shares.sum(-1, keepdim=True)
+        total = total * fade + torch.einsum("sthgk,skhd->sthgd", shares, v)
+        peak = higher
+    return (total / weight).flatten(2, 3)

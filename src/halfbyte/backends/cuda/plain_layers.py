@@ -1,0 +1,94 @@
+"""All of a layer but its matrix products, and sampling, in plain PyTorch; see `Backend`.
+
+Arithmetic is float32, rounded once to the activations' type. The residual stream stays float32.
+"""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from halfbyte.backends.cuda import plain_attention, plain_sampling
+from halfbyte.backends.cuda.attention_plan import AttentionPlan
+from halfbyte.backends.cuda.cache import PagedCache
+from halfbyte.backends.cuda.card import Card
+from halfbyte.backends.cuda.draws import DeviceSampled, sample_with
+from halfbyte.backends.protocol import Heads
+from halfbyte.backends.sampling import Draw
+
+
+class PlainLayers:
+    def __init__(self, card: Card) -> None:
+        self.card = card
+
+    def capturable(self, heads: Heads) -> bool:
+        """Whether a graph may hold `paged_attention`, which here depends on the host's values."""
+        return False
+
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        stream = x.float() if residual is None else x.float() + residual
+        return _rms_norm(stream, weight, eps).to(self.card.dtype), stream
+
+    def swiglu(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.float().chunk(2, dim=1)
+        return (gate / (1 + (-gate).exp()) * up).to(gate_up.dtype)
+
+    def geglu(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.float().chunk(2, dim=1)
+        return (_gelu(gate) * up).to(gate_up.dtype)
+
+    def gelu(self, x: Tensor) -> Tensor:
+        return _gelu(x.float()).to(x.dtype)
+
+    def norm_heads(
+        self, qkv: Tensor, heads: Heads, query_weight: Tensor, key_weight: Tensor, eps: float
+    ) -> Tensor:
+        q, k, _ = qkv.view(len(qkv), -1, heads.dim).split([heads.query, heads.kv, heads.kv], dim=1)
+        q.copy_(_rms_norm(q.float(), query_weight, eps))
+        k.copy_(_rms_norm(k.float(), key_weight, eps))
+        return qkv
+
+    def rotation(self, frequencies: Tensor, magnitude: float, positions: Tensor) -> Tensor:
+        """float32 [tokens, 2, frequencies]: cosines, then sines."""
+        angles = positions.view(len(positions), -1) * frequencies
+        turns = torch.stack([angles.cos(), angles.sin()], dim=1)
+        return turns if magnitude == 1 else turns.mul_(magnitude)
+
+    def rope(self, qkv: Tensor, heads: Heads, rotation: Tensor) -> Tensor:
+        turned = qkv.view(len(qkv), -1, heads.dim)[:, : heads.query + heads.kv]
+        x, y = turned.float().chunk(2, dim=2)
+        cos, sin = rotation.chunk(2, dim=1)
+        turned.copy_(torch.cat([x * cos - y * sin, y * cos + x * sin], dim=2))
+        return qkv
+
+    def paged_attention(
+        self,
+        qkv: Tensor,
+        cache: PagedCache,
+        layer: int,
+        plan: AttentionPlan,
+        window: int | None,
+        rotation: Tensor | None = None,
+    ) -> Tensor:
+        """Given a `rotation`, does `rope` first. Padding stores nothing, and gets zeros."""
+        if rotation is not None:
+            qkv = self.rope(qkv, cache.heads, rotation)
+        return plain_attention.paged_attention(qkv, cache, layer, plan, window)
+
+    def full_attention(self, qkv: Tensor, heads: Heads) -> Tensor:
+        return plain_attention.full_attention(qkv, heads)
+
+    def sample(self, parts: Iterable[tuple[Tensor, Sequence[Draw]]]) -> DeviceSampled:
+        return sample_with(plain_sampling.draw_rows, parts, self.card)
+
+
+def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    mean_square = x.square().mean(-1, keepdim=True)
+    # If that overflowed, scaling by 0 would hide it.
+    return x * (mean_square + eps).rsqrt().masked_fill_(mean_square.isinf(), torch.nan) * weight
+
+
+def _gelu(x: Tensor) -> Tensor:
+    return x * 0.5 * (1 + torch.erf(x * 0.5**0.5))

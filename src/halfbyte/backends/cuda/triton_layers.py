@@ -1,0 +1,177 @@
+"""`PlainLayers` by Triton kernels.
+
+What is compiled depends on the card and the model alone, never on a batch or a request. Tables of
+cosines and the vision tower's attention stay with PyTorch, whose own kernels suit them.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from halfbyte.backends.cuda import attention_kernel, cache_kernel, rowwise_kernels, sampling_kernel
+from halfbyte.backends.cuda.attention_plan import JOB_TOKENS, AttentionPlan
+from halfbyte.backends.cuda.cache import PagedCache
+from halfbyte.backends.cuda.card import Card
+from halfbyte.backends.cuda.draws import Answer, DeviceSampled, sample_with
+from halfbyte.backends.cuda.plain_layers import PlainLayers
+from halfbyte.backends.protocol import Heads
+from halfbyte.backends.sampling import Draw
+
+_NO_WINDOW = 2**30
+_WIDEST_HEAD = 256
+_PROGRAMS_PER_PROCESSOR = 4
+_HEADS_AT_ONCE = 8
+
+
+@dataclass(frozen=True)
+class Tiling:
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+
+
+@cache
+def attention_tiling(card: Card, heads: Heads, int8: bool) -> Tiling | None:
+    """None where no tile holds a group of such heads."""
+    width, group = _padded(heads.dim), _padded(heads.query // heads.kv)
+    if width > _WIDEST_HEAD or group > JOB_TOKENS:
+        return None
+    import os
+    if t := os.environ.get("TILING"):
+        return Tiling(*eval(t))
+    return Tiling(64, 64, 4, 3)
+
+
+class TritonLayers(PlainLayers):
+    def capturable(self, heads: Heads) -> bool:
+        return attention_tiling(self.card, heads, False) is not None
+
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        rows, hidden = x.shape
+        out = torch.empty_like(x, dtype=self.card.dtype)
+        stream = torch.empty_like(x, dtype=torch.float32)
+        width = _padded(hidden)
+        rowwise_kernels.add_rms_norm[(rows,)](
+            x, residual, weight, out, stream, eps, hidden, width, num_warps=_warps(width)
+        )
+        return out, stream
+
+    def swiglu(self, gate_up: Tensor) -> Tensor:
+        return _activate(gate_up, gelu=False, gated=True)
+
+    def geglu(self, gate_up: Tensor) -> Tensor:
+        return _activate(gate_up, gelu=True, gated=True)
+
+    def gelu(self, x: Tensor) -> Tensor:
+        return _activate(x, gelu=True, gated=False)
+
+    def norm_heads(
+        self, qkv: Tensor, heads: Heads, query_weight: Tensor, key_weight: Tensor, eps: float
+    ) -> Tensor:
+        grid, width = (len(qkv), _head_programs(heads.query + heads.kv)), _padded(heads.dim)
+        rowwise_kernels.norm_heads[grid](
+            qkv, query_weight, key_weight, eps, *_sizes(heads), _HEADS_AT_ONCE, width
+        )
+        return qkv
+
+    def rope(self, qkv: Tensor, heads: Heads, rotation: Tensor) -> Tensor:
+        grid, half = (len(qkv), _head_programs(heads.query + heads.kv)), _padded(heads.dim // 2)
+        rowwise_kernels.rope[grid](qkv, rotation, *_sizes(heads), _HEADS_AT_ONCE, half, num_warps=2)
+        return qkv
+
+    def paged_attention(
+        self,
+        qkv: Tensor,
+        cache: PagedCache,
+        layer: int,
+        plan: AttentionPlan,
+        window: int | None,
+        rotation: Tensor | None = None,
+    ) -> Tensor:
+        heads, tokens = cache.heads, len(qkv)
+        blocks, scales = cache.layer(layer)
+        tiling = attention_tiling(self.card, heads, scales is not None)
+        if tiling is None:
+            return super().paged_attention(qkv, cache, layer, plan, window, rotation)
+
+        out = qkv.new_empty((tokens, heads.query * heads.dim))
+        cache_kernel.store[(tokens, _head_programs(heads.query) + _head_programs(heads.kv))](
+            qkv,
+            rotation,
+            plan.words,
+            blocks,
+            scales,
+            out,
+            *_sizes(heads),
+            _HEADS_AT_ONCE,
+            _padded(heads.dim // 2),
+            num_warps=2,
+        )
+
+        # A program for each tile of a prompt, and never too few for a lone token's spans.
+        group = heads.query // heads.kv
+        tiles = plan.sequences + (tokens - min(plan.sequences, tokens)) * group // tiling.rows
+        programs = max(tiles, _PROGRAMS_PER_PROCESSOR * self.card.processors // heads.kv, 1)
+        attention_kernel.attend[(heads.kv, min(programs, 2**16 - 1))](
+            qkv,
+            plan.words,
+            blocks,
+            scales,
+            cache.partial_sums,
+            cache.partial_weights,
+            cache.arrivals,
+            out,
+            tokens,
+            min(window or _NO_WINDOW, _NO_WINDOW),
+            *_sizes(heads),
+            WIDTH=max(_padded(heads.dim), 16),
+            GROUP_ROWS=_padded(group),
+            ROWS=tiling.rows,
+            KEYS=tiling.keys,
+            num_warps=tiling.warps,
+            num_stages=tiling.stages,
+            maxnreg=255,  # or ptxas spills a little, to fit one more program on a processor
+        )
+        return out
+
+    def sample(self, parts: Iterable[tuple[Tensor, Sequence[Draw]]]) -> DeviceSampled:
+        return sample_with(_draw_rows, parts, self.card)
+
+
+def _activate(x: Tensor, *, gelu: bool, gated: bool) -> Tensor:
+    inner = x.shape[1] // 2 if gated else x.shape[1]
+    out, width = x.new_empty((len(x), inner)), min(_padded(inner), 1024)
+    rowwise_kernels.activate[(len(x), -(-inner // width))](x, out, inner, gelu, gated, width)
+    return out
+
+
+def _draw_rows(logits: Tensor, draws: Sequence[Draw], words: Tensor, answers: Tensor) -> None:
+    rows, vocab = logits.shape
+    copies = torch.empty_like(logits, dtype=torch.float32)
+    room, width = (answers.shape[1] - len(Answer)) // 2, min(_padded(vocab), 4096)
+    sampling_kernel.draw[(rows,)](
+        logits, words, copies, answers, room, vocab, width, num_warps=_warps(width)
+    )
+
+
+def _padded(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
+def _warps(width: int) -> int:
+    """Eight elements a thread, as far as that goes."""
+    return min(max(width // 256, 1), 16)
+
+
+def _sizes(heads: Heads) -> tuple[int, int, int]:
+    return heads.query, heads.kv, heads.dim
+
+
+def _head_programs(count: int) -> int:
+    return -(-count // _HEADS_AT_ONCE)
