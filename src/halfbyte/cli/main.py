@@ -25,15 +25,26 @@ app = typer.Typer(
 )
 
 
-@app.command(
+_with_own_flags = app.command(
     add_help_option=False,
     context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
 )
+
+
+@_with_own_flags
 def serve(context: typer.Context) -> None:
     """Serve a model over HTTP, with the OpenAI and TGI APIs."""
     from halfbyte.cli.serve import serve  # it reads its own flags, among them vLLM's and TGI's
 
     serve(context.args)
+
+
+@_with_own_flags
+def batch(context: typer.Context) -> None:
+    """Answer a file of prompts; also runs the configs of OpenNMT-py's translate.py."""
+    from halfbyte.cli.batch import batch
+
+    raise typer.Exit(batch(context.args))
 
 
 app.command()(chat)

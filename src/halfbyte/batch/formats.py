@@ -1,0 +1,182 @@
+"""Files of plain text and of JSON Lines: what a line asks, and how it is answered."""
+
+import json
+import logging
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import fields
+from typing import Any, Literal
+
+from halfbyte.batch.decoding import Candidate, Decoder
+from halfbyte.batch.prompts import Prompter
+from halfbyte.batch.values import NEWLINE, Answer, BatchError, Line, Task
+from halfbyte.errors import HalfbyteError, RequestError
+from halfbyte.sampling import Sampling
+from halfbyte.text.chat.request import ChatPrompt
+
+logger = logging.getLogger(__name__)
+
+FormatName = Literal["text", "jsonl", "openai"]
+JsonObject = dict[str, Any]
+
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_ASKS = re.compile(r'"(prompt|messages|custom_id)"\s*:')
+_OPENAI_KEYS = re.compile(r'"body"\s*:\s*\{|"url"\s*:\s*"\\?/v1\\?/')
+_SETTING_FIELDS = frozenset({"tools", "response_format", *(f.name for f in fields(Sampling))})
+# Readers that split at every Unicode line break would cut a record at these.
+_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)} | {ord("\r"): " "}
+
+
+def detect_format(name: str, opening: Sequence[str], *, by_content: bool) -> FormatName:
+    """By the file's name and its first lines, any of which may be broken."""
+    named_json = name.lower().endswith(_JSON_SUFFIXES)
+    first = opening[0] if opening else ""
+    if named_json and (first.startswith("[") or first == "{"):
+        raise BatchError(
+            f"{name} is one JSON document, but each request must be an object on a line of its "
+            "own. Convert it to JSON Lines, with jq -c '.[]' for example."
+        )
+    looks_json = first.startswith("{") and any(map(_ASKS.search, opening))
+    if not (named_json or (by_content and looks_json)):
+        return "text"
+    wrapped = any('"custom_id"' in line and _OPENAI_KEYS.search(line) for line in opening)
+    return "openai" if wrapped else "jsonl"
+
+
+def parse_object(text: str) -> JsonObject:
+    try:
+        data = json.loads(text)
+    except json.JSONDecodeError as error:
+        fault = error.msg.removesuffix(" at")
+        raise RequestError(f"Not valid JSON: {fault} at character {error.pos + 1}.") from None
+    except (ValueError, RecursionError):
+        raise RequestError("The JSON is nested too deeply, or has too long a number.") from None
+    if not isinstance(data, dict):
+        raise RequestError("The line must be a JSON object, in braces.")
+    return data
+
+
+def json_line(data: JsonObject) -> str:
+    return json.dumps(data, ensure_ascii=False).translate(_BREAKS) + "\n"
+
+
+class _Decoded:
+    """What the formats that have one prompt a line share."""
+
+    def __init__(self, prompter: Prompter, decoder: Decoder, with_score: bool, verbose: bool):
+        self._prompter = prompter
+        self._decoder = decoder
+        self._n_best = decoder.decoding.n_best
+        self._with_score = with_score
+        self._verbose = verbose
+
+    def _task(
+        self, line: Line, asked: tuple[ChatPrompt, bool], write: Callable[[list[Candidate]], str]
+    ) -> Task:
+        prompt, starts_text = asked
+        parts, results = self._decoder.start(prompt, line.number, starts_text=starts_text)
+
+        def conclude() -> Answer:
+            candidates = results()
+            if self._verbose:
+                _log_candidates(line, candidates)
+            best = candidates[0]
+            return Answer(line.number, write(candidates), score=best.score, tokens=best.tokens)
+
+        return Task(parts, conclude)
+
+
+class TextLines(_Decoded):
+    """Every line of the input has `n_best` in the output, blank if there is nothing to say."""
+
+    @property
+    def blank(self) -> str:
+        return "\n" * self._n_best
+
+    def start(self, line: Line) -> Task:
+        return self._task(line, self._prompter.text(line.text.replace(NEWLINE, "\n")), self._write)
+
+    def failure(self, line: Line, error: HalfbyteError) -> str:
+        return self.blank
+
+    def _write(self, candidates: list[Candidate]) -> str:
+        lines = [
+            each.text.replace("\n", NEWLINE) + (f"\t{each.score}\n" if self._with_score else "\n")
+            for each in candidates
+        ]
+        return "".join(lines) + "\n" * (self._n_best - len(lines))
+
+
+class JsonLines(_Decoded):
+    """Each object comes out as it went in, with the answer's fields after its own."""
+
+    blank = "\n"
+    _warned = frozenset[str]()
+
+    def start(self, line: Line) -> Task:
+        data = parse_object(line.text)
+        asked = self._prompt(data)
+        if unapplied := (data.keys() & _SETTING_FIELDS) - self._warned:
+            self._warned |= unapplied
+            logger.warning(
+                "Line %d has %s: carried through, but not applied. For settings that differ by "
+                "line, use OpenAI's batch format.",
+                line.number,
+                " and ".join(sorted(unapplied)),
+            )
+        return self._task(line, asked, lambda found: _extend(line.text, self._results(found)))
+
+    def failure(self, line: Line, error: HalfbyteError) -> str:
+        added = {"error": {"line": line.number, "message": str(error)}}
+        try:
+            return _extend(line.text, added)
+        except RequestError:
+            return json_line(added)
+
+    def _prompt(self, data: JsonObject) -> tuple[ChatPrompt, bool]:
+        prompt, messages = data.get("prompt"), data.get("messages")
+        if (prompt is None) == (messages is None):
+            raise RequestError('The object must have either "prompt" or "messages".')
+        if isinstance(prompt, str):
+            return self._prompter.text(prompt)
+        if isinstance(prompt, list):
+            return self._prompter.ids(prompt)
+        if isinstance(messages, list):
+            return self._prompter.messages(messages)
+        raise RequestError(
+            '"messages" must be a list.'
+            if prompt is None
+            else '"prompt" must be a string or a list of token ids.'
+        )
+
+    def _results(self, candidates: list[Candidate]) -> JsonObject:
+        best, *others = (
+            {"generated_text": each.text, "finish_reason": each.finish_reason}
+            | ({"score": each.score} if self._with_score else {})
+            for each in candidates
+        )
+        return best | ({"alternatives": others} if self._n_best > 1 else {})
+
+
+def _extend(text: str, added: JsonObject) -> str:
+    """A JSON object with more fields. Its own keep their spelling, so no number is rounded."""
+    data = parse_object(text)
+    if clashes := data.keys() & {*added, "error", "generated_text"}:
+        renamed = {name: f"input_{name}" for name in clashes}
+        for name in clashes:
+            while renamed[name] in data:
+                renamed[name] = f"input_{renamed[name]}"
+        return json_line({renamed.get(name, name): value for name, value in data.items()} | added)
+    if not data:
+        return json_line(added)
+    return f"{text[:-1].rstrip().translate(_BREAKS)}, {json_line(added)[1:]}"
+
+
+def _log_candidates(line: Line, candidates: list[Candidate]) -> None:
+    texts = [each.text.replace("\n", NEWLINE) for each in candidates]
+    told = [f"SENT {line.number}: {line.text}", f"PRED {line.number}: {texts[0]}"]
+    told.append(f"PRED SCORE: {candidates[0].score:.4f}")
+    if len(candidates) > 1:
+        told.append("\nBEST HYP:")
+        told += [f"[{each.score:.4f}] {text}" for each, text in zip(candidates, texts, strict=True)]
+    logger.info("\n%s\n", "\n".join(told))

@@ -1,0 +1,57 @@
+"""Everything that a batch run is asked to do."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from halfbyte.batch.decoding import Decoding
+from halfbyte.batch.formats import FormatName
+from halfbyte.batch.prompts import Prompting
+from halfbyte.batch.values import Format
+from halfbyte.serving.frontend import Frontend
+from halfbyte.serving.settings import Settings
+from halfbyte.text.images.policy import MediaPolicy
+
+_SETTINGS_THAT_CHANGE_ANSWERS = (
+    "quantize",
+    "precision",
+    "kv_cache_dtype",
+    "tensor_parallel_size",
+    "max_model_len",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    settings: Settings
+    src: str  # a path, or - for standard input
+    output: str  # a path, or - for standard output
+    encoding: str | None = None
+    format: FormatName | None = None  # None: as the input's name and first lines suggest
+    decoding: Decoding = field(default_factory=Decoding)
+    prompting: Prompting = field(default_factory=Prompting)
+    media: MediaPolicy = field(default_factory=MediaPolicy)
+    config: Path | None = None  # with one, the checkpoint's own sampling defaults do not apply
+    subword_model: Path | None = None  # for an OpenNMT-py checkpoint, in place of the one beside it
+    with_score: bool = False
+    report_time: bool = False
+    verbose: bool = False
+    restart_if_changed: bool = False  # discard another run's saved answers, rather than refuse
+
+    def identity(self) -> dict[str, Any]:
+        """The settings that the output depends on."""
+        decoding, media = asdict(self.decoding), self.media
+        return {
+            **{name: getattr(self.settings, name) for name in _SETTINGS_THAT_CHANGE_ANSWERS},
+            **decoding.pop("sampling"),
+            **decoding,
+            **asdict(self.prompting),
+            "with_score": self.with_score,
+            "allowed_media_domains": sorted(media.domains),
+            "allowed_local_media_path": media.folder and str(media.folder),
+        }
+
+
+OpenAiFormat = Callable[[Job, Frontend], Format]
+"""Makes the format whose requests are the server's, which this package does not know."""

@@ -1,0 +1,139 @@
+"""Where answers go: a file that appears whole or not at all, or a stream."""
+
+import os
+import re
+import shutil
+import stat
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from halfbyte.batch.journal import SUFFIX, cannot_write
+from halfbyte.batch.order import Reorder
+from halfbyte.batch.values import Answer, BatchError
+
+# These name a descriptor. Replacing the file behind one would cut off whoever opened it.
+_DESCRIPTOR = re.compile(r"/dev/(stdout|stderr|fd/\d+)|/proc/[^/]+/fd/\d+")
+
+
+def resolve_file(output: str) -> Path | None:
+    """The file to replace, behind any links; None for a pipe, a device or standard output."""
+    path = Path(output).expanduser()
+    if output == "-" or _DESCRIPTOR.fullmatch(str(path.absolute())):
+        return None
+    if path.is_dir() or output.endswith("/"):
+        raise BatchError(f"--output {output} is a folder; give the name of a file.")
+    if path.exists() and not path.is_file():
+        return None
+    path = Path(os.path.realpath(path))
+    if not path.parent.is_dir():
+        raise BatchError(f"--output {output} is in {path.parent}, which does not exist; make it.")
+    if path.exists() and not os.access(path, os.W_OK):
+        raise BatchError(f"--output {output} is read-only; give another file.")
+    return path
+
+
+def is_standard_output(output: str) -> bool:
+    return output in ("-", "/dev/stdout", "/dev/fd/1")
+
+
+def refuse_overwriting(output: str, inputs: Mapping[str, str | Path | int]) -> None:
+    """`inputs` are paths or descriptors, by what the user would call them."""
+    written: list[str | Path | int] = [1 if output == "-" else Path(output).expanduser()]
+    if file := resolve_file(output):
+        written += [file.with_name(file.name + SUFFIX), _draft(file)]
+    targets = set(map(_identify, written)) - {None}
+    for name, read in inputs.items():
+        if _identify(read) in targets:
+            raise BatchError(
+                f"The output and {name} are the same file, which writing would destroy. "
+                "Give another --output."
+            )
+
+
+def publish(file: Path, answers: Iterable[Answer], expected: int) -> None:
+    """Replaces `file` in one step, once all of the new one is on the disk."""
+    draft, count = _draft(file), 0
+    try:
+        draft.unlink(missing_ok=True)
+        with draft.open("xb") as out:
+            with suppress(OSError):
+                shutil.copymode(file, draft)
+            for answer in answers:
+                out.write(_encode(answer.output))
+                count += 1
+            out.flush()
+            os.fsync(out.fileno())
+        if count != expected:
+            raise BatchError(
+                f"The saved answer to line {count + 1} is damaged. Run the same command again."
+            )
+        draft.replace(file)
+        _sync_folder(file.parent)  # or a power cut could undo this, but not the journal's removal
+    except OSError as error:
+        raise cannot_write(file, error) from None
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+class Stream:
+    """Writes each answer as soon as those before it are written."""
+
+    def __init__(self, output: str) -> None:
+        self._name = "standard output" if output == "-" else output
+        self._order = Reorder[bytes]()
+        try:
+            if is_standard_output(output):
+                self._descriptor = os.dup(1)
+            else:
+                self._descriptor = os.open(Path(output).expanduser(), os.O_WRONLY | os.O_APPEND)
+        except OSError as error:
+            raise BatchError(f"Cannot write to {self._name}: {error.strerror}.") from None
+
+    @property
+    def is_terminal(self) -> bool:
+        return os.isatty(self._descriptor)
+
+    def add(self, answer: Answer) -> None:
+        data = b"".join(self._order.put(answer.line, _encode(answer.output)))
+        try:
+            while data:
+                data = data[os.write(self._descriptor, data) :]
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise BatchError(
+                f"Cannot write to {self._name}: {error.strerror}. Give --output a file, and a run "
+                "that stops can be resumed."
+            ) from None
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
+def _encode(output: str) -> bytes:
+    """A lone surrogate can only be in a JSON string, where this makes it an escape."""
+    return output.encode(errors="backslashreplace")
+
+
+def _draft(file: Path) -> Path:
+    return file.with_name(f".{file.name}.halfbyte-draft")
+
+
+def _identify(file: str | Path | int) -> tuple[int, int] | None:
+    """Only a regular file has contents to lose; a terminal is rightly both input and output."""
+    try:
+        status = os.stat(file)  # noqa: PTH116  (it may be a descriptor)
+    except OSError:
+        return None
+    return (status.st_dev, status.st_ino) if stat.S_ISREG(status.st_mode) else None
+
+
+def _sync_folder(folder: Path) -> None:
+    with suppress(OSError):  # not every file system can
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

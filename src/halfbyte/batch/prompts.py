@@ -1,0 +1,63 @@
+"""From a line's text or messages to the ids that the model sees."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from halfbyte.errors import SettingError
+from halfbyte.serving.frontend import Frontend
+from halfbyte.text.chat.guard import Guard
+from halfbyte.text.chat.request import ChatPrompt
+
+_END = "</s>"
+
+
+@dataclass(frozen=True)
+class Prompting:
+    chat: bool = False  # a text is a message from the user
+    system: str | None = None
+    prefix: str = ""  # joined to each text with a space, and so is `suffix`
+    suffix: str = ""
+    opennmt: bool = False  # texts are tokenized, and answers begin, as in translate.py
+
+
+class Prompter:
+    """Each method also says whether the answer starts a text, and so has no leading space."""
+
+    def __init__(self, frontend: Frontend, prompting: Prompting) -> None:
+        if prompting.chat and not frontend.chat.available:
+            raise SettingError(
+                "--chat needs a chat template, and this model has none that can be used. Give "
+                "--chat-template, or write the prompts in the model's format and drop --chat."
+            )
+        self._frontend = frontend
+        self._prompting = prompting
+        self._guard = Guard(frontend.tokenizer.added) if prompting.opennmt else None
+
+    def text(self, text: str) -> tuple[ChatPrompt, bool]:
+        prompting = self._prompting
+        text = " ".join(filter(None, (prompting.prefix, text, prompting.suffix)))
+        if prompting.chat:
+            return self.messages([{"role": "user", "content": text}])
+        if self._guard:
+            return ChatPrompt(self._opennmt_ids(text, self._guard)), True
+        return ChatPrompt(self._frontend.encode(text)), False
+
+    def ids(self, ids: Any) -> tuple[ChatPrompt, bool]:
+        return ChatPrompt(self._frontend.encode(ids)), False
+
+    def messages(self, messages: list[Any]) -> tuple[ChatPrompt, bool]:
+        system = self._prompting.system
+        has_own = any(isinstance(m, dict) and m.get("role") == "system" for m in messages)
+        if system is not None and not has_own:
+            messages = [{"role": "system", "content": system}, *messages]
+        return self._frontend.encode_chat(messages), True
+
+    def _opennmt_ids(self, text: str, guard: Guard) -> list[int]:
+        """Only </s> is a token, and each stretch between two is encoded as a text of its own."""
+        tokenizer = self._frontend.tokenizer
+        ids = self._frontend.encode("")  # the start token, if the checkpoint has one
+        for index, stretch in enumerate(text.split(_END)):
+            if index:
+                ids.append(tokenizer.added[_END])
+            ids += self._frontend.encode(guard.text(stretch), add_special_tokens=False)
+        return ids

@@ -1,0 +1,189 @@
+"""One run from start to end. Whatever can be refused is, before the model is loaded."""
+
+import logging
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from halfbyte.batch import identity
+from halfbyte.batch.decoding import Decoder
+from halfbyte.batch.formats import FormatName, JsonLines, TextLines, detect_format
+from halfbyte.batch.job import Job, OpenAiFormat
+from halfbyte.batch.journal import Header, Journal
+from halfbyte.batch.output import Stream, publish, refuse_overwriting, resolve_file
+from halfbyte.batch.pipeline import Pipeline
+from halfbyte.batch.prompts import Prompter
+from halfbyte.batch.report import Tally, showing_progress
+from halfbyte.batch.source import FileSource, Source, StreamSource, is_regular, open_input, spool
+from halfbyte.batch.values import Answer, BatchError, Format
+from halfbyte.checkpoint.config import GenerationDefaults
+from halfbyte.checkpoint.plan import LoadPlan
+from halfbyte.engine.engine import Engine
+from halfbyte.serving.frontend import Frontend
+from halfbyte.serving.startup import open_checkpoint, open_frontend, start_engine
+
+logger = logging.getLogger(__name__)
+
+# Of a context that free memory decided. The rest lets a run resume with a little less.
+_DEPENDABLE_SHARE = 0.9
+
+
+def run_batch(job: Job, openai_format: OpenAiFormat) -> int:
+    """Returns how many lines failed. Raises `HalfbyteError` if the run as a whole does."""
+    with ExitStack() as stack:
+        run = _Run(job, openai_format, stack)
+        file = resolve_file(job.output)
+        tally = run.to_stream() if file is None else run.to_file(file)
+    tally.log_summary(with_times=job.report_time)
+    if tally.failed:
+        logger.error("%d of %d lines failed.", tally.failed, tally.lines)
+    return tally.failed
+
+
+class _Run:
+    def __init__(self, job: Job, openai_format: OpenAiFormat, stack: ExitStack) -> None:
+        self._job = job
+        self._openai_format = openai_format
+        self._stack = stack
+        self._name = "Standard input" if job.src == "-" else job.src
+        read: dict[str, Path | int] = {"--src": 0 if job.src == "-" else Path(job.src).expanduser()}
+        read["the model"] = Path(job.settings.model).expanduser()
+        if job.config:
+            read["--config"] = job.config
+        refuse_overwriting(job.output, read)
+
+    def to_stream(self) -> Tally:
+        job, stack = self._job, self._stack
+        file = open_input(job.src)
+        source: Source
+        if is_regular(file):
+            source = FileSource(stack.enter_context(file), self._name, job.encoding)
+        else:
+            source = StreamSource(file, self._name, job.encoding)
+        stream = stack.enter_context(closing(Stream(job.output)))
+        plan, frontend, format = self._open_text_side(self._format_name(source))
+        engine = self._start_engine(plan, frontend)
+        tally = Tally(source.total)
+        _answer(Pipeline(engine, source, format), stream.add, tally, bar=not stream.is_terminal)
+        return tally
+
+    def to_file(self, output: Path) -> Tally:
+        job, stack = self._job, self._stack
+        file = stack.enter_context(open_input(job.src))
+        journal = stack.enter_context(closing(Journal(output)))
+        if not is_regular(file):
+            file = stack.enter_context(spool(file, output.parent))
+        source = FileSource(file, self._name, job.encoding)
+        name = self._format_name(source)
+        run: dict[str, Any] = {"input": source.digest, "format": name, **job.identity()}
+        run["the model's name"] = job.settings.model if name == "openai" else None  # it is output
+        if (earlier := journal.header()) and not job.restart_if_changed:
+            _refuse_if_any(identity.differences(earlier.run, run), journal)
+
+        plan, frontend, format = self._open_text_side(name)
+        with ThreadPoolExecutor(1) as pool:  # while the files are in the page cache
+            model = pool.submit(identity.describe_model, plan, frontend)
+            engine = self._start_engine(plan, frontend)
+        run |= model.result() | identity.describe_engine(engine)
+
+        pipeline, tally = Pipeline(engine, source, format), Tally(source.total)
+        if earlier and self._continues(earlier, Header(frontend.max_model_len, run), journal):
+            frontend.max_model_len = earlier.context
+            for answer in journal.recover():
+                if pipeline.skip(answer.line):
+                    tally.add(answer, resumed=True)
+            logger.info("Resuming: %d of %d lines are done.", tally.lines, tally.total)
+        else:
+            chosen = job.settings.max_model_len or job.settings.kv_cache_memory
+            if not chosen and frontend.max_model_len < plan.config.context:
+                frontend.max_model_len = int(frontend.max_model_len * _DEPENDABLE_SHARE)
+                logger.info("Using a context of %d, to be able to resume.", frontend.max_model_len)
+            journal.begin(Header(frontend.max_model_len, run))
+        try:
+            _answer(pipeline, journal.add, tally, bar=True)
+            if tally.failed and not tally.answered and output.exists():
+                logger.error("No line was answered, so the earlier %s is left alone.", job.output)
+            else:
+                publish(output, journal.in_order(), tally.lines)
+        except BaseException:
+            logger.info("The answers to %d lines are kept in %s.", tally.lines, journal.path)
+            raise
+        journal.remove()
+        return tally
+
+    def _continues(self, earlier: Header, now: Header, journal: Journal) -> bool:
+        changes = identity.differences(earlier.run, now.run)
+        if now.context < earlier.context and not changes:
+            changes = [
+                f"the cache has shrunk, to a context of {now.context:,} tokens from "
+                f"{earlier.context:,}"
+            ]
+        if not self._job.restart_if_changed:
+            _refuse_if_any(changes, journal)
+        elif changes:
+            logger.warning("Starting again, since %s.", "; ".join(changes))
+        return not changes
+
+    def _format_name(self, source: Source) -> FormatName:
+        job = self._job
+        return job.format or detect_format(job.src, source.opening, by_content=not job.config)
+
+    def _open_text_side(self, name: FormatName) -> tuple[LoadPlan, Frontend, Format]:
+        job = self._job
+        plan = open_checkpoint(job.settings)
+        is_opennmt = plan.tokenizer.onmt_vocab is not None
+        if job.subword_model and is_opennmt:
+            files = {"tokenizer.model": job.subword_model}
+            plan = replace(plan, tokenizer=replace(plan.tokenizer, files=files))
+        elif job.subword_model:
+            logger.warning("src_subword_model is not used: this model has its own tokenizer.")
+        refuse_overwriting(job.output, {str(path): path for path in identity.model_files(plan)})
+
+        frontend = open_frontend(job.settings, plan, GenerationDefaults() if job.config else None)
+        frontend.media = job.media
+        if name == "openai":
+            return plan, frontend, self._openai_format(job, frontend)
+        if name == "text" and job.prompting.system is not None and not job.prompting.chat:
+            raise BatchError("--system needs the chat template; add --chat.")
+        # Other models' control tokens have to be spelled out, so their tokenizers keep their ways.
+        prompting = replace(job.prompting, opennmt=job.prompting.opennmt and is_opennmt)
+        parts = Prompter(frontend, prompting), Decoder(frontend, job.decoding)
+        kind = TextLines if name == "text" else JsonLines
+        return plan, frontend, kind(*parts, job.with_score, job.verbose)
+
+    def _start_engine(self, plan: LoadPlan, frontend: Frontend) -> Engine:
+        engine = start_engine(self._job.settings, plan, frontend.codec)
+        self._stack.callback(engine.close)
+        frontend.fit(engine.capacity)
+        logger.info("Running %s on %s.", plan.name, engine.capacity.device)
+        wanted = self._job.decoding.sampling.max_tokens
+        if wanted and wanted >= frontend.max_model_len:
+            raise BatchError(
+                f"Answers of up to {wanted} tokens leave no room for a prompt in a context of "
+                f"{frontend.max_model_len}. Lower --max-tokens (max_length)."
+            )
+        if (beams := self._job.decoding.beam_size) > engine.capacity.max_num_seqs:
+            raise BatchError(f"beam_size is {beams}, so give --max-num-seqs {beams} or more.")
+        return engine
+
+
+def _refuse_if_any(changes: list[str], journal: Journal) -> None:
+    if changes:
+        raise BatchError(
+            f"{journal.path} holds the answers of an unfinished run, and since then "
+            f"{'; '.join(changes)}. Undo that to finish it, give another --output, or add "
+            "--restart-if-changed to discard its answers."
+        )
+
+
+def _answer(pipeline: Pipeline, keep: Callable[[Answer], None], tally: Tally, *, bar: bool) -> None:
+    tally.start_clock()
+    with showing_progress(tally, bar=bar) as tick:
+        for answers in pipeline.steps():
+            for answer in answers:
+                keep(answer)
+                tally.add(answer)
+            tick()

@@ -1,0 +1,270 @@
+"""From `batch`'s flags, ours and translate.py's, to a `Job`."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from halfbyte.backends.select import usable_gpus
+from halfbyte.batch.decoding import Decoding
+from halfbyte.batch.job import Job
+from halfbyte.batch.prompts import Prompting
+from halfbyte.batch.values import NEWLINE
+from halfbyte.checkpoint.locate import existing
+from halfbyte.cli.batch_sources import Given
+from halfbyte.errors import SettingError
+from halfbyte.sampling import Sampling
+from halfbyte.serving.settings import Settings
+from halfbyte.text.images.policy import MediaPolicy
+
+_THEIR_DEFAULTS = {
+    "output": "pred.txt",
+    "beam_size": 5,
+    "max_length": 250,
+    "batch_size": 30,
+    "gpu": -1,
+}
+_OUR_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
+_AS_THEY_ARE = {field.name for field in dataclasses.fields(Settings)} - {"model", "precision"}
+_QUANTIZE = {"bnb_8bit": "int8", "bnb_nf4": "nf4"}
+_TOKENIZERS = ("sentencepiece", "onmt_tokenize")
+_TRAINING_ONLY = ("switchout", "tokendrop", "tokenmask", "bart", "filtertoolong")
+_PLAIN_ONMTTOK = re.compile(r"""\{\s*(['"]mode['"]\s*:\s*['"]none['"])?\s*\}""")
+_MOST_SEQUENCES = 1024  # `batch_size` is a ceiling, and more than this only takes memory
+
+
+class Translation:
+    """`notes` name each flag that does something other than it would in translate.py."""
+
+    def __init__(self, given: Mapping[str, Given]) -> None:
+        self.notes: list[str] = []
+        self._given = given
+        self._config = Path(given["config"].value()).expanduser() if "config" in given else None
+        self._values: dict[str, Any] = dict(_THEIR_DEFAULTS) if self._config else {}
+        for name, each in given.items():
+            if each.flag.treatment == "honoured":
+                self._values[name] = each.value()
+            elif " ".join(each.words).lower() in each.flag.idle:
+                continue
+            elif each.flag.treatment == "harmless":
+                self.notes.append(f"{each.spelling} has no effect: {each.flag.help}.")
+            else:
+                raise self._refusal(name, each.flag.help)
+        self.job = self._job()
+
+    def get(self, name: str, otherwise: Any = None) -> Any:
+        return self._values.get(name, otherwise)
+
+    def _job(self) -> Job:
+        get, decoding = self.get, self._decoding()
+        settings = Settings(self._model(), **self._engine(decoding.beam_size))
+        if get("src") is None:
+            raise SettingError("Give --src: a file of prompts, or - for standard input.")
+        folder = get("allowed_local_media_path")
+        return Job(
+            settings=settings,
+            src=get("src"),
+            output=get("output", "-"),
+            encoding=get("encoding"),
+            format=get("format"),
+            decoding=decoding,
+            prompting=self._prompting(),
+            media=MediaPolicy(
+                domains=tuple(get("allowed_media_domains", ())),
+                folder=Path(folder).expanduser().resolve() if folder else None,
+            ),
+            config=self._config,
+            subword_model=self._subword_model(),
+            with_score=get("with_score", False),
+            report_time=get("report_time", False),
+            verbose=get("verbose", False),
+            restart_if_changed=get("restart_if_changed", False),
+        )
+
+    def _model(self) -> str:
+        models = self.get("model")
+        if not models:
+            raise SettingError("Give a model: halfbyte batch MODEL --src IN --output OUT.")
+        if len(models) > 1:
+            raise SettingError(
+                f"{' and '.join(map(repr, models))} are given as the model, and ensembles are not "
+                "supported; give one."
+            )
+        return self._find("model", models[0])
+
+    def _find(self, name: str, path: str) -> str:
+        """Published configs hold their author's paths, or are run from another folder."""
+        if self._config and self._given[name].in_file and not existing(path):
+            file_name = re.split(r"[/\\]", path)[-1]
+            for nearby in (self._config.parent / path, self._config.parent / file_name):
+                if file_name and nearby.is_file():
+                    self.notes.append(f"{path} does not exist, so {name} is {nearby}.")
+                    return str(nearby)
+        return path
+
+    def _subword_model(self) -> Path | None:
+        source, target = self.get("src_subword_model"), self.get("tgt_subword_model")
+        if target not in (None, source):
+            self.notes.append("tgt_subword_model has no effect: answers use src_subword_model's.")
+        if source is None:
+            return None
+        found = existing(self._find("src_subword_model", source))
+        if not found:
+            self.notes.append(
+                f"src_subword_model {source} does not exist, so the tokenizer beside the model is "
+                "used."
+            )
+        return found
+
+    def _decoding(self) -> Decoding:
+        get = self.get
+        n_best = get("n_best", 1)
+        beam_size = get("beam_size", n_best)
+        if n_best > beam_size:
+            raise SettingError(f"n_best is {n_best}, so beam_size must be too, not {beam_size}.")
+        drawing, theirs = self._drawing()
+        samples = theirs or (bool(drawing) and drawing.get("temperature") != 0)
+        search = beam_size > 1 and not samples
+        penalty = get("repetition_penalty")
+        if search:
+            for name in ("stop", "repetition_penalty"):
+                if name in self._given:
+                    raise self._refusal(name, "a beam search has none", "or give --beam-size 1")
+            penalty = 1.0  # whatever the checkpoint's own is
+        if search or (self._config and not samples):
+            drawing = {"temperature": 0.0}
+        seed = get("seed", -1)
+        most, least = get(self._winner("max_tokens", "max_length")), get("min_length", 0)
+        sampling = Sampling(
+            **drawing,
+            repetition_penalty=penalty,
+            max_tokens=most,
+            min_tokens=min(least, most or least) or None,
+            seed=None if seed == -1 else seed,
+            stop=[stop.replace(NEWLINE, "\n") for stop in get("stop", ())],
+        )
+        return Decoding(
+            sampling,
+            search=search,
+            beam_size=beam_size,
+            n_best=n_best,
+            length_penalty=get("length_penalty", "avg"),
+            alpha=get("alpha", 1.0),
+            block_ngram_repeat=get("block_ngram_repeat", 0),
+            ignore_when_blocking=tuple(get("ignore_when_blocking", ())),
+            ban_unk_token=get("ban_unk_token", False),
+            top_p_first=theirs and (sampling.top_k or 0) > 1 and sampling.top_p is not None,
+            score_temperature=(theirs and sampling.temperature) or 1.0,
+        )
+
+    def _drawing(self) -> tuple[dict[str, Any], bool]:
+        """Fields of `Sampling`, and whether they come from translate.py's keys."""
+        top_k, top_p = self.get("random_sampling_topk", 0), self.get("random_sampling_topp", 0)
+        temperature = self.get("random_sampling_temp", 1.0)
+        if ours := {name: self.get(name) for name in _OUR_SAMPLING if name in self._given}:
+            if top_k or top_p or temperature != 1:
+                self.notes.append(f"The random_sampling keys give way to {' and '.join(ours)}.")
+            return ours, False
+        if top_k or top_p:
+            return {"temperature": temperature, "top_k": top_k, "top_p": top_p or None}, True
+        if temperature != 1:
+            self.notes.append(
+                "random_sampling_temp has no effect without random_sampling_topk or _topp."
+            )
+        return {}, False
+
+    def _winner(self, ours: str, theirs: str) -> str:
+        """Of two names for one setting: the one that was typed, and otherwise ours."""
+        typed = theirs in self._given and not self._given[theirs].in_file
+        yields = ours not in self._given or (typed and self._given[ours].in_file)
+        return theirs if yields else ours
+
+    def _engine(self, beam_size: int) -> dict[str, Any]:
+        """Fields of `Settings`. Our own flags win over translate.py's."""
+        get = self.get
+        fields = {name: get(name) for name in _AS_THEY_ARE if name in self._given}
+        fields["precision"] = "exact" if get("precision") in ("exact", "fp32") else "fast"
+        if get("quant_type") == "bnb_fp4":
+            raise self._refusal("quant_type", "FP4 is not made while loading", "or use bnb_NF4")
+        if method := _QUANTIZE.get(get("quant_type")):
+            fields.setdefault("quantize", method)
+        elif get("quant_type"):
+            self.notes.append("quant_type has no effect: AWQ's layout is read from the tensors.")
+
+        size = get("batch_size")
+        if size and get("batch_type") == "tokens":
+            fields.setdefault("max_num_batched_tokens", max(size, beam_size))
+        elif size:
+            sequences = max(min(size * beam_size, _MOST_SEQUENCES), beam_size)
+            fields.setdefault("max_num_seqs", sequences)
+        for name in ("max_num_seqs", "max_num_batched_tokens"):
+            if fields.get(name, beam_size) < beam_size:
+                raise SettingError(f"{name} must be at least beam_size, which is {beam_size}.")
+        return self._devices() | fields
+
+    def _devices(self) -> dict[str, Any]:
+        get, fields = self.get, dict[str, Any]()
+        world_size, ranks = get("world_size", 1), get("gpu_ranks")
+        if world_size > 1 and get("parallel_mode") == "tensor_parallel":
+            fields["tensor_parallel_size"] = world_size
+        elif world_size > 1:
+            self.notes.append(
+                "world_size has no effect without parallel_mode: tensor_parallel; one device runs."
+            )
+        gpu = ranks[0] if ranks else get("gpu")
+        if gpu is None or "device" in self._given:
+            return fields
+        if gpu < 0:
+            if "gpu" not in self._given and usable_gpus():
+                self.notes.append("The config has no gpu, so the CPU runs; add --gpu 0 for a GPU.")
+            return fields | {"device": "cpu"}
+        if not usable_gpus():
+            alone = ", in one process" if fields else ""
+            self.notes.append(
+                f"gpu is {gpu}, but there is no usable GPU: running on the CPU{alone}."
+            )
+            return {"device": "cpu"}
+        return fields | {"device": "cuda" if fields else f"cuda:{gpu}"}
+
+    def _prompting(self) -> Prompting:
+        get, transforms = self.get, self.get("transforms", [])
+        if get("src_subword_type") == "bpe" or "bpe" in transforms:
+            raise self._refusal(
+                "transforms" if "bpe" in transforms else "src_subword_type",
+                "BPE codes are not read; put the original model's tokenizer.json beside the "
+                "checkpoint instead",
+            )
+        if "onmt_tokenize" in transforms:
+            if get("src_subword_type") != "sentencepiece":
+                raise self._refusal("transforms", "onmt_tokenize needs SentencePiece here")
+            if not _PLAIN_ONMTTOK.fullmatch(get("src_onmttok_kwargs", "{}")):
+                raise self._refusal("src_onmttok_kwargs", "pyonmttok's only mode here is none")
+        affixes, tokenized = {}, False
+        for name in transforms:
+            if name in _TOKENIZERS:
+                tokenized = True
+            elif name in ("prefix", "suffix") and not tokenized:
+                affixes[name] = get(f"src_{name}", "").replace(NEWLINE, "\n")
+            elif name in _TRAINING_ONLY:
+                self.notes.append(f"The transform {name} has no effect: it is for training.")
+            else:
+                late = " after the tokenizer" if name in ("prefix", "suffix") else ""
+                raise SettingError(f"The transform {name} is not supported{late}; remove it.")
+        for name in ("prefix", "suffix"):
+            if get(f"src_{name}") and name not in affixes:
+                self.notes.append(f"src_{name} has no effect without the transform {name}.")
+        if self._config and not tokenized:
+            self.notes.append("transforms has no tokenizer; prompts are read as plain text anyway.")
+        return Prompting(
+            chat=get("chat", False),
+            system=get("system"),
+            opennmt=self._config is not None or tokenized,
+            **affixes,
+        )
+
+    def _refusal(self, name: str, because: str, otherwise: str = "") -> SettingError:
+        return SettingError(
+            f"{self._given[name].spelling} cannot be honoured: {because}. "
+            f"Remove it{', ' if otherwise else ''}{otherwise}."
+        )

@@ -1,0 +1,29 @@
+"""Reads the YAML file that a --config names."""
+
+from pathlib import Path
+from typing import Any
+
+from halfbyte.errors import SettingError
+
+YAML_NULLS = ("", "~", "null", "Null", "NULL")
+
+
+def read_config(path: Path, example: str) -> dict[str, Any]:
+    """The file's keys and values. `example` is a line that such a file might hold."""
+    import yaml
+
+    try:
+        # BaseLoader keeps every value as text, so that a revision 1.10 is not read as 1.1.
+        entries = yaml.load(path.expanduser().read_bytes(), yaml.BaseLoader) or {}
+    except OSError as error:
+        raise SettingError(f"Cannot read --config {path}: {error.strerror}.") from None
+    except yaml.reader.ReaderError as error:
+        raise SettingError(
+            f"{path} is not UTF-8 text, at position {error.position}; save it as UTF-8."
+        ) from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise SettingError(f"{path}{line} is not valid YAML: {error.problem}.") from None
+    if not isinstance(entries, dict):
+        raise SettingError(f"{path} must hold lines like {example!r}.")
+    return entries
