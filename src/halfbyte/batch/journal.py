@@ -7,7 +7,7 @@ Version 1 is ASCII text. The first line is a JSON object, which every version wi
 `run` holds whatever decides the answers, by name. Each later line is one answer, in the order of
 finishing: the CRC-32 of a JSON object in eight hex digits, a space, and that object.
 
-    d11b7c2e {"line": 2, "output": "Paris.\\n", "error": null, "score": -0.02, "tokens": 3}
+    b3b4499a {"line": 2, "output": "Paris.\\n", "error": null, "score": -0.02, "tokens": 3}
 
 Lines are only ever appended. One that is torn or damaged is passed over, and computed again.
 """
@@ -158,9 +158,10 @@ def _parse(line: bytes) -> Answer | None:
 
 
 def _open_locked(path: Path, output: Path) -> int:
+    mode = output.stat().st_mode & 0o666 | 0o600 if output.exists() else 0o666  # as private as it
     while True:
         try:
-            descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW, 0o666)
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW, mode)
         except OSError as error:
             raise cannot_write(path, error) from None
         try:

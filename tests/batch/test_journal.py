@@ -1,0 +1,78 @@
+"""The stored format of an unfinished run."""
+
+import shutil
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from halfbyte.batch.journal import Header, Journal
+from halfbyte.batch.values import Answer, BatchError
+
+SAMPLE = Path(__file__).parent / "data" / "version-1.halfbyte-resume"
+"""Written by the first release, and killed in its last answer. Never regenerate it."""
+
+SAVED = Path("out.halfbyte-resume")
+ANSWERS = [Answer(2, "é\n", None, -0.5, 3), Answer(3, "\n", "Too long."), Answer(1, "a\nb\n")]
+
+
+def open_journal():
+    return closing(Journal(Path("out")))
+
+
+def whole():
+    with open_journal() as journal:
+        journal.begin(Header(64, {"seed": 1}))
+        for answer in ANSWERS:
+            journal.add(answer)
+    return SAVED.read_bytes()
+
+
+def test_version_1_can_be_read():
+    shutil.copy(SAMPLE, SAVED)
+    with open_journal() as journal:
+        header = journal.header()
+        assert (header.context, header.run["format"], header.run["max_tokens"]) == (64, "text", 24)
+        blank, failed, answered = journal.recover()
+        assert [answer.line for answer in journal.in_order()] == [1, 2, 3]
+    assert blank == Answer(2, "\n")
+    assert (failed.line, failed.error[:14]) == (3, "The prompt has")
+    assert answered[:3] == (1, "The capital of France is Paris.\n", None)
+    assert -1 < answered.score < 0 < answered.tokens
+
+
+def test_a_cut_at_any_byte_keeps_every_whole_answer_and_takes_more():
+    data = whole()
+    for size in range(len(data) + 1):
+        SAVED.write_bytes(data[:size])
+        kept = max(data[:size].count(b"\n") - 1, 0)
+        with open_journal() as journal:
+            assert journal.header() == (Header(64, {"seed": 1}) if kept else None)
+            if kept:
+                assert list(journal.recover()) == ANSWERS[:kept]
+                for answer in ANSWERS[kept:]:
+                    journal.add(answer)
+                assert list(journal.in_order()) == sorted(ANSWERS)
+
+
+def test_a_damaged_answer_is_passed_over_and_later_ones_are_kept():
+    SAVED.write_bytes(whole().replace(b"-0.5", b"-0.6"))
+    with open_journal() as journal:
+        assert list(journal.recover()) == ANSWERS[1:]
+        assert list(journal.in_order()) == [ANSWERS[2]]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (b'"version": 1', b'"version": 2', "newer halfbyte.*Upgrade"),
+        (b'"context"', b'"cont', "damaged"),
+        (b"halfbyte-batch", b"somebody-elses", "holds something else"),
+    ],
+)
+def test_what_cannot_be_read_is_refused_and_left_alone(old, new, message):
+    data = whole().replace(old, new)
+    SAVED.write_bytes(data)
+    with pytest.raises(BatchError, match=message), open_journal() as journal:
+        journal.header()
+    assert SAVED.read_bytes() == data
