@@ -63,7 +63,8 @@ def test_from_blocks_that_decoding_filled(load):
 
 
 def test_after_preemption(load, alone):
-    llm = load(kv_cache_memory=6 * load()._local.engine.runner.memory.block_bytes)
+    with load() as roomy:
+        llm = load(kv_cache_memory=6 * roomy._local.engine.runner.memory.block_bytes)
     assert together(llm) == alone
     engine = llm._local.engine
     assert engine.stats().preemptions > 0

@@ -23,6 +23,9 @@ class ImageEncoder(Protocol):
         It yields after about a step's worth of work, so that other requests go on meanwhile.
         """
 
+    def blank(self, patches: int) -> NDArray[np.float32]:
+        """Pixels of about that many patches."""
+
 
 class FeatureStore:
     def __init__(self, ops: Backend, encoder: ImageEncoder | None) -> None:

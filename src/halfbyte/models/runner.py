@@ -31,7 +31,6 @@ class Runner:
         self, ops: Backend, decoder: Decoder, memory: MemoryPlan, vision: ImageEncoder | None = None
     ) -> None:
         self.memory = memory
-        self.device = ops.description
         self.vocab_size = decoder.vocab_size
         self.overlaps = ops.overlaps
         self.sees_images = vision is not None
@@ -45,7 +44,8 @@ class Runner:
         forward = partial(_forward, ops, decoder, self._cache, self._features)
         limits = StepLimits(memory.step_tokens, memory.step_sequences)
         self._steps = ops.open_steps(forward, limits, memory.max_model_len, reused=True)
-        ops.warm_up(partial(rehearse, self))
+        ops.warm_up(partial(rehearse, self, vision))
+        self.device = ops.description  # only now: warming up can change the kernels
 
     def launch(self, batch: Batch, rows: NDArray[np.int32], draws: Sequence[Draw]) -> Sampled:
         return self.draw(self.compute(batch, rows), draws)
