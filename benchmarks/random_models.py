@@ -45,7 +45,7 @@ def _scales(*shape: int, size: float = 0.003) -> Array:
     return (size * (0.5 + _rng.random(shape, np.float32))).astype(np.float16)
 
 
-def _gptq(outputs: int, inputs: int, group: int, act_order: bool) -> dict[str, Array]:
+def gptq(outputs: int, inputs: int, group: int, act_order: bool) -> dict[str, Array]:
     index = np.arange(inputs, dtype=np.int32) // group
     return {
         "qweight": _random(np.int32, inputs // 8, outputs),
@@ -178,8 +178,8 @@ def _folder(packer: Packer, **quantization: Any) -> Callable[[Path, int], None]:
 
 
 _WRITERS: dict[str, Callable[[Path, int], None]] = {
-    "gptq-g128": _folder(partial(_gptq, group=128, act_order=False), quant_method="gptq"),
-    "gptq-g32-act-order": _folder(partial(_gptq, group=32, act_order=True), quant_method="gptq"),
+    "gptq-g128": _folder(partial(gptq, group=128, act_order=False), quant_method="gptq"),
+    "gptq-g32-act-order": _folder(partial(gptq, group=32, act_order=True), quant_method="gptq"),
     "awq-g128": _folder(_awq, quant_method="awq"),
     "bnb-nf4": _folder(_nf4, quant_method="bitsandbytes"),
     "ct-w4a16": _folder(_compressed_tensors, quant_method="compressed-tensors"),

@@ -18,6 +18,7 @@ from tests.checkpoint.outcomes import (
 from tests.models.twins import write_consolidated
 from tests.support import corpus
 from tests.support.hub import serve_hub
+from tests.support.seeing import seeing_config, write_mmproj
 from tests.support.tiny import write_tiny
 
 REPO = "owner/model"
@@ -116,6 +117,17 @@ def test_a_type_picks_one_gguf_model_and_fetches_only_that(hub, tmp_path):
     assert_same(f"{REPO}:Q5_K_M", clean)
     parts = {f"Q5_K_M/x-Q5_K_M-0000{number}-of-00002.gguf" for number in (1, 2)}
     assert {name for name, _, _ in hub.sent} == parts
+
+
+@pytest.mark.parametrize(("kind", "fetched"), [("pixtral", {"mmproj-F16.gguf"}), ("mlp", set())])
+def test_an_mmproj_file_is_fetched_only_if_it_is_of_use(hub, copy_case, kind, fetched):
+    case, config = copy_case("gguf-q4-k-m"), seeing_config()
+    config["text_config"]["hidden_size"] = 256
+    for name in ("mmproj-F16.gguf", "mmproj-F32.gguf"):
+        write_mmproj(case.folder / name, config, **{"clip.projector_type": kind})
+    hub.publish(REPO, case.folder)
+    assert bool(plan_checkpoint(REPO).vision) == bool(fetched)
+    assert hub.downloaded() == {case.path.name} | fetched
 
 
 def test_an_adapter_on_the_hub_brings_its_base(hub, copy_case):

@@ -17,6 +17,16 @@ def our_logits(model, ids, precision="exact", **options):
         return llm.logits(ids)
 
 
+def log_softmax(logits):
+    logits = logits - logits.max(axis=1, keepdims=True)
+    return logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+
+
+def mean_kl_divergence(truth, approximation):
+    """Of two [tokens, vocab] arrays of log-probabilities."""
+    return float((np.exp(truth) * (truth - approximation)).sum(dtype=np.float64) / len(truth))
+
+
 def reference_model(folder):
     import torch
     from transformers import AutoModelForCausalLM

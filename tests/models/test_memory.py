@@ -19,7 +19,7 @@ ONE_TOKEN = Sampling(temperature=0, max_tokens=1)
 def long_model(tmp_path_factory):
     """1.6 MiB of weights, and a context that would take 64 MiB."""
     folder = tmp_path_factory.mktemp("long")
-    return write_tiny(folder, "mistral", max_position_embeddings=131072, sliding_window=16)
+    return write_tiny(folder, "mistral", max_position_embeddings=131072)
 
 
 def test_it_starts_with_the_context_that_fits_and_says_so(long_model, set_free_memory, caplog):
@@ -49,6 +49,34 @@ def test_a_context_that_was_asked_for_and_does_not_fit_names_the_longest_that_do
     LLM(long_model, max_model_len=longest, threads=1).close()
     with pytest.raises(SettingError):
         LLM(long_model, max_model_len=longest + 1)
+
+
+def test_92500_tokens_start_if_they_fit_and_the_8_bit_cache_is_named_if_it_would_do(
+    long_model, set_free_memory
+):
+    set_free_memory(64 * MIB)
+    LLM(long_model, max_model_len=92500, threads=1).close()
+    set_free_memory(40 * MIB)
+    with pytest.raises(SettingError, match="With --kv-cache-dtype int8, 92,500 tokens fit"):
+        LLM(long_model, max_model_len=92500)
+    LLM(long_model, max_model_len=92500, kv_cache_dtype="int8", threads=1).close()
+
+
+def test_an_8_bit_cache_that_would_not_do_is_named_with_its_own_limit(long_model, set_free_memory):
+    set_free_memory(16 * MIB)
+    with pytest.raises(SettingError) as refusal:
+        LLM(long_model, max_model_len=92500)
+    wide, narrow = map(int, re.search(r"Use (\d+) .* int8, (\d+) ", str(refusal.value)).groups())
+    assert 1.8 < narrow / wide < 2
+    LLM(long_model, max_model_len=narrow, kv_cache_dtype="int8", threads=1).close()
+    with pytest.raises(SettingError, match=r"or leave it unset\.$"):
+        LLM(long_model, max_model_len=92500, kv_cache_dtype="int8")
+
+
+def test_a_sliding_window_needs_a_cache_of_its_own_length_only(tmp_path, set_free_memory):
+    folder = write_tiny(tmp_path, "mistral", max_position_embeddings=131072, sliding_window=16)
+    set_free_memory(8 * MIB)
+    LLM(folder, max_model_len=92500, threads=1).close()
 
 
 def test_a_context_longer_than_the_models_own_is_refused(tiny_checkpoint):

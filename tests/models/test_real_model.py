@@ -2,11 +2,16 @@
 
 from functools import cache
 
-import numpy as np
 import pytest
 
 from halfbyte import LLM, Sampling
-from tests.models.reference import ROUNDING, logits_of, reference_model
+from tests.models.reference import (
+    ROUNDING,
+    log_softmax,
+    logits_of,
+    mean_kl_divergence,
+    reference_model,
+)
 from tests.support.corpus import REPOSITORY, relative_error
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -23,14 +28,9 @@ def prose_logprobs():
         with LLM(MODEL, quantize=quantize, precision=precision) as llm:
             logits = llm.logits(llm.tokenize(prose)[:TOKENS])
         assert len(logits) == TOKENS
-        logits -= logits.max(axis=1, keepdims=True)
-        return logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+        return log_softmax(logits)
 
     return compute
-
-
-def mean_kl_divergence(truth, approximation):
-    return float((np.exp(truth) * (truth - approximation)).sum(dtype=np.float64) / len(truth))
 
 
 def test_exact_gives_transformers_greedy_tokens():

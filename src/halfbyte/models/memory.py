@@ -6,10 +6,11 @@ weight is read, and `inspect` reports just what loading would do.
 
 from dataclasses import dataclass, replace
 
-from halfbyte.backends.protocol import BLOCK_TOKENS, Backend, Heads
+from halfbyte.backends.protocol import BLOCK_TOKENS, Budget, Heads
 from halfbyte.checkpoint.config import ModelConfig
 from halfbyte.checkpoint.plan import LoadPlan, VisionPlan, text_only
 from halfbyte.errors import CheckpointError, SettingError
+from halfbyte.models.features import IDLE_FEATURE_ROWS
 from halfbyte.models.vision import activation_values
 from halfbyte.models.weights import step_bytes, tower_bytes, weight_bytes
 from halfbyte.quant.on_load import Method
@@ -18,8 +19,8 @@ FLOAT_BYTES = 4
 LOGIT_SLICE_BYTES = 32 << 20
 """Logits are computed this much at a time: enough rows to pay for reading the head again."""
 
-KEPT_IMAGES = 8
-"""Room is left for the features of this many of the largest images: half in use, half idle."""
+IMAGES_IN_USE = 4
+"""Room is left for the features of this many of the largest images, besides idle ones."""
 
 SUGGESTED_METHODS: tuple[Method, ...] = ("int8", "int4")  # the more faithful first
 
@@ -74,28 +75,28 @@ class MemoryPlan:
 
 
 def plan_memory(
-    plan: LoadPlan, backend: Backend, quantize: Method | None, limits: MemoryLimits
+    plan: LoadPlan, budget: Budget, quantize: Method | None, limits: MemoryLimits
 ) -> MemoryPlan:
     """Raises CheckpointError if the model cannot fit, SettingError if a limit cannot be met."""
-    return apply_limits(plan, backend, divide_memory(plan, backend, quantize, limits), limits)
+    return apply_limits(plan, budget, divide_memory(plan, budget, quantize, limits), limits)
 
 
 def divide_memory(
-    plan: LoadPlan, backend: Backend, quantize: Method | None, limits: MemoryLimits
+    plan: LoadPlan, budget: Budget, quantize: Method | None, limits: MemoryLimits
 ) -> MemoryPlan:
     """The largest cache and context that free memory allows, which may be none at all."""
     config = plan.config
-    free = backend.free_memory()
-    weights = weight_bytes(plan, backend, quantize)
+    free = budget.free_memory()
+    weights = weight_bytes(plan, budget, quantize)
     logit_rows = max(1, LOGIT_SLICE_BYTES // (config.vocab_size * FLOAT_BYTES))
     activations = _activation_bytes(config, limits.step_tokens, logit_rows)
-    block_bytes = backend.cache_block_bytes(config.layers, heads_of(config))
-    spare = backend.usable_memory(limits.memory_fraction) - weights - activations
+    block_bytes = budget.cache_block_bytes(config.layers, heads_of(config))
+    spare = budget.usable_memory(limits.memory_fraction) - weights - activations
     blocks = max(0, spare // block_bytes)
     most = MemoryPlan(
         free_bytes=free,
         weight_bytes=weights,
-        step_bytes=step_bytes(plan, backend, quantize),
+        step_bytes=step_bytes(plan, budget, quantize),
         activation_bytes=activations,
         block_bytes=block_bytes,
         blocks=blocks,
@@ -106,18 +107,18 @@ def divide_memory(
         window=max(filter(None, config.windows)) if all(config.windows) else None,
     )
     if plan.vision:
-        most = _with_vision(plan, plan.vision, backend, most, spare, limits)
+        most = _with_vision(plan, plan.vision, budget, most, spare, limits)
     return replace(most, max_model_len=most.longest_context(config.context))
 
 
 def apply_limits(
-    plan: LoadPlan, backend: Backend, most: MemoryPlan, limits: MemoryLimits
+    plan: LoadPlan, budget: Budget, most: MemoryPlan, limits: MemoryLimits
 ) -> MemoryPlan:
     """Narrows the result of `divide_memory` to the cache and context that were asked for."""
     if most.blocks == 0:
-        raise _does_not_fit(plan, backend, most, limits.memory_fraction)
+        raise _does_not_fit(plan, budget, most, limits.memory_fraction)
     memory = replace(most, blocks=_cache_blocks(limits.cache_bytes, most))
-    return replace(memory, max_model_len=_context(plan, backend, limits, memory))
+    return replace(memory, max_model_len=_context(plan, budget, limits, memory))
 
 
 def heads_of(config: ModelConfig) -> Heads:
@@ -142,13 +143,15 @@ def _activation_bytes(config: ModelConfig, tokens: int, logit_rows: int) -> int:
 def _with_vision(
     plan: LoadPlan,
     vision: VisionPlan,
-    backend: Backend,
+    budget: Budget,
     blind: MemoryPlan,
     spare: int,
     limits: MemoryLimits,
 ) -> MemoryPlan:
     """The tower gives way to a cache that was asked for, or to one that an image would fit in."""
-    features = KEPT_IMAGES * vision.image.most_tokens * plan.config.hidden_size
+    features = (
+        IDLE_FEATURE_ROWS + IMAGES_IN_USE * vision.image.most_tokens
+    ) * plan.config.hidden_size
     size = tower_bytes(vision) + (activation_values(vision) + features) * FLOAT_BYTES
     seeing = replace(blind, blocks=max(0, spare - size) // blind.block_bytes, vision_bytes=size)
     asked = (limits.cache_bytes or 0) // blind.block_bytes
@@ -160,7 +163,7 @@ def _with_vision(
         return seeing
 
     remedy = "Free some memory, or choose a model with fewer bits."
-    if limits.cache_bytes is None and needed * _int8_block_bytes(plan, backend) <= spare - size:
+    if limits.cache_bytes is None and needed * _int8_block_bytes(plan, budget) <= spare - size:
         remedy = "With --kv-cache-dtype int8 both fit."
     elif limits.cache_bytes is None and seeing.blocks >= useful:
         remedy = f"With --max-model-len {seeing.longest_context(plan.config.context)} both fit."
@@ -173,30 +176,30 @@ def _with_vision(
     return replace(blind, vision_problem=text_only(f"{reason} {remedy}"))
 
 
-def _int8_block_bytes(plan: LoadPlan, backend: Backend) -> int:
-    return backend.cache_block_bytes(plan.config.layers, heads_of(plan.config), "int8")
+def _int8_block_bytes(plan: LoadPlan, budget: Budget) -> int:
+    return budget.cache_block_bytes(plan.config.layers, heads_of(plan.config), "int8")
 
 
 def _does_not_fit(
-    plan: LoadPlan, backend: Backend, memory: MemoryPlan, fraction: float
+    plan: LoadPlan, budget: Budget, memory: MemoryPlan, fraction: float
 ) -> CheckpointError:
     needed = memory.weight_bytes + memory.activation_bytes + memory.block_bytes
-    excess = needed - backend.usable_memory(fraction)
+    excess = needed - budget.usable_memory(fraction)
     return CheckpointError(
         f"{plan.name} needs {format_bytes(needed)} of memory "
         f"({format_bytes(memory.weight_bytes)} for weights), but {format_bytes(memory.free_bytes)} "
-        f"is free, of which {fraction:.0%} may be used. {_remedy(plan, backend, memory, excess)}"
+        f"is free, of which {fraction:.0%} may be used. {_remedy(plan, budget, memory, excess)}"
     )
 
 
-def _remedy(plan: LoadPlan, backend: Backend, memory: MemoryPlan, excess: int) -> str:
+def _remedy(plan: LoadPlan, budget: Budget, memory: MemoryPlan, excess: int) -> str:
     """The least harmful option that saves `excess` bytes."""
     usual_step = MemoryLimits.step_tokens
     usual_activations = _activation_bytes(plan.config, usual_step, memory.logit_rows)
     if memory.activation_bytes - usual_activations >= excess:
         return f"With --max-num-batched-tokens {usual_step}, not {memory.step_tokens}, it fits."
     for method in SUGGESTED_METHODS:
-        size = weight_bytes(plan, backend, method)
+        size = weight_bytes(plan, budget, method)
         if memory.weight_bytes - size >= excess:
             return f"With --quantize {method} the weights take {format_bytes(size)}, which fits."
     return "Free some memory, or choose a smaller model or one with fewer bits."
@@ -215,7 +218,7 @@ def _cache_blocks(asked_bytes: int | None, most: MemoryPlan) -> int:
     return blocks
 
 
-def _context(plan: LoadPlan, backend: Backend, limits: MemoryLimits, memory: MemoryPlan) -> int:
+def _context(plan: LoadPlan, budget: Budget, limits: MemoryLimits, memory: MemoryPlan) -> int:
     asked, declared = limits.max_model_len, plan.config.context
     longest = memory.longest_context(declared)
     if asked is None:
@@ -231,7 +234,7 @@ def _context(plan: LoadPlan, backend: Backend, limits: MemoryLimits, memory: Mem
             f"that needs {format_bytes(needed)} of cache, and "
             f"{format_bytes(memory.cache_bytes)} {available}"
         )
-        others = _longer_contexts(plan, backend, limits, memory, asked)
+        others = _longer_contexts(plan, budget, limits, memory, asked)
     raise SettingError(
         f"--max-model-len is {asked:,}, but {reason}. "
         f"Use {longest} or less, or leave it unset.{others}"
@@ -239,7 +242,7 @@ def _context(plan: LoadPlan, backend: Backend, limits: MemoryLimits, memory: Mem
 
 
 def _longer_contexts(
-    plan: LoadPlan, backend: Backend, limits: MemoryLimits, memory: MemoryPlan, asked: int
+    plan: LoadPlan, budget: Budget, limits: MemoryLimits, memory: MemoryPlan, asked: int
 ) -> str:
     """What a smaller cache entry, or the vision part's memory, would allow."""
     tower = memory.vision_bytes if limits.cache_bytes is None else 0
@@ -248,12 +251,12 @@ def _longer_contexts(
         blocks = (memory.cache_bytes + freed) // block_bytes
         return replace(memory, blocks=blocks).longest_context(asked)
 
-    said, int8 = "", _int8_block_bytes(plan, backend)
+    said, int8 = "", _int8_block_bytes(plan, budget)
     if int8 < memory.block_bytes and fitting(int8) == asked:
         return f" With --kv-cache-dtype int8, {asked:,} tokens fit."
     if tower:
         said += f" Up to {fitting(memory.block_bytes, tower)} fit if only text is served."
     if int8 < memory.block_bytes:
-        said += f" With --kv-cache-dtype int8, {fitting(int8):,} tokens fit"
-        said += f", or {fitting(int8, tower):,} if only text is served." if tower else "."
+        said += f" With --kv-cache-dtype int8, {fitting(int8)} tokens fit"
+        said += f", or {fitting(int8, tower)} if only text is served." if tower else "."
     return said

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from halfbyte.backends.protocol import Backend, Linear
+from halfbyte.backends.protocol import Backend, Budget, Linear
 from halfbyte.checkpoint.plan import LayerPlan, LoadPlan, Lora, Matrix, VisionPlan
 from halfbyte.errors import CheckpointError
 from halfbyte.models.layers import Embedding, LowRank, Projection
@@ -25,13 +25,13 @@ def fused_groups(layer: LayerPlan) -> tuple[tuple[Matrix, ...], ...]:
     return (layer.q, layer.k, layer.v), (layer.o,), (layer.gate, layer.up), (layer.down,)
 
 
-def weight_bytes(plan: LoadPlan, ops: Backend, method: Method | None) -> int:
+def weight_bytes(plan: LoadPlan, budget: Budget, method: Method | None) -> int:
     """An estimate: matrices stay as compact as they are stored, and vectors are negligible."""
     embedding = _update_bytes([plan.embedding]) + (0 if plan.tied else plan.embedding.nbytes)
-    return step_bytes(plan, ops, method) + embedding
+    return step_bytes(plan, budget, method) + embedding
 
 
-def step_bytes(plan: LoadPlan, ops: Backend, method: Method | None) -> int:
+def step_bytes(plan: LoadPlan, budget: Budget, method: Method | None) -> int:
     """The weights that every step reads whole: all but the embedding."""
 
     def held(matrices: Sequence[Matrix], method: Method | None) -> int:
@@ -44,7 +44,7 @@ def step_bytes(plan: LoadPlan, ops: Backend, method: Method | None) -> int:
 
     method = applicable_method(plan, method)
     layers = sum(held(group, method) for layer in plan.layers for group in fused_groups(layer))
-    return layers + held([plan.head], ops.head_method)
+    return layers + held([plan.head], budget.head_method)
 
 
 def tower_bytes(plan: VisionPlan) -> int:

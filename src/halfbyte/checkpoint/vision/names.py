@@ -1,5 +1,6 @@
 """Each layout's names for the tower and the projector. Top-level roles are `VisionPlan`'s."""
 
+from halfbyte.checkpoint.names import MISTRAL as MISTRAL_TEXT
 from halfbyte.checkpoint.names import NameMap
 
 HUGGING_FACE = NameMap(
@@ -37,17 +38,7 @@ MISTRAL = NameMap(
         "vision_language_adapter.w_out": "projector_out",
     },
     "vision_encoder.transformer.layers",
-    {
-        "attention_norm": "attention_norm",
-        "attention.wq": "q",
-        "attention.wk": "k",
-        "attention.wv": "v",
-        "attention.wo": "o",
-        "ffn_norm": "mlp_norm",
-        "feed_forward.w1": "gate",
-        "feed_forward.w2": "down",
-        "feed_forward.w3": "up",
-    },
+    MISTRAL_TEXT.in_layer,
 )
 GGUF = NameMap(
     "GGUF",

@@ -1,5 +1,6 @@
 """transformers' processor files, which quantizers leave out or borrow from another model."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -10,10 +11,13 @@ from halfbyte.checkpoint.settings import Settings, is_number
 from halfbyte.errors import CheckpointError
 
 _NESTED, _OWN = "processor_config.json", "preprocessor_config.json"
+_MISTRAL_TOKENIZER = re.compile(r"[^/]*(tekken[^/]*\.json|\.model\.v\w+)")
 
 
 def with_processor_hints(image: ImageConfig, files: Files, notes: list[str]) -> ImageConfig:
     """Takes the mean, the deviation and a smaller size from a file that is about this tower."""
+    if any(map(_MISTRAL_TOKENIZER.fullmatch, files.names)):  # it has image settings of its own
+        return image
     for name in (_NESTED, _OWN):
         if name not in files.names:
             continue

@@ -1,0 +1,84 @@
+"""A prompt of 92,500 tokens costs only its keys and values, and holds up no other stream.
+
+    python -m benchmarks.long_prompt
+
+The model is tiny, so that anything else that grew with the prompt would be large beside its cache.
+Peak memory may grow by the cache and `ALLOWED_BYTES_A_TOKEN`, which is for the prompt's own ids. A
+second stream is read throughout; its longest gap should be one chunk's time, at the prompt's end.
+"""
+
+import argparse
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+from typing import get_args
+
+import numpy as np
+
+from benchmarks.resident import peak_resident, resident
+from halfbyte import LLM, Sampling
+from halfbyte.backends.protocol import BLOCK_TOKENS, BackendOptions, CacheType
+from halfbyte.backends.select import open_backend
+from halfbyte.checkpoint.planner import plan_checkpoint
+from halfbyte.models.memory import format_bytes, heads_of
+from tests.support.tiny import write_tiny
+
+ALLOWED_BYTES_A_TOKEN = 100
+ALLOWED_FIXED_BYTES = 8 << 20  # huge pages that are partly used
+CHUNK_TOKENS = 512
+ALLOWED_GAP = 4  # average chunks; the last attends to twice as much as those
+
+
+def beside_a_stream(llm: LLM, prompt: list[int]) -> list[float]:
+    """The times of the prompt's start, of each of the stream's tokens, and of the prompt's end."""
+    letter = llm.tokenize("a")[-1]  # so that each token is a piece of text
+    stream = llm.stream("a", Sampling(temperature=0, allowed_token_ids=[letter], ignore_eos=True))
+    next(stream)
+    times = [time.perf_counter()]
+    with ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(llm.generate, [prompt], Sampling(temperature=0, max_tokens=1))
+        while not answer.done():
+            next(stream)
+            times.append(time.perf_counter())
+    answer.result()
+    return [*times, time.perf_counter()]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokens", type=int, default=92_500)
+    parser.add_argument("--kv-cache-dtype", choices=get_args(CacheType), default="auto")
+    options = parser.parse_args()
+    tokens, cache_type = options.tokens, options.kv_cache_dtype
+    prompt = np.random.default_rng(0).integers(3, 512, tokens).tolist()
+
+    with tempfile.TemporaryDirectory() as folder:
+        model = write_tiny(folder, "mistral", max_position_embeddings=131_072, rope_theta=1e9)
+        config = plan_checkpoint(model).config
+        backend = open_backend("cpu", BackendOptions(threads=1, cache_type=cache_type))
+        cache = backend.cache_block_bytes(config.layers, heads_of(config)) * tokens // BLOCK_TOKENS
+        limits = {"max_model_len": tokens + 1, "max_num_batched_tokens": CHUNK_TOKENS}
+        with LLM(model, device="cpu", kv_cache_dtype=cache_type, **limits) as llm:
+            beside_a_stream(
+                llm, prompt[-2 * CHUNK_TOKENS :]
+            )  # a whole chunk's activations are not growth
+            before = resident()
+            times = beside_a_stream(llm, prompt)
+            growth = peak_resident() - before
+
+    gaps = [later - earlier for earlier, later in pairwise(times)]
+    seconds = times[-1] - times[0]
+    print(f"{tokens:,} prompt tokens in {seconds:.1f} s")
+    print(f"Peak memory grew by {format_bytes(growth)}; their cache takes {format_bytes(cache)}")
+    print(
+        f"The other stream got {len(gaps) - 1} tokens; its longest gap was {max(gaps):.2f} s, "
+        f"{max(gaps) / seconds:.1%} of the prompt's time"
+    )
+    allowed = cache + ALLOWED_BYTES_A_TOKEN * tokens + ALLOWED_FIXED_BYTES
+    return int(growth > allowed or max(gaps) > ALLOWED_GAP * seconds * CHUNK_TOKENS / tokens)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
