@@ -132,11 +132,10 @@ def test_resizing_is_the_cubic_that_pytorch_shares_with_opencv(tekken, size):
     np.testing.assert_allclose(pixels, expected.T, atol=1e-5)
 
 
-def test_the_tokenizers_own_settings_outrank_a_borrowed_processors():
-    borrowed = ImageConfig(14, 2, 1024, mean=(0.5,) * 3, std=(0.5,) * 3, image_id=3)
-    layout = seeing(case(SEER).folder / "tekken.json", config=borrowed).images
+def test_the_tokenizers_own_settings_outrank_the_configs():
+    config = ImageConfig(14, 2, 1024, image_id=3)
+    layout = seeing(case(SEER).folder / "tekken.json", config=config).images
     assert (layout.image_id, layout.config.longest_side) == (10, 224)
-    assert layout.config.mean == mistral_images.DATASET_MEAN
 
 
 def test_with_a_template_ids_and_pixels_equal_those_of_transformers(jinja_folder):

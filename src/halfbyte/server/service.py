@@ -39,7 +39,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _LOADING = "The model is still loading; try again shortly."
-_IMAGE_THREADS = 16
+_IMAGE_THREADS = 8
 
 # The jobs of the HTTP request being handled; the gateway closes and logs them when it ends.
 current_jobs: ContextVar[list[Job]] = ContextVar("current_jobs")

@@ -1,5 +1,6 @@
 """From TGI's parameters to generations, by TGI's rules and defaults and not the checkpoint's."""
 
+import re
 from typing import TypeVar
 
 from halfbyte.errors import RequestError
@@ -13,6 +14,7 @@ from halfbyte.serving.values import Options
 
 T = TypeVar("T")
 _COUNTED_NEW_TOKENS = 1024  # TGI 3 asks for no more room than this, whatever `max_new_tokens` is
+_INLINE_IMAGE = re.compile(r"!\[\]\((?:data:image/|https?://)")  # TGI shows a model these
 
 
 def prepare_generations(service: Service, body: GenerateBody, stream: bool) -> list[Generation]:
@@ -20,6 +22,10 @@ def prepare_generations(service: Service, body: GenerateBody, stream: bool) -> l
     parameters, frontend = body.parameters, service.frontend
     if not body.inputs:
         raise FieldError("inputs", "cannot be empty.")
+    if frontend.takes_images and _INLINE_IMAGE.search(body.inputs):
+        raise FieldError(
+            "inputs", "holds an image as ![](URL); send it to /v1/chat/completions as image_url."
+        )
     _check_ranges(parameters)
     _check_limits(parameters, service.limits)
     _check_combinations(parameters, stream)

@@ -3,6 +3,7 @@
 import io
 import re
 import struct
+from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
@@ -13,7 +14,7 @@ from PIL.Image import Transpose
 from halfbyte.text.images.parts import ImageError
 
 # Chosen here and not by `Image.open`, so that no other decoder ever sees a stranger's bytes.
-_DECODERS = {
+_DECODERS: dict[re.Pattern[bytes], Callable[[io.BytesIO], Image.Image]] = {
     re.compile(rb"\x89PNG\r\n\x1a\n"): PngImagePlugin.PngImageFile,
     re.compile(rb"\xff\xd8\xff"): JpegImagePlugin.JpegImageFile,
     re.compile(rb"RIFF....WEBP", re.DOTALL): WebPImagePlugin.WebPImageFile,

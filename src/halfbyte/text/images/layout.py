@@ -52,7 +52,7 @@ class ImageLayout:
 def find_layout(
     config: ImageConfig, tokenizer: Tokenizer, mistral_file: Path | None
 ) -> ImageLayout | Blind:
-    """Mistral's own tokenizer file outranks the processor's, which is often another model's."""
+    """The tokenizer outranks the configs, except that the tower sets the largest size."""
     ids = []
     declared_ids = config.image_id, config.break_id, config.end_id
     for marker, declared in zip(_MARKERS, declared_ids, strict=True):
@@ -65,13 +65,7 @@ def find_layout(
             logger.warning("This model will take text but no images. %s", why)
             return Blind(why)
         ids.append(token)
-    if mistral_file:
-        longest = tokenizer.max_image_size
-        config = replace(
-            config,
-            longest_side=min(longest or config.longest_side, config.longest_side),
-            mean=ImageConfig.mean,
-            std=ImageConfig.std,
-        )
+    if (longest := tokenizer.max_image_size) and longest < config.longest_side:
+        config = replace(config, longest_side=longest)
     image_id, break_id, end_id = ids
     return ImageLayout(config, image_id, break_id, end_id, mistral_file is not None)

@@ -128,8 +128,8 @@ def _open_under(folder: Path, path: str, opened: ExitStack) -> int:
         opened.callback(os.close, descriptor)
         return descriptor
 
-    parent = None
-    for each in (root, *folders):
+    parent = step(root, os.O_DIRECTORY, None)
+    for each in folders:
         parent = step(each, os.O_DIRECTORY, parent)
     file = step(name, os.O_NONBLOCK | os.O_NOCTTY, parent)  # a pipe would wait for its writer
     if not stat.S_ISREG(os.fstat(file).st_mode):

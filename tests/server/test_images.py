@@ -1,0 +1,180 @@
+"""Images over HTTP. Every host, allowed or not, is a mock of our own on the loopback interface."""
+
+import shutil
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from openai import OpenAI
+
+from halfbyte.sampling import Sampling
+from halfbyte.server.errors import OverloadedError
+from halfbyte.server.limits import Limits
+from halfbyte.server.service import ServedModel, Service
+from halfbyte.serving.settings import Settings
+from halfbyte.serving.startup import open_checkpoint, open_frontend
+from halfbyte.text.images.policy import MediaPolicy
+from tests.support.corpus import case
+from tests.support.images import (
+    SEER,
+    data_url,
+    image_host,
+    image_part,
+    noise,
+    seer_file,
+    seer_messages,
+)
+from tests.support.server import read_reply, start_server, wait_until
+from tests.support.text import user
+
+CHAT = "/v1/chat/completions"
+PICTURE = seer_file("image.png").read_bytes()
+ANSWER = case(SEER).entry["checks"]["greedy_text"]
+GREEDY = {"temperature": 0, "max_tokens": 16}
+
+
+@pytest.fixture(scope="module")
+def host():
+    with image_host() as mock:
+        mock.pages["/a"] = PICTURE
+        yield mock
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("media")
+
+
+@pytest.fixture(scope="module")
+def server(host, folder):
+    flags = ["--allowed-media-domains", host.name, "--allowed-local-media-path", folder]
+    with start_server(case(SEER).path, *flags, "--limit-mm-per-prompt", '{"image": 3}') as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def ids():
+    with np.load(seer_file("expected.npz")) as expected:
+        return expected["input_ids"].tolist()
+
+
+def ask(server, source, **fields):
+    return server.post(CHAT, {"messages": seer_messages(image_part(source)), **GREEDY, **fields})
+
+
+def answer(reply):
+    assert reply.status == 200, reply.text
+    return reply.json()["choices"][0]["message"]["content"]
+
+
+def complaint(reply):
+    assert reply.status == 400, reply.text
+    return reply.json()["error"]["message"]
+
+
+def test_the_openai_client_gets_an_answer_whole_or_streamed(server, ids):
+    request = {"model": "tgi", "messages": seer_messages(image_part(PICTURE)), **GREEDY}
+    with OpenAI(base_url=f"{server.url}/v1", api_key="unused") as client:
+        whole = client.chat.completions.create(**request, n=2)
+        chunks = list(client.chat.completions.create(**request, stream=True))
+    assert [choice.message.content for choice in whole.choices] == [ANSWER, ANSWER]
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == ANSWER
+    assert whole.usage.prompt_tokens == len(ids)
+
+
+def test_every_route_that_takes_messages_takes_images(server, ids):
+    body = {"messages": seer_messages(image_part(PICTURE))}
+    assert server.post("/tokenize", body).json()["tokens"] == ids
+    tokens = server.post("/chat_tokenize", body).json()["tokenize_response"]
+    assert [token["id"] for token in tokens] == ids
+    assert answer(server.post("/invocations", body | GREEDY)) == ANSWER
+
+
+def test_the_model_card_says_whether_the_model_sees(server, api):
+    cards = [each.get("/v1/models").json()["data"][0] for each in (server, api)]
+    assert [card["input_modalities"] for card in cards] == [["text", "image"], ["text"]]
+    assert "takes no images. It has no vision part" in complaint(ask(api, PICTURE))
+
+
+def test_only_allowed_hosts_are_reached(server, host):
+    assert answer(ask(server, f"{host.url}/a")) == ANSWER
+    with image_host() as forbidden:
+        host.pages["/away"] = f"{forbidden.url}/a"
+        for url in (f"{forbidden.url}/a", f"{host.url}/away"):
+            assert "--allowed-media-domains" in complaint(ask(server, url))
+            assert server.post("/tokenize", {"messages": [user([image_part(url)])]}).status == 400
+        assert not forbidden.requests
+
+
+def test_only_files_in_the_allowed_folder_are_opened(server, folder):
+    shutil.copyfile(outside := seer_file("image.png"), folder / "a.png")
+    assert answer(ask(server, (folder / "a.png").as_uri())) == ANSWER
+    for url in (outside.as_uri(), str(outside)):
+        assert "--allowed-local-media-path" in complaint(ask(server, url))
+
+
+def test_text_is_served_while_many_downloads_hang(server, host):
+    release = threading.Event()
+    host.pages["/held"] = lambda _: release.wait(60)
+    host.requests.clear()
+    body = {"messages": [user([image_part(f"{host.url}/held")])]}
+    waiting = [server.send("POST", CHAT, body) for _ in range(40)]  # more than any usual pool
+    wait_until(lambda: host.requests, "a download")
+    assert answer(server.post(CHAT, {"messages": [user("Hi")], "max_tokens": 1})) is not None
+    release.set()
+    assert not any("seconds" in complaint(read_reply(connection)) for connection in waiting)
+
+
+def test_the_largest_image_fits_in_a_body(server):
+    limit = MediaPolicy().max_bytes
+    assert answer(ask(server, PICTURE.ljust(limit, b"\0"))) == ANSWER
+    assert f"{limit:,} bytes" in complaint(ask(server, PICTURE.ljust(limit + 1, b"\0")))
+
+
+def test_a_body_limit_that_the_operator_sets_holds_for_images_too():
+    assert Limits(max_body_bytes=1000).body_bytes(with_images=True) == 1000
+
+
+def test_the_number_of_images_is_limited(server):
+    three, four = ({"messages": [user([image_part(noise(1, 1))] * n)], **GREEDY} for n in (3, 4))
+    assert server.post(CHAT, three).status == 200
+    assert "--limit-mm-per-prompt" in complaint(server.post(CHAT, four))
+
+
+def test_truncating_keeps_an_image_whole_or_is_refused(server, ids):
+    from_the_image = len(ids) - ids.index(10)
+    reply = ask(server, PICTURE, truncate_prompt_tokens=from_the_image)
+    assert reply.json()["usage"]["prompt_tokens"] == from_the_image
+    assert "cut through" in complaint(
+        ask(server, PICTURE, truncate_prompt_tokens=from_the_image - 1)
+    )
+
+
+def test_image_tokens_in_a_plain_prompt_are_only_tokens(server, ids):
+    reply = server.post("/v1/completions", {"prompt": ids, "logprobs": 0, **GREEDY}).json()
+    seen = ask(server, PICTURE, logprobs=True).json()["choices"][0]["logprobs"]["content"]
+    assert reply["choices"][0]["logprobs"]["token_logprobs"][0] != seen[0]["logprob"]
+
+
+def test_an_image_in_tgis_markdown_is_not_taken_for_text(server):
+    reply = server.post("/generate", {"inputs": f"![]({data_url(noise(1, 1))})What is it?"})
+    assert (reply.status, CHAT in reply.json()["error"]) == (422, True)
+
+
+def test_the_pixels_that_wait_in_the_queue_are_limited():
+    settings = Settings(str(case(SEER).path))
+    frontend = open_frontend(settings, open_checkpoint(settings))
+    limits = Limits(max_queued_image_bytes=2 * 3 * 28 * 28 * 4)
+    service = Service(SimpleNamespace(send=lambda _: None), ServedModel(("m",), "m"), limits)
+
+    def submit(content):
+        return service.submit([frontend.prepare(frontend.encode_chat([user(content)]), Sampling())])
+
+    dot = [image_part(noise(1, 1))]
+    first, _ = submit(dot), submit(dot)
+    with pytest.raises(OverloadedError, match="images"):
+        submit(dot)
+    submit("Text is not held up")
+    first.close()
+    submit(dot)
