@@ -21,10 +21,10 @@ def test_prompt_scores_come_in_slices_and_equal_the_logits(
     logits = our_logits(tiny_checkpoint, PROMPT)[:-1]
     expected = logits[np.arange(99), PROMPT[1:]] - np.logaddexp.reduce(logits, axis=1)
     monkeypatch.setattr(memory, "LOGIT_SLICE_BYTES", 7 * 512 * 4)
-    samples = spy_on_backend("sample")
+    linears = spy_on_backend("linear")
     with LLM(tiny_checkpoint, precision="exact", threads=1) as llm:
         [completion] = llm.generate([PROMPT], Sampling(max_tokens=1, prompt_logprobs=0))
-    assert max(len(logits) for logits, _ in samples) == 7
+    assert max(len(x) for x, weights in linears if weights.outputs == 512) == 7
     np.testing.assert_allclose(completion.prompt_logprobs[1:], expected, atol=1e-4)
 
 
