@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from math import isqrt
 from typing import TypeVar
 
 import numpy as np
@@ -104,10 +103,10 @@ class VisionTower:
         return self.projector(ops, stream)
 
     def blank(self, patches: int) -> NDArray[np.float32]:
-        """A square image of about this many patches, within the sizes that the tower is given."""
-        tokens = min(max(patches // self.projector.merged, 1), self.image.most_tokens)
-        side = isqrt(tokens) * self.image.token_side
-        return np.zeros((3, side, side), np.float32)
+        """A strip of this many patches, in whole tokens, or as many as an image can have."""
+        tokens = min(-(-patches // self.projector.merged), self.image.most_tokens)
+        side = self.image.token_side
+        return np.zeros((3, side, side * tokens), np.float32)
 
     def _cut(self, planes: NDArray[T], size: int) -> NDArray[T]:
         """[planes, height, width] -> [patches, planes * size * size], token by token."""
