@@ -25,7 +25,7 @@ def setting(line, name, **environment):
     config = read(line, **environment).config
     return next(
         getattr(each, name)
-        for each in (config, config.settings, config.limits)
+        for each in (config, config.settings, config.limits, config.limits.media)
         if hasattr(each, name)
     )
 
@@ -63,7 +63,25 @@ def setting(line, name, **environment):
         ("--cors-allow-origin a --cors-allow-origin b", "allowed_origins", ("a", "b")),
         ("--generation-config vllm", "generation_config", "none"),
         ("""--override-generation-config '{"top_k": 5}'""", "generation_overrides", {"top_k": 5}),
-        ("--tokenizer M -tp 1 --limit-mm-per-prompt.image 2 --sharded false", "model", "M"),
+        ("--tokenizer M -tp 1 --limit-mm-per-prompt.video 0 --sharded false", "model", "M"),
+        ("-tp 4", "tensor_parallel_size", 4),
+        ("--sharded true --num-shard 2", "tensor_parallel_size", 2),
+        ("--device cuda", "device", "cuda"),
+        ("--kv-cache-dtype int8", "kv_cache_dtype", "int8"),
+        ("--kv-cache-dtype bfloat16", "kv_cache_dtype", "auto"),
+        ("--allowed-media-domains a.org *.b.org", "domains", ("a.org", "*.b.org")),
+        ("--allowed-local-media-path .", "folder", Path.cwd()),
+        ("--allowed-local-media-path ''", "folder", None),
+        ("--limit-mm-per-prompt 0", "max_images", 0),
+        ("--limit-mm-per-prompt image=4,video=0", "max_images", 4),
+        ("--limit_mm_per_prompt.image 2", "max_images", 2),
+        ("""--limit-mm-per-prompt '{"image": 10}'""", "max_images", 10),
+        ("""--limit-mm-per-prompt '{"image": {"count": 3, "width": 9}}'""", "max_images", 3),
+        ("""--limit-mm-per-prompt '{"video": 0}'""", "max_images", 32),
+        ("", "replicas", None),
+        ("--replicas 3", "replicas", 3),
+        ("--ray-address auto", "replicas", 1),
+        ("--ray-address [::1]:6379", "ray_address", "[::1]:6379"),
     ],
 )
 def test_a_flag_is_honoured(flags, name, value):
@@ -79,6 +97,8 @@ def test_a_flag_is_honoured(flags, name, value):
         ({"HOSTNAME": "3f4e8a1c9b2d"}, "host", "127.0.0.1"),
         ({"VLLM_API_KEY": "a b"}, "api_keys", ("a b",)),
         ({"QUANTIZE": "eetq"}, "quantize", "int8"),
+        ({"NUM_SHARD": "2", "SHARDED": "true"}, "tensor_parallel_size", 2),
+        ({"RAY_ADDRESS": "auto"}, "ray_address", None),
         ({"MAX_INPUT_LENGTH": "7"}, "max_input_tokens", 7),
         ({"VLLM_CPU_KVCACHE_SPACE": "4"}, "kv_cache_memory", 2**32),
         ({"MODEL_ID": "other", "LOG_LEVEL": "info,text_generation_router=debug"}, "model", "M"),
@@ -86,6 +106,37 @@ def test_a_flag_is_honoured(flags, name, value):
 )
 def test_a_variable_is_honoured(environment, name, value):
     assert setting("M", name, **environment) == value
+
+
+@pytest.mark.parametrize("name", ["fp8", "fp8_e4m3", "fp8_e4m3fn", "fp8_e5m2"])
+def test_other_servers_8_bit_caches_are_ours_with_one_line(name):
+    translation = read(f"M --kv-cache-dtype {name}")
+    assert translation.config.settings.kv_cache_dtype == "int8"
+    (note,) = translation.notes
+    assert note.startswith(f"--kv-cache-dtype {name} is taken as int8")
+    assert read("M --kv-cache-dtype int8").notes == ()
+
+
+def test_sharded_alone_means_every_gpu(monkeypatch):
+    monkeypatch.setattr("halfbyte.backends.select.usable_gpus", lambda: 4)
+    assert setting("M", "tensor_parallel_size", SHARDED="true") == 4
+    monkeypatch.setattr("halfbyte.backends.select.usable_gpus", lambda: 1)
+    with pytest.raises(SettingError, match=r"1 can be used; .* --num-shard"):
+        read("M --sharded")
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables"),
+    [
+        ("--enforce-eager", {"HALFBYTE_CUDA_GRAPHS": "0"}),
+        ("--no-enforce-eager", {}),
+        ("--cuda-graphs 0", {"HALFBYTE_CUDA_GRAPHS": "0"}),
+        ("--cuda-graphs 1,2,4", {}),
+        ("--disable-custom-kernels", {"HALFBYTE_CUDA_KERNELS": "plain"}),
+    ],
+)
+def test_gpu_switches_reach_the_back_end(flags, variables):
+    assert read(f"M {flags}").variables == variables
 
 
 def spellings(flags):
@@ -120,12 +171,23 @@ def test_each_refused_flag_is_named_unless_it_asks_for_nothing():
         ("M --ngrok", "--ngrok is not supported"),
         ("M --port", "--port needs a value"),
         ("M --port 70000", "--port cannot be '70000'"),
-        ("M --num-shard 2", "--num-shard cannot be '2'"),
+        ("M --num-shard 0", "--num-shard cannot be '0'"),
+        ("M --sharded false --num-shard 2", r"--sharded \(false\) contradicts --num-shard \(2\)"),
+        ("M --sharded true -tp 1", r"--sharded \(true\) contradicts -tp \(1\)"),
+        ("M -dp 2", "use --replicas"),
+        ("M --replicas 0", "--replicas cannot be '0'"),
+        ("M --ray-address ray://head:10001", "must be auto or the head node's HOST:PORT"),
+        ("M --ray-address local", "must be auto or the head node's HOST:PORT"),
+        ("M --allowed-media-domains https://a.org/x", "--allowed-media-domains .* not a host"),
+        ("M --allowed-local-media-path absent", "--allowed-local-media-path .* not a folder"),
+        ("M --limit-mm-per-prompt images=2", "it limits 'image', not 'images'"),
+        ("M --limit-mm-per-prompt image=-1", "whole number from 0 up"),
+        ("M --cuda-graphs 1,many", "--cuda-graphs cannot be"),
         ("M --gpu-memory-utilization 95", "--gpu-memory-utilization cannot be '95'"),
         ("M --gpu-memory-utilization nan", "--gpu-memory-utilization cannot be 'nan'"),
         ("M --api-key ''", "--api-key .* is empty"),
         ("M --quantize aqlm", "--quantize cannot be 'aqlm'"),
-        ("M --kv-cache-dtype fp8", r"--kv-cache-dtype \(fp8\) is not supported"),
+        ("M --kv-cache-dtype int4", "--kv-cache-dtype cannot be 'int4': it must be auto or int8"),
         ("M --tokenizer other", r"--tokenizer \(other\) is not supported"),
         ("M --max-input-tokens 9 --max-total-tokens 9", "must be less than --max-total-tokens"),
         ("""M --override-generation-config '{"top_p": 2}'""", "top_p must be"),
@@ -160,7 +222,7 @@ def test_a_yaml_file_means_what_its_flags_mean(tmp_path, encoding):
     (tmp_path / "serve.yaml").write_text(YAML, encoding, newline="\r\n")
     flags = (
         "org/café --revision 1.10 --port 9000 --max-model-len 8000 --api-key 0123 "
-        "--served-model-name a b --no-enable-prefix-caching "
+        "--served-model-name a b --no-enable-prefix-caching --limit-mm-per-prompt image=2 "
         """--override-generation-config '{"temperature": 0.15, "top_k": 7}'"""
     )
     assert read(f"--config {tmp_path}/serve.yaml").config == read(flags).config
@@ -191,13 +253,13 @@ def test_a_mistake_in_the_yaml_file_is_named(tmp_path, content, message):
 
 
 def test_hub_settings_reach_the_hub_library(tmp_path):
-    assert read("M --download-dir d", HF_API_TOKEN="t").hub_environment == {
+    assert read("M --download-dir d", HF_API_TOKEN="t").variables == {
         "HF_HUB_CACHE": "d",
         "HF_TOKEN": "t",
     }
-    assert read("org/m", HF_HOME=str(tmp_path)).hub_environment == {}
+    assert read("org/m", HF_HOME=str(tmp_path)).variables == {}
     (tmp_path / "models--org--m").mkdir()  # where TGI 1.x kept it
-    assert read("org/m", HF_HOME=str(tmp_path)).hub_environment == {"HF_HUB_CACHE": str(tmp_path)}
+    assert read("org/m", HF_HOME=str(tmp_path)).variables == {"HF_HUB_CACHE": str(tmp_path)}
 
 
 @pytest.mark.parametrize(
@@ -216,7 +278,7 @@ def test_the_help_and_the_manual_list_every_honoured_flag(capsys):
     serve(["--help"])
     names = {name for group in HONOURED.values() for name, _ in spellings(group)}
     for text in (capsys.readouterr().out, (ROOT / "docs/serving.md").read_text()):
-        assert names - set(re.findall(r"[\w-]+", text)) == set()
+        assert names - set(re.findall(r"[\w-]+(?:\.image)?", text)) == set()
 
 
 def test_the_image_follows_the_conventions_of_tgi():

@@ -4,18 +4,17 @@ import json
 import shlex
 import signal
 import socket
-import subprocess
 
 import psutil
 import pytest
 
 from tests.support import corpus
 from tests.support.server import (
-    HALFBYTE,
     PATIENCE,
-    environment,
+    error_in,
     is_gone,
     read_reply,
+    refusal,
     start_server,
     wait_until,
 )
@@ -41,20 +40,6 @@ def hold_two_requests(server):
     held = [server.send("POST", "/v1/completions", {**SHORT, "stream": s}) for s in (False, True)]
     wait_until(lambda: server.metric("tgi_request_count") == 2, "both requests")
     return engine, *held
-
-
-def error_in(reply):
-    return (reply.events() or [reply.json()])[-1]["error"]["message"]
-
-
-def refusal(*arguments):
-    command = [*HALFBYTE, "serve", *map(str, arguments)]
-    ended = subprocess.run(
-        command, capture_output=True, text=True, env=environment(), timeout=PATIENCE
-    )
-    assert (ended.returncode, ended.stdout) == (1, "")
-    (sentence,) = (line for line in ended.stderr.splitlines() if "Listening on" not in line)
-    return sentence
 
 
 @pytest.fixture
@@ -178,10 +163,11 @@ def test_a_tgi_command_line_starts_and_its_summary_has_a_curl_line_that_works(tr
         assert reply.json()["choices"][0]["message"]["role"] == "assistant"
 
 
-def test_a_vllm_command_line_starts(copy_case):
-    model = copy_case("ct-w4a16-asym").path
+def test_the_vllm_command_line_of_mistral_small_starts(copy_case):
+    model = copy_case("mistral3-vision-w4a16").path
     config = json.loads((model / "config.json").read_text())
-    (model / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 131_072}))
+    config["text_config"]["max_position_embeddings"] = 131_072
+    (model / "config.json").write_text(json.dumps(config))
     flags = shlex.split(
         "M --tokenizer-mode mistral --trust-remote-code --max-model-len 92500 "
         "--served-model-name N --generation-config M --gpu-memory-utilization 0.95 "
@@ -190,6 +176,7 @@ def test_a_vllm_command_line_starts(copy_case):
     with start_server(*(model if word == "M" else word for word in flags)) as server:
         (card,) = server.get("/v1/models").json()["data"]
         assert (card["id"], card["max_model_len"]) == ("N", 92_500)
+        assert "image" in card["input_modalities"]
         for flag in ("--tokenizer-mode", "--trust-remote-code", "--enable-chunked-prefill"):
             assert server.log.count(f"{flag} has no effect") == 1
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-HALFBYTE = [sys.executable, "-c", "from halfbyte.cli.main import main; main()"]
+HALFBYTE = [sys.executable, "-P", "-c", "from halfbyte.cli.main import main; main()"]
 PATIENCE = 120  # seconds; only a hang should ever reach it
 # Variables that `serve` would take from the developer's shell.
 _AMBIENT = ("PORT", "HOSTNAME", "API_KEY", "VLLM_API_KEY", "MODEL_ID", "REVISION", "LOG_LEVEL")
@@ -121,13 +121,29 @@ def read_reply(connection):
         return Reply(response.status, response.headers, response.read())
 
 
+def error_in(reply):
+    return (reply.events() or [reply.json()])[-1]["error"]["message"]
+
+
+def refusal(*arguments, env=None):
+    """The one sentence with which `halfbyte serve ARGUMENTS` fails."""
+    command = [*HALFBYTE, "serve", *map(str, arguments)]
+    ended = subprocess.run(
+        command, capture_output=True, text=True, env=environment(env), timeout=PATIENCE
+    )
+    assert (ended.returncode, ended.stdout) == (1, ""), ended.stderr
+    lines = [line for line in ended.stderr.splitlines() if " INFO " not in line]
+    assert len(lines) == 1, ended.stderr
+    return lines[0]
+
+
 def environment(extra=None):
     inherited = {name: value for name, value in os.environ.items() if name not in _AMBIENT}
     return inherited | {"HF_HUB_DISABLE_TELEMETRY": "1"} | (extra or {})
 
 
 @contextlib.contextmanager
-def start_server(*arguments, env=None, ready=True):
+def start_server(*arguments, env=None, ready=True, cwd=None):
     """Runs `halfbyte serve ARGUMENTS`, on one thread unless they say otherwise."""
     command = [*HALFBYTE, "serve", "--threads", "1", *map(str, arguments)]
     command += ["--host", "127.0.0.1", "--port", "0"]
@@ -135,7 +151,12 @@ def start_server(*arguments, env=None, ready=True):
         log_path = Path(folder, "server.log")
         with log_path.open("wb") as log:
             process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment(env)
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=environment(env),
+                cwd=cwd,
             )
         server = Server(process, log_path)
         try:
@@ -144,6 +165,10 @@ def start_server(*arguments, env=None, ready=True):
                 server.wait_until_ready()
             yield server
         finally:
+            if "--replicas" in command:  # lets it remove Ray's folder, or its application
+                process.terminate()
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(PATIENCE)
             process.kill()  # the engine's process follows by itself
             process.wait()
             if "PYTEST_CURRENT_TEST" in os.environ:  # shown beside a failure

@@ -10,6 +10,7 @@ from halfbyte.cli.serve_translate import translate
 from halfbyte.server.limits import Limits
 from halfbyte.server.logs import configure_logging
 from halfbyte.server.run import run_server
+from halfbyte.text.images.policy import MediaPolicy
 
 logger = logging.getLogger(__name__)
 
@@ -29,11 +30,16 @@ def serve(arguments: Sequence[str]) -> None:
         return
     translation = translate(arguments, os.environ)
     configure_logging(translation.log_level)
-    os.environ.update(translation.hub_environment)
+    os.environ.update(translation.variables)
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     for note in translation.notes:
         logger.info("%s", note)
-    run_server(translation.config, translation.claims.warn_if_contradicted)
+    if translation.config.replicas is None:
+        run_server(translation.config, translation.claims.warn_if_contradicted)
+    else:
+        from halfbyte.server.replicas.run import run_replicas
+
+        run_replicas(translation.launch())
 
 
 def _help() -> str:
@@ -41,7 +47,7 @@ def _help() -> str:
     for title, flags in HONOURED.items():
         lines.append(f"{title}:")
         for flag in flags:
-            default = getattr(Limits, flag.sets, None)
+            default = getattr(Limits, flag.sets, None) or getattr(MediaPolicy, flag.sets, None)
             meaning = f"{flag.help[:-1]} ({default})." if default else flag.help
             lines += [f"  {', '.join(flag.names.split())}", textwrap.indent(meaning, " " * 8)]
         lines.append("")

@@ -18,7 +18,7 @@ Takes = Literal["nothing", "one", "many"]
 @dataclass(frozen=True)
 class Honoured:
     names: str
-    sets: str  # a field of Settings, Limits or ServerConfig, or one that `translate` consumes
+    sets: str  # a field of Settings, Limits, MediaPolicy or ServerConfig, or `translate`'s own
     reader: Callable[[str], Any]
     help: str
     takes: Takes = "one"
@@ -67,13 +67,16 @@ HONOURED = {
                  "For gated and private models."),
     ),
     "Engine": (
-        Honoured("--device", "device", read.text, "Where to run (auto)."),
+        Honoured("--device", "device", read.text,
+                 "cpu, cuda, cuda:N, or auto for a GPU if one can be used (auto)."),
         Honoured("--precision", "precision", read.choice("fast", "exact"),
                  "fast, or exact for float32 throughout (fast)."),
         Honoured("--dtype DTYPE", "dtype", _DTYPES, "float32 means --precision exact."),
         Honoured("--threads", "threads", read.count, "CPU threads (one a usable core)."),
         Honoured("--tensor-parallel-size -tp --num-shard NUM_SHARD", "tensor_parallel_size",
-                 read.count, "Devices to split the model over; only 1 works."),
+                 read.count, "GPUs, or processes on a CPU, to split the model over (1)."),
+        Honoured("--sharded SHARDED", "sharded", read.boolean,
+                 "Split the model over every visible GPU, unless --num-shard says.", "nothing"),
         Honoured("--max-model-len --max-total-tokens MAX_TOTAL_TOKENS", "max_model_len",
                  read.scaled_count, "Prompt and output together, like 8192 or 32K (what fits)."),
         Honoured("--max-num-seqs --max-batch-size MAX_BATCH_SIZE", "max_num_seqs", read.count,
@@ -85,11 +88,33 @@ HONOURED = {
         Honoured("--kv-cache-memory-bytes", "kv_cache_memory", read.scaled_count,
                  "The same, as vLLM writes it."),
         Honoured("VLLM_CPU_KVCACHE_SPACE", "kv_cache_memory", read.gibibytes, "The same, in GiB."),
+        Honoured("--kv-cache-dtype KV_CACHE_DTYPE", "kv_cache_dtype", read.cache_type,
+                 "int8 halves the cache's memory, and fp8 is taken as int8 (auto)."),
         Honoured("--gpu-memory-utilization --cuda-memory-fraction CUDA_MEMORY_FRACTION",
                  "memory_utilization", read.number,
-                 "The share of the device's free memory for weights and cache."),
+                 "For weights and cache: a share of a GPU's memory, or of a CPU's free memory."),
         Honoured("--enable-prefix-caching PREFIX_CACHING", "prefix_caching", read.boolean,
                  "On unless you give --no-enable-prefix-caching.", "nothing"),
+        Honoured("--enforce-eager", "eager", read.boolean, "On a GPU, use no CUDA graphs.",
+                 "nothing"),
+        Honoured("--cuda-graphs CUDA_GRAPHS", "eager", read.no_graph_sizes,
+                 "0 is the same; other batch sizes leave graphs on, at halfbyte's own sizes."),
+        Honoured("--disable-custom-kernels DISABLE_CUSTOM_KERNELS", "plain_kernels", read.boolean,
+                 "On a GPU, use plain PyTorch in place of the Triton kernels.", "nothing"),
+    ),
+    "Images": (
+        Honoured("--allowed-media-domains", "domains", read.media_domain,
+                 "Hosts that images may be fetched from (none: data URLs only).", "many"),
+        Honoured("--allowed-local-media-path", "folder", read.media_folder,
+                 "A folder whose files requests may name by file: URLs (none)."),
+        Honoured("--limit-mm-per-prompt --limit-mm-per-prompt.image", "max_images",
+                 read.image_count, 'Images in a prompt, like 4, image=4 or {"image": 4}.'),
+    ),
+    "Replicas": (
+        Honoured("--replicas", "replicas", read.count,
+                 "Serve this many copies of the model behind one port, on Ray Serve."),
+        Honoured("--ray-address", "ray_address", read.ray_address,
+                 "A running Ray cluster, as HOST:PORT or auto (none: start a local one)."),
     ),
     "Server": (
         Honoured("--host --hostname HOSTNAME", "host", read.text, "The address (127.0.0.1)."),
@@ -111,7 +136,8 @@ HONOURED = {
                  read.count, "Requests running or waiting."),
         Honoured("--max-input-tokens --max-input-length MAX_INPUT_LENGTH MAX_INPUT_TOKENS",
                  "max_input_tokens", read.count, "Tokens in a prompt."),
-        Honoured("--payload-limit PAYLOAD_LIMIT", "max_body_bytes", read.count, "Bytes in a body."),
+        Honoured("--payload-limit PAYLOAD_LIMIT", "max_body_bytes", read.count,
+                 "Bytes in a body (16 MiB, or 80 MiB for a model that takes images)."),
         Honoured("--max-client-batch-size MAX_CLIENT_BATCH_SIZE", "max_prompts", read.count,
                  "Prompts in one request."),
         Honoured("--max-logprobs", "max_logprobs", read.count_or_zero, "logprobs, top_logprobs."),
@@ -125,7 +151,6 @@ HONOURED = {
 
 _BY_FILES = "the checkpoint's files decide that"
 _OTHER_TUNING = "it tunes machinery that halfbyte does not have"
-_NO_IMAGES = "this version reads text only"
 _FIXED_LOG = "the log has one plain line a request, and never a prompt"
 _NO_REPORTS = "halfbyte sends no usage reports or traces"
 _TOOLS = "tool calls are on, and their format is detected"
@@ -144,10 +169,10 @@ HARMLESS = (
     Harmless("--seed", "each request has its own seed"),
     Harmless("--max-batch-total-tokens MAX_BATCH_TOTAL_TOKENS --num-gpu-blocks-override",
              "the cache is sized by --kv-cache-memory"),
-    Harmless("--enforce-eager --disable-custom-kernels DISABLE_CUSTOM_KERNELS --async-scheduling "
-             "--disable-custom-all-reduce --disable-frontend-multiprocessing --enable-lora "
-             "--use-v2-block-manager --disable-cascade-attn", _OTHER_TUNING, "nothing"),
-    Harmless("--swap-space --block-size --cuda-graphs CUDA_GRAPHS --compilation-config "
+    Harmless("--async-scheduling --disable-custom-all-reduce --disable-frontend-multiprocessing "
+             "--enable-lora --use-v2-block-manager --disable-cascade-attn", _OTHER_TUNING,
+             "nothing"),
+    Harmless("--swap-space --block-size --compilation-config "
              "--max-seq-len-to-capture --attention-backend --num-scheduler-steps "
              "--distributed-executor-backend --api-server-count --max-loras --max-lora-rank "
              "--validation-workers VALIDATION_WORKERS --waiting-served-ratio WAITING_SERVED_RATIO "
@@ -155,9 +180,10 @@ HARMLESS = (
              "--watermark-gamma --watermark-delta", _OTHER_TUNING),
     Harmless("--speculate SPECULATE --speculative-config",
              "there is no speculative decoding, which changes only speed"),
-    Harmless("--limit-mm-per-prompt --allowed-local-media-path --mm-processor-kwargs "
-             "--mm-processor-cache-gb", _NO_IMAGES),
-    Harmless("--allowed-media-domains", _NO_IMAGES, "many"),
+    Harmless("--limit-mm-per-prompt.video --limit-mm-per-prompt.audio",
+             "requests hold only text and images"),
+    Harmless("--mm-processor-kwargs", "images are sized as the checkpoint says"),
+    Harmless("--mm-processor-cache-gb", "what was made of an image stays in the prefix cache"),
     Harmless("--disable-log-requests --enable-log-requests --disable-log-stats "
              "--disable-uvicorn-access-log --json-output JSON_OUTPUT --env", _FIXED_LOG, "nothing"),
     Harmless("--max-log-len --uvicorn-log-level", _FIXED_LOG),
@@ -170,12 +196,10 @@ HARMLESS = (
 REFUSED = (
     Refused("--rope-scaling ROPE_SCALING --rope-factor ROPE_FACTOR --rope-theta --hf-overrides",
             "the model runs as its config describes it; edit config.json", ("{}",)),
-    Refused("--kv-cache-dtype KV_CACHE_DTYPE", "the cache has 16 bits; remove it",
-            ("auto", "float16", "bfloat16")),
-    Refused("--sharded SHARDED", "a model runs on one device; remove it", takes="nothing"),
-    Refused("--pipeline-parallel-size -pp --data-parallel-size -dp",
-            "a model runs on one device; remove it", ("1",)),
-    Refused("--cpu-offload-gb", "weights stay on one device; remove it", ("0",)),
+    Refused("--pipeline-parallel-size -pp",
+            "a model is not split between layers; use --tensor-parallel-size", ("1",)),
+    Refused("--data-parallel-size -dp", "for several copies of a model, use --replicas", ("1",)),
+    Refused("--cpu-offload-gb", "weights stay where they are used; remove it", ("0",)),
     Refused("--lora-modules --lora-adapters LORA_ADAPTERS",
             "adapters are not chosen by request; serve one with --adapter", takes="many"),
     Refused("--load-format", f"{_BY_FILES}; remove it",

@@ -7,14 +7,15 @@ import re
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from halfbyte.cli import serve_values as read
+from halfbyte.cli.config_file import YAML_NULLS, read_config
 from halfbyte.cli.serve_flags import FLAGS, Flag, Honoured
 from halfbyte.errors import SettingError
 
 _FLAG = re.compile(r"--?[a-zA-Z]")
-_YAML_NULLS = ("", "~", "null", "Null", "NULL")
+_TAKE_MAPPINGS = (FLAGS["--override-generation-config"], FLAGS["--limit-mm-per-prompt"])
 
 
 class Given(NamedTuple):
@@ -43,7 +44,7 @@ def from_command_line(arguments: Sequence[str]) -> Iterator[Given]:
             yield Given(FLAGS["--model"], "MODEL", (word,))
             continue
         spelling, has_value, value = word.partition("=")
-        flag, negated = _look_up(spelling, spelling)
+        flag, negated = look_up(spelling, spelling)
         values = [value] if has_value else []
         if flag.takes == "nothing":
             if not values and words and words[0].lower() in ("true", "false"):
@@ -56,33 +57,22 @@ def from_command_line(arguments: Sequence[str]) -> Iterator[Given]:
 
 def from_yaml(path: Path) -> Iterator[Given]:
     """vLLM's --config: a mapping from flags, without their dashes, to values."""
-    import yaml
+    return from_mapping(read_config(path, "max-model-len: 8192"), str(path))
 
-    try:
-        # BaseLoader keeps every value as text, so that a revision 1.10 is not read as 1.1.
-        entries = yaml.load(path.expanduser().read_bytes(), yaml.BaseLoader) or {}
-    except OSError as error:
-        raise SettingError(f"Cannot read --config {path}: {error.strerror}.") from None
-    except yaml.reader.ReaderError as error:
-        raise SettingError(
-            f"{path} is not UTF-8 text, at position {error.position}; save it as UTF-8."
-        ) from None
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise SettingError(f"{path}{line} is not valid YAML: {error.problem}.") from None
-    if not isinstance(entries, dict):
-        raise SettingError(f"{path} must hold lines like 'max-model-len: 8192'.")
+
+def from_mapping(entries: Mapping[str, Any], where: str) -> Iterator[Given]:
+    """Each value is text, or a list or mapping."""
     for key, value in entries.items():
-        spelling = f"{key} in {path}"
-        flag, negated = _look_up(f"--{key.strip().lstrip('-')}", spelling)
+        spelling = f"{key} in {where}"
+        flag, negated = look_up(f"--{key.strip().lstrip('-')}", spelling)
         if flag is FLAGS["--config"]:
             raise SettingError(f"{spelling}: one file cannot name another; merge them.")
-        if value in _YAML_NULLS:
+        if value in YAML_NULLS:
             if flag is FLAGS["--api-key"]:  # an unfilled template must not leave the server open
                 raise SettingError(f"{spelling} needs a value; give one, or remove the line.")
             continue
         if isinstance(flag, Honoured) and not isinstance(value, str):
-            wants_mapping = flag is FLAGS["--override-generation-config"]
+            wants_mapping = flag in _TAKE_MAPPINGS
             if not (wants_mapping if isinstance(value, dict) else flag.takes == "many"):
                 raise SettingError(f"{spelling} takes one value, on the same line as its name.")
         items = value if isinstance(value, list) and flag.takes == "many" else [value]
@@ -90,7 +80,7 @@ def from_yaml(path: Path) -> Iterator[Given]:
         yield _given(flag, spelling, values, negated)
 
 
-def _look_up(name: str, spelling: str) -> tuple[Flag, bool]:
+def look_up(name: str, spelling: str) -> tuple[Flag, bool]:
     """The flag, and whether `name` is its --no- form."""
     name = name.replace("_", "-")
     if name in FLAGS:
@@ -98,7 +88,7 @@ def _look_up(name: str, spelling: str) -> tuple[Flag, bool]:
     if (positive := FLAGS.get(name.replace("--no-", "--", 1))) and positive.takes == "nothing":
         return positive, True
     if (parent := FLAGS.get(name.partition(".")[0])) and not isinstance(parent, Honoured):
-        return parent, False  # vLLM's --limit-mm-per-prompt.image
+        return parent, False  # vLLM's --compilation-config.level
     close = difflib.get_close_matches(name.lower(), FLAGS, n=1, cutoff=0.8)
     remedy = f"did you mean {close[0]}?" if close else "remove it, or see `halfbyte serve --help`."
     raise SettingError(f"{spelling} is not supported; {remedy}")

@@ -12,7 +12,9 @@ from halfbyte.cli.serve_sources import Given, from_command_line, from_environmen
 from halfbyte.errors import SettingError
 from halfbyte.server.config import ServerConfig
 from halfbyte.server.limits import Limits
+from halfbyte.server.replicas.launch import Launch
 from halfbyte.serving.settings import Settings
+from halfbyte.text.images.policy import MediaPolicy
 
 _SETTINGS = {field.name for field in fields(Settings)}
 _SECRETS = ("api_keys", "hub_token")
@@ -24,15 +26,25 @@ class Translation:
     claims: Claims
     notes: tuple[str, ...]  # for the log
     log_level: int
-    hub_environment: Mapping[str, str]  # to be set before huggingface_hub is imported
+    variables: Mapping[str, str]  # to be set before the hub's library or a back end is imported
+
+    def launch(self) -> Launch:
+        return Launch(self.config, self.claims.warn_if_contradicted, self.log_level, self.variables)
 
 
 def translate(arguments: Sequence[str], environment: Mapping[str, str]) -> Translation:
     """The command line outranks the YAML file, which outranks the environment."""
-    variables = list(from_environment(environment))
     flags = list(from_command_line(arguments))
     files = [Path(each.values[0]) for each in flags if each.flag is FLAGS["--config"]]
-    given = [*variables, *(entry for file in files for entry in from_yaml(file)), *flags]
+    entries = [entry for file in files for entry in from_yaml(file)]
+    return settle([*from_environment(environment), *entries], flags, environment)
+
+
+def settle(
+    background: Sequence[Given], flags: Sequence[Given], environment: Mapping[str, str]
+) -> Translation:
+    """What comes later outranks what comes earlier."""
+    given = [*background, *flags]
     _check_one_model(flags)
 
     winners = {_subject(each): each for each in given}
@@ -53,18 +65,33 @@ def translate(arguments: Sequence[str], environment: Mapping[str, str]) -> Trans
         values["allowed_origins"] = tuple(origin for found in lists for origin in found)
 
     _check_together(values, spellings)
+    _settle_shards(values, spellings)
     claims = _settle_quantization(values, spellings, notes)
     if values.get("dtype") in ("float", "float32"):
         values.setdefault("precision", "exact")
     elif "dtype" in values:
         notes.append(f"{spellings['dtype']} has no effect: --precision chooses the arithmetic.")
+    if values.get("kv_cache_dtype") == "int8":
+        asked = honoured["kv_cache_dtype"][1]
+        if asked.values[0].lower() != "int8":
+            notes.append(
+                f"{asked.spelling} {asked.values[0]} is taken as int8, halfbyte's 8-bit cache."
+            )
+    if "ray_address" in values:
+        values.setdefault("replicas", 1)
 
     def pick(kind: type) -> dict[str, Any]:
         return {field.name: values[field.name] for field in fields(kind) if field.name in values}
 
-    config = ServerConfig(Settings(**pick(Settings)), Limits(**pick(Limits)), **pick(ServerConfig))
+    limits = Limits(**pick(Limits), media=MediaPolicy(**pick(MediaPolicy)))
+    config = ServerConfig(Settings(**pick(Settings)), limits, **pick(ServerConfig))
     level = values.get("log_level", logging.INFO)
-    return Translation(config, claims, tuple(notes), level, _hub_environment(values, environment))
+    variables = _hub_environment(values, environment)
+    if values.get("eager"):
+        variables["HALFBYTE_CUDA_GRAPHS"] = "0"
+    if values.get("plain_kernels"):
+        variables["HALFBYTE_CUDA_KERNELS"] = "plain"
+    return Translation(config, claims, tuple(notes), level, variables)
 
 
 def _subject(given: Given) -> str:
@@ -122,6 +149,24 @@ def _check_together(values: Mapping[str, Any], spellings: Mapping[str, str]) -> 
         raise SettingError(
             f"{spellings['max_input_tokens']} ({longest_input}) must be less than "
             f"{spellings['max_model_len']} ({total}), to leave room for the output."
+        )
+
+
+def _settle_shards(values: dict[str, Any], spellings: Mapping[str, str]) -> None:
+    sharded, count = values.get("sharded"), values.get("tensor_parallel_size")
+    if sharded and count is None:
+        from halfbyte.backends.select import usable_gpus
+
+        values["tensor_parallel_size"] = count = usable_gpus()
+        if count < 2:
+            raise SettingError(
+                f"{spellings['sharded']} splits the model over every GPU, and {count} can be "
+                "used; remove it, or say how many shards with --num-shard."
+            )
+    elif sharded is not None and count is not None and sharded != (count > 1):
+        raise SettingError(
+            f"{spellings['sharded']} ({str(sharded).lower()}) contradicts "
+            f"{spellings['tensor_parallel_size']} ({count}); remove the first."
         )
 
 

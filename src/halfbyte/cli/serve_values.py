@@ -5,9 +5,11 @@ import logging
 import math
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from halfbyte.sampling import Sampling
+from halfbyte.text.images.policy import MediaPolicy
 
 _TRUE = ("true", "yes", "on", "1")
 _FALSE = ("false", "no", "off", "0")
@@ -73,6 +75,57 @@ def choice(*choices: str) -> Callable[[str], str]:
         return value.lower()
 
     return read
+
+
+def cache_type(value: str) -> str:
+    """The 16-bit types are what "auto" gives, and there is one 8-bit cache for every 8-bit type."""
+    if re.fullmatch(r"int8|fp8(_?e4m3(fn)?|_?e5m2)?", value.lower()):
+        return "int8"
+    if value.lower() not in ("auto", "half", "float16", "bfloat16"):
+        raise ValueError("it must be auto or int8")
+    return "auto"
+
+
+def no_graph_sizes(value: str) -> bool:
+    """TGI lists the batch sizes that get CUDA graphs, with 0 for none."""
+    return max(count_or_zero(size.strip()) for size in value.split(",")) == 0
+
+
+def media_domain(value: str) -> str:
+    return MediaPolicy(domains=(text(value),)).domains[0]
+
+
+def media_folder(value: str) -> Path | None:
+    if not value:  # vLLM's default
+        return None
+    return MediaPolicy(folder=Path(value).expanduser().absolute()).folder
+
+
+def image_count(value: str) -> int:
+    """A number, or vLLM's image=4,video=0, {"image": 4} or {"image": {"count": 4}}."""
+    if value.lstrip().startswith("{"):
+        limits = _json(value, dict)
+    elif "=" in value:
+        limits = dict(part.strip().partition("=")[::2] for part in value.split(","))
+    else:
+        limits = {"image": value}
+    if unknown := limits.keys() - {"image", "video", "audio"}:
+        raise ValueError(f"it limits 'image', not {min(unknown)!r}")
+    limit = limits.get("image", {})
+    if isinstance(limit, dict):
+        limit = limit.get("count", MediaPolicy.max_images)
+    return count_or_zero(str(limit))
+
+
+def ray_address(value: str) -> str:
+    if value != "auto":
+        if not (match := re.fullmatch(r"(?:[\w.-]+|\[[\da-fA-F:.]+\]):(\d+)", value)):
+            raise ValueError(
+                "it must be auto or the head node's HOST:PORT, like 10.0.0.1:6379, and this "
+                "machine must be one of the cluster's nodes"
+            )
+        port(match[1])
+    return value
 
 
 def log_level(value: str) -> int:

@@ -3,7 +3,7 @@
 import base64
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import cache
 from importlib import metadata, resources
 
@@ -19,8 +19,12 @@ router = APIRouter(include_in_schema=False)
 
 
 def create_app(
-    service: Service, api_keys: Sequence[str] = (), allowed_origins: Sequence[str] = ()
+    service: Service,
+    api_keys: Sequence[str] = (),
+    allowed_origins: Sequence[str] = (),
+    scrape: Callable[[], Awaitable[bytes]] | None = None,
 ) -> FastAPI:
+    """`scrape` answers /metrics in place of the service's own."""
     app = FastAPI(
         title="halfbyte",
         version=metadata.version("halfbyte"),
@@ -31,6 +35,7 @@ def create_app(
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.service = service
+    app.state.scrape = scrape
     protocols.mount(app)
     app.include_router(router)
     app.add_middleware(Gateway, service=service, api_keys=api_keys)
@@ -67,8 +72,10 @@ async def version(request: Request) -> dict[str, str]:
 
 
 @router.get("/metrics")
-async def metrics(service: ServiceDependency) -> Response:
-    return Response(service.metrics.render(), media_type="text/plain; version=0.0.4")
+async def metrics(request: Request, service: ServiceDependency) -> Response:
+    scrape = request.app.state.scrape
+    text = await scrape() if scrape else service.metrics.render()
+    return Response(text, media_type="text/plain; version=0.0.4")
 
 
 @cache

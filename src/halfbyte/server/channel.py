@@ -1,11 +1,16 @@
-"""What the server and its engine's process say to each other, over a private socket pair.
+"""What the server and its engine's process say to each other, over two private socket pairs.
 
-A message is an 8-byte length and a pickle. Both ends are ours, and the socket has no address.
+Both ends are ours, and the sockets have no address. From the engine, a message is an 8-byte length
+and a pickle. Orders may hold tens of megabytes of pixels, so their arrays follow the pickle
+uncopied, and a thread at either end moves them while streams go on.
 """
 
 import pickle
+import socket
 import struct
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from halfbyte.engine.messages import Capacity, Request, Stats, Update
 from halfbyte.serving.settings import Settings
@@ -18,6 +23,7 @@ class Start(NamedTuple):
 
     settings: Settings
     log_level: int
+    memory_share: int | None = None  # bytes of the machine's memory, if other engines use it too
 
 
 class Orders(NamedTuple):
@@ -38,7 +44,7 @@ class Loaded(NamedTuple):
 
 
 class Refused(NamedTuple):
-    """In place of either: why the model cannot be served."""
+    """Its last, at any time: why the model cannot be served."""
 
     error: Exception
 
@@ -53,3 +59,30 @@ class Report(NamedTuple):
 def frame(message: object) -> bytes:
     payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     return LENGTH.pack(len(payload)) + payload
+
+
+def pack(message: Start | Orders) -> list[bytes | memoryview]:
+    """What to send: the number of parts, their lengths, the pickle, and views of its arrays."""
+    arrays: list[pickle.PickleBuffer] = []
+    payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL, buffer_callback=arrays.append)
+    views = [array.raw() for array in arrays]
+    lengths = [1 + len(views), len(payload), *map(len, views)]
+    return [b"".join([*map(LENGTH.pack, lengths), payload]), *views]
+
+
+def unpack(source: socket.socket) -> Any:
+    """Waits for what `pack` made. Raises ConnectionError once the other end has closed."""
+    (count,) = LENGTH.unpack(_read(source, LENGTH.size))
+    lengths = LENGTH.iter_unpack(_read(source, count * LENGTH.size))
+    payload, *arrays = (_read(source, length) for (length,) in lengths)
+    return pickle.loads(payload, buffers=arrays)
+
+
+def _read(source: socket.socket, length: int) -> memoryview:
+    # Unlike a bytearray it is not zeroed first, which would hold the interpreter's lock.
+    whole = rest = np.empty(length, np.uint8).data
+    while rest:
+        if not (count := source.recv_into(rest, 0, socket.MSG_WAITALL)):
+            raise ConnectionResetError
+        rest = rest[count:]
+    return whole

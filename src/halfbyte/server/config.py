@@ -20,3 +20,9 @@ class ServerConfig:
     generation_config: str = "auto"  # the checkpoint's own; "none"; or a folder, file or hub id
     generation_overrides: Mapping[str, Any] = field(default_factory=dict)
     shutdown_timeout: float = 25.0  # within the 30 s that Kubernetes allows before SIGKILL
+    replicas: int | None = None  # None: one model, without Ray
+    ray_address: str | None = None  # None: a Ray of our own
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.served_names or (self.settings.model,)

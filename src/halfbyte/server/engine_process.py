@@ -1,41 +1,49 @@
 """The server's handle on the engine's process."""
 
 import asyncio
+import contextlib
 import logging
 import pickle
 import signal
 import socket
 import subprocess
 import sys
+import threading
+from queue import SimpleQueue
 from typing import Any
 
 from halfbyte.errors import EngineError
-from halfbyte.server.channel import LENGTH, Orders, Refused, Start, frame
+from halfbyte.server.channel import LENGTH, Orders, Refused, Start, pack
 from halfbyte.serving.settings import Settings
 
 
 class EngineProcess:
-    """Starts loading at once; talk to it after `connect`, and `close` it in the end."""
+    """Starts loading at once; `receive` from it after `connect`, and `close` it in the end."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._socket, theirs = socket.socketpair()
-        with theirs:
+    def __init__(self, settings: Settings, memory_share: int | None = None) -> None:
+        orders, their_orders = socket.socketpair()
+        self._reports, their_reports = socket.socketpair()
+        with their_orders, their_reports:
+            theirs = [their_orders.fileno(), their_reports.fileno()]
             self._process = subprocess.Popen(
                 # -P: the working directory may be a checkpoint, and none of it is imported.
-                [sys.executable, "-P", "-m", "halfbyte.server.engine_worker", str(theirs.fileno())],
-                stdin=subprocess.PIPE,
-                pass_fds=[theirs.fileno()],
+                [sys.executable, "-P", "-m", "halfbyte.server.engine_worker", *map(str, theirs)],
+                stdin=subprocess.DEVNULL,
+                pass_fds=theirs,
                 process_group=0,  # Ctrl-C is for the server
             )
+        self._unsent: SimpleQueue[list[bytes | memoryview]] = SimpleQueue()
+        threading.Thread(target=self._keep_sending, args=(orders,), daemon=True).start()
         log_level = logging.getLogger("halfbyte").getEffectiveLevel()
-        self._socket.sendall(frame(Start(settings, log_level)))
+        self.send(Start(settings, log_level, memory_share))
 
     async def connect(self) -> None:
-        self._reader, self._writer = await asyncio.open_unix_connection(sock=self._socket)
+        # A writer that is collected closes its socket.
+        self._reader, self._writer = await asyncio.open_unix_connection(sock=self._reports)
 
-    def send(self, orders: Orders) -> None:
-        if not self._writer.is_closing():
-            self._writer.write(frame(orders))
+    def send(self, orders: Start | Orders) -> None:
+        """Returns at once."""
+        self._unsent.put(pack(orders))
 
     async def receive(self) -> Any:
         """The next message. Raises the engine's refusal to start, or EngineError if it died."""
@@ -50,7 +58,14 @@ class EngineProcess:
 
     def close(self) -> None:
         self._process.kill()  # it holds nothing that needs saving
-        self._process.communicate()
+        self._process.wait()
+        self._unsent.put([])
+
+    def _keep_sending(self, orders: socket.socket) -> None:
+        with orders, contextlib.suppress(ConnectionError):  # `receive` reports the engine's death
+            while parts := self._unsent.get():
+                while parts:
+                    orders.sendall(parts.pop(0))
 
     def _cause_of_death(self) -> str:
         try:

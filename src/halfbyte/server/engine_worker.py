@@ -4,65 +4,82 @@ The engine has an interpreter to itself because every native call takes the inte
 when it returns: beside a thread that is busy with HTTP, a step would mostly wait.
 """
 
-import contextlib
 import os
-import pickle
-import select
 import signal
 import socket
 import sys
 import threading
 import traceback
-from typing import Any
+from dataclasses import replace
+from queue import SimpleQueue
+from typing import Any, NoReturn
 
 from halfbyte.engine.engine import Engine
 from halfbyte.engine.messages import Update
 from halfbyte.errors import HalfbyteError
-from halfbyte.server.channel import LENGTH, Loaded, Located, Orders, Refused, Report, Start, frame
+from halfbyte.machine import free_memory
+from halfbyte.models.memory import MemoryLimits
+from halfbyte.server.channel import Loaded, Located, Orders, Refused, Report, Start, frame, unpack
 from halfbyte.server.logs import configure_logging
+from halfbyte.serving.settings import Settings
 from halfbyte.serving.startup import open_checkpoint, start_engine
 
 
 class _Channel:
-    def __init__(self, descriptor: int) -> None:
-        self._socket = socket.socket(fileno=descriptor)
-        self._socket.set_inheritable(False)  # the server learns of our death by its closing
-        self._poll = select.poll()
-        self._poll.register(self._socket, select.POLLIN)
+    def __init__(self, orders: int, reports: int) -> None:
+        self._orders, self._reports = socket.socket(fileno=orders), socket.socket(fileno=reports)
+        for end in (self._orders, self._reports):
+            end.set_inheritable(False)  # the server learns of our death by their closing
+        self._unread: SimpleQueue[Any] = SimpleQueue()
+        self._sending = threading.Lock()
+        threading.Thread(target=self._keep_reading, daemon=True).start()
 
     def has_message(self) -> bool:
-        return bool(self._poll.poll(0))
+        return not self._unread.empty()
 
     def receive(self) -> Any:
-        (length,) = LENGTH.unpack(self._read(LENGTH.size))
-        return pickle.loads(self._read(length))
+        return self._unread.get()
 
     def send(self, message: object) -> None:
-        self._socket.sendall(frame(message))
+        with self._sending:
+            self._reports.sendall(frame(message))
 
-    def _read(self, length: int) -> bytearray:
-        data = bytearray()
-        while len(data) < length:
-            if not (piece := self._socket.recv(length - len(data), socket.MSG_WAITALL)):
-                raise ConnectionResetError
-            data += piece
-        return data
+    def give_up(self, error: Exception) -> NoReturn:
+        """From any thread."""
+        try:
+            self.send(Refused(error))
+        finally:
+            os._exit(1)
 
-
-def _exit_with_the_server() -> None:
-    """Only the server holds the other end of stdin, so it closes however the server ends."""
-    os.read(sys.stdin.fileno(), 1)
-    os._exit(0)
+    def _keep_reading(self) -> None:
+        """Only the server holds the other end, so it closes however the server ends."""
+        try:
+            while True:
+                self._unread.put(unpack(self._orders))
+        except ConnectionError:
+            os._exit(0)
+        except Exception:
+            traceback.print_exc()
+            os._exit(1)
 
 
 def _load(channel: _Channel) -> Engine:
     start: Start = channel.receive()
     configure_logging(start.log_level)
-    plan = open_checkpoint(start.settings)
+    plan = open_checkpoint(_within_share(start))
     channel.send(Located())
-    engine = start_engine(start.settings, plan)
+    engine = start_engine(_within_share(start), plan, on_failure=channel.give_up)
     channel.send(Loaded(engine.capacity))
     return engine
+
+
+def _within_share(start: Start) -> Settings:
+    """Memory is planned as a part of what is free, which falls as the other engines load."""
+    if start.memory_share is None:
+        return start.settings
+    usable = start.settings.memory_utilization or MemoryLimits.memory_fraction
+    ours = min(1, start.memory_share / max(free_memory(), 1))
+    return replace(start.settings, memory_utilization=usable * ours)
 
 
 def _run(engine: Engine, channel: _Channel) -> None:
@@ -87,15 +104,11 @@ def main() -> None:
     # A service manager may signal both processes at once, and a drain needs the engine.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_exit_with_the_server, daemon=True).start()
-    channel = _Channel(int(sys.argv[1]))
-    with contextlib.suppress(BrokenPipeError, ConnectionResetError):  # the server has gone
-        try:
-            engine = _load(channel)
-        except (HalfbyteError, OSError) as error:
-            channel.send(Refused(error))
-        else:
-            _run(engine, channel)
+    channel = _Channel(*map(int, sys.argv[1:]))
+    try:
+        _run(_load(channel), channel)
+    except (HalfbyteError, OSError) as error:
+        channel.give_up(error)
 
 
 if __name__ == "__main__":
@@ -105,4 +118,3 @@ if __name__ == "__main__":
     except Exception:
         traceback.print_exc()
         os._exit(1)
-    os._exit(0)

@@ -151,19 +151,19 @@ class Gateway:
             raise _RefusalError(503, self._service.closed_because)
 
     async def _read_body(self, exchange: _Exchange) -> bytes:
-        limits = self._service.limits
+        limits, most = self._service.limits, self._service.max_body_bytes
         pieces = []
         size = 0
         declared = int(exchange.headers.get("content-length", 0))
-        while max(size, declared) <= limits.max_body_bytes:
+        while max(size, declared) <= most:
             pieces.append(await exchange.next_piece())
             size += len(pieces[-1])
             if not exchange.body_pending:
                 break
-        if max(size, declared) > limits.max_body_bytes:
+        if max(size, declared) > most:
             raise _RefusalError(
                 413,
-                f"The request's body is over the limit of {limits.max_body_bytes} bytes; "
+                f"The request's body is over the limit of {most} bytes; "
                 "send less, or raise the server's --payload-limit.",
             )
         body = b"".join(pieces)

@@ -1,7 +1,8 @@
 """Prometheus metrics under vLLM's and TGI's names, so that their dashboards keep working."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from types import SimpleNamespace
 
 from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, generate_latest
 from prometheus_client.metrics_core import Metric
@@ -98,6 +99,16 @@ class Metrics:
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
+    def snapshot(self, replica: str) -> list[Metric]:
+        """Everything, labelled for `render_together`."""
+        families = list(self._registry.collect())
+        for family in families:
+            family.samples = [
+                sample._replace(labels={**sample.labels, "replica": replica})
+                for sample in family.samples
+            ]
+        return families
+
     def collect(self) -> Iterator[Metric]:
         stats = self.stats
         usage = stats.blocks_used / max(stats.blocks_total, 1)
@@ -147,3 +158,13 @@ class Metrics:
 
     def _labels(self, name: str) -> dict[str, str]:
         return self._model if name.startswith("vllm:") else {}
+
+
+def render_together(snapshots: Iterable[list[Metric]]) -> bytes:
+    """The format wants each name once, with all of its samples under it."""
+    merged: dict[str, Metric] = {}
+    for families in snapshots:
+        for family in families:
+            if merged.setdefault(family.name, family) is not family:
+                merged[family.name].samples += family.samples
+    return generate_latest(SimpleNamespace(collect=merged.values))

@@ -28,8 +28,9 @@ def run_server(config: ServerConfig, review_plan: Callable[["LoadPlan"], None]) 
         signal.signal(signal.SIGTERM, lambda *_: _abandon(engine))
         logger.info("Listening on %s; loading %s.", url_of(listener), config.settings.model)
         from halfbyte.server.lifecycle import Lifecycle  # slow, so it overlaps with the loading
+        from halfbyte.server.model_host import ModelHost
 
-        asyncio.run(Lifecycle(config, listener, engine, review_plan).run())
+        asyncio.run(Lifecycle(ModelHost(config, engine, review_plan), listener).run())
 
 
 def _abandon(engine: EngineProcess) -> NoReturn:

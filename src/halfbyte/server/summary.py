@@ -1,22 +1,33 @@
-"""What the server prints once it is ready."""
+"""What the server prints once it is ready, and as it stops."""
 
-import ipaddress
 import json
+import logging
 import shlex
+import socket
+from dataclasses import dataclass
+from ipaddress import ip_address
 from urllib.parse import urlsplit
 
 from halfbyte.checkpoint.plan import LoadPlan
+from halfbyte.engine.messages import Capacity
 from halfbyte.models.memory import format_bytes
 from halfbyte.server.config import ServerConfig
-from halfbyte.server.service import Service
+
+logger = logging.getLogger(__name__)
 
 
-def summarize(config: ServerConfig, plan: LoadPlan, service: Service, url: str) -> str:
-    capacity = service.capacity
-    names = service.model.names
+@dataclass(frozen=True)
+class Facts:
+    """About a loaded model."""
+
+    rows: dict[str, str]
+    chats: bool
+
+
+def gather_facts(config: ServerConfig, plan: LoadPlan, capacity: Capacity, chats: bool) -> Facts:
     model = plan.name + (f" with the adapter {plan.adapter}" if plan.adapter else "")
     if config.served_names:
-        model += f", served as {', '.join(names)}"
+        model += f", served as {', '.join(config.names)}"
     weights = plan.quantization
     if config.settings.quantize and not plan.quantized:
         weights = f"{config.settings.quantize}, quantized on load from {weights}"
@@ -24,8 +35,18 @@ def summarize(config: ServerConfig, plan: LoadPlan, service: Service, url: str) 
     if capacity.max_model_len != plan.config.context:
         context += f" (the model declares {plan.config.context:,})"
     cache = f"up to {capacity.cache_tokens:,} tokens in {format_bytes(capacity.cache_bytes)}"
+    rows = {
+        "Model": model,
+        "Format": weights,
+        "Device": capacity.device,
+        "Context": context,
+        "KV cache": cache,
+    }
+    return Facts(rows, chats)
 
-    address = ipaddress.ip_address(urlsplit(url).hostname or "")
+
+def summarize(config: ServerConfig, facts: Facts, url: str) -> str:
+    address = ip_address(socket.getaddrinfo(urlsplit(url).hostname, None)[0][4][0])
     local_url = url
     if address.is_unspecified:
         local_url = f"http://localhost:{urlsplit(url).port}"
@@ -34,24 +55,21 @@ def summarize(config: ServerConfig, plan: LoadPlan, service: Service, url: str) 
     elif not address.is_loopback:
         url += " (open to the network, with no API key)"
 
-    rows = {
-        "Model": model,
-        "Format": weights,
-        "Device": capacity.device,
-        "Context": context,
-        "KV cache": cache,
-        "Address": url,
-    }
+    rows = facts.rows | {"Address": url}
     body: dict[str, object]
-    if service.frontend.chat.available:
+    if facts.chats:
         rows["Chat page"] = f"{local_url}/"
         route, body = "chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}
     else:
         route, body = "completions", {"prompt": "Once upon a time"}
     key = ' -H "Authorization: Bearer $API_KEY"' if config.api_keys else ""
-    request = shlex.quote(json.dumps({"model": names[0], **body, "max_tokens": 64}))
+    request = shlex.quote(json.dumps({"model": config.names[0], **body, "max_tokens": 64}))
     table = "".join(f"  {label:<10} {value}\n" for label, value in rows.items())
     return (
         f"\nhalfbyte is ready.\n\n{table}\n"
         f"  curl {local_url}/v1/{route} -H 'Content-Type: application/json'{key} -d {request}\n\n"
     )
+
+
+def announce_drain(timeout: float) -> None:
+    logger.info("Shutting down: requests in flight have %g s; a second signal ends them.", timeout)

@@ -1,0 +1,74 @@
+"""One model behind HTTP: what a lone server and a replica on Ray have in common."""
+
+import asyncio
+import dataclasses
+import gc
+from collections.abc import Callable
+from typing import NoReturn
+
+import prometheus_client
+
+from halfbyte.checkpoint.config import GenerationDefaults
+from halfbyte.checkpoint.generation import read_generation_defaults
+from halfbyte.checkpoint.plan import LoadPlan
+from halfbyte.checkpoint.planner import plan_checkpoint
+from halfbyte.server.config import ServerConfig
+from halfbyte.server.engine_process import EngineProcess
+from halfbyte.server.errors import UnavailableError
+from halfbyte.server.service import ServedModel, Service
+from halfbyte.server.summary import Facts, gather_facts
+from halfbyte.serving.frontend import Frontend
+from halfbyte.serving.startup import open_frontend
+
+SHUT_DOWN = UnavailableError("The server shut down before it could finish.")
+
+
+@dataclasses.dataclass
+class ModelHost:
+    config: ServerConfig
+    engine: EngineProcess
+    review_plan: Callable[[LoadPlan], None]  # is shown the checkpoint before requests are taken
+
+    def __post_init__(self) -> None:
+        model = ServedModel(self.config.names, self.config.settings.model)
+        prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.service = Service(self.engine, model, self.config.limits)
+
+    async def load(self) -> Facts:
+        """Opens the service, or raises the reason why the model cannot be served."""
+        await self.engine.connect()
+        await self.engine.receive()  # the files are here; the text side loads beside the weights
+        plan, frontend = await asyncio.to_thread(self._load_text_side)
+        loaded = await self.engine.receive()
+        service = self.service
+        service.dispatch(await self.engine.receive())
+        service.model = dataclasses.replace(service.model, commit=plan.commit)
+        gc.freeze()  # a full collection would otherwise walk the vocabulary while streams wait
+        service.open(frontend, loaded.capacity)
+        return gather_facts(self.config, plan, loaded.capacity, frontend.chat.available)
+
+    async def relay(self) -> NoReturn:
+        """Hands the engine's reports to their requests, and raises EngineError when it dies."""
+        while True:
+            self.service.dispatch(await self.engine.receive())
+            await asyncio.sleep(0)  # a backlog of reports is read without waiting; let others in
+
+    async def drain(self) -> None:
+        """Takes no more requests, and returns when there are none."""
+        self.service.closed_because = "The server is shutting down."
+        await self.service.until_idle()
+
+    def _load_text_side(self) -> tuple[LoadPlan, Frontend]:
+        config, settings = self.config, self.config.settings
+        plan = plan_checkpoint(settings.model, revision=settings.revision, adapter=settings.adapter)
+        self.review_plan(plan)
+        if config.generation_config in ("auto", settings.model):
+            defaults = plan.generation
+        elif config.generation_config == "none":
+            defaults = GenerationDefaults()
+        else:
+            defaults = read_generation_defaults(config.generation_config)
+        defaults = dataclasses.replace(defaults, **config.generation_overrides)
+        frontend = open_frontend(settings, plan, defaults)
+        frontend.chat.warm_up()
+        return plan, frontend

@@ -1,0 +1,54 @@
+"""What a replica asks Ray for, and how much of its machine it takes in return."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from halfbyte.backends.select import usable_gpus
+from halfbyte.errors import SettingError
+from halfbyte.machine import usable_cores
+from halfbyte.serving.settings import Settings
+
+Resources = Mapping[str, float]  # by Ray's names: "CPU", "GPU" and "memory"
+
+
+def this_machine() -> Resources:
+    return {"CPU": usable_cores(), "GPU": usable_gpus()}
+
+
+def ask(settings: Settings, replicas: int, nodes: Sequence[Resources]) -> Resources:
+    """For each replica: a GPU a rank, or else as many CPUs as leave room for all the others."""
+    if settings.device not in ("auto", "cpu", "cuda"):
+        raise SettingError(
+            f"The device of replicas must be auto, cpu or cuda, not {settings.device!r}: Ray "
+            "gives each its GPUs, from those in CUDA_VISIBLE_DEVICES."
+        )
+    ranks = settings.tensor_parallel_size
+    has_gpus = any(node.get("GPU") for node in nodes)
+    if settings.device == "cuda" or (settings.device == "auto" and has_gpus):
+        return {"CPU": max(settings.threads or 0, ranks), "GPU": ranks}
+    sizes = [int(node.get("CPU", 0)) for node in nodes]
+    fitting = (
+        cpus
+        for cpus in range(max(sizes, default=0), 0, -1)
+        if sum(size // cpus for size in sizes) >= replicas
+    )
+    return {"CPU": max(settings.threads or next(fitting, 0), ranks), "GPU": 0}
+
+
+def take(settings: Settings, given: Resources, node: Resources) -> tuple[Settings, int | None]:
+    """A replica's own settings, and its bytes of the machine's memory unless it runs on GPUs.
+
+    Its share of the node's CPUs is its share of the memory, unless Ray was asked for memory too.
+    """
+    cpus = given.get("CPU", 0)
+    share = cpus / node["CPU"] if cpus else 1
+    # Ray counts hardware threads, and the kernels gain nothing from a core's second.
+    cores = int(min(cpus or usable_cores(), usable_cores() * share))
+    settings = replace(
+        settings, threads=settings.threads or max(cores, settings.tensor_parallel_size)
+    )
+    if given.get("GPU"):
+        return settings, None
+    if settings.device == "auto":  # a GPU that it can see is another replica's
+        settings = replace(settings, device="cpu")
+    return settings, int(given.get("memory") or node["memory"] * share)
