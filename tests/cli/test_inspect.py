@@ -77,7 +77,7 @@ def test_the_json_report_of_a_7b_model(mistral_7b, set_free_memory, spy_on_backe
     found = report(mistral_7b)
     assert loads == []
     assert (found["version"], found["loads"], found["refusals"]) == (1, True, [])
-    assert found["shard_counts"] == [1]
+    assert found["shard_counts"] == list(range(1, 33))
     assert found["architecture"] == {
         "name": "mistral",
         "parameters": 7_241_732_096 - 65 * 4096,  # Mistral-7B's, less its norms
@@ -121,7 +121,7 @@ def test_the_page_of_a_7b_model(mistral_7b, set_free_memory):
         "GPTQ 4-bit, groups of 128",
         "every layer",
         "16.0 GiB free",
-        "1 shard",
+        "runs on 1 to 32 shards",
         "will load, with its whole context of 32,768 tokens.",
     ):
         assert fact in printed
@@ -181,6 +181,8 @@ def test_options_change_the_memory(tiny_checkpoint):
     assert quantized["memory"]["weight_bytes"] < 0.6 * plain["weight_bytes"]
     exact = report(tiny_checkpoint, "--precision", "exact")["memory"]
     assert exact["bytes_per_token"] == pytest.approx(2 * plain["bytes_per_token"], rel=0.1)
+    int8 = report(tiny_checkpoint, "--kv-cache-dtype", "int8")["memory"]
+    assert int8["bytes_per_token"] == pytest.approx(plain["bytes_per_token"] / 2, rel=0.1)
     assert report(tiny_checkpoint, "--kv-cache-memory", "72KiB")["memory"]["context"] == 128
 
 
@@ -190,6 +192,41 @@ def test_a_model_too_large_is_still_described(mistral_7b, set_free_memory):
     assert (found["loads"], found["shard_counts"], found["memory"]["context"]) == (False, [], 0)
     assert re.search(r"needs [34]\.\d\d GiB .* 2\.00 GiB is free", found["refusals"][0])
     assert "7.24B parameters" in page(mistral_7b)[1]
+
+
+def test_each_ranks_memory_is_reported(mistral_7b, set_free_memory):
+    set_free_memory(16 * GIB)
+    whole = report(mistral_7b)["memory"]
+    first, second = report(mistral_7b, "--tensor-parallel-size", 2)["memory"]["ranks"]
+    assert first["weight_bytes"] + second["weight_bytes"] == pytest.approx(
+        whole["weight_bytes"], rel=0.001
+    )
+    assert second["weight_bytes"] == pytest.approx(3.4 * GIB / 2, rel=0.01)  # half the layers
+    assert 2 * second["bytes_per_token"] == whole["bytes_per_token"]
+    assert "rank 1 · 1.70 GiB of weights" in page(mistral_7b, "--tensor-parallel-size", 2)[1]
+
+
+def test_too_many_ranks_get_the_sentence_that_loading_gives(tiny_checkpoint):
+    with pytest.raises(ValueError, match="from 1 to 4") as refusal:
+        LLM(tiny_checkpoint, tensor_parallel_size=5)
+    found = report(tiny_checkpoint, "--tensor-parallel-size", 5)
+    assert (found["refusals"], found["shard_counts"]) == ([str(refusal.value)], [1, 2, 3, 4])
+    assert page(tiny_checkpoint, "--tensor-parallel-size", 5)[0] == 1
+
+
+def test_the_vision_part_is_described_or_why_it_is_left_out(set_free_memory):
+    model = corpus.case("mistral3-vision-w4a16").path
+    found = report(model)
+    assert (found["architecture"]["has_vision"], found["vision_problem"]) == (True, None)
+    assert found["vision"]["formats"] == ["bfloat16"]
+    assert found["memory"]["vision_bytes"] > found["vision"]["bytes"] > 0
+    assert "images up to 224 pixels a side · 64 tokens each" in page(model)[1]
+
+    memory = found["memory"]
+    set_free_memory(int((memory["weight_bytes"] + memory["activation_bytes"] + MIB) / 0.9))
+    found = report(model)
+    assert (found["loads"], found["memory"]["vision_bytes"]) == (True, 0)
+    assert words(page(model)[1]).count(found["vision_problem"]) == 1
 
 
 DAMAGE = {

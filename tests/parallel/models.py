@@ -1,9 +1,15 @@
 """Tiny models that do not divide evenly, and the comparison with one rank."""
 
+from contextlib import closing
+
 import numpy as np
 
 from halfbyte import LLM, Sampling
-from tests.support import packers
+from halfbyte.engine.messages import Beams, Request
+from halfbyte.image import Image, PlacedImage
+from halfbyte.serving.settings import Settings
+from halfbyte.serving.startup import open_checkpoint, start_engine
+from tests.support import corpus, packers
 from tests.support.tiny import tiny_config, tiny_tensors, write_checkpoint, write_tiny
 
 PROMPT = [1, *range(40, 80)]
@@ -67,3 +73,32 @@ def check_same_as_one_rank(model, counts, prompt=PROMPT, **options):
         found_logits, found_ids = outputs(model, count, prompt, **options)
         np.testing.assert_allclose(found_logits, logits, rtol=0, atol=1e-4, err_msg=f"{count}")
         assert found_ids == ids
+
+
+def check_images_and_beams(count):
+    """Only the first rank sees the image, and every rank copies the beams' blocks."""
+    case = corpus.case("mistral3-vision-w4a16")
+    with np.load(case.root / case.entry["expected"]) as arrays:
+        ids, pixels = tuple(arrays["input_ids"].tolist()), arrays["pixel_values"][0]
+        expected = arrays["logits"]
+
+    def run(count):
+        options = {"precision": "exact", "threads": 1, "max_num_batched_tokens": 8}
+        settings = Settings(str(case.path), device="cpu", tensor_parallel_size=count, **options)
+        plan = open_checkpoint(settings)
+        image_id = plan.vision.image.image_id
+        places = tuple(place for place, token in enumerate(ids) if token == image_id)
+        images = (PlacedImage(Image.of(pixels), places),)
+        with closing(start_engine(settings, plan)) as engine:
+            engine.add(Request(0, ids, 6, images=images, beams=Beams(3, 3)))
+            while not (updates := engine.step()):
+                pass
+            return engine.runner.logits(ids, images), updates[-1].hypotheses
+
+    (logits, beams), (found_logits, found_beams) = run(1), run(count)
+    assert corpus.relative_error(found_logits, expected) < corpus.ERROR_BOUNDS["exact"]
+    np.testing.assert_allclose(found_logits, logits, rtol=0, atol=1e-4)
+    assert len(beams) == 3
+    for beam, found in zip(beams, found_beams, strict=True):
+        assert found.token_ids == beam.token_ids
+        assert abs(found.score - beam.score) < 1e-4

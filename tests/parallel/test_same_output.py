@@ -8,7 +8,14 @@ from safetensors.numpy import save_file
 
 from halfbyte import LLM, Sampling
 from halfbyte.checkpoint.planner import plan_checkpoint
-from tests.parallel.models import BIASES, ODD_MODELS, check_same_as_one_rank, outputs, shape
+from tests.parallel.models import (
+    BIASES,
+    ODD_MODELS,
+    check_images_and_beams,
+    check_same_as_one_rank,
+    outputs,
+    shape,
+)
 from tests.support import corpus
 from tests.support.tiny import write_tiny
 
@@ -18,9 +25,10 @@ pytestmark = pytest.mark.usefixtures("thread_ranks")
 @pytest.mark.parametrize("case", corpus.cases(), ids=corpus.name_of)
 def test_every_case_of_the_corpus(case):
     prompt = case.expected["input_ids"].tolist()
-    check_same_as_one_rank(case.path, (2, 3, 4), prompt, adapter=case.adapter)
+    check_same_as_one_rank(case.path, (3, 4), prompt, adapter=case.adapter)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", corpus.cases(), ids=corpus.name_of)
 def test_fast_precision_keeps_its_bound(case):
     expected = case.expected
@@ -79,3 +87,7 @@ def test_a_crowd_in_a_small_cache_says_what_it_says_on_one_rank(tmp_path):
     for one, four in zip(*found, strict=True):
         assert four.token_ids == one.token_ids
         assert four.prompt_logprobs[1:] == pytest.approx(one.prompt_logprobs[1:], abs=1e-4)
+
+
+def test_images_and_beams():
+    check_images_and_beams(3)

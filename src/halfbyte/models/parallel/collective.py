@@ -26,6 +26,7 @@ def join(
     on_gpu = device != "cpu" and not interpreting()
     _stay_on_loopback()
     if on_gpu:
+        os.environ["NCCL_GRAPH_REGISTER"] = "0"  # one rank may replay what another runs eagerly
         torch.cuda.set_device(device)
     else:
         torch.set_num_threads(1)  # the kernels' own threads have the cores

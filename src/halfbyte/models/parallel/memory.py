@@ -20,7 +20,7 @@ from halfbyte.models.memory import (
     heads_of,
 )
 from halfbyte.models.parallel.messages import Seat
-from halfbyte.models.parallel.plan import rank_plan
+from halfbyte.models.parallel.plan import rank_plan, share_sizes
 from halfbyte.models.parallel.seats import describe
 from halfbyte.quant.on_load import Method
 
@@ -58,10 +58,14 @@ def divide_among(
         most = divide_memory(plan, budgets[0], method, limits)
         return Division(device, (most,), most, plan, budgets[0])
 
-    plans = [rank_plan(plan, rank, count) for rank in range(count)]
     if seats[0].device != "cpu" and not interpreting():
         budgets = [_Reduced(budget, NCCL_BYTES) for budget in budgets]
-    ranks = tuple(divide_memory(*pair, method, limits) for pair in zip(plans, budgets, strict=True))
+    kinds = [(seat.device, share_sizes(plan, rank, count)) for rank, seat in enumerate(seats)]
+    divided = {}
+    for rank in map(kinds.index, set(kinds)):
+        share = rank_plan(plan, rank, count)
+        divided[kinds[rank]] = share, divide_memory(share, budgets[rank], method, limits)
+    plans, ranks = zip(*(divided[kind] for kind in kinds), strict=True)
     step_bytes = sum(rank.step_bytes for rank in ranks)
 
     if seats[0].device == "cpu":

@@ -72,10 +72,7 @@ class ParallelModel:
         number = next(self._launches)
         blank = replace(batch, token_ids=np.zeros_like(batch.token_ids), images=())
         self._call(Call("lead", (number, batch, rows, draws)), Call("follow", (blank, rows)))
-        launch = _Launch(self._ranks, number)
-        if not self.overlaps:
-            launch.result()
-        return launch
+        return _Launch(self._ranks, number)
 
     def copy_blocks(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         self._ranks.call([Call("copy_blocks", (list(sources), list(targets)))] * self._count)

@@ -5,7 +5,7 @@ decoder sums the ranks' outputs after those two. The first rank alone embeds, se
 The others have an embedding of zeros, so the same sum gives them its embeddings.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import cache
 
@@ -48,6 +48,18 @@ def rank_plan(plan: LoadPlan, rank: int, count: int, quantize: Quantizer | None 
     )
 
 
+def share_sizes(plan: LoadPlan, rank: int, count: int) -> Hashable:
+    """Equal for ranks whose plans take equal memory, and far quicker to find than those plans."""
+    heads, downs = head_share(plan.config, rank, count), sorted(set(map(_down_groups, plan.layers)))
+    units = (len(unit_share(*down, rank, count)) for down in downs)
+    return rank == 0, len(heads.query), len(heads.kv), *units
+
+
+def _down_groups(layer: LayerPlan) -> tuple[int, int]:
+    """Its inputs, and how many share a scale, or would if it were quantized on load."""
+    return layer.down.shape[1], layer.down.group_size or LARGEST_GROUP
+
+
 class _Cutter:
     def __init__(
         self, rank: int, count: int, heads: HeadShare, head_dim: int, quantize: Quantizer | None
@@ -59,8 +71,7 @@ class _Cutter:
 
     def layer(self, layer: LayerPlan) -> LayerPlan:
         queries, keys, down = _Part(self._queries), _Part(self._keys), layer.down
-        group_size = down.group_size or LARGEST_GROUP
-        share = unit_share(down.shape[1], group_size, self._rank, self._count)
+        share = unit_share(*_down_groups(layer), self._rank, self._count)
         # Units can go in any order, so they take the one in which down's groups are consecutive.
         units = _Part(share, order_of=down if down.act_order else None)
         output = self._columns(layer.o, queries)

@@ -30,13 +30,15 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_KEPT_LAUNCHES = 4  # a result is asked for by the end of the next launch, or never
+
 
 class Rank:
     _runner: Runner
 
     def __init__(self, index: int, count: int, all_reduce: Callable[[Tensor], Tensor]) -> None:
         self._index, self._count, self._all_reduce = index, count, all_reduce
-        self._launches: deque[tuple[int, Sampled | HalfbyteError]] = deque(maxlen=2)
+        self._launches: deque[tuple[int, Sampled | HalfbyteError]] = deque(maxlen=_KEPT_LAUNCHES)
 
     def load(self, job: Job) -> Loaded:
         source, seat = job.source, job.seat
