@@ -94,11 +94,11 @@ def test_a_graph_that_replays_wrongly_is_not_used(
 
 @pytest.mark.skipif(interpreting(), reason="the interpreter compiles nothing")
 def test_no_request_compiles_a_kernel_or_records_a_graph(trained_checkpoint, monkeypatch):
-    from triton import knobs
+    from triton import JITFunction
 
     late = []
     with cuda_llm(trained_checkpoint, max_model_len=400) as llm:
-        monkeypatch.setattr(knobs.runtime, "jit_cache_hook", lambda **k: late.append(k["repr"]))
+        monkeypatch.setattr(JITFunction, "_do_compile", lambda fn, key, *_: late.append(key))
         monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_begin", lambda *_, **k: late.append(k))
         for count, length in [(1, 1), (1, 300), (3, 16), (60, 5), (200, 7)]:
             prompts = [[3 + index] * length for index in range(count)]

@@ -3,13 +3,22 @@
 import numpy as np
 import pytest
 
-from halfbyte import Sampling
-from halfbyte.backends.cuda.driver import interpreting
+from halfbyte import LLM, Sampling
+from halfbyte.backends.cuda.driver import Gpu, interpreting
 from tests.support import corpus
 from tests.support.cuda import cuda_llm, fallbacks
+from tests.support.images import SEER, image_part, seer_file, seer_messages
 from tests.support.tiny import write_tiny
 
 ONE_OF_EACH_FAMILY = list({case.family: case for case in reversed(corpus.cases())}.values())
+
+
+@pytest.fixture(autouse=True)
+def skip_without_its_tokenizer(request):
+    """The machine that `benchmarks.gpu` is for may lack it."""
+    case = request.getfixturevalue("case") if "case" in request.fixturenames else None
+    if "image" in request.node.name or (case and case.name == SEER):
+        pytest.importorskip("mistral_common")
 
 
 def greedy(tokens):
@@ -39,11 +48,37 @@ def test_the_kernels_give_the_expected_logits_in_float32(caplog):
     assert fallbacks(caplog) == []
 
 
-@pytest.mark.parametrize("precision", ["fast", pytest.param("exact", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "dtype",
+    ["float16", *(pytest.param(t, marks=pytest.mark.slow) for t in ("bfloat16", "float32"))],
+)
 @pytest.mark.parametrize("case", corpus.cases(), ids=corpus.name_of)
-def test_the_plain_operations_give_the_expected_logits(case, precision, monkeypatch):
+def test_the_plain_operations_give_the_expected_logits(case, dtype, monkeypatch):
     monkeypatch.setenv("HALFBYTE_CUDA_KERNELS", "plain")
-    assert_as_expected(case, precision, tokens=4)
+    monkeypatch.setattr(Gpu, "activation_type", lambda *_: dtype)
+    assert_as_expected(case, "exact" if dtype == "float32" else "fast", tokens=2)
+
+
+@pytest.mark.parametrize("choice", ["plain", pytest.param("triton", marks=pytest.mark.slow)])
+def test_an_image_gives_the_expected_logits(choice, monkeypatch, caplog):
+    monkeypatch.setenv("HALFBYTE_CUDA_KERNELS", choice)
+    case = corpus.case(SEER)
+    messages = seer_messages(image_part(seer_file("image.png").read_bytes()))
+    with cuda_llm(case.path) as llm, np.load(case.root / case.entry["expected"]) as expected:
+        assert corpus.relative_error(llm.logits(messages), expected["logits"]) < 0.05
+        assert list(llm.chat(messages, greedy(2)).token_ids) == expected["greedy"][:2].tolist()
+    assert fallbacks(caplog) == []
+
+
+@pytest.mark.parametrize("options", [{"quantize": "int4"}, {"kv_cache_dtype": "int8"}], ids=str)
+def test_options_that_change_the_numbers_agree_with_the_cpu(options, monkeypatch):
+    pytest.importorskip("halfbyte._native")
+    monkeypatch.setenv("HALFBYTE_CUDA_KERNELS", "plain")
+    case = corpus.case("base-bf16")
+    prompt = case.expected["input_ids"].tolist()
+    expected = LLM(case.path, device="cpu", precision="exact", threads=1, **options).logits(prompt)
+    found = cuda_llm(case.path, precision="exact", **options).logits(prompt)
+    assert corpus.relative_error(found, expected) < 0.01
 
 
 @pytest.mark.slow

@@ -1,12 +1,16 @@
 """What a forward pass is handed: padded indices at fixed addresses."""
 
+from dataclasses import replace
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 
-from halfbyte.backends.cuda.draws import DeviceSampled
+from halfbyte.backends.cuda.plain_layers import PlainLayers
 from halfbyte.backends.cuda.steps import CudaSteps, padded_sizes
 from halfbyte.backends.protocol import Batch, ImageRows, StepLimits
+from halfbyte.backends.sampling import Draw
 
 
 def ints(values):
@@ -47,7 +51,8 @@ def test_padding_keeps_nothing_of_the_step_before(run):
 
 
 def test_tokens_still_being_drawn_are_filled_in_on_the_device(run, card):
-    previous = DeviceSampled(torch.tensor([40, 41, 42], device=card.device).int(), [], None)
+    logits = torch.eye(50, device=card.device)[40:43]
+    previous = PlainLayers(card).sample([(logits, [Draw()] * 3)])
     given, rows = decoding([~2, 9, ~0, ~2])
     assert run(given, rows, previous)[0].token_ids.tolist() == [42, 9, 40, 42]
     assert given.token_ids.tolist() == [~2, 9, ~0, ~2]
@@ -58,11 +63,18 @@ def test_tokens_still_being_drawn_are_filled_in_on_the_device(run, card):
 
 def test_steps_that_no_graph_could_repeat_are_not_padded(run):
     batch, rows = decoding([1, 2, 3])
-    with_image = Batch(**vars(batch) | {"images": (ImageRows(b"", 0, rows),)})
-    for step in [(with_image, rows), (batch, rows[:0]), (batch, ints([2, 0] * 400))]:
+    for step in [(batch, rows[:0]), (batch, ints([2, 0] * 400))]:
         staged, staged_rows = run(*step)
         assert staged.token_ids.tolist() == [1, 2, 3]
         assert staged_rows.tolist() == step[1].tolist()
+
+
+def test_a_step_with_an_image_is_padded_but_never_replayed(card):
+    graphs = SimpleNamespace(run=lambda size, step: "replayed")
+    steps = CudaSteps(card, lambda batch, _: len(batch.token_ids), StepLimits(8, 8), 64, graphs)
+    batch, rows = decoding([1, 2, 3])
+    assert steps.run(batch, rows, None) == "replayed"
+    assert steps.run(replace(batch, images=(ImageRows(b"", 0, rows),)), rows, None) == 4
 
 
 @pytest.mark.parametrize(

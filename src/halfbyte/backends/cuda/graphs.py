@@ -3,7 +3,7 @@
 import gc
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ from halfbyte.backends.cuda.kernels import Kernels
 logger = logging.getLogger(__name__)
 
 Step = Callable[[], Any]
+
+_ABANDONED: list[torch.cuda.CUDAGraph] = []
 
 
 class Graphs:
@@ -65,6 +67,7 @@ class Graphs:
                 finally:
                     graph.capture_end()
         except Exception as error:
+            self._abandon(graph)
             return f"recording a step failed ({first_line(error)})"
         if self._alone:
             graph.replay()
@@ -72,6 +75,12 @@ class Graphs:
                 return f"a replayed step {difference}"
         self._recorded[size] = graph, output
         return None
+
+    def _abandon(self, graph: torch.cuda.CUDAGraph) -> None:
+        """PyTorch 2.11's allocators go on thinking that it is being recorded, and point to it."""
+        _ABANDONED.append(graph)
+        with suppress(AttributeError, RuntimeError):  # later releases have seen to it
+            torch._C._cuda_endAllocateToPool(self._kernels.card.device.index, self._pool)
 
 
 @contextmanager

@@ -32,10 +32,10 @@ class _Versions:
 
     def __init__(self, layers: Any, **products: Operation) -> None:
         self.layers = layers
-        self._products = products
+        self.products = products
 
     def __getitem__(self, name: str) -> Operation:
-        return self._products.get(name) or getattr(self.layers, name)
+        return self.products.get(name) or getattr(self.layers, name)
 
 
 class Kernels:
@@ -95,7 +95,9 @@ class Kernels:
             try:
                 found = self._triton[name](*own)
             except Exception as error:
-                if self._recording or isinstance(error, torch.OutOfMemoryError):
+                # Other operations may have half overwritten their inputs by now.
+                intact = checking or name in self._triton.products
+                if self._recording or not intact or isinstance(error, torch.OutOfMemoryError):
                     raise
                 # If the input is at fault, this raises too, and the kernels stay.
                 expected = self._plain[name](*arguments)

@@ -41,13 +41,14 @@ class CudaSteps:
         drawn = previous.tokens if isinstance(previous, DeviceSampled) else None
         with self._card.current():
             step = partial(self._forward, *self._staging.stage(batch, rows, size, drawn))
-            if size is None or self._graphs is None:
+            # Padded even with images, which only the first rank has: all must sum equal shapes.
+            if size is None or batch.images or self._graphs is None:
                 return step()
             return self._graphs.run(size, step)
 
     def _padded_size(self, batch: Batch, rows: int) -> int | None:
         """None where the forward pass takes another course than a recording would."""
         needed = max(len(batch.token_ids), rows)
-        if batch.images or rows == 0 or needed > self._sizes[-1]:
+        if rows == 0 or needed > self._sizes[-1]:
             return None
         return self._sizes[bisect_left(self._sizes, needed)]

@@ -1,0 +1,120 @@
+"""A card's start-up has asked for every compilation that requests will.
+
+Triton's own cache keys decide that, so it runs in a process that does not interpret. The card is
+made up, its tensors are the processor's, and each launch stops where compiling would start.
+"""
+
+import subprocess
+import sys
+from dataclasses import replace
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import pytest
+
+from halfbyte import LLM, Sampling
+from halfbyte.backends.cuda import driver
+from tests.support import corpus
+from tests.support.cuda import compiling_environment, cuda_llm
+from tests.support.images import SEER, image_part, noise, text_part
+
+
+@pytest.mark.slow
+def test_no_request_needs_a_kernel_that_the_start_up_did_not():
+    program = f"import runpy; runpy.run_path({__file__!r})['serve_without_a_card']()"
+    command = [sys.executable, "-c", program]
+    subprocess.run(command, env=compiling_environment(), cwd=corpus.REPOSITORY, check=True)
+
+
+@pytest.mark.parametrize(
+    "limits",
+    [
+        {"max_num_batched_tokens": 1},
+        {"max_model_len": 2, "max_num_seqs": 3},
+        {"max_model_len": 40, "max_num_batched_tokens": 100},
+        {"kv_cache_memory": "70KiB"},
+    ],
+    ids=str,
+)
+def test_rehearsing_keeps_within_tight_limits(tiny_checkpoint, limits, monkeypatch):
+    from halfbyte.models.rehearsal import rehearse
+
+    monkeypatch.setenv("HALFBYTE_CUDA_KERNELS", "plain")
+    llm = cuda_llm(tiny_checkpoint, **limits)
+    runner = llm._local.engine.runner
+    memory, batches, launch = runner.memory, [], runner.launch
+    monkeypatch.setattr(runner, "launch", lambda b, *rest: batches.append(b) or launch(b, *rest))
+    rehearse(runner, None, 300)
+    assert len(batches) == 2
+    for batch in batches:
+        assert 1 <= len(batch.token_ids) <= memory.step_tokens
+        assert len(batch.block_tables) <= memory.step_sequences
+        assert batch.positions.max() < memory.max_model_len
+        assert batch.block_tables.max() < memory.blocks
+
+
+def serve_without_a_card():
+    asked = pretend_to_have_an_h100()
+    for name, options in [
+        ("gptq-4bit-g32-act-order", {}),
+        ("gguf-q4-k-m", {"kv_cache_dtype": "int8", "max_num_batched_tokens": 100}),
+        (SEER, {"max_num_batched_tokens": 40}),
+    ]:
+        asked.clear()
+        with cuda_llm(corpus.case(name).path, **options) as llm:
+            assert llm._local.engine.runner.device.endswith("Triton kernels, bfloat16")
+            warmed = set(asked)
+            assert len(warmed) > 10
+            make_requests(llm, with_images=name == SEER)
+            assert asked == warmed, asked - warmed
+
+
+def make_requests(llm: LLM, *, with_images):
+    samplings = [
+        Sampling(temperature=0, max_tokens=2),
+        Sampling(top_p=0.9, top_k=5, repetition_penalty=1.2, max_tokens=2, logprobs=6),
+    ]
+    for count, length in [(1, 1), (1, 16), (1, 33), (3, 21), (17, 2), (70, 5), (1, 130), (2, 200)]:
+        for sampling in samplings:
+            llm.generate([[3 + index] * length for index in range(count)], sampling)
+    llm.logits([5] * 19)
+    for size in [(8, 8), (30, 70), (64, 64), (100, 50), (300, 300)] if with_images else []:
+        content = [image_part(noise(*size)), text_part("What is it?")]
+        llm.chat([{"role": "user", "content": content}], samplings[0])
+
+
+def pretend_to_have_an_h100():
+    """Gives a set that gains the key of each compilation that is asked for."""
+    import torch
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from halfbyte.backends.cuda import backend, kernels
+    from halfbyte.backends.cuda.card import Card
+
+    asked = set()
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", 90, 32),
+        )
+    )
+    card = replace(Card.typical(90), device=torch.device("cpu"))
+    torch.set_num_threads(1)
+    for owner, name, value in [
+        (triton.JITFunction, "_do_compile", lambda fn, key, *_: asked.add((fn.__name__, key))),
+        (driver, "interpreting", lambda: True),
+        (driver.Gpu, "activation_type", lambda *_: "bfloat16"),
+        (Card, "of", lambda *_: card),
+        (Card, "interpreted", False),
+        (backend.CudaBackend, "free_memory", lambda _: 1 << 30),
+        (backend, "graphs_wanted", lambda: False),
+        # No kernel runs, so every result is zeros.
+        (kernels, "disagreement", lambda *_: None),
+        (torch, "empty", torch.zeros),
+        (torch, "empty_like", torch.zeros_like),
+        (torch.Tensor, "new_empty", torch.Tensor.new_zeros),
+    ]:
+        patch.object(owner, name, value).start()
+    return asked
