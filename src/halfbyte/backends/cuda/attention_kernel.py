@@ -102,7 +102,7 @@ def _sum_span(
         if KEYS > _BLOCK_TOKENS:
             beyond = ((other - one).to(tl.int64) * KV * 2 - 1) * _BLOCK_TOKENS
             place += tl.where(offset < _BLOCK_TOKENS, 0, beyond)
-        place += start % _BLOCK_TOKENS + offset
+        place += offset if KEYS >= _BLOCK_TOKENS else key % _BLOCK_TOKENS
         one, other = _look_up(table, start + KEYS, low, high, KEYS)
         at, inside = blocks + place[:, None] * DIM + column, read[:, None] & (column < DIM)
         k = tl.load(at, inside, 0.0).to(q.dtype)
@@ -142,7 +142,8 @@ def _join_partials(
     peak, weight, total = _nothing(GROUP_ROWS, WIDTH)
     for some in range(first, last + 1, AT_ONCE):
         for offset in tl.static_range(AT_ONCE):
-            at, live = (some + offset) * QUERY + head, (member < QUERY // KV) & (some + offset <= last)
+            at = (some + offset) * QUERY + head
+            live = member < tl.where(some + offset <= last, QUERY // KV, 0)
             inside = live[:, None] & (column < DIM)
             # Other processors wrote these, so this one's own cache may be stale.
             peak, weight, total = _join(
@@ -164,7 +165,7 @@ def _mean(total, weight):
 
 @triton.jit
 def _rows(job, first_pair, HEADS: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr):
-    """Where a tile lies in [tokens, HEADS]: -> its job's start, each row from there, and if it is."""
+    """In a [tokens, HEADS]: where the job starts, each row from there, and which rows are real."""
     pair = first_pair + tl.arange(0, ROWS)
     start = tl.load(job + _ROW).to(tl.int64) * HEADS + tl.program_id(0) * GROUP
     return start, pair // GROUP * HEADS + pair % GROUP, pair < tl.load(job + _COUNT) * GROUP
@@ -194,14 +195,16 @@ def attend(
     GROUP: tl.constexpr = QUERY // KV
     TILES: tl.constexpr = _JOB_TOKENS * GROUP // ROWS  # of a job with several tokens
     chunks, lone = tl.load(plan), tl.load(plan + 1)
-    for tile in tl.range(tl.program_id(1), chunks * TILES + lone, tl.num_programs(1), disable_licm=True):
+    for tile in tl.range(
+        tl.program_id(1), chunks * TILES + lone, tl.num_programs(1), disable_licm=True
+    ):
         in_chunk = tile < chunks * TILES
         index = tl.where(in_chunk, tile // TILES, tile - chunks * (TILES - 1))
         job = plan + _HEADER + tokens + index * _FIELDS
         count, position = tl.load(job + _COUNT), tl.load(job + _POSITION)
         table, own_span = plan + tl.load(job + _TABLE), tl.load(job + _SPAN)
 
-        first_pair = tl.where(in_chunk, tile % TILES, 0) * ROWS
+        first_pair = tl.where(in_chunk, tile - index * TILES, 0) * ROWS
         low = tl.maximum(position + first_pair // GROUP - window + 1, 0)
         high = position + tl.minimum((first_pair + ROWS - 1) // GROUP + 1, count)
         first, last = _span_of(low), _span_of(high - 1)
@@ -250,4 +253,6 @@ def attend(
             else:
                 start, row, real = _rows(job, first_pair, QUERY, GROUP, ROWS)
                 inside = real[:, None] & (column < DIM)
-                tl.store(out + start * DIM + (row[:, None] * DIM + column), _mean(total, weight), inside)
+                tl.store(
+                    out + start * DIM + (row[:, None] * DIM + column), _mean(total, weight), inside
+                )

@@ -76,7 +76,9 @@ def store(
         if scales is not None:
             q0, q1 = _spread(q0, q1, DIM)
         store_halves(query, q0, q1, inside, DIM)
-        store_halves(out + (token * QUERY + head) * DIM + column, 0.0, 0.0, inside & (slot < 0), DIM)
+        store_halves(
+            out + (token * QUERY + head) * DIM + column, 0.0, 0.0, inside & (slot < 0), DIM
+        )
     else:
         head -= QUERY_PROGRAMS * HEADS
         key, inside = row + (QUERY + head) * DIM + column, (head < KV) & (column < DIM // 2)

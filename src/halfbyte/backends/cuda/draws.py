@@ -73,7 +73,11 @@ class DeviceSampled:
     def result(self) -> list[Drawn]:
         if self._arrived is not None:
             self._arrived.synchronize()
-        return [drawn for answers, draws in self._parts for drawn in _read(answers.numpy(), draws, self._failures)]
+        return [
+            drawn
+            for answers, draws in self._parts
+            for drawn in _read(answers.numpy(), draws, self._failures)
+        ]
 
 
 def sample_with(
@@ -163,7 +167,9 @@ def _uniform(seed: int, position: int) -> int:
     return mix(mix(seed + golden) + (position + 1) * golden) * UNIFORM_STEPS >> 64
 
 
-def _read(answers: NDArray[np.int32], draws: Sequence[Draw], failures: dict[int, str]) -> list[Drawn]:
+def _read(
+    answers: NDArray[np.int32], draws: Sequence[Draw], failures: dict[int, str]
+) -> list[Drawn]:
     drawn = []
     fixed = answers[:, : len(Answer)].tolist()
     for row, draw, (token, failure, _, rank) in zip(answers, draws, fixed, strict=True):

@@ -73,7 +73,9 @@ def _adjust(raw: Tensor, draws: Sequence[Draw], limits: Tensor, extras: _Extras)
         if draw.allowed is not None:
             mask = extras.take(len(draw.allowed))
             covered = ids[: 32 * len(mask)]
-            row[: len(covered)].masked_fill_(mask[covered // 32] >> covered % 32 & 1 == 0, -torch.inf)
+            row[: len(covered)].masked_fill_(
+                mask[covered // 32] >> covered % 32 & 1 == 0, -torch.inf
+            )
         if draw.adjustments is not None:
             count = len(draw.adjustments.ids)
             changed = extras.take(count)

@@ -1,7 +1,7 @@
 """Triton kernels in which a program has one token. Arithmetic is float32, rounded once."""
 
 # mypy: ignore-errors
-# ruff: noqa: N803, N806
+# ruff: noqa: N803
 
 import triton
 import triton.language as tl
@@ -27,7 +27,9 @@ def add_rms_norm(x, residual, weight, out, stream, eps, HIDDEN: tl.constexpr, WI
 
 
 @triton.jit
-def activate(x, out, INNER: tl.constexpr, GELU: tl.constexpr, GATED: tl.constexpr, WIDTH: tl.constexpr):
+def activate(
+    x, out, INNER: tl.constexpr, GELU: tl.constexpr, GATED: tl.constexpr, WIDTH: tl.constexpr
+):
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     inside = column < INNER
     x += row * (2 * INNER if GATED else INNER) + column

@@ -6,7 +6,7 @@ working copy. A barrier follows every write to that copy, since any thread may r
 """
 
 # mypy: ignore-errors
-# ruff: noqa: N803, N806
+# ruff: noqa: N803
 
 import triton
 import triton.language as tl
@@ -72,7 +72,7 @@ def _first_best(best, where):
 
 @triton.jit
 def _start(raw, row, words, settings, copied, VOCAB: tl.constexpr, WIDTH: tl.constexpr):
-    """Bans what the mask and the limit do: -> the best logit, its id, and whether all are finite."""
+    """Applies the mask and the limit: -> the best logit, its id, and whether all are finite."""
     limit, mask = tl.load(settings + _ID_LIMIT), tl.load(settings + _MASK)
     best, where = tl.full([WIDTH], _BANNED, tl.float32), tl.zeros([WIDTH], tl.int32)
     spoiled = tl.zeros([WIDTH], tl.int1)
@@ -80,7 +80,9 @@ def _start(raw, row, words, settings, copied, VOCAB: tl.constexpr, WIDTH: tl.con
         ids = start + tl.arange(0, WIDTH)
         x = _logits(raw, ids, VOCAB)
         spoiled |= (ids < VOCAB) & ~(tl.abs(x) <= _LARGEST)
-        allowed = tl.load(words + mask + ids // 32, ids < tl.where(mask < 0, 0, limit), -1) >> ids % 32
+        allowed = (
+            tl.load(words + mask + ids // 32, ids < tl.where(mask < 0, 0, limit), -1) >> ids % 32
+        )
         x = tl.where((ids < limit) & (allowed & 1 == 1), x, _BANNED)
         tl.store(row + ids, x, ids < tl.where(copied, VOCAB, 0))
         best, where = tl.where(x > best, x, best), tl.where(x > best, ids, where)
@@ -150,7 +152,16 @@ def _ranked(x, peak, sharpness, expected, BY: tl.constexpr):
 
 
 @triton.jit
-def _keep(row, needed, peak, sharpness, expected, BY: tl.constexpr, VOCAB: tl.constexpr, WIDTH: tl.constexpr):
+def _keep(
+    row,
+    needed,
+    peak,
+    sharpness,
+    expected,
+    BY: tl.constexpr,
+    VOCAB: tl.constexpr,
+    WIDTH: tl.constexpr,
+):
     """Keeps the shortest start of the order that amounts to `needed`, lower ids first in a tie."""
     low, high = tl.full([], -_LAST_KEY, tl.int32), tl.full([], _LAST_KEY, tl.int32)
     above = tl.zeros([], tl.int64)  # the amount of the keys greater than `high`
@@ -203,7 +214,16 @@ def _filter(row, settings, peak, sharpness, VOCAB: tl.constexpr, WIDTH: tl.const
     if typical_p < 1:
         total = _total(row, peak, sharpness, VOCAB, WIDTH)
         expected = _expected_exponent(row, peak, sharpness, total, VOCAB, WIDTH)
-        _keep(row, _share_of(total, typical_p), peak, sharpness, expected, _BY_TYPICALITY, VOCAB, WIDTH)
+        _keep(
+            row,
+            _share_of(total, typical_p),
+            peak,
+            sharpness,
+            expected,
+            _BY_TYPICALITY,
+            VOCAB,
+            WIDTH,
+        )
 
 
 @triton.jit

@@ -21,29 +21,37 @@ from halfbyte.backends.protocol import Heads
 from halfbyte.backends.sampling import Draw
 
 _NO_WINDOW = 2**30
-_WIDEST_HEAD = 256
+_LARGEST_HEAD_BYTES = 512
 _PROGRAMS_PER_PROCESSOR = 4
 _HEADS_AT_ONCE = 8
+_FUSED = {"enable_fp_fusion": True}  # Triton's default differs between its versions
 
 
 @dataclass(frozen=True)
 class Tiling:
     rows: int
     keys: int
-    warps: int
     stages: int
 
 
 @cache
 def attention_tiling(card: Card, heads: Heads, int8: bool) -> Tiling | None:
-    """None where no tile holds a group of such heads."""
-    width, group = _padded(heads.dim), _padded(heads.query // heads.kv)
-    if width > _WIDEST_HEAD or group > JOB_TOKENS:
+    """The largest whose two sums fit in registers; None where no tile holds such heads."""
+    head_bytes, group = _padded(heads.dim) * card.dtype.itemsize, _padded(heads.query // heads.kv)
+    if head_bytes > _LARGEST_HEAD_BYTES or group > JOB_TOKENS:
         return None
-    import os
-    if t := os.environ.get("TILING"):
-        return Tiling(*eval(t))
-    return Tiling(64, 64, 4, 3)
+    if card.dtype == torch.float32:  # without tensor cores
+        rows, keys = 32 if head_bytes <= 128 else 16, 32 if head_bytes <= 256 else 16
+        return Tiling(max(group, rows), keys, 2)
+    if head_bytes <= 128:
+        return Tiling(64, 64, 3)
+    if head_bytes > 256:
+        return Tiling(max(group, 16), 32, 3)
+    if card.capability == 90:  # its larger products take 64 rows, straight from shared memory
+        return Tiling(64, 32, 4) if int8 else Tiling(64, 64, 3)
+    # Two programs should share a processor, so that one computes while the other waits.
+    roomy = card.shared_bytes >= 160 << 10 and not int8
+    return Tiling(max(group, 32), 64 if roomy else 32, 3)
 
 
 class TritonLayers(PlainLayers):
@@ -58,7 +66,7 @@ class TritonLayers(PlainLayers):
         stream = torch.empty_like(x, dtype=torch.float32)
         width = _padded(hidden)
         rowwise_kernels.add_rms_norm[(rows,)](
-            x, residual, weight, out, stream, eps, hidden, width, num_warps=_warps(width)
+            x, residual, weight, out, stream, eps, hidden, width, num_warps=_warps(width), **_FUSED
         )
         return out, stream
 
@@ -76,13 +84,15 @@ class TritonLayers(PlainLayers):
     ) -> Tensor:
         grid, width = (len(qkv), _head_programs(heads.query + heads.kv)), _padded(heads.dim)
         rowwise_kernels.norm_heads[grid](
-            qkv, query_weight, key_weight, eps, *_sizes(heads), _HEADS_AT_ONCE, width
+            qkv, query_weight, key_weight, eps, *_sizes(heads), _HEADS_AT_ONCE, width, **_FUSED
         )
         return qkv
 
     def rope(self, qkv: Tensor, heads: Heads, rotation: Tensor) -> Tensor:
         grid, half = (len(qkv), _head_programs(heads.query + heads.kv)), _padded(heads.dim // 2)
-        rowwise_kernels.rope[grid](qkv, rotation, *_sizes(heads), _HEADS_AT_ONCE, half, num_warps=2)
+        rowwise_kernels.rope[grid](
+            qkv, rotation, *_sizes(heads), _HEADS_AT_ONCE, half, num_warps=2, **_FUSED
+        )
         return qkv
 
     def paged_attention(
@@ -112,6 +122,7 @@ class TritonLayers(PlainLayers):
             _HEADS_AT_ONCE,
             _padded(heads.dim // 2),
             num_warps=2,
+            **_FUSED,
         )
 
         # A program for each tile of a prompt, and never too few for a lone token's spans.
@@ -134,29 +145,31 @@ class TritonLayers(PlainLayers):
             GROUP_ROWS=_padded(group),
             ROWS=tiling.rows,
             KEYS=tiling.keys,
-            num_warps=tiling.warps,
             num_stages=tiling.stages,
             maxnreg=255,  # or ptxas spills a little, to fit one more program on a processor
+            **_FUSED,
         )
         return out
 
     def sample(self, parts: Iterable[tuple[Tensor, Sequence[Draw]]]) -> DeviceSampled:
-        return sample_with(_draw_rows, parts, self.card)
+        return sample_with(draw_rows, parts, self.card)
 
 
 def _activate(x: Tensor, *, gelu: bool, gated: bool) -> Tensor:
     inner = x.shape[1] // 2 if gated else x.shape[1]
     out, width = x.new_empty((len(x), inner)), min(_padded(inner), 1024)
-    rowwise_kernels.activate[(len(x), -(-inner // width))](x, out, inner, gelu, gated, width)
+    rowwise_kernels.activate[(len(x), -(-inner // width))](
+        x, out, inner, gelu, gated, width, **_FUSED
+    )
     return out
 
 
-def _draw_rows(logits: Tensor, draws: Sequence[Draw], words: Tensor, answers: Tensor) -> None:
+def draw_rows(logits: Tensor, draws: Sequence[Draw], words: Tensor, answers: Tensor) -> None:
     rows, vocab = logits.shape
     copies = torch.empty_like(logits, dtype=torch.float32)
     room, width = (answers.shape[1] - len(Answer)) // 2, min(_padded(vocab), 4096)
     sampling_kernel.draw[(rows,)](
-        logits, words, copies, answers, room, vocab, width, num_warps=_warps(width)
+        logits, words, copies, answers, room, vocab, width, num_warps=_warps(width), **_FUSED
     )
 
 

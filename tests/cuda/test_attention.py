@@ -1,0 +1,260 @@
+"""Paged attention, by Triton and by PyTorch, against the textbook formula in float64."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from halfbyte.backends.cuda import attention_plan
+from halfbyte.backends.cuda.attention_plan import AttentionPlan, plan_capacity, write_plan
+from halfbyte.backends.cuda.cache import PagedCache, block_bytes, workspace_bytes
+from halfbyte.backends.cuda.card import Card
+from halfbyte.backends.protocol import BLOCK_TOKENS, Batch, Heads
+from tests.support.cuda import card_here
+from tests.support.cuda_layers import BOTH, ROUNDING, open_layers, relative_error, to_card
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, about NaN
+
+SMALL = Heads(2, 1, 32)
+
+
+class Rig:
+    """Sequences that share a cache, which starts full of NaN."""
+
+    def __init__(self, kind, heads, lengths, precision="fast", int8=False, window=None):
+        self.card, self.heads, self.window = card_here(precision), heads, window
+        self.layers = open_layers(kind, self.card)
+        random = np.random.default_rng(0)
+        width = (heads.query + 2 * heads.kv) * heads.dim
+        self.qkv = [to_card(random.standard_normal((n, width)), self.card) for n in lengths]
+        blocks = -(-max(lengths) // BLOCK_TOKENS)
+        self.tables = random.permutation(len(lengths) * blocks).reshape(-1, blocks).astype(np.int32)
+        self.cache = PagedCache(2, heads, self.tables.size, self.card.dtype, int8, self.card.device)
+        self.cache.blocks.fill_(127 if int8 else torch.nan)
+        for floats in (self.cache.scales, self.cache.partial_sums, self.cache.partial_weights):
+            if floats is not None:
+                floats.fill_(torch.nan)
+
+    def step(self, *runs, padding=0, layers=None, rotation=None):
+        """Runs are (sequence, start, stop): -> the rows of each, then those of the padding."""
+        positions = np.concatenate([np.arange(a, b, dtype=np.int32) for _, a, b in runs])
+        counts = [stop - start for _, start, stop in runs]
+        tables = self.tables[[sequence for sequence, _, _ in runs]]
+        for table, (_, start, stop) in zip(tables, runs, strict=True):
+            table[: max(start - (self.window or stop) + 1, 0) // BLOCK_TOKENS] = -1
+            table[-(-stop // BLOCK_TOKENS) :] = 2**30
+        batch = Batch(positions, positions, np.cumsum([0, *counts], dtype=np.int32), tables)
+        tokens = len(positions) + padding
+        words = np.full(plan_capacity(tokens, len(runs), positions.max() + 1), -7, np.int32)
+        used = write_plan(words, batch, tokens)
+        self.lone_jobs = words[1]
+        plan = AttentionPlan(torch.from_numpy(words[:used]).to(self.card.device), len(runs), batch)
+        rows = [self.qkv[sequence][start:stop] for sequence, start, stop in runs]
+        qkv = torch.cat([*rows, rows[0].new_full((padding, rows[0].shape[1]), torch.nan)])
+        attend = (layers or self.layers).paged_attention
+        return attend(qkv, self.cache, 1, plan, self.window, rotation).split([*counts, padding])
+
+    def recall(self, sequence, stop):
+        """Caches a sequence's start, by the version that is quick without a GPU."""
+        self.step((sequence, 0, stop), layers=open_layers("plain", self.card))
+
+    def error(self, found, sequence, start):
+        expected = reference(self.qkv[sequence], self.heads, self.window, start, start + len(found))
+        return relative_error(found, expected)
+
+
+def reference(qkv, heads, window, start, stop):
+    split = qkv[:stop].double().cpu().numpy().reshape(stop, -1, heads.dim).transpose(1, 0, 2)
+    q, k, v = np.split(split, [heads.query, heads.query + heads.kv])
+    k, v = (np.repeat(x, heads.query // heads.kv, axis=0) for x in (k, v))
+    age = np.arange(start, stop)[:, None] - np.arange(stop)
+    scores = q[:, start:] @ k.transpose(0, 2, 1) / np.sqrt(heads.dim)
+    scores[:, (age < 0) | (age >= (window or stop))] = -np.inf
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    found = weights / weights.sum(-1, keepdims=True) @ v
+    return found.transpose(1, 0, 2).reshape(stop - start, -1)
+
+
+def bound(rig):
+    # A code is off by up to 1/254 of the largest element, which is about 3 of the typical one.
+    return 2 * ROUNDING[rig.card.dtype] + (0.02 if rig.cache.scales is not None else 0)
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@BOTH
+@pytest.mark.parametrize(
+    ("heads", "precision", "int8", "window"),
+    [
+        (Heads(4, 2, 32), "fast", False, None),
+        (Heads(3, 1, 80), "exact", False, 45),
+        (Heads(2, 1, 96), "fast", True, 200),
+        slow(Heads(32, 8, 128), "fast", False, 100),
+        slow(Heads(9, 9, 64), "fast", True, 1),
+        slow(Heads(7, 1, 100), "exact", True, None),
+        slow(Heads(2, 2, 6), "fast", True, 300),
+        slow(Heads(4, 1, 160), "fast", False, None),
+        slow(Heads(2, 1, 256), "fast", True, None),
+        slow(Heads(24, 1, 32), "exact", False, 33),
+        slow(Heads(1, 1, 288), "fast", False, None),
+    ],
+    ids=str,
+)
+def test_a_mixed_batch_is_right(kind, heads, precision, int8, window):
+    rig = Rig(kind, heads, [5, 601, 290, 41], precision, int8, window)
+    runs = [(0, 0, 5), (1, 600, 601), (2, 220, 290), (3, 40, 41)]
+    for sequence, start, _ in runs[1:]:
+        rig.recall(sequence, start)
+    *found, padding = rig.step(*runs, padding=2)
+    assert rig.lone_jobs == 3 + 1
+    for rows, (sequence, start, _) in zip(found, runs, strict=True):
+        assert rig.error(rows, sequence, start) < bound(rig)
+    assert not padding.any()
+    assert not rig.cache.arrivals.any()
+
+
+@pytest.mark.parametrize(
+    ("precision", "int8", "window"),
+    [("fast", False, None), slow("exact", False, 300), slow("fast", True, 40)],
+)
+def test_bits_do_not_depend_on_the_batch_or_the_chunks(precision, int8, window):
+    rig = Rig("triton", Heads(3, 1, 32), [780, 9], precision, int8, window)
+    rig.recall(0, 760)
+    whole = rig.step((0, 760, 780))[0]
+    parts = [
+        rig.step((0, 760, 761))[0],
+        rig.step((1, 0, 9), (0, 761, 767))[1],
+        rig.step((0, 767, 768), padding=3)[0],
+        rig.step((0, 768, 769), (1, 8, 9))[0],
+        rig.step((0, 769, 780))[0],
+    ]
+    assert torch.equal(torch.cat(parts), whole)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("window", [None, 1500])
+def test_long_spans_are_right_split_or_not(window, monkeypatch):
+    rig = Rig("triton", SMALL, [10_250], "exact", window=window)
+    rig.qkv[0][:, : SMALL.query * SMALL.dim] *= 4  # so that the spans' peaks differ
+    rig.recall(0, 10_249)
+    split = rig.step((0, 10_249, 10_250))[0]
+    assert rig.lone_jobs == 32 + 3
+    assert rig.error(split, 0, 10_249) < bound(rig)
+    monkeypatch.setattr(attention_plan, "MOST_PARTIALS", 34)
+    assert torch.equal(rig.step((0, 10_249, 10_250))[0], split)
+    assert rig.lone_jobs == 1
+
+
+@BOTH
+@pytest.mark.parametrize("int8", [False, True])
+def test_only_the_batchs_own_slots_are_written(kind, int8):
+    rig = Rig(kind, SMALL, [34], int8=int8)
+    rig.cache.blocks.zero_()
+    rig.step((0, 30, 34), padding=3)
+    written = rig.cache.blocks.ne(0).any(-1).flatten(2, 3).any(2).nonzero().tolist()
+    assert sorted(written) == sorted([1, rig.tables[0, p // 32], p % 32] for p in range(30, 34))
+
+
+@BOTH
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize(("column", "value"), [(64, -np.inf), (96, np.inf), (127, np.nan)])
+def test_an_overflow_spoils_just_the_tokens_that_see_it(kind, int8, column, value):
+    rig = Rig(kind, SMALL, [7], int8=int8, window=3)
+    rig.qkv[0][:, [0, 32]] = 1  # the infinite key then scores minus infinity, as masked ones do
+    rig.qkv[0][2, column] = value
+    found = rig.step((0, 0, 7))[0]
+    assert found[2:5].isnan().all()
+    assert found[[0, 1, 5, 6]].isfinite().all()
+
+
+@BOTH
+def test_a_few_huge_key_elements_do_not_use_up_the_8_bits(kind):
+    rig = Rig(kind, Heads(1, 1, 128), [40], int8=True)
+    rig.qkv[0][:, 128 + 5] = 100  # rounding as it is would leave the others steps of 0.8
+    rig.recall(0, 38)
+    assert rig.error(rig.step((0, 38, 40))[0], 0, 38) < 0.05
+
+
+@BOTH
+@pytest.mark.parametrize("int8", [False, True])
+def test_rope_on_the_way_to_the_cache_gives_the_same_bits(kind, int8):
+    rig = Rig(kind, Heads(9, 1, 48), [4], int8=int8)
+    frequencies = torch.linspace(0.1, 1, 24, device=rig.card.device)
+    positions = torch.arange(4, dtype=torch.int32, device=rig.card.device)
+    rotation = rig.layers.rotation(frequencies, 1.2, positions)
+    fused = rig.step((0, 0, 4), rotation=rotation)[0]
+    rig.qkv[0] = rig.layers.rope(rig.qkv[0], rig.heads, rotation)
+    assert torch.equal(rig.step((0, 0, 4))[0], fused)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_copied_blocks_serve_another_sequence(int8):
+    rig = Rig("plain", SMALL, [41, 41], int8=int8)
+    rig.qkv[1] = rig.qkv[0]
+    rig.recall(0, 40)
+    rig.cache.copy(*rig.tables.tolist())
+    one, other, _ = rig.step((0, 40, 41), (1, 40, 41))
+    assert torch.equal(one, other)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_the_cache_takes_the_memory_it_says(int8):
+    heads = Heads(32, 8, 128)
+    cache = PagedCache(3, heads, 5, torch.bfloat16, int8, torch.device("meta"))
+    held = sum(x.nbytes for x in vars(cache).values() if isinstance(x, torch.Tensor))
+    assert held == 5 * block_bytes(3, heads, torch.bfloat16, int8) + workspace_bytes(heads)
+
+
+@pytest.mark.slow
+def test_blocks_beyond_32_bit_offsets_are_reached():
+    rig = Rig("triton", SMALL, [40], int8=True)
+    blocks = 2**31 // (2 * BLOCK_TOKENS * SMALL.dim) + 2  # the system maps only what is touched
+    rig.cache = PagedCache(2, SMALL, blocks, rig.card.dtype, True, rig.card.device)
+    rig.tables = np.int32([[blocks - 1, 0]])
+    assert rig.error(rig.step((0, 0, 40))[0], 0, 0) < bound(rig)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("capability", [80, 90, 120])
+def test_other_cards_tilings_are_right(capability, int8):
+    rig = Rig("triton", Heads(4, 1, 128), [601, 290], int8=int8, window=250)
+    if not rig.card.interpreted:
+        pytest.skip("a GPU runs its own")
+    card = replace(Card.typical(capability), device=rig.card.device, dtype=rig.card.dtype)
+    rig.layers = open_layers("triton", replace(card, processors=1))
+    rig.recall(0, 600)
+    rig.recall(1, 270)
+    lone, chunk, _ = rig.step((0, 600, 601), (1, 270, 290))
+    assert max(rig.error(lone, 0, 600), rig.error(chunk, 1, 270)) < bound(rig)
+
+
+@pytest.mark.parametrize("sequences", [0, 1, 300])
+def test_a_plan_fits_its_capacity_and_its_partial_sums(sequences):
+    positions = np.full(sequences, 131_071, np.int32)
+    starts, tables = np.arange(sequences + 1, dtype=np.int32), np.zeros((sequences, 4096), np.int32)
+    words = np.zeros(plan_capacity(300, sequences, 131_072), np.int32)
+    assert write_plan(words, Batch(positions, positions, starts, tables), 300) <= len(words)
+    jobs = words[attention_plan.HEADER + 300 :][: words[1] * attention_plan.FIELDS]
+    jobs = jobs.reshape(-1, attention_plan.FIELDS)
+    assert sorted(set(jobs[:, attention_plan.ROW])) == list(range(sequences))
+    split = jobs[jobs[:, attention_plan.SPAN] >= 0]
+    places = split[:, attention_plan.PARTIALS] + split[:, attention_plan.SPAN]
+    assert len(set(places)) == len(places) <= attention_plan.MOST_PARTIALS
+
+
+@pytest.mark.parametrize("heads", [Heads(2, 2, 64), Heads(4, 2, 20)], ids=str)
+def test_full_attention_sees_every_token(card, heads):
+    width = (heads.query + 2 * heads.kv) * heads.dim
+    qkv = to_card(np.random.default_rng(0).standard_normal((1100, width)), card)
+    layers = open_layers("plain", card)
+    found = layers.full_attention(qkv, heads)
+    for row in (0, 1023, 1024, 1099):
+        last = reference(qkv.roll(-row - 1, 0), heads, None, 1099, 1100)
+        assert relative_error(found[row : row + 1], last) < 2 * ROUNDING[card.dtype]
+    qkv[:, : heads.query * heads.dim] = 1
+    qkv[7, heads.query * heads.dim] = -torch.inf
+    assert layers.full_attention(qkv, heads)[:, 0].isnan().all()
