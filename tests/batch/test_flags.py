@@ -139,7 +139,7 @@ def test_a_key_that_has_no_effect_is_named(yaml, named):
         ("quant_type: bnb_FP4", "bnb_NF4"),
         ("transforms: [normalize]", "normalize"),
         ("transforms: [sentencepiece, prefix]", "after the tokenizer"),
-        ("transforms: [onmt_tokenize]\nsrc_subword_type: bpe", "tokenizer.json"),
+        ("transforms: [onmt_tokenize]\nsrc_subword_type: bpe", "converted from"),
         ("stop: x", "--beam-size 1"),
         ("encoding: rot13", "name an encoding"),
         ("max_num_seqs: 2", "at least beam_size"),

@@ -161,3 +161,10 @@ def test_the_closing_lines_follow_their_formulas(batch, monkeypatch):
 
 def test_standard_output_holds_only_answers(batch):
     assert batch([QUESTION], *CONFIG, output="-").stdout == ANSWER + "\n"
+
+
+def test_another_kind_of_model_keeps_its_own_tokenizer(batch, requests, trained_checkpoint):
+    ran = batch([f"<s>{QUESTION}"], *CONFIG, "-model", trained_checkpoint, "-max_length", 1)
+    with LLM(trained_checkpoint, threads=1) as other:
+        assert list(requests[0].prompt) == other.tokenize(f"<s>{QUESTION}")
+    assert "src_subword_model is not used" in ran.log

@@ -7,6 +7,7 @@ from halfbyte.errors import SettingError
 from halfbyte.serving.frontend import Frontend
 from halfbyte.text.chat.guard import Guard
 from halfbyte.text.chat.request import ChatPrompt
+from halfbyte.text.tokenizers.opennmt import OpenNmtTokenizer
 
 _END = "</s>"
 
@@ -31,7 +32,9 @@ class Prompter:
             )
         self._frontend = frontend
         self._prompting = prompting
-        self._guard = Guard(frontend.tokenizer.added) if prompting.opennmt else None
+        # Other models' control tokens have to be spelled out, so their tokenizers keep their ways.
+        as_theirs = prompting.opennmt and isinstance(frontend.tokenizer, OpenNmtTokenizer)
+        self._guard = Guard(frontend.tokenizer.added) if as_theirs else None
 
     def text(self, text: str) -> tuple[ChatPrompt, bool]:
         prompting = self._prompting
@@ -54,10 +57,9 @@ class Prompter:
 
     def _opennmt_ids(self, text: str, guard: Guard) -> list[int]:
         """Only </s> is a token, and each stretch between two is encoded as a text of its own."""
-        tokenizer = self._frontend.tokenizer
         ids = self._frontend.encode("")  # the start token, if the checkpoint has one
         for index, stretch in enumerate(text.split(_END)):
             if index:
-                ids.append(tokenizer.added[_END])
+                ids += self._frontend.encode(_END, add_special_tokens=False)
             ids += self._frontend.encode(guard.text(stretch), add_special_tokens=False)
         return ids

@@ -134,8 +134,7 @@ class _Run:
     def _open_text_side(self, name: FormatName) -> tuple[LoadPlan, Frontend, Format]:
         job = self._job
         plan = open_checkpoint(job.settings)
-        is_opennmt = plan.tokenizer.onmt_vocab is not None
-        if job.subword_model and is_opennmt:
+        if job.subword_model and plan.tokenizer.onmt_vocab is not None:
             files = {"tokenizer.model": job.subword_model}
             plan = replace(plan, tokenizer=replace(plan.tokenizer, files=files))
         elif job.subword_model:
@@ -148,9 +147,7 @@ class _Run:
             return plan, frontend, self._openai_format(job, frontend)
         if name == "text" and job.prompting.system is not None and not job.prompting.chat:
             raise BatchError("--system needs the chat template; add --chat.")
-        # Other models' control tokens have to be spelled out, so their tokenizers keep their ways.
-        prompting = replace(job.prompting, opennmt=job.prompting.opennmt and is_opennmt)
-        parts = Prompter(frontend, prompting), Decoder(frontend, job.decoding)
+        parts = Prompter(frontend, job.prompting), Decoder(frontend, job.decoding)
         kind = TextLines if name == "text" else JsonLines
         return plan, frontend, kind(*parts, job.with_score, job.verbose)
 

@@ -29,10 +29,7 @@ _OPENING_LINES = 20
 _READ_AHEAD_LINES = 64
 _CHUNK_BYTES = 1 << 16
 
-codecs.register_error(
-    "halfbyte.mark",
-    lambda error: (_UNDECODABLE, error.end),  # type: ignore[attr-defined]
-)
+codecs.register_error("halfbyte.mark", lambda error: (_UNDECODABLE, error.end))
 
 
 def open_input(path: str) -> io.BufferedReader:
@@ -161,7 +158,7 @@ def _decode(file: io.BufferedReader, name: str, given: str | None) -> Iterator[L
     head = file.peek(4)
     encoding = next((code for mark, code in _MARKS.items() if head.startswith(mark)), given)
     if encoding is None and b"\0" in head[:_CHUNK_BYTES]:
-        raise _ambiguous(name, "holds zero bytes", "utf-16-le or utf-16-be")
+        raise _ambiguous(name, "holds zero bytes", "utf-16-le, utf-16-be or utf-8")
     reader = io.TextIOWrapper(file, encoding or "utf-8", "halfbyte.mark", newline="\n")
     try:
         for number in itertools.count(1):

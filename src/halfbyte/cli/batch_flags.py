@@ -190,8 +190,7 @@ _NOT_HONOURED = (
     *_group("refused", "src_vocab_threshold", "the whole vocabulary is used", "0"),
     *_group("refused", "data_type", "the input is text", "text"),
     *_group("refused", "model_task", "only language models are run", "lm"),
-    *_group("refused", "gpt2_pretok", "it needs pyonmttok; put the original model's tokenizer.json "
-            "beside the checkpoint instead", takes="nothing"),
+    *_group("refused", "gpt2_pretok", "it is for BPE codes, which are not read", takes="nothing"),
 )
 # fmt: on
 

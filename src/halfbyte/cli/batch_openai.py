@@ -106,7 +106,7 @@ class OpenAiBatch:
         return request
 
     def _whole(self, reply: Reply, line: Line) -> JsonObject:
-        whole = reply.head(self.model.names[0]) | {"created": 0} | reply.whole()
+        whole: JsonObject = {**reply.head(self.model.names[0]), "created": 0, **reply.whole()}
         del whole["usage"]["prompt_tokens_details"]
         for choice in whole["choices"]:
             for index, call in enumerate(choice.get("message", {}).get("tool_calls") or ()):

@@ -232,8 +232,8 @@ class Translation:
         if get("src_subword_type") == "bpe" or "bpe" in transforms:
             raise self._refusal(
                 "transforms" if "bpe" in transforms else "src_subword_type",
-                "BPE codes are not read; put the original model's tokenizer.json beside the "
-                "checkpoint instead",
+                "BPE codes are not read",
+                "and give the model that the checkpoint was converted from",
             )
         if "onmt_tokenize" in transforms:
             if get("src_subword_type") != "sentencepiece":
