@@ -10,8 +10,10 @@ import torch
 from halfbyte import CheckpointError
 from halfbyte.backends.cuda import gemm, packing, plain_gemm
 from halfbyte.backends.cuda.gemm_tiles import LONG_BATCH, tiles_in_part
+from halfbyte.checkpoint.planner import plan_checkpoint
 from halfbyte.quant.weight import BitField, Factor, QuantizedWeight
-from tests.support import weights
+from tests.support import corpus, weights
+from tests.support.bfloat16 import lend_bfloat16
 from tests.support.corpus import relative_error
 from tests.support.cuda import card_here
 from tests.support.weights import KINDS
@@ -23,7 +25,6 @@ SPLIT_SHAPE = 75, 2200  # 18 tiles, in parts of 5, 5, 5 and 3
 BOUNDS = {torch.float32: 1e-6, torch.float16: 2**-10, torch.bfloat16: 2**-7}
 
 paths = pytest.mark.parametrize("path", [gemm, plain_gemm], ids=["triton", "plain"])
-precisions = pytest.mark.parametrize("precision", ["fast", "exact"])
 
 
 def make(kind, shape=SHAPE, seed=0):
@@ -49,19 +50,39 @@ def assert_right(found, x, weight, bias=0):
     assert relative_error(on_host(found), expected) < BOUNDS[x.dtype]
 
 
-@paths
-@precisions
-@pytest.mark.parametrize("kind", KINDS)
-def test_product_and_rows_are_right(kind, precision, path):
-    card, weight, bias = card_here(precision), make(kind), bias_for(SHAPE[0])
+@pytest.fixture(params=["float32", "float16", "bfloat16"])
+def any_card(request, monkeypatch):
+    card = replace(card_here(), dtype=getattr(torch, request.param))
+    if card.interpreted:
+        lend_bfloat16(monkeypatch)
+    elif card.capability < 80:
+        pytest.skip("This card takes the plain path")
+    return card
+
+
+def kinds_and_paths():
+    """Only some of the interpreter's runs are quick enough for every day."""
+    usual = {"4 bits in groups of 128", "nested 6 bits", "float8 e4m3", "float16"}
+    for kind in KINDS:
+        yield pytest.param(kind, plain_gemm, id=f"{kind}-plain")
+        marks = () if kind in usual else pytest.mark.slow
+        yield pytest.param(kind, gemm, id=f"{kind}-triton", marks=marks)
+
+
+@pytest.mark.parametrize(("kind", "path"), list(kinds_and_paths()))
+def test_product_and_rows_are_right(any_card, kind, path):
+    card, weight, bias = any_card, make(kind), bias_for(SHAPE[0])
     packed, x = packing.load_linear([weight], bias, card), inputs(card, 5, SHAPE[1])
     assert_right(path.linear(x, packed, card), x, weight, bias)
 
     ids = [SHAPE[0] - 1, 0, 33, 33]
     rows = path.embed(packed, torch.tensor([9, *ids], dtype=torch.int32, device=card.device)[1:])
-    assert torch.equal(rows.cpu(), torch.from_numpy(weight.dequantize()[ids]).to(card.dtype))
+    expected = torch.from_numpy(weight.dequantize()[ids]).to(card.dtype)
+    assert rows.dtype == card.dtype
+    assert relative_error(on_host(rows), on_host(expected)) < BOUNDS[card.dtype] / 4
 
 
+@pytest.mark.slow
 @paths
 @pytest.mark.parametrize("kind", ["nested 6 bits", "table", "8 bits in groups of 16"])
 def test_both_orders_of_codes_are_read(card, kind, path):
@@ -81,7 +102,9 @@ def test_small_and_odd_shapes(card, kind, shape, path):
     assert path.linear(x[:0], packed, card).shape == (0, shape[0])
 
 
-@pytest.mark.parametrize("kind", ["4 bits in groups of 128", "bfloat16"])
+@pytest.mark.parametrize(
+    "kind", [pytest.param("4 bits in groups of 128", marks=pytest.mark.slow), "bfloat16"]
+)
 def test_bits_do_not_depend_on_the_batch(card, kind):
     weight, bias = make(kind, SPLIT_SHAPE), bias_for(SPLIT_SHAPE[0])
     packed, x = packing.load_linear([weight], bias, card), inputs(card, 260, SPLIT_SHAPE[1])
@@ -94,7 +117,7 @@ def test_bits_do_not_depend_on_the_batch(card, kind):
     assert not matrix.arrivals.any()
 
 
-@pytest.mark.parametrize("prefill", ["fused", "cublas"])
+@pytest.mark.parametrize("prefill", [pytest.param("fused", marks=pytest.mark.slow), "cublas"])
 def test_other_ways_with_long_batches(card, prefill, monkeypatch):
     monkeypatch.setattr(gemm, "_SLAB_WEIGHTS", 1100)
     segments = [make("uneven act-order", (20, 1100)), make("float16", (270, 1100))]
@@ -115,6 +138,21 @@ def test_segments_lie_side_by_side_and_like_ones_share_a_launch(card, path):
     found = path.linear(x, packed, card).split(21, dim=1)
     for some, weight, own in zip(found, segments, bias.reshape(-1, 21), strict=True):
         assert_right(some, x, weight, own)
+
+
+def test_reordered_rows_still_share_a_launch(card):
+    weight = make("symmetric")
+    packed = packing.load_linear([weight.take_rows(np.arange(75)[::-1]), weight], None, card)
+    assert len(packed.matrices) == 1
+
+
+@pytest.mark.parametrize("case", corpus.cases(), ids=corpus.name_of)
+def test_real_files_are_repacked_without_loss(exact_card, case):
+    layer = plan_checkpoint(case.path).layers[0]
+    for weight in (layer.q.load(), layer.down.load()):
+        packed = packing.load_linear([weight], None, exact_card)
+        rows = plain_gemm.embed(packed, torch.arange(weight.shape[0], device=exact_card.device))
+        assert np.array_equal(on_host(rows), weight.dequantize())
 
 
 @paths
@@ -147,7 +185,10 @@ def test_float8_nan_is_refused(card):
         packing.load_linear([weight], None, card)
 
 
-@pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"groups of 24", "uneven act-order"}))
+PADDED_OR_SPLIT_GROUPS = {"groups of 24", "groups of 96", "uneven act-order"}
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in PADDED_OR_SPLIT_GROUPS])
 def test_weights_stay_packed(card, kind):
     weight = make(kind, (64, 3072))
     if isinstance(weight, QuantizedWeight):

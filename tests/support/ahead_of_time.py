@@ -43,6 +43,7 @@ class Compiled:
     shared_bytes: int
     registers: int
     spilled_bytes: int  # a thread's stack and local memory
+    ir: str  # Triton's own, with layouts
     ptx: str
     cubin: bytes
 
@@ -118,6 +119,7 @@ def describe(kernel, label, capability):
         kernel.metadata.shared,
         usage["REG"],
         usage["STACK"] + usage["LOCAL"],
+        kernel.asm["ttgir"],
         kernel.asm["ptx"],
         cubin,
     )

@@ -71,6 +71,9 @@ KINDS = {
     },
     **{f"groups of {span}": _kind(uniform, 4, span) for span in (8, 24, 96, 384)},
     "per channel": lambda rng, shape: uniform(rng, shape, 4, shape[1]),
+    "fractional zeros": lambda rng, shape: replace(
+        uniform(rng, shape), zero=factor(rng, shape, 64, np.float16, 6, 10)
+    ),
     "symmetric": symmetric,
     "symmetric 8 bits": _kind(symmetric, 8),
     "uneven act-order": act_order,

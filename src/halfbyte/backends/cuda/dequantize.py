@@ -30,8 +30,7 @@ def dequantize(matrix, tile, row, live, form: tl.constexpr, dtype: tl.constexpr)
         address = low + row[:, None].to(tl.int64) * height + column[None, :]
         weights = tl.load(address, live[:, None] & (column < height)[None, :], 0.0)
     else:
-        # Eight bits do not fit bfloat16's mantissa, and leave time for float32 arithmetic.
-        work: tl.constexpr = tl.float32 if form.bits == 8 else dtype
+        work: tl.constexpr = dtype if form.fits_16_bits else tl.float32
         record = records + tile * form.record_words * height + row, height, live
         zero, scale, offset = _terms(record, form, work)
         words = _load_plane(low, tile * height + row, live, form.low_width)
@@ -46,8 +45,9 @@ def dequantize(matrix, tile, row, live, form: tl.constexpr, dtype: tl.constexpr)
             levels -= _repeat((zero + base).to(work), TILE)
         else:
             if form.levels != "table":
-                codes = _halves(_pairs(words, 8, 0, 0), tl.int16, form.run)
-                levels = _float8(codes, tl.constexpr(form.levels))
+                pairs, unit = _float8(_pairs(words, 8, 0, 0), tl.constexpr(form.levels))
+                levels = _halves(pairs, tl.float16, form.run).to(work)
+                zero, scale = zero / unit, scale * unit
             elif work == tl.float32:
                 codes = _halves(_pairs(words, form.low_width, 0, 0), tl.int16, form.run)
                 levels = tl.load(table + codes)
@@ -103,7 +103,8 @@ def _factor(record, form: tl.constexpr, name: tl.constexpr):
     elif slot.kind == "int8":
         values = (bits & 0xFF ^ 0x4B000080).to(tl.float32, bitcast=True) - (2.0**23 + 128)
     else:
-        values = _float8((bits & 0xFF).to(tl.int16), tl.constexpr(slot.kind))
+        bits, unit = _float8(bits & 0xFF, tl.constexpr(slot.kind))
+        values = bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * unit
     return _repeat(values, form.groups)
 
 
@@ -153,15 +154,15 @@ def _repeat(values, width: tl.constexpr):
 
 
 @triton.jit
-def _float8(codes, kind: tl.constexpr):
-    """int16 -> float32, by way of float16's bits, so that it needs no support from the card."""
+def _float8(pairs, kind: tl.constexpr):
+    """Two codes -> two float16, and what to multiply those by. It needs nothing of the card."""
     if kind == "float8_e5m2":
-        values = (codes << 8).to(tl.float16, bitcast=True).to(tl.float32)
+        pairs, unit = pairs << 8, 1.0
     else:
-        # Adding the sign bit to itself moves it up, past the exponent's extra bit.
-        values = (codes + (codes & 0x80) << 7).to(tl.float16, bitcast=True).to(tl.float32)
-        values *= 256.0 if kind == "float8_e4m3fn" else 128.0
-    return values
+        # Adding a sign bit to itself moves it up, past the exponent's extra bit.
+        pairs = pairs + (pairs & 0x800080) << 7
+        unit = 256.0 if kind == "float8_e4m3fn" else 128.0
+    return pairs, unit
 
 
 @triton.jit

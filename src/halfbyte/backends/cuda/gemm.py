@@ -88,6 +88,7 @@ def _multiply(
         parts > 1 and not split,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
+        maxnreg=tiling.registers,
         enable_fp_fusion=False,  # the compiler might fuse in one tiling and not in another
     )
 
@@ -123,6 +124,7 @@ def _read_rows(
         inputs,
         matrix.format,
         _ROWS_READ_TOGETHER,
+        enable_fp_fusion=False,
     )
     return out
 
@@ -132,6 +134,12 @@ def _in_stored_order(x: torch.Tensor, matrix: PackedMatrix) -> torch.Tensor:
         return x
     out = x.new_empty((len(x), matrix.columns))
     gemm_kernels.reorder_inputs[len(x), -(-matrix.columns // _COLUMNS_REORDERED_TOGETHER)](
-        x, matrix.input_index, out, x.shape[1], matrix.columns, _COLUMNS_REORDERED_TOGETHER
+        x,
+        matrix.input_index,
+        out,
+        x.shape[1],
+        matrix.columns,
+        _COLUMNS_REORDERED_TOGETHER,
+        enable_fp_fusion=False,
     )
     return out

@@ -43,7 +43,7 @@ def multiply(
     total = tl.zeros((tile_rows, tile_tokens), tl.float32)
     part = tl.zeros((tile_rows, tile_tokens), tl.float32)
     part_end = part_tiles
-    tl.assume(first < last)
+    tl.assume(first < last)  # or Hopper's assembler waits for each product before the next
     for tile in range(first, last):
         column = tile * TILE + tl.arange(0, TILE)[:, None]
         inputs = tl.load(x + column, live_token[None, :] & (column < columns), 0.0)

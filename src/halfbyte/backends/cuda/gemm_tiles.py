@@ -27,6 +27,7 @@ class Tiling:
     tokens: int
     warps: int
     stages: int
+    registers: int | None = 255  # left to itself, the assembler may spill to fit one more program
 
 
 def warm_up_counts(most_tokens: int) -> list[int]:
@@ -54,18 +55,21 @@ def choose_tiling(matrix: PackedMatrix, tokens: int, card: Card) -> Tiling:
     differently, for fewer.
     """
     if card.dtype == torch.float32:
-        return Tiling(128, 64, 4, 1) if card.interpreted else Tiling(16, 16, 8, 2)
+        return Tiling(128, 64, 4, 1) if card.interpreted else Tiling(32, 16, 4, 2)
     hopper = card.capability == 90
     widest = 128 if hopper else 64
     width = next((tile for tile in _TOKEN_TILES if tokens <= tile < widest), widest)
     # Every program reads all its tokens' inputs, so more tokens want fewer, taller programs.
     rows, warps = (64, 4) if width < 64 else (128, 8)
+    if width == 32 and not hopper:  # or warps would share rows, and each dequantize them
+        rows = 128
     stage_bytes = rows * _row_bytes(matrix) + width * TILE_COLUMNS * card.dtype.itemsize
     # Small tiles leave room for three programs on a processor.
     budget = card.shared_bytes // (3 if width < 64 else 1)
     buffers = min(max(budget // stage_bytes, 2), 4)
-    # Hopper multiplies straight from a buffer; the others hold one stage in registers.
-    return Tiling(rows, width, warps, buffers if hopper else buffers + 1)
+    if hopper:
+        return Tiling(rows, width, warps, buffers, registers=None)
+    return Tiling(rows, width, warps, buffers + 1)  # one stage is in registers
 
 
 def _row_bytes(matrix: PackedMatrix) -> int:

@@ -60,6 +60,11 @@ class Format:
         return self.low_width + self.high_width
 
     @property
+    def fits_16_bits(self) -> bool:
+        """Whether codes and zeros, plus 128, are exact in bfloat16."""
+        return self.bits < 8 and (self.zero is None or self.zero.kind == "uint8")
+
+    @property
     def groups(self) -> int:
         """Equal runs of a tile's columns, each of which shares all its factors."""
         slots = self.scale, self.subscale, self.zero, self.offset, self.suboffset

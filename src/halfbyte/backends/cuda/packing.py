@@ -1,4 +1,4 @@
-"""Copies weights into a card's layout. The file's bytes go over as they are; the card sorts them."""
+"""Puts weights in a card's layout. A file's bytes go over as they are, and are sorted there."""
 
 import ctypes
 from collections.abc import Iterator, Sequence
@@ -75,10 +75,10 @@ def _kind(weight: Weight, card: Card) -> _Quantized | torch.dtype:
 
 def _format(weight: QuantizedWeight, card: Card) -> Format:
     factors, common_zero = weight.factors, 0
-    if weight.zero and not any(weight.zero.values.strides[:1]) and weight.zero.values.shape[1] == 1:
-        value = float(weight.zero.values[0, 0])
-        if value.is_integer():
-            common_zero = int(value)
+    if weight.zero and weight.zero.values.shape[1] == 1:
+        first = float(weight.zero.values[0, 0])
+        if first in range(1 << weight.bits) and (weight.zero.values == first).all():
+            common_zero = int(first)
             del factors["zero"]
 
     def count(factor: Factor) -> int:
