@@ -90,6 +90,7 @@ TENSOR_PARALLEL = "world_size: 2\ngpu_ranks: [0, 1]\nparallel_mode: tensor_paral
         (2, TENSOR_PARALLEL, {"device": "cuda", "tensor_parallel_size": 2}),
         (0, TENSOR_PARALLEL, {"device": "cpu", "tensor_parallel_size": 1}),
         (0, f"{TENSOR_PARALLEL}\ndevice: cpu", {"tensor_parallel_size": 2}),
+        (0, "num_shard: 2", {"tensor_parallel_size": 2}),
         (0, "precision: fp32", {"precision": "exact"}),
         (0, "precision: fp16", {"precision": "fast"}),
         (0, "quant_type: bnb_NF4", {"quantize": "nf4"}),

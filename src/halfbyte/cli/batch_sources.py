@@ -14,6 +14,7 @@ from halfbyte.errors import SettingError
 _FLAG = re.compile(r"--?[a-zA-Z][\w-]*(=|$)")
 _PLACEHOLDER = "None"  # in configs, where the command line is to supply the value
 _VERBATIM = ("stop", "system", "chat_template")
+_ALIASES = {"num_shard": "tensor_parallel_size"}
 
 
 class Given(NamedTuple):
@@ -82,6 +83,7 @@ def _from_yaml(path: Path) -> Iterator[Given]:
 
 def _look_up(written: str, spelling: str) -> Flag:
     name = written.lstrip("-").replace("-", "_")
+    name = _ALIASES.get(name, name)
     meant = [name] if name in FLAGS else [each for each in ABBREVIABLE if each.startswith(name)]
     if len(meant) == 1:
         return FLAGS[meant[0]]
