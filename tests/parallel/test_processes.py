@@ -19,7 +19,8 @@ from halfbyte.errors import EngineError
 from halfbyte.models.parallel.messages import Call, Seat
 from halfbyte.models.parallel.processes import RankProcesses
 from tests.parallel.models import GREEDY, ODD_MODELS, PROMPT, outputs
-from tests.support.server import PATIENCE, is_gone, start_server, wait_until
+from tests.support.hub import serve_hub
+from tests.support.server import HALFBYTE, PATIENCE, is_gone, start_server, wait_until
 
 LONG = Sampling(temperature=0, max_tokens=1900, ignore_eos=True)
 SCRIPT = """
@@ -226,3 +227,26 @@ def test_the_callers_own_process_group_is_left_alone(tiny_checkpoint, monkeypatc
         assert (dist.get_world_size(), ones.tolist()) == (1, [1, 1])
     finally:
         dist.destroy_process_group()
+
+
+@pytest.mark.slow
+def test_a_hub_model_is_downloaded_once_and_only_for_a_count_that_works(tmp_path, tiny_checkpoint):
+    size = (tiny_checkpoint / "model.safetensors").stat().st_size
+    with serve_hub() as hub:
+        hub.publish("owner/model", tiny_checkpoint)
+        variables = {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "HF_HOME": str(tmp_path)}
+
+        def generate(count):
+            options = ["--device", "cpu", "--max-tokens", "2", "--num-shard", count]
+            return subprocess.run(
+                [*HALFBYTE, "generate", "owner/model", "Hello", *options],
+                env=os.environ | variables | {"HF_HUB_CACHE": str(tmp_path / "cache")},
+                capture_output=True,
+                text=True,
+                timeout=PATIENCE,
+            )
+
+        assert "from 1 to 4" in generate("5").stderr
+        assert hub.bytes_sent("model.safetensors") < size / 4
+        assert (result := generate("2")).returncode == 0, result.stderr
+        assert size <= hub.bytes_sent("model.safetensors") < 1.5 * size

@@ -22,10 +22,11 @@ from tests.support.tiny import write_tiny
 pytestmark = pytest.mark.usefixtures("thread_ranks")
 
 
+@pytest.mark.parametrize("counts", [[3], pytest.param([2, 4], marks=pytest.mark.slow)], ids=str)
 @pytest.mark.parametrize("case", corpus.cases(), ids=corpus.name_of)
-def test_every_case_of_the_corpus(case):
+def test_every_case_of_the_corpus(case, counts):
     prompt = case.expected["input_ids"].tolist()
-    check_same_as_one_rank(case.path, (3, 4), prompt, adapter=case.adapter)
+    check_same_as_one_rank(case.path, counts, prompt, adapter=case.adapter)
 
 
 @pytest.mark.slow

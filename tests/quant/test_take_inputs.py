@@ -38,6 +38,13 @@ def test_blocks_and_dense_matrices(case):
     check_every_choice(plan_checkpoint(case.path).layers[0].down.load().take_rows(slice(24)))
 
 
+@pytest.mark.parametrize("parts", MODULES.values(), ids=MODULES)
+def test_shuffled_rows(parts):
+    weight = packers.plan(parts).load()
+    rows = np.random.default_rng(0).permutation(weight.shape[0])[1:]
+    np.testing.assert_array_equal(weight.take_rows(rows).dequantize(), weight.dequantize()[rows])
+
+
 def test_whole_blocks_are_views_with_no_index():
     weight = plan_checkpoint(corpus.case("gguf-q4-k-m").path).layers[0].down.load()
     half = weight.take_inputs(slice(256, 512))

@@ -15,6 +15,7 @@ def bench(
     device: options.Device = "auto",
     precision: options.Precision = "fast",
     threads: options.Threads = None,
+    tensor_parallel_size: options.TensorParallelSize = 1,
 ) -> None:
     """Measure decoding, prefill and batched speed, on random prompts."""
     from halfbyte.backends.protocol import Precision
@@ -29,6 +30,7 @@ def bench(
         device=device,
         precision=cast(Precision, precision),  # Settings checks it
         threads=threads,
+        tensor_parallel_size=tensor_parallel_size,
     )
     with speed.Stopwatch(settings) as stopwatch:
         typer.echo(f"{model} on {stopwatch.device}\n")

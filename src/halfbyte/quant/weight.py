@@ -28,6 +28,7 @@ PADDING = -1
 
 FACTOR_NAMES = ("scale", "subscale", "zero", "offset", "suboffset")
 
+_WORD_BITS = 32
 _SHORT_SPANS = (128, 64, 32, 16)  # what every back end multiplies without padding it further
 
 
@@ -52,6 +53,28 @@ class BitField:
         row_bits = np.arange(rows, dtype=np.int64) * (8 * columns)
         column_bits = np.arange(columns, dtype=np.int64) * 8
         return cls(np.ascontiguousarray(codes).reshape(-1), row_bits, column_bits, width, flip)
+
+    def take_rows(self, rows: Rows) -> BitField:
+        """A view, except that shuffled rows are copied out of GPTQ's kind of layout.
+
+        There a row has one word in each line of the data, and would cost a cache miss for each.
+        """
+        count, taken = len(self.row_bits), self.row_bits[rows]
+        line, within = np.divmod(self.column_bits, count * _WORD_BITS)
+        if (
+            (np.diff(taken) > 0).all()
+            or not np.array_equal(self.row_bits, np.arange(count) * _WORD_BITS)
+            or within.max() >= _WORD_BITS
+            or 8 * len(self.data) % (count * _WORD_BITS)
+        ):
+            return replace(self, row_bits=taken)
+        words = self.data.view(np.uint32).reshape(-1, count).take(taken // _WORD_BITS, axis=1)
+        return replace(
+            self,
+            data=words.reshape(-1).view(np.uint8),
+            row_bits=np.arange(len(taken), dtype=np.int64) * _WORD_BITS,
+            column_bits=line * (len(taken) * _WORD_BITS) + within,
+        )
 
     def unpack(self) -> NDArray[np.uint8]:
         address = self.row_bits[:, None] + self.column_bits
@@ -150,7 +173,7 @@ class QuantizedWeight:
         return gcd(*spans) or self.stored_columns
 
     def take_rows(self, rows: Rows) -> QuantizedWeight:
-        fields = tuple(replace(field, row_bits=field.row_bits[rows]) for field in self.fields)
+        fields = tuple(field.take_rows(rows) for field in self.fields)
         return self._with(fields, lambda factor: Factor(factor.values[rows], factor.span))
 
     def take_inputs(self, inputs: Rows) -> QuantizedWeight:

@@ -32,7 +32,7 @@ def join(
         torch.set_num_threads(1)  # the kernels' own threads have the cores
     dist.init_process_group(
         "nccl" if on_gpu else "gloo",
-        store=dist.FileStore(store, count),
+        store=dist.FileStore(store, count),  # type: ignore[attr-defined]
         rank=rank,
         world_size=count,
         timeout=_PATIENCE,

@@ -118,7 +118,7 @@ class _Part:
             run, weight = slice(share.start, share.stop), order_of and order_of.load()
             if not isinstance(weight, QuantizedWeight) or weight.input_index is None:
                 return run
-            return weight.input_index[weight.input_index != PADDING][run]
+            return np.asarray(weight.input_index[weight.input_index != PADDING][run])
 
         self.indices = indices
 

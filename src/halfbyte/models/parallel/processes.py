@@ -123,6 +123,7 @@ class RankProcesses:
 
     def _listen(self) -> HalfbyteError:
         """Until a rank ends."""
+        logged = None
         while True:
             for connection in cast(list[Connection], wait(self._connections)):
                 index = self._connections.index(connection)
@@ -133,7 +134,9 @@ class RankProcesses:
                 if isinstance(message, Answer):
                     self._awaited[index].popleft().put(message.value)
                 elif isinstance(message, Logged):
-                    logging.getLogger(message.logger).log(message.level, "%s", message.message)
+                    if message != logged:  # ranks tend to warn of the same thing
+                        logging.getLogger(message.logger).log(message.level, "%s", message.message)
+                    logged = message
                 elif isinstance(message.error, EngineError):
                     return EngineError(f"{message.error} {_RELOAD}")
                 else:
