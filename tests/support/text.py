@@ -93,6 +93,20 @@ def chat_text(codec, messages, **options):
     return codec.tokenizer.decode(chat_ids(codec, messages, **options), skip_special_tokens=False)
 
 
+def sentence_piece_metadata(path):
+    from sentencepiece import SentencePieceProcessor
+
+    model = SentencePieceProcessor(str(path))
+    ids = range(model.get_piece_size())
+    kinds = {2: model.is_unknown, 3: model.is_control, 6: model.is_byte}
+    return {
+        "model": "llama",
+        "tokens": [model.id_to_piece(token) for token in ids],
+        "scores": [model.get_score(token) for token in ids],
+        "token_type": [next((k for k, test in kinds.items() if test(token)), 1) for token in ids],
+    }
+
+
 @cache
 def smollm_folder():
     from huggingface_hub import snapshot_download

@@ -6,7 +6,7 @@ import pytest
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
-from halfbyte.errors import RequestError
+from halfbyte.errors import RequestError, SettingError
 from halfbyte.text.chat.request import ChatRequest
 from halfbyte.text.detokenizer import Detokenizer
 from halfbyte.text.tools.parser import join_calls
@@ -181,6 +181,15 @@ def test_files_borrowed_from_another_version_change_nothing(tmp_path):
     codec = codec_in(tmp_path)
     assert chat_ids(codec, [user("Hi")]) == expected_ids(path, [user("Hi")])
     assert codec.tokenizer.token_text(20) == "[ARGS]"
+
+
+def test_an_error_page_saved_as_the_template_is_not_the_prompt(tmp_path, caplog):
+    path = write_tekken(tmp_path, 11)
+    (template := tmp_path / "chat_template.jinja").write_text("Entry not found")
+    assert chat_ids(codec_in(tmp_path), [user("Hi")]) == expected_ids(path, [user("Hi")])
+    assert "chat_template.jinja is ignored" in caplog.text
+    with pytest.raises(SettingError, match="holds no Jinja"):
+        codec_in(tmp_path, str(template))
 
 
 def test_a_fine_tune_keeps_its_own_template_and_tokens(tmp_path):

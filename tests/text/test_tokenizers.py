@@ -22,21 +22,10 @@ from tests.support.text import (
     codec_of,
     copy_tokenizer,
     edit_json,
+    sentence_piece_metadata,
     smollm_folder,
     write_tekken,
 )
-
-
-def sentence_piece_metadata(path):
-    model = SentencePieceProcessor(str(path))
-    ids = range(model.get_piece_size())
-    kinds = {2: model.is_unknown, 3: model.is_control, 6: model.is_byte}
-    return {
-        "model": "llama",
-        "tokens": [model.id_to_piece(token) for token in ids],
-        "scores": [model.get_score(token) for token in ids],
-        "token_type": [next((k for k, test in kinds.items() if test(token)), 1) for token in ids],
-    }
 
 
 @cache

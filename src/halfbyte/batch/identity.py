@@ -26,7 +26,8 @@ _DIGESTS = {
 
 
 def model_files(plan: LoadPlan) -> list[Path]:
-    return [*map(Path, plan.files), *plan.tokenizer.files.values()]
+    tokenizer = plan.tokenizer
+    return [*map(Path, plan.files), *tokenizer.files.values(), *tokenizer.beside_gguf.values()]
 
 
 def describe_model(plan: LoadPlan, frontend: Frontend) -> dict[str, Any]:

@@ -24,6 +24,10 @@ _NOT_WEIGHTS = re.compile(
     r"|sampler|value_head|pytorch_model_fsdp|openvino_|ggml)"
 )
 # An importance matrix has no type in its name; x-Q4_K_M-imatrix.gguf is a model made with one.
+_NOT_THE_NAME = re.compile(
+    r"(-\d+-of-\d+)?\.gguf.*"
+    r"|(?<![a-z0-9])(mmproj|model|ud|i1|imat|imatrix|[it]?q\d\w*|b?fp?(16|32))(?![a-z0-9])"
+)
 _NOT_A_GGUF_MODEL = re.compile(
     r"(^|/)\.|mmproj|^adapter_model|^(?!.*[-._/]I?Q\d_).*imatrix\.gguf", re.IGNORECASE
 )
@@ -212,6 +216,11 @@ def gguf_models(files: Files) -> list[str]:
     for name in sorted(names):
         by_model.setdefault(re.sub(r"(-\d+-of-\d+)?\.gguf.*", "", name), name)
     return list(by_model.values())
+
+
+def gguf_model_name(file: str) -> str:
+    """What a model's files have in common, whatever their type."""
+    return re.sub(r"[\W_]", "", _NOT_THE_NAME.sub("", PurePosixPath(file).name.lower()))
 
 
 def _choose_gguf(files: Files, wanted: str | None, notes: list[str]) -> str:

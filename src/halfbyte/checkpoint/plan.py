@@ -114,6 +114,7 @@ class TokenizerSource:
 
     gguf: Mapping[str, Any] | None = None  # the `tokenizer.*` metadata, under the full keys
     onmt_vocab: Mapping[str, Any] | None = None  # OpenNMT-py: src, tgt, decoder_start_token
+    beside_gguf: Mapping[str, Path] = field(default_factory=dict)  # Mistral's own tokenizer files
 
 
 @dataclass(frozen=True)

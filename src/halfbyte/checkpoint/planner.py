@@ -26,7 +26,11 @@ from halfbyte.checkpoint.locate import Location, existing, locate
 from halfbyte.checkpoint.names import EMBEDDING, FINAL_NORM, HEAD, Modules, NameMap
 from halfbyte.checkpoint.plan import LoadPlan, TokenizerSource
 from halfbyte.checkpoint.settings import Settings
-from halfbyte.checkpoint.tokenizer_files import tokenizer_files, with_adapter
+from halfbyte.checkpoint.tokenizer_files import (
+    mistral_files_beside_gguf,
+    tokenizer_files,
+    with_adapter,
+)
 from halfbyte.checkpoint.vision.planner import VisionSource, plan_vision
 from halfbyte.checkpoint.weights import Weights, plan_weights, take_rows
 from halfbyte.errors import CheckpointError
@@ -229,7 +233,7 @@ def _describe(files: Files, stored: Stored, notes: list[str]) -> tuple[NameMap, 
 def _tokenizer(files: Files, stored: Stored) -> TokenizerSource:
     if stored.kind == "gguf":
         metadata = {k: v for k, v in stored.metadata.items() if k.startswith("tokenizer.")}
-        return TokenizerSource({}, gguf=metadata)
+        return TokenizerSource({}, gguf=metadata, beside_gguf=mistral_files_beside_gguf(files))
     vocab = stored.metadata.get("vocab")
     return TokenizerSource(
         tokenizer_files(files), onmt_vocab=vocab if isinstance(vocab, dict) else None

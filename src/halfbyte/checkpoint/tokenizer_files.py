@@ -4,12 +4,14 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+from halfbyte.checkpoint.discovery import gguf_model_name, gguf_models
 from halfbyte.checkpoint.files import Files
 from halfbyte.checkpoint.plan import BASE_TOKENIZER_CONFIG, TokenizerSource
 from halfbyte.checkpoint.settings import Settings
 
 _VOCABULARY = re.compile(r"tokenizer\.json|tekken\.json|tokenizer\.model(\.v\w+)?|vocab\.json")
 _RENAMED_VOCABULARY = re.compile(r"[^/.][^/]*\.model(\.v\w+)?|[^/]*tekken[^/]*\.json")
+MISTRAL_TOKENIZER = re.compile(r"[^/]*(tekken[^/]*\.json|\.model\.v\w+)")
 _TEMPLATE = re.compile(r"chat_template\.(jinja|json)|additional_chat_templates/\w+\.jinja")
 _CONFIG = "tokenizer_config.json"
 _OTHERS = (_CONFIG, "special_tokens_map.json", "added_tokens.json", "merges.txt")
@@ -20,6 +22,14 @@ def tokenizer_files(files: Files) -> dict[str, Path]:
     names |= {name for name in files.names if name in _OTHERS or _TEMPLATE.fullmatch(name)}
     if "tokenizer.json" in names:
         names -= {"vocab.json", "merges.txt"}  # it holds both
+    return {name: files.fetch(name).path for name in sorted(names)}
+
+
+def mistral_files_beside_gguf(files: Files) -> dict[str, Path]:
+    """None among several models, which may share a vocabulary and differ in their chat format."""
+    if len(set(map(gguf_model_name, gguf_models(files)))) > 1:
+        return {}
+    names = filter(MISTRAL_TOKENIZER.fullmatch, _vocabularies(files))
     return {name: files.fetch(name).path for name in sorted(names)}
 
 

@@ -12,7 +12,7 @@ from halfbyte.text.chat.sources import Templates, choose_template, find_template
 from halfbyte.text.files import TokenizerConfig
 from halfbyte.text.images.layout import Blind, ImageLayout, find_layout
 from halfbyte.text.tokenizers.base import Tokenizer
-from halfbyte.text.tokenizers.loading import load_tokenizer, mistral_file
+from halfbyte.text.tokenizers.loading import load_tokenizer, mistral_file, with_files_beside_gguf
 
 logger = logging.getLogger(__name__)
 
@@ -66,6 +66,8 @@ def read_codec(
         templates = choose_template(chat_template, templates)
     # A fine-tune may keep Mistral's files while it was trained on another format.
     own_template = any("[INST]" not in text for text in templates.by_name.values())
+    if not own_template:
+        source = with_files_beside_gguf(source)
     tokenizer = load_tokenizer(source, config, own_template=own_template)
 
     eos_ids = list(eos_ids)

@@ -7,15 +7,11 @@ shapes. So it must be named after the model, or lie among files of that model al
 import re
 from pathlib import PurePosixPath
 
-from halfbyte.checkpoint.discovery import gguf_models
+from halfbyte.checkpoint.discovery import gguf_model_name, gguf_models
 from halfbyte.checkpoint.files import Files
 from halfbyte.errors import CheckpointError
 
 _PROJECTOR = re.compile(r"(.*/)?(?!\.)[^/]*mmproj[^/]*\.gguf", re.IGNORECASE)
-_NOT_THE_NAME = re.compile(
-    r"(-\d+-of-\d+)?\.gguf.*"
-    r"|(?<![a-z0-9])(mmproj|model|ud|i1|imat|imatrix|[it]?q\d\w*|b?fp?(16|32))(?![a-z0-9])"
-)
 _PREFERRED_TYPES = ("f16", "fp16", "bf16", "f32", "fp32")
 
 
@@ -27,12 +23,12 @@ def find_projector(files: Files, model: str) -> str | None:
         for name in sorted(files.names)
         if _PROJECTOR.fullmatch(name) and PurePosixPath(name).parent in folders
     ]
-    own = [name for name in nearby if _model_name(name) == _model_name(model)]
-    unnamed = [name for name in nearby if not _model_name(name)]
+    own = [name for name in nearby if gguf_model_name(name) == gguf_model_name(model)]
+    unnamed = [name for name in nearby if not gguf_model_name(name)]
     for folder in folders:
         here = [name for name in unnamed if PurePosixPath(name).parent == folder]
         models = (name for name in gguf_models(files) if PurePosixPath(name).is_relative_to(folder))
-        if not own and {_model_name(name) for name in models} <= {_model_name(model)}:
+        if not own and set(map(gguf_model_name, models)) <= {gguf_model_name(model)}:
             own = here
     if unnamed and not own:
         raise CheckpointError(
@@ -40,11 +36,6 @@ def find_projector(files: Files, model: str) -> str | None:
             f"name it mmproj-{PurePosixPath(model).name}."
         )
     return min(own, key=_preference, default=None)
-
-
-def _model_name(file: str) -> str:
-    """What a model's files have in common, whatever their type."""
-    return re.sub(r"[\W_]", "", _NOT_THE_NAME.sub("", PurePosixPath(file).name.lower()))
 
 
 def _preference(file: str) -> int:

@@ -1,6 +1,5 @@
 """transformers' processor files, which quantizers leave out or borrow from another model."""
 
-import re
 from dataclasses import replace
 
 import numpy as np
@@ -8,15 +7,15 @@ import numpy as np
 from halfbyte.checkpoint.config import ImageConfig
 from halfbyte.checkpoint.files import Files
 from halfbyte.checkpoint.settings import Settings, is_number
+from halfbyte.checkpoint.tokenizer_files import MISTRAL_TOKENIZER
 from halfbyte.errors import CheckpointError
 
 _NESTED, _OWN = "processor_config.json", "preprocessor_config.json"
-_MISTRAL_TOKENIZER = re.compile(r"[^/]*(tekken[^/]*\.json|\.model\.v\w+)")
 
 
 def with_processor_hints(image: ImageConfig, files: Files, notes: list[str]) -> ImageConfig:
     """Takes the mean, the deviation and a smaller size from a file that is about this tower."""
-    if any(map(_MISTRAL_TOKENIZER.fullmatch, files.names)):  # it has image settings of its own
+    if any(map(MISTRAL_TOKENIZER.fullmatch, files.names)):  # it has image settings of its own
         return image
     for name in (_NESTED, _OWN):
         if name not in files.names:

@@ -1,5 +1,6 @@
 """Finds a checkpoint's chat templates, and the one that a user gives instead."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +9,8 @@ from typing import Any
 from halfbyte.checkpoint.plan import BASE_TOKENIZER_CONFIG, TokenizerSource
 from halfbyte.errors import CheckpointError, SettingError
 from halfbyte.text.files import TokenizerConfig, read_json, read_text, reading
+
+logger = logging.getLogger(__name__)
 
 _GGUF_KEY = "tokenizer.chat_template"
 
@@ -32,9 +35,9 @@ def find_templates(source: TokenizerSource, config: TokenizerConfig) -> Template
     """The first place that has any, in transformers' order; then the GGUF file."""
     files = source.files
     in_files = {
-        "default" if name == "chat_template.jinja" else Path(name).stem: read_text(path)
+        "default" if name == "chat_template.jinja" else Path(name).stem: text
         for name, path in files.items()
-        if name.endswith(".jinja")
+        if name.endswith(".jinja") and (text := _read_if_jinja(path))
     }
     if in_files:
         return Templates("chat_template.jinja", in_files)
@@ -51,6 +54,18 @@ def find_templates(source: TokenizerSource, config: TokenizerConfig) -> Template
     return Templates("GGUF", in_gguf)
 
 
+def _is_jinja(text: str) -> bool:
+    return "{{" in text or "{%" in text
+
+
+def _read_if_jinja(path: Path) -> str | None:
+    """A failed download can leave the hub's error text, which would be every chat's prompt."""
+    if _is_jinja(text := read_text(path)):
+        return text
+    logger.warning("%s is ignored: it holds no Jinja, only %r.", path, text[:60])
+    return None
+
+
 def _from_json(origin: str, value: Any) -> Templates:
     with reading(f"chat_template in {origin}", "template or list of named templates"):
         if isinstance(value, list):
@@ -65,7 +80,7 @@ def choose_template(override: str, own: Templates) -> Templates:
     """`override` is the name of one of the model's templates, Jinja text, or a file of it."""
     if override in own.by_name:
         return Templates(f"{own.origin}, {override}", {"default": own.by_name[override]})
-    if "{{" in override or "{%" in override:
+    if _is_jinja(override):
         return Templates("--chat-template", {"default": override})
     path = Path(override).expanduser()
     try:
@@ -76,6 +91,8 @@ def choose_template(override: str, own: Templates) -> Templates:
             )
         if path.suffix == ".json":
             return _from_json(path.name, read_json(path).get("chat_template"))
-        return Templates(path.name, {"default": read_text(path)})
+        if not _is_jinja(text := read_text(path)):
+            raise SettingError(f"The chat template {override!r} holds no Jinja. Download it again.")
+        return Templates(path.name, {"default": text})
     except (CheckpointError, OSError) as error:
         raise SettingError(f"The chat template can't be read: {error}") from error

@@ -1,13 +1,17 @@
 """Picks the tokenizer by which files there are. Each library is imported only if it is used."""
 
+import logging
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from halfbyte.checkpoint.plan import TokenizerSource
 from halfbyte.errors import CheckpointError
 from halfbyte.text.files import AddedToken, TokenizerConfig, read_json, reading
 from halfbyte.text.tokenizers.base import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 _VERSIONED = re.compile(r".*\.model\.v(\d+)(?:m\d+)?")
 
@@ -67,6 +71,28 @@ def load_tokenizer(
         "The checkpoint has no tokenizer: none of tokenizer.json, tokenizer.model and tekken.json. "
         "Copy the tokenizer files from the model that it was made from."
     )
+
+
+def with_files_beside_gguf(source: TokenizerSource) -> TokenizerSource:
+    """Mistral's own file replaces a GGUF file's tokenizer, if the two have one vocabulary."""
+    path = mistral_file(source.beside_gguf)
+    if path is None:
+        return source
+    config = TokenizerConfig.read({})
+    inside = load_tokenizer(TokenizerSource({}, gguf=source.gguf), config)
+    try:
+        beside = load_tokenizer(TokenizerSource(source.beside_gguf), config)
+    except CheckpointError as error:
+        logger.warning("The GGUF file's own tokenizer is used. %s", error)
+        return source
+    # Converters name the control tokens after whichever tokenizer.json they were given.
+    ordinary = set(range(beside.size)) - set(beside.controls.values())
+    if beside.size != inside.size or any(
+        beside.token_bytes(token) != inside.token_bytes(token) for token in ordinary
+    ):
+        logger.warning("%s is ignored: its tokens are not the GGUF file's.", path.name)
+        return source
+    return replace(source, files={**source.files, **source.beside_gguf})
 
 
 def _added_tokens(files: Mapping[str, Path]) -> dict[int, AddedToken]:
