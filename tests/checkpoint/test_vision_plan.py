@@ -52,6 +52,9 @@ def test_each_config_gives_the_image_settings(tmp_path, clean):
     assert clean.vision.image == UNHINTED
     native = plan_checkpoint(write_seeing(tmp_path / "native", layout="native")).vision.image
     assert native == ImageConfig(PATCH, 2, SIDE, image_id=10, break_id=12, end_id=13)
+    with edit_json(tmp_path / "native" / "params.json") as params:
+        params["vision_encoder"] |= {"image_break_token_id": -1, "image_end_token_id": -1}
+    assert plan_checkpoint(tmp_path / "native").vision.image == UNHINTED
     pixtral = plan_checkpoint(write_seeing(tmp_path / "pixtral", seeing_config("pixtral")))
     assert (pixtral.vision.image.token_side, pixtral.vision.image.most_tokens) == (PATCH, 256)
 

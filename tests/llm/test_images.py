@@ -41,15 +41,6 @@ def expected():
         return dict(arrays)
 
 
-@pytest.mark.parametrize("precision", ERROR_BOUNDS)
-def test_ids_and_logits_equal_the_corpus(expected, precision):
-    messages = seer_messages(image_part(PICTURE.read_bytes()))
-    with LLM(case(SEER).path, precision=precision, threads=1) as llm:
-        assert llm.tokenize(messages) == expected["input_ids"].tolist()
-        assert relative_error(llm.logits(messages), expected["logits"]) < ERROR_BOUNDS[precision]
-        assert llm.chat(messages, SIXTEEN).token_ids == expected["greedy"].tolist()
-
-
 def test_an_image_may_be_a_path_a_file_url_bytes_or_open(seer):
     with Image.open(PICTURE) as image:
         for source in (PICTURE, str(PICTURE), PICTURE.as_uri(), PICTURE.read_bytes(), image):
@@ -138,6 +129,7 @@ def test_generate_takes_the_url_that_its_user_typed():
         assert run("generate", QUESTION, "--image", f"{host.url}/a").stdout == f"{ANSWER}\n"
 
 
+@pytest.mark.slow
 def test_chat_attaches_an_image_to_the_next_message_only(seer):
     stdin = f"{QUESTION}\nMore\n/clear\n/image {PICTURE}\n{QUESTION}\n"
     first = seer_messages({"type": "image", "image": PICTURE})

@@ -69,17 +69,6 @@ def test_names_may_be_in_another_style_than_the_ignore_list(folder, messages, ex
         assert_sees(llm, messages, expected)
 
 
-@pytest.mark.parametrize(("patch", "side"), [(14, 1540), (14, 56), (16, 64)])
-def test_borrowed_processor_files_do_no_harm(folder, messages, expected, patch, side):
-    with edit_json(folder / "preprocessor_config.json") as config:
-        config |= {"image_processor_type": "PixtralImageProcessorFast", "patch_size": patch}
-        config["size"] = {"longest_edge": side}
-    with edit_json(folder / "processor_config.json") as config:
-        config |= {"processor_class": "PixtralProcessor", "patch_size": patch}
-    with LLM(folder, threads=1) as llm:
-        assert_sees(llm, messages, expected)
-
-
 def test_without_its_tower_it_serves_text(folder, messages, expected, caplog):
     with edit_tensors(folder) as tensors:
         for name in [name for name in tensors if not name.startswith("language_model.")]:

@@ -15,6 +15,7 @@ from halfbyte.server.service import ServedModel, Service
 from halfbyte.serving.settings import Settings
 from halfbyte.serving.startup import open_checkpoint, open_frontend
 from halfbyte.text.images.policy import MediaPolicy
+from tests.checkpoint.outcomes import edit_tensors
 from tests.support.corpus import case
 from tests.support.images import (
     SEER,
@@ -97,6 +98,24 @@ def test_the_model_card_says_whether_the_model_sees(server, api):
     assert "takes no images. It has no vision part" in complaint(ask(api, PICTURE))
 
 
+@pytest.mark.slow
+def test_a_tower_that_fails_as_it_loads_leaves_a_server_of_text(copy_case):
+    model = copy_case(SEER).path
+    with edit_tensors(model) as tensors:
+        tensors["multi_modal_projector.linear_1.weight"][0, 0] = np.nan
+    with start_server(model) as blind:
+        assert answer(blind.post(CHAT, {"messages": [user("Hi")], **GREEDY}))
+        assert "NaN or infinity" in complaint(ask(blind, PICTURE))
+        assert blind.get("/v1/models").json()["data"][0]["input_modalities"] == ["text"]
+        assert blind.log.count("Only text is served") == 1
+
+
+@pytest.mark.parametrize("field", ["images", "image_data", "multi_modal_data"])
+def test_an_image_in_another_servers_field_is_not_dropped(server, field):
+    for route, prompt in ((CHAT, {"messages": [user("a")]}), ("/v1/completions", {"prompt": "a"})):
+        assert field in complaint(server.post(route, prompt | {field: [data_url(PICTURE)]}))
+
+
 def test_only_allowed_hosts_are_reached(server, host):
     assert answer(ask(server, f"{host.url}/a")) == ANSWER
     with image_host() as forbidden:
@@ -126,6 +145,7 @@ def test_text_is_served_while_many_downloads_hang(server, host):
     assert not any("seconds" in complaint(read_reply(connection)) for connection in waiting)
 
 
+@pytest.mark.slow
 def test_the_largest_image_fits_in_a_body(server):
     limit = MediaPolicy().max_bytes
     assert answer(ask(server, PICTURE.ljust(limit, b"\0"))) == ANSWER

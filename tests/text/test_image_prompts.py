@@ -1,5 +1,8 @@
 """Ids and pixels, against mistral-common, transformers, PyTorch and the corpus."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
+
 import numpy as np
 import pytest
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
@@ -179,6 +182,48 @@ def test_text_that_spells_an_image_token_never_takes_features(jinja_folder, temp
     assert prompt.images[0].positions == (prompt.token_ids.index(codec.images.image_id),)
 
 
+@pytest.mark.parametrize("version", [3, 7, 11, 13, "template"])
+def test_a_tools_images_are_shown_by_the_user_after_the_results(version, tmp_path, jinja_folder):
+    if version == "template":
+        codec = seeing(jinja_folder, TEMPLATE)
+    else:
+        codec = seeing(write_tekken(tmp_path, version))
+    (call, first), (other, second) = tool_round("a"), tool_round("b")
+    opening = [user("Look"), call | {"tool_calls": call["tool_calls"] + other["tool_calls"]}]
+    sent = [first | {"content": [WIDE, text_part("Sunny")]}, second | {"content": [TALL]}]
+    meant = [first, second | {"content": ""}, user([WIDE, TALL])]
+    for rest in ([], [user("And?")], [assistant("Two."), user([TALL])]):
+        found, expected = (
+            encode(codec, [*opening, *turns, *rest], tools=[WEATHER]) for turns in (sent, meant)
+        )
+        assert (found.token_ids, found.images) == (expected.token_ids, expected.images)
+        assert [placed.image.pixels.shape[1:] for placed in found.images[:2]] == [
+            (56, 84),
+            (112, 56),
+        ]
+
+
+def test_a_prompt_waits_while_others_fill_the_room_for_images(tekken):
+    arrived, release = threading.Event(), threading.Event()
+
+    def hold(_):
+        arrived.set()
+        release.wait(60)
+
+    with image_host() as host, ThreadPoolExecutor(2) as pool:
+        host.pages["/held"] = hold
+        reader = ImageReader(tekken.images, MediaPolicy((host.name,), max_images=100))
+        many = ChatRequest([user([image_part(f"{host.url}/held")] * 100)])  # more than fit
+        first = pool.submit(tekken.chat.encode, many, reader)
+        assert arrived.wait(60)
+        second = pool.submit(encode, tekken, [user([WIDE])])
+        waited = not wait([second], timeout=0.3).done
+        release.set()
+        with pytest.raises(RequestError, match="failed"):
+            first.result()
+        assert (waited, len(second.result().images)) == (True, 1)
+
+
 def test_a_message_that_ends_with_an_image_can_be_continued(jinja_folder):
     codec = seeing(jinja_folder, TEMPLATE)
     assert spelled(codec, [user([WIDE])], continue_final_message=True).endswith("[IMG_END]")
@@ -220,7 +265,9 @@ def test_every_spelling_of_an_image_part_is_understood(tekken):
         ([user([{"type": "image_url"}])], r"messages\[0\].content\[0\] must look like"),
         ([user([{"type": "image_url", "image_url": {"url": [1]}}])], "must look like"),
         ([user([WIDE, image_part(b"<svg/>")])], r"messages\[0\].content\[1\] is not a PNG"),
-        ([system([WIDE]), user("a")], "from the user only"),
+        ([system([WIDE]), user("a")], "only from the user and from tools"),
+        ([user("a") | {"images": ["iVBOR"]}], r"messages\[0\].images is not where an image goes"),
+        ([user([WIDE | text_part("a")])], r"content\[0\].image_url is not where an image goes"),
         ([user([WIDE]), assistant("a")], r"refuses messages\[1\]"),
         ([user([WIDE] * 33)], "33 images.* 32"),
     ],

@@ -53,9 +53,10 @@ def forbidden():
         f"data:;base64,{base64.encodebytes(DATA).decode()}",
         f"data:image/png;base64,{base64.urlsafe_b64encode(DATA).decode()}",
         f"data:image/png;base64,{BASE64.replace('=', '%3D')}",
+        f"data:image/png; base64 ;name=a.png, {BASE64}",
         f"data:image/png,{quote_from_bytes(DATA)}",
     ],
-    ids=["plain", "unpadded", "wrapped", "URL-safe", "escaped", "not base64"],
+    ids=["plain", "unpadded", "wrapped", "URL-safe", "escaped", "spaced", "not base64"],
 )
 def test_data_urls_work_as_clients_write_them(url):
     assert read(url) == DATA

@@ -21,8 +21,8 @@ _PIXTRAL = {
     "hidden_act": "gelu",
 }
 _SMALL_3 = {"image_size": 1540, "patch_size": 14}
-# (hidden size, intermediate size, layers) of Pixtral 12B and Small 3.x, and of Pixtral Large.
-_RELEASED_TOWERS = ((1024, 4096, 24), (1408, 6144, 40))
+# (hidden size, intermediate size, layers) of Pixtral 12B and Small 3.x.
+_RELEASED_TOWER = (1024, 4096, 24)
 
 
 @dataclass(frozen=True)
@@ -155,9 +155,9 @@ def _tower(vision: Settings) -> TowerConfig:
 def _settle_gelu(config: TowerConfig, notes: list[str]) -> Literal["silu", "gelu"]:
     """Mistral's towers use SiLU, but transformers' converter leaves its own default, gelu.
 
-    A tower of any other shape was made in transformers, and means what it says.
+    A tower of any other shape may have been trained in transformers, so it is taken at its word.
     """
-    if (config.hidden_size, config.intermediate_size, config.layers) not in _RELEASED_TOWERS:
+    if (config.hidden_size, config.intermediate_size, config.layers) != _RELEASED_TOWER:
         return "gelu"
     notes.append(
         "The vision tower's activation is given as gelu, which is transformers' default, but "
@@ -181,6 +181,6 @@ def _token_id(settings: Settings, *keys: str) -> int | None:
     if key is None:
         return None
     token = settings.get(key)
-    if type(token) is not int or token < 0:
+    if type(token) is not int:
         settings.reject(key, "a token id")
-    return token
+    return token if token >= 0 else None  # some releases leave it to the tokenizer with -1

@@ -43,10 +43,13 @@ _NOT_FOR_CHAT: dict[str, tuple[object, ...]] = {
 }
 _NOT_FOR_GENERATION: dict[str, tuple[object, ...]] = {
     "guided_whitespace_pattern": (),
+    "image_data": ([],),
+    "images": ([],),
     "kv_transfer_params": ({},),
     "length_penalty": (1,),
     "logits_processors": ([],),
     "logprob_token_ids": ([],),
+    "multi_modal_data": ({},),
     "priority": (0,),
     "repetition_detection": (),
     "structural_tag": (),

@@ -8,6 +8,7 @@ from halfbyte.errors import RequestError
 from halfbyte.image import PlacedImage
 from halfbyte.text.chat.messages import Message, parse_messages
 from halfbyte.text.chat.request import ChatPrompt, ChatRequest
+from halfbyte.text.chat.rewrites import tool_images_as_user
 from halfbyte.text.images.parts import without_images
 from halfbyte.text.images.reader import ImageReader
 from halfbyte.text.tokenizers.base import Tokenizer, require_unicode
@@ -56,7 +57,7 @@ class ChatFormat(ABC):
 
     def encode(self, request: ChatRequest, reader: ImageReader = _NO_IMAGES) -> ChatPrompt:
         _require_json(request)
-        messages = parse_messages(request.messages)
+        messages = tool_images_as_user(parse_messages(request.messages))
         toolbox = parse_tools(
             request.tools, request.tool_choice, parallel=request.parallel_tool_calls
         )

@@ -11,7 +11,7 @@ from itertools import groupby
 from typing import Any
 
 from halfbyte.errors import RequestError
-from halfbyte.text.images.parts import ImagePart, is_image, parse_image
+from halfbyte.text.images.parts import ImagePart, is_image, parse_image, refuse_stray_image
 from halfbyte.text.tools.parser import ID_LENGTH
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -36,7 +36,7 @@ class Call:
 class Message:
     index: int  # in the caller's list, for errors
     role: str
-    parts: tuple[str | ImagePart, ...]  # only a user's message has images
+    parts: tuple[str | ImagePart, ...]  # images come from the user and from tools
     calls: tuple[Call, ...] = ()
     call_id: str | None = None
     name: str | None = None
@@ -75,6 +75,7 @@ def _parse_message(index: int, message: object) -> Message:
         raise RequestError(
             f"{where} has the unknown role {reprlib.repr(role)}. Use {', '.join(ROLES)}."
         )
+    refuse_stray_image(message, where)
     calls = message.get("tool_calls") or []
     if not isinstance(calls, list | tuple) or (calls and role != "assistant"):
         raise RequestError(f"{where}.tool_calls must be a list, in an assistant's message.")
@@ -90,10 +91,10 @@ def _parse_message(index: int, message: object) -> Message:
         _optional_text(message, "reasoning_content", where)
         or _optional_text(message, "reasoning", where),
     )
-    if parsed.images and role != "user":
+    if parsed.images and role not in ("user", "tool"):
         raise RequestError(
             f"{parsed.images[0].where} is an image in a message with the role {role!r}, but these "
-            "models take images from the user only; move it to a user's message."
+            "models take images only from the user and from tools; move it to a user's message."
         )
     return parsed
 
@@ -110,7 +111,10 @@ def _parse_content(content: object, where: str) -> tuple[str | ImagePart, ...]:
 
 def _parse_part(part: object, where: str) -> str | ImagePart:
     match part:
-        case str(text) | {"type": "text", "text": str(text)}:
+        case str(text):
+            return text
+        case {"type": "text", "text": str(text), **rest}:
+            refuse_stray_image(rest, where)
             return text
         case {"type": "refusal", "refusal": str(text)}:
             return text

@@ -31,6 +31,20 @@ def merge_neighbours(messages: Sequence[Message]) -> list[Message]:
     return merged
 
 
+def tool_images_as_user(messages: Sequence[Message]) -> list[Message]:
+    """A result has no place for an image, so the user shows it once all results are in."""
+    moved = []
+    for is_result, group in groupby(messages, lambda message: message.role == "tool"):
+        run = list(group)
+        showing = [message for message in run if is_result and message.images]
+        if showing:
+            images = tuple(image for message in showing for image in message.images)
+            run = [replace(m, parts=(m.text,)) if m.images else m for m in run]
+            run.append(Message(showing[0].index, "user", images))
+        moved += run
+    return moved
+
+
 def tools_as_text(
     messages: Sequence[Message], tools: Sequence[Tool], syntax: ToolSyntax, guard: Guard
 ) -> list[Message]:

@@ -10,6 +10,7 @@ from halfbyte.errors import RequestError
 
 _TYPES = ("image_url", "input_image", "image", "image_pil")
 _KEYS = ("image_url", "image", "image_pil", "url", "path")
+_STRAY_KEYS = ("images", "image", "image_url")  # the first is Ollama's
 
 
 class ImageError(Exception):
@@ -43,6 +44,15 @@ def parse_image(part: Mapping[str, Any], where: str) -> ImagePart:
     if isinstance(source, os.PathLike):
         source = os.fsdecode(source)
     return ImagePart(where, source)
+
+
+def refuse_stray_image(fields: Mapping[Any, Any], where: str) -> None:
+    """Unknown keys are ignored, but a model that is not shown an image describes it anyway."""
+    if key := next((key for key in _STRAY_KEYS if fields.get(key)), None):
+        raise RequestError(
+            f"{where}.{key} is not where an image goes; make it a part of the content, like "
+            '{"type": "image_url", "image_url": {"url": "..."}}.'
+        )
 
 
 def has_images(messages: object) -> bool:

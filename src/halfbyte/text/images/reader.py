@@ -1,7 +1,8 @@
 """Reads a conversation's images, and puts each one's tokens where the chat format left its mark."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 from halfbyte.errors import RequestError
@@ -11,7 +12,26 @@ from halfbyte.text.images.parts import ImagePart, naming
 from halfbyte.text.images.policy import MediaPolicy
 from halfbyte.text.images.sources import Sources
 
+
+class _Room:
+    """Places that threads take several at a time, waiting their turn."""
+
+    def __init__(self, places: int) -> None:
+        self._places = places
+        self._free = threading.Semaphore(places)
+        self._door = threading.Lock()  # or two could each take half of what both need
+
+    @contextmanager
+    def taking(self, count: int) -> Iterator[None]:
+        with ExitStack() as taken:
+            with self._door:
+                for _ in range(min(count, self._places)):
+                    taken.enter_context(self._free)
+            yield
+
+
 _decoding = threading.BoundedSemaphore(4)  # the largest image takes most of a gigabyte meanwhile
+_preparing = _Room(48)  # for images, of up to 28 MB each, in prompts that are not complete yet
 
 
 @dataclass(frozen=True)
@@ -48,6 +68,16 @@ class ImageReader:
                 f"The model's chat template wrote {len(marks)} image tokens for {len(parts)} "
                 "images; give it a template that writes one for each, with --chat-template."
             )
+        with _preparing.taking(len(parts) if self.pixels else 0):
+            return self._expand(marked, marks, parts, layout)
+
+    def _expand(
+        self,
+        marked: Sequence[int],
+        marks: Sequence[int],
+        parts: Sequence[ImagePart],
+        layout: ImageLayout,
+    ) -> tuple[list[int], tuple[PlacedImage, ...]]:
         sources = Sources(self.policy)
         known: dict[object, tuple[list[int], Image | None]] = {}
         ids, placed = list(marked[: marks[0]]), []

@@ -73,7 +73,7 @@ def _from_data_url(url: str) -> bytes:
     head, _, payload = url.partition(",")
     try:
         data = unquote_to_bytes(payload)
-        if not head.lower().endswith(";base64"):
+        if "base64" not in map(str.strip, head.lower().split(";")):
             return data
         digits = data.translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
         return binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)
