@@ -4,7 +4,8 @@
 
 The model is tiny, so that anything else that grew with the prompt would be large beside its cache.
 Peak memory may grow by the cache and `ALLOWED_BYTES_A_TOKEN`, which is for the prompt's own ids. A
-second stream is read throughout; its longest gap should be one chunk's time, at the prompt's end.
+second stream is read throughout. It must get a token for each chunk of the prompt, and never wait
+longer than `ALLOWED_GAP` average chunks take.
 """
 
 import argparse
@@ -52,6 +53,9 @@ def main() -> int:
     parser.add_argument("--kv-cache-dtype", choices=get_args(CacheType), default="auto")
     options = parser.parse_args()
     tokens, cache_type = options.tokens, options.kv_cache_dtype
+    chunks = tokens // CHUNK_TOKENS
+    if chunks < 4 * ALLOWED_GAP:
+        parser.error(f"with under {4 * ALLOWED_GAP * CHUNK_TOKENS} tokens, a stall could pass")
     prompt = np.random.default_rng(0).integers(3, 512, tokens).tolist()
 
     with tempfile.TemporaryDirectory() as folder:
@@ -61,23 +65,23 @@ def main() -> int:
         cache = backend.cache_block_bytes(config.layers, heads_of(config)) * tokens // BLOCK_TOKENS
         limits = {"max_model_len": tokens + 1, "max_num_batched_tokens": CHUNK_TOKENS}
         with LLM(model, device="cpu", kv_cache_dtype=cache_type, **limits) as llm:
-            beside_a_stream(
-                llm, prompt[-2 * CHUNK_TOKENS :]
-            )  # a whole chunk's activations are not growth
+            # A whole chunk's activations are not growth.
+            beside_a_stream(llm, prompt[-2 * CHUNK_TOKENS :])
             before = resident()
             times = beside_a_stream(llm, prompt)
             growth = peak_resident() - before
 
     gaps = [later - earlier for earlier, later in pairwise(times)]
     seconds = times[-1] - times[0]
+    received, longest = len(gaps) - 1, max(gaps) / seconds * chunks
     print(f"{tokens:,} prompt tokens in {seconds:.1f} s")
     print(f"Peak memory grew by {format_bytes(growth)}; their cache takes {format_bytes(cache)}")
     print(
-        f"The other stream got {len(gaps) - 1} tokens; its longest gap was {max(gaps):.2f} s, "
-        f"{max(gaps) / seconds:.1%} of the prompt's time"
+        f"The other stream got {received} tokens during {chunks} chunks; its longest gap was "
+        f"{max(gaps):.2f} s, or {longest:.1f} average chunks"
     )
     allowed = cache + ALLOWED_BYTES_A_TOKEN * tokens + ALLOWED_FIXED_BYTES
-    return int(growth > allowed or max(gaps) > ALLOWED_GAP * seconds * CHUNK_TOKENS / tokens)
+    return int(growth > allowed or received < chunks or longest > ALLOWED_GAP)
 
 
 if __name__ == "__main__":
