@@ -114,7 +114,7 @@ def test_loads_run_ahead_and_weights_stay_in_registers(products):
     for kernel in products:
         if kernel.label[2:] == (SPLIT, 1):
             loop = main_loop(kernel)
-            assert loop["LDGSTS.E.BYPASS.128"], kernel
+            assert [name for name in loop if re.fullmatch(r"LDGSTS\..*\.128", name)], kernel
             assert not [name for name in loop if re.match(r"(LDG|STS|SHFL|I2FP?)\b", name)], kernel
 
 

@@ -55,7 +55,7 @@ def choose_tiling(matrix: PackedMatrix, tokens: int, card: Card) -> Tiling:
     differently, for fewer.
     """
     if card.dtype == torch.float32:
-        return Tiling(128, 64, 4, 1) if card.interpreted else Tiling(32, 16, 4, 2)
+        return Tiling(128, 64, 4, 1) if card.interpreted else Tiling(32, 16, 8, 2)
     hopper = card.capability == 90
     widest = 128 if hopper else 64
     width = next((tile for tile in _TOKEN_TILES if tokens <= tile < widest), widest)
