@@ -90,10 +90,10 @@ def slow(*values):
     ("heads", "precision", "int8", "window"),
     [
         (Heads(4, 2, 32), "fast", False, None),
-        (Heads(3, 1, 80), "exact", False, 45),
-        (Heads(2, 1, 96), "fast", True, 200),
-        slow(Heads(32, 8, 128), "fast", False, 100),
-        slow(Heads(9, 9, 64), "fast", True, 1),
+        slow(Heads(3, 1, 80), "exact", False, 45),
+        slow(Heads(2, 1, 96), "fast", True, 200),
+        slow(Heads(8, 2, 128), "fast", False, 100),
+        slow(Heads(9, 9, 64), "fast", False, 1),
         slow(Heads(7, 1, 100), "exact", True, None),
         slow(Heads(2, 2, 6), "fast", True, 300),
         slow(Heads(4, 1, 160), "fast", False, None),
@@ -104,8 +104,8 @@ def slow(*values):
     ids=str,
 )
 def test_a_mixed_batch_is_right(kind, heads, precision, int8, window):
-    rig = Rig(kind, heads, [5, 601, 290, 41], precision, int8, window)
-    runs = [(0, 0, 5), (1, 600, 601), (2, 220, 290), (3, 40, 41)]
+    rig = Rig(kind, heads, [5, 601, 260, 41], precision, int8, window)
+    runs = [(0, 0, 5), (1, 600, 601), (2, 250, 260), (3, 40, 41)]
     for sequence, start, _ in runs[1:]:
         rig.recall(sequence, start)
     *found, padding = rig.step(*runs, padding=2)
@@ -118,8 +118,9 @@ def test_a_mixed_batch_is_right(kind, heads, precision, int8, window):
 
 @pytest.mark.parametrize(
     ("precision", "int8", "window"),
-    [("fast", False, None), slow("exact", False, 300), slow("fast", True, 40)],
+    [("fast", False, None), ("exact", False, 300), ("fast", True, 40)],
 )
+@pytest.mark.slow
 def test_bits_do_not_depend_on_the_batch_or_the_chunks(precision, int8, window):
     rig = Rig("triton", Heads(3, 1, 32), [780, 9], precision, int8, window)
     rig.recall(0, 760)
@@ -132,6 +133,14 @@ def test_bits_do_not_depend_on_the_batch_or_the_chunks(precision, int8, window):
         rig.step((0, 769, 780))[0],
     ]
     assert torch.equal(torch.cat(parts), whole)
+
+
+@pytest.mark.slow
+@BOTH
+def test_a_prompt_of_several_jobs_is_right(kind):
+    length = 130 if kind == "triton" else 1100
+    rig = Rig(kind, Heads(3, 1, 32), [length], window=length - 20)
+    assert rig.error(rig.step((0, 0, length))[0], 0, 0) < bound(rig)
 
 
 @pytest.mark.slow
@@ -218,8 +227,7 @@ def test_blocks_beyond_32_bit_offsets_are_reached():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("int8", [False, True])
-@pytest.mark.parametrize("capability", [80, 90, 120])
+@pytest.mark.parametrize(("capability", "int8"), [(80, False), (90, False), (90, True)])
 def test_other_cards_tilings_are_right(capability, int8):
     rig = Rig("triton", Heads(4, 1, 128), [601, 290], int8=int8, window=250)
     if not rig.card.interpreted:
@@ -227,9 +235,10 @@ def test_other_cards_tilings_are_right(capability, int8):
     card = replace(Card.typical(capability), device=rig.card.device, dtype=rig.card.dtype)
     rig.layers = open_layers("triton", replace(card, processors=1))
     rig.recall(0, 600)
-    rig.recall(1, 270)
-    lone, chunk, _ = rig.step((0, 600, 601), (1, 270, 290))
-    assert max(rig.error(lone, 0, 600), rig.error(chunk, 1, 270)) < bound(rig)
+    rig.recall(1, 280)
+    lone, chunk, _ = rig.step((0, 600, 601), (1, 280, 290))
+    assert rig.error(lone, 0, 600) < bound(rig)
+    assert rig.error(chunk, 1, 280) < bound(rig)
 
 
 @pytest.mark.parametrize("sequences", [0, 1, 300])

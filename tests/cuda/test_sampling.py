@@ -69,7 +69,11 @@ def adjust(token, repetition=1, bias=0):
     return Adjustments(np.int32([token]), np.float32([repetition]), np.float32([bias]))
 
 
-@pytest.mark.parametrize("logits", [LOGITS, LOGITS.round()], ids=["distinct", "tied"])
+@pytest.mark.parametrize(
+    "logits",
+    [LOGITS, pytest.param(LOGITS.round(), marks=pytest.mark.slow)],
+    ids=["distinct", "tied"],
+)
 def test_filters_leave_the_right_distribution(sample, logits):
     draws = [replace(draw, logprobs=100, processed_logprobs=True) for draw in FILTERS]
     for draw, drawn in zip(draws, sample(logits, *draws), strict=True):
@@ -92,6 +96,7 @@ def test_draws_follow_the_distribution(card, draw):
     assert (np.abs(seen - expected) <= 5 * np.sqrt(expected) + 1).all()
 
 
+@pytest.mark.slow
 def test_both_versions_draw_alike_from_a_vocabulary_of_several_tiles(card):
     random = np.random.default_rng(1)
     draws = [
