@@ -12,6 +12,15 @@ def card():
 
 
 @pytest.fixture
+def quick_start(monkeypatch):
+    """In the interpreter, leaves out the check at start-up, which takes as long as most tests."""
+    from halfbyte.backends.cuda.backend import CudaBackend
+
+    if card_here().interpreted:
+        monkeypatch.setattr(CudaBackend, "warm_up", lambda ops, _: ops._run.trust())
+
+
+@pytest.fixture
 def exact_card():
     """The same with float32."""
     return card_here("exact")

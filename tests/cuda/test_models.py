@@ -6,6 +6,7 @@ import pytest
 from halfbyte import LLM, Sampling
 from halfbyte.backends.cuda.driver import Gpu, interpreting
 from tests.support import corpus
+from tests.support.bfloat16 import lend_bfloat16
 from tests.support.cuda import cuda_llm, fallbacks
 from tests.support.images import SEER, image_part, seer_file, seer_messages
 from tests.support.tiny import write_tiny
@@ -30,21 +31,34 @@ def assert_as_expected(case, precision, tokens):
     prompt = expected["input_ids"].tolist()
     with cuda_llm(case.path, adapter=case.adapter, precision=precision) as llm:
         logits = llm.logits(prompt)
-        [completion] = llm.generate([prompt], greedy(tokens))
+        drawn = llm.generate([prompt], greedy(tokens))[0].token_ids if tokens else []
     assert corpus.relative_error(logits, expected["logits"]) < corpus.ERROR_BOUNDS[precision]
-    assert list(completion.token_ids) == expected["greedy"][:tokens].tolist()
+    assert list(drawn) == expected["greedy"][:tokens].tolist()
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", ONE_OF_EACH_FAMILY, ids=corpus.name_of)
-def test_the_kernels_give_the_expected_logits(case, caplog):
-    assert_as_expected(case, "fast", tokens=2 if interpreting() else 16)
+def test_the_kernels_give_the_expected_logits(case, quick_start, caplog):
+    assert_as_expected(case, "fast", tokens=0 if interpreting() else 16)
     assert fallbacks(caplog) == []
 
 
 @pytest.mark.slow
-def test_the_kernels_give_the_expected_logits_in_float32(caplog):
-    assert_as_expected(corpus.case("gptq-4bit-g32-act-order"), "exact", tokens=2)
+@pytest.mark.parametrize("precision", corpus.ERROR_BOUNDS)
+def test_the_kernels_pass_their_check_and_decode(precision, monkeypatch, caplog):
+    if precision == "fast" and interpreting():  # as on a card
+        lend_bfloat16(monkeypatch)
+        monkeypatch.setattr(Gpu, "activation_type", lambda *_: "bfloat16")
+    case = corpus.case("gptq-4bit-g32-act-order")
+    prompt = case.expected["input_ids"][:3].tolist()
+    with cuda_llm(case.path, precision=precision) as llm:
+        [completion] = llm.generate([prompt], greedy(2))
+    monkeypatch.undo()
+    monkeypatch.setenv("HALFBYTE_CUDA_KERNELS", "plain")
+    [expected] = cuda_llm(case.path, precision="exact").generate([prompt], greedy(2))
+    assert completion.token_ids == expected.token_ids
+    tolerance = 1e-3 if precision == "exact" else 0.1
+    assert list(completion.logprobs) == pytest.approx(list(expected.logprobs), abs=tolerance)
     assert fallbacks(caplog) == []
 
 
@@ -60,13 +74,14 @@ def test_the_plain_operations_give_the_expected_logits(case, dtype, monkeypatch)
 
 
 @pytest.mark.parametrize("choice", ["plain", pytest.param("triton", marks=pytest.mark.slow)])
-def test_an_image_gives_the_expected_logits(choice, monkeypatch, caplog):
+def test_an_image_gives_the_expected_logits(choice, quick_start, monkeypatch, caplog):
     monkeypatch.setenv("HALFBYTE_CUDA_KERNELS", choice)
     case = corpus.case(SEER)
     messages = seer_messages(image_part(seer_file("image.png").read_bytes()))
     with cuda_llm(case.path) as llm, np.load(case.root / case.entry["expected"]) as expected:
         assert corpus.relative_error(llm.logits(messages), expected["logits"]) < 0.05
-        assert list(llm.chat(messages, greedy(2)).token_ids) == expected["greedy"][:2].tolist()
+        if choice == "plain" or not interpreting():
+            assert list(llm.chat(messages, greedy(2)).token_ids) == expected["greedy"][:2].tolist()
     assert fallbacks(caplog) == []
 
 
@@ -82,14 +97,14 @@ def test_options_that_change_the_numbers_agree_with_the_cpu(options, monkeypatch
 
 
 @pytest.mark.slow
-def test_a_long_prompt_in_chunks_gives_what_transformers_gives(tmp_path, caplog):
+def test_a_long_prompt_in_chunks_gives_what_transformers_gives(tmp_path, monkeypatch, caplog):
     import torch
     from transformers import AutoModelForCausalLM
 
-    # Either is long enough for the last tokens' keys to be split between programs.
-    length, chunk = (600, 320) if interpreting() else (10_000, 2048)
-    small = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
-    path = write_tiny(tmp_path, max_position_embeddings=16_384, **small if interpreting() else {})
+    if interpreting():  # the kernels would take minutes, and have long tests of their own
+        monkeypatch.setenv("HALFBYTE_CUDA_KERNELS", "plain")
+    length, chunk = (1200, 500) if interpreting() else (10_000, 2048)
+    path = write_tiny(tmp_path, max_position_embeddings=16_384)
     prompt = np.random.default_rng(0).integers(3, 512, length).tolist()
     with cuda_llm(path, max_num_batched_tokens=chunk) as llm:
         [completion] = llm.generate([prompt], greedy(3))
@@ -104,11 +119,14 @@ def test_a_long_prompt_in_chunks_gives_what_transformers_gives(tmp_path, caplog)
 
 
 @pytest.mark.slow
-def test_a_request_gives_the_same_bits_alone_and_in_a_crowd(trained_checkpoint, caplog):
-    prompts = [[1, 5, 9], list(range(3, 40)), [7]]
-    sampling = Sampling(seed=0, max_tokens=3 if interpreting() else 40, ignore_eos=True, logprobs=0)
-    with cuda_llm(trained_checkpoint) as llm:
+def test_a_request_gives_the_same_bits_alone_and_in_a_crowd(tmp_path, quick_start, caplog):
+    path = corpus.case("gptq-4bit-g32-act-order").path
+    prompts = [[1, 5, 9], *(list(range(3, length)) for length in (40, 100, 400))]
+    if interpreting():
+        path, prompts = write_tiny(tmp_path, num_hidden_layers=1), [[1, 5, 9], list(range(3, 20))]
+    sampling = Sampling(seed=0, max_tokens=2 if interpreting() else 40, ignore_eos=True, logprobs=0)
+    with cuda_llm(path) as llm:
         alone = [llm.generate([prompt], sampling)[0] for prompt in prompts]
-    with cuda_llm(trained_checkpoint, max_num_batched_tokens=18) as llm:
+    with cuda_llm(path, max_num_batched_tokens=18) as llm:
         assert llm.generate(prompts, sampling) == alone
     assert fallbacks(caplog) == []

@@ -18,7 +18,7 @@ from halfbyte.backends.select import open_backend
 from halfbyte.errors import EngineError, SettingError
 from tests.support import corpus
 from tests.support.cuda import cuda_llm, fallbacks
-from tests.support.tiny import tiny_config, tiny_tensors, write_checkpoint
+from tests.support.tiny import tiny_config, tiny_tensors, write_checkpoint, write_tiny
 
 CASE = corpus.case("awq-gemm-g128")
 GREEDY = Sampling(temperature=0, max_tokens=3, ignore_eos=True)
@@ -92,8 +92,9 @@ def test_the_check_sees_one_wrong_row_but_not_rounding_or_overflow():
     assert disagreement(found, expected).startswith("is off by")
 
 
-def test_the_check_ends_with_the_start_up(monkeypatch):
-    with cuda_llm(CASE.path) as llm:
+@pytest.mark.slow
+def test_the_check_ends_with_the_start_up(tmp_path, monkeypatch):
+    with cuda_llm(write_tiny(tmp_path, num_hidden_layers=1)) as llm:
         monkeypatch.setattr(kernels, "disagreement", lambda *_: pytest.fail("still checking"))
         assert len(llm.generate([[1, 2, 3]], replace(GREEDY, max_tokens=1))[0].token_ids) == 1
 

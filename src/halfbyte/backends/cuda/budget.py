@@ -14,7 +14,7 @@ WORKSPACE_BYTES = 640 << 20
 """An allowance for graphs, partial sums, dequantized slabs, sampling and the allocator's gaps."""
 
 PACKING_GROWTH = 1.06
-"""The most that weights take on the card, for each byte that the plan counts."""
+"""What weights may take on the card, at usual widths, for each byte that the plan counts."""
 
 LARGE_CARD_BYTES = 60 << 30
 

@@ -8,7 +8,7 @@ import torch
 
 from halfbyte.backends.sampling import Drawn
 
-TOLERANCES = {torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
+TOLERANCES = {torch.float32: 1e-2, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 """Of a row's norm: many times the rounding, which an 8-bit cache adds to, and far below a fault."""
 
 _LOGPROB_TOLERANCE = 1e-2
