@@ -89,3 +89,24 @@ def test_interrupts_lose_nothing(overlaps, period):
         except KeyboardInterrupt:
             engine.check()
     assert_right(updates)
+
+
+def test_a_launch_that_fails_on_a_token_past_a_stop_costs_its_neighbour_nothing(monkeypatch):
+    engine, launches = make_engine(overlaps=True), []
+    launch = engine.runner.launch
+
+    def second_fails(*arguments):
+        launches.append(arguments)
+        if len(launches) == 2:
+            raise FloatingPointError
+        return launch(*arguments)
+
+    monkeypatch.setattr(engine.runner, "launch", second_fails)
+    stops_at_once = replace(REQUESTS[1], stop_ids=frozenset(range(POISON)))
+    assert_right(finish(engine, REQUESTS[0], stops_at_once), REQUESTS[:1])
+
+
+def test_a_ban_on_single_ids_needs_no_waiting():
+    engine = make_engine(overlaps=True)
+    finish(engine, replace(REQUESTS[0], banned=((7,),)))
+    assert engine.runner.stand_ins == 49

@@ -189,3 +189,11 @@ def test_with_a_window_a_conversation_needs_only_its_end_cached():
     updates = finish(engine, Request(0, (*prompt, 5, 6), 3))[0]
     assert updates[0].prefill.cached_tokens == 992
     assert tokens_of(updates) == continuation((*prompt, 5, 6), 3, 64)
+
+
+def test_with_a_window_a_prompt_waits_for_room_rather_than_being_read_over_and_over():
+    engine = make_engine(blocks=16, budget=32, cached=0, window=320)
+    requests = Request(0, (1,) * 330, 200), Request(1, (2,) * 300, 1)
+    updates = finish(engine, *requests)
+    assert tokens_of(updates[1]) == continuation(requests[1].prompt, 1, 320)
+    assert sum(map(sum, engine.runner.batches)) == 330 + 199 + 300

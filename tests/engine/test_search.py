@@ -13,31 +13,16 @@ from halfbyte.backends.sampling import Draw
 from halfbyte.engine.messages import Beams, Penalties, Request
 from halfbyte.engine.sampler import banned_ids
 from halfbyte.errors import RequestError
-from tests.support.pretend import continuation, finish, likeliest, make_engine, tokens_of
+from tests.support.pretend import (
+    continuation,
+    finish,
+    found_by,
+    make_engine,
+    plain_search,
+    tokens_of,
+)
 
 STOP = frozenset({0})
-
-
-def plain_search(request, window=None):
-    beams, living, ended = request.beams, [(0.0, ())], []
-    for length in range(1, request.max_tokens + 1):
-        candidates = [
-            (so_far + logprob, (*output, token))
-            for so_far, output in living
-            for token, logprob in likeliest((request.prompt + output)[-(window or 0) :], 6)
-            if token not in STOP or length > request.min_tokens
-        ]
-        kept = sorted(candidates, key=lambda one: -one[0])[: beams.size]
-        living = [one for one in kept if one[1][-1] not in STOP and length < request.max_tokens]
-        ended += [(one[1], one[0] / (length + 1)) for one in kept if one not in living]
-        if kept[0] not in living and len(ended) >= beams.best:
-            break
-    return sorted(ended, key=lambda one: -one[1])[: beams.best]
-
-
-def found_by(updates):
-    (update,) = updates
-    return [(one.token_ids, one.score) for one in update.hypotheses]
 
 
 @pytest.mark.parametrize("seed", range(16))
@@ -117,7 +102,9 @@ def test_a_search_that_cannot_work_is_refused(fields, cause):
         (2, [4, 5, 4, 6, 4], (), [5, 6]),
         (2, [4, 5, 4, 6, 4], (6,), [5]),
         (3, [4, 5, 6, 4, 5], (), [6]),
+        (2, [4, 5, 4], (4,), []),
         (3, [4], (), []),
+        (3, [4, 4, 4], (), [4]),
         (2, [9], (), []),  # the prompt's runs may repeat
     ],
 )

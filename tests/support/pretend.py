@@ -120,7 +120,7 @@ class PretendRunner:
     def encode_image(self, key):
         if key == b"broken":
             raise FloatingPointError("unreadable")
-        self.images[key] -= 1
+        self.images[key] = max(0, self.images[key] - 1)
         return self.images[key] == 0
 
     def close_image(self, key):
@@ -150,3 +150,25 @@ def finish(engine, *requests):
 
 def tokens_of(updates):
     return [update.drawn.token for update in updates if update.drawn]
+
+
+def plain_search(request, window=None):
+    beams, stops, living, ended = request.beams, request.stop_ids, [(0.0, ())], []
+    for length in range(1, request.max_tokens + 1):
+        candidates = [
+            (so_far + logprob, (*output, token))
+            for so_far, output in living
+            for token, logprob in likeliest((request.prompt + output)[-(window or 0) :], 6)
+            if token not in stops or length > request.min_tokens
+        ]
+        kept = sorted(candidates, key=lambda one: -one[0])[: beams.size]
+        living = [one for one in kept if one[1][-1] not in stops and length < request.max_tokens]
+        ended += [(one[1], one[0] / (length + 1)) for one in kept if one not in living]
+        if kept[0] not in living and len(ended) >= beams.best:
+            break
+    return sorted(ended, key=lambda one: -one[1])[: beams.best]
+
+
+def found_by(updates):
+    (update,) = updates
+    return [(one.token_ids, one.score) for one in update.hypotheses]

@@ -193,12 +193,10 @@ class Engine:
                     flight.sampled.result()
         except Exception as error:
             self._land(computing)
-            work = [item for item in work if not item.sequence.ended]
-            if len(work) == 1:
-                self._fail(work[0].sequence.request.id, error)
-                return
-            for item in work:  # each gives the same bits alone, so only the cause is lost
-                if not item.sequence.ended:
+            for item in (item for item in work if not item.sequence.ended):
+                if len(work) == 1:
+                    self._fail(item.sequence.request.id, error)
+                else:  # each gives the same bits alone, so only the cause is lost
                     self._launch([item], computing)
                     self._land(computing)
             return
@@ -274,8 +272,7 @@ class Engine:
         self._gallery.tidy(self._scheduler.running)
         if sequence := self._gallery.first_waiting(self._scheduler.running):
             try:
-                with computing:
-                    self._gallery.advance(sequence)
+                self._gallery.advance(sequence, computing)
             except Exception as error:
                 self._fail(sequence.request.id, error)
 

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 from halfbyte.engine.sequence import Sequence
@@ -33,15 +34,17 @@ class Gallery:
     def first_waiting(self, running: Iterable[Sequence]) -> Sequence | None:
         return next((one for one in running if one.request.images and self._missing(one)), None)
 
-    def advance(self, sequence: Sequence) -> None:
+    def advance(self, sequence: Sequence, computing: AbstractContextManager[object]) -> None:
         """Does a step's worth of work on the first image that the sequence waits for."""
         placed = self._missing(sequence)
         assert placed is not None
         key = placed.image.key
         if key not in self._started:
-            self._started.add(key)
             self._model.open_image(placed.image)
-        if self._model.encode_image(key):
+            self._started.add(key)
+        with computing:  # only this may be interrupted, or the books could be left half kept
+            complete = self._model.encode_image(key)
+        if complete:
             self._ready[key] = len(placed.positions)
             self._started.remove(key)
 

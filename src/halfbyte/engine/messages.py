@@ -73,7 +73,7 @@ class Request:
     @property
     def reads_its_output(self) -> bool:
         """Whether a draw depends on the tokens before it in any way but through the model."""
-        bans = self.no_repeat_ngram or self.banned
+        bans = self.no_repeat_ngram or any(len(run) > 1 for run in self.banned)
         return bool(bans or self.grammar or self.penalties != _NO_PENALTIES)
 
 

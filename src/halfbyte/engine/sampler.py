@@ -77,16 +77,23 @@ def banned_ids(
         for run in request.banned
         if len(run) <= generated + 1 and tuple(tokens[len(tokens) - len(run) + 1 :]) == run[:-1]
     ]
-    if size := request.no_repeat_ngram:
-        output = tokens[len(request.prompt) :]
-        tail = output[generated - size + 1 :]
-        runs = (output[start : start + size] for start in range(generated - size + 1))
-        banned += {
-            run[-1] for run in runs if run[:-1] == tail and request.repeatable_ids.isdisjoint(run)
-        }
+    if 0 < request.no_repeat_ngram <= generated:
+        banned += _repeating_ids(request, tokens[len(request.prompt) :])
     if generated < request.min_tokens and not may_stop_early:
         banned += request.stop_ids
     return banned
+
+
+def _repeating_ids(request: Request, output: "array[int]") -> set[int]:
+    """Those that have followed the output's last `no_repeat_ngram - 1` ids before."""
+    ids, runs = np.frombuffer(output, np.int32), len(output) - request.no_repeat_ngram + 1
+    tail = output[runs:]
+    if not request.repeatable_ids.isdisjoint(tail):
+        return set()
+    matches = np.ones(runs, np.bool_)
+    for offset, token in enumerate(tail):
+        matches &= ids[offset : offset + runs] == token
+    return set(ids[len(tail) :][matches].tolist()) - request.repeatable_ids
 
 
 class _Tally:

@@ -2,7 +2,7 @@
 
 from array import array
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from halfbyte.backends.protocol import BLOCK_TOKENS
 from halfbyte.engine.blocks import BlockPool
@@ -18,10 +18,10 @@ _PASSED = -1
 class Scheduler:
     """First come, first served, under a budget of tokens a step.
 
-    A sequence is admitted when all its tokens fit in the cache, or with a sliding window, those
-    of its next step. When one then needs another block and there is none, the youngest gives up
-    its blocks and is later recomputed. The oldest never does, and fits by itself, so every
-    request ends. The beams of a search are admitted, aged and preempted together.
+    A sequence is admitted when all its tokens fit in the cache, or with a sliding window, as many
+    as it will hold at once. When one then needs another block and there is none, the youngest
+    gives up its blocks and is later recomputed. The oldest never does, and fits by itself, so
+    every request ends. The beams of a search are admitted, aged and preempted together.
     """
 
     def __init__(
@@ -81,20 +81,21 @@ class Scheduler:
             blocks[sequence.passed_blocks] = _PASSED
             sequence.passed_blocks += 1
 
-    def branch(self, search: Search, continuations: Iterable[Continuation]) -> None:
-        """Replaces a search's beams. The new ones share their blocks until they write to them."""
+    def branch(self, search: Search, continuations: list[Continuation]) -> None:
+        """Replaces a search's beams. Twins share their blocks until they write to them."""
         beams: dict[Sequence, float] = {}
-        for logprob, parent, token in continuations:
-            beam = parent.branch()
-            beam.tokens.append(token)
-            beam.blocks, beam.computed = parent.blocks[:], parent.computed
-            beam.passed_blocks, beam.offered_blocks = parent.passed_blocks, parent.offered_blocks
-            self.pool.share(beam.held_blocks)
+        for logprob, beam, _ in continuations:
+            if beam in beams:
+                beam = beam.twin()
+                self.pool.share(beam.held_blocks)
             beams[beam] = logprob
+        for beam, continuation in zip(beams, continuations, strict=True):
+            beam.tokens.append(continuation.token)
+        for beam in search.living:
+            if beam not in beams:
+                self.pool.drop(beam.held_blocks)
         place = self.running.index(next(iter(search.living)))
-        self.running[place:place] = beams
-        for parent in search.living:
-            self._stop(parent)
+        self.running[place : place + len(search.living)] = beams
         search.living = beams
 
     def remove(self, sequence: Sequence) -> None:
@@ -126,7 +127,7 @@ class Scheduler:
         """How long its table of blocks must be."""
         end = len(sequence.tokens)
         if self._window:
-            end = min(end, computed + self._token_budget)
+            end = min(end, max(computed, self._window) + self._token_budget)
         return -(-end // BLOCK_TOKENS)
 
     def _grow(self) -> None:

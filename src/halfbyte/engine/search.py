@@ -87,10 +87,10 @@ class Search:
     def _ends(self, one: Continuation) -> bool:
         """If so, it becomes a hypothesis."""
         request = self._request
-        output = (*one.beam.tokens[len(request.prompt) :], one.token)
         stops = one.token in request.stop_ids
-        if not stops and len(output) < request.max_tokens:
+        if not stops and len(one.beam.tokens) + 1 < len(request.prompt) + request.max_tokens:
             return False
+        output = (*one.beam.tokens[len(request.prompt) :], one.token)
         score = self._beams.score(one.logprob, len(output))
         self._hypotheses.append(Hypothesis(output, score, "stop" if stops else "length"))
         return True

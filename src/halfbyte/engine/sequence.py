@@ -1,5 +1,6 @@
 """One request's progress through the engine."""
 
+import copy
 import hashlib
 import time
 from array import array
@@ -90,11 +91,10 @@ class Sequence:
         self.prefill = Prefill(self.computed, time.monotonic() - self._arrival, None)
         return True
 
-    def branch(self) -> "Sequence":
-        """A twin that holds no blocks yet."""
-        twin = Sequence(self.request)
-        twin.tokens, twin._chain = self.tokens[:], self._chain[:]
-        twin.search, twin.prefill = self.search, self.prefill
+    def twin(self) -> "Sequence":
+        """Another beam like this one. The pool has yet to hear that it holds the same blocks."""
+        twin = copy.copy(self)
+        twin.tokens, twin.blocks, twin._chain = self.tokens[:], self.blocks[:], self._chain[:]
         return twin
 
     def draws(self, count: int) -> tuple[list[int], list[Draw]]:
