@@ -70,6 +70,25 @@ def test_of_two_names_for_one_setting_the_typed_one_wins():
     assert (sampling.temperature, sampling.top_k) == (0.5, None)
 
 
+@pytest.mark.parametrize("yaml", ["gpu: 0\ngpu_ranks: [0]", "device: cuda:0"])
+def test_a_typed_gpu_wins_over_every_key_that_names_one(gpus, yaml):
+    gpus(2)
+    assert translate(yaml, "-gpu 1").job.settings.device == "cuda:1"
+    assert translate(yaml, "-gpu -1").job.settings.device == "cpu"
+
+
+def test_their_typed_sampling_flags_win_over_our_keys():
+    sampling = translate("temperature: 0.5", "-random_sampling_topk 7").job.decoding.sampling
+    assert (sampling.temperature, sampling.top_k) == (1, 7)
+
+
+def test_a_list_may_begin_with_a_word_that_alone_means_nothing():
+    assert translate('ignore_when_blocking: ["~", a]').job.decoding.ignore_when_blocking == (
+        "~",
+        "a",
+    )
+
+
 def test_values_may_begin_with_a_dash():
     arguments = ["m", "-src", "-", "-seed", "-1", "--stop", "- a", "--stop=-b", "-with_score"]
     job = Translation(gather(arguments)).job
@@ -95,7 +114,9 @@ TENSOR_PARALLEL = "world_size: 2\ngpu_ranks: [0, 1]\nparallel_mode: tensor_paral
         (0, "precision: fp16", {"precision": "fast"}),
         (0, "quant_type: bnb_NF4", {"quantize": "nf4"}),
         (0, "batch_size: 60\nbeam_size: 1", {"max_num_seqs": 60}),
-        (0, "batch_size: 4096\nbatch_type: tokens", {"max_num_batched_tokens": 4096}),
+        (0, "quant_type: bnb_FP4", {"quantize": "nf4"}),
+        (0, "batch_size: 2048\nbatch_type: tokens", {"max_num_batched_tokens": 2048}),
+        (0, "batch_size: 80000\nbatch_type: tokens", {"max_num_batched_tokens": 4096}),
     ],
 )
 def test_their_keys_become_settings(gpus, count, yaml, expected):
@@ -108,6 +129,9 @@ def test_their_keys_become_settings(gpus, count, yaml, expected):
     ("yaml", "named"),
     [
         ("profile: true", "profile"),
+        ("quant_type: bnb_FP4", "NF4 is made"),
+        ("quant_type: aawq_gemm", "quant_type"),
+        ("precision: int8", "precision int8"),
         ("self_attn_type: scaled-dot", "self_attn_type"),
         ("random_sampling_temp: 0.5", "random_sampling_temp"),
         ("world_size: 2", "world_size"),
@@ -137,7 +161,6 @@ def test_a_key_that_has_no_effect_is_named(yaml, named):
         ("random_sampling_topp: 2", "from 0 to 1"),
         ("model: [a.pt, b.pt]", "ensembles"),
         ("src: None", "Give --src"),
-        ("quant_type: bnb_FP4", "bnb_NF4"),
         ("transforms: [normalize]", "normalize"),
         ("transforms: [sentencepiece, prefix]", "after the tokenizer"),
         ("transforms: [onmt_tokenize]\nsrc_subword_type: bpe", "converted from"),

@@ -146,3 +146,20 @@ def test_an_image_is_read_from_a_file_only_where_that_is_allowed(batch):
     assert ["error" in record for record in batch(lines, *options).records] == [False, True]
     first, second = batch(lines, *options, "--allowed-local-media-path", ".").records
     assert first["score"] == second["score"]
+
+
+@pytest.mark.parametrize(("name", "first"), [("in.jsonl", "[1, 2]"), ("in", 'prompt": "a"}')])
+def test_a_bad_first_line_does_not_change_the_format(batch, tiny_checkpoint, name, first):
+    ran = batch([first, *[{"prompt": "a"}] * 2], tiny_checkpoint, "--max-tokens", 1, src=name)
+    assert ["error" in record for record in ran.records] == [True, False, False]
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_one_json_document_is_refused(batch, tiny_checkpoint, indent):
+    with pytest.raises(HalfbyteError, match="one JSON document"):
+        batch(json.dumps([{"prompt": "a"}] * 2, indent=indent), tiny_checkpoint, src="in.json")
+
+
+def test_json_that_is_read_as_text_is_pointed_out(batch, tiny_checkpoint):
+    ran = batch(["a", "b", {"prompt": "c"}, {"prompt": "d"}], tiny_checkpoint, "--max-tokens", 1)
+    assert ran.log.count("looks like JSON") == 1

@@ -134,7 +134,7 @@ def test_lengths_and_bans_reach_the_engine(batch, requests):
     assert line.startswith(ANSWER)
     assert len(line) > len(ANSWER)
     [request] = requests
-    assert (request.no_repeat_ngram, request.logit_bias) == (3, ((0, -math.inf),))
+    assert (request.no_repeat_ngram, request.banned) == (3, ((0,),))
     assert request.repeatable_ids == {PIECES.piece_to_id("▁the")}
 
 
@@ -168,3 +168,23 @@ def test_another_kind_of_model_keeps_its_own_tokenizer(batch, requests, trained_
     with LLM(trained_checkpoint, threads=1) as other:
         assert list(requests[0].prompt) == other.tokenize(f"<s>{QUESTION}")
     assert "src_subword_model is not used" in ran.log
+
+
+@pytest.mark.parametrize("drawing", [[], ["-random_sampling_topp", 0.5]], ids=["beams", "draws"])
+def test_every_limit_on_answers_works_with_five_beams(batch, drawing):
+    options = "-random_sampling_topk", 0, "-beam_size", 5, "-max_length", 30, "-min_length", 2
+    options += "-ban_unk_token", "-block_ngram_repeat", 4
+    assert batch([QUESTION], *CONFIG, *options, *drawing).lines == [ANSWER]
+
+
+def test_a_search_with_no_length_does_not_ask_for_the_whole_context_for_each_beam(batch):
+    ran = batch([QUESTION], CASE.path, "--beam-size", 5, "--kv-cache-memory", "2MiB")
+    assert [line.strip() for line in ran.lines] == [ANSWER]
+    assert "ends at 250 tokens" in ran.log
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_log_file_that_fills_up_costs_one_line(batch):
+    ran = batch([QUESTION], *CONFIG, "-log_file", "/dev/full")
+    assert (ran.status, ran.lines) == (0, [ANSWER])
+    assert ran.log.count("No space left") == 1

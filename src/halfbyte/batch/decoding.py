@@ -1,7 +1,6 @@
 """From a prompt to its best candidates: drawn or searched for, and scored as OpenNMT-py does."""
 
 import logging
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
@@ -66,8 +65,7 @@ class Decoder:
         hints = sampling.seed, sampling.top_k, sampling.top_p, sampling.min_p
         self._options = Options(fallback_temperature=float(any(h is not None for h in hints)))
         unknown = frontend.tokenizer.added.get("<unk>")
-        if decoding.ban_unk_token and unknown is not None:
-            sampling = replace(sampling, logit_bias={unknown: -math.inf})
+        self._banned = ((unknown,),) if decoding.ban_unk_token and unknown is not None else ()
         self._sampling = sampling if decoding.search else replace(sampling, logprobs=0)
 
     def start(
@@ -99,6 +97,7 @@ class Decoder:
         return replace(
             request,
             draw=replace(request.draw, top_p_first=True) if decoding.top_p_first else request.draw,
+            banned=request.banned + self._banned,
             no_repeat_ngram=decoding.block_ngram_repeat,
             repeatable_ids=self._repeatable,
             beams=self._beams if decoding.search else None,

@@ -31,16 +31,22 @@ def detect_format(name: str, opening: Sequence[str], *, by_content: bool) -> For
     """By the file's name and its first lines, any of which may be broken."""
     named_json = name.lower().endswith(_JSON_SUFFIXES)
     first = opening[0] if opening else ""
-    if named_json and (first.startswith("[") or first == "{"):
+    requests = sum(map(_looks_like_a_request, opening))
+    one_array = first.startswith("[") and not any(line.endswith("}") for line in opening)
+    if named_json and (first in ("[", "{") or one_array):
         raise BatchError(
             f"{name} is one JSON document, but each request must be an object on a line of its "
             "own. Convert it to JSON Lines, with jq -c '.[]' for example."
         )
-    looks_json = first.startswith("{") and any(map(_ASKS.search, opening))
+    looks_json = requests > (0 if first.startswith("{") else len(opening) / 2)
     if not (named_json or (by_content and looks_json)):
         return "text"
     wrapped = any('"custom_id"' in line and _OPENAI_KEYS.search(line) for line in opening)
     return "openai" if wrapped else "jsonl"
+
+
+def _looks_like_a_request(text: str) -> bool:
+    return text.startswith("{") and bool(_ASKS.search(text))
 
 
 def parse_object(text: str) -> JsonObject:
@@ -89,11 +95,18 @@ class _Decoded:
 class TextLines(_Decoded):
     """Every line of the input has `n_best` in the output, blank if there is nothing to say."""
 
+    _warned = False
+
     @property
     def blank(self) -> str:
         return "\n" * self._n_best
 
     def start(self, line: Line) -> Task:
+        if not self._warned and _looks_like_a_request(line.text):
+            self._warned = True
+            logger.warning(
+                "Line %d looks like JSON, but is read as plain text; see --format.", line.number
+            )
         return self._task(line, self._prompter.text(line.text.replace(NEWLINE, "\n")), self._write)
 
     def failure(self, line: Line, error: HalfbyteError) -> str:

@@ -17,12 +17,17 @@ from halfbyte.serving.frontend import Frontend
 _CHUNK_BYTES = 1 << 20
 _PROBE_TOKENS = 4
 _THREADS = re.compile(r", \d+ threads?")  # their number changes no bit
+_RELEASE = "halfbyte's version"
 _DIGESTS = {
     "input": "the input has changed",
     "model": "the model's files have changed",
     "chat_template": "the chat template has changed",
     "arithmetic": "the model computes other numbers than it did",
 }
+
+
+def describe_release() -> dict[str, Any]:
+    return {_RELEASE: version("halfbyte")}
 
 
 def model_files(plan: LoadPlan) -> list[Path]:
@@ -41,7 +46,6 @@ def describe_engine(engine: Engine) -> dict[str, Any]:
     """A few tokens' logits stand for all that the names leave out, such as an adapter's scale."""
     probe = np.linspace(0, engine.capacity.vocab_size - 1, _PROBE_TOKENS + 2, dtype=int)[1:-1]
     return {
-        "halfbyte's version": version("halfbyte"),
         "the device": _THREADS.sub("", engine.capacity.device),
         "arithmetic": xxhash.xxh3_128_hexdigest(engine.runner.logits(probe.tolist()).tobytes()),
     }
@@ -54,6 +58,8 @@ def differences(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
         for name, value in json.loads(json.dumps(now)).items()
         if value != stored.get(name)
     }
+    if _RELEASE in changed:  # another may name and digest the rest in other ways
+        changed = {_RELEASE: changed[_RELEASE]}
     if len(changed) > 1:
         changed.pop("arithmetic", None)  # the others are its causes
     return [

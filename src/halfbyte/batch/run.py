@@ -80,6 +80,7 @@ class _Run:
         name = self._format_name(source)
         run: dict[str, Any] = {"input": source.digest, "format": name, **job.identity()}
         run["the model's name"] = job.settings.model if name == "openai" else None  # it is output
+        run |= identity.describe_release()
         if (earlier := journal.header()) and not job.restart_if_changed:
             _refuse_if_any(identity.differences(earlier.run, run), journal)
 

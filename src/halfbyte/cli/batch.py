@@ -76,17 +76,40 @@ class _StandardError(logging.Handler):
             self.handleError(record)
 
 
+class _LogFile(logging.Handler):
+    """Given up, with one line, if it cannot be written. The run goes on."""
+
+    def __init__(self, path: Path, level: int) -> None:
+        try:
+            self._file = path.open("ab", buffering=0)
+        except OSError as error:
+            raise SettingError(f"Cannot write log_file {path}: {error.strerror}.") from None
+        self._path = path
+        super().__init__(level)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            if not self._file.closed:
+                self._file.write(f"{self.format(record)}\n".encode(errors="backslashreplace"))
+        except OSError as error:
+            self.close()
+            logger.warning("The log in %s ends here: %s.", self._path, error.strerror)
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
+
+
 @contextmanager
 def _logging(job: "Job", file: str | None, file_level: int) -> Iterator[None]:
     """In translate.py's format, which scripts parse."""
     handlers: list[logging.Handler] = [_StandardError()]
     if file:
         path = Path(file).expanduser()
-        others = {os.path.realpath(each) for each in (job.src, job.output, job.config) if each}
-        if os.path.realpath(path) in others:
-            raise SettingError(f"log_file {file} is the input or the output; give another.")
-        handlers.append(logging.FileHandler(path, encoding="utf-8", errors="backslashreplace"))
-        handlers[-1].setLevel(file_level)
+        others = (job.src, job.output, job.config, job.settings.model)
+        if path.resolve() in {Path(each).expanduser().resolve() for each in others if each}:
+            raise SettingError(f"log_file {file} is also read or written by the run; give another.")
+        handlers.append(_LogFile(path, file_level))
     ours = logging.getLogger("halfbyte")
     level, propagate = ours.level, ours.propagate
     ours.setLevel(logging.INFO)

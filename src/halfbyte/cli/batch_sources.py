@@ -77,7 +77,7 @@ def _from_yaml(path: Path) -> Iterator[Given]:
             raise SettingError(f"{spelling} takes one value, on the same line as its name.")
         if flag.name not in _VERBATIM:
             words = [word.strip() for word in words]
-        if words and words[0] not in (*YAML_NULLS, _PLACEHOLDER):
+        if len(words) > 1 or (words and words[0] not in (*YAML_NULLS, _PLACEHOLDER)):
             yield Given(flag, spelling, tuple(words), in_file=True)
 
 

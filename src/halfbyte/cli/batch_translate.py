@@ -18,20 +18,24 @@ from halfbyte.sampling import Sampling
 from halfbyte.serving.settings import Settings
 from halfbyte.text.images.policy import MediaPolicy
 
+_THEIR_LENGTH = 250
 _THEIR_DEFAULTS = {
     "output": "pred.txt",
     "beam_size": 5,
-    "max_length": 250,
+    "max_length": _THEIR_LENGTH,
     "batch_size": 30,
     "gpu": -1,
 }
 _OUR_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
+_THEIR_SAMPLING = ("random_sampling_topk", "random_sampling_topp")
 _AS_THEY_ARE = {field.name for field in dataclasses.fields(Settings)} - {"model", "precision"}
-_QUANTIZE = {"bnb_8bit": "int8", "bnb_nf4": "nf4"}
+_QUANTIZE = {"bnb_8bit": "int8", "bnb_nf4": "nf4", "bnb_fp4": "nf4"}
 _TOKENIZERS = ("sentencepiece", "onmt_tokenize")
 _TRAINING_ONLY = ("switchout", "tokendrop", "tokenmask", "bart", "filtertoolong")
 _PLAIN_ONMTTOK = re.compile(r"""\{\s*(['"]mode['"]\s*:\s*['"]none['"])?\s*\}""")
-_MOST_SEQUENCES = 1024  # `batch_size` is a ceiling, and more than this only takes memory
+# `batch_size` is a ceiling, and more than these only takes memory.
+_MOST_SEQUENCES = 1024
+_MOST_STEP_TOKENS = 4096
 
 
 class Translation:
@@ -136,6 +140,9 @@ class Translation:
             drawing = {"temperature": 0.0}
         seed = get("seed", -1)
         most, least = get(self._winner("max_tokens", "max_length")), get("min_length", 0)
+        if search and most is None:  # the cache must have room for every beam at its longest
+            most = _THEIR_LENGTH
+            self.notes.append(f"A beam search ends at {most} tokens; --max-tokens changes that.")
         sampling = Sampling(
             **drawing,
             repetition_penalty=penalty,
@@ -162,7 +169,11 @@ class Translation:
         """Fields of `Sampling`, and whether they come from translate.py's keys."""
         top_k, top_p = self.get("random_sampling_topk", 0), self.get("random_sampling_topp", 0)
         temperature = self.get("random_sampling_temp", 1.0)
-        if ours := {name: self.get(name) for name in _OUR_SAMPLING if name in self._given}:
+        ours = {name: self.get(name) for name in _OUR_SAMPLING if name in self._given}
+        overruled = any(map(self._typed, _THEIR_SAMPLING)) and not any(map(self._typed, ours))
+        if ours and overruled:
+            self.notes.append(f"The random_sampling flags overrule {' and '.join(ours)}.")
+        elif ours:
             if top_k or top_p or temperature != 1:
                 self.notes.append(f"The random_sampling keys give way to {' and '.join(ours)}.")
             return ours, False
@@ -174,11 +185,13 @@ class Translation:
             )
         return {}, False
 
-    def _winner(self, ours: str, theirs: str) -> str:
-        """Of two names for one setting: the one that was typed, and otherwise ours."""
-        typed = theirs in self._given and not self._given[theirs].in_file
-        yields = ours not in self._given or (typed and self._given[ours].in_file)
-        return theirs if yields else ours
+    def _winner(self, first: str, second: str) -> str:
+        """Of two names for one setting: the one that was typed, and otherwise the first."""
+        yields = first not in self._given or (self._typed(second) and not self._typed(first))
+        return second if yields else first
+
+    def _typed(self, name: str) -> bool:
+        return name in self._given and not self._given[name].in_file
 
     def _engine(self, beam_size: int) -> dict[str, Any]:
         """Fields of `Settings`. Our own flags win over translate.py's."""
@@ -186,7 +199,9 @@ class Translation:
         fields = {name: get(name) for name in _AS_THEY_ARE if name in self._given}
         fields["precision"] = "exact" if get("precision") in ("exact", "fp32") else "fast"
         if get("quant_type") == "bnb_fp4":
-            raise self._refusal("quant_type", "FP4 is not made while loading", "or use bnb_NF4")
+            self.notes.append("quant_type is bnb_FP4, but NF4 is made: it has the same size.")
+        if get("precision") == "int8":
+            self.notes.append("precision int8 leaves the weights as stored; see --quantize int8.")
         if method := _QUANTIZE.get(get("quant_type")):
             fields.setdefault("quantize", method)
         elif get("quant_type"):
@@ -194,14 +209,18 @@ class Translation:
 
         size = get("batch_size")
         if size and get("batch_type") == "tokens":
-            fields.setdefault("max_num_batched_tokens", max(size, beam_size))
+            tokens = max(min(size, _MOST_STEP_TOKENS), beam_size)
+            fields.setdefault("max_num_batched_tokens", tokens)
         elif size:
             sequences = max(min(size * beam_size, _MOST_SEQUENCES), beam_size)
             fields.setdefault("max_num_seqs", sequences)
         for name in ("max_num_seqs", "max_num_batched_tokens"):
             if fields.get(name, beam_size) < beam_size:
                 raise SettingError(f"{name} must be at least beam_size, which is {beam_size}.")
-        return self._devices() | fields
+        devices = self._devices()
+        if "device" in devices:
+            fields["device"] = devices["device"]
+        return devices | fields
 
     def _devices(self) -> dict[str, Any]:
         get, fields = self.get, dict[str, Any]()
@@ -212,8 +231,8 @@ class Translation:
             self.notes.append(
                 "world_size has no effect without parallel_mode: tensor_parallel; one device runs."
             )
-        gpu = ranks[0] if ranks else get("gpu")
-        if gpu is None or "device" in self._given:
+        gpu = ranks[0] if ranks and self._winner("gpu_ranks", "gpu") == "gpu_ranks" else get("gpu")
+        if gpu is None or self._winner("device", "gpu") == "device":
             return fields
         if gpu < 0:
             if "gpu" not in self._given and usable_gpus():
@@ -229,7 +248,9 @@ class Translation:
 
     def _prompting(self) -> Prompting:
         get, transforms = self.get, self.get("transforms", [])
-        if get("src_subword_type") == "bpe" or "bpe" in transforms:
+        if "bpe" in transforms or (
+            "onmt_tokenize" in transforms and get("src_subword_type") == "bpe"
+        ):
             raise self._refusal(
                 "transforms" if "bpe" in transforms else "src_subword_type",
                 "BPE codes are not read",
