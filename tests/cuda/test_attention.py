@@ -241,6 +241,24 @@ def test_other_cards_tilings_are_right(capability, int8):
     assert rig.error(chunk, 1, 280) < bound(rig)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("int8", [False, True])
+def test_bfloat16_holds_values_beyond_float16(int8, monkeypatch):
+    from tests.support.bfloat16 import lend_bfloat16
+
+    rig = Rig("triton", SMALL, [521])
+    if rig.card.interpreted:
+        lend_bfloat16(monkeypatch)
+    rig.card = replace(rig.card, dtype=torch.bfloat16)
+    rig.layers = open_layers("triton", rig.card)
+    rig.cache = PagedCache(2, SMALL, rig.tables.size, torch.bfloat16, int8, rig.card.device)
+    rig.qkv[0] = rig.qkv[0].bfloat16()
+    rig.qkv[0][:, -SMALL.dim :] *= 1e7
+    assert rig.error(rig.step((0, 0, 3))[0], 0, 0) < bound(rig)
+    rig.recall(0, 520)
+    assert rig.error(rig.step((0, 520, 521))[0], 0, 520) < bound(rig)
+
+
 @pytest.mark.parametrize("sequences", [0, 1, 300])
 def test_a_plan_fits_its_capacity_and_its_partial_sums(sequences):
     positions = np.full(sequences, 131_071, np.int32)

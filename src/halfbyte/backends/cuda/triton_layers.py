@@ -44,11 +44,11 @@ def attention_tiling(card: Card, heads: Heads, int8: bool) -> Tiling | None:
         rows, keys = 32 if head_bytes <= 128 else 16, 32 if head_bytes <= 256 else 16
         return Tiling(max(group, rows), keys, 2)
     if head_bytes <= 128:
-        return Tiling(64, 64, 3)
+        return Tiling(64, 32 if int8 else 64, 3)
     if head_bytes > 256:
         return Tiling(max(group, 16), 32, 3)
     if card.capability == 90:  # its larger products take 64 rows, straight from shared memory
-        return Tiling(64, 32, 4) if int8 else Tiling(64, 64, 3)
+        return Tiling(64, 32, 4)  # 64 keys would spill a few registers
     # Two programs should share a processor, so that one computes while the other waits.
     roomy = card.shared_bytes >= 160 << 10 and not int8
     return Tiling(max(group, 32), 64 if roomy else 32, 3)
