@@ -1,9 +1,10 @@
 """Tokens a second over HTTP at 32 streams, as a share of `LLM.generate` on the same prompts.
 
-    python -m benchmarks.http_throughput [MODEL] [--quantize int4]
+    python -m benchmarks.http_throughput [MODEL] [--quantize int4] [--replicas N]
 
 The two take turns in one run, and must write the same text. The client runs on the same machine, so
-its share of the processor counts against the server. The target is 0.9.
+its share of the processor counts against the server. The target is 0.9. With --replicas, which
+divide the threads among them, it shows what Ray's proxy costs, and there is no target.
 """
 
 import argparse
@@ -42,6 +43,7 @@ def main():
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--quantize", default="int4")
     parser.add_argument("--threads", type=int, default=usable_cores())
+    parser.add_argument("--replicas", type=int)
     parser.add_argument("--streams", type=int, default=32)
     parser.add_argument("--prompt-tokens", type=int, default=16)
     parser.add_argument("--new-tokens", type=int, default=64)
@@ -49,6 +51,9 @@ def main():
     options = parser.parse_args()
 
     flags = ["--quantize", options.quantize, "--threads", options.threads]
+    if options.replicas:
+        flags[-1] = max(options.threads // options.replicas, 1)
+        flags += ["--replicas", options.replicas]
     with (
         LLM(options.model, quantize=options.quantize, threads=options.threads) as llm,
         start_server(options.model, *flags) as server,
@@ -85,8 +90,8 @@ def main():
 
     direct, served = (statistics.median(each) for each in rates.values())
     print(f"medians: LLM.generate {direct:.1f}, HTTP {served:.1f} tokens/s")
-    print(f"ratio {served / direct:.3f} (target {TARGET})")
-    sys.exit(served / direct < TARGET)
+    print(f"ratio {served / direct:.3f}" + ("" if options.replicas else f" (target {TARGET})"))
+    sys.exit(served / direct < TARGET and not options.replicas)
 
 
 if __name__ == "__main__":

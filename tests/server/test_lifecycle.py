@@ -177,6 +177,7 @@ def test_the_vllm_command_line_of_mistral_small_starts(copy_case):
         (card,) = server.get("/v1/models").json()["data"]
         assert (card["id"], card["max_model_len"]) == ("N", 92_500)
         assert "image" in card["input_modalities"]
+        server.wait_for_log("Images +yes")
         for flag in ("--tokenizer-mode", "--trust-remote-code", "--enable-chunked-prefill"):
             assert server.log.count(f"{flag} has no effect") == 1
 

@@ -42,6 +42,9 @@ def gather_facts(config: ServerConfig, plan: LoadPlan, capacity: Capacity, chats
         "Context": context,
         "KV cache": cache,
     }
+    if plan.vision or plan.vision_problem:
+        sees = capacity.sees_images and config.limits.media.max_images
+        rows["Images"] = "yes" if sees else "no: only text is served"
     return Facts(rows, chats)
 
 

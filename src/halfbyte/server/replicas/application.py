@@ -1,5 +1,7 @@
 """The Ray Serve application: one deployment, whose replicas are whole servers."""
 
+# mypy: allow-untyped-calls
+
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -55,7 +57,7 @@ def nodes() -> Sequence[Resources]:
 
 def _autoscaling_config(given: object) -> AutoscalingConfig:
     try:
-        values = json.loads(given) if isinstance(given, str) else given
+        values: Any = json.loads(given) if isinstance(given, str) else given
         config = AutoscalingConfig.model_validate(values)
     except ValidationError as error:
         first = error.errors()[0]

@@ -37,6 +37,7 @@ class Deployment:
     def __init__(self, launch: Launch, each: Resources) -> None:
         self._launch, self._config, self._each = launch, launch.config, each
         self._name = f"halfbyte-{secrets.token_hex(4)}"  # deploying a name again replaces it
+        self._said_why_waiting = False
         self._signals: SimpleQueue[int] = SimpleQueue()
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda number, _: self._signals.put(number))
@@ -73,7 +74,8 @@ class Deployment:
             raise SettingError(
                 f"Ray Serve did not start on {host}, port {port}: {_last_line(str(error))}"
             ) from None
-        actual = _get_global_client().http_config
+        self._client: Any = _get_global_client()
+        actual = self._client.http_config
         if not actual.host:
             raise SettingError("The cluster's Ray Serve has no HTTP proxy; set its proxy_location.")
         if (actual.host, actual.port) != (host, port):
@@ -85,7 +87,9 @@ class Deployment:
         share = f"{cpus:g} CPU{'s' * (cpus != 1)}"
         if gpus:
             share += f" and {gpus:g} GPU{'s' * (gpus != 1)}"
-        logger.info("Listening on %s; waiting for %d replicas of %s.", self._url, count, share)
+        logger.info(
+            "Listening on %s; replicas to start: %d, with %s each.", self._url, count, share
+        )
         application = build_application(self._launch, resources=self._each)
         try:
             (replicas,) = serve.run_many(
@@ -96,7 +100,7 @@ class Deployment:
             while not self._is_running():
                 if self._signalled(0.2):
                     return
-            _get_global_client().wait_for_proxies_serving()
+            self._client.wait_for_proxies_serving()
             facts = replicas.facts.remote().result()
             rows = facts.rows | {"Replicas": f"{count}, each as above, as {self._name} on Ray"}
             sys.stderr.write(summarize(self._config, replace(facts, rows=rows), self._url))
@@ -119,6 +123,9 @@ class Deployment:
             raise HalfbyteError(refusal[1].strip())
         if status.status == "DEPLOY_FAILED":
             raise EngineError(f"Ray could not start the replicas: {_last_line(message)}")
+        if "to be scheduled" in message and not self._said_why_waiting:
+            self._said_why_waiting = True
+            logger.warning("%s", message)
         return bool(status.status == "RUNNING")
 
     def _drain(self, replicas: Any) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 
 import psutil
 
+from halfbyte.errors import EngineError
 from halfbyte.server.replicas.internals import start_no_dashboard
 from halfbyte.server.replicas.shares import Resources
 
@@ -46,10 +47,29 @@ def local_ray(resources: Resources, **options: Any) -> Iterator[None]:
     """Starts a new Ray, never joining one that runs. When it ends, all its processes have."""
     import ray
 
-    start_no_dashboard()
     short = len(tempfile.gettempdir()) <= _LONGEST_TEMP_PATH
     folder = tempfile.mkdtemp(prefix="halfbyte-", dir=None if short else "/tmp")
     others = set(psutil.Process().children(recursive=True))
+    try:
+        _start(folder, resources, options)
+        yield
+    finally:
+        ours = set(psutil.Process().children(recursive=True)) - others
+        ray.shutdown()
+        for process in ours:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        _wait_for(ours)
+        if logger.isEnabledFor(logging.DEBUG):
+            logger.debug("Ray's logs are kept in %s.", folder)
+        else:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _start(folder: str, resources: Resources, options: dict[str, Any]) -> None:
+    import ray
+
+    start_no_dashboard()
     try:
         with contextlib.chdir(folder):  # Ray's workers import from the working directory
             ray.init(
@@ -63,18 +83,15 @@ def local_ray(resources: Resources, **options: Any) -> Iterator[None]:
                 _temp_dir=folder,
                 **options,
             )
-        yield
-    finally:
-        ours = set(psutil.Process().children(recursive=True)) - others
-        ray.shutdown()
-        for process in ours:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
-        _wait_for(ours)
-        if logger.isEnabledFor(logging.DEBUG):
-            logger.debug("Ray's logs are kept in %s.", folder)
-        else:
-            shutil.rmtree(folder, ignore_errors=True)
+    except Exception as error:  # Ray raises the base class itself
+        raise EngineError(
+            f"Ray did not start: {first_sentence(error)}. On a busy machine, try again; "
+            "--log-level debug keeps its logs."
+        ) from None
+
+
+def first_sentence(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
 
 
 def _wait_for(processes: set[psutil.Process]) -> None:

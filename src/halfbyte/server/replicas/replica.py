@@ -1,5 +1,7 @@
 """One replica: the server's own application and engine process, inside a Ray actor."""
 
+# mypy: allow-untyped-calls
+
 import asyncio
 import contextlib
 import logging

@@ -19,7 +19,7 @@ from halfbyte.machine import free_memory
 from halfbyte.server.engine_process import EngineProcess
 from halfbyte.server.listener import listen
 from halfbyte.server.replicas.launch import Launch, require_ray
-from halfbyte.server.replicas.local import local_ray, prepare_environment
+from halfbyte.server.replicas.local import first_sentence, local_ray, prepare_environment
 from halfbyte.server.replicas.shares import Resources, ask, take, this_machine
 from halfbyte.serving.settings import Settings
 
@@ -107,10 +107,9 @@ def _connection(address: str, launch: Launch) -> Iterator[None]:
         with contextlib.chdir("/"):  # Ray's workers import from the working directory
             ray.init(address, **_driver_options(launch))
     except (OSError, RuntimeError, ray.exceptions.RayError) as error:
-        reason = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
         raise SettingError(
-            f"Cannot join the Ray cluster at {address}: {reason}. Run this on one of its nodes, "
-            "or leave out --ray-address for a local Ray."
+            f"Cannot join the Ray cluster at {address}: {first_sentence(error)}. Run this on one "
+            "of its nodes, or leave out --ray-address for a local Ray."
         ) from None
     try:
         yield
@@ -130,5 +129,10 @@ def _divide_the_cluster(launch: Launch) -> Resources:
 
 
 def _driver_options(launch: Launch) -> dict[str, Any]:
-    level = logging.INFO if launch.log_level <= logging.DEBUG else logging.ERROR
-    return {"logging_level": level, "namespace": "serve"}
+    debugging = launch.log_level <= logging.DEBUG
+    return {
+        "namespace": "serve",
+        "logging_level": logging.INFO if debugging else logging.ERROR,
+        # From a cluster that is not ours it would be every application's log.
+        "log_to_driver": debugging or launch.config.ray_address is None,
+    }
