@@ -207,7 +207,7 @@ def test_each_ranks_memory_is_reported(mistral_7b, set_free_memory):
 
 
 def test_too_many_ranks_get_the_sentence_that_loading_gives(tiny_checkpoint):
-    with pytest.raises(ValueError, match="from 1 to 4") as refusal:
+    with pytest.raises(ValueError, match="1 to 4 it runs") as refusal:
         LLM(tiny_checkpoint, tensor_parallel_size=5)
     found = report(tiny_checkpoint, "--tensor-parallel-size", 5)
     assert (found["refusals"], found["shard_counts"]) == ([str(refusal.value)], [1, 2, 3, 4])

@@ -36,8 +36,11 @@ def mistral_7b(tmp_path_factory):
 def set_gpus(monkeypatch):
     """`set_gpus(24, 8)`: the driver lists idle GPUs of so many GiB."""
 
-    def install(*sizes):
-        gpus = [driver.Gpu(i, "GPU", 86, 0, 1, size * GIB, "") for i, size in enumerate(sizes)]
+    def install(*sizes, old=None):
+        gpus = [
+            driver.Gpu(i, "GPU", 75 if i == old else 86, 0, 1, size * GIB, "")
+            for i, size in enumerate(sizes)
+        ]
         monkeypatch.delenv("TRITON_INTERPRET", raising=False)
         monkeypatch.setattr(driver, "visible_gpus", lambda: gpus)
         monkeypatch.setattr(driver, "free_bytes", lambda gpu: gpu.total_bytes)
@@ -84,7 +87,7 @@ def test_each_of_two_ranks_packs_about_half_the_layers(tmp_path, act_order, most
 
 
 def test_too_many_ranks_are_refused_with_the_counts_that_work(tiny_checkpoint):
-    with pytest.raises(SettingError, match=r"is 5, but .* head, .* has 4\. Use .* from 1 to 4\."):
+    with pytest.raises(SettingError, match=r"is 5, but .* head, .* has 4\. With .* 1 to 4 it runs"):
         LLM(tiny_checkpoint, device="cpu", tensor_parallel_size=5)
 
 
@@ -116,9 +119,10 @@ def test_cpu_ranks_together_stay_within_the_machines_memory(mistral_7b, set_free
 def test_cpu_ranks_that_cannot_fit_are_refused(mistral_7b, set_free_memory):
     set_free_memory(5 * GIB)
     settings = Settings(mistral_7b.name, device="cpu", tensor_parallel_size=8)
-    with pytest.raises(CheckpointError, match=r"as 8 ranks\. With --tensor-parallel-size 1 it"):
+    with pytest.raises(CheckpointError, match=r"as 8 ranks\. With ") as refusal:
         open_checkpoint(settings)
     counts = workable_counts(settings, mistral_7b)
+    assert str(refusal.value).endswith(f" {counts[-1]} it runs.")
     assert counts[:2] == [1, 2]
     open_checkpoint(replace(settings, tensor_parallel_size=counts[-1]))
     with pytest.raises(CheckpointError):
@@ -151,7 +155,7 @@ def test_ranks_take_gpus_in_order_and_no_more_than_there_are(mistral_7b, set_gpu
     set_gpus(24, 24, 24)
     found = seats.seat_ranks(mistral_7b, 2, "cuda:1", BackendOptions())
     assert [seat.device for seat in found] == ["cuda:1", "cuda:2"]
-    with pytest.raises(SettingError, match=r"GPU, and 2 are visible from cuda:1 up\. Use 1 or 2\."):
+    with pytest.raises(SettingError, match=r"GPU, and 2 are visible from cuda:1 up\.$"):
         seats.seat_ranks(mistral_7b, 3, "cuda:1", BackendOptions())
 
 
@@ -168,5 +172,22 @@ def test_a_model_too_large_for_one_gpu_is_told_how_many_it_needs(mistral_7b, set
     counts = workable_counts(Settings("m"), mistral_7b)
     assert counts[0] > 1
     assert counts[-1] == 4
-    with pytest.raises(CheckpointError, match=f"With --tensor-parallel-size {counts[0]} it fits"):
+    remedy = f"With --tensor-parallel-size {counts[0]} (to|or) 4 it runs"
+    with pytest.raises(CheckpointError, match=remedy):
         open_checkpoint(Settings(mistral_7b.name))
+    with pytest.raises(SettingError, match=f"4 are visible. {remedy}"):
+        open_checkpoint(Settings(mistral_7b.name, tensor_parallel_size=8))
+
+
+def test_a_context_too_long_for_one_gpu_is_told_how_many_it_needs(mistral_7b, set_gpus):
+    set_gpus(7, 7)
+    with pytest.raises(SettingError, match=r"--max-model-len .* --tensor-parallel-size 2 it runs"):
+        open_checkpoint(Settings(mistral_7b.name, max_model_len=32_768))
+
+
+def test_gpus_that_compute_in_unlike_types_are_refused(mistral_7b, set_gpus):
+    set_gpus(24, 24, 16, old=2)
+    settings = Settings(mistral_7b.name, tensor_parallel_size=3)
+    with pytest.raises(SettingError, match=r"bfloat16 and cuda:2 .* float16.* 1 or 2 it runs"):
+        open_checkpoint(settings)
+    open_checkpoint(replace(settings, precision="exact"))

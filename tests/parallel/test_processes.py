@@ -1,6 +1,7 @@
 """Real ranks: they start and stop by themselves, and no failure hangs or leaves any behind."""
 
 import gc
+import io
 import os
 import signal
 import subprocess
@@ -16,6 +17,7 @@ from safetensors.numpy import load_file, save_file
 from halfbyte import LLM, CheckpointError, Sampling
 from halfbyte.backends.protocol import BackendOptions
 from halfbyte.errors import EngineError
+from halfbyte.models import loader
 from halfbyte.models.parallel.messages import Call, Seat
 from halfbyte.models.parallel.processes import RankProcesses
 from tests.parallel.models import GREEDY, ODD_MODELS, PROMPT, outputs
@@ -165,6 +167,18 @@ def test_ctrl_c_while_loading_stops_the_ranks(tiny_checkpoint):
         load(tiny_checkpoint)
 
 
+def test_a_rank_that_is_killed_while_loading_would_leave_the_cursor_visible(monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys, "stderr", terminal := Terminal())
+    with loader._progress(loader.QUIET_BELOW_BYTES):
+        so_far = terminal.getvalue()
+    assert so_far.rfind("\x1b[?25h") > so_far.rfind("\x1b[?25l")
+
+
 @pytest.mark.slow
 def test_damage_that_loading_finds_is_refused_as_on_one_rank(tmp_path):
     file = ODD_MODELS["5 groups, 3 KV heads"](tmp_path) / "model.safetensors"
@@ -185,6 +199,26 @@ def test_an_exception_in_one_rank_ends_all_and_is_logged(caplog):
         ranks.call([Call("result", (7,), answered=True)])
     wait_until(lambda: ranks_of() == [], "the ranks to end")
     assert "Traceback" in caplog.text
+
+
+def test_ranks_import_from_folders_added_at_run_time_but_not_the_working_one(tmp_path, monkeypatch):
+    for name in ("added", "working"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "torch.py").write_text(f"raise ImportError('the {name} torch')")
+        monkeypatch.syspath_prepend(tmp_path / name)
+    monkeypatch.chdir(tmp_path / "working")
+    ranks = RankProcesses([Seat("cpu", BackendOptions(threads=1))])
+    with pytest.raises(EngineError, match="the added torch"):
+        ranks.call([Call("result", (7,), answered=True)])
+    wait_until(lambda: ranks_of() == [], "the rank to end")
+
+
+def test_a_call_that_cannot_be_sent_is_a_failure_that_the_server_hears_of():
+    heard = []
+    ranks = RankProcesses([Seat("cpu", BackendOptions(threads=1))])
+    ranks.on_failure = heard.append
+    ranks.call([Call("release", (threading.Lock(),))])
+    assert "could not be reached" in str(wait_until(lambda: heard, "the failure")[0])
 
 
 @pytest.mark.slow
@@ -246,7 +280,7 @@ def test_a_hub_model_is_downloaded_once_and_only_for_a_count_that_works(tmp_path
                 timeout=PATIENCE,
             )
 
-        assert "from 1 to 4" in generate("5").stderr
+        assert "1 to 4 it runs" in generate("5").stderr
         assert hub.bytes_sent("model.safetensors") < size / 4
         assert (result := generate("2")).returncode == 0, result.stderr
         assert size <= hub.bytes_sent("model.safetensors") < 1.5 * size

@@ -13,7 +13,7 @@ from typing import Any
 from halfbyte.checkpoint.config import LinearScaling, Llama3Scaling, YarnScaling
 from halfbyte.checkpoint.plan import LoadPlan, VisionPlan
 from halfbyte.checkpoint.planner import plan_checkpoint
-from halfbyte.errors import CheckpointError, HalfbyteError
+from halfbyte.errors import HalfbyteError
 from halfbyte.models.loader import loading_notes
 from halfbyte.models.memory import MemoryPlan
 from halfbyte.models.parallel.memory import Division
@@ -22,8 +22,8 @@ from halfbyte.serving.settings import Settings
 from halfbyte.serving.startup import (
     divide,
     memory_limits,
+    naming_workable_counts,
     quantize_method,
-    with_count_that_fits,
     workable_counts,
 )
 from halfbyte.text.codec import Codec, load_codec
@@ -162,20 +162,16 @@ def build_report(settings: Settings) -> Report:
         report.tokenizer = _tokenizer(load_codec(plan, settings.chat_template))
     report.vision = _vision(plan.vision) if plan.vision else None
     report.vision_problem = plan.vision_problem
-    counts = workable_counts(settings, plan)
-    report.shard_counts = counts if report.loads else []
+    report.shard_counts = workable_counts(settings, plan) if report.loads else []
     division = None
-    with _recording(report):
+    with _recording(report), naming_workable_counts(settings, plan):
         division = divide(settings, plan)
     if division is None:
         return report
 
     memory = division.most
-    with _recording(report):
-        try:
-            memory = division.within(limits)
-        except CheckpointError as error:
-            raise with_count_that_fits(error, counts) from None
+    with _recording(report), naming_workable_counts(settings, plan):
+        memory = division.within(limits)
     report.memory = _memory(memory, division, settings.precision)
     report.vision_problem = plan.vision_problem or memory.vision_problem
     report.notes = list(dict.fromkeys(loading_notes(plan, memory, method, limits) + report.notes))

@@ -22,6 +22,7 @@ from halfbyte.cli.inspect_report import (
     Vision,
 )
 from halfbyte.models.memory import format_bytes
+from halfbyte.models.parallel.seats import listed
 
 MAX_WIDTH = 100
 BAR_WIDTH = 32
@@ -205,16 +206,9 @@ def _device(memory: Memory, shard_counts: list[int]) -> Group:
             weights, token = map(format_bytes, (rank.weight_bytes, rank.bytes_per_token))
             lines.append(_line(f"rank {index}", f"{weights} of weights", f"{token} a token"))
     if shard_counts:
-        lines.append(_line(f"runs on {_listed(shard_counts)}", "see --tensor-parallel-size"))
+        shards = "1 shard" if shard_counts == [1] else f"{listed(shard_counts)} shards"
+        lines.append(_line(f"runs on {shards}", "see --tensor-parallel-size"))
     return Group(*lines)
-
-
-def _listed(counts: list[int]) -> str:
-    """Like "1 shard", "2 or 4 shards", "1 to 32 shards"."""
-    *earlier, last = counts
-    if len(counts) > 2 and last - counts[0] == len(earlier):
-        return f"{counts[0]} to {last} shards"
-    return " or ".join([*map(str, earlier), _counted(last, "shard")])
 
 
 def _line(*facts: Text | str | None) -> Text:

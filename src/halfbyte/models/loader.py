@@ -125,5 +125,6 @@ def _progress(total_bytes: int) -> Iterator[Callable[[int], None]]:
     columns = "Loading", BarColumn(), DownloadColumn(binary_units=True), TimeRemainingColumn()
     console = Console(stderr=True)
     with Progress(*columns, console=console, transient=True, redirect_stdout=False) as progress:
+        console.show_cursor()  # an engine or a rank is ended by SIGKILL, and could not restore it
         task = progress.add_task("", total=total_bytes)
         yield lambda done: progress.advance(task, done)

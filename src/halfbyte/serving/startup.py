@@ -2,7 +2,8 @@
 
 import logging
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -17,7 +18,7 @@ from halfbyte.models.loader import load_runner, loading_notes
 from halfbyte.models.memory import MemoryLimits
 from halfbyte.models.parallel.memory import Division, divide_among
 from halfbyte.models.parallel.messages import Seat, Source
-from halfbyte.models.parallel.seats import rank_counts, seat_ranks
+from halfbyte.models.parallel.seats import listed, rank_counts, seat_ranks
 from halfbyte.models.protocol import Model
 from halfbyte.quant.on_load import METHODS, Method
 from halfbyte.serving.frontend import Frontend
@@ -39,10 +40,8 @@ def open_checkpoint(settings: Settings) -> LoadPlan:
     limits = memory_limits(settings)
 
     def check_memory(plan: LoadPlan) -> None:
-        try:
+        with naming_workable_counts(settings, plan):
             divide(replace(settings, threads=1), plan).within(limits)
-        except CheckpointError as error:
-            raise with_count_that_fits(error, workable_counts(settings, plan)) from None
 
     return plan_checkpoint(
         settings.model,
@@ -135,10 +134,16 @@ def workable_counts(settings: Settings, plan: LoadPlan) -> list[int]:
     return list(counts[: bisect_left(counts[:-1], True, key=lambda count: not fits(count))])
 
 
-def with_count_that_fits(error: CheckpointError, counts: list[int]) -> CheckpointError:
-    if not counts:
-        return error
-    return CheckpointError(f"{error} With --tensor-parallel-size {counts[0]} it fits.")
+@contextmanager
+def naming_workable_counts(settings: Settings, plan: LoadPlan) -> Iterator[None]:
+    """Ends a refusal of this number of ranks with the numbers that would not be refused."""
+    try:
+        yield
+    except (CheckpointError, SettingError) as error:
+        if not (counts := workable_counts(settings, plan)):
+            raise
+        remedy = f"With --tensor-parallel-size {listed(counts)} it runs."
+        raise type(error)(f"{error} {remedy}") from None
 
 
 def _seats(settings: Settings, plan: LoadPlan) -> list[Seat]:

@@ -41,6 +41,7 @@ Floats = NDArray[np.float32]
 
 _INTERPRETED_CHECK_TOKENS = 2
 _SPLIT_CONTEXT = 600  # long enough that several programs share one token's attention
+_ANY_CARDS_LIMITS = StepLimits(2048, 256)  # not this card's own: ranks' cards may differ in size
 
 
 class _Unrotated(NamedTuple):
@@ -124,8 +125,8 @@ class CudaBackend(CudaBudget):
             checked, trusted = [_INTERPRETED_CHECK_TOKENS], []
         else:
             # The limits bound text alone: an image has all its sizes whatever they are.
-            both = self._limits, self.usual_limits
-            checked = [*warm_up_counts(self.usual_limits.tokens), _SPLIT_CONTEXT]
+            both = self._limits, _ANY_CARDS_LIMITS
+            checked = [*warm_up_counts(_ANY_CARDS_LIMITS.tokens), _SPLIT_CONTEXT]
             counts = {count for limits in both for count in (limits.tokens, *padded_sizes(limits))}
             # The longest shows that memory suffices, and the largest graph sizes the shared pool.
             trusted = sorted(counts, reverse=True)

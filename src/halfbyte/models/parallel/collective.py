@@ -17,6 +17,7 @@ from halfbyte.models.parallel.shares import even_share
 # longest that one can lag by: reading its weights, compiling kernels, encoding an image.
 _PATIENCE = timedelta(minutes=10)
 _WHOLE_EXCHANGE_BYTES = 256 << 10  # up to here a second round costs more than the bytes it saves
+_GATHERED_BYTES = 32 << 20
 
 
 def join(
@@ -66,9 +67,14 @@ def _nccl_sum(x: torch.Tensor) -> torch.Tensor:
 
 
 def _gathered_sum(x: torch.Tensor) -> torch.Tensor:
-    terms = [x.new_empty(x.shape) for _ in range(dist.get_world_size())]
-    dist.all_gather(terms, x.contiguous())
-    return _in_rank_order(terms)
+    """In the order of the ranks, which NCCL's own sum does not keep. A piece at a time, since
+    whole terms from every rank would take memory that the plan has given to the cache."""
+    count, x = dist.get_world_size(), x.contiguous()
+    for piece in x.view(-1).split(_GATHERED_BYTES // (count * x.element_size())):
+        terms = [torch.empty_like(piece) for _ in range(count)]
+        dist.all_gather(terms, piece)
+        piece.copy_(_in_rank_order(terms))
+    return x
 
 
 def _exchanged_sum(x: torch.Tensor) -> torch.Tensor:

@@ -16,6 +16,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe, wait
+from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any, cast
 
@@ -34,6 +35,7 @@ class RankProcesses:
     def __init__(self, seats: Sequence[Seat]) -> None:
         self.on_failure: Callable[[EngineError], None] | None = None
         self._owner = os.getpid()
+        self._closed = EngineError("This model has been closed; load it again.")
         self._folder = tempfile.mkdtemp(prefix="halfbyte-ranks-")  # only this user can enter it
         self._processes: list[subprocess.Popen[bytes]] = []
         self._connections: list[Connection] = []
@@ -70,7 +72,7 @@ class RankProcesses:
 
     def close(self) -> None:
         if os.getpid() == self._owner:
-            self._end(EngineError("This model has been closed; load it again."))
+            self._end(self._closed)
 
     def _start(self, index: int, count: int, seat: Seat) -> None:
         ours, theirs = Pipe()
@@ -80,6 +82,7 @@ class RankProcesses:
             process = subprocess.Popen(
                 # -P: the working directory may be a checkpoint, and none of it is imported.
                 [sys.executable, "-P", "-m", "halfbyte.models.parallel.worker", *arguments],
+                env=os.environ | {"PYTHONPATH": _search_path()},
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # what libraries print is no result
                 pass_fds=[theirs.fileno()],
@@ -104,8 +107,9 @@ class RankProcesses:
             failure = self._listen()
         except Exception as error:
             failure = EngineError(f"The ranks could not be heard: {error!r}. {_RELOAD}")
-        if self._end(failure) and self.on_failure:
-            self.on_failure(EngineError(str(failure)))
+        self._end(failure)
+        if self._failures[0] is not self._closed and self.on_failure:
+            self.on_failure(EngineError(str(self._failures[0])))
         sender.join()
         for connection in self._connections:
             connection.close()
@@ -156,8 +160,8 @@ class RankProcesses:
             return f"{rank} ended on a signal ({signal.strsignal(-status)})."
         return f"{rank} ended with status {status}; stderr has what it last said."
 
-    def _end(self, failure: HalfbyteError) -> bool:
-        """Whether this was the first reason to end. No locks: the garbage collector calls it."""
+    def _end(self, failure: HalfbyteError) -> None:
+        """No locks: the garbage collector calls it."""
         self._failures.append(failure)
         self._outbox.put(None)
         for process in self._processes:
@@ -166,4 +170,14 @@ class RankProcesses:
             with suppress(subprocess.TimeoutExpired):
                 process.wait(_EXIT_SECONDS)
         shutil.rmtree(self._folder, ignore_errors=True)
-        return self._failures[0] is failure
+
+
+def _search_path() -> str:
+    """Ours, to which a notebook may have added the folder that has halfbyte or PyTorch.
+
+    Not the working folder or the script's, where a `profile.py` would stand in for Python's own.
+    """
+    script = getattr(sys.modules.get("__main__"), "__file__", None) or "<none>"
+    own = {os.path.realpath("."), str(Path(os.path.realpath(script)).parent)}
+    folders = (entry for entry in sys.path if isinstance(entry, str))
+    return os.pathsep.join(entry for entry in folders if os.path.realpath(entry) not in own)

@@ -59,6 +59,9 @@ class Rank:
     def lead(
         self, launch: int, batch: Batch, rows: NDArray[np.int32], draws: Sequence[Draw]
     ) -> None:
+        if self._launches and isinstance(self._launches[-1][1], HalfbyteError):
+            # Any stand-ins name draws that were never made; the engine will discard this step too.
+            batch = replace(batch, token_ids=np.maximum(batch.token_ids, 0))
         hidden = self._runner.compute(batch, rows)
         self._launches.append((launch, _alone(lambda: self._runner.draw(hidden, draws))))
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from halfbyte.backends.cuda.driver import interpreting
+from halfbyte.backends.cuda import driver
 from halfbyte.backends.protocol import BackendOptions
 from halfbyte.backends.select import resolve_device, usable_gpus
 from halfbyte.checkpoint.plan import LoadPlan
@@ -30,14 +30,16 @@ def seat_ranks(plan: LoadPlan, count: int, device: str, options: BackendOptions)
     if count == 1:
         return [Seat(device, options)]
     if count not in (counts := rank_counts(plan, device)):
-        raise _refusal(plan, count, device, counts)
+        raise _too_many(plan, count, device, counts[-1])
     if find_spec("torch") is None:
         raise SettingError(
             f"--tensor-parallel-size {count} needs PyTorch, which is not installed. "
             'Run pip install ".[distributed]" in halfbyte\'s folder.'
         )
     if device != "cpu":
-        return [Seat(f"cuda:{_index(device) + rank}", options) for rank in range(count)]
+        gpus = [resolve_device(f"cuda:{_index(device) + rank}") for rank in range(count)]
+        _check_alike(gpus, options)
+        return [Seat(gpu, options) for gpu in gpus]
     threads = options.threads or usable_cores()
     # In reverse, so that a spare thread goes to the first rank, which also runs the head.
     shares = [max(1, len(even_share(threads, rank, count))) for rank in reversed(range(count))]
@@ -54,28 +56,47 @@ def describe(devices: Sequence[str]) -> str:
     return f"{len(devices)} ranks on {' or '.join(dict.fromkeys(devices))} each"
 
 
+def listed(counts: Sequence[int]) -> str:
+    """Like "1", "2 or 4", "1 to 32"."""
+    if len(counts) > 2 and counts[-1] - counts[0] == len(counts) - 1:
+        return f"{counts[0]} to {counts[-1]}"
+    return " or ".join(map(str, counts))
+
+
+def _check_alike(gpus: Sequence[str], options: BackendOptions) -> None:
+    """NCCL checks no types: it would add float16 to bfloat16, and the model would talk nonsense."""
+    if driver.interpreting():
+        return
+    cards = [driver.visible_gpus()[_index(gpu)] for gpu in gpus]
+    by_type = {card.activation_type(options.precision): card for card in cards}
+    if len(by_type) > 1:
+        unlike = (f"cuda:{card.index} ({card.name}) in {kind}" for kind, card in by_type.items())
+        raise SettingError(
+            f"Ranks must compute in one type, not {' and '.join(unlike)}. "
+            "Choose like GPUs with CUDA_VISIBLE_DEVICES, or use --precision exact."
+        )
+
+
 def _gpus_from(device: str) -> int | None:
     """None where ranks need no GPU of their own."""
     device = resolve_device(device)
-    return None if device == "cpu" or interpreting() else usable_gpus() - _index(device)
+    return None if device == "cpu" or driver.interpreting() else usable_gpus() - _index(device)
 
 
 def _index(gpu: str) -> int:
     return int(gpu.removeprefix("cuda:"))
 
 
-def _refusal(plan: LoadPlan, count: int, device: str, counts: range) -> SettingError:
-    config, most = plan.config, counts[-1]
-    if most == config.heads:
+def _too_many(plan: LoadPlan, count: int, device: str, most: int) -> SettingError:
+    if most == plan.config.heads:
         reason = f"each rank needs an attention head, and {plan.name} has {most}"
-    elif most == config.intermediate_size:
+    elif most == plan.config.intermediate_size:
         reason = f"each rank needs a feed-forward unit, and {plan.name} has {most}"
     else:
         visible = f"{most} {'is' if most == 1 else 'are'} visible"
         start = f" from {device} up" if _index(device) else ""
         reason = f"each rank needs a GPU, and {visible}{start}"
-    choices = {1: "1", 2: "1 or 2"}.get(most, f"any count from 1 to {most}")
-    return SettingError(f"--tensor-parallel-size is {count}, but {reason}. Use {choices}.")
+    return SettingError(f"--tensor-parallel-size is {count}, but {reason}.")
 
 
 def _memory_nodes(count: int) -> list[frozenset[int] | None]:
