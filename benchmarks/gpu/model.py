@@ -27,9 +27,8 @@ def report(path: Path, bandwidth: float, *, tiny: bool) -> None:
         most_steps = bandwidth / stopwatch.bytes_per_step
 
     print(f"At the measured bandwidth, the weights can be read {most_steps:,.0f} times a second.")
-    rates = one.decode_rate, _generated_rate(crowd)
-    for timing, rate, target in zip((one, crowd), rates, H100_TARGETS, strict=True):
-        work = timing.workload
+    for timing, target in zip((one, crowd), H100_TARGETS, strict=True):
+        work, rate = timing.workload, _generated_rate(timing)
         print(
             f"{work.streams:3} x ({work.prompt_tokens} in, {work.decode_steps + 1} out): "
             f"{rate:8,.0f} generated tokens/s, {rate / work.streams / most_steps:4.0%} of "
