@@ -213,6 +213,17 @@ def test_ranks_import_from_folders_added_at_run_time_but_not_the_working_one(tmp
     wait_until(lambda: ranks_of() == [], "the rank to end")
 
 
+def test_the_server_hears_of_a_death_before_any_request_fails():
+    """Or a client that retries at once would be sent to the same replica."""
+    heard = []
+    ranks = RankProcesses([Seat("cpu", BackendOptions(threads=1))])
+    ranks.on_failure = lambda error: heard.append(ranks.check() or str(error))
+    wait_until(ranks_of, "the rank")[0].kill()
+    with pytest.raises(EngineError, match="was killed") as failure:
+        ranks.call([Call("result", (7,), answered=True)])
+    assert heard == [str(failure.value)]
+
+
 def test_a_call_that_cannot_be_sent_is_a_failure_that_the_server_hears_of():
     heard = []
     ranks = RankProcesses([Seat("cpu", BackendOptions(threads=1))])

@@ -13,7 +13,7 @@ from halfbyte.checkpoint.config import GenerationDefaults
 from halfbyte.checkpoint.plan import LoadPlan
 from halfbyte.checkpoint.planner import plan_checkpoint
 from halfbyte.engine.engine import Engine
-from halfbyte.errors import CheckpointError, EngineError, HalfbyteError, SettingError
+from halfbyte.errors import CheckpointError, HalfbyteError, SettingError
 from halfbyte.models.loader import load_runner, loading_notes
 from halfbyte.models.memory import MemoryLimits
 from halfbyte.models.parallel.memory import Division, divide_among
@@ -67,11 +67,11 @@ def start_engine(
     settings: Settings,
     plan: LoadPlan,
     codec: Codec | None = None,
-    on_failure: Callable[[EngineError], None] | None = None,
+    on_failure: Callable[[HalfbyteError], None] | None = None,
 ) -> Engine:
     """Loads the weights. Without `codec`, the tokenizer is read if a grammar ever needs it.
 
-    If a rank dies later, a background thread calls `on_failure`, and every request fails.
+    If a rank dies, a background thread calls `on_failure`, and then every request fails.
     """
     limits = memory_limits(settings)
     runner = _load_model(settings, plan, limits, on_failure)
@@ -93,7 +93,7 @@ def _load_model(
     settings: Settings,
     plan: LoadPlan,
     limits: MemoryLimits,
-    on_failure: Callable[[EngineError], None] | None,
+    on_failure: Callable[[HalfbyteError], None] | None,
 ) -> Model:
     method = quantize_method(settings)
     if settings.tensor_parallel_size == 1:

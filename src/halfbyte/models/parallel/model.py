@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from halfbyte.backends.protocol import Batch
 from halfbyte.backends.sampling import Draw, Drawn, Sampled
 from halfbyte.checkpoint.plan import LoadPlan
-from halfbyte.errors import EngineError, RequestError
+from halfbyte.errors import HalfbyteError, RequestError
 from halfbyte.image import Image, PlacedImage
 from halfbyte.models.memory import MemoryPlan
 from halfbyte.models.parallel.messages import Call, Job, Loaded, Seat, Source
@@ -35,18 +35,16 @@ def start_model(
     source: Source,
     seats: Sequence[Seat],
     memory: MemoryPlan,
-    on_failure: Callable[[EngineError], None] | None = None,
+    on_failure: Callable[[HalfbyteError], None] | None = None,
 ) -> "ParallelModel":
-    """A background thread calls `on_failure` if the ranks end, after loading, without `close`."""
+    """A background thread calls `on_failure` if the ranks end without `close`."""
     ranks = RankProcesses(seats)
+    ranks.on_failure = on_failure
     try:
-        model = ParallelModel(ranks, plan, source, seats, memory)
-        ranks.on_failure = on_failure
-        ranks.check()
+        return ParallelModel(ranks, plan, source, seats, memory)
     except BaseException:
         ranks.close()
         raise
-    return model
 
 
 class ParallelModel:

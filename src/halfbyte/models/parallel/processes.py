@@ -33,7 +33,7 @@ class RankProcesses:
     """One thread at a time may `call`; any may `close`."""
 
     def __init__(self, seats: Sequence[Seat]) -> None:
-        self.on_failure: Callable[[EngineError], None] | None = None
+        self.on_failure: Callable[[HalfbyteError], None] | None = None
         self._owner = os.getpid()
         self._closed = EngineError("This model has been closed; load it again.")
         self._folder = tempfile.mkdtemp(prefix="halfbyte-ranks-")  # only this user can enter it
@@ -107,9 +107,14 @@ class RankProcesses:
             failure = self._listen()
         except Exception as error:
             failure = EngineError(f"The ranks could not be heard: {error!r}. {_RELOAD}")
-        self._end(failure)
-        if self._failures[0] is not self._closed and self.on_failure:
-            self.on_failure(EngineError(str(self._failures[0])))
+        self._kill()
+        cause = self._failures[0] if self._failures else failure
+        try:
+            # Before callers know: a server must stop taking requests before their clients retry.
+            if self.on_failure and cause is not self._closed:
+                self.on_failure(cause)
+        finally:
+            self._end(failure)
         sender.join()
         for connection in self._connections:
             connection.close()
@@ -164,11 +169,14 @@ class RankProcesses:
         """No locks: the garbage collector calls it."""
         self._failures.append(failure)
         self._outbox.put(None)
-        for process in self._processes:
-            process.kill()  # they hold nothing that needs saving
+        self._kill()
         for process in self._processes:
             with suppress(subprocess.TimeoutExpired):
                 process.wait(_EXIT_SECONDS)
+
+    def _kill(self) -> None:
+        for process in self._processes:
+            process.kill()  # they hold nothing that needs saving
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
