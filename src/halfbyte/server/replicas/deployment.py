@@ -74,8 +74,8 @@ class Deployment:
             raise SettingError(
                 f"Ray Serve did not start on {host}, port {port}: {_last_line(str(error))}"
             ) from None
-        self._client: Any = _get_global_client()
-        actual = self._client.http_config
+        client: Any = _get_global_client()
+        self._client, actual = client, client.http_config
         if not actual.host:
             raise SettingError("The cluster's Ray Serve has no HTTP proxy; set its proxy_location.")
         if (actual.host, actual.port) != (host, port):

@@ -14,8 +14,8 @@ def start_no_dashboard() -> None:
 def keep_replica_on_loopback() -> None:
     """A replica's gRPC server binds every interface, even where the rest of Ray binds loopback."""
     import ray
+    from ray._common.network_utils import build_address, is_localhost  # type: ignore[attr-defined]
     from ray._common.tls_utils import add_port_to_grpc_server
-    from ray._raylet import build_address, is_localhost
     from ray.serve._private import replica
 
     if is_localhost(host := ray.util.get_node_ip_address()):
