@@ -86,7 +86,8 @@ def _format(weight: QuantizedWeight, card: Card) -> Format:
         return 1 if whole_row else TILE_COLUMNS // gcd(factor.span, TILE_COLUMNS)
 
     # Sizes are powers of two, so with the largest first, no slot straddles a word.
-    slots, end = {}, 0
+    slots: dict[str, Any] = {}
+    end = 0
     for name, factor in sorted(factors.items(), key=lambda f: -count(f[1]) * f[1].values.itemsize):
         slots[name] = Slot(factor.values.dtype.name, 8 * factor.values.itemsize, count(factor), end)
         end += slots[name].bits * slots[name].count
@@ -113,7 +114,7 @@ def _pack_dense(
 ) -> PackedMatrix:
     outputs, columns = sum(part.shape[0] for part in parts), parts[0].shape[1]
     values = torch.zeros((outputs, aligned(columns)), dtype=dtype, device=device)
-    for part, target in zip(parts, values.split([p.shape[0] for p in parts]), strict=True):
+    for part, target in zip(parts, torch.split(values, [p.shape[0] for p in parts]), strict=True):
         for rows in _slabs(*part.shape):
             target[rows, :columns] = _upload(part.values[rows], device)
     return PackedMatrix(outputs, columns, None, values, _arrivals(outputs, device))
@@ -193,7 +194,7 @@ class _CardField:
 def _plane_words(codes: torch.Tensor, width: int, run: int) -> torch.Tensor:
     """The low `width` bits of uint8 [..., 128] -> int32 [..., 4 * width]."""
     ordered = codes[..., column_order(width, run, codes.device)] & (1 << width) - 1
-    packed, *others = ordered.unflatten(-1, (-1, 8 // width)).unbind(-1)
+    packed, *others = torch.unflatten(ordered, -1, (-1, 8 // width)).unbind(-1)
     for place, other in enumerate(others, 1):
         packed = packed | other << place * width
     return packed.contiguous().view(torch.int32)

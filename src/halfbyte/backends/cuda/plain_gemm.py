@@ -64,7 +64,7 @@ def _dequantize(matrix: PackedMatrix, rows: slice | torch.Tensor) -> torch.Tenso
         values = raw.view(getattr(torch, slot.kind)).float()
         return values.repeat_interleave(form.groups // slot.count, dim=-1)[..., None]
 
-    weights = weights.unflatten(-1, (form.groups, -1))
+    weights = torch.unflatten(weights, -1, (form.groups, -1))
     weights -= factor(form.zero, form.common_zero)
     weights *= factor(form.scale) * factor(form.subscale)
     if form.offset:
