@@ -44,7 +44,7 @@ def test_what_a_replica_asks_for(options, replicas, nodes, cpus, gpus):
         ({"CPU": 0.5}, "cpu", 1, GIB),
         ({"CPU": 8, "memory": 3 * GIB}, "cpu", 4, 3 * GIB),
         ({}, "cpu", 16, 64 * GIB),
-        ({"CPU": 1, "GPU": 1}, "auto", 1, None),
+        ({"CPU": 1, "GPU": 1}, "cuda", 1, None),
     ],
 )
 def test_what_a_replica_takes_of_16_cores_with_two_threads_each(

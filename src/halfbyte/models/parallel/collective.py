@@ -70,7 +70,7 @@ def _gathered_sum(x: torch.Tensor) -> torch.Tensor:
     """In the order of the ranks, which NCCL's own sum does not keep. A piece at a time, since
     whole terms from every rank would take memory that the plan has given to the cache."""
     count, x = dist.get_world_size(), x.contiguous()
-    for piece in x.view(-1).split(_GATHERED_BYTES // (count * x.element_size())):
+    for piece in torch.split(x.view(-1), _GATHERED_BYTES // (count * x.element_size())):
         terms = [torch.empty_like(piece) for _ in range(count)]
         dist.all_gather(terms, piece)
         piece.copy_(_in_rank_order(terms))

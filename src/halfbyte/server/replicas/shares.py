@@ -47,8 +47,8 @@ def take(settings: Settings, given: Resources, node: Resources) -> tuple[Setting
     settings = replace(
         settings, threads=settings.threads or max(cores, settings.tensor_parallel_size)
     )
-    if given.get("GPU"):
+    if settings.device == "auto":  # Ray decides: it neither takes another's GPU nor idles its own
+        settings = replace(settings, device="cuda" if given.get("GPU") else "cpu")
+    if given.get("GPU") and settings.device == "cuda":
         return settings, None
-    if settings.device == "auto":  # a GPU that it can see is another replica's
-        settings = replace(settings, device="cpu")
     return settings, int(given.get("memory") or node["memory"] * share)
