@@ -41,7 +41,7 @@ def spread(x: torch.Tensor) -> torch.Tensor:
     size = dim & -dim
     x = x * size**-0.5
     for step in [*(1 << level for level in range(size.bit_length() - 2)), dim // 2]:
-        first, second = x.unflatten(-1, (-1, 2, step)).unbind(-2)
+        first, second = torch.unflatten(x, -1, (-1, 2, step)).unbind(-2)
         x = torch.stack([first + second, first - second], dim=-2).flatten(-3)
     return x
 

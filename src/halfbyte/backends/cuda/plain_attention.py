@@ -34,11 +34,13 @@ def paged_attention(
 
 def full_attention(qkv: Tensor, heads: Heads) -> Tensor:
     split = qkv.view(1, len(qkv), -1, heads.dim).transpose(1, 2)
-    q, k, v = split.split([heads.query, heads.kv, heads.kv], dim=1)
+    q, k, v = split.split_with_sizes([heads.query, heads.kv, heads.kv], dim=1)
     if heads.query != heads.kv:
         k, v = (x.repeat_interleave(heads.query // heads.kv, dim=1) for x in (k, v))
     # In pieces, since PyTorch builds the scores whole where none of its fused kernels applies.
-    pieces = [scaled_dot_product_attention(some, k, v) for some in q.split(_FULL_QUERIES, dim=2)]
+    pieces = [
+        scaled_dot_product_attention(some, k, v) for some in torch.split(q, _FULL_QUERIES, dim=2)
+    ]
     out = torch.cat([piece[0].transpose(0, 1) for piece in pieces]).flatten(1)
     # A score of minus infinity would pass for a masked one.
     return out.masked_fill_(~qkv.isfinite().all(), torch.nan)
@@ -46,7 +48,7 @@ def full_attention(qkv: Tensor, heads: Heads) -> Tensor:
 
 def _store(keys_values: Tensor, slots: Tensor, cache: PagedCache, layer: int) -> None:
     blocks, scales = cache.layer(layer)
-    pairs = keys_values.unflatten(1, (2, -1)).transpose(1, 2)  # [tokens, kv, 2, dim]
+    pairs = torch.unflatten(keys_values, 1, (2, -1)).transpose(1, 2)  # [tokens, kv, 2, dim]
     if scales is not None:
         pairs = torch.stack([spread(pairs[:, :, 0].float()), pairs[:, :, 1].float()], dim=2)
     spoiled = ~pairs.isfinite().flatten(2).all(2)
@@ -96,7 +98,7 @@ def _attend(
     position, table = torch.from_numpy(positions).to(device), torch.from_numpy(tables).to(device)
 
     q = queries.float() if scales is None else spread(queries.float())
-    q = q.unflatten(2, (heads.kv, -1)) * heads.dim**-0.5
+    q = torch.unflatten(q, 2, (heads.kv, -1)) * heads.dim**-0.5
     peak = q.new_full((*q.shape[:-1], 1), torch.finfo(torch.float32).min)
     weight, total = torch.zeros_like(peak), torch.zeros_like(q)
     first = max(int(positions.min()) - window + 1, 0) // _KEYS * _KEYS

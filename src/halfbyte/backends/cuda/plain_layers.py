@@ -45,7 +45,8 @@ class PlainLayers:
     def norm_heads(
         self, qkv: Tensor, heads: Heads, query_weight: Tensor, key_weight: Tensor, eps: float
     ) -> Tensor:
-        q, k, _ = qkv.view(len(qkv), -1, heads.dim).split([heads.query, heads.kv, heads.kv], dim=1)
+        split = qkv.view(len(qkv), -1, heads.dim)
+        q, k, _ = split.split_with_sizes([heads.query, heads.kv, heads.kv], dim=1)
         q.copy_(_rms_norm(q.float(), query_weight, eps))
         k.copy_(_rms_norm(k.float(), key_weight, eps))
         return qkv
