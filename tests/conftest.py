@@ -1,15 +1,24 @@
 """Fixtures for the whole suite. Nothing here may import PyTorch, which takes seconds."""
 
 import os
+from contextlib import nullcontext
 
 import pytest
 
 from tests.support import corpus
-from tests.support.cuda import interpret_unless_gpu
+from tests.support.cuda import gpus_hidden, interpret_unless_gpu
 from tests.support.tiny import write_tiny
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 interpret_unless_gpu()  # before anything can import Triton
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Only tests/cuda and test_on_cuda.py may take a GPU. A fixture would miss wider fixtures."""
+    on_cuda = item.path.parent.name == "cuda" or item.path.name == "test_on_cuda.py"
+    with nullcontext() if on_cuda else gpus_hidden():
+        return (yield)
 
 
 @pytest.fixture(scope="session")

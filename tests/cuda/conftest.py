@@ -1,8 +1,6 @@
 import pytest
 
-from tests.support.cuda import card_here, interpret_unless_gpu
-
-interpret_unless_gpu()
+from tests.support.cuda import card_here
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import torch
 
 from halfbyte.backends.cuda import attention_plan
 from halfbyte.backends.cuda.attention_plan import AttentionPlan, plan_capacity, write_plan
-from halfbyte.backends.cuda.cache import PagedCache, block_bytes, workspace_bytes
+from halfbyte.backends.cuda.cache import PagedCache
 from halfbyte.backends.cuda.card import Card
 from halfbyte.backends.protocol import BLOCK_TOKENS, Batch, Heads
 from tests.support.cuda import card_here
@@ -207,14 +207,6 @@ def test_copied_blocks_serve_another_sequence(int8):
     rig.cache.copy(*rig.tables.tolist())
     one, other, _ = rig.step((0, 40, 41), (1, 40, 41))
     assert torch.equal(one, other)
-
-
-@pytest.mark.parametrize("int8", [False, True])
-def test_the_cache_takes_the_memory_it_says(int8):
-    heads = Heads(32, 8, 128)
-    cache = PagedCache(3, heads, 5, torch.bfloat16, int8, torch.device("meta"))
-    held = sum(x.nbytes for x in vars(cache).values() if isinstance(x, torch.Tensor))
-    assert held == 5 * block_bytes(3, heads, torch.bfloat16, int8) + workspace_bytes(heads)
 
 
 @pytest.mark.slow

@@ -84,6 +84,8 @@ def test_attention_fits_and_uses_tensor_cores(capability):
     assert_fit(kernels)
     for kernel in kernels[1::2]:
         assert kernel.uses_tensor_cores == kernel.label.startswith("fast"), kernel  # so no TF32
+    # The interpreter never fuses, so only this shows that keys are rounded as the plain ones are.
+    assert not [kernel for kernel in kernels[::2] if "fma." in kernel.ptx]
     assert ("wgmma" in kernels[1].ptx) == (capability == 90)
 
 

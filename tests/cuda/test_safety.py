@@ -9,15 +9,17 @@ import pytest
 import torch
 
 from halfbyte import Sampling
-from halfbyte.backends.cuda import backend, driver, gemm, kernels
+from halfbyte.backends.cuda import backend, driver, gemm, kernels, plain_gemm
 from halfbyte.backends.cuda.card import Card
 from halfbyte.backends.cuda.check import disagreement
+from halfbyte.backends.cuda.plain_layers import PlainLayers
 from halfbyte.backends.cuda.triton_layers import TritonLayers
 from halfbyte.backends.protocol import BackendOptions, Heads
 from halfbyte.backends.select import open_backend
 from halfbyte.errors import EngineError, SettingError
 from tests.support import corpus
-from tests.support.cuda import cuda_llm, fallbacks
+from tests.support.cuda import card_here, cuda_llm, fallbacks
+from tests.support.seeing import seeing_config, write_seeing
 from tests.support.tiny import tiny_config, tiny_tensors, write_checkpoint, write_tiny
 
 CASE = corpus.case("awq-gemm-g128")
@@ -59,6 +61,26 @@ def test_a_wrong_sampler_is_caught_at_start_up(monkeypatch, caplog):
 
     monkeypatch.setattr(TritonLayers, "sample", wrong)
     assert "sample kernel draws" in the_one_warning_of_a_correct_run(caplog)
+
+
+@pytest.mark.slow
+def test_a_wrong_kernel_that_only_images_use_is_caught_at_start_up(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(TritonLayers, "gelu", lambda layers, x: 2 * PlainLayers.gelu(layers, x))
+    cuda_llm(write_seeing(tmp_path)).close()
+    [line] = fallbacks(caplog)
+    assert "gelu kernel is off" in line
+
+
+def test_products_get_only_the_type_that_their_tilings_fit(tmp_path, monkeypatch):
+    """Pixtral's projector takes the float32 stream, with no norm between."""
+    types, linear = set(), plain_gemm.linear
+    monkeypatch.setattr(
+        plain_gemm, "linear", lambda x, *rest, card: types.add(x.dtype) or linear(x, *rest, card)
+    )
+    monkeypatch.setenv("HALFBYTE_CUDA_KERNELS", "plain")
+    with cuda_llm(write_seeing(tmp_path, seeing_config("pixtral"))) as llm:
+        assert llm._local.engine.runner.sees_images
+    assert types == {card_here().dtype}
 
 
 def test_a_kernel_that_does_not_compile_is_replaced(monkeypatch, caplog):
@@ -122,12 +144,19 @@ def test_overflow_in_float16_fails_its_own_request_alone(tmp_path, monkeypatch, 
     assert fallbacks(caplog) == []
 
 
-def test_lack_of_memory_names_the_options(monkeypatch):
-    def full(*_):
-        raise torch.OutOfMemoryError
+@pytest.mark.parametrize(
+    ("cause", "error", "remedy"),
+    [
+        (torch.OutOfMemoryError, SettingError, "--gpu-memory-utilization"),
+        (torch.AcceleratorError, EngineError, "HALFBYTE_CUDA_KERNELS=plain"),
+    ],
+)
+def test_a_failure_of_the_card_names_a_remedy(monkeypatch, cause, error, remedy):
+    def fail(*_):
+        raise cause
 
-    monkeypatch.setattr(backend, "PagedCache", full)
-    with pytest.raises(SettingError, match=r"making the cache.*--gpu-memory-utilization"):
+    monkeypatch.setattr(backend, "PagedCache", fail)
+    with pytest.raises(error, match=f"making the cache.*{remedy}"):
         cuda_llm(CASE.path)
 
 
@@ -140,13 +169,16 @@ def test_a_block_takes_what_was_planned(precision, cache_type):
     assert taken == 5 * ops.cache_block_bytes(3, heads)
 
 
-def test_closing_frees_the_cache_without_the_garbage_collector(monkeypatch):
+def test_closing_gives_the_card_its_memory_back_without_the_garbage_collector(monkeypatch):
     monkeypatch.setenv("HALFBYTE_CUDA_KERNELS", "plain")
     gc.disable()
     try:
         with cuda_llm(CASE.path) as llm:
-            cache = weakref.ref(llm._local.engine.runner._cache)
-        assert cache() is None
+            runner, alive = llm._local.engine.runner, []
+            held = [weakref.ref(runner._cache), weakref.ref(runner._decoder)]
+            del runner
+            monkeypatch.setattr(torch.cuda, "empty_cache", lambda: alive.extend(r() for r in held))
+        assert alive == [None, None]
     finally:
         gc.enable()
 

@@ -1,5 +1,6 @@
 """Which device is chosen, and what is said, on machines whose driver and PyTorch are made up."""
 
+import os
 import subprocess
 import sys
 from importlib.machinery import ModuleSpec
@@ -13,6 +14,7 @@ from halfbyte.backends.cuda import budget, driver, installation
 from halfbyte.backends.protocol import BackendOptions
 from halfbyte.backends.select import open_backend, open_budget, resolve_device, usable_gpus
 from halfbyte.errors import SettingError
+from tests.support.corpus import REPOSITORY
 
 GIB = 1 << 30
 
@@ -23,7 +25,10 @@ DRIVER = """
 #include <stdlib.h>
 #include <string.h>
 static int setting(const char *name) { return atoi(getenv(name)); }
-CUresult cuInit(unsigned flags) { return setting("GPUS") ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE; }
+CUresult cuInit(unsigned flags) {
+  const char *visible = getenv("CUDA_VISIBLE_DEVICES");
+  return setting("GPUS") && (!visible || *visible) ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE;
+}
 CUresult cuDriverGetVersion(int *version) { *version = setting("DRIVER"); return 0; }
 CUresult cuDeviceGetCount(int *count) { *count = setting("GPUS"); return 0; }
 CUresult cuDeviceGet(CUdevice *device, int index) { *device = index; return 0; }
@@ -77,6 +82,7 @@ def machine(monkeypatch, library, tmp_path):
         monkeypatch.setattr(installation, "find_spec", installed.get)
 
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(driver, "CUDA_LIBRARY", library)
     monkeypatch.setattr(driver, "NVML_LIBRARY", library)
     driver.visible_gpus.cache_clear()
@@ -161,6 +167,33 @@ def test_memory_is_still_planned_without_the_management_library(machine, monkeyp
     machine(gpus=2)
     monkeypatch.setattr(driver, "NVML_LIBRARY", "libabsent.so")
     assert open_budget("cuda:1").free_memory() == 24 * GIB - budget.CONTEXT_BYTES
+
+
+def test_tests_that_are_not_for_the_gpu_never_see_one(machine, library, tmp_path):
+    machine(gpus=1)
+    (tmp_path / "libcuda.so.1").symlink_to(library)
+    source = """
+import pytest, subprocess, sys
+from halfbyte.backends.cuda import driver
+
+@pytest.fixture(scope="session")
+def counts():
+    program = "from halfbyte.backends.cuda.driver import *; print(len(visible_gpus()))"
+    return len(driver.visible_gpus()), int(subprocess.check_output([sys.executable, "-c", program]))
+
+def test(counts):
+    assert counts == (COUNT, COUNT)
+"""
+    for folder, count in [("before", 0), ("cuda", 1), ("later", 0)]:
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / f"test_{folder}.py").write_text(source.replace("COUNT", str(count)))
+    variables = {
+        "LD_LIBRARY_PATH": str(tmp_path),
+        "PYTHONPATH": os.pathsep.join(map(str, [REPOSITORY, REPOSITORY / "src"])),
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+    }
+    command = [sys.executable, "-m", "pytest", "-p", "tests.conftest"]
+    subprocess.run(command, cwd=tmp_path, env=os.environ | variables, check=True)
 
 
 def test_neither_the_cpu_nor_planning_for_a_gpu_imports_pytorch():

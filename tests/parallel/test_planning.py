@@ -173,7 +173,7 @@ def test_a_model_too_large_for_one_gpu_is_told_how_many_it_needs(mistral_7b, set
     assert counts[0] > 1
     assert counts[-1] == 4
     remedy = f"With --tensor-parallel-size {counts[0]} (to|or) 4 it runs"
-    with pytest.raises(CheckpointError, match=remedy):
+    with pytest.raises(CheckpointError, match=f"GPU's; --device cpu .* {remedy}"):
         open_checkpoint(Settings(mistral_7b.name))
     with pytest.raises(SettingError, match=f"4 are visible. {remedy}"):
         open_checkpoint(Settings(mistral_7b.name, tensor_parallel_size=8))

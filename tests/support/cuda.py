@@ -1,6 +1,9 @@
 """Runs the CUDA back end's tests on the GPU if there is one, and else in Triton's interpreter."""
 
 import os
+from contextlib import contextmanager
+
+import pytest
 
 from halfbyte.backends.cuda import driver
 
@@ -9,6 +12,19 @@ def interpret_unless_gpu():
     """Triton reads this as it defines each kernel, so call it before anything imports Triton."""
     if not driver.visible_gpus():
         os.environ["TRITON_INTERPRET"] = "1"
+
+
+@contextmanager
+def gpus_hidden():
+    """This process and those it starts see no GPU, so that "auto" is the CPU.
+
+    The driver has read the variable by now, so later tests in this process still have the cards.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        if driver.visible_gpus():
+            patch.setenv("CUDA_VISIBLE_DEVICES", "")
+            patch.setattr(driver, "visible_gpus", lambda: ())
+        yield
 
 
 def compiling_environment():

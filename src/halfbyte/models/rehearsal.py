@@ -24,7 +24,9 @@ def rehearse(model: Model, vision: ImageEncoder | None, tokens: int) -> None:
     if vision is None:
         return
     for patches in _PATCHES_IN_A_TOKEN:
-        image = Image.of(vision.blank(tokens * patches))
+        # Noise, since a blank image is zeros in every layer, which any kernel gets right.
+        shape = vision.blank(tokens * patches).shape
+        image = Image.of(np.random.default_rng(0).random(shape, np.float32))
         model.open_image(image)
         while not model.encode_image(image.key):
             pass

@@ -1,6 +1,7 @@
 """`Backend` on an NVIDIA GPU. Tensors are PyTorch's; see the protocol for meanings."""
 
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -33,7 +34,7 @@ from halfbyte.backends.protocol import (
     Tensor,
 )
 from halfbyte.backends.sampling import Draw, Sampled
-from halfbyte.errors import SettingError
+from halfbyte.errors import EngineError, SettingError
 from halfbyte.quant.on_load import Method, quantize
 from halfbyte.quant.weight import DenseWeight, QuantizedWeight, Weight
 
@@ -63,6 +64,8 @@ class CudaBackend(CudaBudget):
         self._records = graphs_wanted() and Graphs.exist_on(self.card)
         self._limits = self.usual_limits
         self._frequencies: dict[bytes, torch.Tensor] = {}
+        # Or a closed model's memory would stay PyTorch's, and the next one be refused for it.
+        weakref.finalize(self, self.card.release_memory).atexit = False
 
     @property
     def description(self) -> str:
@@ -71,9 +74,8 @@ class CudaBackend(CudaBudget):
     def free_memory(self) -> int:
         if self.card.interpreted:
             return super().free_memory()
-        with self.card.current():
-            torch.cuda.empty_cache()  # a closed model's memory is still PyTorch's
-            return torch.cuda.mem_get_info()[0]
+        self.card.release_memory()
+        return torch.cuda.mem_get_info(self.card.device)[0]
 
     def measure_bandwidth(self) -> float:
         size = min(1 << 30, self.free_memory() // 2)
@@ -94,7 +96,7 @@ class CudaBackend(CudaBudget):
         return quantize(weight, method, open_device(self._options.threads))
 
     def load_linear(self, segments: Sequence[Weight], bias: Floats | None = None) -> PackedLinear:
-        with self._taking_memory("loading the weights"):
+        with self._starting("loading the weights"):
             return packing.load_linear(segments, bias, self.card)
 
     def load_vector(self, values: Floats) -> Tensor:
@@ -106,7 +108,7 @@ class CudaBackend(CudaBudget):
     def allocate_cache(self, layers: int, heads: Heads, blocks: int) -> KVCache:
         self._records &= self._run.can_record(heads)
         int8 = self._options.cache_type == "int8"
-        with self._taking_memory("making the cache"):
+        with self._starting("making the cache"):
             return PagedCache(layers, heads, blocks, self.card.dtype, int8, self.card.device)
 
     def open_steps(
@@ -136,7 +138,7 @@ class CudaBackend(CudaBudget):
                 if not self._run.plain or self._options.all_reduce:
                     rehearse(tokens)
 
-        with self._taking_memory("warming up"):
+        with self._starting("warming up"):
             rehearse_each(checked)
             self._run.trust()
             rehearse_each(trusted)
@@ -151,7 +153,8 @@ class CudaBackend(CudaBudget):
         return normed, stream
 
     def linear(self, x: Tensor, weights: PackedLinear) -> Tensor:
-        return self._run("linear", x, weights)
+        # The float32 stream may come here with no norm between, and no tiling has room for it.
+        return self._run("linear", x.to(self.card.dtype), weights)
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x.add_(y)
@@ -220,7 +223,7 @@ class CudaBackend(CudaBudget):
         return indices if isinstance(indices, torch.Tensor) else upload(indices, self.card.device)
 
     @contextmanager
-    def _taking_memory(self, doing: str) -> Iterator[None]:
+    def _starting(self, doing: str) -> Iterator[None]:
         try:
             with self.card.current():
                 yield
@@ -229,6 +232,11 @@ class CudaBackend(CudaBudget):
                 f"The {self.card.name} ran out of memory while {doing}. Stop other programs that "
                 "use it, or lower --gpu-memory-utilization or --max-num-batched-tokens."
             ) from None
+        except torch.AcceleratorError as error:  # it spoils the context, so nothing can take over
+            raise EngineError(
+                f"The {self.card.name} failed while {doing} ({first_line(error)}). "
+                "Start again with HALFBYTE_CUDA_KERNELS=plain, or use the device 'cpu'."
+            ) from error
 
 
 def _try_out(card: Card) -> None:

@@ -21,16 +21,6 @@ LARGEST_CODE = 127
 LEAST_SCALE = 2.0**-24  # float16's
 
 
-def block_bytes(layers: int, heads: Heads, dtype: torch.dtype, int8: bool) -> int:
-    head = heads.dim + torch.float32.itemsize if int8 else heads.dim * dtype.itemsize
-    return layers * heads.kv * 2 * BLOCK_TOKENS * head
-
-
-def workspace_bytes(heads: Heads) -> int:
-    """What a cache holds besides its blocks."""
-    return 4 * MOST_PARTIALS * (heads.query * (heads.dim + 2) + heads.kv)
-
-
 def spread(x: torch.Tensor) -> torch.Tensor:
     """A Hadamard transform of float32 [..., dim], which changes no product of two such vectors.
 

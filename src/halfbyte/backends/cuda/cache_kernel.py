@@ -38,7 +38,7 @@ def _is_finite(x):
 @triton.jit
 def _quantize(x, y, DTYPE: tl.constexpr):
     x, y = x.to(tl.float32), y.to(tl.float32)
-    scale = tl.div_rn(tl.max(tl.maximum(tl.abs(x), tl.abs(y)), 1), _LARGEST_CODE)
+    scale = tl.max(tl.maximum(tl.abs(x), tl.abs(y)), 1) * (1 / _LARGEST_CODE)
     scale = tl.maximum(scale, _LEAST_SCALE).to(DTYPE).to(tl.float32)[:, None]
     x = tl.clamp(tl.floor(tl.div_rn(x, scale) + 0.5), -_LARGEST_CODE, _LARGEST_CODE)
     y = tl.clamp(tl.floor(tl.div_rn(y, scale) + 0.5), -_LARGEST_CODE, _LARGEST_CODE)

@@ -38,6 +38,11 @@ class Card:
         """Triton launches on the current device, and each thread has its own."""
         return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
 
+    def release_memory(self) -> None:
+        """Gives the driver what PyTorch keeps of freed tensors."""
+        with self.current():
+            torch.cuda.empty_cache()
+
     @classmethod
     def of(cls, gpu: Gpu, precision: Precision = "fast") -> Self:
         device = torch.device("cpu") if gpu is INTERPRETER else torch.device("cuda", gpu.index)

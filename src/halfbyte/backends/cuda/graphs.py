@@ -57,6 +57,8 @@ class Graphs:
     def _record(self, size: int, step: Step, expected: torch.Tensor) -> str | None:
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize(self._kernels.card.device)
+        # A graph's pool cannot use what longer steps have left, nor free it in mid-recording.
+        self._kernels.card.release_memory()
         try:
             # Not `torch.cuda.graph`, which stays on its own stream if the recording fails.
             with torch.cuda.stream(self._stream), self._kernels.recording(), _no_collection():

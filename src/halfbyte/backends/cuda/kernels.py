@@ -154,4 +154,4 @@ def _kind(argument: Any) -> Hashable:
             return argument.sequences, int(argument.host.positions[0])
         case list():
             return tuple(logits.shape for logits, _ in argument)
-    return type(argument)
+    return type(argument).__name__

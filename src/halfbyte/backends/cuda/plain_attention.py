@@ -57,7 +57,7 @@ def _store(keys_values: Tensor, slots: Tensor, cache: PagedCache, layer: int) ->
     if scales is None:
         pairs[:, :, 0].masked_fill_(spoiled[..., None], torch.nan)
     else:
-        scale = (pairs.abs().amax(3) / LARGEST_CODE).clamp(min=LEAST_SCALE)
+        scale = (pairs.abs().amax(3) * (1 / LARGEST_CODE)).clamp(min=LEAST_SCALE)
         scale = scale.to(keys_values.dtype).float()
         pairs = (pairs / scale[..., None] + 0.5).floor().clamp(-LARGEST_CODE, LARGEST_CODE)
         scale[:, :, 0].masked_fill_(spoiled, torch.nan)
@@ -97,7 +97,7 @@ def _attend(
     window = min(window or end, end)
     position, table = torch.from_numpy(positions).to(device), torch.from_numpy(tables).to(device)
 
-    q = queries.float() if scales is None else spread(queries.float())
+    q = (queries if scales is None else spread(queries.float()).to(queries.dtype)).float()
     q = torch.unflatten(q, 2, (heads.kv, -1)) * heads.dim**-0.5
     peak = q.new_full((*q.shape[:-1], 1), torch.finfo(torch.float32).min)
     weight, total = torch.zeros_like(peak), torch.zeros_like(q)

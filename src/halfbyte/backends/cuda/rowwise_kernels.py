@@ -72,8 +72,7 @@ def load_halves(at, inside, rotation, DIM: tl.constexpr, HALF: tl.constexpr):
         cos = tl.load(turn, column < DIM // 2, 0.0)
         sin = tl.load(turn + DIM // 2, column < DIM // 2, 0.0)
         a, b = x.to(tl.float32), y.to(tl.float32)
-        # Spelled out, so that every kernel that turns heads rounds alike.
-        x, y = tl.fma(a, cos, -b * sin).to(x.dtype), tl.fma(b, cos, a * sin).to(x.dtype)
+        x, y = (a * cos - b * sin).to(x.dtype), (b * cos + a * sin).to(x.dtype)
     return x, y
 
 

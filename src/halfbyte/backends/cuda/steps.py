@@ -43,8 +43,10 @@ class CudaSteps:
             step = partial(self._forward, *self._staging.stage(batch, rows, size, drawn))
             # Padded even with images, which only the first rank has: all must sum equal shapes.
             if size is None or batch.images or self._graphs is None:
-                return step()
-            return self._graphs.run(size, step)
+                hidden: torch.Tensor | None = step()
+            else:
+                hidden = self._graphs.run(size, step)
+        return hidden
 
     def _padded_size(self, batch: Batch, rows: int) -> int | None:
         """None where the forward pass takes another course than a recording would."""

@@ -25,6 +25,9 @@ _LARGEST_HEAD_BYTES = 512
 _PROGRAMS_PER_PROCESSOR = 4
 _HEADS_AT_ONCE = 8
 _FUSED = {"enable_fp_fusion": True}  # Triton's default differs between its versions
+_UNFUSED = {"enable_fp_fusion": False}
+"""Queries and keys get the plain version's very bits. Some models' are in the hundreds, where one
+rounded the other way could move attention far enough to fail the check at start-up."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +94,7 @@ class TritonLayers(PlainLayers):
     def rope(self, qkv: Tensor, heads: Heads, rotation: Tensor) -> Tensor:
         grid, half = (len(qkv), _head_programs(heads.query + heads.kv)), _padded(heads.dim // 2)
         rowwise_kernels.rope[grid](
-            qkv, rotation, *_sizes(heads), _HEADS_AT_ONCE, half, num_warps=2, **_FUSED
+            qkv, rotation, *_sizes(heads), _HEADS_AT_ONCE, half, num_warps=2, **_UNFUSED
         )
         return qkv
 
@@ -122,7 +125,7 @@ class TritonLayers(PlainLayers):
             _HEADS_AT_ONCE,
             _padded(heads.dim // 2),
             num_warps=2,
-            **_FUSED,
+            **_UNFUSED,
         )
 
         # A program for each tile of a prompt, and never too few for a lone token's spans.

@@ -30,6 +30,8 @@ PROCESS_BYTES = 160 << 20
 NCCL_BYTES = 512 << 20
 """An allowance for NCCL's buffers on each GPU."""
 
+_ON_ONE_GPU = "These sizes are the GPU's; --device cpu uses the machine's memory instead."
+
 
 @dataclass(frozen=True)
 class Division:
@@ -56,7 +58,8 @@ def divide_among(
     device = describe([budget.description for budget in budgets])
     if count == 1:
         most = divide_memory(plan, budgets[0], method, limits)
-        return Division(device, (most,), most, plan, budgets[0])
+        remark = "" if seats[0].device == "cpu" else _ON_ONE_GPU
+        return Division(device, (most,), most, plan, budgets[0], remark)
 
     if seats[0].device != "cpu" and not interpreting():
         budgets = [_Reduced(budget, NCCL_BYTES) for budget in budgets]
