@@ -56,7 +56,7 @@ def main():
     parser.add_argument("--prompts", type=int, default=60)
     parser.add_argument("--tokens", type=int, default=32, help="in each answer")
     parser.add_argument("--layers", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
 
     words = random.Random(0)
