@@ -1,83 +1,25 @@
 """Matrix products against NumPy in float64, for every kind of weight on awkward shapes."""
 
 from dataclasses import replace
+from functools import partial
 
-import ml_dtypes
 import numpy as np
 import pytest
 
 from halfbyte import CheckpointError
 from halfbyte.quant.on_load import NF4
-from halfbyte.quant.weight import BitField, DenseWeight, Factor, QuantizedWeight
+from halfbyte.quant.weight import BitField, Factor, QuantizedWeight
+from tests.support.weights import KINDS, float8, uniform
 
-ROWS, COLUMNS = 75, 600
-
-
-def float8_table(dtype):
-    return np.arange(256, dtype=np.uint8).view(dtype).astype(np.float32)
-
-
-def factor(rng, span, dtype, low, high, columns=COLUMNS):
-    return Factor(rng.uniform(low, high, (ROWS, -(-columns // span))).astype(dtype), span)
-
-
-def uniform(rng, bits, span, columns=COLUMNS):
-    codes = rng.integers(0, 1 << bits, (ROWS, columns), np.uint8)
-    return QuantizedWeight(
-        (BitField.from_codes(codes, bits),),
-        scale=factor(rng, span, np.float16, -0.1, 0.1, columns),
-        zero=factor(rng, span, np.uint8, (1 << bits) * 0.4, (1 << bits) * 0.7, columns),
-    )
-
-
-def nested(rng):
-    return replace(
-        uniform(rng, 4, 256),
-        zero=None,
-        subscale=factor(rng, 32, np.int8, -32, 32),
-        offset=factor(rng, 256, ml_dtypes.bfloat16, 0, 0.1),
-        suboffset=factor(rng, 32, np.uint8, 0, 64),
-    )
-
-
-def tabled(rng):
-    subscale = factor(rng, 16, ml_dtypes.float8_e4m3fn, 0, 3)
-    return replace(uniform(rng, 4, COLUMNS), zero=None, table=NF4, subscale=subscale)
-
-
-def float8(rng, dtype):
-    table = float8_table(dtype)
-    codes = rng.choice(np.flatnonzero(np.isfinite(table)), (ROWS, COLUMNS)).astype(np.uint8)
-    scale = factor(rng, 128, np.float32, 0.5, 2)
-    return QuantizedWeight((BitField.from_codes(codes, 8),), scale, table=table)
-
-
-def dense(rng, dtype):
-    return DenseWeight(rng.standard_normal((ROWS, COLUMNS)).astype(dtype))
+SHAPE = ROWS, COLUMNS = 75, 600
 
 
 WEIGHTS = {
+    **{name: partial(make, shape=SHAPE) for name, make in KINDS.items()},
     **{
-        f"{bits} bits in groups of {span}": lambda rng, bits=bits, span=span: uniform(
-            rng, bits, span
-        )
-        for bits in (2, 3, 4, 5, 6, 8)
-        for span in (16, 32, 128)
-    },
-    **{
-        f"{bits} bits in whole groups": lambda rng, bits=bits: uniform(rng, bits, 128, columns=640)
+        f"{bits} bits in whole groups": partial(uniform, shape=(ROWS, 640), bits=bits)
         for bits in (2, 3, 4, 5, 6, 8)
     },
-    "per channel": lambda rng: uniform(rng, 4, COLUMNS),
-    "groups of 24": lambda rng: uniform(rng, 4, 24),
-    "uneven act-order": lambda rng: uniform(rng, 4, 32).regroup(rng.integers(0, 19, COLUMNS), 32),
-    "nested factors": nested,
-    "table": tabled,
-    "float8 e4m3": lambda rng: float8(rng, ml_dtypes.float8_e4m3fn),
-    "float8 e5m2": lambda rng: float8(rng, ml_dtypes.float8_e5m2),
-    "float32": lambda rng: dense(rng, np.float32),
-    "float16": lambda rng: dense(rng, np.float16),
-    "bfloat16": lambda rng: dense(rng, ml_dtypes.bfloat16),
 }
 
 
@@ -148,7 +90,7 @@ def test_largest_codes_and_inputs_do_not_overflow(backend_for, bits, table):
 
 
 def test_an_outlier_costs_only_its_own_block_precision(backend_for):
-    weight, x = uniform(np.random.default_rng(0), 4, 32, columns=256), inputs(4, 256)
+    weight, x = uniform(np.random.default_rng(0), (ROWS, 256), 4, 32), inputs(4, 256)
     weight.scale.values[:, 0] = 0
     x[:, 0] = 200
     ops = backend_for()
@@ -159,19 +101,19 @@ def test_an_outlier_costs_only_its_own_block_precision(backend_for):
 def test_an_input_that_is_not_finite_spoils_its_own_row_only(backend_for, value):
     ops, x = backend_for(), inputs(3)
     x[1, 77] = value
-    found = ops.linear(x, ops.load_linear([uniform(np.random.default_rng(0), 4, 32)]))
+    found = ops.linear(x, ops.load_linear([uniform(np.random.default_rng(0), SHAPE, 4, 32)]))
     assert np.isfinite(found).sum(axis=1).tolist() == [ROWS, 0, ROWS]
 
 
 def test_nan_among_float8_codes_is_refused(backend_for):
-    weight = float8(np.random.default_rng(0), ml_dtypes.float8_e4m3fn)
+    weight = float8(np.random.default_rng(0), SHAPE)
     weight.fields[0].data[-1] = 0xFF
     with pytest.raises(CheckpointError, match="NaN"):
         backend_for().load_linear([weight])
 
 
 def test_descriptions_that_point_outside_their_arrays_are_refused(backend_for):
-    ops, good = backend_for(), uniform(np.random.default_rng(0), 4, 32)
+    ops, good = backend_for(), uniform(np.random.default_rng(0), SHAPE, 4, 32)
     (field,) = good.fields
     for bad, reason in [
         (replace(good, fields=(replace(field, data=field.data[:-1]),)), "outside"),
