@@ -6,11 +6,21 @@ from pathlib import Path
 
 import pytest
 
+from halfbyte.batch import identity
 from halfbyte.batch.journal import Header, Journal
 from halfbyte.batch.values import Answer, BatchError
+from halfbyte.models.runner import Runner
 
 SAMPLE = Path(__file__).parent / "data" / "version-1.halfbyte-resume"
 """Written by the first release, and killed in its last answer. Never regenerate it."""
+
+SAMPLE_LINES = [
+    "What is the capital of France?",
+    "",
+    "word " * 100,
+    "What is the capital of France?",
+]
+SAMPLE_OPTIONS = "--chat", "--max-model-len", 64, "--max-num-seqs", 1, "--max-tokens"
 
 SAVED = Path("out.halfbyte-resume")
 ANSWERS = [Answer(2, "é\n", None, -0.5, 3), Answer(3, "\n", "Too long."), Answer(1, "a\nb\n")]
@@ -26,6 +36,21 @@ def whole():
         for answer in ANSWERS:
             journal.add(answer)
     return SAVED.read_bytes()
+
+
+def test_a_later_release_finishes_the_first_ones_run(batch, trained_checkpoint, monkeypatch):
+    monkeypatch.setattr(identity, "version", lambda _: "99.0")
+    logits = Runner.logits
+    monkeypatch.setattr(Runner, "logits", lambda *arguments: logits(*arguments) * 1.000001)
+    shutil.copy(SAMPLE, SAVED)
+    with pytest.raises(BatchError, match=r"since then max_tokens was 24 and is now 25\. Undo"):
+        batch(SAMPLE_LINES, trained_checkpoint, *SAMPLE_OPTIONS, 25, output="out")
+
+    ran = batch(SAMPLE_LINES, trained_checkpoint, *SAMPLE_OPTIONS, 24, output="out")
+    assert "Resuming: 3 of 4" in ran.log
+    assert "0.1.0 began this run, and 99.0 rounds differently" in ran.log
+    answer = "The capital of France is Paris."
+    assert ran.lines == [answer, "", "", answer]
 
 
 def test_version_1_can_be_read():

@@ -197,14 +197,6 @@ def test_other_kernels_are_another_run(
         batch(None, tiny_checkpoint, *OPTIONS)
 
 
-def test_another_release_is_named_as_the_only_change(batch, interrupt, tiny_checkpoint):
-    interrupt(PROMPTS, tiny_checkpoint, *OPTIONS)
-    older = SAVED.read_text().replace('''s version": "''', """s version": "0-""")
-    SAVED.write_text(older.replace('"alpha"', '"exponent"'))
-    with pytest.raises(BatchError, match=r"then halfbyte's version was \S+ and is now \S+ Undo"):
-        batch(None, tiny_checkpoint, *OPTIONS)
-
-
 def test_what_changes_no_answer_does_not_stop_a_resume(batch, interrupt, tiny_checkpoint):
     unbroken = batch(PROMPTS, tiny_checkpoint, *OPTIONS, output="unbroken.txt")
     interrupt(None, tiny_checkpoint, *OPTIONS)

@@ -1,8 +1,13 @@
-"""Whatever decides a run's answers, by name, so that two runs are never mixed."""
+"""Whatever decides a run's answers, by name, so that two runs are never mixed.
+
+Names and digests are stored, and a later release must arrive at the same ones.
+"""
 
 import json
+import logging
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import fields, is_dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -14,10 +19,13 @@ from halfbyte.checkpoint.plan import LoadPlan
 from halfbyte.engine.engine import Engine
 from halfbyte.serving.frontend import Frontend
 
+logger = logging.getLogger(__name__)
+
 _CHUNK_BYTES = 1 << 20
 _PROBE_TOKENS = 4
 _THREADS = re.compile(r", \d+ threads?")  # their number changes no bit
 _RELEASE = "halfbyte's version"
+_UPGRADE_MAY_CHANGE = (_RELEASE, "the device", "arithmetic")
 _DIGESTS = {
     "input": "the input has changed",
     "model": "the model's files have changed",
@@ -37,13 +45,14 @@ def model_files(plan: LoadPlan) -> list[Path]:
 
 def describe_model(plan: LoadPlan, frontend: Frontend) -> dict[str, Any]:
     """By contents, so that a model may be moved or renamed. Reads every weight."""
-    facts = plan.config, frontend.defaults, sorted(frontend.codec.stop_ids), plan.bos_id
+    scales = sorted({matrix.lora.scale for matrix in plan.matrices() if matrix.lora})
+    facts = plan.config, frontend.defaults, sorted(frontend.codec.stop_ids), plan.bos_id, scales
     parts = [*sorted(map(_digest_file, model_files(plan))), facts, plan.tokenizer.onmt_vocab]
     return {"model": _digest(parts), "chat_template": _digest([frontend.chat.template])}
 
 
 def describe_engine(engine: Engine) -> dict[str, Any]:
-    """A few tokens' logits stand for all that the names leave out, such as an adapter's scale."""
+    """A few tokens' logits stand for all that the names leave out, such as a library's rounding."""
     probe = np.linspace(0, engine.capacity.vocab_size - 1, _PROBE_TOKENS + 2, dtype=int)[1:-1]
     return {
         "the device": _THREADS.sub("", engine.capacity.device),
@@ -58,8 +67,8 @@ def differences(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
         for name, value in json.loads(json.dumps(now)).items()
         if value != stored.get(name)
     }
-    if _RELEASE in changed:  # another may name and digest the rest in other ways
-        changed = {_RELEASE: changed[_RELEASE]}
+    if _RELEASE in changed:  # its kernels may have other names, and round otherwise
+        changed = {name: changed[name] for name in changed if name not in _UPGRADE_MAY_CHANGE}
     if len(changed) > 1:
         changed.pop("arithmetic", None)  # the others are its causes
     return [
@@ -68,12 +77,32 @@ def differences(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     ]
 
 
+def note_upgrade(stored: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    if stored.get("arithmetic") != now["arithmetic"]:
+        logger.warning(
+            "halfbyte %s began this run, and %s rounds differently, so the remaining answers may "
+            "differ slightly from those that it would have given.",
+            stored.get(_RELEASE),
+            now[_RELEASE],
+        )
+
+
 def _shown(value: object) -> str:
     return "unset" if value is None else json.dumps(value, ensure_ascii=False)
 
 
 def _digest(parts: Iterable[object]) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(list(parts), default=repr).encode())
+    return xxhash.xxh3_128_hexdigest(json.dumps(list(parts), default=_plain).encode())
+
+
+def _plain(value: object) -> object:
+    """Fields at their defaults are left out, so that adding one changes no digest."""
+    if isinstance(value, set | frozenset):
+        return sorted(value)
+    if not is_dataclass(value):
+        return repr(value)
+    held = ((field, getattr(value, field.name)) for field in fields(value))
+    return {field.name: found for field, found in held if found != field.default}
 
 
 def _digest_file(path: Path) -> str:

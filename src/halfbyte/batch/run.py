@@ -92,6 +92,7 @@ class _Run:
 
         pipeline, tally = Pipeline(engine, source, format), Tally(source.total)
         if earlier and self._continues(earlier, Header(frontend.max_model_len, run), journal):
+            identity.note_upgrade(earlier.run, run)
             frontend.max_model_len = earlier.context
             for answer in journal.recover():
                 if pipeline.skip(answer.line):
