@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 
 from halfbyte.engine.engine import Engine
 from halfbyte.engine.messages import Update
-from halfbyte.errors import HalfbyteError
+from halfbyte.errors import EngineError, HalfbyteError
 from halfbyte.machine import free_memory
 from halfbyte.models.memory import MemoryLimits
 from halfbyte.server.channel import Loaded, Located, Orders, Refused, Report, Start, frame, unpack
@@ -91,6 +91,20 @@ def _run(engine: Engine, channel: _Channel) -> None:
         while channel.has_message():
             _obey(engine, channel.receive())
         updates = engine.step() if engine.busy else []
+        if any(isinstance(update.error, EngineError) for update in updates):
+            _require_working_device(engine)
+
+
+def _require_working_device(engine: Engine) -> None:
+    """A fault on a GPU spoils the whole process, which must not go on looking healthy."""
+    try:
+        engine.runner.logits([0])
+    except HalfbyteError:
+        raise
+    except Exception as error:
+        raise EngineError(
+            f"The device has stopped computing, and needs a restart: {error}"
+        ) from None
 
 
 def _obey(engine: Engine, orders: Orders) -> None:
