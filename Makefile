@@ -18,7 +18,8 @@ test: .venv/extra-test
 test-slow: .venv/extra-test
 	"$(BIN)/pytest" -m slow $(ARGS)
 
-lint: .venv/extra-lint
+# mypy reads the types of PyTorch, Triton and Ray, which come with the tests.
+lint: .venv/extra-lint .venv/extra-test
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
