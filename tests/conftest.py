@@ -1,6 +1,7 @@
 """Fixtures for the whole suite. Nothing here may import PyTorch, which takes seconds."""
 
 import os
+import signal
 from contextlib import nullcontext
 
 import pytest
@@ -9,6 +10,8 @@ from tests.support import corpus
 from tests.support.cuda import gpus_hidden, interpret_unless_gpu
 from tests.support.tiny import write_tiny
 
+# A shell starts a background job with Ctrl-C ignored, which tests and their children would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 interpret_unless_gpu()  # before anything can import Triton
 

@@ -239,7 +239,7 @@ def test_ranks_outlive_ctrl_c_and_a_fork_but_not_their_llm(tiny_checkpoint):
     for delay in (0.05, 0.11, 0.17):
         threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT)).start()
         with pytest.raises(KeyboardInterrupt):
-            list(map(llm.generate, [[PROMPT]] * 1000, [LONG] * 1000))
+            list(map(llm.generate, [[PROMPT]] * 5, [LONG] * 5))
         assert llm.generate([PROMPT], GREEDY) == expected
 
     if (child := os.fork()) == 0:
