@@ -27,12 +27,12 @@ def mean_kl_divergence(truth, approximation):
     return float((np.exp(truth) * (truth - approximation)).sum(dtype=np.float64) / len(truth))
 
 
-def reference_model(folder):
+def reference_model(folder, auto_class="AutoModelForCausalLM"):
     import torch
-    from transformers import AutoModelForCausalLM
+    import transformers
 
     torch.set_num_threads(1)
-    model, report = AutoModelForCausalLM.from_pretrained(
+    model, report = getattr(transformers, auto_class).from_pretrained(
         folder, dtype=torch.float32, output_loading_info=True
     )
     assert not report["missing_keys"]

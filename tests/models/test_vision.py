@@ -12,7 +12,7 @@ from halfbyte.image import Image, PlacedImage
 from halfbyte.models import vision
 from halfbyte.models.loader import load_runner
 from tests.checkpoint.outcomes import edit_tensors
-from tests.models.reference import ROUNDING
+from tests.models.reference import ROUNDING, reference_model
 from tests.support import corpus, packers
 from tests.support.corpus import relative_error
 from tests.support.seeing import IMAGE_ID, PATCH, seeing_config, write_mmproj, write_seeing
@@ -52,17 +52,8 @@ def our_logits(model, config, **options):
     return load_runner(plan, backend()).logits(*prompt(config))
 
 
-def reference_model(folder):
-    import torch
-    from transformers import AutoModelForImageTextToText
-
-    torch.set_num_threads(1)
-    model, report = AutoModelForImageTextToText.from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True
-    )
-    assert not report["missing_keys"]
-    assert not report["unexpected_keys"]
-    return model
+def seeing_reference(folder):
+    return reference_model(folder, "AutoModelForImageTextToText")
 
 
 def logits_of(model, config):
@@ -96,7 +87,7 @@ def test_two_images_give_transformers_logits_in_every_layout(tmp_path, family, l
     config = seeing_config(family)
     if layout == "native":  # where the projector's norm has an epsilon of its own
         config["text_config"]["rms_norm_eps"] = 1e-5
-    expected = logits_of(reference_model(write_seeing(tmp_path / "reference", config)), config)
+    expected = logits_of(seeing_reference(write_seeing(tmp_path / "reference", config)), config)
     found = our_logits(write_seeing(tmp_path / layout, config, layout), config)
     assert relative_error(found, expected) < ROUNDING
 
@@ -113,7 +104,7 @@ def test_two_images_give_transformers_logits_in_every_layout(tmp_path, family, l
     ids=["gelu", "merge-3-with-biases", "merge-1", "last-layer-but-one", "first-layer"],
 )
 def test_settings_are_honoured_as_transformers_saves_them(tmp_path, config):
-    model = reference_model(write_seeing(tmp_path / "ours", config))
+    model = seeing_reference(write_seeing(tmp_path / "ours", config))
     model.save_pretrained(tmp_path / "saved")
     expected = logits_of(model, config)
     for folder in ("ours", "saved"):
@@ -165,7 +156,7 @@ def test_an_adapter_on_the_tower_gives_pefts_logits(tmp_path, layout, settings):
 
     config = seeing_config()
     config["text_config"]["rms_norm_eps"] = 1e-5
-    model = reference_model(write_seeing(tmp_path / "reference", config))
+    model = seeing_reference(write_seeing(tmp_path / "reference", config))
     plain = logits_of(model, config)
     model = get_peft_model(model, LoraConfig(r=4, lora_alpha=6, **settings))
     torch.manual_seed(0)
