@@ -22,9 +22,9 @@ from benchmarks.llama_cpp import LlamaCpp
 from benchmarks.random_models import random_model
 from halfbyte.backends.protocol import BackendOptions
 from halfbyte.backends.select import open_backend
+from halfbyte.frontend.speed import CROWD, DECODING, PREFILL, Stopwatch, Timing, Workload
 from halfbyte.machine import usable_cores
-from halfbyte.serving.settings import Settings
-from halfbyte.serving.speed import CROWD, DECODING, PREFILL, Stopwatch, Timing, Workload
+from halfbyte.options import Settings
 
 FOLDER = Path(__file__).parents[1] / "build" / "benchmarks"
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

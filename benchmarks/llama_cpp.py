@@ -8,9 +8,9 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
+from halfbyte.frontend.speed import Timing, Workload
 from halfbyte.machine import usable_cores
 from halfbyte.native import open_device
-from halfbyte.serving.speed import Timing, Workload
 
 VERSION = "0.3.38"
 _PROGRAMS = ["llama-batched-bench", "llama-completion", "llama-quantize"]

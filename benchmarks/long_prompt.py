@@ -22,8 +22,8 @@ from benchmarks.resident import peak_resident, resident
 from halfbyte import LLM, Sampling
 from halfbyte.backends.protocol import BLOCK_TOKENS, BackendOptions, CacheType
 from halfbyte.backends.select import open_backend
-from halfbyte.checkpoint.planner import plan_checkpoint
-from halfbyte.models.memory import format_bytes, heads_of
+from halfbyte.runtime.memory import format_bytes, heads_of
+from halfbyte.runtime.planner import plan_checkpoint
 from tests.support.tiny import write_tiny
 
 ALLOWED_BYTES_A_TOKEN = 100

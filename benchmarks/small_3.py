@@ -21,9 +21,9 @@ from benchmarks.resident import peak_resident, resident
 from halfbyte import LLM, Sampling
 from halfbyte.backends.protocol import BackendOptions, CacheType
 from halfbyte.backends.select import open_backend
-from halfbyte.checkpoint.planner import plan_checkpoint
 from halfbyte.errors import SettingError
-from halfbyte.models.memory import MemoryLimits, format_bytes, plan_memory
+from halfbyte.runtime.memory import MemoryLimits, format_bytes, plan_memory
+from halfbyte.runtime.planner import plan_checkpoint
 
 CONTEXT = 92_500
 TOKENS = 8

@@ -3,8 +3,8 @@
 import time
 from pathlib import Path
 
-from halfbyte.serving.settings import Settings
-from halfbyte.serving.speed import Stopwatch, Timing, Workload
+from halfbyte.frontend.speed import Stopwatch, Timing, Workload
+from halfbyte.options import Settings
 
 # One stream, a crowd, and a long prompt.
 WORKLOADS = Workload(1, 32, 255), Workload(60, 32, 255), Workload(1, 2048, 0)

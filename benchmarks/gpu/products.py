@@ -16,8 +16,8 @@ from halfbyte.backends.cuda.check import first_line
 from halfbyte.backends.cuda.gemm_tiles import LONG_BATCH
 from halfbyte.backends.cuda.layout import PackedLinear
 from halfbyte.backends.protocol import BackendOptions
-from halfbyte.checkpoint.planner import plan_checkpoint
 from halfbyte.models.weights import fused_groups
+from halfbyte.runtime.planner import plan_checkpoint
 
 BATCHES, TINY_BATCHES = (1, 16, 60, 2048), (1, LONG_BATCH + 1)
 NAMES = "q/k/v", "output", "gate/up", "down"

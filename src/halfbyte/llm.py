@@ -14,13 +14,13 @@ from numpy.typing import NDArray
 
 from halfbyte.backends.protocol import CacheType, Precision
 from halfbyte.errors import HalfbyteError, RequestError
+from halfbyte.frontend.generation import Generation
+from halfbyte.frontend.local import LocalEngine, start_locally
+from halfbyte.frontend.values import FinishReason, Options
+from halfbyte.images.policy import MediaPolicy
+from halfbyte.options import Settings, parse_size
 from halfbyte.sampling import Sampling
-from halfbyte.serving.generation import Generation
-from halfbyte.serving.local import LocalEngine, start_locally
-from halfbyte.serving.settings import Settings, parse_size
-from halfbyte.serving.values import FinishReason, Options
 from halfbyte.text.chat.request import ChatPrompt
-from halfbyte.text.images.policy import MediaPolicy
 
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int] | Messages

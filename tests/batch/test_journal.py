@@ -9,7 +9,7 @@ import pytest
 from halfbyte.batch import identity
 from halfbyte.batch.journal import Header, Journal
 from halfbyte.batch.values import Answer, BatchError
-from halfbyte.models.runner import Runner
+from halfbyte.runtime.runner import Runner
 
 SAMPLE = Path(__file__).parent / "data" / "version-1.halfbyte-resume"
 """Written by the first release, and killed in its last answer. Never regenerate it."""

@@ -5,7 +5,7 @@ import pytest
 from halfbyte.batch import pipeline
 from halfbyte.batch.journal import Journal
 from halfbyte.engine.engine import Engine
-from halfbyte.models.runner import Runner
+from halfbyte.runtime.runner import Runner
 
 
 def request(tokens):

@@ -15,7 +15,7 @@ import pytest
 from halfbyte.batch.journal import Journal
 from halfbyte.batch.values import BatchError
 from halfbyte.errors import EngineError
-from halfbyte.models.runner import Runner
+from halfbyte.runtime.runner import Runner
 from tests.support.batch import command, run_process
 from tests.support.tiny import write_tiny
 

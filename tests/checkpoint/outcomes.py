@@ -12,8 +12,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from halfbyte.checkpoint.plan import Matrix
-from halfbyte.checkpoint.planner import plan_checkpoint
 from halfbyte.errors import CheckpointError
+from halfbyte.runtime.planner import plan_checkpoint
 
 LFS_POINTER = (
     f"version https://git-lfs.github.com/spec/v1\noid sha256:{'5a' * 32}\nsize 269060552\n"

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from halfbyte.checkpoint.planner import plan_checkpoint
+from halfbyte.runtime.planner import plan_checkpoint
 from halfbyte.text.codec import load_codec
 from tests.checkpoint.outcomes import (
     assert_refused,

@@ -10,8 +10,8 @@ from halfbyte.checkpoint.config import GenerationDefaults, LinearScaling, Rope
 from halfbyte.checkpoint.configs.hugging_face import describe
 from halfbyte.checkpoint.files import Folder
 from halfbyte.checkpoint.generation import read_generation_defaults
-from halfbyte.checkpoint.planner import plan_checkpoint
 from halfbyte.errors import CheckpointError
+from halfbyte.runtime.planner import plan_checkpoint
 from tests.checkpoint.outcomes import assert_refused, assert_same, edit_json
 from tests.models.reference import ROUNDING, our_logits, random_ids, reference_logits
 from tests.support.corpus import relative_error

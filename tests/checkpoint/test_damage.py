@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from halfbyte.checkpoint.planner import plan_checkpoint
 from halfbyte.errors import CheckpointError
+from halfbyte.runtime.planner import plan_checkpoint
 
 
 @pytest.mark.parametrize(

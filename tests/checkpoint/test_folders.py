@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from halfbyte.checkpoint.planner import plan_checkpoint
+from halfbyte.runtime.planner import plan_checkpoint
 from tests.checkpoint.outcomes import (
     LFS_POINTER,
     assert_refused,

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from halfbyte.checkpoint.config import YarnScaling
-from halfbyte.checkpoint.planner import plan_checkpoint
+from halfbyte.runtime.planner import plan_checkpoint
 from tests.checkpoint.outcomes import (
     LFS_POINTER,
     assert_refused,

@@ -5,8 +5,8 @@ import shutil
 import pytest
 from huggingface_hub import constants
 
-from halfbyte.checkpoint.planner import plan_checkpoint
 from halfbyte.errors import CheckpointError
+from halfbyte.runtime.planner import plan_checkpoint
 from tests.checkpoint.outcomes import (
     assert_refused,
     assert_same,

@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from halfbyte import LLM, Sampling
-from halfbyte.checkpoint.planner import plan_checkpoint
+from halfbyte.runtime.planner import plan_checkpoint
 from tests.checkpoint.outcomes import (
     assert_refused,
     assert_same,

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from halfbyte.checkpoint.planner import plan_checkpoint
 from halfbyte.errors import CheckpointError
+from halfbyte.runtime.planner import plan_checkpoint
 from tests.checkpoint.outcomes import (
     assert_refused,
     assert_same,

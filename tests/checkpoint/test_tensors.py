@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from halfbyte import LLM, RequestError
-from halfbyte.checkpoint.planner import plan_checkpoint
+from halfbyte.runtime.planner import plan_checkpoint
 from tests.checkpoint.outcomes import (
     assert_refused,
     assert_same,

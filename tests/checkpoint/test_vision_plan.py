@@ -7,9 +7,9 @@ import pytest
 from safetensors.numpy import save_file
 
 from halfbyte.checkpoint.config import ImageConfig
-from halfbyte.checkpoint.planner import plan_checkpoint
 from halfbyte.checkpoint.settings import Settings
 from halfbyte.checkpoint.vision.configs import from_hugging_face
+from halfbyte.runtime.planner import plan_checkpoint
 from tests.checkpoint.outcomes import (
     LFS_POINTER,
     assert_refused,

@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 from halfbyte.backends.cpu.backend import CpuBackend
 from halfbyte.cli.main import app
-from halfbyte.serving import speed
+from halfbyte.frontend import speed
 from tests.support.tiny import write_tiny
 
 

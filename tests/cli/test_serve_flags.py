@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from halfbyte.checkpoint.planner import plan_checkpoint
 from halfbyte.cli.serve import serve
 from halfbyte.cli.serve_flags import HARMLESS, HONOURED, REFUSED
 from halfbyte.cli.serve_translate import translate
 from halfbyte.errors import SettingError
+from halfbyte.runtime.planner import plan_checkpoint
 from tests.support import corpus
 
 ROOT = Path(__file__).parents[2]

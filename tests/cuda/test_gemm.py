@@ -10,8 +10,8 @@ import torch
 from halfbyte import CheckpointError
 from halfbyte.backends.cuda import gemm, packing, plain_gemm
 from halfbyte.backends.cuda.gemm_tiles import LONG_BATCH, tiles_in_part
-from halfbyte.checkpoint.planner import plan_checkpoint
 from halfbyte.quant.weight import BitField, Factor, QuantizedWeight
+from halfbyte.runtime.planner import plan_checkpoint
 from tests.support import corpus, weights
 from tests.support.bfloat16 import lend_bfloat16
 from tests.support.corpus import relative_error

@@ -37,7 +37,7 @@ def test_no_request_needs_a_kernel_that_the_start_up_did_not():
     ids=str,
 )
 def test_rehearsing_keeps_within_tight_limits(tiny_checkpoint, limits, monkeypatch):
-    from halfbyte.models.rehearsal import rehearse
+    from halfbyte.runtime.warm_up import rehearse
 
     monkeypatch.setenv("HALFBYTE_CUDA_KERNELS", "plain")
     llm = cuda_llm(tiny_checkpoint, **limits)

@@ -16,7 +16,7 @@ import pytest
 import halfbyte
 from halfbyte import LLM, RequestError, Sampling
 from halfbyte.engine.scheduler import Scheduler
-from halfbyte.models.runner import Runner
+from halfbyte.runtime.runner import Runner
 from tests.support.tiny import tiny_config, tiny_tensors, write_checkpoint, write_tiny
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from halfbyte import LLM, RequestError, Sampling
-from halfbyte.serving.values import Options
+from halfbyte.frontend.values import Options
 from tests.support.tiny import write_tiny
 
 PROMPT = [1, 300, 41, 300, 77, 300, 412]

@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 from halfbyte import LLM, CheckpointError
-from halfbyte.models import loader
 from halfbyte.quant.weight import QuantizedWeight
+from halfbyte.runtime import loader
 from tests.models.reference import ROUNDING, our_logits, random_ids
 from tests.support import corpus
 from tests.support.tiny import tiny_config, tiny_tensors, write_checkpoint, write_tiny

@@ -6,7 +6,7 @@ import pytest
 
 from halfbyte import LLM, CheckpointError, RequestError, Sampling
 from halfbyte.errors import SettingError
-from halfbyte.models.memory import format_bytes
+from halfbyte.runtime.memory import format_bytes
 from tests.support.tiny import write_tiny
 
 MIB = 1 << 20

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from halfbyte.checkpoint.planner import plan_checkpoint
 from halfbyte.models.rope import rotary_of
+from halfbyte.runtime.planner import plan_checkpoint
 from tests.models.reference import (
     ROUNDING,
     logits_of,

@@ -7,9 +7,9 @@ from halfbyte import LLM, Sampling
 from halfbyte.backends.protocol import BackendOptions, Batch
 from halfbyte.backends.sampling import Draw
 from halfbyte.backends.select import open_backend
-from halfbyte.checkpoint.planner import plan_checkpoint
-from halfbyte.models import memory
-from halfbyte.models.loader import load_runner
+from halfbyte.runtime import memory
+from halfbyte.runtime.loader import load_runner
+from halfbyte.runtime.planner import plan_checkpoint
 from tests.models.reference import our_logits, random_ids
 
 PROMPT = random_ids(100)

@@ -7,10 +7,10 @@ import pytest
 
 from halfbyte.backends.protocol import BackendOptions
 from halfbyte.backends.select import open_backend
-from halfbyte.checkpoint.planner import plan_checkpoint
 from halfbyte.image import Image, PlacedImage
 from halfbyte.models import vision
-from halfbyte.models.loader import load_runner
+from halfbyte.runtime.loader import load_runner
+from halfbyte.runtime.planner import plan_checkpoint
 from tests.checkpoint.outcomes import edit_tensors
 from tests.models.reference import ROUNDING, reference_model
 from tests.support import corpus, packers

@@ -6,9 +6,10 @@ import numpy as np
 
 from halfbyte import LLM, Sampling
 from halfbyte.engine.messages import Beams, Request
+from halfbyte.frontend.startup import start_engine
 from halfbyte.image import Image, PlacedImage
-from halfbyte.serving.settings import Settings
-from halfbyte.serving.startup import open_checkpoint, start_engine
+from halfbyte.options import Settings
+from halfbyte.runtime.startup import open_checkpoint
 from tests.support import corpus, packers
 from tests.support.tiny import tiny_config, tiny_tensors, write_checkpoint, write_tiny
 

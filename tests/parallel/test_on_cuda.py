@@ -9,7 +9,7 @@ from halfbyte import Sampling
 from halfbyte.backends.cuda import driver
 from halfbyte.backends.protocol import BackendOptions, StepLimits
 from halfbyte.errors import EngineError
-from halfbyte.models.runner import Runner
+from halfbyte.runtime.runner import Runner
 from tests.parallel.models import GREEDY, outputs, shape, write_gptq
 from tests.support.cuda import cuda_llm, fallbacks
 
@@ -67,7 +67,7 @@ def test_large_and_small_cards_warm_up_alike():
 def test_exact_sums_on_many_gpus_keep_their_order_in_bounded_memory(monkeypatch):
     import torch
 
-    from halfbyte.models.parallel import collective
+    from halfbyte.runtime.ranks import collective
 
     def all_gather(terms, own):
         assert sum(term.nbytes for term in terms) <= 1000

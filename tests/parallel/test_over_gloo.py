@@ -4,8 +4,8 @@ import pytest
 
 from halfbyte import LLM, Sampling
 from halfbyte.backends.protocol import BackendOptions
-from halfbyte.models.parallel.messages import Seat
-from halfbyte.models.parallel.processes import RankProcesses
+from halfbyte.runtime.ranks.messages import Seat
+from halfbyte.runtime.ranks.processes import RankProcesses
 from tests.parallel.models import ODD_MODELS, check_images_and_beams, check_same_as_one_rank
 from tests.support import corpus
 
@@ -25,7 +25,7 @@ class Lasting(RankProcesses):
 def count(request):
     ranks = Lasting([Seat("cpu", BackendOptions(threads=1))] * request.param)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("halfbyte.models.parallel.model.RankProcesses", lambda _: ranks)
+        patch.setattr("halfbyte.runtime.ranks.model.RankProcesses", lambda _: ranks)
         yield request.param
     RankProcesses.close(ranks)
 

@@ -9,13 +9,13 @@ from halfbyte import LLM, CheckpointError
 from halfbyte.backends.cuda import driver
 from halfbyte.backends.protocol import BackendOptions
 from halfbyte.backends.select import open_backend
-from halfbyte.checkpoint.planner import plan_checkpoint
 from halfbyte.errors import SettingError
-from halfbyte.models.parallel import seats
-from halfbyte.models.parallel.plan import rank_plan
-from halfbyte.models.parallel.shares import head_share, unit_share
-from halfbyte.serving.settings import Settings
-from halfbyte.serving.startup import divide, open_checkpoint, workable_counts
+from halfbyte.options import Settings
+from halfbyte.runtime.planner import plan_checkpoint
+from halfbyte.runtime.ranks import seats
+from halfbyte.runtime.ranks.plan import rank_plan
+from halfbyte.runtime.ranks.shares import head_share, unit_share
+from halfbyte.runtime.startup import divide, open_checkpoint, workable_counts
 from tests.parallel.models import shape, write_gptq
 from tests.support.hollow import write_hollow_gptq
 
@@ -24,7 +24,7 @@ GIB = 1 << 30
 
 @pytest.fixture(autouse=True)
 def no_rank_starts(monkeypatch):
-    monkeypatch.setattr("halfbyte.models.parallel.model.RankProcesses", None)
+    monkeypatch.setattr("halfbyte.runtime.ranks.model.RankProcesses", None)
 
 
 @pytest.fixture(scope="module")

@@ -17,9 +17,9 @@ from safetensors.numpy import load_file, save_file
 from halfbyte import LLM, CheckpointError, Sampling
 from halfbyte.backends.protocol import BackendOptions
 from halfbyte.errors import EngineError
-from halfbyte.models import loader
-from halfbyte.models.parallel.messages import Call, Seat
-from halfbyte.models.parallel.processes import RankProcesses
+from halfbyte.runtime import loader
+from halfbyte.runtime.ranks.messages import Call, Seat
+from halfbyte.runtime.ranks.processes import RankProcesses
 from tests.parallel.models import GREEDY, ODD_MODELS, PROMPT, outputs
 from tests.support.hub import serve_hub
 from tests.support.server import HALFBYTE, PATIENCE, is_gone, start_server, wait_until
@@ -39,7 +39,7 @@ def ranks_of(pid=None):
     found = []
     for child in psutil.Process(pid).children(recursive=True):
         try:
-            if "halfbyte.models.parallel.worker" in (command := child.cmdline()):
+            if "halfbyte.runtime.ranks.worker" in (command := child.cmdline()):
                 found.append((command[-2], child))
         except psutil.Error:
             continue

@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from halfbyte import LLM, Sampling
-from halfbyte.checkpoint.planner import plan_checkpoint
+from halfbyte.runtime.planner import plan_checkpoint
 from tests.parallel.models import (
     BIASES,
     ODD_MODELS,

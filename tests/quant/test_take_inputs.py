@@ -5,8 +5,8 @@ import pytest
 
 from halfbyte.backends.protocol import BackendOptions
 from halfbyte.backends.select import open_backend
-from halfbyte.checkpoint.planner import plan_checkpoint
 from halfbyte.quant.weight import PADDING
+from halfbyte.runtime.planner import plan_checkpoint
 from tests.quant.test_on_a_backend import MODULES
 from tests.support import corpus, packers
 

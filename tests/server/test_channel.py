@@ -10,9 +10,9 @@ import psutil
 
 from halfbyte.engine.messages import Request
 from halfbyte.image import Image, PlacedImage
+from halfbyte.options import Settings
 from halfbyte.server.channel import Orders, pack, unpack
 from halfbyte.server.engine_process import EngineProcess
-from halfbyte.serving.settings import Settings
 from tests.support.server import PATIENCE
 
 

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 from openai import OpenAI
 
+from halfbyte.frontend.startup import open_frontend
+from halfbyte.images.policy import MediaPolicy
+from halfbyte.options import Limits, Settings
+from halfbyte.runtime.startup import open_checkpoint
 from halfbyte.sampling import Sampling
 from halfbyte.server.errors import OverloadedError
-from halfbyte.server.limits import Limits
 from halfbyte.server.service import ServedModel, Service
-from halfbyte.serving.settings import Settings
-from halfbyte.serving.startup import open_checkpoint, open_frontend
-from halfbyte.text.images.policy import MediaPolicy
 from tests.checkpoint.outcomes import edit_tensors
 from tests.support.corpus import case
 from tests.support.images import (

@@ -28,7 +28,7 @@ if "halfbyte.server.engine_worker" in sys.orig_argv:
 MAKE_THE_DOWNLOAD_ENDLESS = """
 import sys, time
 if "halfbyte.server.engine_worker" in sys.orig_argv:
-    from halfbyte.serving import startup
+    from halfbyte.runtime import startup
     startup.open_checkpoint = lambda _: print("Downloading", flush=True) or time.sleep(300)
 """
 

@@ -9,7 +9,7 @@ import pytest
 from halfbyte.backends.protocol import BLOCK_TOKENS
 from halfbyte.backends.sampling import Drawn, Finished
 from halfbyte.engine.engine import Engine
-from halfbyte.models.memory import MemoryPlan
+from halfbyte.runtime.memory import MemoryPlan
 
 VOCAB = 1000
 POISON = VOCAB - 1  # makes the pretend model raise; never drawn

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial, reduce
 
 from halfbyte.errors import HalfbyteError
-from halfbyte.models.parallel.rank import Rank
+from halfbyte.runtime.ranks.rank import Rank
 
 
 class ThreadRanks:

@@ -10,7 +10,7 @@ from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
 from halfbyte.checkpoint.plan import TokenizerSource
-from halfbyte.checkpoint.planner import plan_checkpoint
+from halfbyte.runtime.planner import plan_checkpoint
 from halfbyte.text.codec import read_codec
 from tests.support.corpus import case
 from tests.support.text import (

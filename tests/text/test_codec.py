@@ -1,6 +1,6 @@
 import pytest
 
-from halfbyte.checkpoint.planner import plan_checkpoint
+from halfbyte.runtime.planner import plan_checkpoint
 from halfbyte.text.codec import load_codec
 from tests.support.corpus import case, cases, name_of
 from tests.support.text import assistant, chat_ids, edit_json, user

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageFile, ImageOps
 
-from halfbyte.text.images.decoding import decode
-from halfbyte.text.images.parts import ImageError
+from halfbyte.images.decoding import decode
+from halfbyte.images.parts import ImageError
 from tests.support.images import noise, saved
 
 KINDS = ["PNG", "JPEG", "WEBP", "GIF"]

@@ -13,10 +13,10 @@ from PIL import Image
 from halfbyte.checkpoint.config import ImageConfig
 from halfbyte.checkpoint.plan import TokenizerSource
 from halfbyte.errors import RequestError
+from halfbyte.images.policy import MediaPolicy
+from halfbyte.images.reader import ImageReader, without_start
 from halfbyte.text.chat.request import ChatRequest
 from halfbyte.text.codec import read_codec
-from halfbyte.text.images.policy import MediaPolicy
-from halfbyte.text.images.reader import ImageReader, without_start
 from tests.support.corpus import case
 from tests.support.images import (
     SEER,

@@ -10,10 +10,10 @@ from urllib.parse import quote_from_bytes
 import pytest
 
 from halfbyte.errors import SettingError
-from halfbyte.text.images import download
-from halfbyte.text.images.parts import ImageError
-from halfbyte.text.images.policy import MediaPolicy
-from halfbyte.text.images.sources import Sources
+from halfbyte.images import download
+from halfbyte.images.parts import ImageError
+from halfbyte.images.policy import MediaPolicy
+from halfbyte.images.sources import Sources
 from tests.support.images import data_url, image_host
 
 DATA = bytes(range(256))

@@ -7,10 +7,10 @@ from typing import Literal, NamedTuple
 
 from halfbyte.batch.values import NEWLINE, Part
 from halfbyte.engine.messages import Beams, Hypothesis, Request, Update
+from halfbyte.frontend.frontend import Frontend
+from halfbyte.frontend.generation import Generation
+from halfbyte.frontend.values import Options
 from halfbyte.sampling import Sampling
-from halfbyte.serving.frontend import Frontend
-from halfbyte.serving.generation import Generation
-from halfbyte.serving.values import Options
 from halfbyte.text.chat.request import ChatPrompt
 from halfbyte.text.detokenizer import Detokenizer
 from halfbyte.text.tokenizers.base import SPACE_MARK, Tokenizer

@@ -17,7 +17,7 @@ import xxhash
 
 from halfbyte.checkpoint.plan import LoadPlan
 from halfbyte.engine.engine import Engine
-from halfbyte.serving.frontend import Frontend
+from halfbyte.frontend.frontend import Frontend
 
 logger = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ from halfbyte.batch.decoding import Decoding
 from halfbyte.batch.formats import FormatName
 from halfbyte.batch.prompts import Prompting
 from halfbyte.batch.values import Format
-from halfbyte.serving.frontend import Frontend
-from halfbyte.serving.settings import Settings
-from halfbyte.text.images.policy import MediaPolicy
+from halfbyte.frontend.frontend import Frontend
+from halfbyte.images.policy import MediaPolicy
+from halfbyte.options import Settings
 
 _SETTINGS_THAT_CHANGE_ANSWERS = (
     "quantize",

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from halfbyte.errors import SettingError
-from halfbyte.serving.frontend import Frontend
+from halfbyte.frontend.frontend import Frontend
 from halfbyte.text.chat.guard import Guard
 from halfbyte.text.chat.request import ChatPrompt
 from halfbyte.text.tokenizers.opennmt import OpenNmtTokenizer

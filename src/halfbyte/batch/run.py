@@ -22,8 +22,9 @@ from halfbyte.batch.values import Answer, BatchError, Format
 from halfbyte.checkpoint.config import GenerationDefaults
 from halfbyte.checkpoint.plan import LoadPlan
 from halfbyte.engine.engine import Engine
-from halfbyte.serving.frontend import Frontend
-from halfbyte.serving.startup import open_checkpoint, open_frontend, start_engine
+from halfbyte.frontend.frontend import Frontend
+from halfbyte.frontend.startup import open_frontend, start_engine
+from halfbyte.runtime.startup import open_checkpoint
 
 logger = logging.getLogger(__name__)
 

@@ -1,6 +1,6 @@
 """The load plan: everything that loading will do, decided before any weight is read.
 
-`halfbyte.checkpoint.planner.plan_checkpoint` builds it. Loading and `inspect` both read it, so
+`halfbyte.runtime.planner.plan_checkpoint` builds it. Loading and `inspect` both read it, so
 they cannot disagree. Shapes are already checked against the config, and the rows of q and k (with
 their biases, norms and adapters) are already in split-half rotary order.
 """

@@ -13,10 +13,10 @@ _FETCH_SECONDS = 60.0  # only the user is waiting
 
 def read_image(name: str) -> bytes:
     """Reads and checks it now, before a model takes its time to load."""
-    from halfbyte.text.images.decoding import decode
-    from halfbyte.text.images.parts import naming
-    from halfbyte.text.images.policy import ANY_PUBLIC_HOST, MediaPolicy
-    from halfbyte.text.images.sources import Sources
+    from halfbyte.images.decoding import decode
+    from halfbyte.images.parts import naming
+    from halfbyte.images.policy import ANY_PUBLIC_HOST, MediaPolicy
+    from halfbyte.images.sources import Sources
 
     policy = MediaPolicy((ANY_PUBLIC_HOST,), any_file=True, fetch_seconds=_FETCH_SECONDS)
     with suppress(SettingError, ValueError):  # the host that was typed may be a private one

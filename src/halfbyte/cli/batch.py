@@ -17,7 +17,7 @@ from halfbyte.errors import SettingError
 if TYPE_CHECKING:
     from halfbyte.batch.job import Job
     from halfbyte.batch.values import Format
-    from halfbyte.serving.frontend import Frontend
+    from halfbyte.frontend.frontend import Frontend
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ def batch(arguments: Sequence[str]) -> int:
 
 
 def _openai_format(job: "Job", frontend: "Frontend") -> "Format":
-    from halfbyte.cli.batch_openai import OpenAiBatch  # the server's code is slow to import
+    from halfbyte.batch.openai import OpenAiBatch  # the server's code is slow to import
 
     return OpenAiBatch(job, frontend)
 

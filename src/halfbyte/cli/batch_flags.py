@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from halfbyte.cli import serve_values as read
-from halfbyte.serving.settings import parse_size
+from halfbyte.options import parse_size
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,9 @@ from halfbyte.batch.values import NEWLINE
 from halfbyte.checkpoint.locate import existing
 from halfbyte.cli.batch_sources import Given
 from halfbyte.errors import SettingError
+from halfbyte.images.policy import MediaPolicy
+from halfbyte.options import Settings
 from halfbyte.sampling import Sampling
-from halfbyte.serving.settings import Settings
-from halfbyte.text.images.policy import MediaPolicy
 
 _THEIR_LENGTH = 250
 _THEIR_DEFAULTS = {

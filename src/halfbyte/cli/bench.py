@@ -19,8 +19,8 @@ def bench(
 ) -> None:
     """Measure decoding, prefill and batched speed, on random prompts."""
     from halfbyte.backends.protocol import Precision
-    from halfbyte.serving import speed
-    from halfbyte.serving.settings import Settings
+    from halfbyte.frontend import speed
+    from halfbyte.options import Settings
 
     settings = Settings(
         model=model,

@@ -34,8 +34,8 @@ def inspect(
 ) -> None:
     """Say whether a model will run here, and if not why, without fetching or loading weights."""
     from halfbyte.backends.protocol import CacheType, Precision
-    from halfbyte.cli.inspect_report import build_report
-    from halfbyte.serving.settings import Settings, parse_size
+    from halfbyte.inspection.report import build_report
+    from halfbyte.options import Settings, parse_size
 
     settings = Settings(
         model,
@@ -54,7 +54,7 @@ def inspect(
     if as_json:
         print(json.dumps(report.as_json(), indent=2))
     else:
-        from halfbyte.cli.inspect_view import show
+        from halfbyte.inspection.view import show
 
         show(report)
     raise typer.Exit(0 if report.loads else 1)

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 from halfbyte.cli.serve_flags import HONOURED
 from halfbyte.cli.serve_translate import translate
-from halfbyte.server.limits import Limits
+from halfbyte.images.policy import MediaPolicy
+from halfbyte.options import Limits
 from halfbyte.server.logs import configure_logging
 from halfbyte.server.run import run_server
-from halfbyte.text.images.policy import MediaPolicy
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from halfbyte.cli import serve_values as read
 from halfbyte.cli.serve_quantization import method
-from halfbyte.serving.settings import parse_size
+from halfbyte.options import parse_size
 
 Takes = Literal["nothing", "one", "many"]
 

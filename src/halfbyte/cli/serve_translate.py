@@ -10,11 +10,9 @@ from halfbyte.cli.serve_flags import FLAGS, Harmless, Honoured, Refused
 from halfbyte.cli.serve_quantization import Claims, on_load_method
 from halfbyte.cli.serve_sources import Given, from_command_line, from_environment, from_yaml
 from halfbyte.errors import SettingError
-from halfbyte.server.config import ServerConfig
-from halfbyte.server.limits import Limits
+from halfbyte.images.policy import MediaPolicy
+from halfbyte.options import Limits, ServerConfig, Settings
 from halfbyte.server.replicas.launch import Launch
-from halfbyte.serving.settings import Settings
-from halfbyte.text.images.policy import MediaPolicy
 
 _SETTINGS = {field.name for field in fields(Settings)}
 _SECRETS = ("api_keys", "hub_token")

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from halfbyte.images.policy import MediaPolicy
 from halfbyte.sampling import Sampling
-from halfbyte.text.images.policy import MediaPolicy
 
 _TRUE = ("true", "yes", "on", "1")
 _FALSE = ("false", "no", "off", "0")

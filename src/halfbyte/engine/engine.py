@@ -21,7 +21,7 @@ from halfbyte.errors import EngineError, HalfbyteError, RequestError
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
-    from halfbyte.models.protocol import Model
+    from halfbyte.runtime.protocol import Model
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from halfbyte.image import PlacedImage
 from halfbyte.models.features import IDLE_FEATURE_ROWS
 
 if TYPE_CHECKING:
-    from halfbyte.models.protocol import Model
+    from halfbyte.runtime.protocol import Model
 
 
 class Gallery:

@@ -12,7 +12,7 @@ from halfbyte.engine.messages import Beams, Hypothesis, Penalties, Request, Upda
 from halfbyte.engine.sampler import banned_ids
 from halfbyte.engine.sequence import Sequence
 from halfbyte.errors import EngineError, RequestError
-from halfbyte.models.memory import MemoryPlan
+from halfbyte.runtime.memory import MemoryPlan
 
 
 class Continuation(NamedTuple):

@@ -1,1 +1,1 @@
-"""One decoder, written once against `Backend`; its loader, memory plan and runner."""
+"""Models, written once against `Backend`."""

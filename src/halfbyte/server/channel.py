@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from halfbyte.engine.messages import Capacity, Request, Stats, Update
-from halfbyte.serving.settings import Settings
+from halfbyte.options import Settings
 
 LENGTH = struct.Struct("!Q")
 

@@ -9,9 +9,9 @@ from pydantic import AliasChoices, ConfigDict, Field
 
 from halfbyte.errors import RequestError
 from halfbyte.llm import LLM, Prompt, context_length, default_temperature, distrust_messages
+from halfbyte.options import Limits
 from halfbyte.sampling import Sampling
 from halfbyte.server.bodies import Body, FieldError, JsonObject, List, Strings, described
-from halfbyte.server.limits import Limits
 from halfbyte.server.tgi.requests import Grammar, grammar_fields
 
 DEFAULT_NEW_TOKENS = 256  # the pipeline's

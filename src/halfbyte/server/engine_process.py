@@ -13,8 +13,8 @@ from queue import SimpleQueue
 from typing import Any
 
 from halfbyte.errors import EngineError
+from halfbyte.options import Settings
 from halfbyte.server.channel import LENGTH, Orders, Refused, Start, pack
-from halfbyte.serving.settings import Settings
 
 
 class EngineProcess:

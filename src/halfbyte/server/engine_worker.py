@@ -17,12 +17,13 @@ from typing import Any, NoReturn
 from halfbyte.engine.engine import Engine
 from halfbyte.engine.messages import Update
 from halfbyte.errors import EngineError, HalfbyteError
+from halfbyte.frontend.startup import start_engine
 from halfbyte.machine import free_memory
-from halfbyte.models.memory import MemoryLimits
+from halfbyte.options import Settings
+from halfbyte.runtime.memory import MemoryLimits
+from halfbyte.runtime.startup import open_checkpoint
 from halfbyte.server.channel import Loaded, Located, Orders, Refused, Report, Start, frame, unpack
 from halfbyte.server.logs import configure_logging
-from halfbyte.serving.settings import Settings
-from halfbyte.serving.startup import open_checkpoint, start_engine
 
 
 class _Channel:

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Literal, Self
 
 from halfbyte.errors import RequestError
-from halfbyte.serving.generation import Generation
-from halfbyte.serving.values import Delta
+from halfbyte.frontend.generation import Generation
+from halfbyte.frontend.values import Delta
 
 Outcome = Literal["finished", "cancelled", "failed"]
 

@@ -8,9 +8,9 @@ from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, ge
 from prometheus_client.metrics_core import Metric
 
 from halfbyte.engine.messages import Stats
+from halfbyte.frontend.generation import Generation
+from halfbyte.frontend.values import Finish
 from halfbyte.server.job import Job
-from halfbyte.serving.generation import Generation
-from halfbyte.serving.values import Finish
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 320)
 _TOKENS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))

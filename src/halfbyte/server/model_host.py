@@ -11,14 +11,14 @@ import prometheus_client
 from halfbyte.checkpoint.config import GenerationDefaults
 from halfbyte.checkpoint.generation import read_generation_defaults
 from halfbyte.checkpoint.plan import LoadPlan
-from halfbyte.checkpoint.planner import plan_checkpoint
-from halfbyte.server.config import ServerConfig
+from halfbyte.frontend.frontend import Frontend
+from halfbyte.frontend.startup import open_frontend
+from halfbyte.options import ServerConfig
+from halfbyte.runtime.planner import plan_checkpoint
 from halfbyte.server.engine_process import EngineProcess
 from halfbyte.server.errors import UnavailableError
 from halfbyte.server.service import ServedModel, Service
 from halfbyte.server.summary import Facts, gather_facts
-from halfbyte.serving.frontend import Frontend
-from halfbyte.serving.startup import open_frontend
 
 SHUT_DOWN = UnavailableError("The server shut down before it could finish.")
 

@@ -8,7 +8,7 @@ import signal
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
-from halfbyte.server.config import ServerConfig
+from halfbyte.options import ServerConfig
 from halfbyte.server.engine_process import EngineProcess
 from halfbyte.server.listener import listen, url_of
 

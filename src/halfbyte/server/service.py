@@ -23,15 +23,15 @@ from fastapi import Depends, Request
 
 from halfbyte.engine.messages import Capacity, Update
 from halfbyte.errors import HalfbyteError, RequestError
+from halfbyte.frontend.frontend import Frontend
+from halfbyte.frontend.generation import Generation
+from halfbyte.images.parts import has_images
+from halfbyte.options import Limits
 from halfbyte.server.bodies import JsonObject
 from halfbyte.server.channel import Orders, Report
 from halfbyte.server.errors import OverloadedError, UnavailableError
 from halfbyte.server.job import Job
-from halfbyte.server.limits import Limits
 from halfbyte.server.metrics import Metrics
-from halfbyte.serving.frontend import Frontend
-from halfbyte.serving.generation import Generation
-from halfbyte.text.images.parts import has_images
 
 logger = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 
 from halfbyte.checkpoint.plan import LoadPlan
 from halfbyte.engine.messages import Capacity
-from halfbyte.models.memory import format_bytes
-from halfbyte.server.config import ServerConfig
+from halfbyte.options import ServerConfig
+from halfbyte.runtime.memory import format_bytes
 
 logger = logging.getLogger(__name__)
 

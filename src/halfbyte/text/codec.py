@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from halfbyte.checkpoint.config import ImageConfig
 from halfbyte.checkpoint.plan import LoadPlan, TokenizerSource
 from halfbyte.errors import SettingError
+from halfbyte.images.layout import Blind, ImageLayout, find_layout
 from halfbyte.text.chat.format import ChatFormat, NoChat
 from halfbyte.text.chat.sources import Templates, choose_template, find_templates
 from halfbyte.text.files import TokenizerConfig
-from halfbyte.text.images.layout import Blind, ImageLayout, find_layout
 from halfbyte.text.tokenizers.base import Tokenizer
 from halfbyte.text.tokenizers.loading import load_tokenizer, mistral_file, with_files_beside_gguf
 

@@ -8,10 +8,10 @@ import halfbyte
 from halfbyte.cli.serve_builder import translate_args
 from halfbyte.cli.serve_translate import translate
 from halfbyte.errors import SettingError
+from halfbyte.options import Settings
 from halfbyte.server import engine_worker
 from halfbyte.server.channel import Start
 from halfbyte.server.replicas import run, shares
-from halfbyte.serving.settings import Settings
 from tests.support.server import refusal
 
 GIB = 2**30

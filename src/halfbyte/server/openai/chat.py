@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from halfbyte.frontend.generation import Generation
+from halfbyte.frontend.values import Finish, Token
 from halfbyte.server.bodies import FieldError, JsonObject, check_limit, check_size
 from halfbyte.server.openai.logprobs import Logprobs
 from halfbyte.server.openai.reply import Choice, Reply, finish_fields
 from halfbyte.server.openai.requests import ChatBody, Conversation
 from halfbyte.server.openai.translate import check_model, check_request, to_options, to_sampling
 from halfbyte.server.service import Host
-from halfbyte.serving.generation import Generation
-from halfbyte.serving.values import Finish, Token
 from halfbyte.text.chat.request import ChatPrompt
 from halfbyte.text.tools.parser import Parsed, ToolCall, ToolParser, join_calls
 

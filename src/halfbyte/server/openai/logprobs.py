@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from halfbyte.frontend.values import Token
 from halfbyte.server.bodies import JsonObject
 from halfbyte.server.wire import floored
-from halfbyte.serving.values import Token
 from halfbyte.text.tokenizers.base import Tokenizer
 
 

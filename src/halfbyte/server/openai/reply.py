@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from fastapi import Response
 
 from halfbyte.errors import HalfbyteError
+from halfbyte.frontend.generation import Generation
+from halfbyte.frontend.values import Finish, Token
 from halfbyte.server.bodies import JsonObject
 from halfbyte.server.job import Job
 from halfbyte.server.openai.errors import describe
 from halfbyte.server.openai.requests import GenerationBody, StreamOptions
 from halfbyte.server.service import Service
 from halfbyte.server.wire import VERSION, event, event_stream, large_response
-from halfbyte.serving.generation import Generation
-from halfbyte.serving.values import Finish, Token
 
 
 class Choice(ABC):

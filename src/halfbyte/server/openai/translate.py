@@ -2,14 +2,14 @@
 
 import reprlib
 
+from halfbyte.frontend.values import Options
+from halfbyte.options import Limits
 from halfbyte.sampling import Sampling
 from halfbyte.server.bodies import FieldError, check_limit
-from halfbyte.server.limits import Limits
 from halfbyte.server.openai.errors import UnknownModelError
 from halfbyte.server.openai.requests import GenerationBody, ModelBody
 from halfbyte.server.openai.structure import structure_fields
 from halfbyte.server.service import ServedModel
-from halfbyte.serving.values import Options
 
 _PLACEHOLDER_MODELS = (None, "", "tgi", "dummy")  # what TGI's clients send for "the one you have"
 _LARGEST_BIAS = 100.0

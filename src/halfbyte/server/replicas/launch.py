@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from halfbyte.errors import SettingError
-from halfbyte.server.config import ServerConfig
+from halfbyte.options import ServerConfig
 
 if TYPE_CHECKING:
     from halfbyte.checkpoint.plan import LoadPlan

@@ -6,7 +6,7 @@ from dataclasses import replace
 from halfbyte.backends.select import usable_gpus
 from halfbyte.errors import SettingError
 from halfbyte.machine import usable_cores
-from halfbyte.serving.settings import Settings
+from halfbyte.options import Settings
 
 Resources = Mapping[str, float]  # by Ray's names: "CPU", "GPU" and "memory"
 

@@ -4,12 +4,12 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from halfbyte.frontend.generation import Generation
+from halfbyte.frontend.values import Token
 from halfbyte.server.bodies import JsonObject
 from halfbyte.server.job import Job
 from halfbyte.server.tgi.requests import Parameters
 from halfbyte.server.wire import LOWEST_LOGPROB, event, floored
-from halfbyte.serving.generation import Generation
-from halfbyte.serving.values import Token
 from halfbyte.text.tokenizers.base import Tokenizer
 
 

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Sequence
 from fastapi import APIRouter, Request, Response
 
 from halfbyte.errors import HalfbyteError
+from halfbyte.frontend.generation import Generation
 from halfbyte.server.bodies import JsonObject
 from halfbyte.server.job import Job
 from halfbyte.server.openai.chat import conversation_ids
@@ -24,7 +25,6 @@ from halfbyte.server.wire import (
     read_json,
     takes,
 )
-from halfbyte.serving.generation import Generation
 from halfbyte.text.tokenizers.base import Span, Tokenizer
 
 router = APIRouter(tags=["TGI"])

@@ -4,13 +4,13 @@ import re
 from typing import TypeVar
 
 from halfbyte.errors import RequestError
+from halfbyte.frontend.generation import Generation
+from halfbyte.frontend.values import Options
+from halfbyte.options import Limits
 from halfbyte.sampling import Sampling
 from halfbyte.server.bodies import FieldError, check_limit, check_size
-from halfbyte.server.limits import Limits
 from halfbyte.server.service import Service
 from halfbyte.server.tgi.requests import GenerateBody, Parameters, grammar_fields
-from halfbyte.serving.generation import Generation
-from halfbyte.serving.values import Options
 
 T = TypeVar("T")
 _COUNTED_NEW_TOKENS = 1024  # TGI 3 asks for no more room than this, whatever `max_new_tokens` is

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 
 from halfbyte.errors import RequestError
 from halfbyte.image import PlacedImage
+from halfbyte.images.parts import without_images
+from halfbyte.images.reader import ImageReader
 from halfbyte.text.chat.messages import Message, parse_messages
 from halfbyte.text.chat.request import ChatPrompt, ChatRequest
 from halfbyte.text.chat.rewrites import tool_images_as_user
-from halfbyte.text.images.parts import without_images
-from halfbyte.text.images.reader import ImageReader
 from halfbyte.text.tokenizers.base import Tokenizer, require_unicode
 from halfbyte.text.tools.definitions import Toolbox, parse_tools
 from halfbyte.text.tools.grammar import forcing_grammar

@@ -11,7 +11,7 @@ from itertools import groupby
 from typing import Any
 
 from halfbyte.errors import RequestError
-from halfbyte.text.images.parts import ImagePart, is_image, parse_image, refuse_stray_image
+from halfbyte.images.parts import ImagePart, is_image, parse_image, refuse_stray_image
 from halfbyte.text.tools.parser import ID_LENGTH
 
 ROLES = ("system", "developer", "user", "assistant", "tool")

@@ -6,13 +6,13 @@ from functools import cached_property
 from typing import Any
 
 from halfbyte.errors import RequestError
+from halfbyte.images.parts import ImagePart
 from halfbyte.text.chat.format import ChatFormat
 from halfbyte.text.chat.guard import Guard
 from halfbyte.text.chat.messages import Message, join_texts, refusal, with_mistral_ids
 from halfbyte.text.chat.request import ChatRequest
 from halfbyte.text.chat.rewrites import merge_neighbours, system_as_user, tools_as_text
 from halfbyte.text.chat.sandbox import compile_template
-from halfbyte.text.images.parts import ImagePart
 from halfbyte.text.tokenizers.base import Tokenizer
 from halfbyte.text.tools.definitions import Toolbox
 from halfbyte.text.tools.syntax import ToolSyntax, syntax_of_template, syntax_of_vocabulary

@@ -1,0 +1,142 @@
+"""OpenAI's batch format: the server's own requests and replies, one a line."""
+
+import hashlib
+import json
+import reprlib
+from dataclasses import asdict, replace
+
+from halfbyte.batch.decoding import Decoding, line_seed
+from halfbyte.batch.formats import JsonObject, json_line, parse_object
+from halfbyte.batch.job import Job
+from halfbyte.batch.values import Answer, Line, Task
+from halfbyte.errors import HalfbyteError, RequestError, SettingError
+from halfbyte.frontend.frontend import Frontend
+from halfbyte.options import Limits
+from halfbyte.server.nesting import nests_deeper_than
+from halfbyte.server.openai.chat import prepare_chat
+from halfbyte.server.openai.completions import prepare_completion
+from halfbyte.server.openai.errors import describe
+from halfbyte.server.openai.reply import Reply
+from halfbyte.server.service import ServedModel
+from halfbyte.text.tokenizers.base import require_unicode
+
+_ROUTES = {"/v1/chat/completions": prepare_chat, "/v1/completions": prepare_completion}
+_CALL_ID_LENGTH = 9  # what Mistral's formats insist on
+
+
+class _EnvelopeError(RequestError):
+    """The line is no request at all, so it has no response."""
+
+    def __init__(self, code: str, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.code, self.param = code, param
+
+
+class OpenAiBatch:
+    """Nothing in a reply comes from the clock, the cache or chance, so resuming changes none."""
+
+    blank = ""  # replies are matched by custom_id, and clients parse every line
+
+    def __init__(self, job: Job, frontend: Frontend) -> None:
+        _refuse_other_settings(job)
+        self.frontend = frontend
+        self.limits = Limits(media=job.media)
+        self.model = ServedModel((job.settings.model,), job.settings.model)
+        sampling = asdict(job.decoding.sampling)
+        self._seed: int | None = sampling.pop("seed")
+        self._defaults = {
+            name: list(value) if isinstance(value, tuple) else value
+            for name, value in sampling.items()
+            if value not in (None, ()) and value is not False
+        }
+
+    def start(self, line: Line) -> Task:
+        request = self._read(line)
+        # The command line names the model, so a file that was written for another runs as it is.
+        given = {k: v for k, v in request["body"].items() if v is not None and k != "model"}
+        if given.get("stream"):
+            raise RequestError("stream must be false in a batch.")
+        seed = {} if self._seed is None else {"seed": line_seed(self._seed, line.number)}
+        body = {"request_id": _identifier(line)} | seed | self._defaults | given
+        reply = _ROUTES[request["url"]](self, body)
+        generations = [choice.generation for choice in reply.choices]
+
+        def conclude() -> Answer:
+            response = _response(line, 200, self._whole(reply, line))
+            tokens = sum(
+                token.id not in each.request.stop_ids
+                for each in generations
+                for token in each.tokens
+            )
+            return Answer(line.number, _record(line, request, response, None), tokens=tokens)
+
+        return Task(generations, conclude)
+
+    def failure(self, line: Line, error: HalfbyteError) -> str:
+        try:
+            request = parse_object(line.text)
+        except RequestError:
+            request = {}
+        status, body = describe(error)
+        if isinstance(error, _EnvelopeError) or not request:
+            code, response = getattr(error, "code", "invalid_json_line"), None
+        else:
+            code = "invalid_request" if status < 500 else "server_error"
+            response = _response(line, status, body)
+        param = getattr(error, "param", None)
+        fault = {"code": code, "message": str(error), "param": param, "line": line.number}
+        return _record(line, request, response, fault)
+
+    def _read(self, line: Line) -> JsonObject:
+        request = parse_object(line.text)
+        for name, kind, words in (("custom_id", str, "a string"), ("body", dict, "an object")):
+            if not isinstance(request.get(name), kind):
+                raise _EnvelopeError("invalid_request", f"{name} must be {words}.", name)
+        if request.get("method", "POST") != "POST":
+            raise _EnvelopeError("invalid_request", "method must be POST.", "method")
+        if not isinstance(url := request.get("url"), str) or url not in _ROUTES:
+            message = f"url must be {' or '.join(_ROUTES)}, not {reprlib.repr(url)}."
+            raise _EnvelopeError("invalid_url", message, "url")
+        if nests_deeper_than(line.text.encode(), self.limits.max_json_depth):
+            raise RequestError(f"The body nests over {self.limits.max_json_depth} levels deep.")
+        require_unicode(json.dumps(request["body"], ensure_ascii=False))
+        return request
+
+    def _whole(self, reply: Reply, line: Line) -> JsonObject:
+        whole: JsonObject = {**reply.head(self.model.names[0]), "created": 0, **reply.whole()}
+        del whole["usage"]["prompt_tokens_details"]
+        for choice in whole["choices"]:
+            for index, call in enumerate(choice.get("message", {}).get("tool_calls") or ()):
+                call["id"] = _identifier(line, f"{choice['index']} {index}")[:_CALL_ID_LENGTH]
+        return whole
+
+
+def _refuse_other_settings(job: Job) -> None:
+    plain = asdict(Decoding(job.decoding.sampling, score_temperature=0))
+    asked = asdict(replace(job.decoding, search=False, score_temperature=0))
+    prompting = {"system": job.prompting.system is not None, "with_score": job.with_score}
+    prompting |= {
+        "src_prefix": bool(job.prompting.prefix),
+        "src_suffix": bool(job.prompting.suffix),
+    }
+    names = [name for name in plain if asked[name] != plain[name]]
+    if names := names + [name for name, given in prompting.items() if given]:
+        raise SettingError(
+            f"{' and '.join(names)} cannot be applied to OpenAI's batch format, whose requests "
+            "say what they want. Leave that out, and --config too if it comes from there."
+        )
+
+
+def _identifier(line: Line, salt: str = "") -> str:
+    return hashlib.sha256(f"{salt} {line.number} {line.text}".encode()).hexdigest()[:32]
+
+
+def _response(line: Line, status: int, body: JsonObject) -> JsonObject:
+    return {"status_code": status, "request_id": _identifier(line), "body": body}
+
+
+def _record(
+    line: Line, request: JsonObject, response: JsonObject | None, error: JsonObject | None
+) -> str:
+    head = {"id": f"batch_req_{_identifier(line)}", "custom_id": request.get("custom_id")}
+    return json_line(head | {"response": response, "error": error})

@@ -1,0 +1,288 @@
+"""From what a caller asks for to a request that the engine can trust."""
+
+import itertools
+import math
+import secrets
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from halfbyte.backends.sampling import Draw
+from halfbyte.checkpoint.config import GenerationDefaults
+from halfbyte.engine import grammar
+from halfbyte.engine.messages import Capacity, Penalties, Request
+from halfbyte.errors import RequestError
+from halfbyte.frontend.generation import Generation
+from halfbyte.frontend.values import Options
+from halfbyte.images.layout import Blind
+from halfbyte.images.policy import MediaPolicy
+from halfbyte.images.reader import ImageReader, without_start
+from halfbyte.sampling import Sampling, token_ids
+from halfbyte.text.chat.request import ChatPrompt, ChatRequest
+from halfbyte.text.codec import Codec
+
+T = TypeVar("T")
+
+# Past these, nothing changes but the risk of overflow in float32.
+_COLDEST_TEMPERATURE = 1e-5
+_STRONGEST_BIAS = 1e9
+_HUGE_CHARACTERS = 500_000
+_SLICE_CHARACTERS = 50_000
+_TOKENS_ADDED_BY_A_CUT = 32
+_NO_OPTIONS = Options()
+
+
+class Frontend:
+    """The text side of a model. It needs no weights, and any thread may call it."""
+
+    def __init__(
+        self, codec: Codec, defaults: GenerationDefaults, vocab_size: int, max_model_len: int
+    ) -> None:
+        self.codec = codec
+        self.tokenizer = codec.tokenizer
+        self.chat = codec.chat
+        self.defaults = defaults
+        self.vocab_size = vocab_size
+        self.max_model_len = max_model_len  # lowered to the engine's, once that is known
+        self.media = MediaPolicy()
+        self._images = codec.images
+        self._request_ids = itertools.count()
+
+    def fit(self, capacity: Capacity) -> None:
+        """Takes note of what the engine, once started, turned out to hold."""
+        self.max_model_len = capacity.max_model_len
+        if not isinstance(self._images, Blind) and not capacity.sees_images:
+            self._images = Blind(capacity.vision_problem or Blind.why)
+
+    @property
+    def takes_images(self) -> bool:
+        return not isinstance(self._images, Blind) and self.media.max_images > 0
+
+    def encode(
+        self,
+        prompt: str | Iterable[int],
+        add_special_tokens: bool = True,
+        *,
+        any_length: bool = False,
+    ) -> list[int]:
+        """Ids are used as they are. Without `any_length`, a huge text is refused unread."""
+        if not isinstance(prompt, str):
+            return list(token_ids("the prompt", prompt))
+        if not any_length:
+            self._refuse_if_huge(prompt)
+        return self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
+
+    def encode_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        any_length: bool = False,
+        pixels: bool = True,
+        **options: Any,
+    ) -> ChatPrompt:
+        """The options are those of `ChatRequest`. Without `pixels`, only the ids are made."""
+        if not any_length:
+            self._refuse_if_huge("".join(_texts(messages)))
+        max_tokens = None if any_length else self.max_model_len
+        reader = ImageReader(self._images, self.media, max_tokens, pixels)
+        return self.chat.encode(ChatRequest(messages, **options), reader)
+
+    def check_prompt(self, ids: Sequence[int]) -> None:
+        if not ids:
+            raise RequestError("The prompt is empty; give at least one token to continue from.")
+        if len(ids) > self.max_model_len:
+            raise self._too_long(len(ids))
+        self.tokenizer.check_ids(ids, self.vocab_size)
+
+    def prepare(
+        self,
+        prompt: Sequence[int] | ChatPrompt,
+        sampling: Sampling,
+        options: Options = _NO_OPTIONS,
+        *,
+        chat: bool = False,
+    ) -> Generation:
+        return self.prepare_all([prompt], sampling, options, chat=chat)[0]
+
+    def prepare_all(
+        self,
+        prompts: Iterable[Sequence[int] | ChatPrompt],
+        sampling: Sampling,
+        options: Options,
+        *,
+        chat: bool = False,
+        choices: int = 1,
+    ) -> list[Generation]:
+        """Checks everything and fills in the defaults; raises RequestError.
+
+        Each prompt gets `choices` generations in a row, which differ even under one seed. With
+        `chat` an output starts a text of its own, rather than continuing the prompt's.
+        """
+        shared = self._shared_request(sampling, options)  # once: its parts can be large
+        generations = []
+        for given in prompts:
+            prompt = given if isinstance(given, ChatPrompt) else ChatPrompt(list(given))
+            request = self._with_prompt(shared, prompt, sampling, options)
+            for choice in range(choices):
+                draw = self._draw(sampling, options, choice)
+                generations.append(
+                    Generation(
+                        replace(request, id=next(self._request_ids), draw=draw),
+                        self.tokenizer,
+                        sampling,
+                        options,
+                        starts_text=chat,
+                        shown_ids=prompt.keep_ids,
+                        truncated=len(request.prompt) < len(prompt.token_ids),
+                    )
+                )
+        return generations
+
+    def _shared_request(self, sampling: Sampling, options: Options) -> Request:
+        """What depends on neither the prompt nor the choice."""
+        self._check_named_ids(sampling)
+        end_ids = () if sampling.ignore_eos else self.codec.stop_ids
+        return Request(
+            id=-1,
+            prompt=(),
+            max_tokens=0,
+            penalties=Penalties(
+                repetition=sampling.repetition_penalty or self.defaults.repetition_penalty or 1.0,
+                presence=sampling.presence_penalty or 0.0,
+                frequency=sampling.frequency_penalty or 0.0,
+                share=options.share_penalty,
+            ),
+            logit_bias=tuple(
+                (token, -math.inf if bias < -_STRONGEST_BIAS else min(bias, _STRONGEST_BIAS))
+                for token, bias in (sampling.logit_bias or {}).items()
+            ),
+            allowed_ids=tuple(set(sampling.allowed_token_ids or ())) or None,
+            banned=self._spell(sampling.bad_words),
+            grammar=_grammar(sampling),
+            stop_ids=frozenset(
+                token for token in (*end_ids, *sampling.stop_token_ids) if token < self.vocab_size
+            ),
+            min_tokens=sampling.min_tokens or 0,
+            prompt_logprobs=self._at_most_all(sampling.prompt_logprobs),
+            cache_salt=options.cache_salt,
+        )
+
+    def _with_prompt(
+        self, shared: Request, prompt: ChatPrompt, sampling: Sampling, options: Options
+    ) -> Request:
+        ids = prompt.token_ids[-options.truncate :] if options.truncate else prompt.token_ids
+        self.check_prompt(ids)
+        max_tokens = self._max_tokens(len(ids), sampling)
+        source = shared.grammar
+        if prompt.grammar:
+            if source or sampling.ignore_eos:
+                other = "have a format of its own" if source else "go on under ignore_eos"
+                raise RequestError(
+                    f"tool_choice forces a call, so the output can't also {other}; give only one "
+                    "of the two."
+                )
+            source = grammar.from_lark_or_gbnf(prompt.grammar, field="The tools' parameters")
+        if source and not any(token < self.vocab_size for token in self.codec.stop_ids):
+            raise RequestError("Structured output needs an end-of-text token; this model has none.")
+        images = without_start(prompt.images, len(prompt.token_ids) - len(ids))
+        return replace(
+            shared, prompt=tuple(ids), images=images, max_tokens=max_tokens, grammar=source
+        )
+
+    @property
+    def _id_limit(self) -> int:
+        """Rows past the tokenizer's last token are padding."""
+        return min(self.vocab_size, self.tokenizer.size)
+
+    def _refuse_if_huge(self, text: str) -> None:
+        """Megabytes take seconds and gigabytes to tokenize, so count only until it is too many."""
+        if len(text) <= _HUGE_CHARACTERS:
+            return
+        count = 0
+        for start in range(0, len(text), _SLICE_CHARACTERS):
+            ids = self.tokenizer.encode(text[start : start + _SLICE_CHARACTERS])
+            count += len(ids) - _TOKENS_ADDED_BY_A_CUT
+            if count > self.max_model_len:
+                raise self._too_long(f"at least {count}")
+
+    def _too_long(self, count: int | str) -> RequestError:
+        return RequestError(
+            f"The prompt has {count} tokens, but the maximum context length is "
+            f"{self.max_model_len} tokens; shorten the prompt."
+        )
+
+    def _check_named_ids(self, sampling: Sampling) -> None:
+        for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
+            if (highest := max(getattr(sampling, name) or [0])) >= self._id_limit:
+                raise RequestError(
+                    f"{name} holds the id {highest}, but this model's ids are 0 to "
+                    f"{self._id_limit - 1}; remove it."
+                )
+
+    def _max_tokens(self, prompt_tokens: int, sampling: Sampling) -> int:
+        room = self.max_model_len - prompt_tokens
+        least = _first(sampling.max_tokens, sampling.min_tokens or 1)
+        if least > room:
+            remedy = f" or ask for at most {room}" if room else ""
+            raise RequestError(
+                f"The prompt's {prompt_tokens} tokens and {least} more for the output make "
+                f"{prompt_tokens + least}, but the maximum context length is "
+                f"{self.max_model_len} tokens; shorten the prompt{remedy}."
+            )
+        default = min(self.defaults.max_new_tokens or room, room)
+        return _first(sampling.max_tokens, max(default, least))
+
+    def _draw(self, sampling: Sampling, options: Options, choice: int) -> Draw:
+        defaults = self.defaults
+        temperature = _first(
+            sampling.temperature, _first(defaults.temperature, options.fallback_temperature)
+        )
+        top_k = _first(sampling.top_k, defaults.top_k or 0)
+        return Draw(
+            temperature=temperature and max(temperature, _COLDEST_TEMPERATURE),
+            top_k=top_k if 0 < top_k < self.vocab_size else 0,
+            top_p=sampling.top_p or defaults.top_p or 1.0,
+            min_p=_first(sampling.min_p, defaults.min_p or 0.0),
+            typical_p=sampling.typical_p or 1.0,
+            # An invented seed is reported to clients, whose numbers may be doubles.
+            seed=(_first(sampling.seed, secrets.randbits(52)) + choice) % 2**64,
+            id_limit=self._id_limit,
+            logprobs=self._at_most_all(sampling.logprobs),
+            processed_logprobs=options.processed_logprobs,
+        )
+
+    def _at_most_all(self, alternatives: int | None) -> int | None:
+        return alternatives and min(alternatives, self._id_limit)
+
+    def _spell(self, words: Iterable[str]) -> tuple[tuple[int, ...], ...]:
+        bare = [word.lstrip(" ") or word for word in words]
+        runs = [
+            self.tokenizer.encode_fragment(space + word) for word in bare for space in ("", " ")
+        ]
+        runs += [[self.tokenizer.added[word]] for word in bare if word in self.tokenizer.added]
+        return tuple({tuple(run) for run in runs if run and max(run) < self.vocab_size})
+
+
+def _grammar(sampling: Sampling) -> str | None:
+    if isinstance(sampling.json_schema, Mapping):
+        return grammar.from_json_schema(sampling.json_schema)
+    if sampling.regex is not None:
+        return grammar.from_regex(sampling.regex)
+    if sampling.choice is not None:
+        return grammar.from_choice(tuple(sampling.choice))
+    if sampling.grammar is not None:
+        return grammar.from_lark_or_gbnf(sampling.grammar)
+    return None
+
+
+def _texts(messages: object) -> Iterator[str]:
+    """The contents of messages that nobody has checked yet."""
+    for message in messages if isinstance(messages, Sequence) else ():
+        content = message.get("content") if isinstance(message, Mapping) else None
+        for part in content if isinstance(content, list) else [content]:
+            if isinstance(text := part.get("text") if isinstance(part, Mapping) else part, str):
+                yield text
+
+
+def _first(value: T | None, otherwise: T) -> T:
+    return otherwise if value is None else value

@@ -1,0 +1,85 @@
+"""Times a model on random prompts, through the same path that requests take."""
+
+import random
+import time
+from dataclasses import dataclass, replace
+from typing import Self
+
+from halfbyte.errors import HalfbyteError
+from halfbyte.frontend.local import start_locally
+from halfbyte.options import Settings
+from halfbyte.sampling import Sampling
+
+
+@dataclass(frozen=True)
+class Workload:
+    streams: int
+    prompt_tokens: int
+    decode_steps: int  # after the step that reads the prompt and gives the first token
+
+    @property
+    def tokens(self) -> int:
+        return self.streams * (self.prompt_tokens + self.decode_steps)
+
+
+_WARM_UP = Workload(1, 16, 1)
+DECODING = Workload(1, 16, 32)
+PREFILL = Workload(1, 512, 0)
+CROWD = Workload(60, 16, 16)
+
+
+@dataclass(frozen=True)
+class Timing:
+    workload: Workload
+    prefill_seconds: float  # until every stream has its first token
+    decode_seconds: float
+
+    @property
+    def prefill_rate(self) -> float:
+        return self.workload.streams * self.workload.prompt_tokens / self.prefill_seconds
+
+    @property
+    def decode_rate(self) -> float:
+        return self.workload.streams * self.workload.decode_steps / self.decode_seconds
+
+    @property
+    def total_rate(self) -> float:
+        return self.workload.tokens / (self.prefill_seconds + self.decode_seconds)
+
+
+class Stopwatch:
+    """A loaded and warmed-up model."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._frontend, self._local = start_locally(settings)
+        model = self._local.engine.runner
+        self._ids = range(min(self._frontend.tokenizer.size, model.vocab_size))
+        self.device = model.device
+        self.bytes_per_step = model.memory.step_bytes
+        self.time(_WARM_UP)
+
+    def time(self, workload: Workload) -> Timing:
+        """Prompts are fresh each time, so that the prefix cache cannot help."""
+        room = self._frontend.max_model_len - workload.decode_steps - 1
+        workload = replace(workload, prompt_tokens=max(1, min(workload.prompt_tokens, room)))
+        sampling = Sampling(temperature=0, max_tokens=workload.decode_steps + 1, ignore_eos=True)
+        unanswered = set(range(workload.streams))
+        prompts = [random.choices(self._ids, k=workload.prompt_tokens) for _ in unanswered]
+
+        start = prefilled = time.perf_counter()
+        for index, news in self._local.run([self._frontend.prepare(p, sampling) for p in prompts]):
+            if isinstance(news, HalfbyteError):
+                raise news
+            if index in unanswered:
+                unanswered.remove(index)
+                prefilled = time.perf_counter()
+        return Timing(workload, prefilled - start, time.perf_counter() - prefilled)
+
+    def measure_bandwidth(self) -> float:
+        return self._local.engine.runner.measure_bandwidth()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._local.close()

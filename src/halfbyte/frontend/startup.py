@@ -1,0 +1,68 @@
+"""From settings to the two halves of a running model, which may live in different processes."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from halfbyte.backends.protocol import BLOCK_TOKENS
+from halfbyte.backends.select import resolve_device
+from halfbyte.checkpoint.config import GenerationDefaults
+from halfbyte.checkpoint.plan import LoadPlan
+from halfbyte.engine.engine import Engine
+from halfbyte.errors import HalfbyteError
+from halfbyte.frontend.frontend import Frontend
+from halfbyte.options import Settings
+from halfbyte.runtime.startup import load_model, memory_limits
+from halfbyte.text.codec import Codec, load_codec
+from halfbyte.text.tokenizers.guidance import grammar_tokenizer
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
+
+_CACHED_PREFIX_TOKENS = 32_768
+
+
+def open_frontend(
+    settings: Settings, plan: LoadPlan, defaults: GenerationDefaults | None = None
+) -> Frontend:
+    """`defaults` replace the checkpoint's own."""
+    return Frontend(
+        load_codec(plan, settings.chat_template),
+        defaults or plan.generation,
+        plan.config.vocab_size,
+        settings.max_model_len or plan.config.context,
+    )
+
+
+def start_engine(
+    settings: Settings,
+    plan: LoadPlan,
+    codec: Codec | None = None,
+    on_failure: Callable[[HalfbyteError], None] | None = None,
+) -> Engine:
+    """Loads the weights. Without `codec`, the tokenizer is read if a grammar ever needs it.
+
+    If a rank dies, a background thread calls `on_failure`, and then every request fails.
+    """
+    limits = memory_limits(settings)
+    runner = load_model(settings, plan, limits, on_failure)
+
+    def tokenizer() -> "LLTokenizer":
+        text = codec or load_codec(plan, settings.chat_template)
+        return grammar_tokenizer(text.tokenizer, plan.config.vocab_size, text.stop_ids)
+
+    return Engine(
+        runner,
+        tokenizer,
+        max_num_seqs=limits.step_sequences,
+        max_num_batched_tokens=limits.step_tokens,
+        max_cached_blocks=_max_cached_blocks(settings, runner.memory.blocks),
+    )
+
+
+def _max_cached_blocks(settings: Settings, blocks: int) -> int:
+    """A CPU's cache takes the machine's memory as it fills, so idle prefixes get a part of it."""
+    if not settings.prefix_caching:
+        return 0
+    if settings.kv_cache_memory or resolve_device(settings.device) != "cpu":
+        return blocks
+    return min(blocks // 4, _CACHED_PREFIX_TOKENS // BLOCK_TOKENS)

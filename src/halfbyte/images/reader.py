@@ -1,0 +1,126 @@
+"""Reads a conversation's images, and puts each one's tokens where the chat format left its mark."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+
+from halfbyte.errors import RequestError
+from halfbyte.image import Image, PlacedImage
+from halfbyte.images.layout import Blind, ImageLayout
+from halfbyte.images.parts import ImagePart, naming
+from halfbyte.images.policy import MediaPolicy
+from halfbyte.images.sources import Sources
+
+
+class _Room:
+    """Places that threads take several at a time, waiting their turn."""
+
+    def __init__(self, places: int) -> None:
+        self._places = places
+        self._free = threading.Semaphore(places)
+        self._door = threading.Lock()  # or two could each take half of what both need
+
+    @contextmanager
+    def taking(self, count: int) -> Iterator[None]:
+        with ExitStack() as taken:
+            with self._door:
+                for _ in range(min(count, self._places)):
+                    taken.enter_context(self._free)
+            yield
+
+
+_decoding = threading.BoundedSemaphore(4)  # the largest image takes most of a gigabyte meanwhile
+_preparing = _Room(48)  # for images, of up to 28 MB each, in prompts that are not complete yet
+
+
+@dataclass(frozen=True)
+class ImageReader:
+    """Pillow is imported with the first image."""
+
+    layout: ImageLayout | Blind = field(default_factory=Blind)
+    policy: MediaPolicy = field(default_factory=MediaPolicy)
+    max_tokens: int | None = None  # a longer prompt is refused, its other images unread
+    pixels: bool = True  # False when only the ids are wanted
+
+    def admit(self, parts: Sequence[ImagePart]) -> ImageLayout:
+        """The refusals that need no image to be read."""
+        if isinstance(self.layout, Blind):
+            raise RequestError(
+                f"{parts[0].where} is an image, but this model takes no images. {self.layout.why}"
+            )
+        if len(parts) > self.policy.max_images:
+            raise RequestError(
+                f"The prompt has {len(parts)} image{'s' * (len(parts) > 1)}, and the limit on "
+                f"images is {self.policy.max_images}; send fewer, or raise a server's "
+                "--limit-mm-per-prompt."
+            )
+        return self.layout
+
+    def place(
+        self, marked: Sequence[int], parts: Sequence[ImagePart]
+    ) -> tuple[list[int], tuple[PlacedImage, ...]]:
+        """`marked` has one image token for each of `parts`, in their order."""
+        layout = self.admit(parts)
+        marks = [index for index, token in enumerate(marked) if token == layout.image_id]
+        if len(marks) != len(parts):
+            raise RequestError(
+                f"The model's chat template wrote {len(marks)} image tokens for {len(parts)} "
+                "images; give it a template that writes one for each, with --chat-template."
+            )
+        with _preparing.taking(len(parts) if self.pixels else 0):
+            return self._expand(marked, marks, parts, layout)
+
+    def _expand(
+        self,
+        marked: Sequence[int],
+        marks: Sequence[int],
+        parts: Sequence[ImagePart],
+        layout: ImageLayout,
+    ) -> tuple[list[int], tuple[PlacedImage, ...]]:
+        sources = Sources(self.policy)
+        known: dict[object, tuple[list[int], Image | None]] = {}
+        ids, placed = list(marked[: marks[0]]), []
+        for part, mark, end in zip(parts, marks, [*marks[1:], len(marked)], strict=True):
+            key = part.source if isinstance(part.source, str | bytes) else id(part.source)
+            if key not in known:
+                with naming(f"The image at {part.where}"):
+                    known[key] = self._read(part.source, sources, layout)
+            tokens, image = known[key]
+            if image:
+                grid = (at for at, token in enumerate(tokens, len(ids)) if token == layout.image_id)
+                placed.append(PlacedImage(image, tuple(grid)))
+            ids += [*tokens, *marked[mark + 1 : end]]
+            if self.max_tokens is not None and len(ids) > self.max_tokens:
+                raise RequestError(
+                    f"The prompt has at least {len(ids)} tokens, of which the image at "
+                    f"{part.where} takes {len(tokens)}, but the maximum context length is "
+                    f"{self.max_tokens} tokens; send fewer or smaller images, or less text."
+                )
+        return ids, tuple(placed)
+
+    def _read(
+        self, source: object, sources: Sources, layout: ImageLayout
+    ) -> tuple[list[int], Image | None]:
+        from halfbyte.images.decoding import decode
+        from halfbyte.images.resizing import to_pixels
+
+        if isinstance(source, str | bytes):
+            source = sources.read(source)
+        with _decoding:
+            picture = decode(source, self.policy.max_pixels)
+            image = Image.of(to_pixels(picture, layout)) if self.pixels else None
+            return layout.tokens(*picture.size), image
+
+
+def without_start(images: Sequence[PlacedImage], count: int) -> tuple[PlacedImage, ...]:
+    """The images of a prompt that loses its first `count` tokens."""
+    if not count:
+        return tuple(images)
+    kept = [placed for placed in images if placed.positions[-1] >= count]
+    if kept and kept[0].positions[0] < count:
+        raise RequestError(
+            "Truncating the prompt would cut through an image; keep more tokens, or leave that "
+            "image out."
+        )
+    return tuple(PlacedImage(p.image, tuple(at - count for at in p.positions)) for p in kept)

@@ -1,0 +1,137 @@
+"""Gets the bytes that an image's URL names, as far as the policy allows."""
+
+import binascii
+import os
+import re
+import stat
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from urllib.parse import unquote_to_bytes
+
+from halfbyte.images.parts import ImageError
+from halfbyte.images.policy import MediaPolicy
+
+_SCHEME = re.compile(r"(data|file|https?):|[a-z][a-z0-9+.-]{0,30}://", re.ASCII | re.IGNORECASE)
+_FILE_URL = re.compile(r"file:(?://(?:localhost)?)?(/(?!/).*)", re.IGNORECASE | re.DOTALL)
+_LONGEST_PATH = 1024  # a JPEG in bare base64 begins with a slash too
+_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+
+
+class Sources:
+    """For one prompt, whose images share a budget of bytes and of time."""
+
+    def __init__(self, policy: MediaPolicy) -> None:
+        self._policy = policy
+        self._bytes_left = policy.max_total_bytes
+        self._seconds_left = policy.fetch_seconds
+
+    def read(self, source: str | bytes) -> bytes:
+        policy = self._policy
+        enough = min(policy.max_bytes, self._bytes_left) + 1  # to know that it is too much
+        data = source if isinstance(source, bytes) else self._follow(source, enough)
+        if len(data) > policy.max_bytes:
+            raise ImageError(
+                f"is over the limit of {policy.max_bytes:,} bytes for an image; scale it down."
+            )
+        self._bytes_left -= len(data)
+        if self._bytes_left < 0:
+            raise ImageError(
+                f"takes the prompt's images over their limit of {policy.max_total_bytes:,} bytes "
+                "in all; send fewer or smaller ones."
+            )
+        return data
+
+    def _follow(self, url: str, most: int) -> bytes:
+        found = _SCHEME.match(url)
+        match found[0].lower() if found else None:
+            case "data:":
+                return _from_data_url(url)
+            case "http:" | "https:":
+                return self._download(url, most)
+            case "file:" if self._policy.any_file:
+                return _read_own_file(_path_of(url), most)
+            case "file:":
+                return _read_under(self._policy.folder, _path_of(url), most)
+            case None if self._policy.any_file:
+                return _read_own_file(url, most)
+            case None if url.startswith("/") and len(url) < _LONGEST_PATH:
+                return _read_under(self._policy.folder, url, most)
+        raise ImageError("has no data:, http:, https: or file: URL; send data:image/png;base64,...")
+
+    def _download(self, url: str, most: int) -> bytes:
+        from halfbyte.images.download import download
+
+        deadline = time.monotonic() + self._seconds_left
+        data = download(url, self._policy, most, deadline)
+        self._seconds_left = deadline - time.monotonic()
+        return data
+
+
+def _from_data_url(url: str) -> bytes:
+    """The declared type is often wrong, and is not used."""
+    head, _, payload = url.partition(",")
+    try:
+        data = unquote_to_bytes(payload)
+        if "base64" not in map(str.strip, head.lower().split(";")):
+            return data
+        digits = data.translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
+        return binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)
+    except ValueError:
+        raise ImageError("has a data URL that is not valid base64; encode it again.") from None
+
+
+def _path_of(url: str) -> str:
+    if not (match := _FILE_URL.fullmatch(url)):
+        raise ImageError("must name its file by an absolute path, as in file:///folder/a.png.")
+    return os.fsdecode(unquote_to_bytes(match[1].encode(errors="surrogatepass")))
+
+
+def _read_own_file(path: str, most: int) -> bytes:
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            return file.read(most)
+    except (OSError, ValueError, RuntimeError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise ImageError(f"names {path[:200]!r}, which can't be read: {reason}.") from None
+
+
+def _read_under(folder: Path | None, path: str, most: int) -> bytes:
+    if folder is None:
+        raise ImageError(
+            "names a local file, and none may be opened; send a data URL, or allow a folder with "
+            "--allowed-local-media-path."
+        )
+    try:
+        with ExitStack() as opened:
+            descriptor = _open_under(folder, path, opened)
+            with os.fdopen(descriptor, "rb", closefd=False) as file:
+                return file.read(most)
+    except (OSError, ValueError, RuntimeError):  # one answer, which tells nothing of what exists
+        raise ImageError(
+            "is not a readable file under --allowed-local-media-path; move it there, or send a "
+            "data URL."
+        ) from None
+
+
+def _open_under(folder: Path, path: str, opened: ExitStack) -> int:
+    """Raises ValueError for a path that leads outside, or to anything but a regular file."""
+    root, named = folder.resolve(), Path(os.path.normpath(path))
+    # Judged as text first, so that links outside the folder have no say in the answer.
+    spelling = root if named.is_relative_to(root) else os.path.normpath(folder.absolute())
+    real = (root / named.relative_to(spelling)).resolve()
+    *folders, name = real.relative_to(root).parts
+
+    def step(to: str | Path, flags: int, parent: int | None) -> int:
+        # A link that is put in the way after `resolve` is not followed.
+        descriptor = os.open(to, os.O_RDONLY | os.O_NOFOLLOW | flags, dir_fd=parent)
+        opened.callback(os.close, descriptor)
+        return descriptor
+
+    parent = step(root, os.O_DIRECTORY, None)
+    for each in folders:
+        parent = step(each, os.O_DIRECTORY, parent)
+    file = step(name, os.O_NONBLOCK | os.O_NOCTTY, parent)  # a pipe would wait for its writer
+    if not stat.S_ISREG(os.fstat(file).st_mode):
+        raise ValueError(path)
+    return file

@@ -1,0 +1,277 @@
+"""What `inspect` finds out. It takes the steps that loading takes, up to reading the weights.
+
+The names of these fields are the keys of `--json`, which other programs rely on.
+"""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from halfbyte.checkpoint.config import LinearScaling, Llama3Scaling, YarnScaling
+from halfbyte.checkpoint.plan import LoadPlan, VisionPlan
+from halfbyte.errors import HalfbyteError
+from halfbyte.models.weights import applicable_method
+from halfbyte.options import Settings
+from halfbyte.runtime.loader import loading_notes
+from halfbyte.runtime.memory import MemoryPlan
+from halfbyte.runtime.planner import plan_checkpoint
+from halfbyte.runtime.ranks.memory import Division
+from halfbyte.runtime.startup import (
+    divide,
+    memory_limits,
+    naming_workable_counts,
+    quantize_method,
+    workable_counts,
+)
+from halfbyte.text.codec import Codec, load_codec
+
+JSON_VERSION = 1
+LAYER_PARTS = ("q", "k", "v", "o", "gate", "up", "down")
+_SCALING_NAMES = {LinearScaling: "linear", Llama3Scaling: "llama3", YarnScaling: "yarn"}
+
+
+@dataclass(frozen=True)
+class Source:
+    layout: str
+    files: dict[str, int]  # the weight files that are read, with their sizes
+    commit: str | None
+    adapter: str | None
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    parameters: int  # of the text model's matrices
+    layers: int
+    hidden_size: int
+    intermediate_size: int
+    vocab_size: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    context: int
+    sliding_windows: list[int | None]  # one a layer
+    rope_theta: float
+    rope_scaling: str | None
+    rope_factor: float | None
+    tied_head: bool
+    has_vision: bool
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    parts: dict[str, int]  # how many of each kind of matrix are stored this way
+    parameters: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Quantization:
+    summary: str
+    formats: list[Format]
+    on_load: str | None
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    description: str
+    tokens: int
+    stop_tokens: list[str]
+    chat_format: str | None
+
+
+@dataclass(frozen=True)
+class Vision:
+    layers: int
+    hidden_size: int
+    parameters: int  # of the tower's and the projector's matrices
+    formats: list[str]
+    bytes: int
+    longest_side: int  # in pixels; larger images are scaled down
+    most_tokens: int  # for one image
+
+
+@dataclass(frozen=True)
+class RankMemory:
+    weight_bytes: int
+    activation_bytes: int
+    bytes_per_token: int
+
+
+@dataclass(frozen=True)
+class Memory:
+    """With several ranks: on the CPU, for all together; on GPUs, for the fullest."""
+
+    device: str
+    precision: str
+    free_bytes: int
+    weight_bytes: int
+    activation_bytes: int
+    bytes_per_token: int
+    cache_tokens: int  # over all requests
+    context: int  # of one request; 0 if the weights do not fit
+    vision_bytes: int  # 0 if no vision part is loaded
+    ranks: list[RankMemory]
+
+
+@dataclass
+class Report:
+    """A part is None if a refusal came before it could be known."""
+
+    model: str
+    refusals: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    source: Source | None = None
+    architecture: Architecture | None = None
+    quantization: Quantization | None = None
+    tokenizer: Tokenizer | None = None
+    vision: Vision | None = None  # None too if the model has no such part that can be read
+    vision_problem: str | None = None  # why a model that is meant to see will take no images
+    memory: Memory | None = None
+    shard_counts: list[int] = field(default_factory=list)  # the tensor_parallel_sizes that work
+
+    @property
+    def loads(self) -> bool:
+        return not self.refusals
+
+    def as_json(self) -> dict[str, Any]:
+        verdict = {"version": JSON_VERSION, "model": self.model, "loads": self.loads}
+        return verdict | asdict(self)
+
+
+def build_report(settings: Settings) -> Report:
+    """Raises only for options that no model could be run with."""
+    method, limits = quantize_method(settings), memory_limits(settings)
+    report = Report(settings.model)
+    with _recording(report):
+        plan = plan_checkpoint(
+            settings.model, revision=settings.revision, adapter=settings.adapter, download=False
+        )
+    if not report.loads:
+        return report
+
+    report.source = Source(plan.layout, dict(plan.files), plan.commit, plan.adapter)
+    report.architecture = _architecture(plan)
+    on_load = applicable_method(plan, method)
+    report.quantization = Quantization(plan.quantization, _formats(plan), on_load)
+    with _recording(report):
+        report.tokenizer = _tokenizer(load_codec(plan, settings.chat_template))
+    report.vision = _vision(plan.vision) if plan.vision else None
+    report.vision_problem = plan.vision_problem
+    report.shard_counts = workable_counts(settings, plan) if report.loads else []
+    division = None
+    with _recording(report), naming_workable_counts(settings, plan):
+        division = divide(settings, plan)
+    if division is None:
+        return report
+
+    memory = division.most
+    with _recording(report), naming_workable_counts(settings, plan):
+        memory = division.within(limits)
+    report.memory = _memory(memory, division, settings.precision)
+    report.vision_problem = plan.vision_problem or memory.vision_problem
+    report.notes = list(dict.fromkeys(loading_notes(plan, memory, method, limits) + report.notes))
+    return report
+
+
+@contextmanager
+def _recording(report: Report) -> Iterator[None]:
+    """Puts in the report what loading would log as a warning, or stop at."""
+
+    class Recorder(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            report.notes.append(record.getMessage())
+
+    logger, recorder = logging.getLogger("halfbyte"), Recorder(logging.WARNING)
+    propagated, logger.propagate = logger.propagate, False
+    logger.addHandler(recorder)
+    try:
+        yield
+    except (HalfbyteError, OSError) as error:
+        report.refusals.append(str(error))
+    finally:
+        logger.removeHandler(recorder)
+        logger.propagate = propagated
+
+
+def _architecture(plan: LoadPlan) -> Architecture:
+    config, rope = plan.config, plan.config.rope
+    scaling, factor = None, None
+    if rope.scaling:
+        scaling, factor = _SCALING_NAMES[type(rope.scaling)], rope.scaling.factor
+    elif rope.divisors:
+        scaling, factor = "rope_freqs", max(rope.divisors)
+    return Architecture(
+        name=config.architecture,
+        parameters=sum(share.parameters for share in plan.formats()),
+        layers=config.layers,
+        hidden_size=config.hidden_size,
+        intermediate_size=config.intermediate_size,
+        vocab_size=config.vocab_size,
+        heads=config.heads,
+        kv_heads=config.kv_heads,
+        head_dim=config.head_dim,
+        context=config.context,
+        sliding_windows=list(config.windows),
+        rope_theta=rope.theta,
+        rope_scaling=scaling,
+        rope_factor=factor,
+        tied_head=plan.tied,
+        has_vision=plan.vision is not None or plan.vision_problem is not None,
+    )
+
+
+def _formats(plan: LoadPlan) -> list[Format]:
+    parts: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    parts[plan.embedding.format]["embedding"] += 1
+    for part in LAYER_PARTS:
+        for layer in plan.layers:
+            parts[getattr(layer, part).format][part] += 1
+    if not plan.tied:
+        parts[plan.head.format]["head"] += 1
+    return [
+        Format(share.format, dict(parts[share.format]), share.parameters, share.nbytes)
+        for share in plan.formats()
+    ]
+
+
+def _tokenizer(codec: Codec) -> Tokenizer:
+    tokenizer, chat = codec.tokenizer, codec.chat
+    stops = [tokenizer.token_text(token) for token in sorted(codec.stop_ids)]
+    chat_format = chat.description if chat.available else None
+    return Tokenizer(tokenizer.description, tokenizer.size, stops, chat_format)
+
+
+def _vision(vision: VisionPlan) -> Vision:
+    matrices = list(vision.matrices())
+    return Vision(
+        layers=len(vision.layers),
+        hidden_size=vision.config.hidden_size,
+        parameters=sum(matrix.shape[0] * matrix.shape[1] for matrix in matrices),
+        formats=list(dict.fromkeys(matrix.format for matrix in matrices)),
+        bytes=sum(matrix.nbytes for matrix in matrices),
+        longest_side=vision.image.longest_side,
+        most_tokens=vision.image.most_tokens,
+    )
+
+
+def _memory(memory: MemoryPlan, division: Division, precision: str) -> Memory:
+    return Memory(
+        device=division.device,
+        precision=precision,
+        free_bytes=memory.free_bytes,
+        weight_bytes=memory.weight_bytes,
+        activation_bytes=memory.activation_bytes,
+        bytes_per_token=memory.token_bytes,
+        cache_tokens=memory.cache_tokens,
+        context=memory.max_model_len,
+        vision_bytes=memory.vision_bytes,
+        ranks=[
+            RankMemory(rank.weight_bytes, rank.activation_bytes, rank.token_bytes)
+            for rank in division.ranks
+        ],
+    )

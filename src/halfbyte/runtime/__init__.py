@@ -1,0 +1,1 @@
+"""A model on its devices: the loader, the memory plan, the runner and ranks."""

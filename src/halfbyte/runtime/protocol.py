@@ -1,0 +1,56 @@
+"""All that the engine sees of a model, whether it runs on one device or on several."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from halfbyte.backends.protocol import Batch
+from halfbyte.backends.sampling import Draw, Sampled
+from halfbyte.image import Image, PlacedImage
+from halfbyte.runtime.memory import MemoryPlan
+
+
+class Model(Protocol):
+    """One thread at a time may call it. Calls take effect in the order they are made."""
+
+    memory: MemoryPlan
+    device: str  # for people
+    vocab_size: int  # valid ids are below it
+    overlaps: bool  # `launch` returns while the device still works
+    sees_images: bool
+
+    def launch(self, batch: Batch, rows: NDArray[np.int32], draws: Sequence[Draw]) -> Sampled:
+        """Computes and caches the batch; then makes `draws[i]` from the logits of token `rows[i]`.
+
+        Rows index the batch's tokens. They may repeat, come in any order, or be none at all.
+        If the model `overlaps`, token id `~i` stands for draw i of the launch before this one,
+        whose result may be asked for before or after this call.
+        """
+
+    def copy_blocks(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        """No block is in both lists."""
+
+    def release(self, blocks: Sequence[int]) -> None:
+        """Gives back the memory of blocks whose contents nobody wants. They stay usable."""
+
+    def open_image(self, image: Image) -> None:
+        """Takes an image under its key. Its features are not yet there."""
+
+    def encode_image(self, key: bytes) -> bool:
+        """Does a step's worth of the work on its features, and says whether they are complete."""
+
+    def close_image(self, key: bytes) -> None:
+        """Forgets an image, complete or not."""
+
+    def logits(
+        self, token_ids: Sequence[int], images: Sequence[PlacedImage] = ()
+    ) -> NDArray[np.float32]:
+        """[tokens] -> [tokens, vocab], in a cache of its own, so that requests are undisturbed."""
+
+    def measure_bandwidth(self) -> float:
+        """Bytes a second that the devices read from their memory."""
+
+    def close(self) -> None:
+        """Ends whatever processes the model started."""

@@ -1,0 +1,74 @@
+"""What a model and its ranks say to each other: pickles, over socket pairs with no address."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from halfbyte.backends.protocol import BackendOptions
+from halfbyte.errors import HalfbyteError
+from halfbyte.quant.on_load import Method
+from halfbyte.runtime.memory import MemoryPlan
+
+
+class PeerError(RuntimeError):
+    """Another rank has gone, or has stopped answering."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """A load plan does not pickle, so each rank makes it again from this."""
+
+    model: str
+    revision: str | None
+    adapter: str | None
+    quantize: Method | None
+
+
+@dataclass(frozen=True)
+class Seat:
+    """Where one rank runs."""
+
+    device: str  # "cpu" or "cuda:N"
+    options: BackendOptions
+    cpus: frozenset[int] | None = None  # the processors that it keeps to
+
+
+@dataclass(frozen=True)
+class Job:
+    source: Source
+    files: Mapping[str, int]  # of the plan that memory was divided by
+    memory: MemoryPlan
+    seat: Seat
+
+
+class Loaded(NamedTuple):
+    device: str
+    overlaps: bool
+    sees_images: bool
+    memory: MemoryPlan
+
+
+class Call(NamedTuple):
+    """Of a method of `Rank`."""
+
+    method: str
+    arguments: tuple[Any, ...] = ()
+    answered: bool = False
+
+
+class Answer(NamedTuple):
+    """To the oldest call that awaits one."""
+
+    value: Any
+
+
+class Stopped(NamedTuple):
+    """A rank's last message."""
+
+    error: HalfbyteError
+
+
+class Logged(NamedTuple):
+    logger: str
+    level: int
+    message: str

@@ -1,0 +1,120 @@
+"""`Model` on several ranks; see the protocol for meanings."""
+
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from halfbyte.backends.protocol import Batch
+from halfbyte.backends.sampling import Draw, Drawn, Sampled
+from halfbyte.checkpoint.plan import LoadPlan
+from halfbyte.errors import HalfbyteError, RequestError
+from halfbyte.image import Image, PlacedImage
+from halfbyte.runtime.memory import MemoryPlan
+from halfbyte.runtime.ranks.messages import Call, Job, Loaded, Seat, Source
+from halfbyte.runtime.ranks.processes import RankProcesses
+from halfbyte.runtime.ranks.seats import describe
+
+
+class Ranks(Protocol):
+    """See `RankProcesses`."""
+
+    def call(self, calls: Sequence[Call]) -> list[Any]: ...
+
+    def check(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def start_model(
+    plan: LoadPlan,
+    source: Source,
+    seats: Sequence[Seat],
+    memory: MemoryPlan,
+    on_failure: Callable[[HalfbyteError], None] | None = None,
+) -> "ParallelModel":
+    """A background thread calls `on_failure` if the ranks end without `close`."""
+    ranks = RankProcesses(seats)
+    ranks.on_failure = on_failure
+    try:
+        return ParallelModel(ranks, plan, source, seats, memory)
+    except BaseException:
+        ranks.close()
+        raise
+
+
+class ParallelModel:
+    def __init__(
+        self,
+        ranks: Ranks,
+        plan: LoadPlan,
+        source: Source,
+        seats: Sequence[Seat],
+        memory: MemoryPlan,
+    ) -> None:
+        self._ranks, self._count = ranks, len(seats)
+        self._launches = itertools.count()
+        self._finalizer = weakref.finalize(self, ranks.close)
+        jobs = [Job(source, plan.files, memory, seat) for seat in seats]
+        loaded: list[Loaded] = ranks.call([Call("load", (job,), answered=True) for job in jobs])
+        self.device = describe([rank.device for rank in loaded])
+        _, self.overlaps, self.sees_images, self.memory = loaded[0]
+        self.vocab_size = plan.config.vocab_size
+
+    def launch(self, batch: Batch, rows: NDArray[np.int32], draws: Sequence[Draw]) -> Sampled:
+        self._ranks.check()
+        number = next(self._launches)
+        blank = replace(batch, token_ids=np.zeros_like(batch.token_ids), images=())
+        self._call(Call("lead", (number, batch, rows, draws)), Call("follow", (blank, rows)))
+        return _Launch(self._ranks, number)
+
+    def copy_blocks(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        self._ranks.call([Call("copy_blocks", (list(sources), list(targets)))] * self._count)
+
+    def release(self, blocks: Sequence[int]) -> None:
+        self._ranks.call([Call("release", (list(blocks),))] * self._count)
+
+    def open_image(self, image: Image) -> None:
+        self._ranks.call([Call("open_image", (image,))])
+
+    def encode_image(self, key: bytes) -> bool:
+        return bool(self._ranks.call([Call("encode_image", (key,), answered=True)])[0])
+
+    def close_image(self, key: bytes) -> None:
+        self._ranks.call([Call("close_image", (key,))])
+
+    def logits(
+        self, token_ids: Sequence[int], images: Sequence[PlacedImage] = ()
+    ) -> NDArray[np.float32]:
+        if images and not self.sees_images:  # from the first rank, this would end them all
+            raise RequestError(self.memory.vision_problem or "This model takes no images.")
+        [logits] = self._call(
+            Call("logits", (list(token_ids), tuple(images)), answered=True),
+            Call("logits", ([0] * len(token_ids), ())),
+        )
+        return np.asarray(logits, np.float32)
+
+    def measure_bandwidth(self) -> float:
+        call = Call("measure_bandwidth", answered=True)
+        return float(sum(self._ranks.call([call] * self._count)))
+
+    def close(self) -> None:
+        self._finalizer()
+
+    def _call(self, first: Call, others: Call) -> list[Any]:
+        return self._ranks.call([first, *[others] * (self._count - 1)])
+
+
+class _Launch:
+    def __init__(self, ranks: Ranks, number: int) -> None:
+        self._ranks, self._number = ranks, number
+        self._drawn: list[Drawn] | None = None
+
+    def result(self) -> list[Drawn]:
+        if self._drawn is None:
+            [self._drawn] = self._ranks.call([Call("result", (self._number,), answered=True)])
+        return self._drawn

@@ -1,0 +1,191 @@
+"""Starts the ranks' processes, talks to them, and sees to it that they all end together.
+
+Only background threads touch the sockets. So Ctrl-C in the caller never leaves half a message,
+or a step that only some ranks have heard of; and a death is noticed while nothing is going on.
+"""
+
+import logging
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe, wait
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Any, cast
+
+from halfbyte.errors import EngineError, HalfbyteError
+from halfbyte.runtime.ranks.messages import Answer, Call, Logged, Seat
+
+_Inbox = SimpleQueue[Any]
+_CHECK_SECONDS = 0.1
+_EXIT_SECONDS = 5.0
+_RELOAD = "The other ranks were stopped; load the model again."
+
+
+class RankProcesses:
+    """One thread at a time may `call`; any may `close`."""
+
+    def __init__(self, seats: Sequence[Seat]) -> None:
+        self.on_failure: Callable[[HalfbyteError], None] | None = None
+        self._owner = os.getpid()
+        self._closed = EngineError("This model has been closed; load it again.")
+        self._folder = tempfile.mkdtemp(prefix="halfbyte-ranks-")  # only this user can enter it
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._connections: list[Connection] = []
+        self._outbox: SimpleQueue[list[tuple[Call, _Inbox]] | None] = SimpleQueue()
+        self._awaited = [deque[_Inbox]() for _ in seats]
+        self._failures: list[HalfbyteError] = []  # the first is the cause
+        try:
+            for index, seat in enumerate(seats):
+                self._start(index, len(seats), seat)
+        except BaseException:
+            self.close()
+            raise
+        threading.Thread(target=self._run, name="halfbyte-ranks", daemon=True).start()
+
+    def call(self, calls: Sequence[Call]) -> list[Any]:
+        """`calls[i]` goes to rank i. Waits for the answers of those that have one.
+
+        Once the ranks have ended, it raises why, unless no call has an answer to miss.
+        """
+        if os.getpid() != self._owner:
+            raise EngineError(
+                "A model with several ranks cannot be used after a fork; load it in this process."
+            )
+        letters = [(call, _Inbox()) for call in calls]
+        inboxes = [inbox for call, inbox in letters if call.answered]
+        if not self._failures:
+            self._outbox.put(letters)
+        return [self._answer(inbox) for inbox in inboxes]
+
+    def check(self) -> None:
+        """Raises why the ranks have ended, if they have."""
+        if self._failures:
+            raise type(self._failures[0])(str(self._failures[0]))
+
+    def close(self) -> None:
+        if os.getpid() == self._owner:
+            self._end(self._closed)
+
+    def _start(self, index: int, count: int, seat: Seat) -> None:
+        ours, theirs = Pipe()
+        self._connections.append(ours)
+        with theirs:
+            arguments = map(str, (theirs.fileno(), self._owner, self._folder, index, count))
+            process = subprocess.Popen(
+                # -P: the working directory may be a checkpoint, and none of it is imported.
+                [sys.executable, "-P", "-m", "halfbyte.runtime.ranks.worker", *arguments],
+                env=os.environ | {"PYTHONPATH": _search_path()},
+                stdin=subprocess.DEVNULL,
+                stdout=2,  # what libraries print is no result
+                pass_fds=[theirs.fileno()],
+                process_group=0,  # Ctrl-C is for the caller
+            )
+            self._processes.append(process)
+            ours.send(seat)
+
+    def _answer(self, inbox: _Inbox) -> Any:
+        while True:
+            self.check()
+            with suppress(Empty):
+                answer = inbox.get(timeout=_CHECK_SECONDS)
+                if isinstance(answer, HalfbyteError):
+                    raise answer
+                return answer
+
+    def _run(self) -> None:
+        sender = threading.Thread(target=self._send, name="halfbyte-ranks-out", daemon=True)
+        try:
+            sender.start()
+            failure = self._listen()
+        except Exception as error:
+            failure = EngineError(f"The ranks could not be heard: {error!r}. {_RELOAD}")
+        self._kill()
+        cause = self._failures[0] if self._failures else failure
+        try:
+            # Before callers know: a server must stop taking requests before their clients retry.
+            if self.on_failure and cause is not self._closed:
+                self.on_failure(cause)
+        finally:
+            self._end(failure)
+        sender.join()
+        for connection in self._connections:
+            connection.close()
+
+    def _send(self) -> None:
+        try:
+            while letters := self._outbox.get():
+                for index, (call, inbox) in enumerate(letters):
+                    if call.answered:
+                        self._awaited[index].append(inbox)
+                    with suppress(ConnectionError):  # the listener learns how it ended
+                        self._connections[index].send(call)
+        except Exception as error:
+            self._end(EngineError(f"The ranks could not be reached: {error!r}. {_RELOAD}"))
+
+    def _listen(self) -> HalfbyteError:
+        """Until a rank ends."""
+        logged = None
+        while True:
+            for connection in cast(list[Connection], wait(self._connections)):
+                index = self._connections.index(connection)
+                try:
+                    message = connection.recv()
+                except (EOFError, OSError):
+                    return EngineError(f"{self._cause_of_death(index)} {_RELOAD}")
+                if isinstance(message, Answer):
+                    self._awaited[index].popleft().put(message.value)
+                elif isinstance(message, Logged):
+                    if message != logged:  # ranks tend to warn of the same thing
+                        logging.getLogger(message.logger).log(message.level, "%s", message.message)
+                    logged = message
+                elif isinstance(message.error, EngineError):
+                    return EngineError(f"{message.error} {_RELOAD}")
+                else:
+                    return cast(HalfbyteError, message.error)
+                del message
+
+    def _cause_of_death(self, index: int) -> str:
+        process = self._processes[index]
+        rank = f"Rank {index} of {len(self._processes)} (process {process.pid})"
+        try:
+            status = process.wait(timeout=1)
+        except subprocess.TimeoutExpired:
+            return f"{rank} stopped answering."
+        if status == -signal.SIGKILL:
+            return f"{rank} was killed (SIGKILL), most often for lack of memory."
+        if status < 0:
+            return f"{rank} ended on a signal ({signal.strsignal(-status)})."
+        return f"{rank} ended with status {status}; stderr has what it last said."
+
+    def _end(self, failure: HalfbyteError) -> None:
+        """No locks: the garbage collector calls it."""
+        self._failures.append(failure)
+        self._outbox.put(None)
+        self._kill()
+        for process in self._processes:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_EXIT_SECONDS)
+
+    def _kill(self) -> None:
+        for process in self._processes:
+            process.kill()  # they hold nothing that needs saving
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def _search_path() -> str:
+    """Ours, to which a notebook may have added the folder that has halfbyte or PyTorch.
+
+    Not the working folder or the script's, where a `profile.py` would stand in for Python's own.
+    """
+    script = getattr(sys.modules.get("__main__"), "__file__", None) or "<none>"
+    own = {os.path.realpath("."), str(Path(os.path.realpath(script)).parent)}
+    folders = (entry for entry in sys.path if isinstance(entry, str))
+    return os.pathsep.join(entry for entry in folders if os.path.realpath(entry) not in own)

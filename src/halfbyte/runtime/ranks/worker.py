@@ -1,0 +1,92 @@
+"""The main program of a rank's process: DESCRIPTOR PARENT FOLDER RANK COUNT."""
+
+import logging
+import os
+import shutil
+import signal
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from halfbyte.errors import EngineError, HalfbyteError
+from halfbyte.runtime.ranks.messages import Answer, Call, Logged, PeerError, Seat, Stopped
+
+_WATCH_SECONDS = 0.25
+_CULPRIT_SECONDS = 2.0
+
+
+class _Channel(logging.Handler):
+    """To the parent, which also logs for us, since only it knows where its log goes."""
+
+    def __init__(self, descriptor: int) -> None:
+        super().__init__()
+        os.set_inheritable(descriptor, False)  # the parent learns of our death by its closing
+        self._connection = Connection(descriptor)
+        self._sending = threading.Lock()
+        self.receive = self._connection.recv
+
+    def send(self, message: object) -> None:
+        with self._sending, suppress(OSError):
+            self._connection.send(message)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.send(Logged(record.name, record.levelno, self.format(record)))
+
+
+def _exit_with(parent: int, folder: Path) -> None:
+    """The socket would not do: a busy rank does not read it, and a forked parent shares it."""
+    while os.getppid() == parent:
+        time.sleep(_WATCH_SECONDS)
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)
+
+
+def _serve(channel: _Channel, folder: Path, index: int, count: int) -> None:
+    seat: Seat = channel.receive()
+    if seat.cpus:
+        os.sched_setaffinity(0, seat.cpus)  # before there are threads, which inherit it
+    from halfbyte.runtime.ranks.collective import join
+    from halfbyte.runtime.ranks.rank import Rank
+
+    all_reduce = join(str(folder / "store"), index, count, seat.device, seat.options.precision)
+    rank = Rank(index, count, all_reduce)
+    while True:
+        try:
+            call: Call = channel.receive()
+        except (EOFError, OSError):
+            shutil.rmtree(folder, ignore_errors=True)
+            return
+        value = getattr(rank, call.method)(*call.arguments)
+        if call.answered:
+            channel.send(Answer(value))
+        del call, value  # they may be large, and the next call may be long in coming
+
+
+def main() -> None:
+    descriptor, parent, folder, index, count = sys.argv[1:]
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # what an interrupt means is up to the parent
+    threading.Thread(target=_exit_with, args=(int(parent), Path(folder)), daemon=True).start()
+    channel = _Channel(int(descriptor))
+    logger = logging.getLogger("halfbyte")
+    logger.addHandler(channel)
+    logger.setLevel(logging.INFO if index == "0" else logging.WARNING)
+    logger.propagate = False
+    try:
+        _serve(channel, Path(folder), int(index), int(count))
+    except HalfbyteError as error:
+        channel.send(Stopped(error))
+    except Exception as error:
+        if isinstance(error, PeerError):
+            time.sleep(_CULPRIT_SECONDS)  # the rank that caused this has the better explanation
+        logger.error("Rank %s failed\n%s", index, traceback.format_exc().rstrip())
+        cause = f"{type(error).__name__}: {str(error).strip().rstrip('.')}"
+        channel.send(Stopped(EngineError(f"Rank {index} of {count} failed with {cause}.")))
+
+
+if __name__ == "__main__":
+    main()
+    os._exit(0)  # an orderly end would wait for the other ranks

@@ -1,0 +1,130 @@
+"""A loaded model and its cache: token ids in, drawn tokens out."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from halfbyte.backends.protocol import (
+    BLOCK_TOKENS,
+    Backend,
+    Batch,
+    ImageRows,
+    Indices,
+    KVCache,
+    StepLimits,
+    Tensor,
+)
+from halfbyte.backends.sampling import Draw, Sampled
+from halfbyte.image import Image, PlacedImage
+from halfbyte.models.decoder import Decoder
+from halfbyte.models.features import FeatureStore, ImageEncoder
+from halfbyte.runtime.memory import MemoryPlan
+from halfbyte.runtime.warm_up import rehearse
+
+
+class Runner:
+    """`Model` on one device; see the protocol for meanings."""
+
+    def __init__(
+        self, ops: Backend, decoder: Decoder, memory: MemoryPlan, vision: ImageEncoder | None = None
+    ) -> None:
+        self.memory = memory
+        self.vocab_size = decoder.vocab_size
+        self.overlaps = ops.overlaps
+        self.sees_images = vision is not None
+        self._ops = ops
+        self._decoder = decoder
+        self._vision = vision
+        self._features = FeatureStore(ops, vision)
+        self._cache = self._allocate_cache(memory.blocks)
+        self._sampled: Sampled | None = None
+        # No reference back to this object, so that dropping it frees the weights at once.
+        forward = partial(_forward, ops, decoder, self._cache, self._features)
+        limits = StepLimits(memory.step_tokens, memory.step_sequences)
+        self._steps = ops.open_steps(forward, limits, memory.max_model_len, reused=True)
+        ops.warm_up(partial(rehearse, self, vision))
+        self.device = ops.description  # only now: warming up can change the kernels
+
+    def launch(self, batch: Batch, rows: NDArray[np.int32], draws: Sequence[Draw]) -> Sampled:
+        return self.draw(self.compute(batch, rows), draws)
+
+    def compute(self, batch: Batch, rows: NDArray[np.int32]) -> Tensor | None:
+        """The half of `launch` that every rank takes part in."""
+        return self._steps.run(batch, rows, self._sampled)
+
+    def draw(self, hidden: Tensor | None, draws: Sequence[Draw]) -> Sampled:
+        slices = self._logit_slices(hidden, len(draws))
+        self._sampled = self._ops.sample((logits, draws[part]) for part, logits in slices)
+        return self._sampled
+
+    def copy_blocks(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        self._cache.copy(sources, targets)
+
+    def release(self, blocks: Sequence[int]) -> None:
+        self._cache.release(blocks)
+
+    def open_image(self, image: Image) -> None:
+        self._features.open(image)
+
+    def encode_image(self, key: bytes) -> bool:
+        return self._features.advance(key)
+
+    def close_image(self, key: bytes) -> None:
+        self._features.close(key)
+
+    def logits(
+        self, token_ids: Sequence[int], images: Sequence[PlacedImage] = ()
+    ) -> NDArray[np.float32]:
+        ids, step = np.asarray(token_ids, dtype=np.int32), self.memory.step_tokens
+        table = np.arange(-(-len(ids) // BLOCK_TOKENS), dtype=np.int32)
+        features = FeatureStore(self._ops, self._vision)
+        for image in {placed.image for placed in images}:
+            features.open(image)
+            while not features.advance(image.key):
+                pass
+        cache = self._allocate_cache(len(table))
+        forward = partial(_forward, self._ops, self._decoder, cache, features)
+        steps = self._ops.open_steps(forward, StepLimits(step, 1), len(ids), reused=False)
+
+        result = np.empty((len(ids), self.vocab_size), dtype=np.float32)
+        for start in range(0, len(ids), step):
+            chunk = ids[start : start + step]
+            rows = np.arange(len(chunk), dtype=np.int32)
+            starts = np.array([0, len(chunk)], dtype=np.int32)
+            seen = ImageRows.within(images, start, len(chunk), first_row=0)
+            hidden = steps.run(Batch(chunk, start + rows, starts, table[None], seen), rows, None)
+            for part, logits in self._logit_slices(hidden, len(rows)):
+                result[start:][part] = self._ops.to_numpy(logits)
+        return result
+
+    def measure_bandwidth(self) -> float:
+        return self._ops.measure_bandwidth()
+
+    def close(self) -> None:
+        """It started nothing, and its memory goes when it does."""
+
+    def _allocate_cache(self, blocks: int) -> KVCache:
+        return self._ops.allocate_cache(len(self._decoder.layers), self._decoder.heads, blocks)
+
+    def _logit_slices(self, hidden: Tensor, rows: int) -> Iterator[tuple[slice, Tensor]]:
+        """A few rows at a time: scoring a prompt would otherwise build tokens x vocab at once."""
+        for start in range(0, rows, self.memory.logit_rows):
+            stop = min(start + self.memory.logit_rows, rows)
+            some = self._ops.slice_rows(hidden, start, stop)
+            yield slice(start, stop), self._decoder.head(self._ops, some)
+
+
+def _forward(
+    ops: Backend,
+    decoder: Decoder,
+    cache: KVCache,
+    features: FeatureStore,
+    batch: Batch,
+    rows: Indices,
+) -> Tensor | None:
+    x = decoder.embedding(ops, batch.token_ids)
+    for image in batch.images:
+        x = ops.put_rows(x, image.rows, features.rows(image))
+    return decoder(ops, ops.all_reduce(x), batch, cache, rows)  # only the first rank embeds

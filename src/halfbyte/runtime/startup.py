@@ -1,0 +1,130 @@
+"""From settings to a load plan, and from that to a model on its devices."""
+
+import logging
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from halfbyte.backends.protocol import BackendOptions
+from halfbyte.backends.select import open_backend, open_budget, resolve_device
+from halfbyte.checkpoint.plan import LoadPlan
+from halfbyte.errors import CheckpointError, HalfbyteError, SettingError
+from halfbyte.options import Settings
+from halfbyte.quant.on_load import METHODS, Method
+from halfbyte.runtime.loader import load_runner, loading_notes
+from halfbyte.runtime.memory import MemoryLimits
+from halfbyte.runtime.planner import plan_checkpoint
+from halfbyte.runtime.protocol import Model
+from halfbyte.runtime.ranks.memory import Division, divide_among
+from halfbyte.runtime.ranks.messages import Seat, Source
+from halfbyte.runtime.ranks.seats import listed, rank_counts, seat_ranks
+
+logger = logging.getLogger(__name__)
+
+
+def open_checkpoint(settings: Settings) -> LoadPlan:
+    """Finds or downloads the model, unless it cannot fit. Reads no weights."""
+    quantize_method(settings)  # a wrong option is refused before the hub is asked
+    limits = memory_limits(settings)
+
+    def check_memory(plan: LoadPlan) -> None:
+        with naming_workable_counts(settings, plan):
+            divide(replace(settings, threads=1), plan).within(limits)
+
+    return plan_checkpoint(
+        settings.model,
+        revision=settings.revision,
+        adapter=settings.adapter,
+        before_download=check_memory,
+    )
+
+
+def load_model(
+    settings: Settings,
+    plan: LoadPlan,
+    limits: MemoryLimits,
+    on_failure: Callable[[HalfbyteError], None] | None,
+) -> Model:
+    method = quantize_method(settings)
+    if settings.tensor_parallel_size == 1:
+        backend = open_backend(settings.device, backend_options(settings))
+        return load_runner(plan, backend, method, limits)
+    from halfbyte.runtime.ranks.model import start_model
+
+    memory = divide(settings, plan).within(limits)
+    for note in loading_notes(plan, memory, method, limits):
+        logger.warning("%s", note)
+    source = Source(settings.model, settings.revision, settings.adapter, method)
+    return start_model(plan, source, _seats(settings, plan), memory, on_failure)
+
+
+def divide(settings: Settings, plan: LoadPlan) -> Division:
+    """How memory divides on the ranks. Raises SettingError if there cannot be that many."""
+    method, limits = quantize_method(settings), memory_limits(settings)
+    return divide_among(plan, _seats(settings, plan), method, limits)
+
+
+def workable_counts(settings: Settings, plan: LoadPlan) -> list[int]:
+    """The values of `tensor_parallel_size` that the model's shape and the memory allow."""
+
+    def fits(count: int) -> bool:
+        trial = replace(settings, tensor_parallel_size=count, threads=1)
+        try:
+            divide(trial, plan).within(memory_limits(trial))
+        except HalfbyteError:
+            return False
+        return True
+
+    counts = rank_counts(plan, settings.device)
+    if resolve_device(settings.device) != "cpu":
+        return list(filter(fits, counts))
+    # Ranks that share one memory only ever need more of it.
+    if fits(counts[-1]):
+        return list(counts)
+    return list(counts[: bisect_left(counts[:-1], True, key=lambda count: not fits(count))])
+
+
+@contextmanager
+def naming_workable_counts(settings: Settings, plan: LoadPlan) -> Iterator[None]:
+    """Ends a refusal of this number of ranks with the numbers that would not be refused."""
+    try:
+        yield
+    except (CheckpointError, SettingError) as error:
+        if not (counts := workable_counts(settings, plan)):
+            raise
+        remedy = f"With --tensor-parallel-size {listed(counts)} it runs."
+        raise type(error)(f"{error} {remedy}") from None
+
+
+def _seats(settings: Settings, plan: LoadPlan) -> list[Seat]:
+    count = settings.tensor_parallel_size
+    return seat_ranks(plan, count, settings.device, backend_options(settings))
+
+
+def quantize_method(settings: Settings) -> Method | None:
+    if settings.quantize is None:
+        return None
+    for method in METHODS:
+        if method == settings.quantize:
+            return method
+    raise SettingError(
+        f"quantize must be one of {', '.join(METHODS)}, not {settings.quantize!r}. "
+        "A checkpoint that is already quantized needs no option."
+    )
+
+
+def backend_options(settings: Settings) -> BackendOptions:
+    return BackendOptions(settings.precision, settings.threads, settings.kv_cache_dtype)
+
+
+def memory_limits(settings: Settings) -> MemoryLimits:
+    usual = open_budget(settings.device, BackendOptions(threads=1)).usual_limits
+    return MemoryLimits(
+        max_model_len=settings.max_model_len,
+        cache_bytes=settings.kv_cache_memory,
+        memory_fraction=settings.memory_utilization or MemoryLimits.memory_fraction,
+        step_tokens=settings.max_num_batched_tokens
+        or max(usual.tokens, settings.max_num_seqs or 0),
+        step_sequences=settings.max_num_seqs or usual.sequences,
+    )

@@ -1,0 +1,57 @@
+"""Does all that requests may ask of a model, so that a back end can check, compile and record."""
+
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from halfbyte.backends.protocol import BLOCK_TOKENS, Batch
+from halfbyte.backends.sampling import Draw
+from halfbyte.image import Image
+from halfbyte.models.features import ImageEncoder
+from halfbyte.runtime.protocol import Model
+
+_PATCHES_IN_A_TOKEN = (1, 4)  # before a tower merges them, and after
+_DRAWS = (
+    Draw(temperature=0.8, top_k=40, top_p=0.9, min_p=0.01, logprobs=2),
+    Draw(allowed=np.array([0b1010], np.uint32)),
+)
+
+
+def rehearse(model: Model, vision: ImageEncoder | None, tokens: int) -> None:
+    """It writes to the cache, so it comes before any request."""
+    _rehearse_text(model, tokens)
+    if vision is None:
+        return
+    for patches in _PATCHES_IN_A_TOKEN:
+        # Noise, since a blank image is zeros in every layer, which any kernel gets right.
+        shape = vision.blank(tokens * patches).shape
+        image = Image.of(np.random.default_rng(0).random(shape, np.float32))
+        model.open_image(image)
+        while not model.encode_image(image.key):
+            pass
+        model.close_image(image.key)
+
+
+def _rehearse_text(model: Model, tokens: int) -> None:
+    """A step that reads and scores prompts; then a lone token, which reads the cache."""
+    memory = model.memory
+    tokens = min(tokens, memory.step_tokens)
+    longest = min(tokens, memory.max_model_len, memory.cache_tokens)
+    width = -(-longest // BLOCK_TOKENS)
+    sequences = min(-(-tokens // longest), memory.step_sequences, memory.blocks // width)
+    starts = np.minimum(_count(sequences + 1) * longest, tokens)
+    positions = np.concatenate([_count(stop - start) for start, stop in pairwise(starts)])
+    tables = _count(sequences * width).reshape(sequences, width)
+    rows = _count(len(positions))
+    ids = np.random.default_rng(0).integers(model.vocab_size, size=len(rows), dtype=np.int32)
+
+    draws = [Draw(logprobs=0)] * len(rows)
+    model.launch(Batch(ids, positions, starts, tables), rows, draws).result()
+    last = slice(longest - 1, longest)
+    lone = Batch(ids[last], positions[last], _count(2), tables[:1])
+    model.launch(lone, np.zeros(len(_DRAWS), np.int32), _DRAWS).result()
+
+
+def _count(stop: int) -> NDArray[np.int32]:
+    return np.arange(stop, dtype=np.int32)
