@@ -7,7 +7,7 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 CXX_SOURCES := $(shell find csrc -type f)
 
-.PHONY: serve test test-slow lint format bench
+.PHONY: serve test test-slow test-full lint format bench
 
 serve: .venv/installed
 	"$(BIN)/halfbyte" serve $(MODEL) $(ARGS)
@@ -16,7 +16,10 @@ test: .venv/extra-test
 	"$(BIN)/pytest" --numprocesses 2 --dist loadfile $(ARGS)
 
 test-slow: .venv/extra-test
-	"$(BIN)/pytest" -m slow $(ARGS)
+	"$(BIN)/pytest" -m "slow and not exhaustive" $(ARGS)
+
+test-full: .venv/extra-test
+	"$(BIN)/pytest" -m "" $(ARGS)
 
 # mypy reads the types of PyTorch, Triton and Ray, which come with the tests.
 lint: .venv/extra-lint .venv/extra-test
