@@ -34,7 +34,7 @@ format: .venv/extra-lint
 	"$(BIN)/clang-format" -i $(CXX_SOURCES)
 
 bench: .venv/extra-test .venv/extra-bench
-	"$(BIN)/python" -m benchmarks.against_llama_cpp $(ARGS)
+	"$(BIN)/python" -m benchmarks.against_peers $(ARGS)
 
 .venv/pyvenv.cfg:
 	$(PYTHON) -m venv .venv

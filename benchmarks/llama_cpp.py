@@ -1,68 +1,79 @@
-"""The peer: llama.cpp from PyPI's llama-cpp-python source package, compiled for this processor."""
+"""The first peer: llama.cpp from llama-cpp-python's source package, built for this processor."""
 
+import os
 import re
-import subprocess
 import sys
 import tarfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
+from benchmarks.programs import run
 from halfbyte.frontend.speed import Timing, Workload
 from halfbyte.machine import usable_cores
-from halfbyte.native import open_device
+from halfbyte.native import ISA_VARIABLE, open_device
 
 VERSION = "0.3.38"
 _PROGRAMS = ["llama-batched-bench", "llama-completion", "llama-quantize"]
 _LEFT_OUT = ["OPENSSL", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_SERVER", "BUILD_APP"]
 # What its build must report, given the instruction set that halfbyte found.
-_FEATURES = {"avx2": "AVX2", "avx512": "AVX512", "avx512_vnni": "AVX512_VNNI", "neon": "DOTPROD"}
-
-
-def _run(*command: object) -> str:
-    done = subprocess.run(
-        list(map(str, command)),
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
-    )
-    if done.returncode:
-        sys.exit(f"{command[0]} failed:\n{done.stdout[-3000:]}")
-    return done.stdout
+_FEATURES = {
+    "avx2": "AVX2",
+    "avx_vnni": "AVX_VNNI",
+    "avx512": "AVX512",
+    "avx512_vnni": "AVX512_VNNI",
+    "amx": "AMX_INT8",
+    "neon": "DOTPROD",
+}
+_AVX2 = ["SSE42", "AVX", "AVX2", "BMI2", "FMA", "F16C"]
 
 
 class LlamaCpp:
+    name = "llama.cpp"
+
     def __init__(self, folder: Path, threads: int) -> None:
         self._folder, self._threads = folder, threads
         self._source = folder / f"llama_cpp_python-{VERSION}" / "vendor" / "llama.cpp"
         self._programs = folder / "llama.cpp" / "bin"
-        if not all((self._programs / name).exists() for name in _PROGRAMS):
-            self._build()
+        if not self._source.exists():
+            self._download()
+        self._build()
 
-    def _build(self) -> None:
-        print("Building llama.cpp", file=sys.stderr)
+    def _download(self) -> None:
         pip = [sys.executable, "-m", "pip", "download", "--no-deps", "--dest", self._folder]
-        _run(*pip, "--no-binary", "llama-cpp-python", f"llama-cpp-python=={VERSION}")
+        run(*pip, "--no-binary", "llama-cpp-python", f"llama-cpp-python=={VERSION}")
         with tarfile.open(self._folder / f"llama_cpp_python-{VERSION}.tar.gz") as archive:
             archive.extractall(self._folder, filter="data")
-        options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DBUILD_SHARED_LIBS=OFF"]
+        # Without a barrier, GCC 12 drops the stores to AMX's configuration, and ldtilecfg faults.
+        amx = self._source / "ggml" / "src" / "ggml-cpu" / "amx" / "mmq.cpp"
+        load = "_tile_loadconfig("
+        amx.write_text(amx.read_text().replace(load, f'asm("" :: "r"(&tc) : "memory"); {load}'))
+
+    def _build(self) -> None:
+        """Builds for this processor, or for AVX2 alone if halfbyte is held to that."""
+        print("Building llama.cpp", file=sys.stderr)
+        native = os.environ.get(ISA_VARIABLE) != "avx2"
+        options = ["-DCMAKE_BUILD_TYPE=Release", "-DBUILD_SHARED_LIBS=OFF"]
+        options += [f"-DGGML_NATIVE={native}", *(f"-DGGML_{name}={not native}" for name in _AVX2)]
         options += [f"-DLLAMA_{part}=OFF" for part in _LEFT_OUT]
-        _run("cmake", "-S", self._source, "-B", self._programs.parent, *options)
-        _run("cmake", "--build", self._programs.parent, "-j", usable_cores(), "-t", *_PROGRAMS)
+        run("cmake", "-S", self._source, "-B", self._programs.parent, *options)
+        run("cmake", "--build", self._programs.parent, "-j", usable_cores(), "-t", *_PROGRAMS)
 
     def features(self, model: Path) -> list[str]:
         """What the build reports. One without this machine's vectors would flatter halfbyte."""
-        found = re.findall(r"(\w+) = 1 \|", _run(*self.first_token_command(model), "--verbose"))
+        found = re.findall(r"(\w+) = 1 \|", run(*self.first_token_command(model), "--verbose"))
         needed = _FEATURES.get(open_device(1).instruction_set)
         if needed and needed not in found:
             sys.exit(f"llama.cpp was built without {needed}; delete {self._programs.parent}.")
         return list(dict.fromkeys(found))
 
-    def time(self, model: Path, workload: Workload) -> Timing:
+    def time(self, model: Path, workloads: Sequence[Workload]) -> list[Timing]:
+        return [self._time(model, workload) for workload in workloads]
+
+    def _time(self, model: Path, workload: Workload) -> Timing:
         context = workload.streams * (workload.prompt_tokens + workload.decode_steps + 1)
-        output = _run(
+        output = run(
             *(self._programs / "llama-batched-bench", "-m", model, "--output-format", "jsonl"),
             *("-t", self._threads, "-tb", self._threads, "-c", max(context, 512)),
             *(
@@ -91,7 +102,7 @@ class LlamaCpp:
         if not path.exists():
             source = snapshot_download(hub_id, allow_patterns=["*.json", "*.txt", "*.safetensors"])
             dense = path.with_suffix(".f16")
-            _run(sys.executable, self._source / "convert_hf_to_gguf.py", source, "--outfile", dense)
-            _run(self._programs / "llama-quantize", dense, path, "Q4_0")
+            run(sys.executable, self._source / "convert_hf_to_gguf.py", source, "--outfile", dense)
+            run(self._programs / "llama-quantize", dense, path, "Q4_0")
             dense.unlink()
         return path

@@ -5,14 +5,16 @@ import shutil
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from importlib.resources import files
+from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
 import gguf
+import ml_dtypes
 import numpy as np
 from gguf import GGMLQuantizationType as GgufType
 from safetensors.numpy import save_file
-from sentencepiece import SentencePieceProcessor
+from tokenizers.pre_tokenizers import ByteLevel
 
 from halfbyte.quant.on_load import NF4
 from halfbyte.quant.weight import Array
@@ -74,6 +76,14 @@ def _nf4(outputs: int, inputs: int) -> dict[str, Array]:
     }
 
 
+def _float8(outputs: int, inputs: int) -> dict[str, Array]:
+    codes = _random(np.uint8, outputs, inputs) & 0xFE  # an odd code can be NaN
+    return {
+        "weight": codes.view(ml_dtypes.float8_e4m3fn),
+        "weight_scale": _scales(outputs, 1, size=2e-4),
+    }
+
+
 def _compressed_tensors(outputs: int, inputs: int) -> dict[str, Array]:
     return {
         "weight_packed": _random(np.int32, outputs, inputs // 8),
@@ -121,6 +131,9 @@ _GGUF_SCALES = {
 
 @cache
 def _blocks(kind: GgufType, outputs: int, inputs: int) -> Array:
+    if kind == GgufType.BF16:
+        weights = 0.04 * _rng.random((outputs, inputs), np.float32) - 0.02
+        return weights.astype(ml_dtypes.bfloat16).view(np.uint8)
     columns, size = gguf.GGML_QUANT_SIZES[kind]
     blocks = _random(np.uint8, outputs * inputs // columns, size)
     places, magnitude = _GGUF_SCALES[kind]
@@ -140,8 +153,24 @@ def _gguf_matrices(layers: int, kind: GgufType) -> Iterator[tuple[str, GgufType,
             yield f"blk.{index}.{name}", wider if is_wider else kind, outputs, inputs
 
 
+def _add_tokenizer(writer: gguf.GGUFWriter) -> None:
+    """Adds bytes and pairs of them as a GPT-2 tokenizer, the only kind that OpenVINO reads."""
+    special, alphabet = ["<unk>", "<s>", "</s>"], sorted(ByteLevel.alphabet())
+    pairs = list(islice(product(alphabet, repeat=2), VOCAB - len(special) - len(alphabet)))
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list([*special, *alphabet, *map("".join, pairs)])
+    writer.add_token_merges([*map(" ".join, pairs)])
+    types = [gguf.TokenType.CONTROL] * len(special)
+    writer.add_token_types(types + [gguf.TokenType.NORMAL] * (VOCAB - len(special)))
+    writer.add_bos_token_id(1)
+    writer.add_eos_token_id(2)
+
+
 def _write_gguf(path: Path, layers: int, kind: GgufType) -> None:
     writer = gguf.GGUFWriter(path, "llama")
+    mix = "Q4_K_M" if kind == GgufType.Q4_K else kind.name
+    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{mix}"])
     writer.add_context_length(CONTEXT)
     writer.add_embedding_length(HIDDEN)
     writer.add_feed_forward_length(INNER)
@@ -150,16 +179,7 @@ def _write_gguf(path: Path, layers: int, kind: GgufType) -> None:
     writer.add_head_count_kv(KV_HEADS)
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_rope_freq_base(1e6)
-
-    pieces = SentencePieceProcessor(model_file=str(TOKENIZER))
-    writer.add_tokenizer_model("llama")
-    writer.add_token_list([pieces.id_to_piece(i) for i in range(VOCAB)])
-    writer.add_token_scores([pieces.get_score(i) for i in range(VOCAB)])
-    types = gguf.TokenType
-    first_types = [types.UNKNOWN, types.CONTROL, types.CONTROL] + [types.BYTE] * 256
-    writer.add_token_types(first_types + [types.NORMAL] * (VOCAB - len(first_types)))
-    writer.add_bos_token_id(1)
-    writer.add_eos_token_id(2)
+    _add_tokenizer(writer)
 
     for name, matrix_kind, outputs, inputs in _gguf_matrices(layers, kind):
         blocks = _blocks(matrix_kind, outputs, inputs)
@@ -183,6 +203,8 @@ _WRITERS: dict[str, Callable[[Path, int], None]] = {
     "awq-g128": _folder(_awq, quant_method="awq"),
     "bnb-nf4": _folder(_nf4, quant_method="bitsandbytes"),
     "ct-w4a16": _folder(_compressed_tensors, quant_method="compressed-tensors"),
+    "ct-fp8": _folder(_float8, quant_method="compressed-tensors"),
+    "bf16.gguf": partial(_write_gguf, kind=GgufType.BF16),
     "q4_0.gguf": partial(_write_gguf, kind=GgufType.Q4_0),
     "q4_k_m.gguf": partial(_write_gguf, kind=GgufType.Q4_K),
     "q6_k.gguf": partial(_write_gguf, kind=GgufType.Q6_K),
