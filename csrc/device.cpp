@@ -4,7 +4,11 @@
 #include <chrono>
 #include <cstring>
 
-#if defined(__aarch64__) && defined(__linux__)
+#if defined(__x86_64__)
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#elif defined(__aarch64__) && defined(__linux__)
 #include <asm/hwcap.h>
 #include <sys/auxv.h>
 #endif
@@ -17,23 +21,61 @@ static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
 // clang-format off
 namespace portable { extern const Kernels kKernels; }
 namespace avx2 { extern const Kernels kKernels; }
+namespace avx_vnni { extern const Kernels kKernels; }
 namespace avx512 { extern const Kernels kKernels; }
 namespace avx512_vnni { extern const Kernels kKernels; }
+namespace amx { extern const Kernels kKernels; }
 namespace neon { extern const Kernels kKernels; }
 // clang-format on
 
+namespace {
+
+#if defined(__x86_64__) && !defined(HALFBYTE_EMULATE)
+
+// Not every compiler can ask about the newer extensions by name.
+struct ExtendedFeatures {
+  explicit ExtendedFeatures(int subleaf) { __get_cpuid_count(7, subleaf, &eax, &ebx, &ecx, &edx); }
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+};
+
+bool has_avx_vnni() { return ExtendedFeatures(1).eax >> 4 & 1; }
+
+#ifdef __linux__
+#define HALFBYTE_MAY_HAVE_AMX
+
+// From Linux's asm/prctl.h, which older systems lack them in.
+constexpr int kGetSupportedState = 0x1021, kRequestState = 0x1023, kTileData = 18;
+
+bool has_amx() {
+  uint64_t states = 0;
+  const bool has_int8_tiles = (ExtendedFeatures(0).edx >> 24 & 3) == 3;
+  return has_int8_tiles && syscall(SYS_arch_prctl, kGetSupportedState, &states) == 0 &&
+         states >> kTileData & 1;
+}
+#endif
+#endif
+
+}  // namespace
+
 std::vector<const Kernels*> supported_kernels() {
   std::vector<const Kernels*> found;
-#if defined(HALFBYTE_EMULATE_AVX512)
-  found.push_back(&avx512_vnni::kKernels);
+#if defined(HALFBYTE_EMULATE)
+  return {&HALFBYTE_EMULATE::kKernels};
 #elif defined(__x86_64__)
   // Every processor with AVX2 has F16C, which not every compiler can ask about.
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    if (__builtin_cpu_supports("avx512vnni")) found.push_back(&avx512_vnni::kKernels);
+    if (__builtin_cpu_supports("avx512vnni")) {
+      found.push_back(&avx512_vnni::kKernels);
+#ifdef HALFBYTE_MAY_HAVE_AMX
+      // Second, and so only on request, until it has been timed on hardware.
+      if (has_amx()) found.push_back(&amx::kKernels);
+#endif
+    }
     found.push_back(&avx512::kKernels);
   }
+  if (has_avx2 && has_avx_vnni()) found.push_back(&avx_vnni::kKernels);
   if (has_avx2) found.push_back(&avx2::kKernels);
 #elif defined(__aarch64__) && defined(__linux__)
   if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back(&neon::kKernels);
@@ -42,6 +84,14 @@ std::vector<const Kernels*> supported_kernels() {
 #endif
   found.push_back(&portable::kKernels);
   return found;
+}
+
+Device::Device(const Kernels& kernels, int threads) : kernels(kernels), pool(threads) {
+#ifdef HALFBYTE_MAY_HAVE_AMX
+  // Tiles make every signal's stack frame larger, so Linux wants a process to ask for them.
+  if (&kernels == &amx::kKernels && syscall(SYS_arch_prctl, kRequestState, kTileData) != 0)
+    throw NotPermitted("Linux does not let this process use AMX");
+#endif
 }
 
 double Device::measure_bandwidth(size_t bytes) {

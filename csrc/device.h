@@ -11,11 +11,15 @@
 
 namespace halfbyte {
 
-// The kernels that this processor can run, fastest first.
+// The kernels that this processor can run. The first are the default.
 std::vector<const Kernels*> supported_kernels();
 
+struct NotPermitted : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
 struct Device {
-  Device(const Kernels& kernels, int threads) : kernels(kernels), pool(threads) {}
+  Device(const Kernels& kernels, int threads);
 
   // Bytes a second that the threads read from a buffer of that size: the best of a few passes.
   double measure_bandwidth(size_t bytes);
@@ -23,6 +27,7 @@ struct Device {
   const Kernels& kernels;
   ThreadPool pool;
   Arena arena;
+  Succession products;
 };
 
 // Kernels check nothing, so whatever calls them checks every size and index with this.

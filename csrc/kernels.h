@@ -36,8 +36,8 @@ struct Strided {
 // ---- Matrices ----
 //
 // Rows are interleaved in panels of two vectors, one row a 32-bit lane, so no product needs a
-// horizontal sum. A dense panel is [column][row]. A quantized one is a run of units of 32 columns;
-// a unit unpacks to 8 steps, and a step has 4 consecutive columns' codes in each lane.
+// horizontal sum. A dense or float8 panel is [column][row]. Any other is a run of units of 32
+// columns; a unit unpacks to 8 steps, and a step has 4 consecutive columns' codes in each lane.
 
 constexpr int kUnitColumns = 32;
 constexpr int kChunkColumns = 256;  // columns that are unpacked, and swept by every token, at once

@@ -13,6 +13,15 @@ bool rounds_inputs_alike(const PackedMatrix& a, const PackedMatrix& b) {
   return a.group == b.group && a.level_bits == b.level_bits;
 }
 
+void append_panels(const Matrix& matrix, Footprint& footprint) {
+  const int first = footprint.items, end = footprint.items += matrix.panels();
+  for (const PackedFactor& factor : matrix.packed().factors) {
+    const int64_t values = int64_t{factor.entries} * matrix.kernels().panel_rows;
+    if (factor.values) footprint.add(factor.values, values * size_of(factor.type), first, end);
+  }
+  footprint.add(matrix.packed().data, matrix.packed().panel_bytes, first, end);
+}
+
 }  // namespace
 
 Linear::Linear(std::vector<std::shared_ptr<const Matrix>> segments, std::vector<float> bias,
@@ -28,9 +37,9 @@ Linear::Linear(std::vector<std::shared_ptr<const Matrix>> segments, std::vector<
     const bool joins = previous && runs_.back().integer == integer &&
                        previous->orders_inputs_like(*segment) &&
                        (!integer || rounds_inputs_alike(previous->packed(), matrix));
-    if (!joins) runs_.push_back({{}, integer, outputs_, 0});
+    if (!joins) runs_.push_back({{}, integer, outputs_});
     runs_.back().matrices.push_back(previous = segment.get());
-    runs_.back().panels += segment->panels();
+    append_panels(*segment, runs_.back().panels);
     outputs_ += matrix.rows;
   }
   require(bias_.empty() || std::ssize(bias_) == outputs_, "the bias does not fit its matrix");
@@ -62,7 +71,7 @@ void Linear::multiply(Device& device, const Run& run, const float* x, int tokens
   });
 
   const auto multiply_panels = run.integer ? kernels.multiply_integers : kernels.multiply_floats;
-  device.pool.for_ranges(run.panels, [&](int begin, int end) {
+  const auto multiply_range = [&](int begin, int end) {
     int output = run.first_output;
     for (const Matrix* matrix : run.matrices) {
       const float* bias = bias_.empty() ? nullptr : bias_.data() + output;
@@ -71,7 +80,9 @@ void Linear::multiply(Device& device, const Run& run, const float* x, int tokens
       if (from < to) multiply_panels(product, from, to);
       begin -= matrix->panels(), end -= matrix->panels(), output += matrix->packed().rows;
     }
-  });
+  };
+  const Footprint upcoming = device.products.visit(run.panels, run.successor);
+  device.pool.for_ranges(run.panels.items, multiply_range, &upcoming);
 }
 
 void Linear::read_rows(Device& device, std::span<const int32_t> rows, float* out) const {

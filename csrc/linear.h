@@ -24,7 +24,9 @@ class Linear {
   struct Run {
     std::vector<const Matrix*> matrices;
     bool integer;
-    int first_output, panels;
+    int first_output;
+    Footprint panels{};
+    std::shared_ptr<Footprint> successor = std::make_shared<Footprint>();
   };
 
   void multiply(Device& device, const Run& run, const float* x, int tokens, float* out) const;

@@ -35,14 +35,37 @@ bool spin_briefly(const Condition& met) {
   return false;
 }
 
+struct alignas(8) Range {
+  uint32_t begin, end;
+};
+
+// The part of one thread's share that nobody has claimed. Claims halve it, from the front for its
+// owner and from the back for others, so they are long at first and the threads finish together.
+struct alignas(64) Share {
+  std::atomic<Range> unclaimed{{0, 0}};
+  static_assert(std::atomic<Range>::is_always_lock_free);
+
+  // Returns an empty range if nothing is left.
+  Range claim(bool as_owner) {
+    for (Range left = unclaimed; left.begin < left.end;) {
+      const uint32_t size = (left.end - left.begin + 1) / 2;
+      const uint32_t cut = as_owner ? left.begin + size : left.end - size;
+      const Range front{left.begin, cut}, back{cut, left.end};
+      if (unclaimed.compare_exchange_weak(left, as_owner ? back : front))
+        return as_owner ? front : back;
+    }
+    return {0, 0};
+  }
+};
+
 }  // namespace
 
 // A loop is over when its items are done, not when every worker has looked at it, so a worker
 // that the system has set aside holds nobody up.
 struct ThreadPool::Crew {
-  explicit Crew(int threads) : shares(2 * threads) {
+  explicit Crew(int threads) : shares(threads) {
     try {
-      for (int i = 1; i < threads; ++i) workers.emplace_back([this] { serve(); });
+      for (int i = 1; i < threads; ++i) workers.emplace_back([this, i] { serve(i); });
     } catch (...) {
       dismiss();
       throw;
@@ -60,9 +83,13 @@ struct ThreadPool::Crew {
     for (std::thread& worker : workers) worker.join();
   }
 
-  void serve() {
-    const auto wanted = [this] { return unclaimed > 0 || stopping; };
+  void serve(int thread) {
+    ReadAhead read_ahead;
+    uint64_t seen = 0;
+    const auto wanted = [&] { return loops != seen || stopping; };
     while (!stopping) {
+      while (!wanted() && read_ahead.advance()) {
+      }
       const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
       while (!spin_briefly(wanted)) {
         if (std::chrono::steady_clock::now() < deadline) continue;
@@ -71,37 +98,52 @@ struct ThreadPool::Crew {
         wake.wait(lock, wanted);
         --sleepers;
       }
-      work();
+      seen = loops;
+      work(thread, &read_ahead);
     }
   }
 
-  // `call` and `context` are read only after a claim, which keeps their loop from ending.
-  void work() {
-    for (int64_t end = unclaimed; end > 0; end = unclaimed) {
-      const int64_t begin = end - (end + shares - 1) / shares;
-      if (!unclaimed.compare_exchange_weak(end, begin)) continue;
-      try {
-        call(context, begin, end);
-      } catch (...) {
-        const std::lock_guard lock(mutex);
-        failure = std::current_exception();
+  // A loop's description is read only after a claim, which keeps that loop from ending.
+  void work(size_t thread, ReadAhead* read_ahead) {
+    for (size_t i = 0; i < shares.size(); ++i) {
+      Share& share = shares[(thread + i) % shares.size()];
+      int64_t done = 0;
+      for (Range range; range = share.claim(i == 0), range.begin < range.end;) {
+        try {
+          call(context, range.begin, range.end);
+        } catch (...) {
+          const std::lock_guard lock(mutex);
+          failure = std::current_exception();
+        }
+        done += range.end - range.begin;
       }
-      unfinished -= end - begin;
+      if (done == 0) continue;
+      if (upcoming && read_ahead) {
+        const Range next = share_of(upcoming->items, thread);
+        std::exchange(read_ahead, nullptr)->start(*upcoming, next.begin, next.end);
+      }
+      unfinished -= done;
     }
+  }
+
+  Range share_of(int64_t count, size_t thread) const {
+    return {uint32_t(count * thread / shares.size()),
+            uint32_t(count * (thread + 1) / shares.size())};
   }
 
   const int born_at_fork = forks;
-  const int shares;
+  std::vector<Share> shares;
   std::vector<std::thread> workers;
   std::mutex one_loop, mutex;
   std::condition_variable wake;
   std::exception_ptr failure;
   std::atomic<int> sleepers{0};
-  alignas(64) std::atomic<int64_t> unclaimed{0};
-  std::atomic<int64_t> unfinished{0};
+  alignas(64) std::atomic<int64_t> unfinished{0};
+  alignas(64) std::atomic<uint64_t> loops{0};
   std::atomic<bool> stopping{false};
   const void* context = nullptr;
   Call call = nullptr;
+  const Footprint* upcoming = nullptr;
 };
 
 ThreadPool::ThreadPool(int threads) : threads_(threads), crew_(std::make_unique<Crew>(threads)) {}
@@ -118,20 +160,24 @@ void ThreadPool::replace_crew_after_fork() {
   crew_ = std::move(fresh);
 }
 
-void ThreadPool::run(int64_t count, const void* context, Call call) {
+void ThreadPool::run(int64_t count, const Footprint* upcoming, const void* context, Call call) {
   if (threads_ == 1 || count <= 1) return call(context, 0, count);
   replace_crew_after_fork();
   Crew& crew = *crew_;
   const std::lock_guard one_loop(crew.one_loop);
   crew.context = context;
   crew.call = call;
+  crew.upcoming = upcoming;
   crew.unfinished = count;
-  crew.unclaimed = count;
+  for (int i = 0; i < threads_; ++i) {
+    crew.shares[i].unclaimed.store(crew.share_of(count, i), std::memory_order_release);
+  }
+  ++crew.loops;
   if (crew.sleepers > 0) {
     const std::lock_guard lock(crew.mutex);
     crew.wake.notify_all();
   }
-  crew.work();
+  crew.work(0, nullptr);
   while (!spin_briefly([&] { return crew.unfinished == 0; })) {
   }
   if (crew.failure) std::rethrow_exception(std::exchange(crew.failure, nullptr));

@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <memory>
 
+#include "read_ahead.h"
+
 namespace halfbyte {
 
 class ThreadPool {
@@ -14,11 +16,12 @@ class ThreadPool {
 
   int threads() const { return threads_; }
 
-  // Calls body(begin, end) on ranges that together cover [0, count). Ranges shrink as the loop
-  // goes: long ones keep memory streaming, short ones let the threads finish together.
+  // Calls body(begin, end) on ranges that together cover [0, count), which is below 2^32. Each
+  // thread walks through a share of its own, so that memory streams, and then helps with others'.
+  // Until the next loop, they prefetch their shares of `upcoming`.
   template <class Body>
-  void for_ranges(int64_t count, const Body& body) {
-    run(count, &body, [](const void* context, int64_t begin, int64_t end) {
+  void for_ranges(int64_t count, const Body& body, const Footprint* upcoming = nullptr) {
+    run(count, upcoming, &body, [](const void* context, int64_t begin, int64_t end) {
       (*static_cast<const Body*>(context))(begin, end);
     });
   }
@@ -38,7 +41,7 @@ class ThreadPool {
   using Call = void (*)(const void*, int64_t, int64_t);
   struct Crew;
 
-  void run(int64_t count, const void* context, Call call);
+  void run(int64_t count, const Footprint* upcoming, const void* context, Call call);
   void replace_crew_after_fork();
 
   int threads_;

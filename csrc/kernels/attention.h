@@ -100,6 +100,14 @@ struct RunningSoftmax {
   // the first `count` are used. Rescales what `output` has gathered to the new peak.
   HALFBYTE_INLINE void add(float* scores, int count, int begin, int end, const SpanScales& scales,
                            float* output, int padded_dim) {
+    if (begin <= 0 && end >= kSpan)  // with constants, the usual case compiles to no tests
+      add_visible(scores, kSpan, 0, kSpan, scales, output, padded_dim);
+    else
+      add_visible(scores, count, begin, end, scales, output, padded_dim);
+  }
+
+  HALFBYTE_INLINE void add_visible(float* scores, int count, int begin, int end,
+                                   const SpanScales& scales, float* output, int padded_dim) {
     const auto only_visible = [&](int i, F32 values, float others) {
       if (i >= begin && i + kLanes <= end) return values;
       const I32 index = lane_numbers() + i;
@@ -159,20 +167,21 @@ void attend(const CacheLayer& cache, const AttentionTask& task) {
               last = min(span + kSpan, end);
     const int count = round_up(last - span, kBlockTokens);
     SpanScales scales{};
-    for (int r = 0; r < rows; ++r) {
-      for (int i = 0; i < count; i += kLanes) store(scores + r * kSpan + i, F32{});
-    }
 
     for (int position = first; position < last; position += kBlockTokens) {
       const CachedHead<Entry> block = block_at(position);
       const int after = position + kBlockTokens;
       const Entry* next = after < last ? block_at(after).keys : block_at(first).values;
+      for (int i = 0; i < 2 * kBlockTokens; i += kCacheLine / sizeof(float)) {
+        prefetch(block_at(position + kSpan).key_scales + i, 0);
+      }
       for (int slot = 0; slot < kBlockTokens; slot += kPanelRows) {
         for (int i = 0; i < dim; i += kMostDepth) {
-          add_float_product<Entry>({queries + i, padded}, rows,
-                                   {block.keys + i * kBlockTokens + slot, kBlockTokens},
-                                   min(kMostDepth, dim - i),
-                                   {scores + position - span + slot, kSpan}, next + slot * dim);
+          const auto multiply = i == 0 ? float_product<Result::kStored, Rows<const Entry>>
+                                       : float_product<Result::kAdded, Rows<const Entry>>;
+          multiply({queries + i, padded}, rows,
+                   {block.keys + i * kBlockTokens + slot, kBlockTokens}, min(kMostDepth, dim - i),
+                   {scores + position - span + slot, kSpan}, next + slot * dim);
         }
       }
       // Slots past the end hold what an earlier owner of the block left.
@@ -192,9 +201,9 @@ void attend(const CacheLayer& cache, const AttentionTask& task) {
       const Entry* values = block_at(position).values;
       const Entry* next = after < last ? block_at(after).values : block_at(after).keys;
       for (int i = 0; i < padded; i += kPanelRows) {
-        add_float_product<Entry>({scores + position - span, kSpan}, rows, {values + i, padded},
-                                 min(kBlockTokens, last - position), {outputs + i, padded},
-                                 next + i * kBlockTokens);
+        float_product<Result::kAdded>(
+            {scores + position - span, kSpan}, rows, Rows<const Entry>{values + i, padded},
+            min(kBlockTokens, last - position), {outputs + i, padded}, next + i * kBlockTokens);
       }
     }
   }

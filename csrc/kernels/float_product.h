@@ -1,6 +1,7 @@
 // Any weights times float32 inputs: dense and 8-bit float matrices, and all in exact precision.
 #pragma once
 
+#include "factors.h"
 #include "float_tile.h"
 #include "sweep.h"
 
@@ -18,13 +19,16 @@ inline void arrange_inputs(const PackedMatrix& matrix, const float* x, int token
   }
 }
 
+HALFBYTE_INLINE const Float8* float8_at(const PackedMatrix& matrix, int panel, int column) {
+  return reinterpret_cast<const Float8*>(matrix.data + panel * matrix.panel_bytes) +
+         column * kPanelRows;
+}
+
 // Columns [first, first + columns) of a quantized panel, as [column][row].
 template <int kBits, class Level>
 HALFBYTE_INLINE void dequantize(const PackedMatrix& matrix, int panel, int first, int columns,
-                                const Level& level, float* out) {
+                                const Factors& factors, const Level& level, float* out) {
   const int group_bits = __builtin_ctz(matrix.group);
-  Factors factors;
-  read_factors(matrix, panel, first >> group_bits, columns >> group_bits, Rounding::kNone, factors);
   const uint8_t* unit = matrix.data + panel * matrix.panel_bytes;
   unit += first / kUnitColumns * Unit<kBits>::kBytes;
   for (int column = 0; column < columns; unit += Unit<kBits>::kBytes) {
@@ -43,47 +47,80 @@ HALFBYTE_INLINE void dequantize(const PackedMatrix& matrix, int panel, int first
   }
 }
 
-inline void dequantize(const PackedMatrix& matrix, int panel, int first, int columns, float* out) {
+inline void dequantize(const PackedMatrix& matrix, int panel, int first, int columns,
+                       const Factors& factors, float* out) {
+  if (matrix.levels == Levels::kFloat8) {
+    const Rows<const Float8> levels{float8_at(matrix, panel, first), kPanelRows};
+    for (int column = 0; column < columns; ++column) {
+      const int g = column >> __builtin_ctz(matrix.group);
+      HALFBYTE_UNROLL for (int h = 0; h < 2; ++h) {
+        store(out + column * kPanelRows + h * kLanes,
+              fma(levels.read(column, h), factors.scale[g][h], -factors.offset[g][h]));
+      }
+    }
+    return;
+  }
   const auto uniform = [](U32 codes, int byte) { return to_float(I32(codes >> 8 * byte & 0xff)); };
-  const auto float8 = [](U32 codes, int byte) { return from_float8(codes << (24 - 8 * byte)); };
   const auto tabled = [&](U32 codes, int byte) {
     return F32(gather(matrix.table, I32(codes >> 8 * byte & 0xff) * 4));
   };
-  if (matrix.levels == Levels::kFloat8)
-    return dequantize<8>(matrix, panel, first, columns, float8, out);
   with_bits(matrix.bits, [&](auto bits) {
     if (matrix.levels == Levels::kTable)
-      dequantize<bits.value>(matrix, panel, first, columns, tabled, out);
+      dequantize<bits.value>(matrix, panel, first, columns, factors, tabled, out);
     else
-      dequantize<bits.value>(matrix, panel, first, columns, uniform, out);
+      dequantize<bits.value>(matrix, panel, first, columns, factors, uniform, out);
   });
 }
 
-// Calls use(weights [column][row], columns) with one chunk of a panel, in a float type.
+// Float8 weights with one scale for each row, which a tile converts as it reads them.
+struct ScaledFloat8 {
+  static constexpr int kElementBytes = 1;
+  const Float8* data;
+  F32 scales[2];  // times kFloat8Unit
+
+  HALFBYTE_INLINE F32 read(int column, int half) const {
+    return load_float8_in_units(data + column * kPanelRows + half * kLanes) * scales[half];
+  }
+};
+
+// Calls use(weights, columns) with one chunk of a panel, where weights.read(column, half) is
+// floats.
 template <class Use>
 HALFBYTE_INLINE void with_float_chunk(const PackedMatrix& matrix, int panel, int chunk,
                                       const Use& use) {
   const int first = chunk * kFloatChunkColumns;
   const int columns = min(kFloatChunkColumns, matrix.columns - first);
   if (matrix.bits == 0) {
-    return with_dense_type(
-        matrix.dense_type, matrix.data + panel * matrix.panel_bytes,
-        [&](const auto* weights) { use(weights + first * kPanelRows, columns); });
+    return with_dense_type(matrix.dense_type, matrix.data + panel * matrix.panel_bytes,
+                           [&]<class Element>(const Element* weights) {
+                             use(Rows<const Element>{weights + first * kPanelRows, kPanelRows},
+                                 columns);
+                           });
+  }
+  const int group_bits = __builtin_ctz(matrix.group), groups = columns >> group_bits;
+  Factors factors;
+  read_factors(matrix, panel, first >> group_bits, groups, Rounding::kNone, factors);
+  const bool only_scaled = !matrix.factors[kZero].values && !matrix.factors[kOffset].values;
+  if (matrix.levels == Levels::kFloat8 && groups == 1 && only_scaled) {
+    const auto& [low, high] = factors.scale[0];
+    return use(
+        ScaledFloat8{float8_at(matrix, panel, first), {low * kFloat8Unit, high * kFloat8Unit}},
+        columns);
   }
   alignas(kCacheLine) float weights[kFloatChunkColumns * kPanelRows];
-  dequantize(matrix, panel, first, columns, weights);
-  use(static_cast<const float*>(weights), columns);
+  dequantize(matrix, panel, first, columns, factors, weights);
+  use(Rows<const float>{weights, kPanelRows}, columns);
 }
 
 inline void multiply_floats(const Product& product, int first_panel, int end_panel) {
   const PackedMatrix& matrix = *product.matrix;
-  const auto add_chunk = [&](int panel, int chunk, int token, int tokens, PanelSums* sums) {
+  const auto add_chunk = [&](int panel, int chunk, int token, int tokens, PanelRow* sums) {
     const float* x =
         static_cast<const FloatChunk*>(product.inputs)[int64_t{chunk} * product.tokens + token];
-    with_float_chunk(matrix, panel, chunk, [&]<class Element>(const Element* weights, int columns) {
-      add_float_product<Element>({x, kFloatChunkColumns}, tokens, {weights, kPanelRows}, columns,
-                                 {reinterpret_cast<float*>(sums), kPanelRows},
-                                 weights + columns * kPanelRows);
+    with_float_chunk(matrix, panel, chunk, [&](const auto& weights, int columns) {
+      float_product<Result::kAdded>({x, kFloatChunkColumns}, tokens, weights, columns,
+                                    {reinterpret_cast<float*>(sums), kPanelRows},
+                                    weights.data + columns * kPanelRows);
     });
   };
   sweep(product, first_panel, end_panel, ceil_div(matrix.columns, kFloatChunkColumns), add_chunk);
@@ -92,11 +129,11 @@ inline void multiply_floats(const Product& product, int first_panel, int end_pan
 inline void read_row(const PackedMatrix& matrix, int row, float* out) {
   const int half = row % kPanelRows / kLanes, lane = row % kLanes;
   for (int chunk = 0; chunk * kFloatChunkColumns < matrix.columns; ++chunk) {
-    with_float_chunk(matrix, row / kPanelRows, chunk, [&](const auto* weights, int columns) {
+    with_float_chunk(matrix, row / kPanelRows, chunk, [&](const auto& weights, int columns) {
       for (int i = 0, column = chunk * kFloatChunkColumns; i < columns; ++i, ++column) {
         const int input = matrix.input_index ? matrix.input_index[column] : column;
         if (input < 0 || input >= matrix.inputs) continue;
-        out[input] = load_floats(weights + i * kPanelRows + half * kLanes)[lane];
+        out[input] = weights.read(i, half)[lane];
       }
     });
   }

@@ -9,53 +9,69 @@ constexpr int kFloatTileRows = 6;  // 12 sums, 2 operands and a broadcast fill A
 
 template <class Element>
 struct Rows {
+  static constexpr int kElementBytes = sizeof(Element);
   Element* data;
   int64_t stride;
+
+  HALFBYTE_INLINE F32 read(int row, int half) const {
+    return load_floats(data + row * stride + half * kLanes);
+  }
 };
 
-// c[r][0, 2 * kLanes) += the sum over k of a[r][k] * b[k][0, 2 * kLanes), in the order of k.
-// As many bytes as it reads of b are prefetched at `next`.
-template <int kRows, class Element>
-__attribute__((noinline)) void add_float_tile(Rows<const float> a, Rows<const Element> b, int depth,
-                                              Rows<float> c, const void* next) {
+enum class Result { kAdded, kStored };
+
+// c[r][0, 2 * kLanes) += the sum over k of a[r][k] * b[k][0, 2 * kLanes), in the order of k; or =
+// if the result is stored. As many bytes as it reads of b are prefetched at `next`.
+template <int kRows, Result kResult, class Source>
+__attribute__((noinline)) void float_tile(Rows<const float> a, const Source b, int depth,
+                                          Rows<float> c, const void* next) {
   F32 sums[kRows][2] = {};
-  for (int k = 0; k < depth; ++k) {
-    if constexpr (sizeof(Element) < sizeof(float)) prefetch(next, k * sizeof(Element) * kPanelRows);
-    const F32 low = load_floats(b.data + k * b.stride),
-              high = load_floats(b.data + k * b.stride + kLanes);
+  const auto add = [&](int k) __attribute__((always_inline)) {
+    const F32 low = b.read(k, 0), high = b.read(k, 1);
     HALFBYTE_UNROLL for (int r = 0; r < kRows; ++r) {
       const F32 value = splat(a.data[r * a.stride + k]);
       sums[r][0] = fma(value, low, sums[r][0]), sums[r][1] = fma(value, high, sums[r][1]);
     }
+  };
+  constexpr int kRowBytes = Source::kElementBytes * kPanelRows;
+  constexpr int kLineRows = ceil_div(kCacheLine, kRowBytes);
+  int k = 0;
+  for (; k + kLineRows <= depth; k += kLineRows) {
+    if constexpr (Source::kElementBytes < 4) prefetch(next, k * kRowBytes);
+    HALFBYTE_UNROLL for (int i = 0; i < kLineRows; ++i) add(k + i);
   }
+  for (; k < depth; ++k) add(k);
   HALFBYTE_UNROLL for (int r = 0; r < kRows; ++r) {
-    float* out = c.data + r * c.stride;
-    store(out, load<F32>(out) + sums[r][0]);
-    store(out + kLanes, load<F32>(out + kLanes) + sums[r][1]);
+    HALFBYTE_UNROLL for (int h = 0; h < 2; ++h) {
+      float* out = c.data + r * c.stride + h * kLanes;
+      store(out, kResult == Result::kAdded ? load<F32>(out) + sums[r][h] : sums[r][h]);
+    }
   }
 }
 
 // The same for any number of rows, and a depth of at most kMostDepth.
 constexpr int kMostDepth = 256;
 
-template <class Element>
-void add_float_product(Rows<const float> a, int rows, Rows<const Element> b, int depth,
-                       Rows<float> c, const void* next) {
-  if constexpr (sizeof(Element) < sizeof(float)) {
+template <Result kResult, class Source>
+void float_product(Rows<const float> a, int rows, const Source& b, int depth, Rows<float> c,
+                   const void* next) {
+  if constexpr (Source::kElementBytes < 4) {
     if (rows > 2 * kFloatTileRows) {  // converting once now costs less than in every tile
       alignas(kCacheLine) float converted[kMostDepth * kPanelRows];
+      const Source source = b;  // a copy, which the stores cannot alias
       for (int k = 0; k < depth; ++k) {
-        prefetch(next, k * sizeof(Element) * kPanelRows);
-        store(converted + k * kPanelRows, load_floats(b.data + k * b.stride));
-        store(converted + k * kPanelRows + kLanes, load_floats(b.data + k * b.stride + kLanes));
+        prefetch(next, k * Source::kElementBytes * kPanelRows);
+        store(converted + k * kPanelRows, source.read(k, 0));
+        store(converted + k * kPanelRows + kLanes, source.read(k, 1));
       }
-      return add_float_product<float>(a, rows, {converted, kPanelRows}, depth, c, next);
+      const Rows<const float> floats{converted, kPanelRows};
+      return float_product<kResult>(a, rows, floats, depth, c, next);
     }
   }
   for (int r = 0; r < rows; r += kFloatTileRows) {
     with_constant<kFloatTileRows>(min(kFloatTileRows, rows - r), [&](auto count) {
-      add_float_tile<count.value>({a.data + r * a.stride, a.stride}, b, depth,
-                                  {c.data + r * c.stride, c.stride}, next);
+      float_tile<count.value, kResult>({a.data + r * a.stride, a.stride}, b, depth,
+                                       {c.data + r * c.stride, c.stride}, next);
     });
   }
 }

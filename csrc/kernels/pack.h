@@ -90,6 +90,18 @@ HALFBYTE_INLINE void read_field(const BitField& field, const FieldRows& rows, co
   }
 }
 
+// Stores a unit of half a panel as [column][row].
+HALFBYTE_INLINE void write_by_column(uint8_t* to, const U32 (&steps)[kUnitSteps]) {
+  using Bytes = uint8_t __attribute__((vector_size(kVectorBytes)));
+  for (const U32 codes : steps) {
+    uint8_t columns[4][kLanes];
+    for (int lane = 0; lane < kLanes; ++lane) {
+      for (int i = 0; i < 4; ++i) columns[i][lane] = Bytes(codes)[4 * lane + i];
+    }
+    for (int i = 0; i < 4; ++i, to += kPanelRows) __builtin_memcpy(to, columns[i], kLanes);
+  }
+}
+
 inline bool pack(const BitField* fields, int field_count, const PackedMatrix& matrix,
                  int first_panel, int end_panel) {
   constexpr int kMostFields = 8;
@@ -112,11 +124,13 @@ inline bool pack(const BitField* fields, int field_count, const PackedMatrix& ma
           rows[f][v].prefetch_ahead(fields[f], fields[f].units + unit, unit);
           read_field(fields[f], rows[f][v], fields[f].units[unit], bit, steps);
         }
+        uint8_t* data = matrix.data + (panel + v / 2) * matrix.panel_bytes;
         if (matrix.levels == Levels::kFloat8) {
           for (const U32 codes : steps)
             not_numbers |= ((codes & 0x7f7f7f7f) + 0x01010101) & 0x80808080;
+          write_by_column(data + int64_t{unit} * Unit<8>::kBytes + v % 2 * kLanes, steps);
+          continue;
         }
-        uint8_t* data = matrix.data + (panel + v / 2) * matrix.panel_bytes;
         with_bits(matrix.bits, [&](auto bits) {
           using Codes = Unit<bits.value>;
           Codes::write(data + int64_t{unit} * Codes::kBytes, v % 2, steps);

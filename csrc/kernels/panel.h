@@ -1,4 +1,4 @@
-// How a quantized panel's codes and factors are stored, and reading them back.
+// How a quantized panel's codes are stored, and reading them back.
 #pragma once
 
 #include "vector_math.h"
@@ -62,48 +62,6 @@ HALFBYTE_INLINE void with_bits(int bits, const Body& body) {
   with_constant<8>(bits, [&](auto constant) {
     if constexpr (constant.value != 1 && constant.value != 7) body(constant);
   });
-}
-
-// A run of a panel's groups, reduced to w = level * scale - offset.
-struct Factors {
-  static constexpr int kMostGroups = kChunkColumns / kMinGroup;
-  F32 scale[kMostGroups][2], offset[kMostGroups][2];
-};
-
-enum class Rounding { kNone, kSmallTable };  // which of a matrix's tables gives the levels
-
-__attribute__((noinline)) inline void read_factors(const PackedMatrix& matrix, int panel,
-                                                   int first_group, int groups, Rounding rounding,
-                                                   Factors& out) {
-  const auto each = [&](FactorName name, const auto& apply) __attribute__((always_inline)) {
-    const PackedFactor& factor = matrix.factors[name];
-    if (!factor.values) return;
-    const int32_t* entries = factor.entry_of_group + first_group;
-    const int64_t panel_start = int64_t{panel} * factor.entries * kPanelRows;
-    with_type(factor.type, factor.values, [&](const auto* values) __attribute__((always_inline)) {
-      for (int g = 0; g < groups; ++g) {
-        const auto* entry = values + panel_start + entries[g] * kPanelRows;
-        for (size_t line = 0; line < sizeof *entry * kPanelRows; line += kCacheLine) {
-          prefetch(entry, kPrefetchBytes / 4 + line);
-        }
-        apply(out.scale[g][0], out.offset[g][0], load_floats(entry));
-        apply(out.scale[g][1], out.offset[g][1], load_floats(entry + kLanes));
-      }
-    });
-  };
-  each(kScale, [](F32& scale, F32& offset, F32 value) { scale = value, offset = F32{}; });
-  each(kSubscale, [](F32& scale, F32&, F32 value) { scale *= value; });
-  each(kOffset, [](F32&, F32& offset, F32 value) { offset = value; });
-  each(kSuboffset, [](F32&, F32& offset, F32 value) { offset *= value; });
-  each(kZero, [](F32& scale, F32& offset, F32 value) { offset = fma(value, scale, offset); });
-  if (rounding == Rounding::kNone || matrix.levels != Levels::kTable) return;
-  const F32 step = splat(matrix.table_step), zero = splat(matrix.table_zero);
-  for (int g = 0; g < groups; ++g) {
-    for (int h = 0; h < 2; ++h) {
-      out.scale[g][h] *= step;
-      out.offset[g][h] = fma(zero, out.scale[g][h], out.offset[g][h]);
-    }
-  }
 }
 
 // Copies `count` stored columns' inputs, starting at `first`, with zeros for padding.

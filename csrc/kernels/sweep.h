@@ -6,22 +6,17 @@
 
 namespace halfbyte::HALFBYTE_ISA {
 
-struct PanelSums {
-  F32 halves[2];
-};
-
 // Calls add_chunk(panel, chunk, first token, tokens, sums) for every chunk in turn, then stores
 // the sums. A few tokens stream each panel from end to end, as memory likes it. Many tokens take
 // several panels through one chunk of inputs while that chunk is in the cache.
 template <class AddChunk>
 HALFBYTE_INLINE void sweep(const Product& product, int first_panel, int end_panel, int chunks,
                            const AddChunk& add_chunk) {
-  constexpr int kMostTokens = 132;  // whole tiles of both kinds
-  const int panels_at_once = product.tokens > 96 ? 128 / kPanelRows : 1;
-  const int tokens_at_once =
-      round_up(ceil_div(product.tokens, ceil_div(product.tokens, kMostTokens)), 4);
-  const size_t sums_bytes = sizeof(PanelSums) * panels_at_once * tokens_at_once;
-  auto* sums = static_cast<PanelSums*>(scratch(Scratch::kTask, sums_bytes));
+  constexpr int kMostTokens = 512;  // their inputs to a chunk and their sums stay in L2
+  const int panels_at_once = product.tokens > 24 ? max(4, 64 / kPanelRows) : 1;
+  const int tokens_at_once = ceil_div(product.tokens, ceil_div(product.tokens, kMostTokens));
+  const size_t sums_bytes = sizeof(PanelRow) * panels_at_once * tokens_at_once;
+  auto* sums = static_cast<PanelRow*>(scratch(Scratch::kTask, sums_bytes));
 
   for (int panel = first_panel; panel < end_panel; panel += panels_at_once) {
     const int panels = min(panels_at_once, end_panel - panel);

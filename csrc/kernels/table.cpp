@@ -3,6 +3,7 @@
 #include "float_product.h"
 #include "integer_product.h"
 #include "pack.h"
+#include "quantize_inputs.h"
 #include "quantize_weights.h"
 #include "rowwise.h"
 

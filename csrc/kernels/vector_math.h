@@ -12,6 +12,11 @@ constexpr int kPanelRows = 2 * kLanes;
 constexpr int kCacheLine = 64;
 constexpr float kInfinity = __builtin_inff();
 
+// One float for each of a panel's rows.
+struct PanelRow {
+  F32 halves[2];
+};
+
 // Not the standard library's: the linker could pick this instruction set's copy for all of them.
 template <class T>
 HALFBYTE_INLINE constexpr T min(T a, T b) {
@@ -38,6 +43,7 @@ HALFBYTE_INLINE void with_constant(int count, const Body& body) {
 HALFBYTE_INLINE F32 splat(float value) { return value - F32{}; }
 HALFBYTE_INLINE I32 splat(int32_t value) { return value + I32{}; }
 HALFBYTE_INLINE F32 to_float(I32 value) { return __builtin_convertvector(value, F32); }
+HALFBYTE_INLINE F32 to_float(F32 value) { return value; }
 HALFBYTE_INLINE F32 abs(F32 value) { return F32(I32(value) & 0x7fffffff); }
 
 HALFBYTE_INLINE I32 lane_numbers() {
@@ -103,13 +109,6 @@ HALFBYTE_INLINE F32 exp(F32 x) {
   return x < -87.0f ? F32{} : series * F32(U32(power + 127) << 23);
 }
 
-// An e4m3 number in each lane's top byte. Rebiased as if normal, a subnormal one comes out as
-// v = 2^-7 + x / 2; and 2v - 2^-6 is below v just for those.
-HALFBYTE_INLINE F32 from_float8(U32 top_bytes) {
-  const F32 v = F32(((top_bytes >> 4) & 0x07f00000) + (120 << 23));
-  return F32(U32(min(v, fma(v, splat(2.0f), splat(-0x1p-6f)))) | (top_bytes & 0x80000000));
-}
-
 struct Float16 {
   uint16_t bits;
 };
@@ -123,7 +122,16 @@ struct Float8 {
 HALFBYTE_INLINE F32 load_floats(const float* p) { return load<F32>(p); }
 HALFBYTE_INLINE F32 load_floats(const Float16* p) { return widen_half(p); }
 HALFBYTE_INLINE F32 load_floats(const BFloat16* p) { return F32(U32(widen(&p->bits)) << 16); }
-HALFBYTE_INLINE F32 load_floats(const Float8* p) { return from_float8(U32(widen(&p->bits)) << 24); }
+
+// An e4m3 number's bits, moved into float16's fields, are that number over 256, subnormal or not.
+constexpr float kFloat8Unit = 256;
+
+HALFBYTE_INLINE F32 load_float8_in_units(const Float8* p) {
+  const auto halves = widen_to_16(reinterpret_cast<const int8_t*>(p)) << 7 & 0xbfff;
+  return widen_half(&halves);
+}
+
+HALFBYTE_INLINE F32 load_floats(const Float8* p) { return load_float8_in_units(p) * kFloat8Unit; }
 
 template <class Integer>
 HALFBYTE_INLINE F32 load_floats(const Integer* p) {

@@ -9,6 +9,8 @@ using namespace halfbyte;
 NB_MODULE(_native, module) {
   module.attr("MIN_GROUP") = kMinGroup;
 
+  nb::exception<NotPermitted>(module, "NotPermitted", PyExc_PermissionError);
+
   module.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const Kernels* kernels : supported_kernels()) names.emplace_back(kernels->name);

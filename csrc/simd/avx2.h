@@ -19,6 +19,9 @@ HALFBYTE_INLINE I32 widen(const uint16_t* p) {
   return I32(_mm256_cvtepu16_epi32(load<__m128i>(p)));
 }
 HALFBYTE_INLINE I32 widen(const int16_t* p) { return I32(_mm256_cvtepi16_epi32(load<__m128i>(p))); }
+HALFBYTE_INLINE U16 widen_to_16(const int8_t* p) {
+  return U16(_mm_cvtepi8_epi16(_mm_loadu_si64(p)));
+}
 HALFBYTE_INLINE F32 widen_half(const void* p) { return _mm256_cvtph_ps(load<__m128i>(p)); }
 
 HALFBYTE_INLINE U32 gather(const void* base, I32 offsets) {
@@ -30,6 +33,10 @@ HALFBYTE_INLINE U32 lookup(U32 table, U32 indices) {
 }
 
 using Dot = __m256i;
+
+#ifndef HALFBYTE_VNNI
+
+constexpr int kTileTokens = 4;  // 5 and 6 fit too, but are no faster on Zen 3
 
 constexpr int dot_depth(int bits) { return depth_of_16_bit_sums(bits); }
 constexpr int32_t multiplier_for(int m) { return m * 0x10001; }
@@ -44,8 +51,12 @@ HALFBYTE_INLINE Dot dot(Dot sum, U32 codes, I32 inputs) {
   return sum;
 }
 
-HALFBYTE_INLINE I32 scale(Dot sum, I32 multiplier) {
-  return I32(_mm256_madd_epi16(sum, __m256i(multiplier)));
+using GroupSum = I32;
+
+HALFBYTE_INLINE GroupSum add_scaled(GroupSum sum, Dot dot, int32_t multiplier) {
+  return sum + I32(_mm256_madd_epi16(dot, _mm256_set1_epi32(multiplier)));
 }
+
+#endif
 
 }  // namespace halfbyte::HALFBYTE_ISA

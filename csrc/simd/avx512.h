@@ -1,10 +1,7 @@
-// AVX-512 (F, BW, DQ, VL), with VNNI if HALFBYTE_VNNI is defined. types.h says what each function
-// does.
+// AVX-512 (F, BW, DQ, VL). types.h says what each function does.
 #pragma once
 
-#ifdef HALFBYTE_EMULATE_AVX512
-#include "../tests/emulated_avx512.h"
-#else
+#ifndef HALFBYTE_SIMDE
 // GCC 12 warns about the undefined vectors that its own intrinsics start from.
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wuninitialized"
@@ -31,6 +28,9 @@ HALFBYTE_INLINE I32 widen(const uint16_t* p) {
   return I32(_mm512_cvtepu16_epi32(load<__m256i>(p)));
 }
 HALFBYTE_INLINE I32 widen(const int16_t* p) { return I32(_mm512_cvtepi16_epi32(load<__m256i>(p))); }
+HALFBYTE_INLINE U16 widen_to_16(const int8_t* p) {
+  return U16(_mm256_cvtepi8_epi16(load<__m128i>(p)));
+}
 HALFBYTE_INLINE F32 widen_half(const void* p) { return _mm512_cvtph_ps(load<__m256i>(p)); }
 
 HALFBYTE_INLINE U32 gather(const void* base, I32 offsets) {
@@ -43,19 +43,9 @@ HALFBYTE_INLINE U32 lookup(U32 table, U32 indices) {
 
 using Dot = __m512i;
 
-#ifdef HALFBYTE_VNNI
+#ifndef HALFBYTE_VNNI
 
-constexpr int dot_depth(int) { return 8; }
-constexpr int32_t multiplier_for(int m) { return m; }
-
-HALFBYTE_INLINE Dot dot(Dot sum, U32 codes, I32 inputs) {
-  return _mm512_dpbusd_epi32(sum, __m512i(codes), __m512i(inputs));
-}
-
-HALFBYTE_INLINE Dot dot(U32 codes, I32 inputs) { return dot(Dot{}, codes, inputs); }
-HALFBYTE_INLINE I32 scale(Dot sum, I32 multiplier) { return I32(sum) * multiplier; }
-
-#else
+constexpr int kTileTokens = 4;
 
 constexpr int dot_depth(int bits) { return depth_of_16_bit_sums(bits); }
 constexpr int32_t multiplier_for(int m) { return m * 0x10001; }
@@ -70,8 +60,10 @@ HALFBYTE_INLINE Dot dot(Dot sum, U32 codes, I32 inputs) {
   return sum;
 }
 
-HALFBYTE_INLINE I32 scale(Dot sum, I32 multiplier) {
-  return I32(_mm512_madd_epi16(sum, __m512i(multiplier)));
+using GroupSum = I32;
+
+HALFBYTE_INLINE GroupSum add_scaled(GroupSum sum, Dot dot, int32_t multiplier) {
+  return sum + I32(_mm512_madd_epi16(dot, _mm512_set1_epi32(multiplier)));
 }
 
 #endif

@@ -17,9 +17,11 @@ HALFBYTE_INLINE I32 widen(const uint8_t* p) {
   return I32(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load<uint32_t>(p))))));
 }
 
-HALFBYTE_INLINE I32 widen(const int8_t* p) {
-  return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(p)))));
+HALFBYTE_INLINE U16 widen_to_16(const int8_t* p) {
+  return U16(vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(p)))));
 }
+
+HALFBYTE_INLINE I32 widen(const int8_t* p) { return vmovl_s16(int16x4_t(widen_to_16(p))); }
 
 HALFBYTE_INLINE I32 widen(const uint16_t* p) { return I32(vmovl_u16(load<uint16x4_t>(p))); }
 HALFBYTE_INLINE I32 widen(const int16_t* p) { return vmovl_s16(load<int16x4_t>(p)); }
@@ -37,6 +39,9 @@ HALFBYTE_INLINE U32 lookup(U32 table, U32 indices) {
 }
 
 using Dot = I32;
+using GroupSum = I32;
+
+constexpr int kTileTokens = 4;
 
 constexpr int dot_depth(int bits) { return bits > 7 ? 0 : 8; }  // sdot takes codes as signed
 constexpr int32_t multiplier_for(int m) { return m; }
@@ -46,6 +51,9 @@ HALFBYTE_INLINE Dot dot(Dot sum, U32 codes, I32 inputs) {
 }
 
 HALFBYTE_INLINE Dot dot(U32 codes, I32 inputs) { return dot(Dot{}, codes, inputs); }
-HALFBYTE_INLINE I32 scale(Dot sum, I32 multiplier) { return sum * multiplier; }
+
+HALFBYTE_INLINE GroupSum add_scaled(GroupSum sum, Dot dot, int32_t multiplier) {
+  return sum + dot * multiplier;
+}
 
 }  // namespace halfbyte::HALFBYTE_ISA

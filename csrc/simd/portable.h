@@ -17,6 +17,8 @@ HALFBYTE_INLINE I32 widen(const Small* p) {
   return I32{load<Small>(p), load<Small>(p + 1), load<Small>(p + 2), load<Small>(p + 3)};
 }
 
+HALFBYTE_INLINE U16 widen_to_16(const int8_t* p) { return __builtin_convertvector(widen(p), U16); }
+
 HALFBYTE_INLINE F32 widen_half(const void* p) {
   const I32 half = widen(static_cast<const uint16_t*>(p)), magnitude = half & 0x7fff;
   const I32 normal = (magnitude << 13) + (magnitude < 0x7c00 ? 112 << 23 : 224 << 23);
@@ -40,6 +42,9 @@ __attribute__((noinline)) inline U32 lookup(U32 table, U32 indices) {
 }
 
 using Dot = int16_t __attribute__((vector_size(kVectorBytes)));
+using GroupSum = I32;
+
+constexpr int kTileTokens = 4;
 
 constexpr int dot_depth(int bits) { return depth_of_16_bit_sums(bits); }
 constexpr int32_t multiplier_for(int m) { return m; }
@@ -55,8 +60,8 @@ HALFBYTE_INLINE Dot dot(Dot sum, U32 codes, I32 inputs) {
   return sum;
 }
 
-HALFBYTE_INLINE I32 scale(Dot sum, I32 multiplier) {
-  return ((I32(U32(sum) << 16) >> 16) + (I32(sum) >> 16)) * multiplier;
+HALFBYTE_INLINE GroupSum add_scaled(GroupSum sum, Dot dot, int32_t multiplier) {
+  return sum + ((I32(U32(dot) << 16) >> 16) + (I32(dot) >> 16)) * multiplier;
 }
 
 }  // namespace halfbyte::HALFBYTE_ISA

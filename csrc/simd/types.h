@@ -3,13 +3,15 @@
 //
 //   fma(a, b, c)             a * b + c
 //   widen(pointer)           kLanes small integers, one a lane
+//   widen_to_16(pointer)     kLanes signed bytes as U16
 //   widen_half(pointer)      kLanes float16 values
 //   gather(base, offsets)    4 bytes from each byte offset
 //   lookup(table, indices)   bytewise, in a table of 16 that fills each 16 bytes of its vector
 //   dot(codes, inputs)       unsigned times signed bytes, summed within each lane into a Dot
 //   dot(sum, codes, inputs)  the same, added to a Dot
-//   scale(sum, multiplier)   a Dot times multiplier_for(m), as I32
+//   add_scaled(sum, dot, m)  a GroupSum plus a Dot times n, where m is multiplier_for(n)
 //   dot_depth(bits)          how many dots of codes that wide a Dot holds; 0 if not even one
+//   kTileTokens              how many tokens an integer product takes through a panel at once
 #pragma once
 
 namespace halfbyte::HALFBYTE_ISA {
@@ -19,6 +21,7 @@ constexpr int kVectorBytes = 4 * kLanes;
 using F32 = float __attribute__((vector_size(kVectorBytes)));
 using I32 = int32_t __attribute__((vector_size(kVectorBytes)));
 using U32 = uint32_t __attribute__((vector_size(kVectorBytes)));
+using U16 = uint16_t __attribute__((vector_size(2 * kLanes)));
 
 #define HALFBYTE_INLINE inline __attribute__((always_inline))
 
@@ -37,7 +40,7 @@ HALFBYTE_INLINE void store(void* to, Vector vector) {
 // Stops the compiler from regrouping a chain of integer additions into a tree, which spills.
 template <class Vector>
 HALFBYTE_INLINE void keep_in_order([[maybe_unused]] Vector& sum) {
-#if defined(__x86_64__) && !defined(HALFBYTE_EMULATE_AVX512)
+#if defined(__x86_64__) && !defined(HALFBYTE_SIMDE)
   asm("" : "+v"(sum));
 #elif defined(__aarch64__)
   asm("" : "+w"(sum));

@@ -1,6 +1,7 @@
 // AVX-512's intrinsics through SIMDe, so that any machine can run the kernels that use them.
 #pragma once
 
+#define HALFBYTE_SIMDE
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
 #include <simde/x86/f16c.h>

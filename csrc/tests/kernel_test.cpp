@@ -64,7 +64,7 @@ struct Numbers {
 
 void check_products(Device& device, std::shared_ptr<const Matrix> matrix, const Floats& weights) {
   const int rows = matrix->packed().rows, inputs = matrix->packed().inputs;
-  const int tokens = rows * inputs < 2000 ? 137 : 14;
+  const int tokens = rows * inputs < 100 ? 531 : rows * inputs < 2000 ? 41 : 19;
   const Floats x = normal(tokens * inputs), bias = normal(rows);
   Floats expected, found(tokens * rows), apart(tokens * rows);
   for (int i = 0; i < tokens * rows; ++i) {
@@ -86,7 +86,19 @@ void check_products(Device& device, std::shared_ptr<const Matrix> matrix, const 
   check(error(row, {weights.end() - inputs, weights.end()}) < 1e-6, device, "reading a row");
 }
 
-enum Extra { kPlain, kTable, kShuffled };
+// kNested has a scale, zero and offset for each 256 columns; kFloat8 has only a scale and a
+// subscale.
+enum Extra { kPlain, kTable, kShuffled, kNested, kFloat8 };
+
+Floats float8_table() {
+  Floats table;
+  for (int code = 0; code < 256; ++code) {
+    const int exponent = code >> 3 & 15, eighths = code & 7;
+    const float size = exponent ? std::ldexp(1 + eighths / 8.0f, exponent - 7) : eighths / 512.0f;
+    table.push_back(code & 128 ? -size : size);
+  }
+  return table;
+}
 
 void check_quantized(Device& device, int rows, int columns, int bits, int span, Extra extra) {
   std::vector<uint8_t> codes(rows * columns);
@@ -94,7 +106,9 @@ void check_quantized(Device& device, int rows, int columns, int bits, int span, 
   std::vector<int64_t> row_bits, column_bits;
   for (int r = 0; r < rows; ++r) row_bits.push_back(8 * r * columns);
   for (int c = 0; c < columns; ++c) column_bits.push_back(8 * c);
-  const Floats table = extra == kTable ? normal(1 << bits) : Floats{};
+  const Floats table = extra == kTable    ? normal(1 << bits)
+                       : extra == kFloat8 ? float8_table()
+                                          : Floats{};
   std::vector<int32_t> order(columns);
   std::iota(order.begin(), order.end(), 0);
 
@@ -102,16 +116,22 @@ void check_quantized(Device& device, int rows, int columns, int bits, int span, 
   source.fields = {{codes.data(), std::ssize(codes), row_bits.data(), column_bits.data(), bits, 0}};
   if (extra == kShuffled) std::ranges::shuffle(order, generator), source.input_index = order;
   std::vector<Numbers> factors;
-  const int entries = ceil_div(columns, span), first_type = generator() % 6;
-  for (int name = 0; name < kFactorCount; ++name) {
-    factors.emplace_back(static_cast<Type>((first_type + name) % 6), rows, entries);
-    source.factors[name] = {factors.back().strided, span};
+  const int first_type = generator() % 6;
+  for (int name = 0; name < (extra == kFloat8 ? 2 : kFactorCount); ++name) {
+    const bool is_wide = extra == kNested && name != kSubscale && name != kSuboffset;
+    const int own_span = is_wide ? 256 : span;
+    factors.emplace_back(static_cast<Type>((first_type + name) % 6), rows,
+                         ceil_div(columns, own_span));
+    source.factors[name] = {factors.back().strided, own_span};
   }
 
   Floats weights(codes.size());
   for (int i = 0; i < rows * columns; ++i) {
     const int r = i / columns, c = i % columns;
-    const auto f = [&](FactorName name) { return factors[name].values[r * entries + c / span]; };
+    const auto f = [&](FactorName name) {
+      const auto& factor = source.factors[name];
+      return factor ? factors[name].values[r * factor->values.columns + c / factor->span] : 0;
+    };
     const float level = table.empty() ? codes[i] : table[codes[i]];
     weights[r * columns + order[c]] =
         (level - f(kZero)) * f(kScale) * f(kSubscale) - f(kOffset) * f(kSuboffset);
@@ -219,6 +239,8 @@ int main() {
         for (const int bits : {2, 3, 4, 5, 6, 8})
           check_quantized(device, rows, columns, bits, span, kPlain);
         check_quantized(device, rows, columns, 4, span, kShuffled);
+        check_quantized(device, rows, columns, 4, span, kNested);
+        check_quantized(device, rows, columns, 8, span, kFloat8);
         check_quantized(device, rows, columns, 4, span, kTable);
         check_quantized(device, rows, columns, 8, span, kTable);
       }

@@ -24,6 +24,8 @@ def open_device(threads: int | None = None) -> _native.Device:
         )
     try:
         return _native.Device(name, usable_cores() if threads is None else threads)
+    except PermissionError as error:
+        raise SettingError(f"{error}; unset {ISA_VARIABLE}.") from None
     except (RuntimeError, TypeError, ValueError) as error:
         raise SettingError(
             f"Could not start {threads} threads; ask for 1 to {usable_cores()}, "

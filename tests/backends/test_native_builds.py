@@ -16,6 +16,7 @@ from halfbyte import _native
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
+exhaustive = pytest.mark.exhaustive
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="emulated from x86-64")
 
 
@@ -38,13 +39,20 @@ def test_under_address_and_undefined_behaviour_sanitizers():
     assert checked_sets(program) == _native.instruction_sets()
 
 
-@on_x86
-def test_avx512_vnni_through_simde():
-    program = build("vnni", "-Og", "-DHALFBYTE_EMULATE_AVX512=ON")
-    assert checked_sets(program) == ["avx512_vnni", "portable"]
+@pytest.mark.skipif("avx2" not in _native.instruction_sets(), reason="emulated with AVX2")
+@pytest.mark.parametrize(
+    "name",
+    [
+        "amx",  # which takes fewer than 16 tokens through AVX-512 VNNI
+        *(pytest.param(name, marks=exhaustive) for name in ("avx512_vnni", "avx512", "avx_vnni")),
+    ],
+)
+def test_x86_extensions_by_emulation(name):
+    assert checked_sets(build(name, "-Og", f"-DHALFBYTE_EMULATE={name}")) == [name]
 
 
 @on_x86
+@exhaustive
 def test_arm_with_and_without_dot_products():
     program = build(
         "arm",
@@ -62,7 +70,9 @@ def test_arm_with_and_without_dot_products():
 def test_the_installed_module_runs_on_older_processors(processor, chosen):
     script = (
         "import numpy as np; from halfbyte.backends.select import open_backend;"
-        "from halfbyte.quant.weight import DenseWeight; ops = open_backend('cpu');"
+        "from halfbyte.backends.protocol import BackendOptions;"
+        "from halfbyte.quant.weight import DenseWeight;"
+        "ops = open_backend('cpu', BackendOptions(threads=2));"
         "ones = np.ones((64, 64), np.float32);"
         "head = ops.load_linear([ops.quantize(DenseWeight(ones), 'int8')]);"
         "print(ops.description, round(float(ops.linear(ones, head).mean())))"

@@ -1,0 +1,4 @@
+// SIMDe has VNNI too.
+#pragma once
+
+#include "emulated_avx512.h"
