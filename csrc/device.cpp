@@ -30,7 +30,7 @@ namespace neon { extern const Kernels kKernels; }
 
 namespace {
 
-#if defined(__x86_64__) && !defined(HALFBYTE_EMULATE)
+#if defined(__x86_64__) && !defined(HALFBYTE_ONLY)
 
 // Not every compiler can ask about the newer extensions by name.
 struct ExtendedFeatures {
@@ -59,8 +59,8 @@ bool has_amx() {
 
 std::vector<const Kernels*> supported_kernels() {
   std::vector<const Kernels*> found;
-#if defined(HALFBYTE_EMULATE)
-  return {&HALFBYTE_EMULATE::kKernels};
+#if defined(HALFBYTE_ONLY)
+  return {&HALFBYTE_ONLY::kKernels};
 #elif defined(__x86_64__)
   // Every processor with AVX2 has F16C, which not every compiler can ask about.
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");

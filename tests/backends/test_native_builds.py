@@ -34,21 +34,22 @@ def checked_sets(*command):
     return [line.split()[1] for line in run.stdout.splitlines() if line.startswith("checked ")]
 
 
-def test_under_address_and_undefined_behaviour_sanitizers():
-    program = build("sanitized", "-Og -fsanitize=address,undefined -fno-sanitize-recover=all")
-    assert checked_sets(program) == _native.instruction_sets()
+def sample_of(first, *others):
+    return [first, *(pytest.param(name, marks=exhaustive) for name in others)]
 
 
+@pytest.mark.parametrize("name", sample_of(*_native.instruction_sets()))
+def test_under_address_and_undefined_behaviour_sanitizers(name):
+    flags = "-O0 -fsanitize=address,undefined -fno-sanitize-recover=all"
+    assert checked_sets(build(f"sanitized-{name}", flags, f"-DHALFBYTE_ONLY={name}")) == [name]
+
+
+# AMX's kernels take fewer than 16 tokens through AVX-512 VNNI, so they stand for both.
 @pytest.mark.skipif("avx2" not in _native.instruction_sets(), reason="emulated with AVX2")
-@pytest.mark.parametrize(
-    "name",
-    [
-        "amx",  # which takes fewer than 16 tokens through AVX-512 VNNI
-        *(pytest.param(name, marks=exhaustive) for name in ("avx512_vnni", "avx512", "avx_vnni")),
-    ],
-)
+@pytest.mark.parametrize("name", sample_of("amx", "avx512_vnni", "avx512", "avx_vnni"))
 def test_x86_extensions_by_emulation(name):
-    assert checked_sets(build(name, "-Og", f"-DHALFBYTE_EMULATE={name}")) == [name]
+    program = build(name, "-O0", f"-DHALFBYTE_ONLY={name}", "-DHALFBYTE_EMULATE=ON")
+    assert checked_sets(program) == [name]
 
 
 @on_x86
