@@ -1,5 +1,6 @@
 """The stored format of an unfinished run."""
 
+import json
 import shutil
 from contextlib import closing
 from pathlib import Path
@@ -51,6 +52,44 @@ def test_a_later_release_finishes_the_first_ones_run(batch, trained_checkpoint, 
     assert "0.1.0 began this run, and 99.0 rounds differently" in ran.log
     answer = "The capital of France is Paris."
     assert ran.lines == [answer, "", "", answer]
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [("config.json", b"1e-05", b"2e-05"), ("tokenizer_config.json", b"{", b"{ ")],
+)
+def test_the_first_releases_run_is_not_finished_with_other_files(batch, copy_case, name, old, new):
+    model = copy_case("gptq-4bit-g32-act-order").path
+    (model / name).write_bytes((model / name).read_bytes().replace(old, new, 1))
+    shutil.copy(SAMPLE, SAVED)
+    with pytest.raises(BatchError, match=r"since then the model's files have changed\. Undo"):
+        batch(SAMPLE_LINES, model, *SAMPLE_OPTIONS, 24, output="out")
+
+
+def test_across_releases_only_the_files_and_the_flags_count(batch, copy_case, monkeypatch):
+    model = copy_case("gptq-4bit-g32-act-order").path
+    with monkeypatch.context() as patch:
+        patch.setattr(Journal, "remove", lambda _: None)
+        batch(SAMPLE_LINES, model, *SAMPLE_OPTIONS, 24, output="out")
+    first, ours = (json.loads(path.read_text().splitlines()[0])["run"] for path in (SAMPLE, SAVED))
+    assert first.keys() <= ours.keys()  # an entry under a new name would never be compared
+
+    monkeypatch.setattr(identity, "_config_as_first_stored", lambda _: "read another way")
+    with pytest.raises(BatchError, match="settings or sampling defaults have changed"):
+        batch(None, model, *SAMPLE_OPTIONS, 24, output="out")
+    monkeypatch.setattr(identity, "version", lambda _: "99.0")
+    config = (model / "config.json").read_text()
+    (model / "config.json").write_text(config.replace("1e-05", "2e-05"))
+    with pytest.raises(BatchError, match="the model's files have changed"):
+        batch(None, model, *SAMPLE_OPTIONS, 24, output="out")
+    (model / "config.json").write_text(config)
+    assert "Resuming: 4 of 4" in batch(None, model, *SAMPLE_OPTIONS, 24, output="out").log
+
+
+def test_a_flag_that_the_earlier_release_lacked_counts_only_if_it_is_set():
+    stored, later = {"halfbyte's version": "0.1.0"}, {"halfbyte's version": "99.0"}
+    assert identity.differences(stored, later | {"a": [], "b": False, "c": None}) == []
+    assert identity.differences(stored, later | {"a": [1]}) == ["a was unset and is now [1]"]
 
 
 def test_version_1_can_be_read():

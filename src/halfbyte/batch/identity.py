@@ -1,6 +1,7 @@
 """Whatever decides a run's answers, by name, so that two runs are never mixed.
 
-Names and digests are stored, and a later release must arrive at the same ones.
+Names and digests are stored. Another release may read the same files differently and round
+differently, so across releases only the files and the user's flags are compared.
 """
 
 import json
@@ -15,6 +16,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from halfbyte.checkpoint.config import ModelConfig
 from halfbyte.checkpoint.plan import LoadPlan
 from halfbyte.engine.engine import Engine
 from halfbyte.frontend.frontend import Frontend
@@ -25,10 +27,11 @@ _CHUNK_BYTES = 1 << 20
 _PROBE_TOKENS = 4
 _THREADS = re.compile(r", \d+ threads?")  # their number changes no bit
 _RELEASE = "halfbyte's version"
-_UPGRADE_MAY_CHANGE = (_RELEASE, "the device", "arithmetic")
+_UPGRADE_MAY_CHANGE = (_RELEASE, "the device", "arithmetic", "model")
 _DIGESTS = {
     "input": "the input has changed",
-    "model": "the model's files have changed",
+    "files": "the model's files have changed",
+    "model": "the model's settings or sampling defaults have changed",
     "chat_template": "the chat template has changed",
     "arithmetic": "the model computes other numbers than it did",
 }
@@ -39,16 +42,25 @@ def describe_release() -> dict[str, Any]:
 
 
 def model_files(plan: LoadPlan) -> list[Path]:
-    tokenizer = plan.tokenizer
-    return [*map(Path, plan.files), *tokenizer.files.values(), *tokenizer.beside_gguf.values()]
+    return [*_weights_and_tokenizer(plan), *plan.config_files]
 
 
 def describe_model(plan: LoadPlan, frontend: Frontend) -> dict[str, Any]:
-    """By contents, so that a model may be moved or renamed. Reads every weight."""
+    """Digests contents, not paths, so that a model may be moved or renamed. Reads every weight.
+
+    "files" depends on the files alone. "model" adds what this release makes of them, and is all
+    that halfbyte 0.1.0 stored.
+    """
+    digests = {path: _digest_file(path) for path in set(model_files(plan))}
     scales = sorted({matrix.lora.scale for matrix in plan.matrices() if matrix.lora})
-    facts = plan.config, frontend.defaults, sorted(frontend.codec.stop_ids), plan.bos_id, scales
-    parts = [*sorted(map(_digest_file, model_files(plan))), facts, plan.tokenizer.onmt_vocab]
-    return {"model": _digest(parts), "chat_template": _digest([frontend.chat.template])}
+    stop_ids = sorted(frontend.codec.stop_ids)
+    facts = _config_as_first_stored(plan.config), frontend.defaults, stop_ids, plan.bos_id, scales
+    contents = sorted(digests[path] for path in _weights_and_tokenizer(plan))
+    return {
+        "files": _digest(sorted(digests.values())),
+        "model": _digest([*contents, facts, plan.tokenizer.onmt_vocab]),
+        "chat_template": _digest([frontend.chat.template]),
+    }
 
 
 def describe_engine(engine: Engine) -> dict[str, Any]:
@@ -61,14 +73,23 @@ def describe_engine(engine: Engine) -> dict[str, Any]:
 
 
 def differences(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """In words, for the entries of `now`. One that is not stored counts as None."""
+    """Says in words which entries of `now` keep it from finishing the stored run."""
     changed = {
         name: value
         for name, value in json.loads(json.dumps(now)).items()
         if value != stored.get(name)
     }
-    if _RELEASE in changed:  # its kernels may have other names, and round otherwise
-        changed = {name: changed[name] for name in changed if name not in _UPGRADE_MAY_CHANGE}
+    if "files" not in stored and "model" not in changed:
+        changed.pop("files", None)  # 0.1.0 began the run, and "model" vouches for the files
+    if _RELEASE in changed:
+        # A flag that the other release lacked counts only if it is set.
+        changed = {
+            name: value
+            for name, value in changed.items()
+            if name not in _UPGRADE_MAY_CHANGE and (value or name in stored)
+        }
+    if "files" in changed:
+        changed.pop("model", None)
     if len(changed) > 1:
         changed.pop("arithmetic", None)  # the others are its causes
     return [
@@ -85,6 +106,28 @@ def note_upgrade(stored: Mapping[str, Any], now: Mapping[str, Any]) -> None:
             stored.get(_RELEASE),
             now[_RELEASE],
         )
+
+
+def _weights_and_tokenizer(plan: LoadPlan) -> list[Path]:
+    tokenizer = plan.tokenizer
+    return [*map(Path, plan.files), *tokenizer.files.values(), *tokenizer.beside_gguf.values()]
+
+
+def _config_as_first_stored(config: ModelConfig) -> dict[str, Any]:
+    """Spells a config as 0.1.0 digested it. These names and their order must never change."""
+    return {
+        "architecture": config.architecture,
+        "vocab_size": config.vocab_size,
+        "hidden_size": config.hidden_size,
+        "intermediate_size": config.intermediate_size,
+        "heads": config.heads,
+        "kv_heads": config.kv_heads,
+        "head_dim": config.head_dim,
+        "norm_eps": config.norm_eps,
+        "rope": config.rope,
+        "context": config.context,
+        "windows": config.windows,
+    }
 
 
 def _shown(value: object) -> str:

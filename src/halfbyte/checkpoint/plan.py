@@ -132,6 +132,7 @@ class LoadPlan:
     name: str  # the model as the user named it
     layout: str  # "Hugging Face", "GGUF", "Mistral" or "OpenNMT-py"
     files: Mapping[str, int]  # the weight files that are read, with their sizes
+    config_files: tuple[Path, ...]  # those that describe the weights
     config: ModelConfig
     embedding: Matrix
     layers: tuple[LayerPlan, ...]

@@ -36,6 +36,12 @@ from halfbyte.checkpoint.weights import Weights, plan_weights, take_rows
 from halfbyte.errors import CheckpointError
 
 _USUAL_WEIGHTS = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)")
+# A stopped batch job holds a digest of these, so a name added here would disown it.
+_CONFIG_FILES = (
+    *("config.json", "params.json", "generation_config.json", ADAPTER_CONFIG),
+    *("quantize_config.json", "quant_config.json", "quantization_config.json"),
+    *("processor_config.json", "preprocessor_config.json"),
+)
 
 
 def plan_checkpoint(
@@ -177,6 +183,7 @@ def _plan(name: str, base: Location, adapter: Files | None, notes: list[str]) ->
         name=name,
         layout=name_map.layout,
         files={tensor.file: tensor.source.size for tensor in (*used, *vision.tensors)},
+        config_files=_config_files(files, stored, adapter),
         config=replace(description.config, vocab_size=rows),
         embedding=weights.matrices[EMBEDDING],
         layers=weights.layers(description.config.layers),
@@ -228,6 +235,13 @@ def _describe(files: Files, stored: Stored, notes: list[str]) -> tuple[NameMap, 
     if native:
         return names.MISTRAL, replace(description, interleaved=True)
     return names.HUGGING_FACE, description
+
+
+def _config_files(files: Files, stored: Stored, adapter: Files | None) -> tuple[Path, ...]:
+    self_described = stored.kind == "gguf" or "opt" in stored.metadata
+    folders = [*([] if stored.kind == "gguf" else [files]), *([adapter] if adapter else [])]
+    beside = (f.fetch(name).path for f in folders for name in _CONFIG_FILES if name in f.names)
+    return *([Path(stored.file)] if self_described else []), *beside
 
 
 def _tokenizer(files: Files, stored: Stored) -> TokenizerSource:
