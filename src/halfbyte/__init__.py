@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from halfbyte.errors import CheckpointError, RequestError
 
 if TYPE_CHECKING:
-    from halfbyte.cli.serve_builder import ray_app
+    from halfbyte.cli.ray_app import ray_app
     from halfbyte.llm import LLM, Completion
     from halfbyte.sampling import Sampling
     from halfbyte.server.endpoint import EndpointHandler
@@ -29,7 +29,7 @@ _HOMES = {
     "Completion": "halfbyte.llm",
     "Sampling": "halfbyte.sampling",
     "EndpointHandler": "halfbyte.server.endpoint",
-    "ray_app": "halfbyte.cli.serve_builder",
+    "ray_app": "halfbyte.cli.ray_app",
 }
 
 if not TYPE_CHECKING:  # or a type checker would accept any misspelt name

@@ -1,77 +1,189 @@
-"""The options of the engine and of the server."""
+"""Every option, declared once: its name, type, default, help and check.
 
+Flags, config files and --help derive from these declarations. Every command imports this module
+before it reads its arguments, so it imports nothing slow.
+"""
+
+import codecs
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from numbers import Integral
-from typing import Any, get_args
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
-from halfbyte.backends.protocol import CacheType, Precision
 from halfbyte.errors import RequestError, SettingError
 from halfbyte.images.policy import MediaPolicy
+from halfbyte.option_types import (
+    COUNT,
+    INTEGER,
+    LOG_LEVEL,
+    SCALED_COUNT,
+    SWITCH,
+    VERBATIM,
+    Option,
+    ValueType,
+    choice,
+    from_json,
+    number,
+    options_of,
+    text,
+    trimmed,
+    whole,
+)
+from halfbyte.sampling import Sampling
 
-_COUNTS = ("threads", "max_model_len", "max_num_seqs", "max_num_batched_tokens")
+if TYPE_CHECKING:
+    from halfbyte.backends.protocol import CacheType, Precision
+
+QUANTIZE_METHODS = ("int4", "int8", "nf4")
+
 _TEXT_BODY_BYTES = 16 * 2**20
 _SIZE = re.compile(r"(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
+_OVERRIDABLE = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens")
+
+
+def parse_size(size: int | str) -> int:
+    """Bytes from a number, or from text like "512MB" (powers of 1000) or "4GiB" (of 1024)."""
+    if not isinstance(size, str):
+        return size
+    if not (match := _SIZE.fullmatch(size.strip())):
+        raise SettingError(f"{size!r} is not a size; write one like 512MB or 4GiB.")
+    number, prefix, binary = match.groups()
+    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+    unit: int = (1024 if binary else 1000) ** power
+    return int(float(number) * unit)
+
+
+def _generation_overrides(word: str) -> dict[str, Any]:
+    overrides: dict[str, Any] = {}
+    for name, given in from_json(word, dict).items():
+        if name not in _OVERRIDABLE:
+            raise SettingError(f"it can set {', '.join(_OVERRIDABLE)}")
+        ours = "max_tokens" if name == "max_new_tokens" else name
+        value: Any = float(given) if isinstance(given, str) else given  # text, from YAML
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)
+        overrides[name] = getattr(Sampling(**{ours: value}), ours)
+    return overrides
+
+
+def _image_count(word: str) -> int:
+    """Reads a number, image=4,video=0, {"image": 4} or {"image": {"count": 4}}."""
+    if word.lstrip().startswith("{"):
+        limits = from_json(word, dict)
+    elif "=" in word:
+        limits = dict(part.strip().partition("=")[::2] for part in word.split(","))
+    else:
+        limits = {"image": word}
+    if unknown := limits.keys() - {"image", "video", "audio"}:
+        raise SettingError(f"it limits 'image', not {min(unknown)!r}")
+    limit = limits.get("image", {})
+    if isinstance(limit, dict):
+        limit = limit.get("count", MediaPolicy.max_images)
+    return int(str(limit))
+
+
+def _origins(word: str) -> list[str]:
+    found = from_json(word, list) if word.startswith("[") else word.split(",")
+    return [trimmed(str(origin)).rstrip("/") for origin in found]
+
+
+def _is_ray_address(address: str) -> bool:
+    match = re.fullmatch(r"auto|(?:[\w.-]+|\[[\da-fA-F:.]+\]):(\d+)", address)
+    return match is not None and int(match[1] or 0) < 2**16
+
+
+def _encoding(word: str) -> str:
+    try:
+        "".encode(word)  # unlike lookup, it refuses codecs that are not for text
+    except LookupError:
+        raise ValueError from None
+    return codecs.lookup(word).name
+
+
+# fmt: off
+_QUANTIZE = replace(choice(*QUANTIZE_METHODS),
+                    expected="int4, int8 or nf4 (a quantized checkpoint needs no option)")
+_FOLDER = ValueType("FOLDER", "a path",
+                    lambda word: Path(word).expanduser().absolute() if word else None)
+_RAY_ADDRESS = ValueType("ADDRESS", "auto or the head node's HOST:PORT, like 10.0.0.1:6379, and "
+                         "this machine must be one of the cluster's nodes", str, _is_ray_address)
 
 
 @dataclass(frozen=True)
 class Settings:
-    """None always means "choose for me"."""
+    """The options of a model and its engine. None always means "choose for me"."""
 
-    model: str
-    revision: str | None = None
-    adapter: str | None = None
-    quantize: str | None = None
-    device: str = "auto"
-    precision: Precision = "fast"
-    threads: int | None = None  # over all ranks
-    tensor_parallel_size: int = 1
-    max_model_len: int | None = None
-    max_num_seqs: int | None = None
-    max_num_batched_tokens: int | None = None
-    kv_cache_memory: int | None = None  # bytes
-    kv_cache_dtype: CacheType = "auto"
-    memory_utilization: float | None = None  # the share of free memory for weights and cache
-    prefix_caching: bool = True
-    chat_template: str | None = None  # a file, or the template itself
+    model: Annotated[str, Option(
+        replace(text("MODEL"), expected="a hub id or a path",
+                allows=lambda x: isinstance(x, str) and x != ""),
+        "A Hugging Face hub id, a folder, or a .gguf or .pt file.")]
+    revision: Annotated[str | None, Option(
+        text("NAME"), "A branch, tag or commit on the hub.")] = None
+    adapter: Annotated[str | None, Option(
+        text("PATH"), "A LoRA adapter's folder or hub id.")] = None
+    quantize: Annotated[str | None, Option(
+        _QUANTIZE, "Quantize an unquantized model as it loads.", changes_output=True)] = None
+    device: Annotated[str, Option(
+        text("DEVICE"), "cpu, cuda, cuda:N, or auto for a GPU if one can be used.")] = "auto"
+    precision: Annotated["Precision", Option(
+        choice("fast", "exact"), "exact uses float32 throughout, and is slower.",
+        changes_output=True)] = "fast"
+    threads: Annotated[int | None, Option(
+        COUNT, "CPU threads, over all ranks. By default, one for each usable core.")] = None
+    tensor_parallel_size: Annotated[int, Option(
+        COUNT, "Split the model over this many GPUs, or CPU processes.",
+        "--tensor-parallel-size --num-shard", changes_output=True)] = 1
+    max_model_len: Annotated[int | None, Option(
+        SCALED_COUNT, "The most tokens in a prompt and its output, like 8192 or 32K. By default, "
+        "as many as fit.", changes_output=True)] = None
+    max_num_seqs: Annotated[int | None, Option(
+        COUNT, "The most sequences that run at once.")] = None
+    max_num_batched_tokens: Annotated[int | None, Option(
+        SCALED_COUNT, "The most tokens in one step.")] = None
+    kv_cache_memory: Annotated[int | None, Option(
+        replace(COUNT, metavar="SIZE", parse=parse_size),
+        "The KV cache's size, like 4GiB. By default, what is free.")] = None
+    kv_cache_dtype: Annotated["CacheType", Option(
+        choice("auto", "int8"), "int8 halves the cache's memory.", changes_output=True)] = "auto"
+    memory_utilization: Annotated[float | None, Option(
+        number("above 0 and at most 1", lambda x: 0 < x <= 1),
+        "The share of a GPU's memory, or of a CPU's free memory, for weights and cache.",
+        "--gpu-memory-utilization", server_only=True)] = None
+    prefix_caching: Annotated[bool, Option(
+        SWITCH, "On, unless you give --no-enable-prefix-caching.",
+        "--enable-prefix-caching", server_only=True)] = True
+    chat_template: Annotated[str | None, Option(
+        VERBATIM, "A Jinja template or its file, in place of the model's own.")] = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.model, str) or not self.model:
-            raise SettingError(f"model must be a hub id or a path, not {self.model!r}.")
-        for name in (*_COUNTS, "kv_cache_memory", "tensor_parallel_size"):
+        for name, option in SETTINGS.items():
             value = getattr(self, name)
-            whole = isinstance(value, Integral) and not isinstance(value, bool)
-            unset = value is None and name != "tensor_parallel_size"
-            if not (unset or (whole and value >= 1)):
-                raise SettingError(f"{name} must be a whole number from 1 up, not {value!r}.")
-        if self.precision not in get_args(Precision):
-            raise SettingError(f"precision must be 'fast' or 'exact', not {self.precision!r}.")
-        if self.kv_cache_dtype not in get_args(CacheType):
-            raise SettingError(
-                f"kv_cache_dtype must be 'auto' or 'int8', not {self.kv_cache_dtype!r}."
-            )
-        if self.memory_utilization is not None and not 0 < self.memory_utilization <= 1:
-            raise SettingError(
-                f"memory_utilization must be above 0 and at most 1, not {self.memory_utilization}."
-            )
+            unset = value is None and option.default is None and name != "model"
+            if not (unset or option.type.allows(value)):
+                raise SettingError(f"{name} must be {option.type.expected}, not {value!r}.")
 
 
 @dataclass(frozen=True)
 class Limits:
-    """Each default is above what real clients send; past it, a request gets a quick 4xx."""
+    """What a request may ask for. Each default is above what real clients send."""
 
-    max_body_bytes: int | None = None  # None leaves room for text, and for images if they are taken
+    max_concurrent_requests: Annotated[int, Option(
+        COUNT, "Requests running or waiting.")] = 1024
+    max_input_tokens: Annotated[int | None, Option(
+        COUNT, "Tokens in a prompt. By default, the context.")] = None
+    max_body_bytes: Annotated[int | None, Option(
+        COUNT, "Bytes in a body. By default 16 MiB, or 80 MiB for a model that takes images.",
+        "--payload-limit")] = None
+    max_prompts: Annotated[int, Option(
+        COUNT, "Prompts in one request.", "--max-client-batch-size")] = 1024
+    max_logprobs: Annotated[int, Option(whole(0), "Alternatives in logprobs.")] = 20
+    max_stop_sequences: Annotated[int, Option(whole(0), "Stop strings.")] = 64
+    max_best_of: Annotated[int, Option(COUNT, "TGI's best_of.")] = 8
+    max_top_n_tokens: Annotated[int, Option(whole(0), "TGI's top_n_tokens.")] = 20
     max_json_depth: int = 64
     max_schema_bytes: int = 256 * 1024  # a JSON schema, regex or grammar; all tools together
     max_n: int = 128  # choices for one prompt
-    max_prompts: int = 1024  # prompts in one request
-    max_logprobs: int = 20
-    max_stop_sequences: int = 64
-    max_best_of: int = 8
-    max_top_n_tokens: int = 20
-    max_input_tokens: int | None = None  # None leaves it to the context length
-    max_concurrent_requests: int = 1024  # running and waiting
     max_queued_sequences: int = 8192  # prompts times choices, over all requests
     max_unread_tokens: int = 16_384  # generated for a request whose client has stopped reading
     max_queued_image_bytes: int = 2 * 2**30  # of prepared pixels, over all requests
@@ -102,29 +214,97 @@ class Limits:
 class ServerConfig:
     settings: Settings
     limits: Limits = field(default_factory=Limits)
-    host: str = "127.0.0.1"
-    port: int = 8000  # 0 takes a free one
-    api_keys: tuple[str, ...] = field(default=(), repr=False)
-    served_names: tuple[str, ...] = ()  # empty: the model as it was named
-    allowed_origins: tuple[str, ...] = ()
-    generation_config: str = "auto"  # the checkpoint's own; "none"; or a folder, file or hub id
-    generation_overrides: Mapping[str, Any] = field(default_factory=dict)
-    shutdown_timeout: float = 25.0  # within the 30 s that Kubernetes allows before SIGKILL
-    replicas: int | None = None  # None: one model, without Ray
-    ray_address: str | None = None  # None: a Ray of our own
+    host: Annotated[str, Option(text("ADDRESS"), "The address to listen on.")] = "127.0.0.1"
+    port: Annotated[int, Option(whole(0, 65535), "The port; 0 takes a free one.")] = 8000
+    api_keys: Annotated[tuple[str, ...], Option(
+        replace(text("KEY"), nargs="+"), "Clients must send one of these as a bearer token.",
+        "--api-key")] = field(default=(), repr=False)
+    served_names: Annotated[tuple[str, ...], Option(
+        replace(text("NAME"), nargs="+"), "What requests call the model. By default, MODEL.",
+        "--served-model-name")] = ()
+    allowed_origins: Annotated[tuple[str, ...], Option(
+        ValueType("ORIGIN", "an origin or a JSON list of them", _origins, nargs="+", repeats=True),
+        "Web origins whose pages may call the server.")] = ()
+    generation_config: Annotated[str, Option(
+        text("SOURCE"),
+        "Where sampling defaults come from: auto (the model), none, a folder or a hub id.",
+        )] = "auto"
+    generation_overrides: Annotated[Mapping[str, Any], Option(
+        ValueType("JSON", "a JSON object of numbers", _generation_overrides, takes_mapping=True),
+        'Sampling defaults to change, like {"temperature": 0.2}.',
+        "--override-generation-config")] = field(default_factory=dict)
+    # The default is within the 30 s that Kubernetes allows before SIGKILL.
+    shutdown_timeout: Annotated[float, Option(
+        number("from 0 up", lambda x: x >= 0),
+        "Seconds that requests get to finish after SIGTERM.")] = 25.0
+    replicas: Annotated[int | None, Option(
+        COUNT, "Serve this many copies of the model behind one port, on Ray Serve.")] = None
+    ray_address: Annotated[str | None, Option(
+        _RAY_ADDRESS, "A running Ray cluster, as HOST:PORT or auto, in place of a local one.",
+        )] = None
 
     @property
     def names(self) -> tuple[str, ...]:
         return self.served_names or (self.settings.model,)
 
 
-def parse_size(size: int | str) -> int:
-    """Bytes from a number, or from text like "512MB" (powers of 1000) or "4GiB" (of 1024)."""
-    if not isinstance(size, str):
-        return size
-    if not (match := _SIZE.fullmatch(size.strip())):
-        raise SettingError(f"{size!r} is not a size; write one like 512MB or 4GiB.")
-    number, prefix, binary = match.groups()
-    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
-    unit: int = (1024 if binary else 1000) ** power
-    return int(float(number) * unit)
+SETTINGS = options_of(Settings)
+ENGINE = {name: option for name, option in SETTINGS.items() if not option.server_only}
+"""The settings that `LLM` and every command take."""
+
+# Fields of `Sampling`, which checks them.
+SAMPLING = {
+    "temperature": Option(number(), "0 always takes the likeliest token."),
+    "top_k": Option(INTEGER, "Keep this many of the likeliest tokens."),
+    "top_p": Option(number(), "Keep this much of the probability."),
+    "min_p": Option(number(), "Drop tokens below this share of the best."),
+    "repetition_penalty": Option(number(), "Above 1 discourages repeats."),
+    "max_tokens": Option(INTEGER, "The most new tokens in an answer."),
+    "seed": Option(INTEGER, "Makes sampling repeatable."),
+    "stop": Option(replace(VERBATIM, repeats=True), "End before this text. May be repeated."),
+}
+
+# Fields of `MediaPolicy`, which checks them.
+MEDIA = {
+    "domains": Option(replace(text("HOST"), nargs="+"), "Images may be fetched from these hosts.",
+                      "--allowed-media-domains"),
+    "folder": Option(_FOLDER, "Messages may name images in this folder, by file: URLs.",
+                     "--allowed-local-media-path"),
+    "max_images": Option(replace(whole(0), parse=_image_count, takes_mapping=True),
+                         'Images in a prompt, like 4, image=4 or {"image": 4}.',
+                         "--limit-mm-per-prompt", MediaPolicy.max_images, server_only=True),
+}
+
+# What `serve` sets up in its processes before it loads anything.
+SERVER_PROCESS = {
+    "config": Option(text("FILE"), "A YAML file of these flags."),
+    "log_level": Option(LOG_LEVEL, "debug, info, warning or error.", default="info"),
+    "download_dir": Option(text("FOLDER"), "Where downloads from the hub are kept."),
+    "hf_token": Option(text("TOKEN"), "For gated and private models."),
+    "enforce_eager": Option(SWITCH, "On a GPU, use no CUDA graphs."),
+    "disable_custom_kernels": Option(SWITCH, "On a GPU, use plain PyTorch in place of Triton."),
+}
+
+CHAT = {
+    "system": Option(VERBATIM, "A system message."),
+    "image": Option(replace(text("IMAGE"), repeats=True),
+                    "An image's file or URL, to go with the first message. May be repeated."),
+}
+GENERATE = {
+    "prompt": Option(replace(VERBATIM, metavar="PROMPT"), "The prompt, or - for standard input."),
+    "raw": Option(SWITCH, "Continue the text as it is, with no chat template."),
+}
+INSPECT = {"json": Option(SWITCH, "Print the report as JSON.")}
+BATCH = {
+    "src": Option(text("FILE"), "The prompts, or - for standard input."),
+    "output": Option(text("FILE"), "The answers, or - for standard output.", default="-"),
+    "format": Option(choice("text", "jsonl", "openai"),
+                     "By default, as the input's name and first lines suggest."),
+    "encoding": Option(ValueType("NAME", "an encoding like utf-8, utf-16-le or cp1252", _encoding),
+                       "The input's, if it is not UTF-8 and has no byte order mark."),
+    "chat": Option(SWITCH, "Put each prompt through the chat template, as a user's message."),
+    "system": Option(VERBATIM, "A system message, for conversations that have none."),
+    "config": Option(text("FILE"), "A YAML file of these flags. Brings translate.py's defaults."),
+    "restart_if_changed": Option(SWITCH, "Discard saved answers that belong to a different run."),
+}
+# fmt: on

@@ -1,13 +1,13 @@
 """From flags and YAML keys to a job."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from halfbyte.cli.batch import batch
-from halfbyte.cli.batch_flags import FLAGS
-from halfbyte.cli.batch_sources import gather
-from halfbyte.cli.batch_translate import Translation
+from halfbyte.cli.batch import COMMAND
+from halfbyte.cli.compat.opennmt_job import make_job
+from halfbyte.cli.flags import flag_for
 from halfbyte.errors import HalfbyteError
 
 # Of translate.py 3.5.1, but for the options of transforms that are refused.
@@ -28,19 +28,24 @@ tgt_suffix src_seq_length tgt_seq_length"""
 @pytest.fixture(autouse=True)
 def gpus(monkeypatch):
     def have(count):
-        monkeypatch.setattr("halfbyte.cli.batch_translate.usable_gpus", lambda: count)
+        monkeypatch.setattr("halfbyte.cli.compat.opennmt_job.usable_gpus", lambda: count)
 
     have(0)
     return have
 
 
+def read(arguments):
+    values = COMMAND.read(arguments)
+    return SimpleNamespace(job=make_job(values), notes=values.notes)
+
+
 def translate(yaml, flags=""):
     Path("c.yaml").write_text(f"model: m.pt\nsrc: in\ntransforms: [sentencepiece]\n{yaml}\n")
-    return Translation(gather(["-config", "c.yaml", *flags.split()]))
+    return read(["-config", "c.yaml", *flags.split()])
 
 
 def test_every_key_of_translate_is_known():
-    assert set(THEIR_KEYS.split()) <= FLAGS.keys()
+    assert set(map(flag_for, THEIR_KEYS.split())) <= COMMAND.names.keys()
 
 
 def test_a_config_brings_their_defaults():
@@ -53,7 +58,7 @@ def test_a_config_brings_their_defaults():
 
 
 def test_without_one_the_defaults_are_ours():
-    job = Translation(gather(["m", "--src", "-"])).job
+    job = read(["m", "--src", "-"]).job
     assert (job.decoding.search, job.decoding.sampling.max_tokens) == (False, None)
     assert (job.output, job.settings.device, job.settings.max_num_seqs) == ("-", "auto", None)
 
@@ -91,8 +96,19 @@ def test_a_list_may_begin_with_a_word_that_alone_means_nothing():
 
 def test_values_may_begin_with_a_dash():
     arguments = ["m", "-src", "-", "-seed", "-1", "--stop", "- a", "--stop=-b", "-with_score"]
-    job = Translation(gather(arguments)).job
-    assert (job.src, job.decoding.sampling.stop, job.with_score) == ("-", ("- a", "-b"), True)
+    arguments += ["--stop", "---", "--stop", "-c", "--stop=--", "-alpha", "-1e-1", "-gpu_ranks"]
+    job = read(arguments).job
+    assert (job.src, job.with_score, job.decoding.alpha) == ("-", True, -0.1)
+    assert job.decoding.sampling.stop == ("- a", "-b", "---", "-c", "--")
+
+
+def test_a_typed_list_replaces_the_configs():
+    assert translate("beam_size: 1\nstop: [' a']").job.decoding.sampling.stop == (" a",)
+    assert translate("beam_size: 1\nstop: a", "--stop b").job.decoding.sampling.stop == ("b",)
+
+
+def test_a_size_may_be_left_to_the_engine():
+    assert translate("max_num_batched_tokens: auto").job.settings.max_num_batched_tokens is None
 
 
 TENSOR_PARALLEL = "world_size: 2\ngpu_ranks: [0, 1]\nparallel_mode: tensor_parallel"
@@ -149,12 +165,12 @@ def test_a_key_that_has_no_effect_is_named(yaml, named):
 @pytest.mark.parametrize(
     ("yaml", "message"),
     [
-        ("coverage_penalty: wu", "coverage_penalty in c.yaml cannot be honoured"),
+        ("coverage_penalty: wu", "coverage_penalty in c.yaml .wu. is not supported"),
         ("replace_unk: true", "replace_unk"),
         ("tgt: gold.txt", "tgt in c.yaml"),
         ("beem_size: 2", "did you mean beam_size"),
         ("random_sampling_top: 2", "random_sampling_topk or random_sampling_topp"),
-        ("beam_size: five", "beam_size in c.yaml is 'five'"),
+        ("beam_size: five", "beam_size in c.yaml cannot be 'five'"),
         ("alpha: 0,6", "written like 0.9"),
         ("beam_size: [1, 2]", "one value"),
         ("n_best: 6", "beam_size"),
@@ -165,7 +181,7 @@ def test_a_key_that_has_no_effect_is_named(yaml, named):
         ("transforms: [sentencepiece, prefix]", "after the tokenizer"),
         ("transforms: [onmt_tokenize]\nsrc_subword_type: bpe", "converted from"),
         ("stop: x", "--beam-size 1"),
-        ("encoding: rot13", "name an encoding"),
+        ("encoding: rot13", "must be an encoding"),
         ("max_num_seqs: 2", "at least beam_size"),
     ],
 )
@@ -179,9 +195,3 @@ def test_the_authors_paths_are_looked_for_beside_the_config():
     translation = translate(r"model: C:\author\m.pt")
     assert translation.job.settings.model == "m.pt"
     assert "does not exist" in translation.notes[0]
-
-
-def test_help_lists_every_flag_that_is_honoured(capsys):
-    assert batch(["--help"]) == 0
-    shown = capsys.readouterr().out.replace("-", "_")
-    assert all(f"__{name}" in shown for name, f in FLAGS.items() if f.treatment == "honoured")

@@ -52,7 +52,7 @@ def split(line):
 
 @pytest.mark.parametrize("case", corpus.cases("opennmt"), ids=corpus.name_of)
 def test_a_checkpoint_runs_from_its_own_config(case, batch, monkeypatch, tmp_path):
-    monkeypatch.setattr("halfbyte.cli.batch_translate.usable_gpus", lambda: 0)
+    monkeypatch.setattr("halfbyte.cli.compat.opennmt_job.usable_gpus", lambda: 0)
     monkeypatch.chdir(case.copy_to(tmp_path).folder)
     ran = batch([QUESTION, "", QUESTION], "--config", "inference.yaml", output=None)
     assert (ran.status, Path("pred.txt").read_text()) == (0, f"{ANSWER}\n\n{ANSWER}\n")

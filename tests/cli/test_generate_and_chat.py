@@ -1,5 +1,6 @@
-"""The commands, run as processes."""
+"""`generate` and `chat`. They run as processes where a terminal, a pipe or a signal matters."""
 
+import io
 import json
 import os
 import pty
@@ -10,6 +11,9 @@ import sys
 import pytest
 
 from halfbyte import LLM, Sampling
+from halfbyte.cli.chat import chat
+from halfbyte.cli.generate import generate
+from halfbyte.errors import HalfbyteError
 from tests.support.tiny import tiny_config, tiny_tensors, write_checkpoint, write_tiny
 
 QUESTION = "What is the capital of France?"
@@ -19,10 +23,16 @@ HEED_CTRL_C = "import signal; signal.signal(signal.SIGINT, signal.default_int_ha
 COMMAND = [sys.executable, "-c", f"{HEED_CTRL_C}; from halfbyte.cli.main import main; main()"]
 
 
-def run(*arguments, stdin=b""):
-    command = [*COMMAND, *map(str, arguments), "--threads", "1"]
-    result = subprocess.run(command, input=stdin, capture_output=True, timeout=120)
-    return result.returncode, result.stdout.decode(), result.stderr.decode()
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """`run(command, *arguments)` returns what the command printed."""
+
+    def run_here(command, *arguments, stdin=b""):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        assert command([*map(str, arguments), "--threads", "1"]) == 0
+        return capsys.readouterr().out
+
+    return run_here
 
 
 @pytest.fixture
@@ -34,51 +44,49 @@ def base_model(tmp_path):
     return tmp_path
 
 
-def test_generate_uses_the_chat_template(trained_checkpoint):
-    assert run("generate", trained_checkpoint, QUESTION)[:2] == (0, ANSWER)
+def test_generate_uses_the_chat_template(run, trained_checkpoint):
+    assert run(generate, trained_checkpoint, QUESTION) == ANSWER
 
 
-def test_generate_reads_standard_input_as_windows_saves_it(trained_checkpoint):
+def test_generate_reads_standard_input_as_windows_saves_it(run, trained_checkpoint):
     stdin = f"{QUESTION}\r\n".encode("utf-8-sig")
-    assert run("generate", trained_checkpoint, "-", stdin=stdin)[:2] == (0, ANSWER)
+    assert run(generate, trained_checkpoint, "-", stdin=stdin) == ANSWER
 
 
-def test_text_is_continued_with_raw_or_without_a_template(tiny_checkpoint, base_model):
+def test_text_is_continued_with_raw_or_without_a_template(run, tiny_checkpoint, base_model, caplog):
     sampling = Sampling(seed=3, max_tokens=9)
     expected = LLM(tiny_checkpoint, threads=1).generate("Once", sampling)[0].text + "\n"
     for model in ([tiny_checkpoint, "--raw"], [base_model]):
-        status, out, err = run("generate", *model, "Once", "--seed", 3, "--max-tokens", 9)
-        assert (status, out) == (0, expected)
-        assert "Stopped after 9 tokens" in err
+        assert run(generate, *model, "Once", "--seed", 3, "--max-tokens", 9) == expected
+    assert caplog.text.count("Stopped after 9 tokens") == 2
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"),
+    ("command", "arguments", "message"),
     [
-        (["generate", "./no/such/folder", "a"], "no/such/folder"),
-        (["generate", None, "word " * 3000], "2048"),
-        (["generate", None, "a", "--top-p", "7"], "top_p"),
-        (["generate", None, "a", "--num-shard", "0"], "tensor_parallel_size"),
-        (["chat", None], "template"),
+        (generate, ["word " * 3000], "2048"),
+        (generate, ["a", "--top-p", "7"], "top_p"),
+        (generate, ["a", "--num-shard", "0"], "--num-shard cannot be '0'"),
+        (generate, ["a", "--raw", "--system", ""], "--system needs the chat template"),
+        (generate, ["Why", "not"], "'Why' and 'not' are given as the prompt"),
+        (chat, [], "template"),
     ],
-    ids=["path", "long prompt", "range", "ranks", "template"],
+    ids=["long prompt", "range", "ranks", "raw", "unquoted", "template"],
 )
-def test_a_mistake_is_one_line_and_a_failure(base_model, arguments, message):
-    status, out, err = run(*(argument or base_model for argument in arguments))
-    assert (status, out) == (1, "")
-    (line,) = err.splitlines()
-    assert message in line
+def test_a_mistake_is_named(run, base_model, command, arguments, message):
+    with pytest.raises(HalfbyteError, match=message):
+        run(command, base_model, *arguments)
 
 
-def test_chat_remembers_until_cleared(tiny_checkpoint):
+def test_chat_remembers_until_cleared(run, tiny_checkpoint):
     llm, sampling = LLM(tiny_checkpoint, threads=1), Sampling(max_tokens=6)
     one, two = ({"role": "user", "content": text} for text in ("one", "two"))
     first = llm.chat([one], sampling).text
     second = llm.chat([one, {"role": "assistant", "content": first}, two], sampling).text
     third = llm.chat([two], sampling).text
     stdin = b"one\n\ntwo\n/clear\ntwo\n/exit\nnever read\n"
-    status, out, _ = run("chat", tiny_checkpoint, "--max-tokens", 6, stdin=stdin)
-    assert (status, out) == (0, f"{first}\n{second}\n{third}\n")
+    out = run(chat, tiny_checkpoint, "--max-tokens", 6, stdin=stdin)
+    assert out == f"{first}\n{second}\n{third}\n"
     assert second != third
 
 

@@ -4,12 +4,13 @@ import json
 import re
 import shlex
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from halfbyte.cli.serve import serve
-from halfbyte.cli.serve_flags import HARMLESS, HONOURED, REFUSED
-from halfbyte.cli.serve_translate import translate
+from halfbyte.cli.compat import tgi
+from halfbyte.cli.flags import Flag, Ignored, Refused, UsageError
+from halfbyte.cli.serve import COMMAND, make_launch
 from halfbyte.errors import SettingError
 from halfbyte.runtime.planner import plan_checkpoint
 from tests.support import corpus
@@ -18,7 +19,8 @@ ROOT = Path(__file__).parents[2]
 
 
 def read(line, **environment):
-    return translate(shlex.split(line), environment)
+    values = COMMAND.read(shlex.split(line), tgi.meant_for_us(environment))
+    return SimpleNamespace(**vars(make_launch(values, environment)), notes=values.notes)
 
 
 def setting(line, name, **environment):
@@ -36,6 +38,8 @@ def setting(line, name, **environment):
         ("", "host", "127.0.0.1"),
         ("", "port", 8000),
         ("-p 3000", "port", 3000),
+        ("--api-key -1a", "api_keys", ("-1a",)),
+        ("--compilation-config.level 3 --no-enable-chunked-prefill", "model", "M"),
         ("--hostname ::", "host", "::"),
         ("--max-model-len 1k", "max_model_len", 1000),
         ("--max_model_len=1K", "max_model_len", 1024),
@@ -114,7 +118,7 @@ def test_other_servers_8_bit_caches_are_ours_with_one_line(name):
     assert translation.config.settings.kv_cache_dtype == "int8"
     (note,) = translation.notes
     assert note.startswith(f"--kv-cache-dtype {name} is taken as int8")
-    assert read("M --kv-cache-dtype int8").notes == ()
+    assert read("M --kv-cache-dtype int8").notes == []
 
 
 def test_sharded_alone_means_every_gpu(monkeypatch):
@@ -139,8 +143,10 @@ def test_gpu_switches_reach_the_back_end(flags, variables):
     assert read(f"M {flags}").variables == variables
 
 
-def spellings(flags):
-    return [(name, flag) for flag in flags for name in flag.names.split()]
+def spellings(kind):
+    found = [(name, use.row) for name, use in COMMAND.names.items() if isinstance(use.row, kind)]
+    assert found
+    return found
 
 
 def read_alone(name, value):
@@ -148,17 +154,49 @@ def read_alone(name, value):
 
 
 def test_each_harmless_flag_gets_one_line_and_changes_nothing():
-    for name, _ in spellings(HARMLESS):
+    for name, _ in spellings(Ignored):
         translation = read_alone(name, "1")
         assert [note.split()[0] for note in translation.notes] == [name]
         assert translation.config == read("M").config
 
 
 def test_each_refused_flag_is_named_unless_it_asks_for_nothing():
-    for name, flag in spellings(REFUSED):
+    for name, flag in spellings(Refused):
         with pytest.raises(SettingError, match=f"^{name} .*not supported"):
             read_alone(name, "true")
-        assert read_alone(name, flag.unless[0]).config == read("M").config
+        assert read_alone(name, flag.harmless[0]).config == read("M").config
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("M --port 70000", "--port cannot be '70000'"),
+        ("M --num-shard 0", "--num-shard cannot be '0'"),
+        ("M --sharded false --num-shard 2", r"--sharded \(false\) contradicts --num-shard \(2\)"),
+        ("M --sharded true -tp 1", r"--sharded \(true\) contradicts -tp \(1\)"),
+        ("M -dp 2", "use --replicas"),
+        ("M --replicas 0", "--replicas cannot be '0'"),
+        ("M --ray-address ray://head:10001", "must be auto or the head node's HOST:PORT"),
+        ("M --ray-address local", "must be auto or the head node's HOST:PORT"),
+        (
+            "M --allowed-media-domains https://a.org/x",
+            "media domain 'https://a.org/x' is not a host",
+        ),
+        ("M --allowed-local-media-path absent", "media path .*absent' is not a folder"),
+        ("M --limit-mm-per-prompt image=-1", "whole number from 0 up"),
+        ("M --gpu-memory-utilization 95", "--gpu-memory-utilization cannot be '95'"),
+        ("M --gpu-memory-utilization nan", "--gpu-memory-utilization cannot be 'nan'"),
+        ("M --quantize aqlm", "--quantize cannot be 'aqlm'"),
+        ("M --kv-cache-dtype int4", "--kv-cache-dtype cannot be 'int4': it must be auto or int8"),
+        ("M --tokenizer other", r"--tokenizer \(other\) is not supported"),
+        ("M --max-input-tokens 9 --max-total-tokens 9", "must be less than --max-total-tokens"),
+        ("M --config absent.yaml", "Cannot read --config absent.yaml"),
+    ],
+)
+def test_a_mistake_is_named(line, message):
+    with pytest.raises(SettingError, match=message) as refusal:
+        read(line)
+    assert refusal.type is not UsageError
 
 
 @pytest.mark.parametrize(
@@ -169,35 +207,37 @@ def test_each_refused_flag_is_named_unless_it_asks_for_nothing():
         ("M --model-id N", "'M' and 'N'"),
         ("M --max-modle-len 5", "--max-modle-len is not supported; did you mean --max-model-len"),
         ("M --ngrok", "--ngrok is not supported"),
-        ("M --port", "--port needs a value"),
-        ("M --port 70000", "--port cannot be '70000'"),
-        ("M --num-shard 0", "--num-shard cannot be '0'"),
-        ("M --sharded false --num-shard 2", r"--sharded \(false\) contradicts --num-shard \(2\)"),
-        ("M --sharded true -tp 1", r"--sharded \(true\) contradicts -tp \(1\)"),
-        ("M -dp 2", "use --replicas"),
-        ("M --replicas 0", "--replicas cannot be '0'"),
-        ("M --ray-address ray://head:10001", "must be auto or the head node's HOST:PORT"),
-        ("M --ray-address local", "must be auto or the head node's HOST:PORT"),
-        ("M --allowed-media-domains https://a.org/x", "--allowed-media-domains .* not a host"),
-        ("M --allowed-local-media-path absent", "--allowed-local-media-path .* not a folder"),
+        ("M -port8 1", "-port8 is not supported"),
+        ("--model M ---", "'M' and '---'"),
+        ("M --port", "--port: expected 1 argument"),
+        ("M --port eighty", "--port cannot be 'eighty': it must be a whole number"),
+        ("M --api-key --trust-remote-code", "--api-key: expected at least one"),
+        ("M --api-key -tp 2", "--api-key: expected at least one"),
+        ("M --api-key ''", "--api-key .* not empty"),
+        ("M --enforce-eager=maybe", "true or false"),
         ("M --limit-mm-per-prompt images=2", "it limits 'image', not 'images'"),
-        ("M --limit-mm-per-prompt image=-1", "whole number from 0 up"),
         ("M --cuda-graphs 1,many", "--cuda-graphs cannot be"),
-        ("M --gpu-memory-utilization 95", "--gpu-memory-utilization cannot be '95'"),
-        ("M --gpu-memory-utilization nan", "--gpu-memory-utilization cannot be 'nan'"),
-        ("M --api-key ''", "--api-key .* is empty"),
-        ("M --quantize aqlm", "--quantize cannot be 'aqlm'"),
-        ("M --kv-cache-dtype int4", "--kv-cache-dtype cannot be 'int4': it must be auto or int8"),
-        ("M --tokenizer other", r"--tokenizer \(other\) is not supported"),
-        ("M --max-input-tokens 9 --max-total-tokens 9", "must be less than --max-total-tokens"),
         ("""M --override-generation-config '{"top_p": 2}'""", "top_p must be"),
         ("""M --override-generation-config '{"num_beams": 2}'""", "it can set temperature"),
-        ("M --config absent.yaml", "Cannot read --config absent.yaml"),
     ],
 )
-def test_a_mistake_is_named(line, message):
-    with pytest.raises(SettingError, match=message):
+def test_a_line_that_cannot_be_parsed_is_a_usage_error(line, message):
+    with pytest.raises(UsageError, match=message):
         read(line)
+
+
+def test_a_switch_does_not_take_the_model_for_its_value():
+    assert setting("--trust-remote-code M", "model") == "M"
+
+
+def test_a_variable_is_read_only_if_it_counts():
+    assert setting("M --port 1", "port", PORT="tcp://10.0.0.1:80") == 1
+    with pytest.raises(SettingError, match="PORT cannot be") as refusal:
+        read("M", PORT="tcp://10.0.0.1:80")
+    assert refusal.type is not UsageError
+    assert read("M --port 1", PORT="2", API_KEY="k").notes == [
+        "Taken from the environment: API_KEY."
+    ]
 
 
 YAML = """\
@@ -240,9 +280,12 @@ def test_flags_outrank_the_file_which_outranks_the_environment(tmp_path):
     [
         (b"port: 1\n\thost: x", "line 2 is not valid YAML"),
         (b"- port", "must hold lines like"),
-        (b"prot: 1", "prot in .*serve.yaml is not supported; did you mean --port"),
+        (b"prot: 1", "prot in .*serve.yaml is not supported; did you mean port"),
         (b"model: caf\xe9", "save it as UTF-8"),
         (b"api-key:", "api-key in .* needs a value"),
+        (b"api-key: []", "api-key in .* needs a value"),
+        (b"revision: {a: b}", "revision in .* takes one value"),
+        (b"config: other.yaml", "names another file"),
         (b"model: [a, b]", "model in .* takes one value"),
     ],
 )
@@ -270,13 +313,14 @@ def test_naming_the_right_format_draws_no_warning(family, flag, caplog):
     cases = [case for case in corpus.cases() if case.name.startswith(family)]
     assert cases
     for case in cases:
-        read(f"M -q {flag}").claims.warn_if_contradicted(plan_checkpoint(case.path))
+        read(f"M -q {flag}").review_plan(plan_checkpoint(case.path))
     assert "is ignored" not in caplog.text
 
 
 def test_the_help_and_the_manual_list_every_honoured_flag(capsys):
-    serve(["--help"])
-    names = {name for group in HONOURED.values() for name, _ in spellings(group)}
+    with pytest.raises(SystemExit):
+        read("--help")
+    names = {name for name, _ in spellings(Flag)}
     for text in (capsys.readouterr().out, (ROOT / "docs/serving.md").read_text()):
         assert names - set(re.findall(r"[\w-]+(?:\.image)?", text)) == set()
 
@@ -289,7 +333,7 @@ def test_the_image_follows_the_conventions_of_tgi():
     assert (entry_point[:2], image["HF_HOME"]) == (["halfbyte", "serve"], "/data")
 
     def run(*arguments, **variables):
-        config = translate([*entry_point[2:], *arguments], image | variables).config
+        config = read(shlex.join([*entry_point[2:], *arguments]), **image | variables).config
         return config.settings.model, config.host, config.port
 
     assert run() == ("/repository", "0.0.0.0", 80)

@@ -11,15 +11,7 @@ from halfbyte.batch.prompts import Prompting
 from halfbyte.batch.values import Format
 from halfbyte.frontend.frontend import Frontend
 from halfbyte.images.policy import MediaPolicy
-from halfbyte.options import Settings
-
-_SETTINGS_THAT_CHANGE_ANSWERS = (
-    "quantize",
-    "precision",
-    "kv_cache_dtype",
-    "tensor_parallel_size",
-    "max_model_len",
-)
+from halfbyte.options import SETTINGS, Settings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,10 +32,11 @@ class Job:
     restart_if_changed: bool = False  # discard another run's saved answers, rather than refuse
 
     def identity(self) -> dict[str, Any]:
-        """The settings that the output depends on."""
+        """Returns the settings that the output depends on, under the names that are stored."""
+        decisive = [name for name, option in SETTINGS.items() if option.changes_output]
         decoding, media = asdict(self.decoding), self.media
         return {
-            **{name: getattr(self.settings, name) for name in _SETTINGS_THAT_CHANGE_ANSWERS},
+            **{name: getattr(self.settings, name) for name in decisive},
             **decoding.pop("sampling"),
             **decoding,
             **asdict(self.prompting),

@@ -1,1 +1,1 @@
-"""The `halfbyte` command: one file a subcommand."""
+"""The `halfbyte` command: one file a subcommand, beside what they share."""

@@ -1,18 +1,20 @@
-"""`halfbyte batch`. It reads its own arguments, since it takes translate.py's as well."""
+"""`halfbyte batch`: a file of prompts in, a file of answers out."""
 
 import logging
 import os
 import sys
-import textwrap
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from halfbyte.cli.batch_flags import OURS, THEIRS
-from halfbyte.cli.batch_sources import gather
+from halfbyte import options
+from halfbyte.cli.command import Command
+from halfbyte.cli.compat import opennmt
+from halfbyte.cli.flags import Flag
 from halfbyte.errors import SettingError
+from halfbyte.option_types import COUNT
 
 if TYPE_CHECKING:
     from halfbyte.batch.job import Job
@@ -23,33 +25,39 @@ logger = logging.getLogger(__name__)
 
 _SOME_LINES_FAILED = 3
 _BROKEN_PIPE = 141  # as if by SIGPIPE
-_USAGE = """\
-Usage: halfbyte batch MODEL --src IN --output OUT [OPTIONS]
-       halfbyte batch --config inference.yaml --src IN --output OUT [OPTIONS]
 
-Answers a file of prompts, in order: one prompt a line, JSON Lines, or OpenAI's batch format.
-If the run is stopped, the same command finishes it. Exits with 3 if some lines failed.
+COMMAND = Command(
+    usage="batch MODEL --src IN --output OUT [OPTIONS]",
+    description="""Answers a file of prompts in order: text, JSON Lines or OpenAI's batch format.
 
-A flag may have one dash or two, and - or _ between its words.
-"""
+  halfbyte batch ./model --src prompts.txt --output answers.txt --chat
+  halfbyte batch --config inference.yaml --src prompts.txt --output answers.txt
+
+If the run is stopped, the same command finishes it. It exits with 3 if some lines failed.
+The flags and config files of OpenNMT-py's translate.py work too, with one dash or two.""",
+    sections={
+        "Files and prompts": options.BATCH,
+        "Sampling": options.SAMPLING,
+        "Search and scores": opennmt.OPTIONS,
+        "Model and engine": options.ENGINE,
+        "Images": {name: each for name, each in options.MEDIA.items() if not each.server_only},
+    },
+    compat=(*opennmt.FLAGS, Flag("--max-tokens", "max_tokens", COUNT)),
+    abbreviable=opennmt.ABBREVIABLE,
+    nulls=opennmt.NULLS,
+)
 
 
 def batch(arguments: Sequence[str]) -> int:
-    """Returns the exit status."""
-    if not arguments or {"-h", "--help", "-help"} & set(arguments):
-        print(_help())
-        return 0 if arguments else 2
-    given = gather(arguments)
-
+    values = COMMAND.read(arguments)
     from halfbyte.batch.output import is_standard_output
     from halfbyte.batch.run import run_batch
-    from halfbyte.cli.batch_translate import Translation
+    from halfbyte.cli.compat.opennmt_job import make_job
 
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    started, translation = time.perf_counter(), Translation(given)
-    job = translation.job
-    with _logging(job, translation.get("log_file"), translation.get("log_file_level", 0)):
-        for note in translation.notes:
+    started, job = time.perf_counter(), make_job(values)
+    with _logging(job, values.get("log_file"), values.get("log_file_level", 0)):
+        for note in values.notes:
             logger.warning("%s", note)
         try:
             failed = run_batch(job, _openai_format)
@@ -77,7 +85,7 @@ class _StandardError(logging.Handler):
 
 
 class _LogFile(logging.Handler):
-    """Given up, with one line, if it cannot be written. The run goes on."""
+    """Appends to a file. If that fails, it says so once and the run goes on."""
 
     def __init__(self, path: Path, level: int) -> None:
         try:
@@ -102,7 +110,7 @@ class _LogFile(logging.Handler):
 
 @contextmanager
 def _logging(job: "Job", file: str | None, file_level: int) -> Iterator[None]:
-    """In translate.py's format, which scripts parse."""
+    """Logs in translate.py's format, which scripts parse."""
     handlers: list[logging.Handler] = [_StandardError()]
     if file:
         path = Path(file).expanduser()
@@ -125,17 +133,3 @@ def _logging(job: "Job", file: str | None, file_level: int) -> Iterator[None]:
         for handler in handlers:
             ours.removeHandler(handler)
             handler.close()
-
-
-def _help() -> str:
-    lines = [_USAGE]
-    for title, flags in (OURS | THEIRS).items():
-        lines.append(f"{title}:")
-        names = ["--" + flag.name.replace("_", "-") for flag in flags]
-        if flags[0].help:
-            lines += [f"  {name:27}{flag.help}" for name, flag in zip(names, flags, strict=True)]
-        else:
-            listed = textwrap.fill(", ".join(names), 96, break_on_hyphens=False)
-            lines.append(textwrap.indent(listed, "  "))
-        lines.append("")
-    return "\n".join(lines).rstrip()

@@ -1,39 +1,25 @@
 """`halfbyte bench`: how fast this model runs on this machine."""
 
-from typing import cast
+from collections.abc import Sequence
 
-import typer
+from halfbyte import options
+from halfbyte.cli.command import Command
 
-from halfbyte.cli import options
+COMMAND = Command(
+    usage="bench MODEL [OPTIONS]",
+    description="""Measures decoding, prefill and batched speed, on random prompts.
+
+  halfbyte bench HuggingFaceTB/SmolLM2-360M-Instruct --quantize int4""",
+    sections={"Model and engine": options.ENGINE},
+)
 
 
-def bench(
-    model: options.Model,
-    revision: options.Revision = None,
-    adapter: options.Adapter = None,
-    quantize: options.Quantize = None,
-    device: options.Device = "auto",
-    precision: options.Precision = "fast",
-    threads: options.Threads = None,
-    tensor_parallel_size: options.TensorParallelSize = 1,
-) -> None:
-    """Measure decoding, prefill and batched speed, on random prompts."""
-    from halfbyte.backends.protocol import Precision
+def bench(arguments: Sequence[str]) -> int:
+    settings = options.Settings(**COMMAND.read(arguments).of(options.ENGINE))
     from halfbyte.frontend import speed
-    from halfbyte.options import Settings
 
-    settings = Settings(
-        model=model,
-        revision=revision,
-        adapter=adapter,
-        quantize=quantize,
-        device=device,
-        precision=cast(Precision, precision),  # Settings checks it
-        threads=threads,
-        tensor_parallel_size=tensor_parallel_size,
-    )
     with speed.Stopwatch(settings) as stopwatch:
-        typer.echo(f"{model} on {stopwatch.device}\n")
+        print(f"{settings.model} on {stopwatch.device}\n", flush=True)
         decoding = stopwatch.time(speed.DECODING).decode_rate
         _show("One stream, decoding", decoding, "tokens/s")
         prefill = stopwatch.time(speed.PREFILL)
@@ -49,7 +35,8 @@ def bench(
         bandwidth = stopwatch.measure_bandwidth()
         share = decoding * stopwatch.bytes_per_step / bandwidth
         _show("Memory bandwidth", bandwidth / 1e9, f"GB/s, of which decoding reaches {share:.0%}")
+    return 0
 
 
 def _show(work: str, figure: float, unit: str) -> None:
-    typer.echo(f"{work:<38}{figure:>9.1f} {unit}")
+    print(f"{work:<38}{figure:>9.1f} {unit}", flush=True)

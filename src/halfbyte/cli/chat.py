@@ -2,12 +2,12 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from halfbyte.cli import options
-from halfbyte.cli.answer import print_answer
-from halfbyte.cli.attachments import read_image, user_message
+from halfbyte import options
+from halfbyte.cli.command import Command
+from halfbyte.cli.conversation import print_answer, read_image, user_message
 from halfbyte.errors import RequestError
 from halfbyte.sampling import Sampling
 
@@ -19,23 +19,30 @@ _HELP = (
     "Ctrl-D or /exit leaves."
 )
 
+COMMAND = Command(
+    usage="chat MODEL [OPTIONS]",
+    description="""Talks to a model in the terminal.
 
-@options.with_shared_options
-def chat(
-    shared: options.Shared,
-    model: options.Model,
-    system: options.System = None,
-    images: options.Images = None,
-) -> None:
-    """Talk to a model in the terminal."""
+  halfbyte chat HuggingFaceTB/SmolLM2-360M-Instruct --quantize int4 --system 'Be brief.'""",
+    sections={
+        "Messages": options.CHAT,
+        "Sampling": options.SAMPLING,
+        "Model and engine": options.ENGINE,
+    },
+)
+
+
+def chat(arguments: Sequence[str]) -> int:
+    values = COMMAND.read(arguments)
     from halfbyte.llm import LLM
 
-    sampling = Sampling(**shared.sampling)
-    opening = [] if system is None else [{"role": "system", "content": system}]
-    attached = [read_image(name) for name in images or ()]
-    with LLM(model, **shared.llm) as llm:
+    sampling = Sampling(**values.of(options.SAMPLING))
+    opening = [{"role": "system", "content": values["system"]}] if "system" in values else []
+    attached = [read_image(name) for name in values.get("image", ())]
+    with LLM(**values.of(options.ENGINE)) as llm:
         llm.tokenize([*opening, user_message("Hi", attached)])  # can't chat or see? Say so now
         _converse(llm, sampling, opening, attached, interactive=sys.stdin.isatty())
+    return 0
 
 
 def _converse(
@@ -84,7 +91,7 @@ def _surviving_mistakes(interactive: bool, advice: str = "") -> Iterator[None]:
 
 
 def _read_message(interactive: bool) -> str | None:
-    """None at the end of input."""
+    """Returns None at the end of input."""
     if not interactive:
         line = sys.stdin.readline()
         return line.removeprefix("\ufeff").strip() if line else None

@@ -8,8 +8,8 @@ from halfbyte.errors import SettingError
 YAML_NULLS = ("", "~", "null", "Null", "NULL")
 
 
-def read_config(path: Path, example: str) -> dict[str, Any]:
-    """The file's keys and values. `example` is a line that such a file might hold."""
+def read_config(path: Path) -> dict[str, Any]:
+    """Returns the file's keys and values."""
     import yaml
 
     try:
@@ -25,5 +25,5 @@ def read_config(path: Path, example: str) -> dict[str, Any]:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise SettingError(f"{path}{line} is not valid YAML: {error.problem}.") from None
     if not isinstance(entries, dict):
-        raise SettingError(f"{path} must hold lines like {example!r}.")
+        raise SettingError(f"{path} must hold lines like 'max-model-len: 8192'.")
     return entries

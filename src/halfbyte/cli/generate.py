@@ -2,52 +2,54 @@
 
 import io
 import sys
-from typing import Annotated
+from collections.abc import Sequence
 
-import typer
-
-from halfbyte.cli import options
-from halfbyte.cli.answer import print_answer
-from halfbyte.cli.attachments import read_image, user_message
+from halfbyte import options
+from halfbyte.cli.command import Command
+from halfbyte.cli.conversation import print_answer, read_image, user_message
 from halfbyte.errors import RequestError, SettingError
 from halfbyte.sampling import Sampling
 
+COMMAND = Command(
+    usage="generate MODEL PROMPT [OPTIONS]",
+    description="""Answers one prompt, through the model's chat template if it has one.
 
-@options.with_shared_options
-def generate(
-    shared: options.Shared,
-    model: options.Model,
-    prompt: Annotated[
-        str, typer.Argument(help="The prompt, or - to read standard input.", metavar="PROMPT")
-    ],
-    raw: Annotated[
-        bool, typer.Option("--raw", help="Continue the text as it is, with no chat template.")
-    ] = False,
-    system: options.System = None,
-    images: options.Images = None,
-) -> None:
-    """Answer one prompt, through the model's chat template if it has one."""
+  halfbyte generate HuggingFaceTB/SmolLM2-360M-Instruct 'Why is the sky blue?'""",
+    sections={
+        "Messages": options.GENERATE | options.CHAT,
+        "Sampling": options.SAMPLING,
+        "Model and engine": options.ENGINE,
+    },
+    arguments=("model", "prompt"),
+)
+
+
+def generate(arguments: Sequence[str]) -> int:
+    values = COMMAND.read(arguments)
     from halfbyte.llm import LLM, has_chat_template
 
-    sampling = Sampling(**shared.sampling)
-    chat_option = "--system" if system is not None else "--image" if images else None
-    if raw and chat_option:
+    sampling = Sampling(**values.of(options.SAMPLING))
+    raw, chat_options = values.get("raw"), list(values.of(options.CHAT))
+    if raw and chat_options:
         raise SettingError(
-            f"{chat_option} needs the chat template, which --raw turns off; give only one."
+            f"--{chat_options[0]} needs the chat template, which --raw turns off; give only one."
         )
-    attached = [read_image(name) for name in images or ()]
-    text = _read_standard_input() if prompt == "-" else prompt
-    with LLM(model, **shared.llm) as llm:
-        if raw or (not chat_option and not has_chat_template(llm)):
+    attached = [read_image(name) for name in values.get("image", ())]
+    text = _read_standard_input() if values["prompt"] == "-" else values["prompt"]
+    with LLM(**values.of(options.ENGINE)) as llm:
+        if raw or (not chat_options and not has_chat_template(llm)):
             stream = llm.stream(text, sampling)
         else:
-            messages = [] if system is None else [{"role": "system", "content": system}]
-            stream = llm.stream([*messages, user_message(text, attached)], sampling)
+            opening = (
+                [{"role": "system", "content": values["system"]}] if "system" in values else []
+            )
+            stream = llm.stream([*opening, user_message(text, attached)], sampling)
         print_answer(stream, [])
+    return 0
 
 
 def _read_standard_input() -> str:
-    """Without the final line break, as if the shell had substituted it."""
+    """Returns it without the final line break, as if the shell had substituted it."""
     try:
         return io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig").read().rstrip("\n")
     except UnicodeDecodeError as error:

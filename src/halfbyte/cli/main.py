@@ -1,5 +1,6 @@
 """The entry point: finds the command, and turns a user's mistake into one sentence."""
 
+import importlib
 import io
 import logging
 import os
@@ -8,13 +9,20 @@ from typing import Annotated
 
 import typer
 
-from halfbyte.cli.bench import bench
-from halfbyte.cli.chat import chat
-from halfbyte.cli.generate import generate
-from halfbyte.cli.inspect import inspect
+from halfbyte.cli.flags import UsageError
 from halfbyte.errors import HalfbyteError
 
 _INTERRUPTED = 130
+
+# Each is the function of that name, in the module of that name. It returns the exit status.
+COMMANDS = {
+    "serve": "Serve a model over HTTP, with the OpenAI and TGI APIs.",
+    "chat": "Talk to a model in the terminal.",
+    "generate": "Answer one prompt.",
+    "batch": "Answer a file of prompts, or run a config of OpenNMT-py.",
+    "inspect": "Say whether a model will run here, and if not, why.",
+    "bench": "Measure decoding, prefill and batched speed.",
+}
 
 app = typer.Typer(
     help="Runs quantized Mistral- and Llama-family models, with no flags and no conversion.",
@@ -25,32 +33,19 @@ app = typer.Typer(
 )
 
 
-_with_own_flags = app.command(
-    add_help_option=False,
-    context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
-)
+def _run(context: typer.Context) -> None:
+    name = str(context.info_name)
+    raise typer.Exit(getattr(importlib.import_module(f"halfbyte.cli.{name}"), name)(context.args))
 
 
-@_with_own_flags
-def serve(context: typer.Context) -> None:
-    """Serve a model over HTTP, with the OpenAI and TGI APIs."""
-    from halfbyte.cli.serve import serve  # it reads its own flags, among them vLLM's and TGI's
-
-    serve(context.args)
-
-
-@_with_own_flags
-def batch(context: typer.Context) -> None:
-    """Answer a file of prompts; also runs the configs of OpenNMT-py's translate.py."""
-    from halfbyte.cli.batch import batch
-
-    raise typer.Exit(batch(context.args))
-
-
-app.command()(chat)
-app.command()(generate)
-app.command()(inspect)
-app.command()(bench)
+for _name, _summary in COMMANDS.items():
+    app.command(
+        _name,
+        help=_summary,
+        add_help_option=False,
+        context_settings=dict.fromkeys(("allow_extra_args", "ignore_unknown_options"), True)
+        | {"allow_interspersed_args": False},
+    )(_run)
 
 
 def _show_version(asked: bool) -> None:
@@ -79,6 +74,9 @@ def main() -> None:
     logging.basicConfig(format="%(message)s")
     try:
         app(prog_name="halfbyte")
+    except UsageError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)
     except (HalfbyteError, OSError) as error:
         sys.exit(f"Error: {error}")
     except KeyboardInterrupt:

@@ -5,8 +5,8 @@ import socket
 import pytest
 
 import halfbyte
-from halfbyte.cli.serve_builder import translate_args
-from halfbyte.cli.serve_translate import translate
+from halfbyte.cli.ray_app import read_args
+from halfbyte.cli.serve import COMMAND, make_launch
 from halfbyte.errors import SettingError
 from halfbyte.options import Settings
 from halfbyte.server import engine_worker
@@ -84,14 +84,15 @@ def test_the_builders_arguments_mean_what_flags_mean():
         "--served-model-name a b --no-enable-prefix-caching --limit-mm-per-prompt 2"
     )
     environment = {"API_KEY": "k", "PORT": "tcp://10.0.0.1:80"}
-    assert translate_args(args, environment).config == translate(flags.split(), {}).config
+    launch = make_launch(read_args(args, environment), environment)
+    assert launch.config == make_launch(COMMAND.read(flags.split()), {}).config
 
 
 @pytest.mark.parametrize(
     ("args", "message"),
     [
         ({"model": None}, "No model is given; put model in"),
-        ({"max_modle_len": 5}, "did you mean --max-model-len"),
+        ({"max_modle_len": 5}, "did you mean max_model_len"),
         ({"replicas": 0}, "replicas in the application's args cannot be '0'"),
         ({"port": 80}, "set http_options.port"),
         ({"revision": 1.10}, "revision .* quote it"),

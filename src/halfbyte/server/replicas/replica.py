@@ -15,7 +15,6 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from halfbyte.errors import EngineError, HalfbyteError
 from halfbyte.server.engine_process import EngineProcess
-from halfbyte.server.logs import configure_logging
 from halfbyte.server.replicas import internals
 from halfbyte.server.replicas.launch import Launch
 from halfbyte.server.replicas.shares import take
@@ -36,9 +35,7 @@ class Replica:
 
     async def __init__(self, launch: Launch) -> None:  # type: ignore[misc]
         internals.keep_replica_on_loopback()
-        configure_logging(launch.log_level)
-        os.environ.update(launch.variables)
-        os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+        launch.prepare_process()
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         if launch.folder:
             with contextlib.suppress(OSError):

@@ -6,8 +6,11 @@ the tensors, so they can only be right or wrong.
 
 import logging
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
+
+from halfbyte.cli.flags import Values
+from halfbyte.options import QUANTIZE_METHODS, SETTINGS
 
 if TYPE_CHECKING:
     from halfbyte.checkpoint.plan import LoadPlan
@@ -15,9 +18,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _ON_LOAD = {
-    "int4": "int4",
-    "int8": "int8",
-    "nf4": "nf4",
+    **{method: method for method in QUANTIZE_METHODS},
     "bitsandbytes": "int8",
     "bitsandbytes-nf4": "nf4",
     "bitsandbytes-fp4": "nf4",
@@ -38,31 +39,41 @@ _FORMATS = {
 }
 
 
-def method(value: str) -> str | None:
-    name = value.lower().replace("_", "-")
-    if name in ("none", "auto"):
-        return None
-    if name not in _ON_LOAD and name not in _FORMATS:
-        raise ValueError(
-            "int4, int8 and nf4 quantize while loading, and a quantized checkpoint needs no flag"
-        )
-    return name
+def _method(word: str) -> str | None:
+    name = word.lower().replace("_", "-")
+    return None if name in ("none", "auto") else name
 
 
-def on_load_method(name: str | None, *, as_vllm: bool) -> str | None:
-    if as_vllm and name == "bitsandbytes":  # 4 bits there, 8 in TGI
-        return "nf4"
-    return _ON_LOAD.get(name or "")
+METHOD = replace(
+    SETTINGS["quantize"].type, parse=_method, allows=(_ON_LOAD | _FORMATS).__contains__
+)
+VLLM_METHOD = replace(  # bitsandbytes has 4 bits there, and 8 in TGI
+    METHOD, parse=lambda word: "nf4" if word.lower() == "bitsandbytes" else _method(word)
+)
+
+
+def translate(values: Values) -> "Claims":
+    """Leaves in `values` what to quantize to. The rest is only a claim about the checkpoint."""
+    claims = Claims(values.get("gptq_bits"), values.get("gptq_group_size"))
+    if not (name := values.pop("quantize", None)):
+        return claims
+    flag, (written,) = values.spelling("quantize"), values.given["quantize"].words
+    if name in _FORMATS:
+        return replace(claims, flag=flag, method=name)
+    values["quantize"] = method = _ON_LOAD[name]
+    if written.lower() != method:
+        values.notes.append(f"{flag} {written} is taken as --quantize {method}.")
+    return claims
 
 
 @dataclass(frozen=True)
 class Claims:
     """What the flags say about the checkpoint."""
 
+    gptq_bits: int | None
+    gptq_group_size: int | None
     flag: str = ""
     method: str | None = None
-    gptq_bits: int | None = None
-    gptq_group_size: int | None = None
 
     def warn_if_contradicted(self, plan: "LoadPlan") -> None:
         stored = plan.quantization

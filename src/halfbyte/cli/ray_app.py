@@ -6,11 +6,11 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from halfbyte.cli import serve_values as read
-from halfbyte.cli.serve_flags import FLAGS, Honoured
-from halfbyte.cli.serve_sources import from_environment, from_mapping, look_up
-from halfbyte.cli.serve_translate import Translation, settle
+from halfbyte.cli.compat import tgi
+from halfbyte.cli.flags import Values
+from halfbyte.cli.serve import COMMAND, make_launch
 from halfbyte.errors import SettingError
+from halfbyte.option_types import trimmed
 from halfbyte.server.replicas.launch import require_ray
 
 if TYPE_CHECKING:
@@ -20,10 +20,10 @@ logger = logging.getLogger(__name__)
 
 _WHERE = "the application's args"
 _NOT_OURS = {
-    FLAGS["--host"]: "Ray's proxy does the listening; set http_options.host",
-    FLAGS["--port"]: "Ray's proxy does the listening; set http_options.port",
-    FLAGS["--ray-address"]: "the application runs where it is deployed; use `serve run --address`",
-    FLAGS["--config"]: "put that file's lines in the args themselves",
+    "host": "Ray's proxy does the listening; set http_options.host",
+    "port": "Ray's proxy does the listening; set http_options.port",
+    "ray_address": "the application runs where it is deployed; use `serve run --address`",
+    "config": "put that file's lines in the args themselves",
 }
 
 
@@ -41,35 +41,37 @@ def ray_app(args: Mapping[str, Any]) -> "Application":
     """
     options = dict(args)
     autoscaling = options.pop("autoscaling_config", None)
-    translation = translate_args(options, os.environ)
-    if autoscaling is not None and translation.config.replicas is not None:
+    values = read_args(options, os.environ)
+    launch = make_launch(values, os.environ)
+    if autoscaling is not None and launch.config.replicas is not None:
         raise SettingError(f"Both replicas and autoscaling_config are in {_WHERE}; keep one.")
-    for note in translation.notes:
+    for note in values.notes:
         logger.warning("%s", note)  # whoever builds this shows nothing less
     require_ray()
     from halfbyte.server.replicas.application import build_application
 
-    return build_application(translation.launch(), autoscaling)
+    return build_application(launch, autoscaling)
 
 
-def translate_args(args: Mapping[str, Any], environment: Mapping[str, str]) -> Translation:
+def read_args(args: Mapping[str, Any], environment: Mapping[str, str]) -> Values:
     entries = {str(name): _as_text(str(name), value) for name, value in args.items()}
-    variables = [each for each in from_environment(environment) if each.flag not in _NOT_OURS]
-    given = list(from_mapping(entries, _WHERE))
-    if not any(each.flag is FLAGS["--model"] for each in (*variables, *given)):
+    variables = COMMAND.from_environment(tgi.meant_for_us(environment))
+    ours = [use for use in variables if use.key not in _NOT_OURS]
+    values = Values([*ours, *COMMAND.from_mapping(entries, _WHERE)])
+    if "model" not in values:
         raise SettingError(f"No model is given; put model in {_WHERE}, with a hub id or a path.")
-    return settle(variables, given, environment)
+    return values
 
 
 def _as_text(name: str, value: Any) -> Any:
-    """Ray has already given YAML's values their types."""
+    """Returns the value as a config file would hold it. Ray has given YAML's values their types."""
     spelling = f"{name} in {_WHERE}"
-    flag, _ = look_up(f"--{name.lstrip('-')}", spelling)
-    if flag in _NOT_OURS:
-        raise SettingError(f"{spelling} is not supported: {_NOT_OURS[flag]}.")
+    use = COMMAND.look_up(name, spelling, SettingError)
+    if use.key in _NOT_OURS:
+        raise SettingError(f"{spelling} is not supported: {_NOT_OURS[use.key]}.")
     if isinstance(value, list | tuple):
         return [_as_text(name, item) for item in value]
-    if isinstance(value, int | float) and isinstance(flag, Honoured) and flag.reader is read.text:
+    if isinstance(value, int | float) and use.type.parse is trimmed:
         raise SettingError(f"{spelling} must be text, since YAML reads 1.10 as 1.1; quote it.")
     if isinstance(value, Mapping):
         return json.dumps(dict(value))

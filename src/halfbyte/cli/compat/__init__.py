@@ -1,0 +1,1 @@
+"""Other programs' flags, variables and config keys, and what each means here."""
