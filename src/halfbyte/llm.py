@@ -4,7 +4,7 @@ import os
 import weakref
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
@@ -13,14 +13,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halfbyte.backends.protocol import CacheType, Precision
-from halfbyte.errors import HalfbyteError, RequestError
-from halfbyte.frontend.generation import Generation
-from halfbyte.frontend.local import LocalEngine, start_locally
-from halfbyte.frontend.values import FinishReason, Options
+from halfbyte.errors import RequestError
+from halfbyte.frontend.events import FinishReason
+from halfbyte.frontend.frontend import Frontend
+from halfbyte.frontend.generation import Choice, Generation
+from halfbyte.frontend.local import LocalEngine, naming_prompt, start_locally
+from halfbyte.frontend.request import Request
 from halfbyte.images.policy import MediaPolicy
 from halfbyte.options import Settings, parse_size
 from halfbyte.sampling import Sampling
-from halfbyte.text.chat.request import ChatPrompt
+from halfbyte.text.chat.conversation import Conversation, EncodedPrompt
 
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int] | Messages
@@ -146,19 +148,18 @@ class LLM:
                 "give one for each prompt, or one for all."
             )
         generations = []
-        encoded: dict[int, ChatPrompt] = {}  # a prompt that is given twice has its images read once
+        encoded: dict[
+            int, EncodedPrompt
+        ] = {}  # a prompt that is given twice has its images read once
         for index, (prompt, one) in enumerate(zip(batch, samplings, strict=True)):
             try:
                 if id(prompt) not in encoded:
                     encoded[id(prompt)] = self._encode(prompt)
-                generations.append(self._prepare(encoded[id(prompt)], one, chat=_is_chat(prompt)))
+                generations.append(self._prepare(encoded[id(prompt)], one))
             except RequestError as error:
-                raise _located(error, index, len(batch)) from None
-        with closing(self._local.run(generations)) as news:
-            for index, item in news:
-                if isinstance(item, HalfbyteError):
-                    raise _located(item, index, len(batch))
-        return [_completion(generation) for generation in generations]
+                raise naming_prompt(error, index, len(batch)) from None
+        self._local.complete(generations)
+        return [_completion(generation.choices[0]) for generation in generations]
 
     def chat(self, messages: Messages | str, sampling: Sampling | None = None) -> Completion:
         """Answers OpenAI-style messages. A string is one message from the user.
@@ -179,7 +180,7 @@ class LLM:
         self, prompt: Prompt, sampling: Sampling | None = None
     ) -> Generator[str, None, Completion]:
         """The output's text, piece by piece. Dropping or closing the iterator stops the work."""
-        return self._pieces(self._prepare(self._encode(prompt), sampling, chat=_is_chat(prompt)))
+        return self._pieces(self._prepare(self._encode(prompt), sampling))
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         """The ids that the model would see."""
@@ -201,51 +202,37 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _encode(self, prompt: Any, *, only_ids: bool = False) -> ChatPrompt:
+    def _encode(self, prompt: Any, *, only_ids: bool = False) -> EncodedPrompt:
         if _is_chat(prompt):
-            return self._frontend.encode_chat(prompt, any_length=only_ids, pixels=not only_ids)
-        if isinstance(prompt, bytes | Mapping) or not isinstance(prompt, Iterable):
+            prompt = Conversation(prompt)
+        elif isinstance(prompt, bytes | Mapping) or not isinstance(prompt, Iterable):
             raise RequestError(
                 "A prompt must be a string, a list of token ids or a list of messages, "
                 f"not {type(prompt).__name__}."
             )
-        return ChatPrompt(self._frontend.encode(prompt, any_length=only_ids))
+        return self._frontend.encode(prompt, any_length=only_ids, pixels=not only_ids)
 
-    def _prepare(self, prompt: ChatPrompt, sampling: object, *, chat: bool) -> Generation:
+    def _prepare(self, prompt: EncodedPrompt, sampling: object) -> Generation:
         self._local.check_open()
         if sampling is None:
             sampling = Sampling()
         if not isinstance(sampling, Sampling):
             raise RequestError(f"sampling must be a Sampling, not {type(sampling).__name__}.")
-        hints = sampling.seed, sampling.top_k, sampling.top_p, sampling.min_p, sampling.typical_p
-        options = Options(fallback_temperature=float(any(hint is not None for hint in hints)))
-        return self._frontend.prepare(prompt, sampling, options, chat=chat)
+        return self._frontend.prepare(Request([prompt], sampling, greedy_by_default=True))
 
     def _pieces(self, generation: Generation) -> Generator[str, None, Completion]:
-        with closing(self._local.run([generation])) as news:
-            for _, item in news:
-                if isinstance(item, HalfbyteError):
-                    raise item
-                if item.text:
-                    yield item.text
-        return _completion(generation)
+        with closing(self._local.run([generation])) as outputs:
+            yield from filter(None, (output.text for output in outputs))
+        return _completion(generation.choices[0])
 
 
 def has_chat_template(llm: LLM) -> bool:
     return llm._frontend.chat.available
 
 
-def context_length(llm: LLM) -> int:
-    return llm._frontend.max_model_len
-
-
-def default_temperature(llm: LLM) -> float | None:
-    return llm._frontend.defaults.temperature
-
-
-def distrust_messages(llm: LLM) -> None:
-    """From here on they may name only files under `allowed_local_media_path`, if that is set."""
-    llm._frontend.media = replace(llm._frontend.media, any_file=False)
+def request_path(llm: LLM) -> tuple[Frontend, LocalEngine]:
+    """Returns what an `LLM` is made of, for code in this package that makes its own requests."""
+    return llm._frontend, llm._local
 
 
 def _close_if_own(local: LocalEngine, owner: int) -> None:
@@ -264,24 +251,19 @@ def _as_batch(prompts: object) -> list[Any]:
     return [items] if items and isinstance(items[0], Integral | Mapping) else items
 
 
-def _located(error: HalfbyteError, index: int, count: int) -> HalfbyteError:
-    return error if count == 1 else type(error)(f"prompts[{index}]: {error}")
-
-
-def _completion(generation: Generation) -> Completion:
-    request, tokens = generation.request, generation.tokens
-    scored = request.draw.logprobs is not None
-    prompt = None if request.prompt_logprobs is None else generation.prompt_tokens()
-    assert generation.finish is not None
+def _completion(choice: Choice) -> Completion:
+    request, output = choice.engine_request, choice.output
+    tokens, scored = output.tokens, request.draw.logprobs is not None
+    logprobs = [token.logprob for token in tokens if token.logprob is not None]
+    prompt = None if request.prompt_logprobs is None else choice.prompt_tokens()
+    assert output.end is not None
     return Completion(
-        text=generation.text,
+        text=output.text,
         token_ids=[token.id for token in tokens],
-        logprobs=[token.logprob for token in tokens if token.logprob is not None]
-        if scored
-        else None,
-        finish_reason=generation.finish.reason,
+        logprobs=logprobs if scored else None,
+        finish_reason=output.end.reason,
         top_logprobs=[dict(token.top) for token in tokens] if scored else None,
         prompt_logprobs=None if prompt is None else [token.logprob for token in prompt],
         prompt_top_logprobs=None if prompt is None else [dict(token.top) for token in prompt],
-        cached_tokens=generation.cached_tokens,
+        cached_tokens=choice.prefill.cached_tokens,
     )

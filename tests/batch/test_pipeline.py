@@ -30,10 +30,10 @@ def test_a_slow_line_holds_only_a_window_of_answers(
 def test_the_engine_is_kept_full_from_a_short_queue(batch, tiny_checkpoint, monkeypatch):
     held, step = [], Engine.step
 
-    def counting(engine):
+    def counting(engine, *arguments):
         stats = engine.stats()
         held.append(stats.running + stats.waiting)
-        return step(engine)
+        return step(engine, *arguments)
 
     monkeypatch.setattr(Engine, "step", counting)
     batch([request(1 + n % 5) for n in range(200)], tiny_checkpoint, "--max-num-seqs", 8)

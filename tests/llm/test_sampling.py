@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from halfbyte import LLM, RequestError, Sampling
-from halfbyte.frontend.values import Options
+from halfbyte.frontend.request import Request
 from tests.support.tiny import write_tiny
 
 PROMPT = [1, 300, 41, 300, 77, 300, 412]
@@ -57,13 +57,14 @@ def test_penalties(llm, penalties):
 
 
 def test_tgi_frequency_penalty_shows_in_processed_logprobs(llm):
-    options = Options(share_penalty=-2.0, processed_logprobs=True)
-    generation = llm._frontend.prepare(PROMPT, replace(GREEDY, logprobs=512), options)
-    list(llm._local.run([generation]))
-    output = [token.id for token in generation.tokens]
+    sampling = replace(GREEDY, logprobs=512)
+    request = Request([PROMPT], sampling, share_penalty=-2.0, processed_logprobs=True)
+    steps = llm._local.run([llm._frontend.prepare(request)])
+    tokens = [token for step in steps for token in step.tokens]
+    output = [token.id for token in tokens]
     for i, row in enumerate(rows_that_chose(llm, output)):
         share = np.bincount(PROMPT + output[:i], minlength=512) / (len(PROMPT) + i)
-        got = [logprob for _, logprob in sorted(generation.tokens[i].top)]
+        got = [logprob for _, logprob in sorted(tokens[i].top)]
         np.testing.assert_allclose(got, log_softmax(row + 2 * share), atol=1e-4)
 
 
@@ -238,8 +239,8 @@ def test_ids_that_the_model_lacks_are_refused(llm, name):
 def test_the_sequences_of_one_request_share_its_large_parts(llm):
     """Or 8,192 of them would each spell a thousand words, and be sent to the engine in full."""
     sampling = Sampling(logit_bias={5: 1.0}, allowed_token_ids=[5, 6], bad_words="a", seed=7)
-    generations = llm._frontend.prepare_all([[1], [1, 2]], sampling, Options(), choices=2)
-    requests = [generation.request for generation in generations]
+    generation = llm._frontend.prepare(Request([[1], [1, 2]], sampling, choices=2))
+    requests = [choice.engine_request for choice in generation.choices]
     for part in ("logit_bias", "allowed_ids", "banned"):
         assert len({id(getattr(request, part)) for request in requests}) == 1
     assert [(len(each.prompt), each.draw.seed) for each in requests] == [

@@ -2,19 +2,19 @@
 
 import shutil
 import threading
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from openai import OpenAI
 
+from halfbyte.api.protocol import StatusError
+from halfbyte.frontend.request import Request
 from halfbyte.frontend.startup import open_frontend
 from halfbyte.images.policy import MediaPolicy
 from halfbyte.options import Limits, Settings
 from halfbyte.runtime.startup import open_checkpoint
-from halfbyte.sampling import Sampling
-from halfbyte.server.errors import OverloadedError
-from halfbyte.server.service import ServedModel, Service
+from halfbyte.server.service import Service
+from halfbyte.text.chat.conversation import Conversation
 from tests.checkpoint.outcomes import edit_tensors
 from tests.support.corpus import case
 from tests.support.images import (
@@ -186,14 +186,14 @@ def test_the_pixels_that_wait_in_the_queue_are_limited():
     settings = Settings(str(case(SEER).path))
     frontend = open_frontend(settings, open_checkpoint(settings))
     limits = Limits(max_queued_image_bytes=2 * 3 * 28 * 28 * 4)
-    service = Service(SimpleNamespace(send=lambda _: None), ServedModel(("m",), "m"), limits)
+    service = Service(lambda _: None, "m", limits)
 
     def submit(content):
-        return service.submit([frontend.prepare(frontend.encode_chat([user(content)]), Sampling())])
+        return service.submit(frontend.prepare(Request([Conversation([user(content)])])))
 
     dot = [image_part(noise(1, 1))]
     first, _ = submit(dot), submit(dot)
-    with pytest.raises(OverloadedError, match="images"):
+    with pytest.raises(StatusError, match=r"overloaded.*images"):
         submit(dot)
     submit("Text is not held up")
     first.close()

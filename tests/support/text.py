@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from halfbyte.checkpoint.plan import TokenizerSource
-from halfbyte.text.chat.request import ChatRequest
+from halfbyte.text.chat.conversation import Conversation
 from halfbyte.text.codec import read_codec
 from tests.support.corpus import case
 
@@ -86,7 +86,7 @@ def codec_of(path):
 
 
 def chat_ids(codec, messages, **options):
-    return codec.chat.encode(ChatRequest(messages, **options)).token_ids
+    return codec.chat.encode(Conversation(messages, **options)).token_ids
 
 
 def chat_text(codec, messages, **options):

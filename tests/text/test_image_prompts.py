@@ -15,7 +15,7 @@ from halfbyte.checkpoint.plan import TokenizerSource
 from halfbyte.errors import RequestError
 from halfbyte.images.policy import MediaPolicy
 from halfbyte.images.reader import ImageReader, without_start
-from halfbyte.text.chat.request import ChatRequest
+from halfbyte.text.chat.conversation import Conversation
 from halfbyte.text.codec import read_codec
 from tests.support.corpus import case
 from tests.support.images import (
@@ -66,7 +66,7 @@ def seeing(folder, template=None, config=SMALL):
 
 
 def encode(codec, messages, **options):
-    return codec.chat.encode(ChatRequest(messages, **options), ImageReader(codec.images))
+    return codec.chat.encode(Conversation(messages, **options), ImageReader(codec.images))
 
 
 def spelled(codec, messages, **options):
@@ -213,7 +213,7 @@ def test_a_prompt_waits_while_others_fill_the_room_for_images(tekken):
     with image_host() as host, ThreadPoolExecutor(2) as pool:
         host.pages["/held"] = hold
         reader = ImageReader(tekken.images, MediaPolicy((host.name,), max_images=100))
-        many = ChatRequest([user([image_part(f"{host.url}/held")] * 100)])  # more than fit
+        many = Conversation([user([image_part(f"{host.url}/held")] * 100)])  # more than fit
         first = pool.submit(tekken.chat.encode, many, reader)
         assert arrived.wait(60)
         second = pool.submit(encode, tekken, [user([WIDE])])
@@ -291,7 +291,7 @@ def test_images_are_fetched_once_and_only_while_the_prompt_fits(tekken):
         a, b = image_part(f"{host.url}/a"), image_part(f"{host.url}/b")
         reader = ImageReader(tekken.images, MediaPolicy((host.name,)), max_tokens=100)
         with pytest.raises(RequestError, match="maximum context length is 100"):
-            tekken.chat.encode(ChatRequest([user([a] * 20 + [b])]), reader)
+            tekken.chat.encode(Conversation([user([a] * 20 + [b])]), reader)
         assert [path for path, _ in host.requests] == ["/a"]
 
 

@@ -7,7 +7,7 @@ from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
 from halfbyte.errors import RequestError, SettingError
-from halfbyte.text.chat.request import ChatRequest
+from halfbyte.text.chat.conversation import Conversation
 from halfbyte.text.detokenizer import Detokenizer
 from halfbyte.text.tools.parser import join_calls
 from tests.support.text import (
@@ -106,17 +106,18 @@ def test_streamed_calls_are_read_and_taken_back_with_their_results(path):
         results = [{"role": "tool", "tool_call_id": c["id"], "content": c["id"]} for c in made]
         return [question, {"role": "assistant", "tool_calls": made}, *reversed(results)]
 
-    prompt = codec.chat.encode(ChatRequest([question], tools))
+    prompt = codec.chat.encode(Conversation([question], tools))
     written = [
         (f"abcdefgh{n}", name, json.dumps(values)) for n, (name, values) in enumerate(wanted)
     ]
     ids = expected_ids(path, after(written), tools=tools)
     answer = ids[len(prompt.token_ids) : ids.index(codec.tokenizer.eos_id)]
     detokenizer, parser = Detokenizer(codec.tokenizer, keep=prompt.keep_ids), prompt.tool_parser()
-    pieces = [*(parser.push(detokenizer.push(token)) for token in answer), parser.flush()]
-    calls = join_calls(call for piece in pieces for call in piece.calls)
-    assert not any(piece.content for piece in pieces)
-    assert sum(bool(piece.calls) for piece in pieces) > len(wanted)
+    pieces = [part for token in answer for part in parser.push(detokenizer.push(token))]
+    pieces += parser.push("", last=True)
+    assert not any(isinstance(piece, str) for piece in pieces)
+    calls = join_calls(pieces)
+    assert len(pieces) > len(wanted)
     assert [(call.name, json.loads(call.arguments)) for call in calls] == wanted
 
     next_turn = after((call.id, call.name, call.arguments) for call in calls)

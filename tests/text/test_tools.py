@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from llguidance import LLMatcher
 
 from halfbyte.errors import RequestError
-from halfbyte.text.chat.request import ChatRequest
+from halfbyte.text.chat.conversation import Conversation
 from halfbyte.text.detokenizer import Detokenizer
 from halfbyte.text.tokenizers.guidance import grammar_tokenizer
 from halfbyte.text.tools.parser import ToolParser, join_calls
@@ -37,8 +37,9 @@ TRICKY = '{"a": "}]\\" </tool_call> [TOOL_CALLS] 🦙\\\\", "b": [{"c": 1}]}'
 
 
 def read(parser, pieces):
-    parsed = [*map(parser.push, pieces), parser.flush()]
-    return "".join(p.content for p in parsed), join_calls(c for p in parsed for c in p.calls)
+    parts = [part for piece in pieces for part in parser.push(piece)] + parser.push("", last=True)
+    content = "".join(part for part in parts if isinstance(part, str))
+    return content, join_calls(part for part in parts if not isinstance(part, str))
 
 
 def parse(syntax, pieces, parallel=True):
@@ -107,9 +108,9 @@ def test_the_result_never_depends_on_how_text_is_cut(syntax, pieces):
 
 def test_content_and_arguments_are_streamed_as_they_come():
     parser = ToolParser(ToolUse(HERMES, frozenset("f")))
-    assert parser.push("Hello <tool").content == "Hello"
-    (opening,) = parser.push('_call>{"name": "f", "arguments": {"a').calls
-    (more,) = parser.push('": 1').calls
+    assert parser.push("Hello <tool") == ["Hello"]
+    (opening,) = parser.push('_call>{"name": "f", "arguments": {"a')
+    (more,) = parser.push('": 1')
     assert (opening.name, opening.arguments, more.name, more.arguments) == (
         "f",
         '{"a',
@@ -182,7 +183,7 @@ def babble(codec, guide, grammar, seed):
 )
 def test_even_a_random_model_makes_a_valid_call_when_forced(model, choice, names):
     codec, syntax = model
-    prompt = codec.chat.encode(ChatRequest([user("Hi")], [WEATHER, CLOCK], choice))
+    prompt = codec.chat.encode(Conversation([user("Hi")], [WEATHER, CLOCK], choice))
     assert prompt.tool_use.syntax is syntax
     guide = grammar_tokenizer(codec.tokenizer, codec.tokenizer.size + 9, codec.stop_ids)
     called = set()
@@ -204,7 +205,7 @@ def test_even_a_random_model_makes_a_valid_call_when_forced(model, choice, names
 @pytest.mark.parametrize("version", [11, 13])
 def test_the_grammar_takes_calls_as_mistral_common_writes_them(tmp_path, version):
     codec = codec_of(write_tekken(tmp_path, version))
-    prompt = codec.chat.encode(ChatRequest([user("Hi")], [WEATHER], "required"))
+    prompt = codec.chat.encode(Conversation([user("Hi")], [WEATHER], "required"))
     whole = chat_ids(codec, [user("Hi"), *tool_round("abcDEF123")])
     answer = whole[whole.index(codec.tokenizer.added["[TOOL_CALLS]"]) : whole.index(2)]
     matcher = LLMatcher(grammar_tokenizer(codec.tokenizer, 3100, [2]), prompt.grammar)
@@ -224,7 +225,7 @@ def test_tools_are_described_to_a_model_whose_template_knows_none():
 
 def test_tool_choice_none_offers_nothing(model):
     codec, _ = model
-    prompt = codec.chat.encode(ChatRequest([user("Hi")], [WEATHER], "none"))
+    prompt = codec.chat.encode(Conversation([user("Hi")], [WEATHER], "none"))
     assert (prompt.token_ids, prompt.tool_parser()) == (chat_ids(codec, [user("Hi")]), None)
 
 
@@ -239,7 +240,7 @@ def test_a_mistral_template_gets_ids_of_nine_characters():
 
 def test_calls_in_an_unknown_syntax_can_be_forced_but_not_left_to_the_model():
     codec = codec_in(smollm_folder(), "<tool_call><function=" + SHOWS_TOOLS)
-    assert codec.chat.encode(ChatRequest([user("Hi")], [WEATHER], "required")).grammar
+    assert codec.chat.encode(Conversation([user("Hi")], [WEATHER], "required")).grammar
     with pytest.raises(RequestError, match="syntax that halfbyte can't read"):
         chat_ids(codec, [user("Hi")], tools=[WEATHER])
 

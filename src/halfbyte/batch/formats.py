@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import fields
 from typing import Any, Literal
 
-from halfbyte.batch.decoding import Candidate, Decoder
+from halfbyte.batch.decoding import CandidateFinder
 from halfbyte.batch.prompts import Prompter
 from halfbyte.batch.values import NEWLINE, Answer, BatchError, Line, Task
 from halfbyte.errors import HalfbyteError, RequestError
+from halfbyte.frontend.events import Candidate
+from halfbyte.frontend.request import Prompt
 from halfbyte.sampling import Sampling
-from halfbyte.text.chat.request import ChatPrompt
 
 logger = logging.getLogger(__name__)
 
@@ -66,33 +67,32 @@ def json_line(data: JsonObject) -> str:
     return json.dumps(data, ensure_ascii=False).translate(_BREAKS) + "\n"
 
 
-class _Decoded:
+class _PromptLines:
     """What the formats that have one prompt a line share."""
 
-    def __init__(self, prompter: Prompter, decoder: Decoder, with_score: bool, verbose: bool):
+    def __init__(
+        self, prompter: Prompter, finder: CandidateFinder, with_score: bool, verbose: bool
+    ):
         self._prompter = prompter
-        self._decoder = decoder
-        self._n_best = decoder.decoding.n_best
+        self._finder = finder
+        self._n_best = finder.decoding.n_best
         self._with_score = with_score
         self._verbose = verbose
 
-    def _task(
-        self, line: Line, asked: tuple[ChatPrompt, bool], write: Callable[[list[Candidate]], str]
-    ) -> Task:
-        prompt, starts_text = asked
-        parts, results = self._decoder.start(prompt, line.number, starts_text=starts_text)
+    def _task(self, line: Line, prompt: Prompt, write: Callable[[list[Candidate]], str]) -> Task:
+        generation = self._finder.prepare(prompt, line.number)
 
         def conclude() -> Answer:
-            candidates = results()
+            candidates = self._finder.candidates(generation)
             if self._verbose:
                 _log_candidates(line, candidates)
             best = candidates[0]
             return Answer(line.number, write(candidates), score=best.score, tokens=best.tokens)
 
-        return Task(parts, conclude)
+        return Task(generation, conclude)
 
 
-class TextLines(_Decoded):
+class TextLines(_PromptLines):
     """Every line of the input has `n_best` in the output, blank if there is nothing to say."""
 
     _warned = False
@@ -120,7 +120,7 @@ class TextLines(_Decoded):
         return "".join(lines) + "\n" * (self._n_best - len(lines))
 
 
-class JsonLines(_Decoded):
+class JsonLines(_PromptLines):
     """Each object comes out as it went in, with the answer's fields after its own."""
 
     blank = "\n"
@@ -128,7 +128,7 @@ class JsonLines(_Decoded):
 
     def start(self, line: Line) -> Task:
         data = parse_object(line.text)
-        asked = self._prompt(data)
+        prompt = self._prompt(data)
         if unapplied := (data.keys() & _SETTING_FIELDS) - self._warned:
             self._warned |= unapplied
             logger.warning(
@@ -137,7 +137,7 @@ class JsonLines(_Decoded):
                 line.number,
                 " and ".join(sorted(unapplied)),
             )
-        return self._task(line, asked, lambda found: _extend(line.text, self._results(found)))
+        return self._task(line, prompt, lambda found: _extend(line.text, self._results(found)))
 
     def failure(self, line: Line, error: HalfbyteError) -> str:
         added = {"error": {"line": line.number, "message": str(error)}}
@@ -146,14 +146,14 @@ class JsonLines(_Decoded):
         except RequestError:
             return json_line(added)
 
-    def _prompt(self, data: JsonObject) -> tuple[ChatPrompt, bool]:
+    def _prompt(self, data: JsonObject) -> Prompt:
         prompt, messages = data.get("prompt"), data.get("messages")
         if (prompt is None) == (messages is None):
             raise RequestError('The object must have either "prompt" or "messages".')
         if isinstance(prompt, str):
             return self._prompter.text(prompt)
         if isinstance(prompt, list):
-            return self._prompter.ids(prompt)
+            return prompt
         if isinstance(messages, list):
             return self._prompter.messages(messages)
         raise RequestError(

@@ -5,6 +5,9 @@ import json
 import reprlib
 from dataclasses import asdict, replace
 
+from halfbyte.api.nesting import nests_deeper_than
+from halfbyte.api.openai.replies import ChatTranslator, CompletionTranslator, describe_error
+from halfbyte.api.protocol import ServedModel
 from halfbyte.batch.decoding import Decoding, line_seed
 from halfbyte.batch.formats import JsonObject, json_line, parse_object
 from halfbyte.batch.job import Job
@@ -12,16 +15,13 @@ from halfbyte.batch.values import Answer, Line, Task
 from halfbyte.errors import HalfbyteError, RequestError, SettingError
 from halfbyte.frontend.frontend import Frontend
 from halfbyte.options import Limits
-from halfbyte.server.nesting import nests_deeper_than
-from halfbyte.server.openai.chat import prepare_chat
-from halfbyte.server.openai.completions import prepare_completion
-from halfbyte.server.openai.errors import describe
-from halfbyte.server.openai.reply import Reply
-from halfbyte.server.service import ServedModel
 from halfbyte.text.tokenizers.base import require_unicode
+from halfbyte.text.tools.parser import ID_LENGTH
 
-_ROUTES = {"/v1/chat/completions": prepare_chat, "/v1/completions": prepare_completion}
-_CALL_ID_LENGTH = 9  # what Mistral's formats insist on
+_ROUTES: dict[str, type[ChatTranslator | CompletionTranslator]] = {
+    "/v1/chat/completions": ChatTranslator,
+    "/v1/completions": CompletionTranslator,
+}
 
 
 class _EnvelopeError(RequestError):
@@ -39,9 +39,8 @@ class OpenAiBatch:
 
     def __init__(self, job: Job, frontend: Frontend) -> None:
         _refuse_other_settings(job)
-        self.frontend = frontend
-        self.limits = Limits(media=job.media)
-        self.model = ServedModel((job.settings.model,), job.settings.model)
+        name = job.settings.model
+        self._model = ServedModel(frontend, Limits(media=job.media), (name,), name)
         sampling = asdict(job.decoding.sampling)
         self._seed: int | None = sampling.pop("seed")
         self._defaults = {
@@ -58,26 +57,26 @@ class OpenAiBatch:
             raise RequestError("stream must be false in a batch.")
         seed = {} if self._seed is None else {"seed": line_seed(self._seed, line.number)}
         body = {"request_id": _identifier(line)} | seed | self._defaults | given
-        reply = _ROUTES[request["url"]](self, body)
-        generations = [choice.generation for choice in reply.choices]
+        translator = _ROUTES[request["url"]](self._model, body)
+        generation = translator.prepare()
 
         def conclude() -> Answer:
-            response = _response(line, 200, self._whole(reply, line))
+            response = _response(line, 200, _repeatable(translator.whole(), line))
             tokens = sum(
-                token.id not in each.request.stop_ids
-                for each in generations
-                for token in each.tokens
+                token.id not in choice.engine_request.stop_ids
+                for choice in generation.choices
+                for token in choice.output.tokens
             )
             return Answer(line.number, _record(line, request, response, None), tokens=tokens)
 
-        return Task(generations, conclude)
+        return Task(generation, conclude)
 
     def failure(self, line: Line, error: HalfbyteError) -> str:
         try:
             request = parse_object(line.text)
         except RequestError:
             request = {}
-        status, body = describe(error)
+        status, body = describe_error(error)
         if isinstance(error, _EnvelopeError) or not request:
             code, response = getattr(error, "code", "invalid_json_line"), None
         else:
@@ -97,18 +96,19 @@ class OpenAiBatch:
         if not isinstance(url := request.get("url"), str) or url not in _ROUTES:
             message = f"url must be {' or '.join(_ROUTES)}, not {reprlib.repr(url)}."
             raise _EnvelopeError("invalid_url", message, "url")
-        if nests_deeper_than(line.text.encode(), self.limits.max_json_depth):
-            raise RequestError(f"The body nests over {self.limits.max_json_depth} levels deep.")
+        if nests_deeper_than(line.text.encode(), depth := self._model.limits.max_json_depth):
+            raise RequestError(f"The body nests over {depth} levels deep.")
         require_unicode(json.dumps(request["body"], ensure_ascii=False))
         return request
 
-    def _whole(self, reply: Reply, line: Line) -> JsonObject:
-        whole: JsonObject = {**reply.head(self.model.names[0]), "created": 0, **reply.whole()}
-        del whole["usage"]["prompt_tokens_details"]
-        for choice in whole["choices"]:
-            for index, call in enumerate(choice.get("message", {}).get("tool_calls") or ()):
-                call["id"] = _identifier(line, f"{choice['index']} {index}")[:_CALL_ID_LENGTH]
-        return whole
+
+def _repeatable(reply: JsonObject, line: Line) -> JsonObject:
+    """Returns a reply without what comes from the clock, the cache or chance."""
+    del reply["usage"]["prompt_tokens_details"]
+    for choice in reply["choices"]:
+        for index, call in enumerate(choice.get("message", {}).get("tool_calls") or ()):
+            call["id"] = _identifier(line, f"{choice['index']} {index}")[:ID_LENGTH]
+    return reply | {"created": 0}
 
 
 def _refuse_other_settings(job: Job) -> None:

@@ -1,12 +1,14 @@
-"""From a line's text or messages to the ids that the model sees."""
+"""From a line's text or messages to its prompt."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from halfbyte.errors import SettingError
 from halfbyte.frontend.frontend import Frontend
+from halfbyte.frontend.request import Prompt
+from halfbyte.text.chat.conversation import Conversation, EncodedPrompt
 from halfbyte.text.chat.guard import Guard
-from halfbyte.text.chat.request import ChatPrompt
 from halfbyte.text.tokenizers.opennmt import OpenNmtTokenizer
 
 _END = "</s>"
@@ -22,7 +24,7 @@ class Prompting:
 
 
 class Prompter:
-    """Each method also says whether the answer starts a text, and so has no leading space."""
+    """Adds what `Prompting` asks for to each line's text or messages."""
 
     def __init__(self, frontend: Frontend, prompting: Prompting) -> None:
         if prompting.chat and not frontend.chat.available:
@@ -36,30 +38,28 @@ class Prompter:
         as_theirs = prompting.opennmt and isinstance(frontend.tokenizer, OpenNmtTokenizer)
         self._guard = Guard(frontend.tokenizer.added) if as_theirs else None
 
-    def text(self, text: str) -> tuple[ChatPrompt, bool]:
+    def text(self, text: str) -> Prompt:
         prompting = self._prompting
         text = " ".join(filter(None, (prompting.prefix, text, prompting.suffix)))
         if prompting.chat:
             return self.messages([{"role": "user", "content": text}])
         if self._guard:
-            return ChatPrompt(self._opennmt_ids(text, self._guard)), True
-        return ChatPrompt(self._frontend.encode(text)), False
+            return EncodedPrompt(self._opennmt_ids(text, self._guard), starts_text=True)
+        return text
 
-    def ids(self, ids: Any) -> tuple[ChatPrompt, bool]:
-        return ChatPrompt(self._frontend.encode(ids)), False
-
-    def messages(self, messages: list[Any]) -> tuple[ChatPrompt, bool]:
+    def messages(self, messages: list[Any]) -> Conversation:
         system = self._prompting.system
         has_own = any(isinstance(m, dict) and m.get("role") == "system" for m in messages)
         if system is not None and not has_own:
             messages = [{"role": "system", "content": system}, *messages]
-        return self._frontend.encode_chat(messages), True
+        return Conversation(messages)
 
     def _opennmt_ids(self, text: str, guard: Guard) -> list[int]:
         """Only </s> is a token, and each stretch between two is encoded as a text of its own."""
-        ids = self._frontend.encode("")  # the start token, if the checkpoint has one
+        encode = partial(self._frontend.encode, add_special_tokens=False)
+        ids = self._frontend.encode("").token_ids  # the start token, if the checkpoint has one
         for index, stretch in enumerate(text.split(_END)):
             if index:
-                ids += self._frontend.encode(_END, add_special_tokens=False)
-            ids += self._frontend.encode(guard.text(stretch), add_special_tokens=False)
+                ids += encode(_END).token_ids
+            ids += encode(guard.text(stretch)).token_ids
         return ids

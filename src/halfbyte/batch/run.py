@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from halfbyte.batch import identity
-from halfbyte.batch.decoding import Decoder
+from halfbyte.batch.decoding import CandidateFinder
 from halfbyte.batch.formats import FormatName, JsonLines, TextLines, detect_format
 from halfbyte.batch.job import Job, OpenAiFormat
 from halfbyte.batch.journal import Header, Journal
@@ -21,8 +21,8 @@ from halfbyte.batch.source import FileSource, Source, StreamSource, is_regular, 
 from halfbyte.batch.values import Answer, BatchError, Format
 from halfbyte.checkpoint.config import GenerationDefaults
 from halfbyte.checkpoint.plan import LoadPlan
-from halfbyte.engine.engine import Engine
 from halfbyte.frontend.frontend import Frontend
+from halfbyte.frontend.local import LocalEngine
 from halfbyte.frontend.startup import open_frontend, start_engine
 from halfbyte.runtime.startup import open_checkpoint
 
@@ -66,9 +66,9 @@ class _Run:
             source = StreamSource(file, self._name, job.encoding)
         stream = stack.enter_context(closing(Stream(job.output)))
         plan, frontend, format = self._open_text_side(self._format_name(source))
-        engine = self._start_engine(plan, frontend)
+        local = self._start_engine(plan, frontend)
         tally = Tally(source.total)
-        _answer(Pipeline(engine, source, format), stream.add, tally, bar=not stream.is_terminal)
+        _answer(Pipeline(local, source, format), stream.add, tally, bar=not stream.is_terminal)
         return tally
 
     def to_file(self, output: Path) -> Tally:
@@ -88,10 +88,10 @@ class _Run:
         plan, frontend, format = self._open_text_side(name)
         with ThreadPoolExecutor(1) as pool:  # while the files are in the page cache
             model = pool.submit(identity.describe_model, plan, frontend)
-            engine = self._start_engine(plan, frontend)
-        run |= model.result() | identity.describe_engine(engine)
+            local = self._start_engine(plan, frontend)
+        run |= model.result() | identity.describe_engine(local.engine)
 
-        pipeline, tally = Pipeline(engine, source, format), Tally(source.total)
+        pipeline, tally = Pipeline(local, source, format), Tally(source.total)
         if earlier and self._continues(earlier, Header(frontend.max_model_len, run), journal):
             identity.note_upgrade(earlier.run, run)
             frontend.max_model_len = earlier.context
@@ -150,11 +150,11 @@ class _Run:
             return plan, frontend, self._openai_format(job, frontend)
         if name == "text" and job.prompting.system is not None and not job.prompting.chat:
             raise BatchError("--system needs the chat template; add --chat.")
-        parts = Prompter(frontend, job.prompting), Decoder(frontend, job.decoding)
+        parts = Prompter(frontend, job.prompting), CandidateFinder(frontend, job.decoding)
         kind = TextLines if name == "text" else JsonLines
         return plan, frontend, kind(*parts, job.with_score, job.verbose)
 
-    def _start_engine(self, plan: LoadPlan, frontend: Frontend) -> Engine:
+    def _start_engine(self, plan: LoadPlan, frontend: Frontend) -> LocalEngine:
         engine = start_engine(self._job.settings, plan, frontend.codec)
         self._stack.callback(engine.close)
         frontend.fit(engine.capacity)
@@ -167,7 +167,7 @@ class _Run:
             )
         if (beams := self._job.decoding.beam_size) > engine.capacity.max_num_seqs:
             raise BatchError(f"beam_size is {beams}, so give --max-num-seqs {beams} or more.")
-        return engine
+        return LocalEngine(engine)
 
 
 def _refuse_if_any(changes: list[str], journal: Journal) -> None:

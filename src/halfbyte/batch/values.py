@@ -1,10 +1,10 @@
 """What the parts of a batch run hand to one another."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from halfbyte.engine.messages import Request, Update
 from halfbyte.errors import HalfbyteError
+from halfbyte.frontend.generation import Generation
 
 NEWLINE = "｟newline｠"
 """Stands for a line feed inside a line of text, in prompts and in answers."""
@@ -32,24 +32,11 @@ class Answer(NamedTuple):
     tokens: int = 0  # generated for the best candidate, without the one that ended it
 
 
-class Part(Protocol):
-    """A request, and whatever reads its updates. `Generation` is one."""
-
-    request: Request
-
-    @property
-    def finish(self) -> object:
-        """None until it has ended."""
-
-    def advance(self, update: Update) -> object:
-        """Raises the update's error, if it has one."""
-
-
 class Task(NamedTuple):
     """One line's work."""
 
-    parts: Sequence[Part]
-    conclude: Callable[[], Answer]  # once every part has finished
+    generation: Generation
+    conclude: Callable[[], Answer]  # once the generation has ended
 
 
 class Format(Protocol):

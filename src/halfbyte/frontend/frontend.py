@@ -1,24 +1,25 @@
-"""From what a caller asks for to a request that the engine can trust."""
+"""Checks a request, fills in its defaults and tokenizes it, so that the engine can trust it."""
 
 import itertools
 import math
 import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from halfbyte.backends.sampling import Draw
 from halfbyte.checkpoint.config import GenerationDefaults
 from halfbyte.engine import grammar
-from halfbyte.engine.messages import Capacity, Penalties, Request
+from halfbyte.engine.messages import Capacity, Penalties
+from halfbyte.engine.messages import Request as EngineRequest
 from halfbyte.errors import RequestError
-from halfbyte.frontend.generation import Generation
-from halfbyte.frontend.values import Options
-from halfbyte.images.layout import Blind
+from halfbyte.frontend.generation import Choice, Generation
+from halfbyte.frontend.request import Prompt, Request
+from halfbyte.images.layout import TextOnly
 from halfbyte.images.policy import MediaPolicy
 from halfbyte.images.reader import ImageReader, without_start
 from halfbyte.sampling import Sampling, token_ids
-from halfbyte.text.chat.request import ChatPrompt, ChatRequest
+from halfbyte.text.chat.conversation import Conversation, EncodedPrompt
 from halfbyte.text.codec import Codec
 
 T = TypeVar("T")
@@ -29,11 +30,12 @@ _STRONGEST_BIAS = 1e9
 _HUGE_CHARACTERS = 500_000
 _SLICE_CHARACTERS = 50_000
 _TOKENS_ADDED_BY_A_CUT = 32
-_NO_OPTIONS = Options()
 
 
 class Frontend:
     """The text side of a model. It needs no weights, and any thread may call it."""
+
+    capacity: Capacity  # set by `fit`
 
     def __init__(
         self, codec: Codec, defaults: GenerationDefaults, vocab_size: int, max_model_len: int
@@ -50,42 +52,38 @@ class Frontend:
 
     def fit(self, capacity: Capacity) -> None:
         """Takes note of what the engine, once started, turned out to hold."""
+        self.capacity = capacity
         self.max_model_len = capacity.max_model_len
-        if not isinstance(self._images, Blind) and not capacity.sees_images:
-            self._images = Blind(capacity.vision_problem or Blind.why)
+        if not isinstance(self._images, TextOnly) and not capacity.sees_images:
+            self._images = TextOnly(capacity.vision_problem or TextOnly.why)
 
     @property
     def takes_images(self) -> bool:
-        return not isinstance(self._images, Blind) and self.media.max_images > 0
+        return not isinstance(self._images, TextOnly) and self.media.max_images > 0
 
     def encode(
         self,
-        prompt: str | Iterable[int],
+        prompt: Prompt,
+        *,
         add_special_tokens: bool = True,
-        *,
-        any_length: bool = False,
-    ) -> list[int]:
-        """Ids are used as they are. Without `any_length`, a huge text is refused unread."""
-        if not isinstance(prompt, str):
-            return list(token_ids("the prompt", prompt))
-        if not any_length:
-            self._refuse_if_huge(prompt)
-        return self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
-
-    def encode_chat(
-        self,
-        messages: Sequence[Mapping[str, Any]],
-        *,
         any_length: bool = False,
         pixels: bool = True,
-        **options: Any,
-    ) -> ChatPrompt:
-        """The options are those of `ChatRequest`. Without `pixels`, only the ids are made."""
+    ) -> EncodedPrompt:
+        """Tokenizes a text or a conversation. Token ids are used as they are.
+
+        Without `any_length`, a huge text is refused unread. Without `pixels`, images only add ids.
+        """
+        if isinstance(prompt, EncodedPrompt):
+            return prompt
+        if not isinstance(prompt, str | Conversation):
+            return EncodedPrompt(list(token_ids("the prompt", prompt)))
         if not any_length:
-            self._refuse_if_huge("".join(_texts(messages)))
+            self._refuse_if_huge("".join(_texts(prompt)))
+        if isinstance(prompt, str):
+            ids = self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
+            return EncodedPrompt(ids)
         max_tokens = None if any_length else self.max_model_len
-        reader = ImageReader(self._images, self.media, max_tokens, pixels)
-        return self.chat.encode(ChatRequest(messages, **options), reader)
+        return self.chat.encode(prompt, ImageReader(self._images, self.media, max_tokens, pixels))
 
     def check_prompt(self, ids: Sequence[int]) -> None:
         if not ids:
@@ -94,55 +92,29 @@ class Frontend:
             raise self._too_long(len(ids))
         self.tokenizer.check_ids(ids, self.vocab_size)
 
-    def prepare(
-        self,
-        prompt: Sequence[int] | ChatPrompt,
-        sampling: Sampling,
-        options: Options = _NO_OPTIONS,
-        *,
-        chat: bool = False,
-    ) -> Generation:
-        return self.prepare_all([prompt], sampling, options, chat=chat)[0]
+    def prepare(self, request: Request) -> Generation:
+        """Returns a generation that is ready to run, or raises `RequestError`."""
+        shared = self._shared_part(request)  # once, because its parts can be large
+        choices: list[Choice] = []
+        for given in request.prompts:
+            prompt = self.encode(
+                given,
+                add_special_tokens=request.add_special_tokens,
+                any_length=request.truncate is not None,
+            )
+            prompted = self._with_prompt(shared, prompt, request)
+            for number in range(request.choices):
+                draw = self._draw(request, number)
+                one = replace(prompted, id=next(self._request_ids), draw=draw)
+                choices.append(Choice(len(choices), request, prompt, one, self.tokenizer))
+        return Generation(choices)
 
-    def prepare_all(
-        self,
-        prompts: Iterable[Sequence[int] | ChatPrompt],
-        sampling: Sampling,
-        options: Options,
-        *,
-        chat: bool = False,
-        choices: int = 1,
-    ) -> list[Generation]:
-        """Checks everything and fills in the defaults; raises RequestError.
-
-        Each prompt gets `choices` generations in a row, which differ even under one seed. With
-        `chat` an output starts a text of its own, rather than continuing the prompt's.
-        """
-        shared = self._shared_request(sampling, options)  # once: its parts can be large
-        generations = []
-        for given in prompts:
-            prompt = given if isinstance(given, ChatPrompt) else ChatPrompt(list(given))
-            request = self._with_prompt(shared, prompt, sampling, options)
-            for choice in range(choices):
-                draw = self._draw(sampling, options, choice)
-                generations.append(
-                    Generation(
-                        replace(request, id=next(self._request_ids), draw=draw),
-                        self.tokenizer,
-                        sampling,
-                        options,
-                        starts_text=chat,
-                        shown_ids=prompt.keep_ids,
-                        truncated=len(request.prompt) < len(prompt.token_ids),
-                    )
-                )
-        return generations
-
-    def _shared_request(self, sampling: Sampling, options: Options) -> Request:
-        """What depends on neither the prompt nor the choice."""
+    def _shared_part(self, request: Request) -> EngineRequest:
+        """Returns the part of the engine's requests that is alike for every prompt and choice."""
+        sampling = request.sampling
         self._check_named_ids(sampling)
         end_ids = () if sampling.ignore_eos else self.codec.stop_ids
-        return Request(
+        return EngineRequest(
             id=-1,
             prompt=(),
             max_tokens=0,
@@ -150,27 +122,32 @@ class Frontend:
                 repetition=sampling.repetition_penalty or self.defaults.repetition_penalty or 1.0,
                 presence=sampling.presence_penalty or 0.0,
                 frequency=sampling.frequency_penalty or 0.0,
-                share=options.share_penalty,
+                share=request.share_penalty,
             ),
             logit_bias=tuple(
                 (token, -math.inf if bias < -_STRONGEST_BIAS else min(bias, _STRONGEST_BIAS))
                 for token, bias in (sampling.logit_bias or {}).items()
             ),
             allowed_ids=tuple(set(sampling.allowed_token_ids or ())) or None,
-            banned=self._spell(sampling.bad_words),
+            banned=self._spell(sampling.bad_words)
+            + tuple((token,) for token in request.banned_ids),
             grammar=_grammar(sampling),
             stop_ids=frozenset(
                 token for token in (*end_ids, *sampling.stop_token_ids) if token < self.vocab_size
             ),
             min_tokens=sampling.min_tokens or 0,
             prompt_logprobs=self._at_most_all(sampling.prompt_logprobs),
-            cache_salt=options.cache_salt,
+            cache_salt=request.cache_salt,
+            no_repeat_ngram=request.no_repeat_ngram,
+            repeatable_ids=request.repeatable_ids,
+            beams=request.beams,
         )
 
     def _with_prompt(
-        self, shared: Request, prompt: ChatPrompt, sampling: Sampling, options: Options
-    ) -> Request:
-        ids = prompt.token_ids[-options.truncate :] if options.truncate else prompt.token_ids
+        self, shared: EngineRequest, prompt: EncodedPrompt, request: Request
+    ) -> EngineRequest:
+        sampling = request.sampling
+        ids = prompt.token_ids[-request.truncate :] if request.truncate else prompt.token_ids
         self.check_prompt(ids)
         max_tokens = self._max_tokens(len(ids), sampling)
         source = shared.grammar
@@ -191,7 +168,7 @@ class Frontend:
 
     @property
     def _id_limit(self) -> int:
-        """Rows past the tokenizer's last token are padding."""
+        """One more than the highest id to draw. Rows past the tokenizer's last are padding."""
         return min(self.vocab_size, self.tokenizer.size)
 
     def _refuse_if_huge(self, text: str) -> None:
@@ -232,23 +209,24 @@ class Frontend:
         default = min(self.defaults.max_new_tokens or room, room)
         return _first(sampling.max_tokens, max(default, least))
 
-    def _draw(self, sampling: Sampling, options: Options, choice: int) -> Draw:
-        defaults = self.defaults
-        temperature = _first(
-            sampling.temperature, _first(defaults.temperature, options.fallback_temperature)
-        )
+    def _draw(self, request: Request, choice: int) -> Draw:
+        sampling, defaults = request.sampling, self.defaults
+        hints = sampling.seed, sampling.top_k, sampling.top_p, sampling.min_p, sampling.typical_p
+        greedy = request.greedy_by_default and all(hint is None for hint in hints)
+        temperature = _first(sampling.temperature, _first(defaults.temperature, float(not greedy)))
         top_k = _first(sampling.top_k, defaults.top_k or 0)
         return Draw(
             temperature=temperature and max(temperature, _COLDEST_TEMPERATURE),
             top_k=top_k if 0 < top_k < self.vocab_size else 0,
             top_p=sampling.top_p or defaults.top_p or 1.0,
+            top_p_first=request.top_p_first,
             min_p=_first(sampling.min_p, defaults.min_p or 0.0),
             typical_p=sampling.typical_p or 1.0,
             # An invented seed is reported to clients, whose numbers may be doubles.
             seed=(_first(sampling.seed, secrets.randbits(52)) + choice) % 2**64,
             id_limit=self._id_limit,
             logprobs=self._at_most_all(sampling.logprobs),
-            processed_logprobs=options.processed_logprobs,
+            processed_logprobs=request.processed_logprobs,
         )
 
     def _at_most_all(self, alternatives: int | None) -> int | None:
@@ -275,8 +253,12 @@ def _grammar(sampling: Sampling) -> str | None:
     return None
 
 
-def _texts(messages: object) -> Iterator[str]:
-    """The contents of messages that nobody has checked yet."""
+def _texts(prompt: str | Conversation) -> Iterator[str]:
+    """Yields a prompt's texts. Its messages have not been checked yet, and may be anything."""
+    if isinstance(prompt, str):
+        yield prompt
+        return
+    messages: object = prompt.messages
     for message in messages if isinstance(messages, Sequence) else ():
         content = message.get("content") if isinstance(message, Mapping) else None
         for part in content if isinstance(content, list) else [content]:

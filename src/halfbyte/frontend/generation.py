@@ -1,109 +1,133 @@
-"""One request's output: the engine's updates in, text out."""
+"""A request in progress. This is the one place where the engine's tokens are parsed into events."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from halfbyte.backends.sampling import Drawn
-from halfbyte.engine.messages import Prefill, Request, Update
-from halfbyte.frontend.values import Delta, Finish, Options, Token
-from halfbyte.sampling import Sampling
+from halfbyte.engine.messages import Hypothesis, Prefill, Update
+from halfbyte.engine.messages import Request as EngineRequest
+from halfbyte.frontend.events import Candidate, End, Event, Output, Text, Token
+from halfbyte.frontend.request import Request
+from halfbyte.text.chat.conversation import EncodedPrompt
 from halfbyte.text.detokenizer import Detokenizer
 from halfbyte.text.stops import StopStrings
 from halfbyte.text.tokenizers.base import Tokenizer
 
-_END_OF_TURN = Finish("stop")
+_END_OF_TURN = End("stop")
 
 
-class Generation:
-    """Send `request` to the engine, and give `advance` each update until a delta has `finish`.
-
-    Then cancel the request, since the engine knows nothing of stop strings. The whole text is the
-    deltas' texts joined, so a stream cannot differ from it.
-    """
+class Choice:
+    """One output for one prompt, which is one sequence to the engine."""
 
     def __init__(
         self,
+        index: int,
         request: Request,
+        prompt: EncodedPrompt,
+        engine_request: EngineRequest,
         tokenizer: Tokenizer,
-        sampling: Sampling,
-        options: Options,
-        *,
-        starts_text: bool,
-        shown_ids: Collection[int],
-        truncated: bool,
     ) -> None:
-        self.request = request
-        self.prompt_ids = request.prompt
-        self.truncated = truncated  # the prompt has lost its start
-        self.seed = request.draw.seed if request.draw.temperature else None
-        self.tokens: list[Token] = []
-        self.finish: Finish | None = None
+        self.engine_request = engine_request
+        self.prompt_ids = engine_request.prompt
+        self.truncated = len(self.prompt_ids) < len(prompt.token_ids)
+        self.seed = engine_request.draw.seed if engine_request.draw.temperature else None
+        self.prefill = Prefill(cached_tokens=0, queue_seconds=0.0, scores=None)
+        self.token_count = 0
+        self._events: list[Event] = []
+        self.output = Output(index, self._events)  # all events so far
+        self._request = request
         self._tokenizer = tokenizer
-        self._callers_stop_ids = sampling.stop_token_ids
-        self._keep_stop_text = options.keep_stop_text
-        self._prefill = Prefill(cached_tokens=0, queue_seconds=0.0, scores=None)
-        self._pieces: list[str] = []
-        self._stops = StopStrings(sampling.stop, include=options.keep_stop_text)
-        context: Sequence[int] = () if starts_text else request.prompt
-        if request.grammar:  # it has matched any leading space, which only mid-text output keeps
-            context = tokenizer.encode_fragment(".")
+        self._stops = StopStrings(request.sampling.stop, include=request.keep_stop_text)
+        self._tool_parser = prompt.tool_parser()
+        self._context: Sequence[int] = () if prompt.starts_text else self.prompt_ids
+        if engine_request.grammar:  # it has matched any leading space, which only mid-text keeps
+            self._context = tokenizer.encode_fragment(".")
         self._detokenizer = Detokenizer(
             tokenizer,
-            context,
-            skip_special_tokens=options.skip_special_tokens,
-            keep=shown_ids,
+            self._context,
+            skip_special_tokens=request.skip_special_tokens,
+            keep=prompt.keep_ids,
         )
 
     @property
-    def text(self) -> str:
-        return "".join(self._pieces)
-
-    @property
-    def cached_tokens(self) -> int:
-        return self._prefill.cached_tokens
-
-    @property
-    def queue_seconds(self) -> float:
-        return self._prefill.queue_seconds
+    def has_calls(self) -> bool:
+        return bool(self._tool_parser and self._tool_parser.call_count)
 
     def prompt_tokens(self) -> list[Token]:
-        """With their scores, if those were asked for; nothing predicts the first."""
+        """Returns the prompt's tokens. If scores were asked for, all but the first have them."""
         detokenizer = Detokenizer(self._tokenizer)
         tokens = [Drawn(token) for token in self.prompt_ids]
-        if self._prefill.scores is not None:
-            tokens[1:] = self._prefill.scores
-        return [self._describe(drawn, detokenizer.push(drawn.token)) for drawn in tokens]
+        if self.prefill.scores is not None:
+            tokens[1:] = self.prefill.scores
+        return [self._token(drawn, detokenizer.push(drawn.token)) for drawn in tokens]
 
-    def advance(self, update: Update) -> Delta:
-        """Raises the update's error, if it has one."""
+    def advance(self, update: Update) -> Output:
+        """Returns the events that an update of the engine adds, or raises the update's error."""
         if update.error:
             raise update.error
         if update.prefill:
-            self._prefill = update.prefill
-        if (drawn := update.drawn) is None:
-            self.finish = Finish("length")
-            return Delta("", None, self.finish)
+            self.prefill = update.prefill
+        events: list[Event]
+        if update.drawn is not None:
+            events = self._read(update.drawn, update)
+        else:  # a beam search has ended, or `max_tokens` is 0
+            hypotheses = tuple(map(self._candidate, update.hypotheses))
+            events = [End("stop" if update.finish == "stop" else "length", None, hypotheses)]
+        self._events += events
+        return Output(self.output.choice, events)
 
+    def _read(self, drawn: Drawn, update: Update) -> list[Event]:
+        end = None
         if update.finish == "stop":
-            asked_for = drawn.token in self._callers_stop_ids
+            asked_for = drawn.token in self._request.sampling.stop_token_ids
             piece = self._detokenizer.push(drawn.token) if asked_for else ""
-            text = self._stops.flush() + (piece if self._keep_stop_text else "")
-            self.finish = Finish("stop", drawn.token if asked_for else None)
+            text = self._stops.flush() + (piece if self._request.keep_stop_text else "")
+            end = End("stop", drawn.token if asked_for else None)
         else:
             piece = self._detokenizer.push(drawn.token)
-            too_early = len(self.tokens) < self.request.min_tokens
+            too_early = self.token_count < self.engine_request.min_tokens
             text = piece if too_early else self._stops.push(piece)
             if self._stops.matched is not None:
-                self.finish = Finish("stop", self._stops.matched)
+                end = End("stop", self._stops.matched)
             elif update.finish:
                 text += self._stops.flush()
-                self.finish = Finish("length")
+                end = End("length")
+        self.token_count += 1
 
-        token = self._describe(drawn, piece, ends_turn=self.finish == _END_OF_TURN)
-        self.tokens.append(token)
-        self._pieces.append(text)
-        return Delta(text, token, self.finish)
+        events: list[Event] = [self._token(drawn, piece, ends_turn=end == _END_OF_TURN)]
+        parser = self._tool_parser
+        parts = parser.push(text, last=end is not None) if parser else [text]
+        events += [Text(part) if isinstance(part, str) else part for part in parts if part]
+        return [*events, end] if end else events
 
-    def _describe(self, drawn: Drawn, piece: str, *, ends_turn: bool = False) -> Token:
+    def _token(self, drawn: Drawn, piece: str, *, ends_turn: bool = False) -> Token:
         special = ends_turn or drawn.token in self._tokenizer.special_ids
         text = self._tokenizer.token_text(drawn.token) if special else piece
         return Token(drawn.token, text, special, drawn.logprob, drawn.rank, drawn.top)
+
+    def _candidate(self, hypothesis: Hypothesis) -> Candidate:
+        ids, score, reason = hypothesis
+        shown = ids[:-1] if reason == "stop" else ids
+        text = "".join(map(Detokenizer(self._tokenizer, self._context).push, shown))
+        return Candidate(text, score, reason, len(shown))
+
+
+@dataclass(eq=False)
+class Generation:
+    """A request that has been checked and tokenized. A `Dispatcher` runs it, and keeps it current.
+
+    Attributes:
+        choices: Those of the first prompt, then those of the next.
+        unfinished: How many of them the engine is working on.
+        started_at, ended_at: Readings of `time.monotonic`.
+    """
+
+    choices: Sequence[Choice]
+    unfinished: int = 0
+    started_at: float = 0.0
+    ended_at: float = 0.0
+
+    @property
+    def queue_seconds(self) -> float:
+        """How long the first choice waited for the engine."""
+        return self.choices[0].prefill.queue_seconds

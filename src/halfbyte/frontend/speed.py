@@ -5,8 +5,8 @@ import time
 from dataclasses import dataclass, replace
 from typing import Self
 
-from halfbyte.errors import HalfbyteError
 from halfbyte.frontend.local import start_locally
+from halfbyte.frontend.request import Request
 from halfbyte.options import Settings
 from halfbyte.sampling import Sampling
 
@@ -67,11 +67,9 @@ class Stopwatch:
         prompts = [random.choices(self._ids, k=workload.prompt_tokens) for _ in unanswered]
 
         start = prefilled = time.perf_counter()
-        for index, news in self._local.run([self._frontend.prepare(p, sampling) for p in prompts]):
-            if isinstance(news, HalfbyteError):
-                raise news
-            if index in unanswered:
-                unanswered.remove(index)
+        for output in self._local.run([self._frontend.prepare(Request(prompts, sampling))]):
+            if output.choice in unanswered:
+                unanswered.remove(output.choice)
                 prefilled = time.perf_counter()
         return Timing(workload, prefilled - start, time.perf_counter() - prefilled)
 

@@ -8,11 +8,10 @@ Only the [IMG] positions take the image's features.
 
 import logging
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from halfbyte.checkpoint.config import ImageConfig
-from halfbyte.text.tokenizers.base import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -20,8 +19,8 @@ _MARKERS = ("[IMG]", "[IMG_BREAK]", "[IMG_END]")
 
 
 @dataclass(frozen=True)
-class Blind:
-    """In place of a layout, for a model that takes no images."""
+class TextOnly:
+    """Stands in for the layout of a model that takes no images."""
 
     why: str = "It has no vision part."
 
@@ -50,22 +49,25 @@ class ImageLayout:
 
 
 def find_layout(
-    config: ImageConfig, tokenizer: Tokenizer, mistral_file: Path | None
-) -> ImageLayout | Blind:
-    """The tokenizer outranks the configs, except that the tower sets the largest size."""
+    config: ImageConfig, controls: Mapping[str, int], longest: int | None, as_mistral_common: bool
+) -> ImageLayout | TextOnly:
+    """Returns the layout for a tokenizer with these control tokens and this `longest` side.
+
+    The tokenizer outranks the configs, except that the tower sets the largest size.
+    """
     ids = []
     declared_ids = config.image_id, config.break_id, config.end_id
     for marker, declared in zip(_MARKERS, declared_ids, strict=True):
-        token = tokenizer.controls.get(marker, declared)
-        if token is None or token not in tokenizer.controls.values():  # or text could spell it
+        token = controls.get(marker, declared)
+        if token is None or token not in controls.values():  # or text could spell it
             why = (
                 f"Its tokenizer has no {marker} token; copy the tokenizer files from the model "
                 "that it was made from."
             )
             logger.warning("This model will take text but no images. %s", why)
-            return Blind(why)
+            return TextOnly(why)
         ids.append(token)
-    if (longest := tokenizer.max_image_size) and longest < config.longest_side:
+    if longest and longest < config.longest_side:
         config = replace(config, longest_side=longest)
     image_id, break_id, end_id = ids
-    return ImageLayout(config, image_id, break_id, end_id, mistral_file is not None)
+    return ImageLayout(config, image_id, break_id, end_id, as_mistral_common)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from halfbyte.errors import RequestError
 from halfbyte.image import Image, PlacedImage
-from halfbyte.images.layout import Blind, ImageLayout
+from halfbyte.images.layout import ImageLayout, TextOnly
 from halfbyte.images.parts import ImagePart, naming
 from halfbyte.images.policy import MediaPolicy
 from halfbyte.images.sources import Sources
@@ -38,14 +38,14 @@ _preparing = _Room(48)  # for images, of up to 28 MB each, in prompts that are n
 class ImageReader:
     """Pillow is imported with the first image."""
 
-    layout: ImageLayout | Blind = field(default_factory=Blind)
+    layout: ImageLayout | TextOnly = field(default_factory=TextOnly)
     policy: MediaPolicy = field(default_factory=MediaPolicy)
     max_tokens: int | None = None  # a longer prompt is refused, its other images unread
     pixels: bool = True  # False when only the ids are wanted
 
     def admit(self, parts: Sequence[ImagePart]) -> ImageLayout:
         """The refusals that need no image to be read."""
-        if isinstance(self.layout, Blind):
+        if isinstance(self.layout, TextOnly):
             raise RequestError(
                 f"{parts[0].where} is an image, but this model takes no images. {self.layout.why}"
             )

@@ -1,4 +1,4 @@
-"""The ASGI application: both protocols, the operational routes and the chat page."""
+"""The ASGI application: the protocols' routes, the operational routes and the chat page."""
 
 import base64
 import hashlib
@@ -11,9 +11,9 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import HTMLResponse, JSONResponse
 
-from halfbyte.server import protocols
+from halfbyte.server import routes
 from halfbyte.server.gateway import Gateway
-from halfbyte.server.service import Service, ServiceDependency
+from halfbyte.server.service import Service
 
 router = APIRouter(include_in_schema=False)
 
@@ -36,7 +36,7 @@ def create_app(
     )
     app.state.service = service
     app.state.scrape = scrape
-    protocols.mount(app)
+    routes.mount(app, service)
     app.include_router(router)
     app.add_middleware(Gateway, service=service, api_keys=api_keys)
     if allowed_origins:  # outermost: a browser's preflight carries no key
@@ -48,20 +48,21 @@ def create_app(
 
 @router.api_route("/health", methods=["GET", "HEAD"])
 @router.api_route("/ping", methods=["GET", "HEAD", "POST"])
-async def health(service: ServiceDependency) -> Response:
+async def health(request: Request) -> Response:
+    service: Service = request.app.state.service
     if service.closed_because:
         return JSONResponse({"error": service.closed_because, "error_type": "healthcheck"}, 503)
     return Response()
 
 
 @router.api_route("/", methods=["GET", "HEAD"])
-async def home(request: Request, service: ServiceDependency) -> Response:
+async def home(request: Request) -> Response:
     """The chat page for a browser, and TGI's health check for anything else."""
     if "text/html" in request.headers.get("accept", ""):
         page, policy = _chat_page()
         response: Response = HTMLResponse(page, headers={"content-security-policy": policy})
     else:
-        response = await health(service)
+        response = await health(request)
     response.headers["vary"] = "accept"
     return response
 
@@ -72,9 +73,9 @@ async def version(request: Request) -> dict[str, str]:
 
 
 @router.get("/metrics")
-async def metrics(request: Request, service: ServiceDependency) -> Response:
-    scrape = request.app.state.scrape
-    text = await scrape() if scrape else service.metrics.render()
+async def metrics(request: Request) -> Response:
+    state = request.app.state
+    text = await state.scrape() if state.scrape else state.service.metrics.render()
     return Response(text, media_type="text/plain; version=0.0.4")
 
 

@@ -7,12 +7,27 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AliasChoices, ConfigDict, Field
 
+from halfbyte.api.bodies import (
+    Body,
+    FieldError,
+    JsonObject,
+    List,
+    Strings,
+    described,
+    grammar_fields,
+    sampling_fields,
+)
+from halfbyte.api.tgi import Grammar
 from halfbyte.errors import RequestError
-from halfbyte.llm import LLM, Prompt, context_length, default_temperature, distrust_messages
+from halfbyte.frontend.generation import Generation
+from halfbyte.frontend.local import naming_prompt
+from halfbyte.frontend.request import Request
+from halfbyte.llm import LLM, request_path
 from halfbyte.options import Limits
 from halfbyte.sampling import Sampling
-from halfbyte.server.bodies import Body, FieldError, JsonObject, List, Strings, described
-from halfbyte.server.tgi.requests import Grammar, grammar_fields
+from halfbyte.text.chat.conversation import Conversation
+
+_Input = str | list[JsonObject]
 
 DEFAULT_NEW_TOKENS = 256  # the pipeline's
 _NESTED_PARAMETERS = ("generate_kwargs", "generation_parameters")
@@ -28,7 +43,9 @@ class EndpointHandler:
 
     def __init__(self, path: str | os.PathLike[str] = ".", **options: Any) -> None:
         self.llm = LLM(path, **options)
-        distrust_messages(self.llm)
+        self._frontend, self._local = request_path(self.llm)
+        # Its callers are strangers, who may name only files under `allowed_local_media_path`.
+        self._frontend.media = replace(self._frontend.media, any_file=False)
 
     def __call__(self, data: Mapping[str, Any]) -> list[Any]:
         """`[{"generated_text": ...}]` for a text or a chat; a list of those for a list of either.
@@ -38,37 +55,38 @@ class EndpointHandler:
         """
         payload = _Payload.parse(data)
         parameters = _Parameters.flattened(payload.parameters)
-        prompts = payload.prompts
-        count = parameters.num_return_sequences
-        Limits().check_sequences(len(prompts) * count)
-        samplings = [each for prompt in prompts for each in self._samplings(prompt, parameters)]
-        repeated = [prompt for prompt in prompts for _ in range(count)]
-        completions = self.llm.generate(repeated, samplings)
+        prompts, full = payload.prompts, parameters.return_full_text
+        Limits().check_sequences(len(prompts) * parameters.num_return_sequences)
+        generations = []
+        for index, prompt in enumerate(prompts):
+            try:
+                generations.append(self._prepare(prompt, parameters))
+            except RequestError as error:
+                raise naming_prompt(error, index, len(prompts)) from None
+        self._local.complete(generations)
         results = [
-            {"generated_text": _shown(prompt, completion.text, parameters.return_full_text)}
-            for prompt, completion in zip(repeated, completions, strict=True)
+            [{"generated_text": _shown(prompt, each.output.text, full)} for each in one.choices]
+            for prompt, one in zip(prompts, generations, strict=True)
         ]
-        if not payload.is_batch:
-            return results
-        return [results[start : start + count] for start in range(0, len(results), count)]
+        return results if payload.is_batch else results[0]
 
-    def _samplings(self, prompt: Prompt, parameters: "_Parameters") -> list[Sampling]:
-        length = parameters.max_new_tokens or self._default_length(prompt, parameters.max_length)
-        sampling = parameters.sampling(length, default_temperature(self.llm))
-        seed = sampling.seed
-        return [
-            replace(sampling, seed=None if seed is None else seed + index)
-            for index in range(parameters.num_return_sequences)
-        ]
+    def _prepare(self, given: _Input, parameters: "_Parameters") -> Generation:
+        frontend = self._frontend
+        prompt = frontend.encode(given if isinstance(given, str) else Conversation(given))
+        length = parameters.max_new_tokens or self._default_length(
+            len(prompt.token_ids), parameters.max_length
+        )
+        sampling = parameters.sampling(length, frontend.defaults.temperature)
+        count = parameters.num_return_sequences
+        return frontend.prepare(Request([prompt], sampling, count, greedy_by_default=True))
 
-    def _default_length(self, prompt: Prompt, max_length: int | None) -> int:
-        used = len(self.llm.tokenize(prompt))
+    def _default_length(self, used: int, max_length: int | None) -> int:
         if max_length is not None and max_length <= used:
             raise FieldError(
                 "max_length", f"counts the input, which has {used} tokens; use max_new_tokens."
             )
         wanted = DEFAULT_NEW_TOKENS if max_length is None else max_length - used
-        return max(min(wanted, context_length(self.llm) - used), 1)
+        return max(min(wanted, self._frontend.max_model_len - used), 1)
 
 
 class _Payload(Body):
@@ -85,7 +103,7 @@ class _Payload(Body):
         return isinstance(self.inputs, list) and not any(isinstance(x, dict) for x in self.inputs)
 
     @property
-    def prompts(self) -> Sequence[Prompt]:
+    def prompts(self) -> Sequence[_Input]:
         inputs: Any = self.inputs
         return list(inputs) if self.is_batch else [inputs]
 
@@ -144,23 +162,18 @@ class _Parameters(Body):
         elif self.do_sample and temperature is None:
             temperature = usual_temperature or 1.0
         ends = self.eos_token_id
-        return Sampling(
-            temperature=temperature,
-            top_k=self.top_k,
-            top_p=self.top_p,
-            min_p=self.min_p,
-            typical_p=self.typical_p,
-            repetition_penalty=self.repetition_penalty,
-            max_tokens=max_tokens,
-            min_tokens=self.min_new_tokens,
-            seed=self.seed,
-            stop=self.stop,
-            stop_token_ids=[ends] if isinstance(ends, int) else ends,
+        spelled_otherwise = {
+            "temperature": temperature,
+            "max_tokens": max_tokens,
+            "min_tokens": self.min_new_tokens,
+            "stop_token_ids": [ends] if isinstance(ends, int) else ends,
+            "grammar": None,
             **(grammar_fields(self.grammar.type, self.grammar.value) if self.grammar else {}),
-        )
+        }
+        return Sampling(**sampling_fields(self) | spelled_otherwise)
 
 
-def _shown(prompt: Prompt, text: str, full: bool) -> object:
+def _shown(prompt: _Input, text: str, full: bool) -> object:
     if not full:
         return text
     if isinstance(prompt, str):

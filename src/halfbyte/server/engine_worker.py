@@ -17,12 +17,13 @@ from typing import Any, NoReturn
 from halfbyte.engine.engine import Engine
 from halfbyte.engine.messages import Update
 from halfbyte.errors import EngineError, HalfbyteError
+from halfbyte.frontend.driver import Driver, probe_device
 from halfbyte.frontend.startup import start_engine
 from halfbyte.machine import free_memory
 from halfbyte.options import Settings
 from halfbyte.runtime.memory import MemoryLimits
 from halfbyte.runtime.startup import open_checkpoint
-from halfbyte.server.channel import Loaded, Located, Orders, Refused, Report, Start, frame, unpack
+from halfbyte.server.channel import Loaded, Located, Refused, Report, Start, frame, unpack
 from halfbyte.server.logs import configure_logging
 
 
@@ -84,35 +85,18 @@ def _within_share(start: Start) -> Settings:
 
 
 def _run(engine: Engine, channel: _Channel) -> None:
-    updates: list[Update] = []
-    while True:
-        channel.send(Report(updates, engine.stats()))
-        if not engine.busy:
-            _obey(engine, channel.receive())
-        while channel.has_message():
-            _obey(engine, channel.receive())
-        updates = engine.step() if engine.busy else []
+    def report(updates: list[Update]) -> None:
         if any(isinstance(update.error, EngineError) for update in updates):
-            _require_working_device(engine)
+            probe_device(engine)  # a server must not go on looking healthy without one
+        channel.send(Report(updates, engine.stats()))
 
-
-def _require_working_device(engine: Engine) -> None:
-    """A fault on a GPU spoils the whole process, which must not go on looking healthy."""
-    try:
-        engine.runner.logits([0])
-    except HalfbyteError:
-        raise
-    except Exception as error:
-        raise EngineError(
-            f"The device has stopped computing, and needs a restart: {error}"
-        ) from None
-
-
-def _obey(engine: Engine, orders: Orders) -> None:
-    for request in orders.add:
-        engine.add(request)
-    for request_id in orders.cancel:
-        engine.cancel(request_id)
+    driver = Driver(engine, report)
+    while True:
+        driver.step()
+        if not engine.busy:
+            driver.order(*channel.receive())
+        while channel.has_message():
+            driver.order(*channel.receive())
 
 
 def main() -> None:

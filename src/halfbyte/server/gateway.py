@@ -16,10 +16,11 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from halfbyte.server.job import Job
-from halfbyte.server.nesting import nests_deeper_than
-from halfbyte.server.protocols import error_response
-from halfbyte.server.service import Service, current_jobs
+from halfbyte.api.nesting import nests_deeper_than
+from halfbyte.api.protocol import StatusError
+from halfbyte.server.routes import STREAMS, error_response
+from halfbyte.server.service import Service
+from halfbyte.server.stream import OutputStream
 
 logger = logging.getLogger(__name__)
 
@@ -31,21 +32,15 @@ _LINGER_SECONDS = 10
 _LARGE_BODY = 256 * 1024
 
 
-class _RefusalError(Exception):
-    def __init__(self, status: int, message: str, headers: dict[str, str] | None = None) -> None:
-        super().__init__(message)
-        self.status = status
-        self.headers = headers
-
-
 class _Exchange:
     """One request and its reply."""
 
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.streams: list[OutputStream] = []
         self.scope = scope
+        scope[STREAMS] = self.streams
         self.headers = Headers(scope=scope)
         self.path: str = scope["path"]
-        self.jobs: list[Job] = []
         self.status: int | None = None
         self.replied = False
         self.body_pending = (
@@ -75,8 +70,9 @@ class _Exchange:
         await self._send(message)
         self.replied = message["type"] == "http.response.body" and not message.get("more_body")
 
-    async def refuse(self, refusal: _RefusalError) -> None:
-        reply = error_response(self.path, refusal.status, str(refusal), refusal.headers)
+    async def refuse(self, refusal: StatusError) -> None:
+        challenge = {"www-authenticate": "Bearer"} if refusal.status == 401 else None
+        reply = error_response(self.path, refusal, challenge)
         if self.body_pending:
             reply.headers["connection"] = "close"
         await self.send(
@@ -92,22 +88,23 @@ class _Exchange:
         await self.send({"type": "http.response.body"})
 
     def describe(self) -> str:
-        """For the log: nothing from the body, the query or the headers."""
+        """Returns the line for the log, with nothing from the body, the query or the headers."""
         client = self.scope.get("client") or ("-",)
         words = [client[0], self.scope["method"], quote(self.path[:80]), self.status or _HUNG_UP]
         words.append(f"{(time.monotonic() - self._started_at) * 1000:.0f}ms")
-        for job in self.jobs:
+        for stream in self.streams:
+            choices = stream.generation.choices
             words += [
-                f"prompt_tokens={sum(len(each.request.prompt) for each in job.generations)}",
-                f"generated_tokens={sum(len(each.tokens) for each in job.generations)}",
-                f"queue={job.queue_seconds * 1000:.0f}ms",
-                job.outcome,
+                f"prompt_tokens={sum(len(choice.prompt_ids) for choice in choices)}",
+                f"generated_tokens={sum(choice.token_count for choice in choices)}",
+                f"queue={stream.generation.queue_seconds * 1000:.0f}ms",
+                stream.outcome,
             ]
         return " ".join(map(str, words))
 
 
 class Gateway:
-    """ASGI middleware."""
+    """The ASGI middleware that does all this."""
 
     def __init__(self, app: ASGIApp, service: Service, api_keys: Sequence[str]) -> None:
         self._app = app
@@ -123,17 +120,17 @@ class Gateway:
             self._admit(exchange)
             with self._service.in_flight():
                 await self._handle(exchange, await self._read_body(exchange))
-        except _RefusalError as refusal:
+        except StatusError as refusal:
             await exchange.refuse(refusal)
         except (ClientDisconnect, asyncio.CancelledError):  # the second only as the server exits
             pass
         except Exception:
             logger.exception("A request failed on a bug in the server.")
             if exchange.status is None:
-                await exchange.refuse(_RefusalError(500, "Internal error; see the server's log."))
+                await exchange.refuse(StatusError(500, "Internal error; see the server's log."))
         finally:
-            for job in exchange.jobs:
-                job.close()
+            for stream in exchange.streams:
+                stream.close()
             is_probe = exchange.reads(_NEED_NO_MODEL) and exchange.status != 401
             logger.log(logging.DEBUG if is_probe else logging.INFO, "%s", exchange.describe())
 
@@ -142,13 +139,11 @@ class Gateway:
             scheme, _, token = exchange.headers.get("authorization", "").partition(" ")
             given = token.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
             if not any(hmac.compare_digest(given, key) for key in self._keys):
-                raise _RefusalError(
-                    401,
-                    "The API key is missing or wrong; send it as 'Authorization: Bearer KEY'.",
-                    {"www-authenticate": "Bearer"},
+                raise StatusError(
+                    401, "The API key is missing or wrong; send it as 'Authorization: Bearer KEY'."
                 )
         if self._service.closed_because and not exchange.reads(_NEED_NO_MODEL):
-            raise _RefusalError(503, self._service.closed_because)
+            raise StatusError(503, self._service.closed_because)
 
     async def _read_body(self, exchange: _Exchange) -> bytes:
         limits, most = self._service.limits, self._service.max_body_bytes
@@ -161,7 +156,7 @@ class Gateway:
             if not exchange.body_pending:
                 break
         if max(size, declared) > most:
-            raise _RefusalError(
+            raise StatusError(
                 413,
                 f"The request's body is over the limit of {most} bytes; "
                 "send less, or raise the server's --payload-limit.",
@@ -172,7 +167,7 @@ class Gateway:
             if size > _LARGE_BODY
             else nests_deeper_than(body, limits.max_json_depth)
         ):
-            raise _RefusalError(
+            raise StatusError(
                 400, f"The JSON nests deeper than {limits.max_json_depth} levels; flatten it."
             )
         return body
@@ -185,11 +180,7 @@ class Gateway:
         async def replay() -> Message:
             return unread.pop() if unread else await asyncio.shield(over)
 
-        async def run() -> None:
-            current_jobs.set(exchange.jobs)
-            await self._app(exchange.scope, replay, exchange.send)
-
-        route = asyncio.create_task(run())
+        route = asyncio.ensure_future(self._app(exchange.scope, replay, exchange.send))
         try:
             await asyncio.wait((route, over), return_when=asyncio.FIRST_COMPLETED)
             if route.done() or exchange.replied:

@@ -3,14 +3,15 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from types import SimpleNamespace
+from typing import Literal
 
 from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, generate_latest
 from prometheus_client.metrics_core import Metric
 
 from halfbyte.engine.messages import Stats
-from halfbyte.frontend.generation import Generation
-from halfbyte.frontend.values import Finish
-from halfbyte.server.job import Job
+from halfbyte.frontend.generation import Choice
+
+Outcome = Literal["finished", "cancelled", "failed"]
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 320)
 _TOKENS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
@@ -62,9 +63,9 @@ class Metrics:
     def prepared(self, seconds: float) -> None:
         self._validation.observe(seconds)
 
-    def submitted(self, job: Job) -> None:
+    def submitted(self, max_tokens: int) -> None:
         self._requests += 1
-        self._max_new.observe(job.generations[0].request.max_tokens)
+        self._max_new.observe(max_tokens)
 
     def overloaded(self) -> None:
         self._requests += 1
@@ -76,31 +77,31 @@ class Metrics:
     def next_token(self, seconds: float) -> None:
         self._next_token.observe(seconds)
 
-    def sequence_finished(self, generation: Generation, finish: Finish, seconds: float) -> None:
-        self._finishes[finish.reason] += 1
-        inference = max(seconds - generation.queue_seconds, 0.0)
+    def choice_finished(self, choice: Choice, reason: str, seconds: float) -> None:
+        self._finishes[reason] += 1
+        inference = max(seconds - choice.prefill.queue_seconds, 0.0)
         self._inference.observe(inference)
-        self._per_token.observe(inference / max(len(generation.tokens), 1))
+        self._per_token.observe(inference / max(choice.token_count, 1))
         for histograms, value in (
             (self._duration, seconds),
-            (self._queue, generation.queue_seconds),
-            (self._prompt, len(generation.request.prompt)),
-            (self._generated, len(generation.tokens)),
+            (self._queue, choice.prefill.queue_seconds),
+            (self._prompt, len(choice.prompt_ids)),
+            (self._generated, choice.token_count),
         ):
             for histogram in histograms:
                 histogram.observe(value)
 
-    def ended(self, job: Job) -> None:
-        if job.outcome == "finished":
+    def ended(self, outcome: Outcome) -> None:
+        if outcome == "finished":
             self._successes += 1
         else:
-            self._failures[str(job.outcome)] += 1
+            self._failures[outcome] += 1
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
     def snapshot(self, replica: str) -> list[Metric]:
-        """Everything, labelled for `render_together`."""
+        """Returns every metric with a replica's label, for `render_together`."""
         families = list(self._registry.collect())
         for family in families:
             family.samples = [
@@ -161,7 +162,7 @@ class Metrics:
 
 
 def render_together(snapshots: Iterable[list[Metric]]) -> bytes:
-    """The format wants each name once, with all of its samples under it."""
+    """Renders several replicas' metrics, with each name once and all of its samples under it."""
     merged: dict[str, Metric] = {}
     for families in snapshots:
         for family in families:

@@ -8,6 +8,7 @@ from typing import NoReturn
 
 import prometheus_client
 
+from halfbyte.api.protocol import ServedModel, StatusError
 from halfbyte.checkpoint.config import GenerationDefaults
 from halfbyte.checkpoint.generation import read_generation_defaults
 from halfbyte.checkpoint.plan import LoadPlan
@@ -16,11 +17,10 @@ from halfbyte.frontend.startup import open_frontend
 from halfbyte.options import ServerConfig
 from halfbyte.runtime.planner import plan_checkpoint
 from halfbyte.server.engine_process import EngineProcess
-from halfbyte.server.errors import UnavailableError
-from halfbyte.server.service import ServedModel, Service
+from halfbyte.server.service import Service
 from halfbyte.server.summary import Facts, gather_facts
 
-SHUT_DOWN = UnavailableError("The server shut down before it could finish.")
+SHUT_DOWN = StatusError(503, "The server shut down before it could finish.")
 
 
 @dataclasses.dataclass
@@ -30,9 +30,8 @@ class ModelHost:
     review_plan: Callable[[LoadPlan], None]  # is shown the checkpoint before requests are taken
 
     def __post_init__(self) -> None:
-        model = ServedModel(self.config.names, self.config.settings.model)
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
-        self.service = Service(self.engine, model, self.config.limits)
+        self.service = Service(self.engine.send, self.config.names[0], self.config.limits)
 
     async def load(self) -> Facts:
         """Opens the service, or raises the reason why the model cannot be served."""
@@ -40,12 +39,14 @@ class ModelHost:
         await self.engine.receive()  # the files are here; the text side loads beside the weights
         plan, frontend = await asyncio.to_thread(self._load_text_side)
         loaded = await self.engine.receive()
-        service = self.service
-        service.dispatch(await self.engine.receive())
-        service.model = dataclasses.replace(service.model, commit=plan.commit)
+        frontend.fit(loaded.capacity)
+        self.service.dispatch(await self.engine.receive())
         gc.freeze()  # a full collection would otherwise walk the vocabulary while streams wait
-        service.open(frontend, loaded.capacity)
-        return gather_facts(self.config, plan, loaded.capacity, frontend.chat.available)
+        config = self.config
+        self.service.open(
+            ServedModel(frontend, config.limits, config.names, config.settings.model, plan.commit)
+        )
+        return gather_facts(config, plan, loaded.capacity, frontend.chat.available)
 
     async def relay(self) -> NoReturn:
         """Hands the engine's reports to their requests, and raises EngineError when it dies."""
@@ -70,5 +71,6 @@ class ModelHost:
             defaults = read_generation_defaults(config.generation_config)
         defaults = dataclasses.replace(defaults, **config.generation_overrides)
         frontend = open_frontend(settings, plan, defaults)
+        frontend.media = config.limits.media
         frontend.chat.warm_up()
         return plan, frontend

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from halfbyte.checkpoint.config import ImageConfig
 from halfbyte.checkpoint.plan import LoadPlan, TokenizerSource
 from halfbyte.errors import SettingError
-from halfbyte.images.layout import Blind, ImageLayout, find_layout
+from halfbyte.images.layout import ImageLayout, TextOnly, find_layout
 from halfbyte.text.chat.format import ChatFormat, NoChat
 from halfbyte.text.chat.sources import Templates, choose_template, find_templates
 from halfbyte.text.files import TokenizerConfig
@@ -26,7 +26,7 @@ class Codec:
     chat: ChatFormat
     stop_ids: frozenset[int]
     """The tokens that end a text or a turn."""
-    images: ImageLayout | Blind
+    images: ImageLayout | TextOnly
 
 
 def load_codec(plan: LoadPlan, chat_template: str | None = None) -> Codec:
@@ -39,7 +39,7 @@ def load_codec(plan: LoadPlan, chat_template: str | None = None) -> Codec:
         images=plan.vision.image if plan.vision else None,
     )
     if plan.vision_problem:
-        codec = replace(codec, images=Blind(plan.vision_problem))
+        codec = replace(codec, images=TextOnly(plan.vision_problem))
     if codec.tokenizer.size > (rows := plan.embedding.shape[0]):
         logger.warning(
             "The tokenizer has %d tokens but the model has %d embedding rows; a prompt that holds "
@@ -101,7 +101,9 @@ def read_codec(
     ]
     ends += [(source.gguf or {}).get(f"tokenizer.ggml.{role}_token_id") for role in ("eot", "eom")]
     stop_ids = frozenset(end for end in ends if isinstance(end, int))
-    layout = find_layout(images, tokenizer, mistral) if images else Blind()
+    layout: ImageLayout | TextOnly = TextOnly()
+    if images:
+        layout = find_layout(images, tokenizer.controls, tokenizer.max_image_size, bool(mistral))
     return Codec(tokenizer, chat, stop_ids, layout)
 
 

@@ -1,4 +1,4 @@
-"""What all chat formats share: checking the request, and setting up tool calls."""
+"""What all chat formats share: checking the conversation, and setting up tool calls."""
 
 import json
 from abc import ABC, abstractmethod
@@ -8,8 +8,8 @@ from halfbyte.errors import RequestError
 from halfbyte.image import PlacedImage
 from halfbyte.images.parts import without_images
 from halfbyte.images.reader import ImageReader
+from halfbyte.text.chat.conversation import Conversation, EncodedPrompt
 from halfbyte.text.chat.messages import Message, parse_messages
-from halfbyte.text.chat.request import ChatPrompt, ChatRequest
 from halfbyte.text.chat.rewrites import tool_images_as_user
 from halfbyte.text.tokenizers.base import Tokenizer, require_unicode
 from halfbyte.text.tools.definitions import Toolbox, parse_tools
@@ -40,7 +40,7 @@ class ChatFormat(ABC):
         self,
         messages: Sequence[Message],
         toolbox: Toolbox,
-        request: ChatRequest,
+        conversation: Conversation,
         image_id: int | None,
     ) -> tuple[list[int], ToolSyntax]:
         """The ids, and the syntax in which the model will call tools.
@@ -55,13 +55,13 @@ class ChatFormat(ABC):
     def warm_up(self) -> None:  # noqa: B027
         """Do now any slow set-up that the first conversation would otherwise wait for."""
 
-    def encode(self, request: ChatRequest, reader: ImageReader = _NO_IMAGES) -> ChatPrompt:
-        _require_json(request)
-        messages = tool_images_as_user(parse_messages(request.messages))
+    def encode(self, conversation: Conversation, reader: ImageReader = _NO_IMAGES) -> EncodedPrompt:
+        _require_json(conversation)
+        messages = tool_images_as_user(parse_messages(conversation.messages))
         toolbox = parse_tools(
-            request.tools, request.tool_choice, parallel=request.parallel_tool_calls
+            conversation.tools, conversation.tool_choice, parallel=conversation.parallel_tool_calls
         )
-        if request.continue_final_message and (messages[-1].calls or toolbox.forced):
+        if conversation.continue_final_message and (messages[-1].calls or toolbox.forced):
             raise RequestError(
                 "continue_final_message continues text, so the last message can't hold a tool "
                 "call and tool_choice can't force one."
@@ -69,14 +69,15 @@ class ChatFormat(ABC):
         parts = [part for message in messages for part in message.images]
         image_id = reader.admit(parts).image_id if parts else None
         try:
-            ids, syntax = self._encode(messages, toolbox, request, image_id)
+            ids, syntax = self._encode(messages, toolbox, conversation, image_id)
         except RecursionError:
             raise RequestError("The messages or tools are nested too deeply.") from None
         images: tuple[PlacedImage, ...] = ()
         if parts:
             ids, images = reader.place(ids, parts)
+        new_turn = not conversation.continue_final_message
         if not toolbox.offered:
-            return ChatPrompt(ids, images=images)
+            return EncodedPrompt(ids, images=images, starts_text=new_turn)
         added = self.tokenizer.added
         use = ToolUse(
             syntax,
@@ -85,7 +86,7 @@ class ChatFormat(ABC):
             toolbox.parallel,
         )
         grammar = forcing_grammar(syntax, toolbox, self.tokenizer) if toolbox.forced else None
-        return ChatPrompt(ids, grammar, use, images)
+        return EncodedPrompt(ids, grammar, use, images, new_turn)
 
 
 class NoChat(ChatFormat):
@@ -105,7 +106,7 @@ class NoChat(ChatFormat):
         self,
         messages: Sequence[Message],
         toolbox: Toolbox,
-        request: ChatRequest,
+        conversation: Conversation,
         image_id: int | None,
     ) -> tuple[list[int], ToolSyntax]:
         raise RequestError(
@@ -114,11 +115,15 @@ class NoChat(ChatFormat):
         )
 
 
-def _require_json(request: ChatRequest) -> None:
+def _require_json(conversation: Conversation) -> None:
     """Templates get plain data only, however the caller built it."""
-    if not isinstance(request.template_kwargs, Mapping):
+    if not isinstance(conversation.template_kwargs, Mapping):
         raise RequestError("chat_template_kwargs must be an object.")
-    data = [without_images(request.messages), request.tools, dict(request.template_kwargs)]
+    data = [
+        without_images(conversation.messages),
+        conversation.tools,
+        dict(conversation.template_kwargs),
+    ]
     try:
         text = json.dumps(data, ensure_ascii=False)
     except (TypeError, ValueError, RecursionError) as error:

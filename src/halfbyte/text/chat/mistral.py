@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from halfbyte.errors import RequestError
+from halfbyte.text.chat.conversation import Conversation
 from halfbyte.text.chat.format import ChatFormat
 from halfbyte.text.chat.messages import Message, refusal, with_mistral_ids
-from halfbyte.text.chat.request import ChatRequest
 from halfbyte.text.files import reading
 from halfbyte.text.tokenizers.base import Tokenizer
 from halfbyte.text.tokenizers.loading import sentence_piece_version
@@ -53,10 +53,10 @@ class MistralFormat(ChatFormat):
         self,
         messages: Sequence[Message],
         toolbox: Toolbox,
-        request: ChatRequest,
+        conversation: Conversation,
         image_id: int | None,
     ) -> tuple[list[int], ToolSyntax]:
-        if request.template_kwargs:
+        if conversation.template_kwargs:
             raise RequestError(
                 "This model uses Mistral's chat format, which is not a template and takes no "
                 "chat_template_kwargs. Leave them out."
@@ -64,11 +64,13 @@ class MistralFormat(ChatFormat):
         if toolbox.offered and self._version == 1:  # mistral-common would drop them in silence
             raise RequestError("Version 1 of Mistral's chat format has no tools. Leave them out.")
         last = messages[-1]
-        if request.continue_final_message and last.role != "assistant":
+        if conversation.continue_final_message and last.role != "assistant":
             raise RequestError(
                 f"continue_final_message is set, but messages[{last.index}] is not the assistant's."
             )
-        wants_answer = request.add_generation_prompt and not request.continue_final_message
+        wants_answer = (
+            conversation.add_generation_prompt and not conversation.continue_final_message
+        )
         if wants_answer and last.role in ("assistant", "system") and len(messages) > 1:
             raise RequestError(
                 f"The model's chat format refuses messages[{last.index}] ({last.role}): the last "
@@ -101,7 +103,7 @@ class MistralFormat(ChatFormat):
 
         messages = with_mistral_ids(messages)
         try:
-            return encode(messages, request.continue_final_message), self._syntax
+            return encode(messages, conversation.continue_final_message), self._syntax
         except (InvalidToolException, InvalidToolSchemaException) as error:
             raise RequestError(f"The model's chat format refuses tools: {_rule(error)}") from error
         except Exception as error:  # it refuses by assertions and pydantic's errors as well

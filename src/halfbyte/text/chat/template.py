@@ -7,10 +7,10 @@ from typing import Any
 
 from halfbyte.errors import RequestError
 from halfbyte.images.parts import ImagePart
+from halfbyte.text.chat.conversation import Conversation
 from halfbyte.text.chat.format import ChatFormat
 from halfbyte.text.chat.guard import Guard
 from halfbyte.text.chat.messages import Message, join_texts, refusal, with_mistral_ids
-from halfbyte.text.chat.request import ChatRequest
 from halfbyte.text.chat.rewrites import merge_neighbours, system_as_user, tools_as_text
 from halfbyte.text.chat.sandbox import compile_template
 from halfbyte.text.tokenizers.base import Tokenizer
@@ -114,10 +114,10 @@ class TemplateFormat(ChatFormat):
         self,
         messages: Sequence[Message],
         toolbox: Toolbox,
-        request: ChatRequest,
+        conversation: Conversation,
         image_id: int | None,
     ) -> tuple[list[int], ToolSyntax]:
-        if reserved := sorted(self._reserved.intersection(request.template_kwargs)):
+        if reserved := sorted(self._reserved.intersection(conversation.template_kwargs)):
             raise RequestError(f"chat_template_kwargs can't set {reserved[0]!r}. Leave it out.")
         involves_tools = bool(toolbox.offered) or any(m.calls or m.role == "tool" for m in messages)
         template = self._with_tools if involves_tools else self._plain
@@ -126,9 +126,9 @@ class TemplateFormat(ChatFormat):
             marker = self.tokenizer.token_text(image_id)
             if not template.shows_images(marker):  # as many a fine-tune's does not
                 messages = [_with_images_spelled(message, marker) for message in messages]
-        variables = self._guard.data(request.template_kwargs)
+        variables = self._guard.data(conversation.template_kwargs)
         variables["add_generation_prompt"] = (
-            request.add_generation_prompt and not request.continue_final_message
+            conversation.add_generation_prompt and not conversation.continue_final_message
         )
 
         syntax = template.syntax or ToolSyntax.JSON
@@ -147,11 +147,11 @@ class TemplateFormat(ChatFormat):
         if any(message.role == "system" for message in messages) and not template.shows_system:
             messages = system_as_user(messages)
 
-        if request.continue_final_message:
+        if conversation.continue_final_message:
             parts = join_texts([*messages[-1].parts, _CONTINUE], "")
             messages = [*messages[:-1], replace(messages[-1], parts=parts)]
         text = self._render(template, messages, variables)
-        if request.continue_final_message:
+        if conversation.continue_final_message:
             text = _cut_after_final_message(text)
         return self.tokenizer.encode(Guard.restore(text)), syntax
 

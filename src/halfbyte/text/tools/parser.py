@@ -10,8 +10,9 @@ import secrets
 import string
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any, TypeVar
 
 from halfbyte.text.tools.syntax import (
     ARGS,
@@ -42,20 +43,14 @@ class ToolCall:
     arguments: str
 
 
-@dataclass
-class Parsed:
-    content: str = ""
-    calls: list[ToolCall] = field(default_factory=list)
-
-
 def join_calls(pieces: Iterable[ToolCall]) -> list[ToolCall]:
-    """Whole calls from their streamed pieces."""
-    calls: dict[int, ToolCall] = {}
-    for piece in pieces:
-        if call := calls.get(piece.index):
-            piece = replace(call, arguments=call.arguments + piece.arguments)
-        calls[piece.index] = piece
-    return list(calls.values())
+    """Returns one piece for each call, with all the arguments that `pieces` hold for it."""
+    calls = []
+    for _, group in groupby(pieces, lambda piece: piece.index):
+        first, *rest = group
+        arguments = "".join([first.arguments, *(piece.arguments for piece in rest)])
+        calls.append(replace(first, arguments=arguments))
+    return calls
 
 
 class _NotACallError(Exception):
@@ -63,7 +58,7 @@ class _NotACallError(Exception):
 
 
 class ToolParser:
-    """Reads one answer: `push` each piece of its text, then `flush`."""
+    """Reads one answer, whose text is pushed piece by piece."""
 
     def __init__(self, use: ToolUse) -> None:
         self.call_count = 0
@@ -72,19 +67,20 @@ class ToolParser:
         self._unread: deque[str] = deque()
         self._held: list[str] = []  # read, but not yet known to belong to a call
         self._ended = False
-        self._parsed = Parsed()
+        self._parsed: list[str | ToolCall] = []
         self._reader = self._answer()
 
-    def push(self, text: str) -> Parsed:
+    def push(self, text: str, *, last: bool = False) -> list[str | ToolCall]:
+        """Returns the content and the pieces of calls that are now certain, in their order."""
         self._unread.extend(text)
+        self._ended = last
         next(self._reader, None)
-        parsed, self._parsed = self._parsed, Parsed()
-        calls = [call for call in parsed.calls if self._use.parallel or call.index == 0]
-        return Parsed(parsed.content, join_calls(calls))
-
-    def flush(self) -> Parsed:
-        self._ended = True
-        return self.push("")
+        parsed: list[str | ToolCall] = []
+        for is_content, group in groupby(self._parsed, lambda part: isinstance(part, str)):
+            run: list[Any] = list(group)
+            parsed += ["".join(run)] if is_content else join_calls(run)
+        self._parsed.clear()
+        return parsed
 
     def _answer(self) -> Reader[None]:
         if self._bare:
@@ -92,7 +88,7 @@ class ToolParser:
         while (yield from self._peek()) != _END:
             if self._bare:
                 if not (yield from self._accept(PYTHON_TAG)):
-                    self._parsed.content += self._unread.popleft()
+                    self._add_content(self._unread.popleft())
             elif not (yield from self._attempt(self._marked_calls)):
                 return
 
@@ -104,7 +100,7 @@ class ToolParser:
         except _NotACallError:
             if not self._held and self._unread and not self._bare:
                 self._held.append(self._unread.popleft())
-            self._parsed.content += "".join(self._held).replace(PYTHON_TAG, "")
+            self._add_content("".join(self._held).replace(PYTHON_TAG, ""))
         return bool(self._unread) or not self._ended
 
     def _bare_calls(self) -> Reader[None]:
@@ -182,12 +178,20 @@ class ToolParser:
         if not isinstance(name, str) or not name or (self._bare and name not in self._use.names):
             raise _NotACallError
         call_id = "".join(secrets.choice(ID_ALPHABET) for _ in range(ID_LENGTH))
-        self._parsed.calls.append(ToolCall(self.call_count, call_id, name, ""))
+        self._add_piece(ToolCall(self.call_count, call_id, name, ""))
         self.call_count += 1
 
     def _add_arguments(self, text: str) -> None:
-        self._parsed.calls.append(ToolCall(self.call_count - 1, None, None, text))
+        self._add_piece(ToolCall(self.call_count - 1, None, None, text))
         self._held.clear()
+
+    def _add_piece(self, piece: ToolCall) -> None:
+        if self._use.parallel or piece.index == 0:
+            self._parsed.append(piece)
+
+    def _add_content(self, text: str) -> None:
+        if text:
+            self._parsed.append(text)
 
     def _json(self) -> Reader[object]:
         characters: list[str] = []

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from halfbyte.frontend.values import Token
-from halfbyte.server.bodies import JsonObject
-from halfbyte.server.wire import floored
+from halfbyte.api.bodies import JsonObject
+from halfbyte.api.protocol import floored
+from halfbyte.frontend.events import Token
 from halfbyte.text.tokenizers.base import Tokenizer
 
 

@@ -3,7 +3,8 @@
 import json
 import reprlib
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from dataclasses import fields
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -11,11 +12,13 @@ from pydantic import (
     Field,
     ValidationError,
     WrapValidator,
+    create_model,
     model_validator,
 )
 from pydantic_core import PydanticCustomError
 
 from halfbyte.errors import RequestError
+from halfbyte.sampling import Sampling
 
 T = TypeVar("T")
 List = Annotated[list[T], Field(fail_fast=True)]  # one error for a million wrong items
@@ -70,8 +73,39 @@ class Body(BaseModel):
         return given
 
 
+if TYPE_CHECKING:
+    SamplingBody = Body
+else:
+    # Every number and flag of `Sampling`, under its own name. A subclass adds the other fields.
+    SamplingBody = create_model(
+        "SamplingBody",
+        __base__=Body,
+        **{
+            each.name: (each.type, each.default)
+            for each in fields(Sampling)
+            if each.type in (float | None, int | None, bool)
+        },
+    )
+
+
+def sampling_fields(body: Body) -> JsonObject:
+    """Returns those of a body's fields that have the name of a field of `Sampling`."""
+    declared = type(body).model_fields
+    names = (each.name for each in fields(Sampling) if each.name in declared)
+    return {name: getattr(body, name) for name in names}
+
+
+def grammar_fields(kind: str, value: JsonObject | str) -> JsonObject:
+    """Returns the field of `Sampling` for TGI's {type, value}, which chats take too."""
+    if kind == "regex":
+        return {"regex": value}
+    if kind == "json_schema" and isinstance(value, dict):
+        return {"json_schema": value.get("schema", value)}
+    return {"json_schema": value}
+
+
 def described(expected: str) -> WrapValidator:
-    """For a union: one error that says what is `expected`, in place of one for each member."""
+    """Gives a union one error that says what is `expected`, in place of one for each member."""
 
     def validate(value: object, handler: Callable[[object], object]) -> object:
         try:

@@ -10,7 +10,7 @@ from halfbyte.text.tools.syntax import ToolUse
 
 
 @dataclass(frozen=True)
-class ChatRequest:
+class Conversation:
     """A conversation in OpenAI's shapes, as the caller sent it. Encoding checks all of it."""
 
     messages: Sequence[Mapping[str, Any]]
@@ -25,8 +25,8 @@ class ChatRequest:
 
 
 @dataclass(frozen=True)
-class ChatPrompt:
-    """An encoded conversation, and how to generate and read its answer."""
+class EncodedPrompt:
+    """A prompt's token ids and images, and how to generate and read its answer."""
 
     token_ids: list[int]
     grammar: str | None = None
@@ -34,6 +34,8 @@ class ChatPrompt:
     tool_use: ToolUse | None = None
     """Present if the answer may hold tool calls."""
     images: tuple[PlacedImage, ...] = ()
+    starts_text: bool = False
+    """The answer is a text of its own, with no leading space, not the rest of the prompt's."""
 
     @property
     def keep_ids(self) -> frozenset[int]:

@@ -4,10 +4,21 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, StringConstraints, WithJsonSchema, field_validator
 
-from halfbyte.server.bodies import Body, JsonObject, List, Schema, Strings, check_limit, described
+from halfbyte.api.bodies import (
+    Body,
+    JsonObject,
+    List,
+    SamplingBody,
+    Schema,
+    Strings,
+    check_limit,
+    check_size,
+    described,
+)
+from halfbyte.options import Limits
+from halfbyte.text.chat.conversation import Conversation
 from halfbyte.text.chat.messages import ROLES
 
-Prompt = str | list[int]
 Count = Annotated[int, Field(ge=0)]
 TokenIdKey = Annotated[str, StringConstraints(pattern=r"^[0-9]{1,10}$")]
 Biases = Annotated[
@@ -96,8 +107,8 @@ class ModelBody(Body):
     model: str | None = None
 
 
-class GenerationBody(ModelBody):
-    """What completions and chat have in common."""
+class GenerationBody(ModelBody, SamplingBody):
+    """What completions and chat have in common, besides `Sampling`'s numbers and flags."""
 
     n: int = Field(1, ge=1)
     best_of: int | None = None
@@ -107,24 +118,14 @@ class GenerationBody(ModelBody):
     request_id: str | None = Field(None, max_length=256)
 
     temperature: float | None = Field(None, ge=0, le=2)
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    typical_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
     logit_bias: Biases | None = None
     allowed_token_ids: List[int] | None = None
     bad_words: List[Word] = Field([], max_length=1024)
-    seed: int | None = None
 
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
-    min_tokens: int | None = None
     stop: Strings = Field(default=[])
     stop_token_ids: List[int] = Field([])
-    ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
@@ -148,10 +149,6 @@ class GenerationBody(ModelBody):
             check_limit("logit_bias", len(biases), _MOST_BIASES, "entries")
         return biases
 
-    @property
-    def truncates(self) -> bool:
-        return self.truncate_prompt_tokens is not None
-
 
 class CompletionBody(GenerationBody):
     unsupported: ClassVar = _NOT_FOR_GENERATION | {
@@ -169,13 +166,13 @@ class CompletionBody(GenerationBody):
     add_special_tokens: bool = True
 
     @property
-    def prompts(self) -> list[Prompt]:
+    def prompts(self) -> list[str | list[int]]:
         prompt: Any = self.prompt
         several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
         return list(prompt) if several else [prompt]
 
 
-class Conversation(Body):
+class ConversationBody(Body):
     """The fields that decide a chat's prompt. The chat format checks what is inside them."""
 
     unsupported: ClassVar = _NOT_FOR_CHAT
@@ -188,8 +185,23 @@ class Conversation(Body):
     continue_final_message: bool = False
     chat_template_kwargs: JsonObject = Field({})
 
+    def conversation(self, limits: Limits) -> Conversation:
+        check_size("tools", self.tools, limits.max_schema_bytes)
+        choice = self.tool_choice
+        if isinstance(choice, str) and choice not in ("auto", "none", "required"):
+            choice = {"type": "function", "function": {"name": choice}}  # TGI takes a bare name
+        return Conversation(
+            self.messages,
+            tools=self.tools,
+            tool_choice=choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+            template_kwargs=self.chat_template_kwargs,
+        )
 
-class ChatBody(GenerationBody, Conversation):
+
+class ChatBody(GenerationBody, ConversationBody):
     unsupported: ClassVar = {
         **_NOT_FOR_GENERATION,
         **_NOT_FOR_CHAT,

@@ -1,0 +1,144 @@
+"""From the fields that completions and chat share to a `Request`."""
+
+import reprlib
+from collections.abc import Sequence
+from typing import Any
+
+from halfbyte.api.bodies import (
+    FieldError,
+    JsonObject,
+    check_limit,
+    check_size,
+    grammar_fields,
+    sampling_fields,
+)
+from halfbyte.api.openai.bodies import GenerationBody, ResponseFormat, StructuredOutputs
+from halfbyte.api.protocol import ServedModel, StatusError
+from halfbyte.errors import RequestError
+from halfbyte.frontend.request import Prompt, Request
+from halfbyte.options import Limits
+from halfbyte.sampling import Sampling
+
+_PLACEHOLDER_MODELS = (None, "", "tgi", "dummy")  # what TGI's clients send for "the one you have"
+_LARGEST_BIAS = 100.0
+_ANY_OBJECT = {"json_schema": {"type": "object"}}
+
+
+def check_model(name: str | None, model: ServedModel) -> None:
+    """Raises a 404 unless `name` means the model that is served."""
+    if name not in (*_PLACEHOLDER_MODELS, *model.names, model.root):
+        served = ", ".join(map(repr, model.names))
+        asked = reprlib.Repr()
+        asked.maxstring = 200
+        message = f"model {asked.repr(name)} does not exist here; this server has {served}."
+        raise StatusError(404, message, "model")
+
+
+def to_request(
+    model: ServedModel,
+    body: GenerationBody,
+    prompts: Sequence[Prompt],
+    *,
+    logprobs: int | None,
+    prompt_logprobs: int | None,
+    default_max_tokens: int | None = None,
+) -> Request:
+    """Returns the request for a body, given what each of the two routes spells in its own way."""
+    _check(body, model.limits)
+    model.limits.check_sequences(len(prompts) * body.n)
+    lengths = (body.max_completion_tokens, body.max_tokens, default_max_tokens)
+    biases = {
+        int(token): max(-_LARGEST_BIAS, min(bias, _LARGEST_BIAS))
+        for token, bias in (body.logit_bias or {}).items()
+    }
+    spelled_otherwise = {
+        "logit_bias": biases or None,
+        "max_tokens": next((length for length in lengths if length is not None), None),
+        "logprobs": logprobs,
+        "prompt_logprobs": prompt_logprobs,
+        **_structure(body, model.limits.max_schema_bytes),
+    }
+    sampling = Sampling(**sampling_fields(body) | spelled_otherwise)
+    truncate = body.truncate_prompt_tokens
+    if truncate == -1:
+        truncate = max(model.frontend.max_model_len - (sampling.max_tokens or 1), 1)
+    return Request(
+        prompts,
+        sampling,
+        choices=body.n,
+        truncate=truncate,
+        cache_salt=body.cache_salt,
+        keep_stop_text=body.include_stop_str_in_output,
+        skip_special_tokens=body.skip_special_tokens,
+    )
+
+
+def _check(body: GenerationBody, limits: Limits) -> None:
+    """Enforces the server's limits, and the rules between fields."""
+    check_limit("n", body.n, limits.max_n)
+    check_limit("prompt_logprobs", body.prompt_logprobs, limits.max_logprobs)
+    if isinstance(body.stop, list):
+        check_limit("stop", len(body.stop), limits.max_stop_sequences, "strings")
+    if body.best_of not in (None, body.n):
+        raise FieldError("best_of", "must equal n here; TGI's /generate picks the best of several.")
+    if body.stream_options is not None and not body.stream:
+        raise FieldError("stream_options", "is only for streams; set stream to true.")
+    if body.prompt_logprobs is not None and body.stream:
+        raise FieldError("prompt_logprobs", "cannot be streamed; set stream to false.")
+    if body.truncate_prompt_tokens == 0:
+        raise FieldError("truncate_prompt_tokens", "must be at least 1, or -1 for what fits.")
+
+
+def _structure(body: GenerationBody, max_bytes: int) -> JsonObject:
+    """Returns the field of `Sampling`, if any, for the three ways to ask for structured output."""
+    asked = {
+        "response_format": _from_format(body.response_format),
+        "structured_outputs": _from_outputs(body.structured_outputs),
+        "guided_json": _given(json_schema=body.guided_json),
+        "guided_regex": _given(regex=body.guided_regex),
+        "guided_choice": _given(choice=body.guided_choice),
+        "guided_grammar": _given(grammar=body.guided_grammar),
+    }
+    asked = {param: fields for param, fields in asked.items() if fields}
+    if len(asked) > 1 and asked.get("response_format") == _ANY_OBJECT:
+        others = [fields for param, fields in asked.items() if param != "response_format"]
+        if "json_schema" in others[0]:  # JSON mode with a schema beside it, as older clients send
+            del asked["response_format"]
+    if len(asked) > 1:
+        raise RequestError(f"{' and '.join(asked)} each constrain the output; give only one.")
+    for param, fields in asked.items():
+        check_size(param, fields, max_bytes)
+    return next(iter(asked.values()), {})
+
+
+def _from_format(format_: ResponseFormat | None) -> JsonObject:
+    if format_ is None or format_.type == "text":
+        return {}
+    if format_.json_schema is not None:
+        return {"json_schema": format_.json_schema.body}
+    if format_.value is not None:
+        return grammar_fields(format_.type, format_.value)
+    if format_.type == "json_object":
+        return _ANY_OBJECT
+    missing = "json_schema" if format_.type == "json_schema" else "value"
+    raise FieldError(f"response_format.{missing}", f"is required for the type {format_.type}.")
+
+
+def _from_outputs(outputs: StructuredOutputs | None) -> JsonObject:
+    if outputs is None:
+        return {}
+    fields = (_ANY_OBJECT if outputs.json_object else {}) | _given(
+        json_schema=outputs.json_schema,
+        regex=outputs.regex,
+        choice=outputs.choice,
+        grammar=outputs.grammar,
+    )
+    if not fields:
+        raise FieldError(
+            "structured_outputs", "needs one of json, json_object, regex, choice and grammar."
+        )
+    return fields
+
+
+def _given(**fields: Any) -> JsonObject:
+    return {name: value for name, value in fields.items() if value is not None}

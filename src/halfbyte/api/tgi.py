@@ -1,0 +1,412 @@
+"""The API of Text Generation Inference, with TGI's rules and defaults and not the checkpoint's."""
+
+import re
+import time
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Literal, TypeVar
+
+from pydantic import Field
+
+from halfbyte.api.bodies import (
+    Body,
+    FieldError,
+    JsonObject,
+    List,
+    Schema,
+    check_limit,
+    check_size,
+    grammar_fields,
+)
+from halfbyte.api.openai.bodies import ConversationBody
+from halfbyte.api.openai.routes import conversation_ids
+from halfbyte.api.protocol import (
+    LOWEST_LOGPROB,
+    VERSION,
+    Protocol,
+    Route,
+    ServedModel,
+    Translator,
+    event,
+    floored,
+    status_of,
+)
+from halfbyte.errors import HalfbyteError, RequestError
+from halfbyte.frontend.events import Output, Token
+from halfbyte.frontend.generation import Choice
+from halfbyte.frontend.request import Request
+from halfbyte.options import Limits
+from halfbyte.sampling import Sampling
+from halfbyte.text.chat.conversation import EncodedPrompt
+from halfbyte.text.tokenizers.base import Span
+
+T = TypeVar("T")
+
+_COUNTED_NEW_TOKENS = 1024  # TGI 3 asks for no more room than this, whatever `max_new_tokens` is
+_INLINE_IMAGE = re.compile(r"!\[\]\((?:data:image/|https?://)")  # TGI shows a model these
+_ERROR_TYPES = {  # clients pick an exception class by these
+    401: "unauthorized",
+    404: "not_found",
+    424: "generation",
+    429: "overloaded",
+    500: "incomplete_generation",
+    503: "healthcheck",
+}
+
+
+class Grammar(Body):
+    type: Literal["json", "json_object", "json_schema", "regex"]
+    value: Schema
+
+
+class Parameters(Body):
+    # Parsing checks only their types, since a stream reports any other fault in an event.
+    do_sample: bool = False
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    typical_p: float | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float | None = None
+    seed: int | None = None
+    best_of: int = 1
+    grammar: Grammar | None = None
+
+    max_new_tokens: int | None = None
+    stop: List[str] = Field(default=[])
+    truncate: int | None = None
+
+    return_full_text: bool | None = None
+    details: bool = False
+    decoder_input_details: bool = False
+    top_n_tokens: int = 0
+
+    watermark: bool = False
+    adapter_id: str | None = None
+
+    @property
+    def samples(self) -> bool:
+        filters = (self.top_k, self.top_p, self.typical_p)
+        filtered = any(value is not None for value in filters)
+        return self.do_sample or filtered or self.temperature not in (None, 1)
+
+    @property
+    def detailed(self) -> bool:
+        return self.details or self.decoder_input_details
+
+    def truncated(self, tokens: list[T]) -> list[T]:
+        if self.truncate is None:
+            return tokens
+        if self.truncate < 1:
+            raise FieldError("truncate", "must be strictly positive.")
+        return tokens[-self.truncate :]
+
+
+class GenerateBody(Body):
+    inputs: str
+    parameters: Parameters = Parameters(do_sample=True)  # TGI's, when there are none at all
+
+
+class RootBody(GenerateBody):
+    stream: bool = False
+
+
+class GenerateTranslator(Translator):
+    """Continues a text."""
+
+    refuses_in_stream = True
+    _full_text_by_default = False
+
+    def __init__(self, model: ServedModel, data: JsonObject) -> None:
+        self._received_at = time.monotonic()
+        body = self._parse(data)
+        self.model, self._inputs, self._parameters = model, body.inputs, body.parameters
+        asked = body.parameters.return_full_text
+        full_text = self._full_text_by_default if asked is None else asked
+        self._prefix = body.inputs if full_text else ""
+        self._streamed_tokens = 0
+
+    def _parse(self, data: JsonObject) -> GenerateBody:
+        return GenerateBody.parse(data)
+
+    def request(self) -> Request:
+        parameters, frontend = self._parameters, self.model.frontend
+        if not self._inputs:
+            raise FieldError("inputs", "cannot be empty.")
+        if frontend.takes_images and _INLINE_IMAGE.search(self._inputs):
+            raise FieldError(
+                "inputs",
+                "holds an image as ![](URL); send it to /v1/chat/completions as image_url.",
+            )
+        _check_ranges(parameters)
+        _check_limits(parameters, self.model.limits)
+        _check_combinations(parameters, self.streams)
+        prompt = frontend.encode(self._inputs, any_length=parameters.truncate is not None)
+        ids = parameters.truncated(prompt.token_ids)
+        grammar = parameters.grammar
+        scored = self.streams or parameters.detailed or parameters.best_of > 1
+        sampling = Sampling(
+            temperature=(parameters.temperature or 1.0) if parameters.samples else 0.0,
+            top_k=parameters.top_k or 0,
+            top_p=parameters.top_p or 1.0,
+            typical_p=parameters.typical_p or 1.0,
+            min_p=0.0,
+            repetition_penalty=parameters.repetition_penalty or 1.0,
+            seed=parameters.seed,
+            max_tokens=_new_tokens(parameters.max_new_tokens, len(ids), frontend.max_model_len),
+            stop=parameters.stop,
+            logprobs=parameters.top_n_tokens if scored else None,
+            prompt_logprobs=0 if parameters.decoder_input_details else None,
+            **(grammar_fields(grammar.type, grammar.value) if grammar else {}),
+        )
+        return Request(
+            [EncodedPrompt(ids)],
+            sampling,
+            choices=parameters.best_of,
+            share_penalty=parameters.frequency_penalty or 0.0,
+            keep_stop_text=True,
+            processed_logprobs=True,
+        )
+
+    def whole(self) -> object:
+        best, *others = self._best_first()
+        reply: JsonObject = {"generated_text": self._full_text(best)}
+        if self._parameters.detailed:
+            reply["details"] = self._details(best)
+            if others:
+                reply["details"]["best_of_sequences"] = [
+                    {"generated_text": self._full_text(other), **self._details(other)}
+                    for other in others
+                ]
+        return reply
+
+    def stream(self, output: Output) -> str:
+        (choice,), (token,) = self.generation.choices, output.tokens  # `max_new_tokens` is never 0
+        self._streamed_tokens += 1
+        # Clients show each token's text, so nothing that follows a stop string is in it.
+        shown = token if token.special else token._replace(text=output.text)
+        fields = {"index": self._streamed_tokens, "token": _token(shown)}
+        if self._parameters.top_n_tokens:
+            fields["top_tokens"] = self._top(token)
+        fields |= {"generated_text": None, "details": None}
+        if output.end:
+            fields["generated_text"] = self._full_text(choice)
+            if self._parameters.details:
+                fields["details"] = _summary(choice) | {"input_length": len(choice.prompt_ids)}
+        return event(fields)
+
+    def end_stream(self, error: HalfbyteError | None) -> str:
+        return event(describe_error(error)[1]) if error else ""
+
+    def headers(self) -> dict[str, str]:
+        headers = {
+            "x-compute-type": _device_type(self.model),
+            "x-compute-characters": str(len(self._inputs)),
+        }
+        if self.streams:
+            return headers
+        generation, best = self.generation, self._best_first()[0]
+        total = time.monotonic() - self._received_at
+        inference = max(generation.ended_at - generation.started_at - generation.queue_seconds, 0)
+        seconds = {
+            "x-total-time": total,
+            "x-validation-time": generation.started_at - self._received_at,
+            "x-queue-time": generation.queue_seconds,
+            "x-inference-time": inference,
+            "x-time-per-token": inference / best.token_count,
+        }
+        return headers | {
+            "x-compute-time": f"{total:.6f}",
+            "x-prompt-tokens": str(len(best.prompt_ids)),
+            "x-generated-tokens": str(best.token_count),
+            **{name: str(round(1000 * value)) for name, value in seconds.items()},
+        }
+
+    def _best_first(self) -> list[Choice]:
+        return sorted(
+            self.generation.choices,
+            key=lambda choice: -fmean(token.logprob or 0.0 for token in choice.output.tokens),
+        )
+
+    def _full_text(self, choice: Choice) -> str:
+        return self._prefix + choice.output.text
+
+    def _details(self, choice: Choice) -> JsonObject:
+        prompt = choice.prompt_tokens() if self._parameters.decoder_input_details else []
+        details = _summary(choice) | {
+            "prefill": [
+                {"id": token.id, "text": token.text, "logprob": floored(token.logprob)}
+                for token in prompt
+            ],
+            "tokens": [_token(token) for token in choice.output.tokens],
+        }
+        if self._parameters.top_n_tokens:
+            details["top_tokens"] = [self._top(token) for token in choice.output.tokens]
+        return details
+
+    def _top(self, token: Token) -> list[JsonObject]:
+        """Returns the likeliest tokens, without those that a filter or a grammar ruled out."""
+        tokenizer = self.model.frontend.tokenizer
+        return [
+            _token(Token(each, tokenizer.token_text(each), each in tokenizer.special_ids, logprob))
+            for each, logprob in token.top
+            if logprob > LOWEST_LOGPROB
+        ]
+
+
+class StreamTranslator(GenerateTranslator):
+    """Continues a text, with an event for each token."""
+
+    streams = True
+
+
+class RootTranslator(GenerateTranslator):
+    """Streams if `stream` is true, or else replies in an array. By default it repeats the input."""
+
+    _full_text_by_default = True
+
+    def _parse(self, data: JsonObject) -> GenerateBody:
+        body = RootBody.parse(data)
+        self.streams = body.stream
+        return body
+
+    def whole(self) -> object:
+        return [super().whole()]
+
+
+def tokenize(model: ServedModel, data: JsonObject) -> list[JsonObject]:
+    """Gives the tokens of `inputs`, each with its place in the text."""
+    body = GenerateBody.parse(data)
+    spans = body.parameters.truncated(model.frontend.tokenizer.spans(body.inputs))
+    return _located(spans, body.inputs.encode())
+
+
+def chat_tokenize(model: ServedModel, data: JsonObject) -> JsonObject:
+    """Gives the text and tokens that the model sees for a conversation."""
+    # From the ids, since some chat formats have no text: encoding it again could give others.
+    spans, text = [], bytearray()
+    for token in conversation_ids(model, data):
+        start = len(text)
+        text += model.frontend.tokenizer.token_bytes(token)
+        spans.append(Span(token, start, len(text)))
+    tokens = _located(spans, bytes(text))
+    return {"tokenize_response": tokens, "templated_text": text.decode(errors="replace")}
+
+
+def info(model: ServedModel, _: JsonObject) -> JsonObject:
+    """Describes the model and the server's limits, under the names of TGI 1 and of TGI 3."""
+    limits, capacity, sees = model.limits, model.frontend.capacity, model.frontend.takes_images
+    max_input = min(limits.max_input_tokens or capacity.max_model_len, capacity.max_model_len - 1)
+    return {
+        "model_id": model.names[0],
+        "model_sha": model.commit,
+        "model_pipeline_tag": "image-text-to-text" if sees else "text-generation",
+        "model_device_type": _device_type(model),
+        "max_concurrent_requests": limits.max_concurrent_requests,
+        "max_best_of": limits.max_best_of,
+        "max_stop_sequences": limits.max_stop_sequences,
+        "max_input_tokens": max_input,
+        "max_input_length": max_input,
+        "max_total_tokens": capacity.max_model_len,
+        "max_batch_total_tokens": capacity.cache_tokens,
+        "max_client_batch_size": limits.max_prompts,
+        "validation_workers": 1,  # processes: requests are prepared in the server's own
+        "router": "halfbyte",
+        "version": VERSION,
+        "sha": None,
+        "docker_label": None,
+    }
+
+
+def describe_error(error: Exception) -> tuple[int, JsonObject]:
+    status = status_of(error, refused=422, failed=424)
+    return status, {"error": str(error), "error_type": _ERROR_TYPES.get(status, "validation")}
+
+
+TGI = Protocol(
+    "TGI",
+    describe_error,
+    [
+        Route("/", RootTranslator, RootBody),
+        Route("/generate", GenerateTranslator, GenerateBody),
+        Route("/generate_stream", StreamTranslator, GenerateBody),
+        Route("/tokenize", tokenize, GenerateBody, key="inputs"),
+        Route("/chat_tokenize", chat_tokenize, ConversationBody),
+        Route("/info", info),
+        Route("/invocations", RootTranslator, RootBody),  # SageMaker's one route
+    ],
+)
+
+
+def _new_tokens(asked: int | None, prompt_tokens: int, context: int) -> int:
+    room = context - prompt_tokens
+    if min(asked or 1, _COUNTED_NEW_TOKENS) > room:
+        wanted = f" and max_new_tokens is {asked}" if asked else ""
+        raise RequestError(
+            f"inputs has {prompt_tokens} tokens{wanted}, but input and output together must fit "
+            f"in {context} tokens; shorten the input, set truncate, or ask for fewer new tokens."
+        )
+    return min(asked or room, room)
+
+
+def _check_ranges(parameters: Parameters) -> None:
+    for name in ("temperature", "repetition_penalty", "top_k", "max_new_tokens", "best_of"):
+        if (value := getattr(parameters, name)) is not None and value <= 0:
+            raise FieldError(name, "must be strictly positive.")
+    for name in ("top_p", "typical_p"):
+        if (value := getattr(parameters, name)) is not None and not 0 < value < 1:
+            raise FieldError(name, "must be above 0 and below 1; leave it out for no filter.")
+    for name in ("seed", "top_n_tokens"):
+        if (getattr(parameters, name) or 0) < 0:
+            raise FieldError(name, "cannot be negative.")
+    if abs(parameters.frequency_penalty or 0) > 2:
+        raise FieldError("frequency_penalty", "must be from -2 to 2.")
+
+
+def _check_limits(parameters: Parameters, limits: Limits) -> None:
+    check_limit("best_of", parameters.best_of, limits.max_best_of)
+    check_limit("top_n_tokens", parameters.top_n_tokens, limits.max_top_n_tokens)
+    check_limit("stop", len(parameters.stop), limits.max_stop_sequences, "strings")
+    if parameters.grammar:
+        check_size("grammar", parameters.grammar.value, limits.max_schema_bytes)
+
+
+def _check_combinations(parameters: Parameters, stream: bool) -> None:
+    if parameters.watermark:
+        raise FieldError("watermark", "is not supported by this server; leave it out.")
+    if parameters.adapter_id:
+        raise FieldError("adapter_id", "is not supported; start the server with --adapter.")
+    if stream and parameters.decoder_input_details:
+        raise FieldError("decoder_input_details", "cannot be streamed; use /generate.")
+    if parameters.best_of > 1:
+        if stream:
+            raise FieldError("best_of", "above 1 cannot be streamed; use /generate.")
+        if not parameters.samples:
+            raise FieldError("best_of", "above 1 needs sampling; set do_sample to true.")
+        if parameters.seed is not None:
+            raise FieldError("best_of", "above 1 cannot be given with a seed; leave one out.")
+
+
+def _token(token: Token) -> JsonObject:
+    logprob = floored(token.logprob)
+    return {"id": token.id, "text": token.text, "logprob": logprob, "special": token.special}
+
+
+def _summary(choice: Choice) -> JsonObject:
+    end = choice.output.end
+    if choice.token_count == choice.engine_request.max_tokens:  # TGI tests this first
+        reason = "length"
+    else:
+        reason = "stop_sequence" if end and end.matched is not None else "eos_token"
+    return {"finish_reason": reason, "generated_tokens": choice.token_count, "seed": choice.seed}
+
+
+def _device_type(model: ServedModel) -> str:
+    return "cuda" if "cuda" in model.frontend.capacity.device.lower() else "cpu"
+
+
+def _located(spans: Sequence[Span], text: bytes) -> list[JsonObject]:
+    return [
+        {"id": id_, "text": text[start:stop].decode(errors="replace"), "start": start, "stop": stop}
+        for id_, start, stop in spans
+    ]

@@ -1,0 +1,80 @@
+"""Sends generations to a driver, in this process or another, and hands each its own updates."""
+
+import time
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from halfbyte.engine.messages import Update
+from halfbyte.frontend.driver import Order
+from halfbyte.frontend.events import Output
+from halfbyte.frontend.generation import Choice, Generation
+
+
+class _Running(NamedTuple):
+    choice: Choice
+    generation: Generation
+    on_end: Callable[[Exception | None], object]
+    on_output: Callable[[Output], object] | None
+
+
+class Dispatcher:
+    """Any thread may start and cancel generations, and one at a time may dispatch."""
+
+    def __init__(self, order: Order) -> None:
+        self._order = order
+        self._running: dict[int, _Running] = {}  # by the id of the engine's request
+
+    @property
+    def sequences(self) -> int:
+        """The number of choices that are running or waiting."""
+        return len(self._running)
+
+    def start(
+        self,
+        generation: Generation,
+        on_end: Callable[[Exception | None], object],
+        on_output: Callable[[Output], object] | None = None,
+    ) -> None:
+        """Sends a generation's choices to the engine.
+
+        `on_output` gets each step's events for each choice. `on_end` follows once: with None after
+        the last choice's end, or with the first error, which cancels the other choices.
+        """
+        generation.started_at = time.monotonic()
+        generation.unfinished = len(generation.choices)
+        for choice in generation.choices:
+            self._running[choice.engine_request.id] = _Running(
+                choice, generation, on_end, on_output
+            )
+        self._order(tuple(choice.engine_request for choice in generation.choices), ())
+
+    def cancel(self, generation: Generation) -> None:
+        """Stops whatever is left of a generation. Its callbacks hear nothing of that."""
+        ids = (choice.engine_request.id for choice in generation.choices)
+        if running := tuple(each for each in ids if self._running.pop(each, None)):
+            self._order((), running)
+
+    def dispatch(self, updates: Iterable[Update]) -> None:
+        """Turns one step's updates into events, and calls their generations' callbacks."""
+        for update in updates:
+            if running := self._running.get(update.id):  # or else it was cancelled meanwhile
+                self._advance(running, update)
+
+    def _advance(self, running: _Running, update: Update) -> None:
+        choice, generation, on_end, on_output = running
+        try:
+            output = choice.advance(update)
+        except Exception as error:  # whatever it is, it ends this generation only
+            self.cancel(generation)
+            on_end(error)
+            return
+        if output.end:
+            self._running.pop(update.id, None)
+            generation.unfinished -= 1
+            if not update.finish:  # a stop string, of which the engine knows nothing
+                self._order((), (update.id,))
+        if on_output:
+            on_output(output)
+        if not generation.unfinished:
+            generation.ended_at = time.monotonic()
+            on_end(None)

@@ -1,0 +1,124 @@
+"""The one driver of the engine. `LLM` and `batch` run it themselves, and `serve` in a process."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+from numpy.typing import NDArray
+
+from halfbyte.engine.engine import Engine
+from halfbyte.engine.messages import Request as EngineRequest
+from halfbyte.engine.messages import Update
+from halfbyte.errors import EngineError, HalfbyteError
+from halfbyte.frontend.interrupts import holding_interrupts
+from halfbyte.image import PlacedImage
+
+Order = Callable[[tuple[EngineRequest, ...], tuple[int, ...]], object]
+"""Carries the arguments of `Driver.order` to a driver, wherever it runs."""
+
+
+class Driver:
+    """Takes orders, steps an engine, and gives each step's updates to `deliver`.
+
+    Nothing runs in the background: a caller who needs a step takes it for everyone. Threads may
+    share a driver, and Ctrl-C stops a step only where that loses nothing.
+    """
+
+    def __init__(self, engine: Engine, deliver: Callable[[list[Update]], object]) -> None:
+        self._engine: Engine | None = engine
+        self._deliver = deliver
+        self._closed = False
+        # Queued without a lock, since the garbage collector can end a stream in mid-step.
+        self._orders: deque[tuple[Sequence[EngineRequest], Sequence[int]]] = deque()
+        self._in_use = threading.Lock()
+        self._turnstile = threading.Lock()  # lets a single call in between a busy thread's steps
+        self._stepped = threading.Condition()
+
+    @property
+    def engine(self) -> Engine:
+        self.check_open()
+        assert self._engine is not None
+        return self._engine
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise EngineError("This LLM has been closed; make a new one.")
+
+    def order(self, add: Sequence[EngineRequest], cancel: Sequence[int]) -> None:
+        """Has the next step add these requests, and cancel those with these ids."""
+        self._orders.append((add, cancel))
+
+    def step(self, unless: Callable[[], object] = lambda: False) -> None:
+        """Takes one step, or waits for the one that another thread is taking.
+
+        `unless` says whether another thread's step has already brought what the caller wants.
+        """
+        with self._turnstile:
+            pass
+        with self._stepped:
+            if self._in_use.locked() and not unless():
+                self._stepped.wait()
+                return
+        with holding_interrupts() as interruptible:
+            if unless() or not self._in_use.acquire(blocking=False):
+                return
+            try:
+                engine = self.engine
+                self._take_orders(engine)
+                self._deliver(engine.step(interruptible) if engine.busy else [])
+                self._take_orders(engine)  # a stop string frees its blocks at once
+            finally:
+                self._in_use.release()
+                self._wake_others()
+
+    def logits(
+        self, token_ids: Sequence[int], images: Sequence[PlacedImage] = ()
+    ) -> NDArray[np.float32]:
+        """Returns the logits after each token, computed between two steps."""
+        with self._exclusive():
+            return self.engine.runner.logits(token_ids, images)
+
+    def close(self) -> None:
+        """Frees the engine. Calls that are under way in other threads fail after this step."""
+        self._closed = True
+        with self._exclusive():
+            if self._engine is not None:
+                self._engine.close()
+            self._engine = None
+
+    def _take_orders(self, engine: Engine) -> None:
+        while self._orders:
+            add, cancel = self._orders.popleft()
+            for request in add:
+                engine.add(request)
+            for request_id in cancel:
+                engine.cancel(request_id)
+
+    @contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        try:
+            with self._turnstile, self._in_use:
+                yield
+        finally:
+            self._wake_others()
+
+    def _wake_others(self) -> None:
+        with self._stepped:
+            self._stepped.notify_all()
+
+
+def probe_device(engine: Engine) -> NDArray[np.float32]:
+    """Returns one token's logits, or raises if the device computes nothing any more.
+
+    A fault on a GPU spoils the whole process, but at first it looks like one request's failure.
+    """
+    try:
+        return engine.runner.logits([0])
+    except HalfbyteError:
+        raise
+    except Exception as error:
+        raise EngineError(
+            f"The device has stopped computing, and needs a restart: {error}"
+        ) from None

@@ -1,0 +1,53 @@
+"""What a caller asks of a model, whichever protocol or command the caller speaks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from halfbyte.engine.messages import Beams
+from halfbyte.sampling import Sampling
+from halfbyte.text.chat.conversation import Conversation, EncodedPrompt
+
+Prompt = str | Sequence[int] | Conversation | EncodedPrompt
+
+
+@dataclass(frozen=True)
+class Request:
+    """Prompts to answer in one way. The fields after `sampling` are those that it does not offer.
+
+    Attributes:
+        choices: The number of outputs for each prompt, which differ even under one seed.
+        add_special_tokens: A text gets the model's BOS token, unless it starts with it.
+        truncate: Only this many of each prompt's last tokens are kept.
+        cache_salt: Only requests with equal salts share cached prefixes.
+        greedy_by_default: With no temperature from `sampling` or the checkpoint, decoding is greedy
+            unless a seed or a filter is set. Otherwise that temperature is 1.
+        top_p_first: Top-p measures the whole distribution, rather than what top-k leaves.
+        share_penalty: TGI's frequency penalty, times a token's share of the prompt and the output.
+        banned_ids: These tokens are never chosen.
+        no_repeat_ngram: No run of this many tokens is written twice, unless it holds one of
+            `repeatable_ids`. 0 is off.
+        beams: The likeliest outputs are searched for, and come in `End.hypotheses`.
+        keep_stop_text: The stop string or stop token stays in the text.
+        skip_special_tokens: Special tokens are left out of the text.
+        processed_logprobs: Scores are taken after penalties and filters, as TGI takes them.
+    """
+
+    prompts: Sequence[Prompt]
+    sampling: Sampling = field(default_factory=Sampling)
+    choices: int = 1
+
+    add_special_tokens: bool = True
+    truncate: int | None = None
+    cache_salt: str | None = None
+
+    greedy_by_default: bool = False
+    top_p_first: bool = False
+    share_penalty: float = 0.0
+    banned_ids: frozenset[int] = frozenset()
+    no_repeat_ngram: int = 0
+    repeatable_ids: frozenset[int] = frozenset()
+    beams: Beams | None = None
+
+    keep_stop_text: bool = False
+    skip_special_tokens: bool = True
+    processed_logprobs: bool = False

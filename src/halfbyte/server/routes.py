@@ -1,0 +1,153 @@
+"""Serves the routes of every protocol in `api/` on one port."""
+
+import asyncio
+import codecs
+import re
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import StreamingResponse
+from pydantic_core import from_json
+from starlette.exceptions import HTTPException
+
+from halfbyte.api.bodies import JsonObject
+from halfbyte.api.openai.routes import OPENAI
+from halfbyte.api.protocol import Protocol, Route, StatusError, Translator, to_json
+from halfbyte.api.tgi import TGI
+from halfbyte.errors import HalfbyteError
+from halfbyte.server.service import Service
+from halfbyte.server.stream import OutputStream
+
+PROTOCOLS = (OPENAI, TGI)
+STREAMS = "halfbyte.streams"
+"""The key of a list in each request's ASGI scope. The gateway closes and logs what is put there."""
+
+_OWNERS = {route.path: each for each in PROTOCOLS for route in each.routes if not route.key}
+_UNBUFFERED = {"cache-control": "no-cache", "x-accel-buffering": "no"}
+
+_Shared = Sequence[tuple[Protocol, Route]]  # the routes of one path
+
+
+def mount(app: FastAPI, service: Service) -> None:
+    by_path: dict[str, list[tuple[Protocol, Route]]] = defaultdict(list)
+    for protocol in PROTOCOLS:
+        for route in protocol.routes:
+            by_path[route.path].append((protocol, route))
+    for path, shared in by_path.items():
+        shared.sort(key=lambda pair: pair[1].key is None)  # the one that takes any body is last
+        app.add_api_route(path, _endpoint(service, shared), **_description(shared))
+    app.add_exception_handler(HTTPException, _no_route)
+
+
+def error_response(path: str, error: Exception, headers: Mapping[str, str] | None) -> Response:
+    """Returns an error in the shape that the clients of `path` read."""
+    protocol = _OWNERS.get(path, OPENAI if path.startswith("/v1/") else TGI)
+    status, body = protocol.describe_error(error)
+    return _json_response(body, status, headers)
+
+
+def _endpoint(service: Service, shared: _Shared) -> Callable[[Request], Any]:
+    async def endpoint(request: Request) -> Response:
+        protocol, route = shared[-1]
+        try:
+            if route.body is None:
+                return _json_response(route.handler(service.model, request.path_params))
+            data = _parse(await request.body())
+            protocol, route = next((pair for pair in shared if pair[1].key in data), shared[-1])
+            return await _answer(service, route, data, request.scope[STREAMS])
+        except HalfbyteError as error:
+            status, body = protocol.describe_error(error)
+            return _json_response(body, status)
+
+    return endpoint
+
+
+async def _answer(
+    service: Service, route: Route, data: JsonObject, streams: list[OutputStream]
+) -> Response:
+    model, handler = service.model, route.handler
+    if not isinstance(handler, type):
+        return await service.prepare(lambda: _json_response(handler(model, data)), data)
+    translator: Translator = handler(model, data)
+
+    async def start() -> OutputStream:
+        streams.append(service.submit(await service.prepare(translator.prepare, data)))
+        return streams[-1]
+
+    async def events(stream: OutputStream | None) -> AsyncIterator[str]:
+        failure = None
+        try:
+            async for output in stream or await start():
+                if text := translator.stream(output):
+                    yield text
+        except HalfbyteError as error:
+            failure = error
+        if text := translator.end_stream(failure):
+            yield text
+
+    if translator.streams:
+        stream = None if translator.refuses_in_stream else await start()
+        headers = {**_UNBUFFERED, **translator.headers()}
+        return StreamingResponse(events(stream), 200, headers, "text/event-stream")
+    await (await start()).wait()
+    # On a thread: a million log-probabilities must not stall other streams.
+    return await asyncio.to_thread(
+        lambda: _json_response(translator.whole(), 200, translator.headers())
+    )
+
+
+def _parse(content: bytes) -> JsonObject:
+    """Reads a body as JSON, whatever its content type says. NaN and lone surrogates are refused."""
+    try:
+        data = from_json(content.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+    except ValueError as error:
+        hint = " (a lone surrogate is no character)" if "hex escape" in str(error) else ""
+        raise StatusError(400, f"The body is not valid JSON: {error}{hint}.") from None
+    if not isinstance(data, dict):
+        raise StatusError(400, "The body must be a JSON object.")
+    return data
+
+
+def _json_response(
+    content: object, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(to_json(content), status, headers, "application/json")
+
+
+async def _no_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    refusal = StatusError(error.status_code, error.detail)
+    return error_response(request.scope["path"], refusal, error.headers)
+
+
+def _description(shared: _Shared) -> JsonObject:
+    """Returns the arguments with which FastAPI describes a path in /openapi.json."""
+    routes = [route for _, route in shared]
+    extra: JsonObject = {}
+    if names := re.findall(r"{(\w+)", routes[0].path):
+        text = {"in": "path", "required": True, "schema": {"type": "string"}}
+        extra["parameters"] = [{"name": name, **text} for name in names]
+    if schemas := [route.body.model_json_schema() for route in routes if route.body]:
+        schemas = [_inlined(schema, schema.pop("$defs", {})) for schema in schemas]
+        schema = {"anyOf": schemas} if len(schemas) > 1 else schemas[0]
+        content = {"application/json": {"schema": schema}}
+        extra["requestBody"] = {"required": True, "content": content}
+    return {
+        "methods": ["POST" if schemas else "GET"],
+        "name": re.sub(r"\W+", "_", routes[0].path).strip("_") or "root",
+        "description": "\n\n".join(route.handler.__doc__ or "" for route in routes),
+        "tags": sorted({protocol.name for protocol, _ in shared}),
+        "openapi_extra": extra,
+    }
+
+
+def _inlined(node: Any, definitions: JsonObject) -> Any:
+    if isinstance(node, list):
+        return [_inlined(item, definitions) for item in node]
+    if not isinstance(node, dict):
+        return node
+    if "$ref" in node:
+        node = definitions[node["$ref"].rpartition("/")[2]]
+    return {key: _inlined(value, definitions) for key, value in node.items()}
