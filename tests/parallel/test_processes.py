@@ -90,6 +90,7 @@ def nothing_is_left():
     )
 
 
+@pytest.mark.slow
 def test_a_plain_script_runs_ranks_on_loopback_and_leaves_nothing(tmp_path, tiny_checkpoint):
     expected = outputs(tiny_checkpoint, 1, [1, 5, 9])[1]
     with script(tmp_path, tiny_checkpoint) as process:
@@ -106,7 +107,7 @@ def test_a_plain_script_runs_ranks_on_loopback_and_leaves_nothing(tmp_path, tiny
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("when", ["loading", "loaded"])
+@pytest.mark.parametrize("when", ["loading", pytest.param("loaded", marks=pytest.mark.exhaustive)])
 def test_ranks_follow_a_parent_that_is_killed(tmp_path, tiny_checkpoint, when):
     with script(tmp_path, tiny_checkpoint) as process:
         if when == "loaded":
@@ -118,7 +119,7 @@ def test_ranks_follow_a_parent_that_is_killed(tmp_path, tiny_checkpoint, when):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("victim", [pytest.param(0, marks=pytest.mark.exhaustive), 1])
 def test_a_death_fails_the_requests_under_way_and_all_later_ones(tiny_checkpoint, victim):
     with load(tiny_checkpoint) as llm:
         ranks, streams = ranks_of(), [llm.stream([1, token], LONG) for token in (50, 60, 70)]
@@ -232,7 +233,26 @@ def test_a_call_that_cannot_be_sent_is_a_failure_that_the_server_hears_of():
     assert "could not be reached" in str(wait_until(lambda: heard, "the failure")[0])
 
 
+@pytest.fixture
+def callers_process_group(monkeypatch):
+    """As under torchrun. It must still work afterwards."""
+    import torch
+    import torch.distributed as dist
+
+    loopback = "lo0" if psutil.MACOS else "lo"
+    for name, value in {"RANK": "5", "WORLD_SIZE": "8", "GLOO_SOCKET_IFNAME": loopback}.items():
+        monkeypatch.setenv(name, value)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        yield
+        dist.all_reduce(ones := torch.ones(2))
+        assert (dist.get_world_size(), ones.tolist()) == (1, [1, 1])
+    finally:
+        dist.destroy_process_group()
+
+
 @pytest.mark.slow
+@pytest.mark.usefixtures("callers_process_group")
 def test_ranks_outlive_ctrl_c_and_a_fork_but_not_their_llm(tiny_checkpoint):
     llm = load(tiny_checkpoint)
     expected = llm.generate([PROMPT], GREEDY)
@@ -254,24 +274,6 @@ def test_ranks_outlive_ctrl_c_and_a_fork_but_not_their_llm(tiny_checkpoint):
     assert llm.generate([PROMPT], GREEDY) == expected
     del llm
     gc.collect()
-
-
-@pytest.mark.slow
-def test_the_callers_own_process_group_is_left_alone(tiny_checkpoint, monkeypatch):
-    import torch
-    import torch.distributed as dist
-
-    loopback = "lo0" if psutil.MACOS else "lo"
-    for name, value in {"RANK": "5", "WORLD_SIZE": "8", "GLOO_SOCKET_IFNAME": loopback}.items():
-        monkeypatch.setenv(name, value)
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    try:
-        with load(tiny_checkpoint) as llm:
-            assert len(llm.generate([PROMPT], GREEDY)[0].token_ids) == 4
-        dist.all_reduce(ones := torch.ones(2))
-        assert (dist.get_world_size(), ones.tolist()) == (1, [1, 1])
-    finally:
-        dist.destroy_process_group()
 
 
 @pytest.mark.slow

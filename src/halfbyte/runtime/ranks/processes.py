@@ -7,37 +7,34 @@ or a step that only some ranks have heard of; and a death is noticed while nothi
 import logging
 import os
 import shutil
-import signal
-import subprocess
-import sys
 import tempfile
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe, wait
-from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any, cast
 
 from halfbyte.errors import EngineError, HalfbyteError
 from halfbyte.runtime.ranks.messages import Answer, Call, Logged, Seat
+from halfbyte.runtime.supervisor import ChildProcess
 
 _Inbox = SimpleQueue[Any]
 _CHECK_SECONDS = 0.1
-_EXIT_SECONDS = 5.0
+_WORKER = "halfbyte.runtime.ranks.worker"
 _RELOAD = "The other ranks were stopped; load the model again."
 
 
 class RankProcesses:
-    """One thread at a time may `call`; any may `close`."""
+    """A model's ranks, as processes. One thread at a time may `call`; any may `close`."""
 
     def __init__(self, seats: Sequence[Seat]) -> None:
         self.on_failure: Callable[[HalfbyteError], None] | None = None
         self._owner = os.getpid()
         self._closed = EngineError("This model has been closed; load it again.")
         self._folder = tempfile.mkdtemp(prefix="halfbyte-ranks-")  # only this user can enter it
-        self._processes: list[subprocess.Popen[bytes]] = []
+        self._processes: list[ChildProcess] = []
         self._connections: list[Connection] = []
         self._outbox: SimpleQueue[list[tuple[Call, _Inbox]] | None] = SimpleQueue()
         self._awaited = [deque[_Inbox]() for _ in seats]
@@ -59,10 +56,10 @@ class RankProcesses:
             raise EngineError(
                 "A model with several ranks cannot be used after a fork; load it in this process."
             )
-        letters = [(call, _Inbox()) for call in calls]
-        inboxes = [inbox for call, inbox in letters if call.answered]
+        queued = [(call, _Inbox()) for call in calls]
+        inboxes = [inbox for call, inbox in queued if call.answered]
         if not self._failures:
-            self._outbox.put(letters)
+            self._outbox.put(queued)
         return [self._answer(inbox) for inbox in inboxes]
 
     def check(self) -> None:
@@ -78,17 +75,10 @@ class RankProcesses:
         ours, theirs = Pipe()
         self._connections.append(ours)
         with theirs:
-            arguments = map(str, (theirs.fileno(), self._owner, self._folder, index, count))
-            process = subprocess.Popen(
-                # -P: the working directory may be a checkpoint, and none of it is imported.
-                [sys.executable, "-P", "-m", "halfbyte.runtime.ranks.worker", *arguments],
-                env=os.environ | {"PYTHONPATH": _search_path()},
-                stdin=subprocess.DEVNULL,
-                stdout=2,  # what libraries print is no result
-                pass_fds=[theirs.fileno()],
-                process_group=0,  # Ctrl-C is for the caller
+            name, arguments = f"Rank {index} of {count}", (self._folder, index, count)
+            self._processes.append(
+                ChildProcess(name, _WORKER, [theirs.fileno()], arguments, scratch=self._folder)
             )
-            self._processes.append(process)
             ours.send(seat)
 
     def _answer(self, inbox: _Inbox) -> Any:
@@ -121,8 +111,8 @@ class RankProcesses:
 
     def _send(self) -> None:
         try:
-            while letters := self._outbox.get():
-                for index, (call, inbox) in enumerate(letters):
+            while queued := self._outbox.get():
+                for index, (call, inbox) in enumerate(queued):
                     if call.answered:
                         self._awaited[index].append(inbox)
                     with suppress(ConnectionError):  # the listener learns how it ended
@@ -131,7 +121,7 @@ class RankProcesses:
             self._end(EngineError(f"The ranks could not be reached: {error!r}. {_RELOAD}"))
 
     def _listen(self) -> HalfbyteError:
-        """Until a rank ends."""
+        """Hands on the ranks' answers and log lines until one ends, and returns why it did."""
         logged = None
         while True:
             for connection in cast(list[Connection], wait(self._connections)):
@@ -139,7 +129,7 @@ class RankProcesses:
                 try:
                     message = connection.recv()
                 except (EOFError, OSError):
-                    return EngineError(f"{self._cause_of_death(index)} {_RELOAD}")
+                    return EngineError(f"{self._processes[index].cause_of_death()} {_RELOAD}")
                 if isinstance(message, Answer):
                     self._awaited[index].popleft().put(message.value)
                 elif isinstance(message, Logged):
@@ -152,40 +142,15 @@ class RankProcesses:
                     return cast(HalfbyteError, message.error)
                 del message
 
-    def _cause_of_death(self, index: int) -> str:
-        process = self._processes[index]
-        rank = f"Rank {index} of {len(self._processes)} (process {process.pid})"
-        try:
-            status = process.wait(timeout=1)
-        except subprocess.TimeoutExpired:
-            return f"{rank} stopped answering."
-        if status == -signal.SIGKILL:
-            return f"{rank} was killed (SIGKILL), most often for lack of memory."
-        if status < 0:
-            return f"{rank} ended on a signal ({signal.strsignal(-status)})."
-        return f"{rank} ended with status {status}; stderr has what it last said."
-
     def _end(self, failure: HalfbyteError) -> None:
-        """No locks: the garbage collector calls it."""
+        """Stops the ranks. It takes no locks, since the garbage collector calls it."""
         self._failures.append(failure)
         self._outbox.put(None)
         self._kill()
         for process in self._processes:
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(_EXIT_SECONDS)
+            process.stop()
 
     def _kill(self) -> None:
         for process in self._processes:
-            process.kill()  # they hold nothing that needs saving
+            process.kill()
         shutil.rmtree(self._folder, ignore_errors=True)
-
-
-def _search_path() -> str:
-    """Ours, to which a notebook may have added the folder that has halfbyte or PyTorch.
-
-    Not the working folder or the script's, where a `profile.py` would stand in for Python's own.
-    """
-    script = getattr(sys.modules.get("__main__"), "__file__", None) or "<none>"
-    own = {os.path.realpath("."), str(Path(os.path.realpath(script)).parent)}
-    folders = (entry for entry in sys.path if isinstance(entry, str))
-    return os.pathsep.join(entry for entry in folders if os.path.realpath(entry) not in own)

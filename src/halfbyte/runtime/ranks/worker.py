@@ -1,9 +1,8 @@
-"""The main program of a rank's process: DESCRIPTOR PARENT FOLDER RANK COUNT."""
+"""The main program of a rank's process: DESCRIPTOR FOLDER RANK COUNT."""
 
 import logging
 import os
 import shutil
-import signal
 import sys
 import threading
 import time
@@ -15,12 +14,11 @@ from pathlib import Path
 from halfbyte.errors import EngineError, HalfbyteError
 from halfbyte.runtime.ranks.messages import Answer, Call, Logged, PeerError, Seat, Stopped
 
-_WATCH_SECONDS = 0.25
 _CULPRIT_SECONDS = 2.0
 
 
 class _Channel(logging.Handler):
-    """To the parent, which also logs for us, since only it knows where its log goes."""
+    """The connection to the parent. It carries our log too, which the parent writes."""
 
     def __init__(self, descriptor: int) -> None:
         super().__init__()
@@ -35,14 +33,6 @@ class _Channel(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         self.send(Logged(record.name, record.levelno, self.format(record)))
-
-
-def _exit_with(parent: int, folder: Path) -> None:
-    """The socket would not do: a busy rank does not read it, and a forked parent shares it."""
-    while os.getppid() == parent:
-        time.sleep(_WATCH_SECONDS)
-    shutil.rmtree(folder, ignore_errors=True)
-    os._exit(0)
 
 
 def _serve(channel: _Channel, folder: Path, index: int, count: int) -> None:
@@ -67,9 +57,7 @@ def _serve(channel: _Channel, folder: Path, index: int, count: int) -> None:
 
 
 def main() -> None:
-    descriptor, parent, folder, index, count = sys.argv[1:]
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # what an interrupt means is up to the parent
-    threading.Thread(target=_exit_with, args=(int(parent), Path(folder)), daemon=True).start()
+    descriptor, folder, index, count = sys.argv[1:]
     channel = _Channel(int(descriptor))
     logger = logging.getLogger("halfbyte")
     logger.addHandler(channel)
@@ -85,8 +73,3 @@ def main() -> None:
         logger.error("Rank %s failed\n%s", index, traceback.format_exc().rstrip())
         cause = f"{type(error).__name__}: {str(error).strip().rstrip('.')}"
         channel.send(Stopped(EngineError(f"Rank {index} of {count} failed with {cause}.")))
-
-
-if __name__ == "__main__":
-    main()
-    os._exit(0)  # an orderly end would wait for the other ranks

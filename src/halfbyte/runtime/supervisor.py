@@ -1,0 +1,119 @@
+"""Starts child processes, stops them, and explains their deaths: the engine's, and the ranks.
+
+Each child runs this module, which calls `main()` in the module that does the work. So every child
+leaves signals to its parent, and exits when its parent does, however that ends.
+"""
+
+import importlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+_WATCH_SECONDS = 0.25
+_EXIT_SECONDS = 5.0
+
+
+class ChildProcess:
+    """A Python process that runs `module.main()`, with `descriptors` and `arguments` in sys.argv.
+
+    Args:
+        name: Begins the sentence that explains its death.
+        scratch: A folder that the child removes if it outlives its parent.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        module: str,
+        descriptors: Sequence[int],
+        arguments: Sequence[object] = (),
+        scratch: str = "",
+    ) -> None:
+        words = map(str, (os.getpid(), scratch, module, *descriptors, *arguments))
+        self._process = subprocess.Popen(
+            # -P: the working directory may be a checkpoint, and none of it is imported.
+            [sys.executable, "-P", "-m", __name__, *words],
+            env=os.environ | {"PYTHONPATH": _search_path()},
+            stdin=subprocess.DEVNULL,
+            stdout=2,  # what libraries print is no result
+            pass_fds=descriptors,
+            process_group=0,  # Ctrl-C is for the parent
+        )
+        self.pid = self._process.pid
+        self._name = f"{name} (process {self.pid})"
+
+    def kill(self) -> None:
+        """Returns at once. A child holds nothing that needs saving, so it gets no warning."""
+        self._process.kill()
+
+    def stop(self) -> None:
+        """Kills it and waits. A finalizer or a signal handler may call this."""
+        self.kill()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_EXIT_SECONDS)
+
+    def cause_of_death(self) -> str:
+        """Returns a sentence for the user, once the child's socket has closed."""
+        try:
+            status = self._process.wait(timeout=1)
+        except subprocess.TimeoutExpired:
+            return f"{self._name} stopped answering."
+        if status == -signal.SIGKILL:
+            return (
+                f"{self._name} was killed (SIGKILL), most often for lack of memory; if so, lower "
+                "--kv-cache-memory or --max-model-len."
+            )
+        how = (
+            f"on a signal ({signal.strsignal(-status)})" if status < 0 else f"with status {status}"
+        )
+        return f"{self._name} ended {how}; stderr has what it last said."
+
+
+def _search_path() -> str:
+    """Returns ours, to which a notebook may have added the folder that has halfbyte or PyTorch.
+
+    Unless PYTHONPATH names them, it leaves out the working folder and the script's, where a
+    `profile.py` would stand in for Python's own.
+    """
+    script = getattr(sys.modules.get("__main__"), "__file__", None) or "<none>"
+    own = {os.path.realpath("."), str(Path(os.path.realpath(script)).parent)}
+    own -= set(map(os.path.realpath, filter(None, os.getenv("PYTHONPATH", "").split(os.pathsep))))
+    folders = (entry for entry in sys.path if isinstance(entry, str))
+    return os.pathsep.join(entry for entry in folders if os.path.realpath(entry) not in own)
+
+
+def _exit_with(parent: int, scratch: str) -> NoReturn:
+    """A socket would not do: a busy child does not read it, and a forked parent shares it."""
+    while os.getppid() == parent:
+        time.sleep(_WATCH_SECONDS)
+    if scratch:
+        shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(0)
+
+
+def _run_child() -> NoReturn:
+    # A service manager may signal every process at once, and a drain needs them all.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    _, parent, scratch, *sys.argv = sys.argv
+    threading.Thread(target=_exit_with, args=(int(parent), scratch), daemon=True).start()
+    # No orderly end of the interpreter, which would wait for other ranks or report false leaks.
+    try:
+        importlib.import_module(sys.argv[0]).main()
+    except Exception:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _run_child()

@@ -1,0 +1,56 @@
+"""What every child process has in common."""
+
+import os
+import signal
+import socket
+
+import pytest
+
+from halfbyte.runtime.supervisor import ChildProcess
+
+CHILD = """
+import os, signal, socket, sys
+def main():
+    with socket.socket(fileno=int(sys.argv[1])) as parent:
+        parent.send(b"!")
+        exec(parent.recv(100))
+"""
+
+
+@pytest.fixture
+def child(tmp_path, monkeypatch):
+    """A child from the working folder, and a socket on which it takes one line to run."""
+    (tmp_path / "obedient.py").write_text(CHILD)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", ".")
+    ours, theirs = socket.socketpair()
+    with theirs:
+        process = ChildProcess("The child", "obedient", [theirs.fileno()])
+    with ours:
+        assert ours.recv(1) == b"!"
+        yield process, ours
+    process.stop()
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("1 / 0", "ended with status 1; stderr has"),
+        ("os.kill(os.getpid(), signal.SIGKILL)", "was killed (SIGKILL), most often for lack of"),
+        ("os.kill(os.getpid(), signal.SIGUSR1)", "ended on a signal (User defined signal 1"),
+    ],
+)
+def test_a_death_is_explained(child, line, cause):
+    process, connection = child
+    connection.send(line.encode())
+    assert connection.recv(1) == b""
+    assert process.cause_of_death().startswith(f"The child (process {process.pid}) {cause}")
+
+
+def test_a_child_leaves_signals_to_its_parent(child):
+    process, connection = child
+    os.kill(process.pid, signal.SIGTERM)
+    os.kill(process.pid, signal.SIGINT)
+    connection.send(b"parent.send(b'alive')")
+    assert connection.recv(5) == b"alive"
