@@ -198,7 +198,9 @@ def test_replicas_batch_far_more_requests_than_rays_default(server):
     assert server.metric("halfbyte_engine_steps_total", KEY) - steps < 24 * 20 / 4
 
 
-@pytest.mark.parametrize("victim", ["replica", "engine"])
+@pytest.mark.parametrize(
+    "victim", [pytest.param("replica", marks=pytest.mark.exhaustive), "engine"]
+)
 def test_a_death_under_load_fails_only_the_requests_held_there(server, victim):
     clients, failures, stop = 8, [], threading.Event()
 
@@ -227,7 +229,7 @@ def test_a_death_under_load_fails_only_the_requests_held_there(server, victim):
             wait_until(lambda: is_gone(engine), "its engine to exit")
 
             def both_serve():
-                time.sleep(1)
+                time.sleep(0.5)
                 served = by_replica(server, "tgi_request_success")
                 is_new = len(served) == 2 and served.keys() != before.keys()
                 return is_new and all(served.values()) and served

@@ -34,7 +34,10 @@ GIB = 2**30
 )
 def test_what_a_replica_asks_for(options, replicas, nodes, cpus, gpus):
     nodes = [{"CPU": each[0], "GPU": each[1]} for each in nodes]
-    assert shares.ask(Settings("M", **options), replicas, nodes) == {"CPU": cpus, "GPU": gpus}
+    assert shares.resources_per_replica(Settings("M", **options), replicas, nodes) == {
+        "CPU": cpus,
+        "GPU": gpus,
+    }
 
 
 @pytest.mark.parametrize(
@@ -51,7 +54,7 @@ def test_what_a_replica_takes_of_16_cores_with_two_threads_each(
     monkeypatch, given, device, threads, memory
 ):
     monkeypatch.setattr(shares, "usable_cores", lambda: 16)
-    settings, taken = shares.take(Settings("M"), given, {"CPU": 32, "memory": 64 * GIB})
+    settings, taken = shares.replica_settings(Settings("M"), given, {"CPU": 32, "memory": 64 * GIB})
     assert (settings.device, settings.threads, taken) == (device, threads, memory)
 
 

@@ -14,7 +14,7 @@ from ray.serve.config import AutoscalingConfig
 from halfbyte.errors import SettingError
 from halfbyte.server.replicas.launch import Launch
 from halfbyte.server.replicas.replica import Replica
-from halfbyte.server.replicas.shares import Resources, ask, this_machine
+from halfbyte.server.replicas.shares import Resources, resources_per_replica, this_machine
 
 DEPLOYMENT = "Model"  # config files name it to override its options
 
@@ -25,14 +25,14 @@ _SPARE_REQUESTS = 64
 def build_application(
     launch: Launch, autoscaling: object = None, resources: Resources | None = None
 ) -> serve.Application:
-    """Without `resources`, the most replicas that there can be divide the cluster's nodes."""
+    """Without `resources`, each replica gets an equal share of the cluster at its full scale."""
     config = launch.config
     most = config.replicas or 1
     scale: dict[str, Any] = {"num_replicas": most}
     if autoscaling is not None:
         scale = {"autoscaling_config": (checked := _autoscaling_config(autoscaling))}
         most = checked.max_replicas
-    resources = resources or ask(config.settings, most, nodes())
+    resources = resources or resources_per_replica(config.settings, most, nodes())
     deployment: Any = serve.deployment(
         serve.ingress()(Replica),
         name=DEPLOYMENT,

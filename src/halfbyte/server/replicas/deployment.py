@@ -14,11 +14,11 @@ from typing import Any
 
 from ray import serve
 from ray.exceptions import RayError
-from ray.serve.context import _get_global_client
 from ray.serve.exceptions import RayServeException
 
 from halfbyte.errors import EngineError, HalfbyteError, SettingError
 from halfbyte.server.listener import url_at
+from halfbyte.server.replicas import internals
 from halfbyte.server.replicas.application import DEPLOYMENT, build_application
 from halfbyte.server.replicas.launch import Launch
 from halfbyte.server.replicas.shares import Resources
@@ -50,15 +50,12 @@ class Deployment:
         self._serve()
 
     def serve_beside_others(self) -> None:
-        """Touches no application but its own, and leaves Ray Serve running."""
-        client = _get_global_client(raise_if_no_controller_running=False)
-        applications = client.get_serve_details()["applications"] if client else {}
-        for name, details in applications.items():
-            if details.get("route_prefix") == "/":
-                raise SettingError(
-                    f"The cluster's application {name!r} has the route /; delete it, or deploy "
-                    "halfbyte:ray_app under another route prefix."
-                )
+        """Serves on a shared cluster. It touches no other application, and leaves Ray Serve up."""
+        if name := internals.application_at("/"):
+            raise SettingError(
+                f"The cluster's application {name!r} has the route /; delete it, or deploy "
+                "halfbyte:ray_app under another route prefix."
+            )
         self._start_proxy(self._config.host, self._config.port)
         try:
             self._serve()
@@ -67,20 +64,19 @@ class Deployment:
                 serve.delete(self._name)
 
     def _start_proxy(self, host: str, port: int, **options: Any) -> None:
-        """If Ray Serve runs already, its own address stands."""
+        """Starts Ray Serve. If it runs already, its own address stands."""
         try:
             serve.start(http_options={"host": host, "port": port}, **options)
         except _RAY_FAILURES as error:
             raise SettingError(
                 f"Ray Serve did not start on {host}, port {port}: {_last_line(str(error))}"
             ) from None
-        client: Any = _get_global_client()
-        self._client, actual = client, client.http_config
-        if not actual.host:
+        actual_host, actual_port = internals.proxy_address()
+        if not actual_host:
             raise SettingError("The cluster's Ray Serve has no HTTP proxy; set its proxy_location.")
-        if (actual.host, actual.port) != (host, port):
+        if (actual_host, actual_port) != (host, port):
             logger.info("Ray Serve is running already, so --host and --port have no effect.")
-        self._url = url_at(actual.host, actual.port)
+        self._url = url_at(actual_host, actual_port)
 
     def _serve(self) -> None:
         count, cpus, gpus = self._config.replicas, self._each["CPU"], self._each["GPU"]
@@ -100,7 +96,6 @@ class Deployment:
             while not self._is_running():
                 if self._signalled(0.2):
                     return
-            self._client.wait_for_proxies_serving()
             facts = replicas.facts.remote().result()
             rows = facts.rows | {"Replicas": f"{count}, each as above, as {self._name} on Ray"}
             sys.stderr.write(summarize(self._config, replace(facts, rows=rows), self._url))
@@ -129,7 +124,7 @@ class Deployment:
         return bool(status.status == "RUNNING")
 
     def _drain(self, replicas: Any) -> None:
-        """Replicas do it as a lone server does. Deleting them would answer 404, and cut streams."""
+        """Tells the replicas to drain. Deleting them would answer 404, and cut streams."""
         announce_drain(self._config.shutdown_timeout)
 
         def tell_all(method: str, seconds: float | None) -> None:
@@ -152,5 +147,5 @@ class Deployment:
 
 
 def _last_line(message: str) -> str:
-    """Of what may be a traceback."""
+    """Returns the last line of a message that may be a traceback."""
     return message.strip().rpartition("\n")[2]

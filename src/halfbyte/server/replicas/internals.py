@@ -1,36 +1,59 @@
-"""What Ray has no setting for. Each replaces a function of Ray's, whose version is pinned."""
+"""Every use of Ray's private functions. Ray has no public option for any of them.
+
+Its version is pinned, and each function here has a test that fails when Ray changes what it uses.
+"""
 
 # mypy: allow-untyped-calls
 
+from typing import Any
+
 
 def start_no_dashboard() -> None:
-    """Even with the dashboard and usage reporting off, Ray starts the dashboard's process, which
-    asks the metadata addresses of three clouds which of them it is in."""
+    """Keeps `ray.init` from starting the dashboard's process.
+
+    Even with the dashboard and usage reporting off, that process asks the metadata addresses of
+    three clouds which of them it is in.
+    """
     from ray._private.node import Node
 
     _replace(Node, "start_api_server", lambda *_, **__: None)
 
 
 def keep_replica_on_loopback() -> None:
-    """A replica's gRPC server binds every interface, even where the rest of Ray binds loopback."""
+    """Makes this replica's gRPC server bind loopback if the rest of Ray does, not every address."""
     import ray
-    from ray._common.network_utils import build_address, is_localhost  # type: ignore[attr-defined]
-    from ray._common.tls_utils import add_port_to_grpc_server
     from ray.serve._private import replica
 
-    if is_localhost(host := ray.util.get_node_ip_address()):
-        _replace(
-            replica,
-            "add_port_to_grpc_server",
-            lambda server, _: add_port_to_grpc_server(server, build_address(host, 0)),
-        )
+    host, add_port = ray.util.get_node_ip_address(), vars(replica)["add_port_to_grpc_server"]
+    if host in ("localhost", "127.0.0.1", "::1"):
+        address = "[::1]:0" if host == "::1" else f"{host}:0"
+        _replace(replica, "add_port_to_grpc_server", lambda server, _: add_port(server, address))
 
 
 def send_new_requests_elsewhere() -> None:
-    """From now on this replica declines requests, and Ray's router takes them to another."""
+    """Makes this replica decline requests from now on, so Ray's router takes them to another."""
     from ray.serve._private.replica import Replica
 
     _replace(Replica, "_is_replica_quiescing", lambda *_: True)
+
+
+def application_at(route: str) -> str | None:
+    """Returns the name of the application that has this route. `serve.status` shows no routes."""
+    client = _serve_client()
+    applications = client.get_serve_details()["applications"] if client else {}
+    return {each.get("route_prefix"): name for name, each in applications.items()}.get(route)
+
+
+def proxy_address() -> tuple[str | None, int]:
+    """Returns where the running Ray Serve listens. The host is None if it has no proxy."""
+    options = _serve_client().http_config
+    return options.host, options.port
+
+
+def _serve_client() -> Any:
+    from ray.serve.context import _get_global_client
+
+    return _get_global_client(raise_if_no_controller_running=False)
 
 
 def _replace(owner: object, name: str, function: object) -> None:

@@ -1,4 +1,4 @@
-"""A Ray of our own, which listens on loopback only and tells nobody anything."""
+"""A Ray of our own, which listens on loopback only and sends no reports."""
 
 import contextlib
 import logging
@@ -34,7 +34,7 @@ _EXIT_SECONDS = 5
 
 
 def prepare_environment() -> None:
-    """Before Ray is imported, which is when it reads most of this."""
+    """Sets Ray's variables. Call it before Ray is imported, which is when it reads most."""
     os.environ.update(_ENVIRONMENT)
     os.environ.pop("RAY_ADDRESS", None)
     os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning")  # Ray's, to itself
@@ -95,7 +95,7 @@ def first_sentence(error: Exception) -> str:
 
 
 def _wait_for(processes: set[psutil.Process]) -> None:
-    """Orphans stay zombies where nothing reaps them, as in many containers."""
+    """Waits until each has exited or is a zombie, as orphans stay in many containers."""
     for _ in range(_EXIT_SECONDS * 20):
         if not any(map(_runs, psutil.wait_procs(processes, timeout=0.05)[1])):
             return

@@ -17,7 +17,7 @@ from halfbyte.errors import EngineError, HalfbyteError
 from halfbyte.server.engine_process import EngineProcess
 from halfbyte.server.replicas import internals
 from halfbyte.server.replicas.launch import Launch
-from halfbyte.server.replicas.shares import take
+from halfbyte.server.replicas.shares import replica_settings
 
 if TYPE_CHECKING:
     from prometheus_client.metrics_core import Metric
@@ -26,12 +26,12 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_LAST_WORDS_SECONDS = 0.25  # for failed requests' errors to reach the proxy
+_ERROR_DELIVERY_SECONDS = 0.25  # for failed requests' errors to reach the proxy
 _SCRAPE_SECONDS = 5
 
 
 class Replica:
-    """Our slow modules are imported once the environment is set and the engine is loading."""
+    """The class that Ray Serve deploys. It imports slow modules while the engine loads."""
 
     async def __init__(self, launch: Launch) -> None:  # type: ignore[misc]
         internals.keep_replica_on_loopback()
@@ -42,7 +42,7 @@ class Replica:
                 os.chdir(launch.folder)
         context = ray.get_runtime_context()
         (node,) = (each for each in ray.nodes() if each["NodeID"] == context.get_node_id())
-        settings, memory = take(
+        settings, memory = replica_settings(
             launch.config.settings, context.get_assigned_resources(), node["Resources"]
         )
         self._failure: HalfbyteError | None = None
@@ -111,10 +111,10 @@ class Replica:
 
     async def _fail_requests(self, error: HalfbyteError) -> None:
         self._host.service.fail(error)
-        await asyncio.sleep(_LAST_WORDS_SECONDS)
+        await asyncio.sleep(_ERROR_DELIVERY_SECONDS)
 
     async def _scrape(self) -> bytes:
-        """Every replica's metrics, since a scraper cannot choose which one it reaches."""
+        """Returns every replica's metrics, since a scraper cannot choose which one it reaches."""
         from halfbyte.server.metrics import render_together
 
         if not hasattr(self, "_replicas"):

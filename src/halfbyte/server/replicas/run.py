@@ -21,7 +21,12 @@ from halfbyte.server.engine_process import EngineProcess
 from halfbyte.server.listener import listen
 from halfbyte.server.replicas.launch import Launch, require_ray
 from halfbyte.server.replicas.local import first_sentence, local_ray, prepare_environment
-from halfbyte.server.replicas.shares import Resources, ask, take, this_machine
+from halfbyte.server.replicas.shares import (
+    Resources,
+    replica_settings,
+    resources_per_replica,
+    this_machine,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +57,7 @@ def _on_our_own_ray(launch: Launch) -> None:
         host, port = listener.getsockname()[:2]
     each, node = _divide_this_machine(config.settings, count)
     logger.info("Starting a local Ray; loading %s.", config.settings.model)
-    asyncio.run(_locate_model(*take(config.settings, each, node)))
+    asyncio.run(_locate_model(*replica_settings(config.settings, each, node)))
     prepare_environment()
     with local_ray(node, **_driver_options(launch)):
         from halfbyte.server.replicas.deployment import Deployment
@@ -61,9 +66,9 @@ def _on_our_own_ray(launch: Launch) -> None:
 
 
 def _divide_this_machine(settings: Settings, count: int) -> tuple[Resources, Resources]:
-    """What each replica gets, and a node that holds just `count` of them."""
+    """Returns what each replica gets, and a node that holds just `count` of them."""
     machine = this_machine()
-    each = ask(settings, count, [machine])
+    each = resources_per_replica(settings, count, [machine])
     resolve_device(settings.device)  # says why a GPU cannot be used
     if count * each["GPU"] > machine["GPU"]:
         raise SettingError(
@@ -82,7 +87,7 @@ def _divide_this_machine(settings: Settings, count: int) -> tuple[Resources, Res
 
 
 async def _locate_model(settings: Settings, memory: int | None) -> None:
-    """Downloads it once for all replicas, or refuses it before Ray has been started."""
+    """Downloads the model once for all replicas, or refuses it before Ray has been started."""
     with contextlib.closing(EngineProcess(settings, memory)) as engine:
         await engine.connect()
         await engine.receive()
@@ -124,8 +129,11 @@ def _divide_the_cluster(launch: Launch) -> Resources:
 
     settings, count = launch.config.settings, launch.config.replicas or 1
     unclaimed = {"CPU": ray.available_resources().get("CPU", 0)}
-    each = ask(settings, count, nodes())
-    return {**each, "CPU": min(each["CPU"], ask(settings, count, [unclaimed])["CPU"])}
+    each = resources_per_replica(settings, count, nodes())
+    return {
+        **each,
+        "CPU": min(each["CPU"], resources_per_replica(settings, count, [unclaimed])["CPU"]),
+    }
 
 
 def _driver_options(launch: Launch) -> dict[str, Any]:

@@ -15,8 +15,10 @@ def this_machine() -> Resources:
     return {"CPU": usable_cores(), "GPU": usable_gpus()}
 
 
-def ask(settings: Settings, replicas: int, nodes: Sequence[Resources]) -> Resources:
-    """For each replica: a GPU a rank, or else as many CPUs as leave room for all the others."""
+def resources_per_replica(
+    settings: Settings, replicas: int, nodes: Sequence[Resources]
+) -> Resources:
+    """Returns what to ask Ray for: a GPU a rank, or as many CPUs as leave room for the others."""
     if settings.device not in ("auto", "cpu", "cuda"):
         raise SettingError(
             f"The device of replicas must be auto, cpu or cuda, not {settings.device!r}: Ray "
@@ -35,8 +37,10 @@ def ask(settings: Settings, replicas: int, nodes: Sequence[Resources]) -> Resour
     return {"CPU": max(settings.threads or next(fitting, 0), ranks), "GPU": 0}
 
 
-def take(settings: Settings, given: Resources, node: Resources) -> tuple[Settings, int | None]:
-    """A replica's own settings, and its bytes of the machine's memory unless it runs on GPUs.
+def replica_settings(
+    settings: Settings, given: Resources, node: Resources
+) -> tuple[Settings, int | None]:
+    """Returns a replica's settings, and its bytes of the machine's memory unless it is on GPUs.
 
     Its share of the node's CPUs is its share of the memory, unless Ray was asked for memory too.
     """
