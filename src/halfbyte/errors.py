@@ -19,3 +19,10 @@ class SettingError(HalfbyteError, ValueError):
 
 class EngineError(HalfbyteError, RuntimeError):
     """The computation itself failed, for one request or for all."""
+
+
+def naming_prompt(error: Exception, index: int, count: int) -> Exception:
+    """Makes an error say which of several prompts it is about, and returns it."""
+    if count > 1 and isinstance(error, HalfbyteError):
+        error.args = (f"prompts[{index}]: {error}",)
+    return error

@@ -41,7 +41,7 @@ def require_finite(schema: object, name: str) -> None:
 
 
 def _conditions(node: dict[str, Any], root: object) -> Iterator[list[Any]]:
-    """Lists of subschemas; `node` has a finite value only if one in each list has."""
+    """Yields lists of subschemas; `node` has a finite value only if one in each list has."""
     if isinstance(reference := node.get("$ref"), str):
         yield [_resolve(reference, root)]
     yield from ([each] for each in _list(node, "allOf"))
@@ -58,7 +58,7 @@ def _list(node: dict[str, Any], key: str) -> list[Any]:
 
 
 def _resolve(reference: str, root: object) -> object:
-    """What a pointer through objects names; None for any other reference."""
+    """Returns what a pointer through objects names, or None for any other reference."""
     start, *steps = unquote(reference).split("/")
     node = root if start == "#" else None
     for step in steps:

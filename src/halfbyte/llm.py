@@ -13,11 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halfbyte.backends.protocol import CacheType, Precision
-from halfbyte.errors import RequestError
+from halfbyte.errors import RequestError, naming_prompt
 from halfbyte.frontend.events import FinishReason
 from halfbyte.frontend.frontend import Frontend
 from halfbyte.frontend.generation import Choice, Generation
-from halfbyte.frontend.local import LocalEngine, naming_prompt, start_locally
+from halfbyte.frontend.local import LocalEngine, start_locally
 from halfbyte.frontend.request import Request
 from halfbyte.images.policy import MediaPolicy
 from halfbyte.options import Settings, parse_size
@@ -179,15 +179,15 @@ class LLM:
     def stream(
         self, prompt: Prompt, sampling: Sampling | None = None
     ) -> Generator[str, None, Completion]:
-        """The output's text, piece by piece. Dropping or closing the iterator stops the work."""
+        """Yields the output's text in pieces. Dropping or closing the iterator stops the work."""
         return self._pieces(self._prepare(self._encode(prompt), sampling))
 
     def tokenize(self, prompt: Prompt) -> list[int]:
-        """The ids that the model would see."""
+        """Returns the ids that the model would see."""
         return self._encode(prompt, only_ids=True).token_ids
 
     def logits(self, prompt: Prompt) -> NDArray[np.float32]:
-        """[tokens, vocab]: row i holds the model's scores for the token after token i."""
+        """Returns [tokens, vocab], where row i holds the scores for the token after token i."""
         encoded = self._encode(prompt)
         self._frontend.check_prompt(encoded.token_ids)
         return self._local.logits(encoded.token_ids, encoded.images)

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
-from halfbyte.api.nesting import nests_deeper_than
+from halfbyte.api.bodies import nests_deeper_than
 from tests.support.server import read_reply, start_server
 
 KEY = {"Authorization": "Bearer sesame"}

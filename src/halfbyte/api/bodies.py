@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import fields
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, TypeVar
 
+import numpy as np
 from pydantic import (
     BaseModel,
     ConfigDict,
@@ -24,6 +25,11 @@ T = TypeVar("T")
 List = Annotated[list[T], Field(fail_fast=True)]  # one error for a million wrong items
 JsonObject = dict[str, Any]
 
+_OTHER_BYTES = bytes(set(range(256)) - set(b'"[]{}'))
+_STEP = np.zeros(256, np.int8)
+_STEP[list(b"[{")] = 1
+_STEP[list(b"]}")] = -1
+
 
 class FieldError(RequestError):
     """A request is refused because of the field called `param`."""
@@ -34,7 +40,7 @@ class FieldError(RequestError):
 
 
 class Body(BaseModel):
-    """Types are strict, null means absent, and fields that no server knows are ignored."""
+    """A JSON body, in which types are strict, null means absent and unknown fields are ignored."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False, frozen=True, defer_build=True)
 
@@ -131,3 +137,14 @@ def check_limit(param: str, count: int | None, limit: int, unit: str = "") -> No
 def check_size(param: str, value: object, limit: int) -> None:
     """Bounds a schema, a grammar or a tool list, before anything compiles it."""
     check_limit(param, len(json.dumps(value, ensure_ascii=False).encode()), limit, "bytes")
+
+
+def nests_deeper_than(text: bytes, limit: int) -> bool:
+    """Measures a JSON text without parsing it, since parsers and validators recurse."""
+    if text.count(b"[") + text.count(b"{") <= limit:
+        return False
+    unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(unescaped.translate(None, _OTHER_BYTES), np.uint8)
+    in_string = np.logical_xor.accumulate(marks == ord('"'))
+    depths = np.cumsum(_STEP[marks[~in_string]], dtype=np.int32)
+    return bool(depths.max(initial=0) > limit)

@@ -45,9 +45,9 @@ class StatusError(HalfbyteError):
 class Translator(ABC):
     """Translates one body into a `Request`, and that request's events into the reply.
 
-    One is made from the model and the JSON body, whose types that checks. Its maker then calls
-    `prepare`, runs the generation, and either calls `whole` at the end, or sends what `stream`
-    and `end_stream` return.
+    Its constructor takes the model and the JSON body, and checks the body's types. The caller then
+    calls `prepare` and runs the generation. It either calls `whole` at the end, or sends what
+    `stream` and `end_stream` return.
     """
 
     model: ServedModel
@@ -58,7 +58,10 @@ class Translator(ABC):
 
     def prepare(self) -> Generation:
         """Checks and tokenizes the request, which may take seconds. Raises `HalfbyteError`."""
-        self.generation = self.model.frontend.prepare(self.request())
+        request, limits = self.request(), self.model.limits
+        limits.check_sequences(len(request.prompts) * request.choices)
+        self.generation = self.model.frontend.prepare(request)
+        limits.check_input(max(len(choice.prompt_ids) for choice in self.generation.choices))
         return self.generation
 
     @abstractmethod
@@ -83,16 +86,17 @@ class Translator(ABC):
 
 
 class Route(NamedTuple):
-    """A path, and what answers it.
+    """A method and a path, and what answers them.
 
     Attributes:
         handler: A `Translator` if the route generates, or else a function that returns the reply's
             JSON value. Both take the model, and the JSON body or else the path's parameters.
-        body: What the route takes by POST, for /openapi.json. Without one, it is a GET.
+        body: The JSON body that the route takes, if any, for /openapi.json.
         key: Of the routes that share a path, this one answers a body that has this key. The one
             with no key answers all other bodies.
     """
 
+    method: str
     path: str
     handler: Callable[[ServedModel, JsonObject], object]
     body: type[Body] | None = None

@@ -327,13 +327,13 @@ TGI = Protocol(
     "TGI",
     describe_error,
     [
-        Route("/", RootTranslator, RootBody),
-        Route("/generate", GenerateTranslator, GenerateBody),
-        Route("/generate_stream", StreamTranslator, GenerateBody),
-        Route("/tokenize", tokenize, GenerateBody, key="inputs"),
-        Route("/chat_tokenize", chat_tokenize, ConversationBody),
-        Route("/info", info),
-        Route("/invocations", RootTranslator, RootBody),  # SageMaker's one route
+        Route("POST", "/", RootTranslator, RootBody),
+        Route("POST", "/generate", GenerateTranslator, GenerateBody),
+        Route("POST", "/generate_stream", StreamTranslator, GenerateBody),
+        Route("POST", "/tokenize", tokenize, GenerateBody, key="inputs"),
+        Route("POST", "/chat_tokenize", chat_tokenize, ConversationBody),
+        Route("GET", "/info", info),
+        Route("POST", "/invocations", RootTranslator, RootBody),  # SageMaker's one route
     ],
 )
 

@@ -8,7 +8,7 @@ from dataclasses import fields
 from typing import Any, Literal
 
 from halfbyte.batch.decoding import CandidateFinder
-from halfbyte.batch.prompts import Prompter
+from halfbyte.batch.prompts import PromptBuilder
 from halfbyte.batch.values import NEWLINE, Answer, BatchError, Line, Task
 from halfbyte.errors import HalfbyteError, RequestError
 from halfbyte.frontend.events import Candidate
@@ -29,7 +29,7 @@ _BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)} | {ord("\r
 
 
 def detect_format(name: str, opening: Sequence[str], *, by_content: bool) -> FormatName:
-    """By the file's name and its first lines, any of which may be broken."""
+    """Guesses the format from the file's name and its first lines, any of which may be broken."""
     named_json = name.lower().endswith(_JSON_SUFFIXES)
     first = opening[0] if opening else ""
     requests = sum(map(_looks_like_a_request, opening))
@@ -71,9 +71,9 @@ class _PromptLines:
     """What the formats that have one prompt a line share."""
 
     def __init__(
-        self, prompter: Prompter, finder: CandidateFinder, with_score: bool, verbose: bool
+        self, prompts: PromptBuilder, finder: CandidateFinder, with_score: bool, verbose: bool
     ):
-        self._prompter = prompter
+        self._prompts = prompts
         self._finder = finder
         self._n_best = finder.decoding.n_best
         self._with_score = with_score
@@ -93,7 +93,7 @@ class _PromptLines:
 
 
 class TextLines(_PromptLines):
-    """Every line of the input has `n_best` in the output, blank if there is nothing to say."""
+    """Plain text. Each line has `n_best` lines in the output, blank if there is nothing to say."""
 
     _warned = False
 
@@ -107,7 +107,7 @@ class TextLines(_PromptLines):
             logger.warning(
                 "Line %d looks like JSON, but is read as plain text; see --format.", line.number
             )
-        return self._task(line, self._prompter.text(line.text.replace(NEWLINE, "\n")), self._write)
+        return self._task(line, self._prompts.text(line.text.replace(NEWLINE, "\n")), self._write)
 
     def failure(self, line: Line, error: HalfbyteError) -> str:
         return self.blank
@@ -121,7 +121,7 @@ class TextLines(_PromptLines):
 
 
 class JsonLines(_PromptLines):
-    """Each object comes out as it went in, with the answer's fields after its own."""
+    """JSON Lines. Each object comes out as it went in, with the answer's fields after its own."""
 
     blank = "\n"
     _warned = frozenset[str]()
@@ -151,11 +151,11 @@ class JsonLines(_PromptLines):
         if (prompt is None) == (messages is None):
             raise RequestError('The object must have either "prompt" or "messages".')
         if isinstance(prompt, str):
-            return self._prompter.text(prompt)
+            return self._prompts.text(prompt)
         if isinstance(prompt, list):
             return prompt
         if isinstance(messages, list):
-            return self._prompter.messages(messages)
+            return self._prompts.messages(messages)
         raise RequestError(
             '"messages" must be a list.'
             if prompt is None
@@ -172,7 +172,7 @@ class JsonLines(_PromptLines):
 
 
 def _extend(text: str, added: JsonObject) -> str:
-    """A JSON object with more fields. Its own keep their spelling, so no number is rounded."""
+    """Adds fields to a JSON object. Its own keep their spelling, so no number is rounded."""
     data = parse_object(text)
     if clashes := data.keys() & {*added, "error", "generated_text"}:
         renamed = {name: f"input_{name}" for name in clashes}

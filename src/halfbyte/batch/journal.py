@@ -23,7 +23,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from halfbyte.batch.order import Reorder
+from halfbyte.batch.order import ReorderBuffer
 from halfbyte.batch.values import Answer, BatchError
 
 logger = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ class Header(NamedTuple):
 
 
 class Journal:
-    """Holding one open is the right to write its output."""
+    """The resume file of one output. It is locked while open, to keep a second run out."""
 
     def __init__(self, output: Path) -> None:
         self.path = output.with_name(output.name + SUFFIX)
@@ -55,7 +55,7 @@ class Journal:
             )
 
     def header(self) -> Header | None:
-        """None if there is no answer to lose."""
+        """Returns the stored header, or None if the file holds no answer."""
         lines = self._lines()
         _, first = next(lines, (0, b""))
         if not first:
@@ -83,7 +83,7 @@ class Journal:
         self._write(_MAGIC + fields[1:].encode() + b"\n")
 
     def recover(self) -> Iterator[Answer]:
-        """Every whole answer. By its end, a torn one is cut off, so that more can be added."""
+        """Yields every whole answer, and then cuts off a torn one so that more can be added."""
         end = 0
         for offset, line in self._lines():
             end = offset + len(line)
@@ -96,8 +96,8 @@ class Journal:
         self._write(b"%08x %b\n" % (zlib.crc32(fields), fields))
 
     def in_order(self) -> Iterator[Answer]:
-        """The answers from line 1 on, up to the first that is missing."""
-        places = Reorder[tuple[int, int]]()
+        """Yields the answers from line 1 on, up to the first that is missing."""
+        places = ReorderBuffer[tuple[int, int]]()
         for offset, line in self._lines():
             if offset and (answer := _parse(line)):
                 for start, size in places.put(answer.line, (offset, len(line))):
@@ -116,7 +116,7 @@ class Journal:
         os.close(self._descriptor)
 
     def _lines(self) -> Iterator[tuple[int, bytes]]:
-        """Each line that has its line feed, with its offset."""
+        """Yields each line that has its line feed, with its offset."""
         with os.fdopen(self._descriptor, "rb", closefd=False) as file:
             offset = file.seek(0)
             for line in file:

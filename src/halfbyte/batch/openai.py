@@ -5,7 +5,7 @@ import json
 import reprlib
 from dataclasses import asdict, replace
 
-from halfbyte.api.nesting import nests_deeper_than
+from halfbyte.api.bodies import nests_deeper_than
 from halfbyte.api.openai.replies import ChatTranslator, CompletionTranslator, describe_error
 from halfbyte.api.protocol import ServedModel
 from halfbyte.batch.decoding import Decoding, line_seed
@@ -33,7 +33,7 @@ class _EnvelopeError(RequestError):
 
 
 class OpenAiBatch:
-    """Nothing in a reply comes from the clock, the cache or chance, so resuming changes none."""
+    """The format of OpenAI's batch files. Its replies are repeatable, so resuming changes none."""
 
     blank = ""  # replies are matched by custom_id, and clients parse every line
 

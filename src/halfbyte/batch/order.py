@@ -5,7 +5,7 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 
-class Reorder(Generic[T]):
+class ReorderBuffer(Generic[T]):
     """Holds each item until all those with lower numbers, from 1, have come."""
 
     def __init__(self) -> None:
@@ -16,7 +16,7 @@ class Reorder(Generic[T]):
         return number < self.due or number in self._early
 
     def put(self, number: int, item: T) -> list[T]:
-        """The items whose turn it now is. A number that has come before is ignored."""
+        """Returns the items whose turn it now is. A number that has come before is ignored."""
         if number not in self:
             self._early[number] = item
         ready = []

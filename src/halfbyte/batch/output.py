@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from halfbyte.batch.journal import SUFFIX, cannot_write
-from halfbyte.batch.order import Reorder
+from halfbyte.batch.order import ReorderBuffer
 from halfbyte.batch.values import Answer, BatchError
 
 # These name a descriptor. Replacing the file behind one would cut off whoever opened it.
@@ -17,7 +17,7 @@ _DESCRIPTOR = re.compile(r"/dev/(stdout|stderr|fd/\d+)|/proc/[^/]+/fd/\d+")
 
 
 def resolve_file(output: str) -> Path | None:
-    """The file to replace, behind any links; None for a pipe, a device or standard output."""
+    """Returns the file to replace, behind any links, or None for a pipe, a device or stdout."""
     path = Path(output).expanduser()
     if output == "-" or _DESCRIPTOR.fullmatch(str(path.absolute())):
         return None
@@ -38,7 +38,7 @@ def is_standard_output(output: str) -> bool:
 
 
 def refuse_overwriting(output: str, inputs: Mapping[str, str | Path | int]) -> None:
-    """`inputs` are paths or descriptors, by what the user would call them."""
+    """Raises if the output is one of `inputs`: paths or descriptors, under the user's names."""
     written: list[str | Path | int] = [1 if output == "-" else Path(output).expanduser()]
     if file := resolve_file(output):
         written += [file.with_name(file.name + SUFFIX), _draft(file)]
@@ -77,12 +77,12 @@ def publish(file: Path, answers: Iterable[Answer], expected: int) -> None:
             draft.unlink()
 
 
-class Stream:
+class StreamWriter:
     """Writes each answer as soon as those before it are written."""
 
     def __init__(self, output: str) -> None:
         self._name = "standard output" if output == "-" else output
-        self._order = Reorder[bytes]()
+        self._order = ReorderBuffer[bytes]()
         try:
             if is_standard_output(output):
                 self._descriptor = os.dup(1)
@@ -113,7 +113,7 @@ class Stream:
 
 
 def _encode(output: str) -> bytes:
-    """A lone surrogate can only be in a JSON string, where this makes it an escape."""
+    """Encodes as UTF-8. A lone surrogate, which only a JSON string can hold, becomes an escape."""
     return output.encode(errors="backslashreplace")
 
 
@@ -122,7 +122,7 @@ def _draft(file: Path) -> Path:
 
 
 def _identify(file: str | Path | int) -> tuple[int, int] | None:
-    """Only a regular file has contents to lose; a terminal is rightly both input and output."""
+    """Returns a regular file's device and inode. Other files have no contents to lose."""
     try:
         status = os.stat(file)  # noqa: PTH116  (it may be a descriptor)
     except OSError:

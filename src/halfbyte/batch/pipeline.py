@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from halfbyte.batch.order import Reorder
+from halfbyte.batch.order import ReorderBuffer
 from halfbyte.batch.source import Source
 from halfbyte.batch.values import Answer, BatchError, Format, Line, Task
 from halfbyte.errors import EngineError, HalfbyteError, RequestError
@@ -23,7 +23,7 @@ class Pipeline:
         self._local = local
         self._source = source
         self._format = format
-        self._done = Reorder[int]()  # the sizes of the answers
+        self._done = ReorderBuffer[int]()  # the sizes of the answers
         self._held = 0  # characters, of open lines and of answers that wait
         self._ended: list[tuple[Line, Task, Exception | None]] = []  # in the last step
         self._queued: deque[int] = deque()  # the lengths of the prompts that have not begun

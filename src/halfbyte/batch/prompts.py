@@ -23,7 +23,7 @@ class Prompting:
     opennmt: bool = False  # texts are tokenized, and answers begin, as in translate.py
 
 
-class Prompter:
+class PromptBuilder:
     """Adds what `Prompting` asks for to each line's text or messages."""
 
     def __init__(self, frontend: Frontend, prompting: Prompting) -> None:
@@ -55,7 +55,7 @@ class Prompter:
         return Conversation(messages)
 
     def _opennmt_ids(self, text: str, guard: Guard) -> list[int]:
-        """Only </s> is a token, and each stretch between two is encoded as a text of its own."""
+        """Tokenizes as OpenNMT-py does: only </s> is a token, and it separates whole texts."""
         encode = partial(self._frontend.encode, add_special_tokens=False)
         ids = self._frontend.encode("").token_ids  # the start token, if the checkpoint has one
         for index, stretch in enumerate(text.split(_END)):

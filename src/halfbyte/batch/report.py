@@ -17,7 +17,7 @@ _REDRAW_SECONDS = 0.25
 _LOG_SECONDS = 30.0
 
 
-class Tally:
+class RunStats:
     """Counts over the whole file, and rates over the part of it that this process has done."""
 
     def __init__(self, total: int | None) -> None:
@@ -78,10 +78,10 @@ class Tally:
 
 
 @contextmanager
-def showing_progress(tally: Tally, *, bar: bool) -> Iterator[Callable[[], None]]:
-    """Call the value often. It draws a bar on a terminal, and elsewhere logs now and then."""
+def showing_progress(stats: RunStats, *, bar: bool) -> Iterator[Callable[[], None]]:
+    """Gives a function to call often, which draws a bar on a terminal or logs now and then."""
     if not (bar and sys.stderr.isatty()):
-        yield _at_most_every(_LOG_SECONDS, lambda: logger.info("%s", tally.status()))
+        yield _at_most_every(_LOG_SECONDS, lambda: logger.info("%s", stats.status()))
         return
     from rich.console import Console
     from rich.progress import BarColumn, Progress
@@ -91,10 +91,10 @@ def showing_progress(tally: Tally, *, bar: bool) -> Iterator[Callable[[], None]]
     with Progress(
         BarColumn(20), "{task.description}", console=console, auto_refresh=False
     ) as progress:
-        task = progress.add_task(tally.status(), total=tally.total, completed=tally.lines)
+        task = progress.add_task(stats.status(), total=stats.total, completed=stats.lines)
 
         def draw() -> None:
-            progress.update(task, description=tally.status(), completed=tally.lines, refresh=True)
+            progress.update(task, description=stats.status(), completed=stats.lines, refresh=True)
 
         yield _at_most_every(_REDRAW_SECONDS, draw)
         draw()

@@ -13,10 +13,10 @@ from halfbyte.batch.decoding import CandidateFinder
 from halfbyte.batch.formats import FormatName, JsonLines, TextLines, detect_format
 from halfbyte.batch.job import Job, OpenAiFormat
 from halfbyte.batch.journal import Header, Journal
-from halfbyte.batch.output import Stream, publish, refuse_overwriting, resolve_file
+from halfbyte.batch.output import StreamWriter, publish, refuse_overwriting, resolve_file
 from halfbyte.batch.pipeline import Pipeline
-from halfbyte.batch.prompts import Prompter
-from halfbyte.batch.report import Tally, showing_progress
+from halfbyte.batch.prompts import PromptBuilder
+from halfbyte.batch.report import RunStats, showing_progress
 from halfbyte.batch.source import FileSource, Source, StreamSource, is_regular, open_input, spool
 from halfbyte.batch.values import Answer, BatchError, Format
 from halfbyte.checkpoint.config import GenerationDefaults
@@ -37,11 +37,11 @@ def run_batch(job: Job, openai_format: OpenAiFormat) -> int:
     with ExitStack() as stack:
         run = _Run(job, openai_format, stack)
         file = resolve_file(job.output)
-        tally = run.to_stream() if file is None else run.to_file(file)
-    tally.log_summary(with_times=job.report_time)
-    if tally.failed:
-        logger.error("%d of %d lines failed.", tally.failed, tally.lines)
-    return tally.failed
+        stats = run.to_stream() if file is None else run.to_file(file)
+    stats.log_summary(with_times=job.report_time)
+    if stats.failed:
+        logger.error("%d of %d lines failed.", stats.failed, stats.lines)
+    return stats.failed
 
 
 class _Run:
@@ -56,7 +56,7 @@ class _Run:
             read["--config"] = job.config
         refuse_overwriting(job.output, read)
 
-    def to_stream(self) -> Tally:
+    def to_stream(self) -> RunStats:
         job, stack = self._job, self._stack
         file = open_input(job.src)
         source: Source
@@ -64,14 +64,14 @@ class _Run:
             source = FileSource(stack.enter_context(file), self._name, job.encoding)
         else:
             source = StreamSource(file, self._name, job.encoding)
-        stream = stack.enter_context(closing(Stream(job.output)))
+        stream = stack.enter_context(closing(StreamWriter(job.output)))
         plan, frontend, format = self._open_text_side(self._format_name(source))
         local = self._start_engine(plan, frontend)
-        tally = Tally(source.total)
-        _answer(Pipeline(local, source, format), stream.add, tally, bar=not stream.is_terminal)
-        return tally
+        stats = RunStats(source.total)
+        _answer(Pipeline(local, source, format), stream.add, stats, bar=not stream.is_terminal)
+        return stats
 
-    def to_file(self, output: Path) -> Tally:
+    def to_file(self, output: Path) -> RunStats:
         job, stack = self._job, self._stack
         file = stack.enter_context(open_input(job.src))
         journal = stack.enter_context(closing(Journal(output)))
@@ -91,14 +91,14 @@ class _Run:
             local = self._start_engine(plan, frontend)
         run |= model.result() | identity.describe_engine(local.engine)
 
-        pipeline, tally = Pipeline(local, source, format), Tally(source.total)
+        pipeline, stats = Pipeline(local, source, format), RunStats(source.total)
         if earlier and self._continues(earlier, Header(frontend.max_model_len, run), journal):
             identity.note_upgrade(earlier.run, run)
             frontend.max_model_len = earlier.context
             for answer in journal.recover():
                 if pipeline.skip(answer.line):
-                    tally.add(answer, resumed=True)
-            logger.info("Resuming: %d of %d lines are done.", tally.lines, tally.total)
+                    stats.add(answer, resumed=True)
+            logger.info("Resuming: %d of %d lines are done.", stats.lines, stats.total)
         else:
             chosen = job.settings.max_model_len or job.settings.kv_cache_memory
             if not chosen and frontend.max_model_len < plan.config.context:
@@ -106,16 +106,16 @@ class _Run:
                 logger.info("Using a context of %d, to be able to resume.", frontend.max_model_len)
             journal.begin(Header(frontend.max_model_len, run))
         try:
-            _answer(pipeline, journal.add, tally, bar=True)
-            if tally.failed and not tally.answered and output.exists():
+            _answer(pipeline, journal.add, stats, bar=True)
+            if stats.failed and not stats.answered and output.exists():
                 logger.error("No line was answered, so the earlier %s is left alone.", job.output)
             else:
-                publish(output, journal.in_order(), tally.lines)
+                publish(output, journal.in_order(), stats.lines)
         except BaseException:
-            logger.info("The answers to %d lines are kept in %s.", tally.lines, journal.path)
+            logger.info("The answers to %d lines are kept in %s.", stats.lines, journal.path)
             raise
         journal.remove()
-        return tally
+        return stats
 
     def _continues(self, earlier: Header, now: Header, journal: Journal) -> bool:
         changes = identity.differences(earlier.run, now.run)
@@ -150,7 +150,7 @@ class _Run:
             return plan, frontend, self._openai_format(job, frontend)
         if name == "text" and job.prompting.system is not None and not job.prompting.chat:
             raise BatchError("--system needs the chat template; add --chat.")
-        parts = Prompter(frontend, job.prompting), CandidateFinder(frontend, job.decoding)
+        parts = PromptBuilder(frontend, job.prompting), CandidateFinder(frontend, job.decoding)
         kind = TextLines if name == "text" else JsonLines
         return plan, frontend, kind(*parts, job.with_score, job.verbose)
 
@@ -179,11 +179,13 @@ def _refuse_if_any(changes: list[str], journal: Journal) -> None:
         )
 
 
-def _answer(pipeline: Pipeline, keep: Callable[[Answer], None], tally: Tally, *, bar: bool) -> None:
-    tally.start_clock()
-    with showing_progress(tally, bar=bar) as tick:
+def _answer(
+    pipeline: Pipeline, keep: Callable[[Answer], None], stats: RunStats, *, bar: bool
+) -> None:
+    stats.start_clock()
+    with showing_progress(stats, bar=bar) as tick:
         for answers in pipeline.steps():
             for answer in answers:
                 keep(answer)
-                tally.add(answer)
+                stats.add(answer)
             tick()

@@ -33,7 +33,7 @@ codecs.register_error("halfbyte.mark", lambda error: (_UNDECODABLE, error.end))
 
 
 def open_input(path: str) -> io.BufferedReader:
-    """`-` is standard input."""
+    """Opens a file, or standard input for `-`."""
     try:
         # Not sys.stdin, whose lock a blocked reader would hold while the interpreter exits.
         return os.fdopen(os.dup(0), "rb") if path == "-" else Path(path).expanduser().open("rb")
@@ -46,7 +46,7 @@ def is_regular(file: io.BufferedReader) -> bool:
 
 
 def spool(file: io.BufferedReader, folder: Path) -> io.BufferedReader:
-    """A nameless copy of a pipe, which can be read twice. The temporary folder may be memory."""
+    """Returns a nameless copy of a pipe. It is in `folder`, since /tmp may be held in memory."""
     try:
         with file, tempfile.TemporaryFile(dir=folder) as copy:
             while chunk := file.read(_CHUNK_BYTES):
@@ -137,7 +137,7 @@ class StreamSource:
             yield item
 
     def ready(self) -> bool:
-        """Whether the next line, or the end, can be had without waiting."""
+        """Says whether the next line, or the end, can be had without waiting."""
         return not self._queue.empty()
 
     def _read(self, rest: Iterator[Line]) -> None:
@@ -154,7 +154,7 @@ Source = FileSource | StreamSource
 
 
 def _decode(file: io.BufferedReader, name: str, given: str | None) -> Iterator[Line]:
-    """A byte order mark decides the encoding, then `given`; with neither, it must be UTF-8."""
+    """Yields the lines, in the encoding of a byte order mark, or else `given`, or else UTF-8."""
     head = file.peek(4)
     encoding = next((code for mark, code in _MARKS.items() if head.startswith(mark)), given)
     if encoding is None and b"\0" in head[:_CHUNK_BYTES]:

@@ -47,7 +47,7 @@ class Format(Protocol):
         """The output for a blank line."""
 
     def start(self, line: Line) -> Task:
-        """Raises `RequestError` for a bad line."""
+        """Prepares a line's work, or raises `RequestError` for a bad line."""
 
     def failure(self, line: Line, error: HalfbyteError) -> str:
-        """The output that keeps a bad line's place."""
+        """Returns the output that keeps a bad line's place."""

@@ -18,7 +18,7 @@ class _Running(NamedTuple):
 
 
 class Dispatcher:
-    """Any thread may start and cancel generations, and one at a time may dispatch."""
+    """Tracks the running generations. Any thread may start or cancel; one at a time dispatches."""
 
     def __init__(self, order: Order) -> None:
         self._order = order

@@ -6,7 +6,7 @@ from contextlib import closing
 from functools import partial
 
 from halfbyte.engine.engine import Engine
-from halfbyte.errors import HalfbyteError
+from halfbyte.errors import naming_prompt
 from halfbyte.frontend.dispatcher import Dispatcher
 from halfbyte.frontend.driver import Driver
 from halfbyte.frontend.events import Output
@@ -56,13 +56,6 @@ class LocalEngine(Driver):
         with closing(self.run(generations)) as outputs:
             for _ in outputs:
                 pass
-
-
-def naming_prompt(error: Exception, index: int, count: int) -> Exception:
-    """Makes an error say which of several prompts it is about, and returns it."""
-    if count > 1 and isinstance(error, HalfbyteError):
-        error.args = (f"prompts[{index}]: {error}",)
-    return error
 
 
 def start_locally(settings: Settings) -> tuple[Frontend, LocalEngine]:

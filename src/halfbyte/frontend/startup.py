@@ -24,7 +24,7 @@ _CACHED_PREFIX_TOKENS = 32_768
 def open_frontend(
     settings: Settings, plan: LoadPlan, defaults: GenerationDefaults | None = None
 ) -> Frontend:
-    """`defaults` replace the checkpoint's own."""
+    """Loads a model's text side. `defaults` replace the checkpoint's generation config."""
     return Frontend(
         load_codec(plan, settings.chat_template),
         defaults or plan.generation,
@@ -60,7 +60,7 @@ def start_engine(
 
 
 def _max_cached_blocks(settings: Settings, blocks: int) -> int:
-    """A CPU's cache takes the machine's memory as it fills, so idle prefixes get a part of it."""
+    """Returns the cap on idle prefixes. A CPU's cache takes memory as it fills, so it has one."""
     if not settings.prefix_caching:
         return 0
     if settings.kv_cache_memory or resolve_device(settings.device) != "cpu":

@@ -33,7 +33,7 @@ _LONGEST_SIDE = 65_535  # as in JPEG and GIF; every row costs memory, however sh
 
 
 def decode(source: object, max_pixels: int) -> Image.Image:
-    """`source` is a file's bytes, of which an animation gives its first frame, or an open image."""
+    """Returns the picture in a file's bytes or an open image; of an animation, the first frame."""
     try:
         image = _open(source, max_pixels)
         _check_size(*image.size, max_pixels)
@@ -64,7 +64,7 @@ def _open(source: object, max_pixels: int) -> Image.Image:
 
 
 def _check_png_headers(data: bytes, max_pixels: int) -> None:
-    """Merely opening an animated PNG can fill a canvas of whatever size it declares."""
+    """Checks a PNG's sizes first, since opening an animated one fills the canvas it declares."""
     position = 8
     while position + 16 <= len(data):
         length, kind, width, height = struct.unpack_from(">I4sII", data, position)
@@ -92,7 +92,7 @@ def _turn(image: Image.Image) -> Transpose | None:
 
 
 def _in_8_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips 16-bit grey, which turns nearly all of it white."""
+    """Scales 16-bit grey down. Pillow's own conversion clips it, which turns nearly all white."""
     if image.mode in ("I", "F"):
         raise ImageError(f"has mode {image.mode}, which has no set range; convert it to RGB.")
     if not image.mode.startswith("I;16"):

@@ -40,7 +40,7 @@ class _Target(NamedTuple):
 
 
 def download(url: str, policy: MediaPolicy, most: int, deadline: float) -> bytes:
-    """The body's first `most` bytes, by `deadline` on the monotonic clock."""
+    """Returns the body's first `most` bytes, by `deadline` on the monotonic clock."""
     for redirects in range(_MOST_REDIRECTS + 1):
         target = _parse(url)
         origin = f"{'is redirected to' if redirects else 'is on'} {target.host}:{target.port}"
@@ -81,7 +81,7 @@ def _parse(url: str) -> _Target:
 
 
 def _allowed_addresses(target: _Target, policy: MediaPolicy, deadline: float) -> list[str]:
-    """A host that no rule covers is not even looked up."""
+    """Returns the addresses that may be tried. A host that no rule covers is not looked up."""
     if policy.names(target.host, target.port):
         return _resolve(target.host, deadline)
     if ANY_PUBLIC_HOST in policy.domains:
@@ -90,7 +90,7 @@ def _allowed_addresses(target: _Target, policy: MediaPolicy, deadline: float) ->
 
 
 def _resolve(host: str, deadline: float) -> list[str]:
-    """On a thread, since a look-up has no timeout."""
+    """Looks a host up on a thread, since a look-up has no timeout."""
     answer: Future[Sequence[Any]] = Future()
 
     def look_up() -> None:
@@ -141,7 +141,7 @@ def _connect(addresses: Sequence[str], port: int, deadline: float) -> socket.soc
 
 @contextmanager
 def _cut_off(link: socket.socket, deadline: float) -> Iterator[None]:
-    """A socket's timeout starts afresh with every byte, so a slow host could go on for ever."""
+    """Ends a connection at the deadline, since a socket's timeout restarts with every byte."""
     link.settimeout(_time_left(deadline))
     with link.dup() as handle:
 
@@ -159,7 +159,7 @@ def _cut_off(link: socket.socket, deadline: float) -> Iterator[None]:
 
 
 def _read(response: http.client.HTTPResponse, most: int) -> bytes:
-    """Into a buffer: `read` believes a chunk's declared size, even a negative one."""
+    """Reads into a buffer, since `read` believes a chunk's declared size, even a negative one."""
     body, piece = bytearray(), memoryview(bytearray(_PIECE_BYTES))
     while len(body) < most and (count := response.readinto(piece[: most - len(body)])) > 0:
         body += piece[:count]

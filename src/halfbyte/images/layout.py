@@ -34,7 +34,7 @@ class ImageLayout:
     as_mistral_common: bool  # or else as transformers
 
     def grid(self, width: int, height: int) -> tuple[int, int]:
-        """Columns and rows of tokens."""
+        """Returns the columns and rows of tokens for an image of this size."""
         ratio = max(max(width, height) / self.config.longest_side, 1)
         whole = round if self.as_mistral_common else math.floor
         columns, rows = (

@@ -47,7 +47,7 @@ def parse_image(part: Mapping[str, Any], where: str) -> ImagePart:
 
 
 def refuse_stray_image(fields: Mapping[Any, Any], where: str) -> None:
-    """Unknown keys are ignored, but a model that is not shown an image describes it anyway."""
+    """Raises for an image under an unknown key, which the model would describe unseen."""
     if key := next((key for key in _STRAY_KEYS if fields.get(key)), None):
         raise RequestError(
             f"{where}.{key} is not where an image goes; make it a part of the content, like "
@@ -56,12 +56,12 @@ def refuse_stray_image(fields: Mapping[Any, Any], where: str) -> None:
 
 
 def has_images(messages: object) -> bool:
-    """For messages that nobody has checked yet."""
+    """Says whether any message holds an image. The messages may be unchecked JSON."""
     return isinstance(messages, list | tuple) and any(map(_has_images, messages))
 
 
 def without_images(messages: object) -> object:
-    """For messages that nobody has checked yet."""
+    """Returns the messages without their images. They may be unchecked JSON."""
     if not isinstance(messages, list | tuple):
         return messages
     return [

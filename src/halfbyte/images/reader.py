@@ -13,8 +13,8 @@ from halfbyte.images.policy import MediaPolicy
 from halfbyte.images.sources import Sources
 
 
-class _Room:
-    """Places that threads take several at a time, waiting their turn."""
+class _WeightedSemaphore:
+    """A semaphore from which threads take several places at a time, each in its turn."""
 
     def __init__(self, places: int) -> None:
         self._places = places
@@ -31,12 +31,14 @@ class _Room:
 
 
 _decoding = threading.BoundedSemaphore(4)  # the largest image takes most of a gigabyte meanwhile
-_preparing = _Room(48)  # for images, of up to 28 MB each, in prompts that are not complete yet
+_preparing = _WeightedSemaphore(
+    48
+)  # for images, of up to 28 MB each, in prompts that are not complete yet
 
 
 @dataclass(frozen=True)
 class ImageReader:
-    """Pillow is imported with the first image."""
+    """Reads the images of one model's prompts. Pillow is imported with the first image."""
 
     layout: ImageLayout | TextOnly = field(default_factory=TextOnly)
     policy: MediaPolicy = field(default_factory=MediaPolicy)
@@ -44,7 +46,7 @@ class ImageReader:
     pixels: bool = True  # False when only the ids are wanted
 
     def admit(self, parts: Sequence[ImagePart]) -> ImageLayout:
-        """The refusals that need no image to be read."""
+        """Returns the layout, or raises any refusal for which no image needs to be read."""
         if isinstance(self.layout, TextOnly):
             raise RequestError(
                 f"{parts[0].where} is an image, but this model takes no images. {self.layout.why}"
@@ -60,7 +62,7 @@ class ImageReader:
     def place(
         self, marked: Sequence[int], parts: Sequence[ImagePart]
     ) -> tuple[list[int], tuple[PlacedImage, ...]]:
-        """`marked` has one image token for each of `parts`, in their order."""
+        """Expands each image token in `marked` to the tokens of the next of `parts`."""
         layout = self.admit(parts)
         marks = [index for index, token in enumerate(marked) if token == layout.image_id]
         if len(marks) != len(parts):
@@ -114,7 +116,7 @@ class ImageReader:
 
 
 def without_start(images: Sequence[PlacedImage], count: int) -> tuple[PlacedImage, ...]:
-    """The images of a prompt that loses its first `count` tokens."""
+    """Returns the images of a prompt that loses its first `count` tokens."""
     if not count:
         return tuple(images)
     kept = [placed for placed in images if placed.positions[-1] >= count]

@@ -14,7 +14,7 @@ _SHARPNESS = -0.75  # OpenCV's choice of the free parameter in Keys' cubic kerne
 
 
 def to_pixels(image: Image.Image, layout: ImageLayout) -> NDArray[np.float32]:
-    """[3, height, width], stretched to fill its grid of tokens."""
+    """Returns the picture as [3, height, width], stretched to fill its grid of tokens."""
     config = layout.config
     width, height = (tokens * config.token_side for tokens in layout.grid(*image.size))
     if layout.as_mistral_common:

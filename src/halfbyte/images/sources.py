@@ -19,7 +19,7 @@ _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
 class Sources:
-    """For one prompt, whose images share a budget of bytes and of time."""
+    """Fetches the images of one prompt, which share a budget of bytes and of time."""
 
     def __init__(self, policy: MediaPolicy) -> None:
         self._policy = policy
@@ -69,7 +69,7 @@ class Sources:
 
 
 def _from_data_url(url: str) -> bytes:
-    """The declared type is often wrong, and is not used."""
+    """Decodes a data URL. Its declared type is often wrong, and is not used."""
     head, _, payload = url.partition(",")
     try:
         data = unquote_to_bytes(payload)

@@ -24,7 +24,7 @@ def create_app(
     allowed_origins: Sequence[str] = (),
     scrape: Callable[[], Awaitable[bytes]] | None = None,
 ) -> FastAPI:
-    """`scrape` answers /metrics in place of the service's own."""
+    """Returns the application. `scrape` answers /metrics in place of the service's own metrics."""
     app = FastAPI(
         title="halfbyte",
         version=metadata.version("halfbyte"),
@@ -57,7 +57,7 @@ async def health(request: Request) -> Response:
 
 @router.api_route("/", methods=["GET", "HEAD"])
 async def home(request: Request) -> Response:
-    """The chat page for a browser, and TGI's health check for anything else."""
+    """Serves the chat page to a browser, and TGI's health check to anything else."""
     if "text/html" in request.headers.get("accept", ""):
         page, policy = _chat_page()
         response: Response = HTMLResponse(page, headers={"content-security-policy": policy})
@@ -81,7 +81,7 @@ async def metrics(request: Request) -> Response:
 
 @cache
 def _chat_page() -> tuple[str, str]:
-    """The page, and a policy that lets it run its own script and reach only this server."""
+    """Returns the page, and a policy that lets it run its own script and reach only this server."""
     page = resources.files(__package__).joinpath("chat.html").read_text("utf-8")
     (script,) = re.findall(r'<script type="module">(.*?)</script>', page, re.DOTALL)
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()

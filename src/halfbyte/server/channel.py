@@ -19,7 +19,7 @@ LENGTH = struct.Struct("!Q")
 
 
 class Start(NamedTuple):
-    """The server's first message."""
+    """The server's first message, which says what to load."""
 
     settings: Settings
     log_level: int
@@ -27,30 +27,30 @@ class Start(NamedTuple):
 
 
 class Orders(NamedTuple):
-    """Every later one."""
+    """Each later message of the server: requests to add, and the ids of those to cancel."""
 
     add: tuple[Request, ...] = ()
     cancel: tuple[int, ...] = ()
 
 
 class Located(NamedTuple):
-    """The engine's first: the checkpoint's files are on this machine."""
+    """The engine's first message: the checkpoint's files are on this machine."""
 
 
 class Loaded(NamedTuple):
-    """Its second."""
+    """The engine's second message: the weights are loaded."""
 
     capacity: Capacity
 
 
 class Refused(NamedTuple):
-    """Its last, at any time: why the model cannot be served."""
+    """The engine's last message, at any time: why the model cannot be served."""
 
     error: Exception
 
 
 class Report(NamedTuple):
-    """One a step, for all requests together."""
+    """The engine's message after each step, for all requests together."""
 
     updates: list[Update]
     stats: Stats
@@ -62,7 +62,7 @@ def frame(message: object) -> bytes:
 
 
 def pack(message: Start | Orders) -> list[bytes | memoryview]:
-    """What to send: the number of parts, their lengths, the pickle, and views of its arrays."""
+    """Returns what to send: the number of parts, their lengths, the pickle, and its arrays."""
     arrays: list[pickle.PickleBuffer] = []
     payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL, buffer_callback=arrays.append)
     views = [array.raw() for array in arrays]

@@ -47,14 +47,14 @@ class _Channel:
             self._reports.sendall(frame(message))
 
     def give_up(self, error: Exception) -> NoReturn:
-        """From any thread."""
+        """Tells the server why the engine cannot go on, and exits. Any thread may call it."""
         try:
             self.send(Refused(error))
         finally:
             os._exit(1)
 
     def _keep_reading(self) -> None:
-        """Only the server holds the other end, so it closes however the server ends."""
+        """Queues the server's messages, and exits when its end closes, however the server ends."""
         try:
             while True:
                 self._unread.put(unpack(self._orders))
@@ -76,7 +76,7 @@ def _load(channel: _Channel) -> Engine:
 
 
 def _within_share(start: Start) -> Settings:
-    """Memory is planned as a part of what is free, which falls as the other engines load."""
+    """Returns settings that take only this engine's share of the memory that is free now."""
     if start.memory_share is None:
         return start.settings
     usable = start.settings.memory_utilization or MemoryLimits.memory_fraction

@@ -16,7 +16,7 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from halfbyte.api.nesting import nests_deeper_than
+from halfbyte.api.bodies import nests_deeper_than
 from halfbyte.api.protocol import StatusError
 from halfbyte.server.routes import STREAMS, error_response
 from halfbyte.server.service import Service
@@ -104,7 +104,7 @@ class _Exchange:
 
 
 class Gateway:
-    """The ASGI middleware that does all this."""
+    """The ASGI middleware that admits, limits, cancels and logs each request."""
 
     def __init__(self, app: ASGIApp, service: Service, api_keys: Sequence[str]) -> None:
         self._app = app

@@ -18,7 +18,7 @@ _TOKENS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
 
 
 class Metrics:
-    """The `vllm:` histograms count sequences, the `tgi_` request counts HTTP requests."""
+    """A server's metrics. Histograms count sequences, and `tgi_request_count` HTTP requests."""
 
     def __init__(self, model_name: str) -> None:
         self.stats = Stats()

@@ -27,15 +27,15 @@ STREAMS = "halfbyte.streams"
 _OWNERS = {route.path: each for each in PROTOCOLS for route in each.routes if not route.key}
 _UNBUFFERED = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 
-_Shared = Sequence[tuple[Protocol, Route]]  # the routes of one path
+_Shared = Sequence[tuple[Protocol, Route]]  # the routes of one method and path
 
 
 def mount(app: FastAPI, service: Service) -> None:
-    by_path: dict[str, list[tuple[Protocol, Route]]] = defaultdict(list)
+    by_path: dict[tuple[str, str], list[tuple[Protocol, Route]]] = defaultdict(list)
     for protocol in PROTOCOLS:
         for route in protocol.routes:
-            by_path[route.path].append((protocol, route))
-    for path, shared in by_path.items():
+            by_path[route.method, route.path].append((protocol, route))
+    for (_, path), shared in by_path.items():
         shared.sort(key=lambda pair: pair[1].key is None)  # the one that takes any body is last
         app.add_api_route(path, _endpoint(service, shared), **_description(shared))
     app.add_exception_handler(HTTPException, _no_route)
@@ -135,7 +135,7 @@ def _description(shared: _Shared) -> JsonObject:
         content = {"application/json": {"schema": schema}}
         extra["requestBody"] = {"required": True, "content": content}
     return {
-        "methods": ["POST" if schemas else "GET"],
+        "methods": [routes[0].method],
         "name": re.sub(r"\W+", "_", routes[0].path).strip("_") or "root",
         "description": "\n\n".join(route.handler.__doc__ or "" for route in routes),
         "tags": sorted({protocol.name for protocol, _ in shared}),

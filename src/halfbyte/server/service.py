@@ -29,7 +29,7 @@ _IMAGE_THREADS = 8
 
 
 class Service:
-    """Everything but the function given to `prepare` runs on the event loop's thread."""
+    """Admits generations and runs them. All but the work in `prepare` is on the event loop."""
 
     model: ServedModel  # set by `open`, before which the gateway lets no request reach a route
 
@@ -69,17 +69,10 @@ class Service:
             self.metrics.prepared(time.monotonic() - started)
 
     def submit(self, generation: Generation) -> OutputStream:
-        """Starts all of a generation's choices, or none.
-
-        Raises:
-            RequestError: A prompt is over the operator's limit, or there are too many to ever fit.
-            StatusError: The queue is full (429), or the engine has stopped (503).
-        """
+        """Starts all of a generation's choices, or raises a 429 or a 503 and starts none."""
         if self._failure:
             raise StatusError(503, str(self._failure))
         requests = [choice.engine_request for choice in generation.choices]
-        self.limits.check_sequences(len(requests))
-        self.limits.check_input(max(len(request.prompt) for request in requests))
         self._check_room(len(self._streams), len(requests))
         images = {placed.image for request in requests for placed in request.images}
         image_bytes = sum(image.pixels.nbytes for image in images)

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Facts:
-    """About a loaded model."""
+    """What the summary says about a loaded model."""
 
     rows: dict[str, str]
     chats: bool

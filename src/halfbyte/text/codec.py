@@ -30,7 +30,7 @@ class Codec:
 
 
 def load_codec(plan: LoadPlan, chat_template: str | None = None) -> Codec:
-    """`chat_template` replaces the model's: Jinja text, a file, or one of its templates' names."""
+    """Loads a checkpoint's codec. `chat_template` is Jinja text, a file or a template's name."""
     codec = read_codec(
         plan.tokenizer,
         chat_template,
@@ -59,7 +59,7 @@ def read_codec(
     eos_ids: Iterable[int] = (),
     images: ImageConfig | None = None,
 ) -> Codec:
-    """`bos_id`, `eos_ids` and `images` are those of the model's configs."""
+    """Reads a codec from files. `bos_id`, `eos_ids` and `images` come from the model's config."""
     config = TokenizerConfig.read(source.files)
     templates = find_templates(source, config)
     if chat_template:

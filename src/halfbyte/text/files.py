@@ -15,7 +15,7 @@ TOKEN_ROLES = ("bos", "eos", "unk", "pad", "sep", "cls", "mask")
 
 @contextmanager
 def reading(name: str | Path, kind: str) -> Iterator[None]:
-    """Report whatever goes wrong in parsing a file as damage to that file."""
+    """Reports whatever goes wrong in parsing a file as damage to that file."""
     try:
         yield
     except (HalfbyteError, KeyboardInterrupt, SystemExit):
@@ -41,7 +41,7 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path | None) -> dict[str, Any]:
-    """A JSON object; an empty one if there is no such file."""
+    """Returns a file's JSON object, or an empty one if there is no such file."""
     if path is None:
         return {}
     with reading(path, "JSON object"):
@@ -104,7 +104,7 @@ class TokenizerConfig:
 
 
 def can_be_special(text: str) -> bool:
-    """Training scripts pad with id 0, which is "!" in many vocabularies, and save it as special."""
+    """Says whether a token may be hidden. Training scripts mark id 0, often "!", as padding."""
     return len(text) > 1 or not text.isascii()
 
 

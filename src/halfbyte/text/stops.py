@@ -18,7 +18,7 @@ class StopStrings:
         """The stop string that ended the text, once one has."""
 
     def push(self, piece: str) -> str:
-        """Return the text that can now be shown."""
+        """Returns the text that can now be shown."""
         if self.matched is not None:
             return ""
         text = self._held + piece
@@ -33,13 +33,13 @@ class StopStrings:
         return text[shown:] if self._include else text[:safe]
 
     def flush(self) -> str:
-        """Release a near miss when the output ends for another reason."""
+        """Releases a near miss when the output ends for another reason."""
         held, self._held = self._held, ""
         return "" if self._include else held
 
 
 def _partial_start(text: str, stop: str) -> int:
-    """Where the longest end of `text` that begins `stop` starts."""
+    """Returns where the longest end of `text` that begins `stop` starts."""
     at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while at >= 0 and not stop.startswith(text[at:]):
         at = text.find(stop[0], at + 1)

@@ -45,7 +45,6 @@ def to_request(
 ) -> Request:
     """Returns the request for a body, given what each of the two routes spells in its own way."""
     _check(body, model.limits)
-    model.limits.check_sequences(len(prompts) * body.n)
     lengths = (body.max_completion_tokens, body.max_tokens, default_max_tokens)
     biases = {
         int(token): max(-_LARGEST_BIAS, min(bias, _LARGEST_BIAS))

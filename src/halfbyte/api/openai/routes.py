@@ -89,14 +89,14 @@ OPENAI = Protocol(
     "OpenAI",
     describe_error,
     [
-        Route("/v1/completions", CompletionTranslator, CompletionBody),
-        Route("/v1/chat/completions", ChatTranslator, ChatBody),
-        Route("/v1/models", list_models),
-        Route("/v1/models/{name:path}", show_model),
-        Route("/tokenizer_info", tokenizer_info),
-        Route("/tokenize", tokenize, TokenizeBody),
-        Route("/detokenize", detokenize, DetokenizeBody),
-        Route("/invocations", ChatTranslator, ChatBody, key="messages"),  # SageMaker's one route
-        Route("/invocations", CompletionTranslator, CompletionBody, key="prompt"),
+        Route("POST", "/v1/completions", CompletionTranslator, CompletionBody),
+        Route("POST", "/v1/chat/completions", ChatTranslator, ChatBody),
+        Route("GET", "/v1/models", list_models),
+        Route("GET", "/v1/models/{name:path}", show_model),
+        Route("GET", "/tokenizer_info", tokenizer_info),
+        Route("POST", "/tokenize", tokenize, TokenizeBody),
+        Route("POST", "/detokenize", detokenize, DetokenizeBody),
+        Route("POST", "/invocations", ChatTranslator, ChatBody, key="messages"),
+        Route("POST", "/invocations", CompletionTranslator, CompletionBody, key="prompt"),
     ],
 )

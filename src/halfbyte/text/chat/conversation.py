@@ -39,9 +39,9 @@ class EncodedPrompt:
 
     @property
     def keep_ids(self) -> frozenset[int]:
-        """Special tokens that the tool parser must see: give them to `Detokenizer` as `keep`."""
+        """The special tokens that the tool parser must see, and so the detokenizer must keep."""
         return self.tool_use.marker_ids if self.tool_use else frozenset()
 
     def tool_parser(self) -> ToolParser | None:
-        """A fresh parser for one answer."""
+        """Returns a fresh parser for one answer, if it may hold calls."""
         return ToolParser(self.tool_use) if self.tool_use else None

@@ -12,7 +12,7 @@ from halfbyte.text.chat.conversation import Conversation, EncodedPrompt
 from halfbyte.text.chat.messages import Message, parse_messages
 from halfbyte.text.chat.rewrites import tool_images_as_user
 from halfbyte.text.tokenizers.base import Tokenizer, require_unicode
-from halfbyte.text.tools.definitions import Toolbox, parse_tools
+from halfbyte.text.tools.definitions import ToolChoice, parse_tools
 from halfbyte.text.tools.grammar import forcing_grammar
 from halfbyte.text.tools.syntax import ToolSyntax, ToolUse
 
@@ -33,35 +33,35 @@ class ChatFormat(ABC):
     @property
     @abstractmethod
     def description(self) -> str:
-        """One line for people."""
+        """One line that tells people which format this is."""
 
     @abstractmethod
     def _encode(
         self,
         messages: Sequence[Message],
-        toolbox: Toolbox,
+        tool_choice: ToolChoice,
         conversation: Conversation,
         image_id: int | None,
     ) -> tuple[list[int], ToolSyntax]:
-        """The ids, and the syntax in which the model will call tools.
+        """Returns the ids, and the syntax in which the model will call tools.
 
         Each image is marked by one `image_id`, which is None if there are no images.
         """
 
     def end_of_turn_id(self) -> int | None:
-        """The token that closes the assistant's turn, where it may differ from EOS."""
+        """Returns the token that closes the assistant's turn, where it may differ from EOS."""
         return None
 
     def warm_up(self) -> None:  # noqa: B027
-        """Do now any slow set-up that the first conversation would otherwise wait for."""
+        """Does any slow set-up that the first conversation would otherwise wait for."""
 
     def encode(self, conversation: Conversation, reader: ImageReader = _NO_IMAGES) -> EncodedPrompt:
         _require_json(conversation)
         messages = tool_images_as_user(parse_messages(conversation.messages))
-        toolbox = parse_tools(
+        tool_choice = parse_tools(
             conversation.tools, conversation.tool_choice, parallel=conversation.parallel_tool_calls
         )
-        if conversation.continue_final_message and (messages[-1].calls or toolbox.forced):
+        if conversation.continue_final_message and (messages[-1].calls or tool_choice.forced):
             raise RequestError(
                 "continue_final_message continues text, so the last message can't hold a tool "
                 "call and tool_choice can't force one."
@@ -69,23 +69,25 @@ class ChatFormat(ABC):
         parts = [part for message in messages for part in message.images]
         image_id = reader.admit(parts).image_id if parts else None
         try:
-            ids, syntax = self._encode(messages, toolbox, conversation, image_id)
+            ids, syntax = self._encode(messages, tool_choice, conversation, image_id)
         except RecursionError:
             raise RequestError("The messages or tools are nested too deeply.") from None
         images: tuple[PlacedImage, ...] = ()
         if parts:
             ids, images = reader.place(ids, parts)
         new_turn = not conversation.continue_final_message
-        if not toolbox.offered:
+        if not tool_choice.offered:
             return EncodedPrompt(ids, images=images, starts_text=new_turn)
         added = self.tokenizer.added
         use = ToolUse(
             syntax,
-            frozenset(tool.name for tool in toolbox.offered),
+            frozenset(tool.name for tool in tool_choice.offered),
             frozenset(added[marker] for marker in syntax.markers if marker in added),
-            toolbox.parallel,
+            tool_choice.parallel,
         )
-        grammar = forcing_grammar(syntax, toolbox, self.tokenizer) if toolbox.forced else None
+        grammar = (
+            forcing_grammar(syntax, tool_choice, self.tokenizer) if tool_choice.forced else None
+        )
         return EncodedPrompt(ids, grammar, use, images, new_turn)
 
 
@@ -105,7 +107,7 @@ class NoChat(ChatFormat):
     def _encode(
         self,
         messages: Sequence[Message],
-        toolbox: Toolbox,
+        tool_choice: ToolChoice,
         conversation: Conversation,
         image_id: int | None,
     ) -> tuple[list[int], ToolSyntax]:
@@ -116,7 +118,7 @@ class NoChat(ChatFormat):
 
 
 def _require_json(conversation: Conversation) -> None:
-    """Templates get plain data only, however the caller built it."""
+    """Raises unless the conversation is plain JSON data, which is all that templates get."""
     if not isinstance(conversation.template_kwargs, Mapping):
         raise RequestError("chat_template_kwargs must be an object.")
     data = [

@@ -33,7 +33,7 @@ class Guard:
         return text
 
     def data(self, value: Any) -> Any:
-        """Guard every string in JSON data."""
+        """Guards every string in JSON data."""
         if isinstance(value, str):
             return self.text(value)
         if isinstance(value, Mapping):
@@ -44,5 +44,5 @@ class Guard:
 
     @staticmethod
     def restore(rendered: str) -> str:
-        """Undo the escaping of guards in data that a template wrote as ASCII JSON or as a repr."""
+        """Unescapes the guards in data that a template wrote as ASCII JSON or as a repr."""
         return rendered.replace(_ESCAPED_GUARD, GUARD)

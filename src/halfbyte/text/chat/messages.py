@@ -145,7 +145,7 @@ def _optional_text(fields: Mapping[Any, Any], key: str, where: str) -> str | Non
 
 
 def with_mistral_ids(messages: Sequence[Message]) -> list[Message]:
-    """Give calls and results ids of nine letters and digits, the same in every turn."""
+    """Gives calls and results ids of nine letters and digits, the same in every turn."""
 
     def shorten(call_id: str) -> str:
         if _MISTRAL_ID.fullmatch(call_id):
@@ -170,7 +170,7 @@ def with_mistral_ids(messages: Sequence[Message]) -> list[Message]:
 def refusal(
     messages: Sequence[Message], rule: str, broken_rule: Callable[[Sequence[Message]], str | None]
 ) -> RequestError:
-    """Name the message at which a conversation first breaks a chat format's `rule`."""
+    """Names the message at which a conversation first breaks a chat format's `rule`."""
     last = range(len(messages) - 1)
     at = bisect_left(last, True, key=lambda end: broken_rule(messages[: end + 1]) == rule)
     return RequestError(

@@ -21,7 +21,7 @@ from halfbyte.text.files import reading
 from halfbyte.text.tokenizers.base import Tokenizer
 from halfbyte.text.tokenizers.loading import sentence_piece_version
 from halfbyte.text.tokenizers.tekken import TekkenTokenizer
-from halfbyte.text.tools.definitions import Toolbox
+from halfbyte.text.tools.definitions import ToolChoice
 from halfbyte.text.tools.syntax import ToolSyntax
 
 _THINK = "[THINK]"
@@ -52,7 +52,7 @@ class MistralFormat(ChatFormat):
     def _encode(
         self,
         messages: Sequence[Message],
-        toolbox: Toolbox,
+        tool_choice: ToolChoice,
         conversation: Conversation,
         image_id: int | None,
     ) -> tuple[list[int], ToolSyntax]:
@@ -61,7 +61,7 @@ class MistralFormat(ChatFormat):
                 "This model uses Mistral's chat format, which is not a template and takes no "
                 "chat_template_kwargs. Leave them out."
             )
-        if toolbox.offered and self._version == 1:  # mistral-common would drop them in silence
+        if tool_choice.offered and self._version == 1:  # mistral-common would drop them in silence
             raise RequestError("Version 1 of Mistral's chat format has no tools. Leave them out.")
         last = messages[-1]
         if conversation.continue_final_message and last.role != "assistant":
@@ -80,7 +80,7 @@ class MistralFormat(ChatFormat):
         from mistral_common.exceptions import InvalidToolException, InvalidToolSchemaException
         from mistral_common.protocol.instruct.request import ChatCompletionRequest
 
-        tools = [{"type": "function", **tool.definition} for tool in toolbox.offered] or None
+        tools = [{"type": "function", **tool.definition} for tool in tool_choice.offered] or None
 
         if image_id is not None:  # the same for every request, so threads may race
             self._loaded.instruct_tokenizer.image_encoder = _marking_with(image_id)

@@ -18,7 +18,7 @@ def system_as_user(messages: Sequence[Message]) -> list[Message]:
 
 
 def merge_neighbours(messages: Sequence[Message]) -> list[Message]:
-    """Join messages in a row that have one role. Tool results stay apart."""
+    """Joins messages in a row that have one role. Tool results stay apart."""
     merged = []
     for role, group in groupby(messages, lambda message: message.role):
         run = list(group)
@@ -32,7 +32,7 @@ def merge_neighbours(messages: Sequence[Message]) -> list[Message]:
 
 
 def tool_images_as_user(messages: Sequence[Message]) -> list[Message]:
-    """A result has no place for an image, so the user shows it once all results are in."""
+    """Moves the images in tools' results into a user's message that follows those results."""
     moved = []
     for is_result, group in groupby(messages, lambda message: message.role == "tool"):
         run = list(group)
@@ -48,7 +48,7 @@ def tool_images_as_user(messages: Sequence[Message]) -> list[Message]:
 def tools_as_text(
     messages: Sequence[Message], tools: Sequence[Tool], syntax: ToolSyntax, guard: Guard
 ) -> list[Message]:
-    """Describe tools in the system prompt, and write earlier calls and results as plain turns.
+    """Describes tools in the system prompt, and writes earlier calls and results as plain turns.
 
     The messages' text is guarded already, so that the syntax's own markers stay tokens.
     """

@@ -32,7 +32,7 @@ def _to_json(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """Jinja's own filter sorts keys and escapes HTML, which models were not trained on."""
+    """Writes JSON without sorting keys or escaping HTML, as models were trained to read it."""
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )

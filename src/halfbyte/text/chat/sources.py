@@ -32,7 +32,7 @@ class Templates:
 
 
 def find_templates(source: TokenizerSource, config: TokenizerConfig) -> Templates:
-    """The first place that has any, in transformers' order; then the GGUF file."""
+    """Returns the templates of the first place that has any, in transformers' order, then GGUF."""
     files = source.files
     in_files = {
         "default" if name == "chat_template.jinja" else Path(name).stem: text
@@ -59,7 +59,7 @@ def _is_jinja(text: str) -> bool:
 
 
 def _read_if_jinja(path: Path) -> str | None:
-    """A failed download can leave the hub's error text, which would be every chat's prompt."""
+    """Reads a template, unless it is the hub's error text that a failed download left behind."""
     if _is_jinja(text := read_text(path)):
         return text
     logger.warning("%s is ignored: it holds no Jinja, only %r.", path, text[:60])
@@ -77,7 +77,7 @@ def _from_json(origin: str, value: Any) -> Templates:
 
 
 def choose_template(override: str, own: Templates) -> Templates:
-    """`override` is the name of one of the model's templates, Jinja text, or a file of it."""
+    """Returns the templates for `override`: one of the model's by name, Jinja text, or a file."""
     if override in own.by_name:
         return Templates(f"{own.origin}, {override}", {"default": own.by_name[override]})
     if _is_jinja(override):

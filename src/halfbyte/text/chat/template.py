@@ -14,7 +14,7 @@ from halfbyte.text.chat.messages import Message, join_texts, refusal, with_mistr
 from halfbyte.text.chat.rewrites import merge_neighbours, system_as_user, tools_as_text
 from halfbyte.text.chat.sandbox import compile_template
 from halfbyte.text.tokenizers.base import Tokenizer
-from halfbyte.text.tools.definitions import Toolbox
+from halfbyte.text.tools.definitions import ToolChoice
 from halfbyte.text.tools.syntax import ToolSyntax, syntax_of_template, syntax_of_vocabulary
 
 _PROBE = "halfbyte_probe"  # a word to look for in what a template renders
@@ -113,13 +113,15 @@ class TemplateFormat(ChatFormat):
     def _encode(
         self,
         messages: Sequence[Message],
-        toolbox: Toolbox,
+        tool_choice: ToolChoice,
         conversation: Conversation,
         image_id: int | None,
     ) -> tuple[list[int], ToolSyntax]:
         if reserved := sorted(self._reserved.intersection(conversation.template_kwargs)):
             raise RequestError(f"chat_template_kwargs can't set {reserved[0]!r}. Leave it out.")
-        involves_tools = bool(toolbox.offered) or any(m.calls or m.role == "tool" for m in messages)
+        involves_tools = bool(tool_choice.offered) or any(
+            m.calls or m.role == "tool" for m in messages
+        )
         template = self._with_tools if involves_tools else self._plain
         messages = [self._guarded(message) for message in messages]
         if image_id is not None:
@@ -134,14 +136,14 @@ class TemplateFormat(ChatFormat):
         syntax = template.syntax or ToolSyntax.JSON
         if involves_tools and not template.shows_tools:
             syntax = template.syntax or syntax_of_vocabulary(self.tokenizer.added)
-            messages = tools_as_text(messages, toolbox.offered, syntax, self._guard)
-        elif toolbox.offered:
-            if template.syntax is None and not toolbox.forced:
+            messages = tools_as_text(messages, tool_choice.offered, syntax, self._guard)
+        elif tool_choice.offered:
+            if template.syntax is None and not tool_choice.forced:
                 raise RequestError(
                     "This model writes tool calls in a syntax that halfbyte can't read. Set "
                     'tool_choice to "required" or to a named tool, or leave tools out.'
                 )
-            variables["tools"] = [self._guard.data(tool.definition) for tool in toolbox.offered]
+            variables["tools"] = [self._guard.data(tool.definition) for tool in tool_choice.offered]
         if syntax in (ToolSyntax.MISTRAL_LIST, ToolSyntax.MISTRAL_ARGS):
             messages = with_mistral_ids(messages)
         if any(message.role == "system" for message in messages) and not template.shows_system:
@@ -163,7 +165,7 @@ class TemplateFormat(ChatFormat):
     def _render(
         self, template: _Template, messages: Sequence[Message], variables: Mapping[str, Any]
     ) -> str:
-        """Render the conversation as it is, or else with its turns merged."""
+        """Renders the conversation as it is, or else with its turns merged."""
 
         def render(turns: Sequence[Message]) -> str:
             return template.render({**variables, "messages": [self._as_data(m) for m in turns]})
@@ -205,7 +207,7 @@ class TemplateFormat(ChatFormat):
 
 
 def _as_block(part: str | ImagePart) -> dict[str, str]:
-    """Pixtral's first template reads a text from `content`, and all later ones from `text`."""
+    """Returns a part as templates read it. Pixtral's first reads `content`, later ones `text`."""
     if isinstance(part, str):
         return {"type": "text", "text": part, "content": part}
     return {"type": "image"}

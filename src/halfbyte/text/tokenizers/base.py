@@ -53,18 +53,18 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def _encode(self, text: str) -> list[int]:
-        """Encode a whole text, recognising added tokens but adding none."""
+        """Encodes a whole text, recognising added tokens but adding none."""
 
     @abstractmethod
     def _encode_plain(self, text: str) -> list[int]:
-        """Encode with the bare vocabulary: no added tokens, no leading space."""
+        """Encodes with the bare vocabulary: no added tokens, no leading space."""
 
     @abstractmethod
     def _piece(self, token: int) -> bytes:
-        """The bytes of an id below `size`."""
+        """Returns the bytes of an id below `size`."""
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """Encode a raw prompt, in which control tokens may be spelled out.
+        """Encodes a raw prompt, in which control tokens may be spelled out.
 
         `add_special_tokens` adds BOS if the model wants one and the text doesn't start with it.
         """
@@ -73,35 +73,39 @@ class Tokenizer(ABC):
         return self._missing_bos(ids) + ids if add_special_tokens else ids
 
     def encode_fragment(self, text: str) -> list[int]:
-        """Encode the middle of a text: no leading space is added, no special token recognised."""
+        """Encodes the middle of a text: no leading space is added, no special token recognised."""
         ids: list[int] = []
         for index, part in enumerate(self._visible_added.split(text)):
-            ids += [self.added[part]] if index % 2 else self._disarm(self._encode_plain(part))
+            ids += (
+                [self.added[part]]
+                if index % 2
+                else self._spell_out_controls(self._encode_plain(part))
+            )
         return ids
 
     def spans(self, text: str, *, add_special_tokens: bool = True) -> list[Span]:
-        """`encode`, with offsets. Tokens that share a character each span all of it."""
+        """Encodes a text, with offsets. Tokens that share a character each span all of it."""
         require_unicode(text)
         spans = self._spans(text)
         bos = self._missing_bos([span.id for span in spans[:1]]) if add_special_tokens else []
         return [Span(token, 0, 0) for token in bos] + spans
 
     def token_bytes(self, token: int) -> bytes:
-        """What a token adds to a text; a special token's spelling; nothing for a padding id."""
+        """Returns a token's bytes: for a special token its spelling, for padding nothing."""
         return self._piece(token) if 0 <= token < self.size else b""
 
     def token_text(self, token: int) -> str:
-        """`token_bytes` for display: part of a character shows as U+FFFD."""
+        """Returns a token's text for display, in which part of a character shows as U+FFFD."""
         return self.token_bytes(token).decode(errors="replace")
 
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
-        """Decode a whole text. For a model's output use `Detokenizer`."""
+        """Decodes a whole text. For a model's output use `Detokenizer`."""
         hidden = self.special_ids if skip_special_tokens else frozenset()
         data = b"".join(self.token_bytes(token) for token in ids if token not in hidden)
         return (data.removeprefix(b" ") if self.adds_space else data).decode(errors="replace")
 
     def check_ids(self, ids: Sequence[int], rows: int) -> None:
-        """Refuse a prompt that holds an id for which the model has no embedding."""
+        """Refuses a prompt that holds an id for which the model has no embedding."""
         if ids and not 0 <= min(ids) <= max(ids) < rows:
             token = next(token for token in ids if not 0 <= token < rows)
             name = f" ({self.token_text(token)!r})" if self.token_bytes(token) else ""
@@ -128,8 +132,8 @@ class Tokenizer(ABC):
         # The unknown token stands for text that the vocabulary can't spell, and forges nothing.
         return {token: text for text, token in self.controls.items() if text != "<unk>"}
 
-    def _disarm(self, ids: list[int]) -> list[int]:
-        """Spell out any control token that the vocabulary built from ordinary text."""
+    def _spell_out_controls(self, ids: list[int]) -> list[int]:
+        """Spells out any control token that the vocabulary built from ordinary text."""
         if self._control_spellings.keys().isdisjoint(ids):
             return ids
         plain: list[int] = []
@@ -176,12 +180,12 @@ def require_unicode(text: str) -> None:
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """A pattern for the longest of `texts` that matches, as one group."""
+    """Returns a pattern for the longest of `texts` that matches, as one group."""
     return re.compile(f"({_tree(sorted(set(filter(None, texts)))) or '(?!)'})")
 
 
 def _tree(texts: list[str]) -> str:
-    """Sorted texts as alternatives that share their beginnings: some models have thousands."""
+    """Writes sorted texts as alternatives that share their beginnings; there may be thousands."""
     branches = []
     for _, group in groupby(filter(None, texts), itemgetter(0)):
         alike = list(group)

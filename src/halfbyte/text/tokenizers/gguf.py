@@ -58,7 +58,7 @@ def from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
 
 
 def _without_padding(tokens: Sequence[str]) -> int:
-    """How many tokens are real. Converters make up a name for each spare embedding row."""
+    """Counts the real tokens. Converters make up a name for each spare embedding row."""
     count = len(tokens)
     while count and tokens[count - 1] == f"[PAD{count - 1}]":
         count -= 1
@@ -119,7 +119,7 @@ def _sentence_piece(
 
 
 def _model_file(tokens: Sequence[str], scores: Sequence[float], types: Sequence[int]) -> bytes:
-    """The tokenizer.model that these pieces came from: a `ModelProto` protocol buffer.
+    """Rebuilds the tokenizer.model, a `ModelProto` protocol buffer, of these pieces.
 
     SentencePiece insists on distinct pieces, one unknown piece, and all 256 bytes or none.
     """
@@ -148,7 +148,7 @@ def _model_file(tokens: Sequence[str], scores: Sequence[float], types: Sequence[
 
 @cache
 def _opening(length: int) -> bytes:
-    """What comes before a piece of `length` bytes, which 7 bytes of score and type follow."""
+    """Returns what precedes a piece of `length` bytes, which 7 bytes of score and type follow."""
     rest = length + 7
     return _field(1, _field(1, bytes(length)) + bytes(7))[:-rest]
 

@@ -25,7 +25,7 @@ class _Vocabulary:
 
 
 def grammar_tokenizer(tokenizer: Tokenizer, rows: int, stop_ids: Collection[int]) -> "LLTokenizer":
-    """For masks over `rows` logits, in which any of `stop_ids` may end a complete output."""
+    """Returns a tokenizer for masks over `rows` logits. Any of `stop_ids` may end an output."""
     from llguidance import LLTokenizer, TokenizerWrapper
 
     ends = sorted(token for token in stop_ids if token < rows)

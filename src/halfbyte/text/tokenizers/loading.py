@@ -17,7 +17,7 @@ _VERSIONED = re.compile(r".*\.model\.v(\d+)(?:m\d+)?")
 
 
 def mistral_file(files: Mapping[str, Path]) -> Path | None:
-    """Mistral's own tokenizer file, if there is one that also defines a chat format."""
+    """Returns Mistral's own tokenizer file, if there is one that also defines a chat format."""
     if tekken := sorted(name for name in files if "tekken" in name and name.endswith(".json")):
         return files[tekken[0]]
     newest = max(files, key=sentence_piece_version, default="")
@@ -25,14 +25,14 @@ def mistral_file(files: Mapping[str, Path]) -> Path | None:
 
 
 def sentence_piece_version(name: str) -> int:
-    """Only a file's name says which of Mistral's formats it is for."""
+    """Returns which of Mistral's formats a file is for, which only its name tells."""
     return int(match[1]) if (match := _VERSIONED.fullmatch(name)) else 0
 
 
 def load_tokenizer(
     source: TokenizerSource, config: TokenizerConfig, *, own_template: bool = False
 ) -> Tokenizer:
-    """`own_template`: a fine-tune has left Mistral's format, and maybe renamed control tokens."""
+    """Loads the tokenizer. Under `own_template`, a fine-tune may have renamed control tokens."""
     files = source.files
     mistral = mistral_file(files)
     plain = next((files[name] for name in sorted(files) if name.endswith((".model", ".v1"))), None)
@@ -74,7 +74,7 @@ def load_tokenizer(
 
 
 def with_files_beside_gguf(source: TokenizerSource) -> TokenizerSource:
-    """Mistral's own file replaces a GGUF file's tokenizer, if the two have one vocabulary."""
+    """Replaces a GGUF file's tokenizer with Mistral's own file, if they have one vocabulary."""
     path = mistral_file(source.beside_gguf)
     if path is None:
         return source

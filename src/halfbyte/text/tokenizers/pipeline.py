@@ -75,7 +75,7 @@ class PipelineTokenizer(Tokenizer):
         # A token that is matched after normalizing, or that BPE can build, gets past its guard.
         ids: list[int] = []
         for token, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True):
-            ids += self._disarm([token]) if GUARD in text[start:stop] else [token]
+            ids += self._spell_out_controls([token]) if GUARD in text[start:stop] else [token]
         return ids
 
     def _encode_plain(self, text: str) -> list[int]:
@@ -124,7 +124,7 @@ class PipelineTokenizer(Tokenizer):
 
 
 def _describe(step: Any) -> str:
-    """A pipeline step as JSON."""
+    """Returns a step of the pipeline as JSON."""
     return "" if step is None else json.dumps(json.loads(step.__getstate__()), ensure_ascii=False)
 
 
@@ -145,7 +145,7 @@ def from_tokenizer_json(path: Path, config: TokenizerConfig) -> PipelineTokenize
 def configured(
     pipeline: tokenizers.Tokenizer, origin: str, config: TokenizerConfig
 ) -> PipelineTokenizer:
-    """Apply what the files beside a vocabulary say about it."""
+    """Applies what the files beside a vocabulary say about it."""
     _add_missing_tokens(pipeline, config)
     probe = pipeline.encode("a")
     bos_id, eos_id = (

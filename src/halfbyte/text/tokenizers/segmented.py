@@ -20,7 +20,7 @@ class SegmentedTokenizer(Tokenizer):
 
     @abstractmethod
     def _encode_segment(self, text: str, *, first: bool) -> list[int]:
-        """Encode the text before the first added token, or after one."""
+        """Encodes the text before the first added token, or after one."""
 
     def _encode(self, text: str) -> list[int]:
         parts = self._added_pattern.split(text)  # text, token, text, ..., text
@@ -33,7 +33,7 @@ class SegmentedTokenizer(Tokenizer):
             if following and self._entries[following[0]].lstrip:
                 segment = segment.rstrip()
             if segment := segment.replace(GUARD, ""):
-                ids += self._disarm(self._encode_segment(segment, first=index == 0))
+                ids += self._spell_out_controls(self._encode_segment(segment, first=index == 0))
             ids += following
         return ids
 

@@ -75,7 +75,7 @@ def _read_pieces(model: SentencePieceProcessor) -> tuple[list[bytes], dict[int, 
 def from_model_file(
     path: Path, config: TokenizerConfig, *, mistral: bool = False
 ) -> SentencePieceTokenizer:
-    """`mistral` is for Mistral's own files, which transformers' settings don't describe."""
+    """Reads a model file. `mistral` marks Mistral's own, which ignore transformers' settings."""
     with reading(path, "SentencePiece model"):
         model = read_bytes(path)
         bare = SentencePieceProcessor(model_proto=model)

@@ -75,5 +75,5 @@ class TekkenTokenizer(SegmentedTokenizer):
         return [rank + self._offset for part in ranks for rank in part]
 
     def encode_content(self, text: str) -> list[int]:
-        """A message's text, in which no added token is recognised."""
+        """Encodes a message's text, in which no added token is recognised."""
         return self._encode_plain(text)

@@ -19,7 +19,7 @@ class Tool:
 
 
 @dataclass(frozen=True)
-class Toolbox:
+class ToolChoice:
     offered: tuple[Tool, ...] = ()
     """What the model is shown: nothing under `tool_choice: "none"`."""
     forced: tuple[Tool, ...] = ()
@@ -27,7 +27,7 @@ class Toolbox:
     parallel: bool = True
 
 
-def parse_tools(tools: object, choice: object, *, parallel: bool) -> Toolbox:
+def parse_tools(tools: object, choice: object, *, parallel: bool) -> ToolChoice:
     if not isinstance(tools, list | tuple | None):
         raise RequestError("tools must be a list.")
     offered = tuple(_parse_tool(tool, f"tools[{n}]") for n, tool in enumerate(tools or ()))
@@ -36,19 +36,19 @@ def parse_tools(tools: object, choice: object, *, parallel: bool) -> Toolbox:
         raise RequestError(f"tools has two functions named {twice!r}. Give each its own name.")
     match choice:
         case "none":
-            return Toolbox()
+            return ToolChoice()
         case None | "auto":
-            return Toolbox(offered, (), parallel)
+            return ToolChoice(offered, (), parallel)
         case "required" | "any":
             if not offered:
                 raise RequestError(f"tool_choice is {choice!r}, but tools is empty.")
-            return Toolbox(offered, offered, parallel)
+            return ToolChoice(offered, offered, parallel)
         case {"function": {"name": str(name)}}:
             if name not in by_name:
                 raise RequestError(
                     f"tool_choice names {reprlib.repr(name)}, which is not in tools."
                 )
-            return Toolbox(offered, (by_name[name],), parallel=False)
+            return ToolChoice(offered, (by_name[name],), parallel=False)
     raise RequestError(
         'tool_choice must be "auto", "none", "required" or '
         '{"type": "function", "function": {"name": ...}}.'

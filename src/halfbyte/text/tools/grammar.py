@@ -6,7 +6,7 @@ from typing import Any
 from halfbyte.errors import RequestError
 from halfbyte.json_schemas import require_finite
 from halfbyte.text.tokenizers.base import Tokenizer
-from halfbyte.text.tools.definitions import Tool, Toolbox
+from halfbyte.text.tools.definitions import Tool, ToolChoice
 from halfbyte.text.tools.parser import ID_LENGTH
 from halfbyte.text.tools.syntax import ARGS, CALL_ID, CLOSE_TAG, OPEN_TAG, TOOL_CALLS, ToolSyntax
 
@@ -15,7 +15,7 @@ _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator
 _COMPOSING = ("$ref", "allOf", "anyOf", "oneOf", "minProperties")
 
 
-def forcing_grammar(syntax: ToolSyntax, toolbox: Toolbox, tokenizer: Tokenizer) -> str:
+def forcing_grammar(syntax: ToolSyntax, tool_choice: ToolChoice, tokenizer: Tokenizer) -> str:
     def marker(text: str) -> str:
         token = tokenizer.added.get(text)
         return f"<[{token}]>" if token in tokenizer.special_ids else _literal(text)
@@ -29,7 +29,7 @@ def forcing_grammar(syntax: ToolSyntax, toolbox: Toolbox, tokenizer: Tokenizer) 
         return f'{_literal(opening)} {arguments} "}}"'
 
     def several(item: str, separator: str = "") -> str:
-        return f"{item} ({separator} {item})*" if toolbox.parallel else item
+        return f"{item} ({separator} {item})*" if tool_choice.parallel else item
 
     match syntax:
         case ToolSyntax.MISTRAL_LIST:
@@ -43,7 +43,7 @@ def forcing_grammar(syntax: ToolSyntax, toolbox: Toolbox, tokenizer: Tokenizer) 
             start = several(tagged, newline)
         case ToolSyntax.LLAMA | ToolSyntax.JSON:
             start = "call"
-    tools = list(enumerate(toolbox.forced))
+    tools = list(enumerate(tool_choice.forced))
     calls = " | ".join(call(tool, f"arguments_{n}") for n, tool in tools)
     schemas = (f"arguments_{n}: %json {json.dumps(_schema(tool))}" for n, tool in tools)
     return "\n".join([f"start: {start}", f"call: {calls}", *schemas])

@@ -93,7 +93,7 @@ class ToolParser:
                 return
 
     def _attempt(self, read: Callable[[], Reader[None]]) -> Reader[bool]:
-        """Read calls; what was read in vain is content. False if nothing is left to read."""
+        """Reads calls; what was read in vain is content. False if nothing is left to read."""
         self._held.clear()
         try:
             yield from read()
@@ -204,7 +204,7 @@ class ToolParser:
         return value
 
     def _value(self, emit: Callable[[str], None]) -> Reader[None]:
-        """Pass on the characters of one JSON value, as far as the text goes."""
+        """Passes on the characters of one JSON value, as far as the text goes."""
         depth, quoted, escaped = 0, False, False
         while (character := (yield from self._peek())) != _END:
             if not quoted and depth == 0 and character in ",}]":
@@ -227,7 +227,7 @@ class ToolParser:
         return word.strip()
 
     def _skip(self, separators: str = "") -> Reader[str]:
-        """Pass white space and `separators`, and return the character after them."""
+        """Passes white space and `separators`, and returns the character after them."""
         while (character := (yield from self._peek())) != _END:
             if not character.isspace() and character not in separators:
                 break

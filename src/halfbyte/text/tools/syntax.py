@@ -40,7 +40,7 @@ class ToolSyntax(Enum):
         return "parameters" if self is ToolSyntax.LLAMA else "arguments"
 
     def spell(self, calls: Sequence[tuple[str, object]]) -> str:
-        """Write calls, each a name and its arguments, as the model would."""
+        """Writes calls, each a name and its arguments, as the model would."""
         objects = [_json({"name": name, self.arguments_key: values}) for name, values in calls]
         match self:
             case ToolSyntax.MISTRAL_LIST:
@@ -64,7 +64,7 @@ class ToolUse:
 
 
 def syntax_of_template(template: str) -> ToolSyntax | None:
-    """The syntax in which a chat template writes calls, if it is one of ours."""
+    """Returns the syntax in which a chat template writes calls, if it is one of ours."""
     if TOOL_CALLS in template:
         return ToolSyntax.MISTRAL_ARGS if ARGS in template else ToolSyntax.MISTRAL_LIST
     # Some templates put XML, not JSON, between the same tags.
@@ -76,7 +76,7 @@ def syntax_of_template(template: str) -> ToolSyntax | None:
 
 
 def syntax_of_vocabulary(added: Container[str]) -> ToolSyntax:
-    """The syntax to teach a model whose template knows no tools: one it has tokens for, if any."""
+    """Picks a syntax for a model whose template knows no tools: one it has tokens for, if any."""
     if TOOL_CALLS in added:
         return ToolSyntax.MISTRAL_ARGS if ARGS in added else ToolSyntax.MISTRAL_LIST
     if OPEN_TAG in added:
