@@ -11,7 +11,7 @@ import pytest
 
 from halfbyte.batch.values import BatchError
 from halfbyte.errors import HalfbyteError
-from tests.support.batch import command, run_process
+from tests.support.batch import command, run_forked
 from tests.support.tiny import write_tiny
 
 SHORT = "--max-tokens", 4
@@ -102,10 +102,12 @@ def test_between_pipes_each_line_is_answered_as_it_comes(trained_checkpoint):
         assert b"Error" not in process.stderr.read()
 
 
-def test_a_pipe_that_turns_ambiguous_is_answered_up_to_there(batch, tiny_checkpoint):
-    result = run_process(tiny_checkpoint, *SHORT, "--src", "-", stdin=b"\na\ncaf\xe9\nb\n")
-    assert result.stdout.decode() == batch(["", "a"], tiny_checkpoint, *SHORT).output
-    assert (result.returncode, b"--encoding" in result.stderr) == (1, True)
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_pipe_that_turns_ambiguous_is_answered_up_to_there(batch, tiny_checkpoint, capfd):
+    status = run_forked(tiny_checkpoint, *SHORT, "--src", "-", stdin=b"\na\ncaf\xe9\nb\n")
+    stdout, stderr = capfd.readouterr()
+    assert stdout == batch(["", "a"], tiny_checkpoint, *SHORT).output
+    assert (status, "--encoding" in stderr) == (1, True)
 
 
 def test_a_terminal_shows_a_bar_with_the_rate_and_the_time_left(tiny_checkpoint):

@@ -16,8 +16,10 @@ from halfbyte.batch.journal import Journal
 from halfbyte.batch.values import BatchError
 from halfbyte.errors import EngineError
 from halfbyte.runtime.runner import Runner
-from tests.support.batch import command, run_process
+from tests.support.batch import command, run_forked
 from tests.support.tiny import write_tiny
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 
 PROMPTS = [f"prompt {number} " * (number % 5) for number in range(24)] + ["word " * 3000, "last"]
 FILES = "--src", "in.txt", "--output", "out.txt"
@@ -81,7 +83,7 @@ def test_a_killed_run_ends_as_an_unbroken_one(batch, tiny_checkpoint, prelude, o
     arguments = tiny_checkpoint, *OPTIONS, *options
     unbroken = batch(PROMPTS, *arguments, output="unbroken.txt")
     OUTPUT.write_text("earlier")
-    assert run_process(*arguments, *FILES, prelude=prelude).returncode == -signal.SIGKILL
+    assert run_forked(*arguments, *FILES, prelude=prelude) == -signal.SIGKILL
     assert OUTPUT.read_bytes().decode() in ("earlier", unbroken.output)
     done = len(saved_answers())
     assert done >= 10
@@ -118,12 +120,13 @@ def test_a_run_without_a_seed_keeps_the_answers_that_it_has(batch, interrupt, ti
     assert [lines[each["line"] - 1] + "\n" for each in kept] == [each["output"] for each in kept]
 
 
-def test_a_run_from_a_pipe_resumes_too(batch, tiny_checkpoint):
+def test_a_run_from_a_pipe_resumes_too(batch, tiny_checkpoint, capfd):
     unbroken = batch(PROMPTS, tiny_checkpoint, *OPTIONS, output="unbroken.txt")
     arguments = tiny_checkpoint, *OPTIONS, "--src", "-", "--output", "out.txt"
     piped = Path("in.txt").read_bytes()
-    run_process(*arguments, prelude=KILL_IN_AN_ANSWER, stdin=piped)
-    assert b"Resuming: 10 of" in run_process(*arguments, stdin=piped).stderr
+    run_forked(*arguments, prelude=KILL_IN_AN_ANSWER, stdin=piped)
+    run_forked(*arguments, stdin=piped)
+    assert "Resuming: 10 of" in capfd.readouterr().err
     assert OUTPUT.read_bytes().decode() == unbroken.output
 
 
@@ -239,7 +242,8 @@ def test_a_real_limit_on_size_gives_one_sentence_and_loses_nothing(batch, tiny_c
     OUTPUT.write_text("earlier")
     limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000))"
     limit += "; import sys; sys.dont_write_bytecode = True"
-    full = run_process(tiny_checkpoint, *OPTIONS, *FILES, prelude=limit)
+    limited = command(tiny_checkpoint, *OPTIONS, *FILES, prelude=limit)
+    full = subprocess.run(limited, capture_output=True, timeout=120)
     assert full.returncode == 1
     assert full.stderr.endswith(b"Make room on the disk, and run the same command again.\n")
     assert f"answers to {len(saved_answers())} lines are kept".encode() in full.stderr

@@ -18,7 +18,14 @@ SAMPLINGS = [
 REQUESTS = [(prompt, sampling) for sampling in SAMPLINGS for prompt in PROMPTS]
 
 
-@pytest.fixture(scope="module", params=["float32 fast", "float32 exact", "4-bit fast"])
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param("float32 fast", marks=pytest.mark.exhaustive),
+        "float32 exact",
+        "4-bit fast",
+    ],
+)
 def load(request, tiny_checkpoint, trained_checkpoint):
     weights, precision = request.param.split()
     path = trained_checkpoint if weights == "4-bit" else tiny_checkpoint
@@ -36,12 +43,12 @@ def together(llm):
     return llm.generate(*zip(*REQUESTS, strict=True))
 
 
-@pytest.mark.parametrize("budget", [1, 7, 33, 512])
+@pytest.mark.parametrize("budget", [1, pytest.param(7, marks=pytest.mark.exhaustive), 33, 512])
 def test_batched_at_any_chunk_size(load, alone, budget):
     assert together(load(max_num_batched_tokens=budget)) == alone
 
 
-@pytest.mark.parametrize("threads", [2, 3])
+@pytest.mark.parametrize("threads", [pytest.param(2, marks=pytest.mark.exhaustive), 3])
 def test_at_any_thread_count(load, alone, threads):
     assert together(load(threads=threads)) == alone
 

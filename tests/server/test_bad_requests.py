@@ -222,14 +222,36 @@ def test_a_bad_tgi_parameter_is_named(refusal, path, name, value):
     assert name in refusal(path, {"inputs": "Hi", "parameters": {name: value}})
 
 
-@pytest.mark.parametrize("schema", BAD_SCHEMAS.values(), ids=BAD_SCHEMAS)
-def test_bad_schemas(refusal, schema):
-    tool = {"type": "function", "function": {"name": "f", "parameters": schema}}
-    forced = {"tools": [tool], "tool_choice": "required", "truncate_prompt_tokens": 9}
-    grammar = {"type": "json", "value": schema}
-    assert refusal(CHAT, GOOD[CHAT] | {"guided_json": schema, "stream": True})
-    assert refusal(CHAT, GOOD[CHAT] | forced)
-    assert refusal("/generate", {"inputs": "Hi", "parameters": {"grammar": grammar}})
+def as_a_format(schema):
+    return CHAT, GOOD[CHAT] | {"guided_json": schema, "stream": True}
+
+
+def as_a_forced_tool(schema):
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    return CHAT, GOOD[CHAT] | {
+        "tools": tools,
+        "tool_choice": "required",
+        "truncate_prompt_tokens": 9,
+    }
+
+
+def as_a_tgi_grammar(schema):
+    return "/generate", {
+        "inputs": "Hi",
+        "parameters": {"grammar": {"type": "json", "value": schema}},
+    }
+
+
+@pytest.mark.parametrize(
+    ("send", "name"),
+    [
+        pytest.param(send, name, marks=pytest.mark.exhaustive if (row + column) % 3 else ())
+        for row, name in enumerate(BAD_SCHEMAS)
+        for column, send in enumerate((as_a_format, as_a_forced_tool, as_a_tgi_grammar))
+    ],
+)
+def test_bad_schemas(refusal, send, name):
+    assert refusal(*send(BAD_SCHEMAS[name]))
 
 
 @pytest.mark.parametrize(

@@ -123,7 +123,8 @@ def test_a_stop_string_stops_the_engine_too(server):
     assert server.metric("vllm:generation_tokens_total") - before < ENDLESS["max_tokens"]
 
 
-def test_a_crowd_with_quitters_and_a_client_that_never_reads(server):
+@pytest.mark.parametrize("clients", [24, pytest.param(63, marks=pytest.mark.exhaustive)])
+def test_a_crowd_with_quitters_and_a_client_that_never_reads(server, clients):
     def ask(client):
         body = {"prompt": [5 + client] * (client + 1), "max_tokens": 32, "ignore_eos": True}
         body |= {"logprobs": 0, "seed": client, "temperature": client % 2, "stream": client % 4 < 2}
@@ -144,17 +145,18 @@ def test_a_crowd_with_quitters_and_a_client_that_never_reads(server):
             assert server.get("/health").status == 200
         connection.close()
 
-    stayers = [client for client in range(63) if client % 3]
+    stayers = [client for client in range(clients) if client % 3]
     alone = {client: ask(client) for client in stayers}
 
     deaf = server.connect()
     deaf.connect()
     deaf.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 65_536)
-    with contextlib.closing(deaf), ThreadPoolExecutor(63) as pool:
+    with contextlib.closing(deaf), ThreadPoolExecutor(clients) as pool:
         before = server.metric("vllm:generation_tokens_total")
-        server.send("POST", "/v1/completions", {**ENDLESS, "n": 32, "stream": True}, on=deaf)
+        wordy = {"n": 64, "request_id": "x" * 256}  # fills the socket's buffers in few steps
+        server.send("POST", "/v1/completions", {**ENDLESS, **wordy, "stream": True}, on=deaf)
         wait_until(lambda: server.metric("vllm:generation_tokens_total") > before, "a token")
-        results = [pool.submit(ask if client % 3 else hang_up, client) for client in range(63)]
+        results = [pool.submit(ask if client % 3 else hang_up, client) for client in range(clients)]
         assert server.get("/health").status == 200
         together = [result.result() for result in results]
         assert {client: together[client] for client in stayers} == alone

@@ -81,9 +81,10 @@ def some(rng, table):
     ],
     ids=["completions", "chat", "tgi"],
 )
-def test_any_combination_is_answered_or_refused(api, path, body):
+@pytest.mark.parametrize("tries", [50, pytest.param(150, marks=pytest.mark.exhaustive)])
+def test_any_combination_is_answered_or_refused(api, path, body, tries):
     rng, answered = random.Random(0), 0
-    for _ in range(150):
+    for _ in range(tries):
         request = body(rng) | {"stream": rng.random() < 0.5}
         reply = api.post(path, request)
         assert reply.status in (200, 400, 422), (request, reply.text)
@@ -91,5 +92,5 @@ def test_any_combination_is_answered_or_refused(api, path, body):
         for event in failures:
             assert event.get("error_type") == "validation" or event["error"]["code"] == 400, request
         answered += reply.status == 200 and not failures
-    assert answered > 75
+    assert answered > tries / 2
     assert "Traceback" not in api.log

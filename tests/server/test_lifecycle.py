@@ -51,7 +51,9 @@ def loading_server(tiny_checkpoint, tmp_path):
         yield server, engine
 
 
-def test_requests_get_503_until_the_model_is_loaded(loading_server):
+def test_requests_get_503_until_the_model_is_loaded_and_no_process_outlives_the_server(
+    loading_server,
+):
     server, engine = loading_server
     for path in ("/health", "/ping", "/"):
         reply = server.get(path)
@@ -62,6 +64,9 @@ def test_requests_get_503_until_the_model_is_loaded(loading_server):
     engine.resume()
     server.wait_until_ready()
     assert server.get("/health").status == 200
+    server.process.kill()
+    wait_until(lambda: is_gone(engine), "the engine to exit")
+    assert "Traceback" not in server.log
 
 
 def test_sigterm_while_loading_ends_both_processes(loading_server):
@@ -116,14 +121,6 @@ def test_the_engines_death_fails_requests_and_ends_the_server(tiny_checkpoint):
         assert "killed" in error_in(read_reply(streamed))
         assert server.process.wait(PATIENCE) == 1
         assert "killed" in server.log.splitlines()[-1]
-        assert "Traceback" not in server.log
-
-
-def test_no_process_outlives_a_killed_server(tiny_checkpoint):
-    with start_server(tiny_checkpoint) as server:
-        (engine,) = server.children()
-        server.process.kill()
-        wait_until(lambda: is_gone(engine), "the engine to exit")
         assert "Traceback" not in server.log
 
 

@@ -1,7 +1,11 @@
-"""The real `openai` client against a real server."""
+"""The real `openai` client against our server."""
 
+import contextlib
+import json
 import re
+import threading
 from functools import partial
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from importlib import resources
 from typing import Literal
 
@@ -9,6 +13,11 @@ import openai
 import pydantic
 import pytest
 
+from halfbyte import LLM
+from halfbyte.api.openai.replies import ChatTranslator
+from halfbyte.api.protocol import ServedModel, to_json
+from halfbyte.llm import request_path
+from halfbyte.options import Limits
 from tests.support.protocols import ANSWER, MESSAGES, PROMPT, TOOLS, fits_schema
 from tests.support.server import start_server
 from tests.support.text import add_tokens, edit_json
@@ -18,13 +27,41 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's vie
 GREEDY = {"model": "tiny", "temperature": 0}
 
 
-def client_of(server):
-    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
+def client_at(url):
+    return openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0)
+
+
+@contextlib.contextmanager
+def chat_client(folder):
+    """A client of the chat route alone, served by this process, since a server is slow to start."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            data = json.loads(self.rfile.read(int(self.headers["content-length"])))
+            translator = ChatTranslator(ServedModel(frontend, Limits(), ("tiny",), "tiny"), data)
+            outputs = list(local.run([translator.prepare()]))
+            if translator.streams:
+                text = "".join(map(translator.stream, outputs)) + translator.end_stream(None)
+            else:
+                text = to_json(translator.whole())
+            self.send_response(200)
+            self.send_header("content-type", "application/json")
+            self.end_headers()
+            self.wfile.write(text.encode())
+
+    with LLM(folder, threads=1) as llm, HTTPServer(("127.0.0.1", 0), Handler) as server:
+        frontend, local = request_path(llm)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            with client_at(f"http://127.0.0.1:{server.server_port}") as client:
+                yield client
+        finally:
+            server.shutdown()
 
 
 @pytest.fixture(scope="module")
 def client(api):
-    with client_of(api) as client:
+    with client_at(api.url) as client:
         yield client
 
 
@@ -33,9 +70,10 @@ def valid(reply):
     return type(reply).model_validate(reply.to_dict())
 
 
+@pytest.mark.slow
 def test_a_real_model_quantized_on_load_streams_a_sensible_answer():
     model = "HuggingFaceTB/SmolLM2-360M-Instruct"
-    with start_server(model, "--quantize", "int4") as server, client_of(server) as client:
+    with start_server(model, "--quantize", "int4") as server, client_at(server.url) as client:
         stream = client.chat.completions.create(
             model=model, messages=MESSAGES, temperature=0, max_tokens=60, stream=True
         )
@@ -154,7 +192,7 @@ def test_a_call_that_opens_with_a_control_token(tmp_path):
     source = resources.files("mistral_common") / "data/mistral_instruct_tokenizer_240323.model.v3"
     (folder / "tokenizer.model.v3").write_bytes(source.read_bytes())
     request = {"model": "tgi", "tools": TOOLS, "temperature": 0, "parallel_tool_calls": False}
-    with start_server(folder) as server, client_of(server) as client:
+    with chat_client(folder) as client:
         create = partial(client.chat.completions.create, **request, tool_choice="required")
         (choice,) = create(messages=MESSAGES, logprobs=True).choices
         (call,) = choice.message.tool_calls
@@ -192,8 +230,8 @@ def test_calls_in_the_syntax_of_the_models_template(tmp_path, hint, markers, gra
     add_tokens(folder, *markers)
     template = hint + "{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% endfor %}"
     edit_json(folder / "tokenizer_config.json", chat_template=template)
-    with start_server(folder) as server, client_of(server) as client:
-        request = {"model": str(folder), "parallel_tool_calls": False}
+    with chat_client(folder) as client:
+        request = {"parallel_tool_calls": False}
         unprompted, reason = ask_both_ways(
             client, **request, extra_body={"guided_grammar": grammar}
         )

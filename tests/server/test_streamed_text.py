@@ -27,11 +27,18 @@ def lengths(api):
     return range(1, chat(api, **FORCED)["usage"]["completion_tokens"] + 1)
 
 
-@pytest.mark.parametrize("ask", [from_completions, from_chat])
+HIT = ["STOP", "🙂京"], "a🙂東 ST STO\u2028the "
+NEAR_MISSES = ["STOP!?", "東 STO"], SCRIPT
+
+
 @pytest.mark.parametrize(
-    ("stop", "final"),
-    [(["STOP", "🙂京"], "a🙂東 ST STO\u2028the "), (["STOP!?", "東 STO"], SCRIPT)],
-    ids=["a hit after near misses", "only near misses"],
+    ("ask", "stop", "final"),
+    [
+        pytest.param(from_chat, *HIT, id="chat, a hit"),
+        pytest.param(from_completions, *NEAR_MISSES, id="completion, near misses"),
+        pytest.param(from_chat, *NEAR_MISSES, id="chat, near misses", marks=pytest.mark.exhaustive),
+        pytest.param(from_completions, *HIT, id="completion, a hit", marks=pytest.mark.exhaustive),
+    ],
 )
 def test_at_every_max_tokens(api, lengths, ask, stop, final):
     for max_tokens in lengths:

@@ -1,7 +1,11 @@
 """Runs `halfbyte batch` as a process."""
 
-import subprocess
+import multiprocessing
+import os
+import signal
 import sys
+
+from halfbyte.cli.main import main
 
 # A suite that was started in the background hands down an ignored SIGINT.
 _START = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
@@ -13,6 +17,24 @@ def command(*arguments, prelude=""):
     return [sys.executable, "-c", code, "batch", *map(str, arguments), "--threads", "1"]
 
 
-def run_process(*arguments, prelude="", stdin=b""):
-    whole = command(*arguments, prelude=prelude)
-    return subprocess.run(whole, input=stdin, capture_output=True, timeout=120)
+def run_forked(*arguments, prelude="", stdin=b""):
+    """Returns the exit status of a run in a copy of this process, which has no imports to wait for.
+
+    Its output goes where this process's does. `stdin` must fit in a pipe.
+    """
+
+    def run():
+        reading, writing = os.pipe()
+        os.write(writing, stdin)
+        os.close(writing)
+        os.dup2(reading, 0)
+        exec(prelude, {"signal": signal})
+        sys.argv = ["halfbyte", "batch", *map(str, arguments), "--threads", "1"]
+        main()
+
+    child = multiprocessing.get_context("fork").Process(target=run)
+    child.start()
+    child.join(120)
+    status = child.exitcode
+    child.kill()
+    return status

@@ -87,7 +87,14 @@ def jinja_folder(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "which", ["tekken_240911.json", "mistral_instruct_tokenizer_241114.model.v7m1", 7, 11, 13]
+    "which",
+    [
+        pytest.param("tekken_240911.json", marks=pytest.mark.exhaustive),
+        "mistral_instruct_tokenizer_241114.model.v7m1",
+        7,
+        11,
+        13,
+    ],
 )
 def test_ids_equal_those_of_mistral_common(which, tmp_path, monkeypatch):
     if isinstance(which, str):

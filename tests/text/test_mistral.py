@@ -67,6 +67,7 @@ def test_ids_equal_those_of_mistral_common(path):
         ), messages
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "file",
     sorted({*MISTRAL_DATA.glob("*.model*"), *MISTRAL_DATA.glob("tekken*")} - {*FILES.values()}),
