@@ -71,3 +71,11 @@ def spy_on_backend(monkeypatch, backend_class):
         return calls
 
     return spy
+
+
+@pytest.fixture
+def thread_ranks(monkeypatch):
+    """For this test, `tensor_parallel_size` starts threads instead of processes."""
+    from tests.support.ranks import ThreadRanks
+
+    monkeypatch.setattr("halfbyte.runtime.ranks.model.RankProcesses", ThreadRanks)

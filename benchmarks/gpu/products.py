@@ -16,11 +16,10 @@ from halfbyte.backends.cuda.check import first_line
 from halfbyte.backends.cuda.gemm_tiles import LONG_BATCH
 from halfbyte.backends.cuda.layout import PackedLinear
 from halfbyte.backends.protocol import BackendOptions
-from halfbyte.models.weights import fused_groups
 from halfbyte.runtime.planner import plan_checkpoint
 
 BATCHES, TINY_BATCHES = (1, 16, 60, 2048), (1, LONG_BATCH + 1)
-NAMES = "q/k/v", "output", "gate/up", "down"
+NAMES = ("qkv", "q/k/v"), ("o", "output"), ("gate_up", "gate/up"), ("down", "down")
 COLD_BYTES = 256 << 20
 """Copies of a matrix take turns until they fill this much, so that none is in the L2 cache."""
 
@@ -33,11 +32,11 @@ def report(path: Path, bandwidth: float, *, tiny: bool) -> None:
     print("\nMatrix products. Ours keep a row's bits whatever the batch, but for the two marked *.")
     print(f"{'matrix':24}{'batch':>6}  {'kernel':24}{'µs':>10}{'/ ours':>8}", end="")
     print(f"{'of bandwidth':>14}{'TFLOP/s':>9}")
-    for index, name in enumerate(NAMES[:1] if tiny else NAMES):
+    for product, name in NAMES[:1] if tiny else NAMES:
         packed: list[PackedLinear] = []
         for layer in plan.layers:
             if sum(weights.nbytes for weights in packed) < COLD_BYTES:
-                packed.append(ops.load_linear([m.load() for m in fused_groups(layer)[index]]))
+                packed.append(ops.load_linear([m.load() for m in layer.products()[product]]))
         outputs, inputs = packed[0].outputs, packed[0].inputs
         others = _other_kernels(ops.card, outputs, inputs, len(packed))
         for batch in TINY_BATCHES if tiny else BATCHES:

@@ -3,7 +3,6 @@
 import json
 import re
 from contextlib import contextmanager
-from dataclasses import fields
 
 import gguf
 import ml_dtypes  # noqa: F401  (lets safetensors read bfloat16)
@@ -22,9 +21,9 @@ LFS_POINTER = (
 
 def contents(plan):
     """Every number that the model computes with, by place. A bias of zeros is no bias."""
-    planned = {"embedding": plan.embedding, "final_norm": plan.final_norm, "head": plan.head}
+    planned = {"embedding": plan.embedding, "head": plan.head, **plan.outer.by_role}
     for index, layer in enumerate(plan.layers):
-        planned |= {f"{index}.{f.name}": getattr(layer, f.name) for f in fields(layer)}
+        planned |= {f"{index}.{role}": tensor for role, tensor in layer.by_role.items()}
     values = {}
     for place, item in planned.items():
         if isinstance(item, Matrix):
@@ -34,7 +33,7 @@ def contents(plan):
             if lora := item.lora:
                 product = lora.b.load().dequantize() @ lora.a.load().dequantize()
                 values[f"{place}.lora"] = lora.scale * product
-        elif item:
+        else:
             values[place] = item.load()
     return values
 

@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from halfbyte.checkpoint.config import GenerationDefaults, LinearScaling, Rope
-from halfbyte.checkpoint.configs.hugging_face import describe
 from halfbyte.checkpoint.files import Folder
 from halfbyte.checkpoint.generation import read_generation_defaults
 from halfbyte.errors import CheckpointError
+from halfbyte.models.registry import describe_hugging_face, read_config
 from halfbyte.runtime.planner import plan_checkpoint
 from tests.checkpoint.outcomes import assert_refused, assert_same, edit_json
 from tests.models.reference import ROUNDING, our_logits, random_ids, reference_logits
@@ -23,7 +23,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 def read(folder, config):
     (folder / "config.json").write_text(json.dumps(config))
     notes = []
-    return describe(Folder(folder), notes).config, notes
+    return read_config(describe_hugging_face(Folder(folder), notes), notes), notes
 
 
 @pytest.mark.parametrize(
@@ -37,12 +37,13 @@ def test_absent_keys_have_transformers_defaults(tmp_path, model_type):
     assert ours.vocab_size == theirs.vocab_size
     assert (ours.hidden_size, ours.layers) == (theirs.hidden_size, theirs.num_hidden_layers)
     assert ours.intermediate_size == theirs.intermediate_size
-    assert (ours.heads, ours.kv_heads) == (theirs.num_attention_heads, theirs.num_key_value_heads)
+    [layer] = set(ours.attention)
+    assert (layer.heads, layer.kv_heads) == (theirs.num_attention_heads, theirs.num_key_value_heads)
     assert ours.norm_eps == theirs.rms_norm_eps
-    assert ours.rope.theta == theirs.rope_parameters["rope_theta"]
+    assert layer.rope.theta == theirs.rope_parameters["rope_theta"]
     assert set(ours.windows) == {getattr(theirs, "sliding_window", None)}
     theirs.save_pretrained(tmp_path)
-    assert describe(Folder(tmp_path), []).config == ours
+    assert read_config(describe_hugging_face(Folder(tmp_path), []), []) == ours
 
 
 @pytest.mark.parametrize(
@@ -57,12 +58,13 @@ def test_absent_keys_have_transformers_defaults(tmp_path, model_type):
 )
 def test_rope_is_found_under_every_spelling(tmp_path, keys):
     config, notes = read(tmp_path, tiny_config(rope_theta=...) | keys)
-    assert (config.rope, config.context, notes) == (Rope(5e5, LinearScaling(2)), 4096, [])
+    assert config.attention[0].rope == Rope(5e5, LinearScaling(2))
+    assert (config.context, notes) == (4096, [])
 
 
 def test_two_values_of_theta_are_reported(tmp_path):
     config, [note] = read(tmp_path, tiny_config(rope_parameters={"rope_theta": 1e6}))
-    assert config.rope.theta == 1e6
+    assert config.attention[0].rope.theta == 1e6
     assert "rope_theta" in note
 
 
@@ -209,7 +211,8 @@ def test_any_values_in_a_config_give_a_plan_or_a_refusal(tmp_path):
             plan = plan_checkpoint(folder)
         except CheckpointError:
             return
-        assert plan.layers[0].q.shape == (plan.config.heads * plan.config.head_dim, 128)
+        first = plan.config.attention[0]
+        assert plan.layers[0].matrix("q").shape == (first.heads * first.head_dim, 128)
 
     check()
 

@@ -138,7 +138,10 @@ def test_mistral3_has_llamas_row_order_and_its_own_yarn(tmp_path, clean):
     metadata["general.architecture"] = "mistral3"
     plan = plan_checkpoint(rewrite_gguf(clean, tmp_path / "x.gguf", metadata))
     assert_same_weights(plan, plan_checkpoint(clean))
-    assert (plan.config.rope.scaling, plan.config.context) == (YarnScaling(4, 128, 1), 128)
+    assert (plan.config.attention[0].rope.scaling, plan.config.context) == (
+        YarnScaling(4, 128, 1),
+        128,
+    )
 
 
 @pytest.mark.parametrize("divisors", [np.zeros(16), np.ones(8)])

@@ -116,12 +116,14 @@ def test_opennmts_head_bias_is_applied_unless_it_is_zero(copy_case):
 
 def test_an_early_opennmt_file_is_interleaved(copy_case):
     case = copy_case(ONMT)
-    stored = plan_checkpoint(case.path).layers[0].k.load().dequantize()
+    stored = plan_checkpoint(case.path).layers[0].matrix("k").load().dequantize()
     with edit_pickle(case.path) as saved:
         del saved["opt"].rotary_interleave, saved["opt"].rotary_theta
     plan = plan_checkpoint(case.path)
-    assert plan.config.rope.theta == 10000
-    np.testing.assert_array_equal(plan.layers[0].k.load().dequantize()[:32], stored[:64:2])
+    assert plan.config.attention[0].rope.theta == 10000
+    np.testing.assert_array_equal(
+        plan.layers[0].matrix("k").load().dequantize()[:32], stored[:64:2]
+    )
 
 
 @pytest.mark.parametrize(

@@ -141,19 +141,19 @@ def test_each_tensor_says_whether_it_is_quantized(copy_case, name, skipped):
     with edit_tensors(folder) as tensors:
         for key in [key for key in tensors if key.startswith(K_PROJ)]:
             del tensors[key]
-        tensors[f"{K_PROJ}.weight"] = clean.layers[0].k.load().dequantize()
+        tensors[f"{K_PROJ}.weight"] = clean.layers[0].matrix("k").load().dequantize()
     lists = dict.fromkeys(("modules_to_not_convert", "ignore", "llm_int8_skip_modules"), skipped)
     declare(folder, take_settings(folder) | lists)
     layer = assert_same(folder, clean).layers[0]
-    assert (layer.q.quantized, layer.k.quantized, layer.gate.quantized) == (True, False, True)
+    assert [layer.matrix(role).quantized for role in ("q", "k", "gate")] == [True, False, True]
 
 
 def test_q_k_and_v_may_each_have_a_format_of_their_own(copy_case, tmp_path):
     folder = copy_case(GPTQ).path
     awq = load_file(corpus.case(AWQ).path / "model.safetensors")
     v_proj = K_PROJ.replace("k_proj", "v_proj")
-    k = plan_checkpoint(corpus.case(AWQ).path).layers[0].k.load().dequantize()
-    v = plan_checkpoint(folder).layers[0].v.load().dequantize()
+    k = plan_checkpoint(corpus.case(AWQ).path).layers[0].matrix("k").load().dequantize()
+    v = plan_checkpoint(folder).layers[0].matrix("v").load().dequantize()
     with edit_tensors(folder) as tensors:
         for key in [key for key in tensors if key.startswith((K_PROJ, v_proj))]:
             del tensors[key]

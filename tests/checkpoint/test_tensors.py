@@ -190,4 +190,4 @@ def test_a_stored_bias_outranks_the_config(tmp_path):
     clean, folder = (write_tiny(tmp_path / name, attention_bias=True) for name in "ab")
     with edit_json(folder / "config.json") as config:
         config["attention_bias"] = False
-    assert assert_same(folder, clean).layers[0].o.bias.load().any()
+    assert assert_same(folder, clean).layers[0].matrix("o").bias.load().any()

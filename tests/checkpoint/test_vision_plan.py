@@ -7,8 +7,9 @@ import pytest
 from safetensors.numpy import save_file
 
 from halfbyte.checkpoint.config import ImageConfig
-from halfbyte.checkpoint.settings import Settings
-from halfbyte.checkpoint.vision.configs import from_hugging_face
+from halfbyte.checkpoint.declaration import Layout
+from halfbyte.checkpoint.raw_config import RawConfig
+from halfbyte.models.pixtral import Pixtral
 from halfbyte.runtime.planner import plan_checkpoint
 from tests.checkpoint.outcomes import (
     LFS_POINTER,
@@ -132,10 +133,13 @@ def test_a_tower_that_no_config_describes_leaves_text(folder, clean):
         ({"num_hidden_layers": 2}, "gelu", False),
     ],
 )
-def test_a_released_tower_runs_with_the_activation_it_was_trained_with(stated, activation, noted):
+def test_a_released_tower_runs_with_the_activation_it_was_trained_with(
+    clean, stated, activation, noted
+):
     notes, config = [], {"model_type": "mistral3", "vision_config": stated}
-    description = from_hugging_face(Settings(config, "config.json"), 1e-5, notes)
-    assert description.config.activation == activation
+    raw = RawConfig(config, "config.json")
+    tower = Pixtral.read(Layout.HUGGING_FACE, raw, (), clean.config, notes)
+    assert tower.activation == activation
     assert ["SiLU is used" in note for note in notes] == [True] * noted
 
 
@@ -188,7 +192,7 @@ def test_an_adapter_that_does_not_fit_the_tower_is_never_dropped(tmp_path, sees,
     plan = plan_checkpoint(base, adapter=write_adapter(tmp_path / "both", tower | text))
     assert plan.vision is None
     assert words in plan.vision_problem
-    assert plan.layers[0].q.lora
+    assert plan.layers[0].matrix("q").lora
 
 
 def test_unmerged_lora_tensors_in_the_tower_need_their_config(folder, clean):
@@ -199,7 +203,7 @@ def test_unmerged_lora_tensors_in_the_tower_need_their_config(folder, clean):
         tensors[f"{module}.lora_B.default.weight"] = np.ones((WIDTH, 2), np.float32)
     assert_text_only(folder, clean, "unmerged LoRA")
     (folder / "adapter_config.json").write_text('{"r": 2, "lora_alpha": 6}')
-    assert plan_checkpoint(folder).vision.layers[1].q.lora.scale == 3
+    assert plan_checkpoint(folder).vision.layers[1].matrix("q").lora.scale == 3
 
 
 def write_gguf_files(folder, names, text_width=256, **metadata):

@@ -149,7 +149,7 @@ def test_reordered_rows_still_share_a_launch(card):
 @pytest.mark.parametrize("case", corpus.cases(), ids=corpus.name_of)
 def test_real_files_are_repacked_without_loss(exact_card, case):
     layer = plan_checkpoint(case.path).layers[0]
-    for weight in (layer.q.load(), layer.down.load()):
+    for weight in (layer.matrix("q").load(), layer.matrix("down").load()):
         packed = packing.load_linear([weight], None, exact_card)
         rows = plain_gemm.embed(packed, torch.arange(weight.shape[0], device=exact_card.device))
         assert np.array_equal(on_host(rows), weight.dequantize())

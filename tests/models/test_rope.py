@@ -60,7 +60,7 @@ LAST = slice(-64, None)
 @pytest.mark.parametrize("name", VARIANTS)
 def test_frequencies_are_transformers_own(tmp_path, name, head_dim):
     folder = write_tiny(tmp_path, **SMALL, **VARIANTS[name], head_dim=head_dim)
-    rotary = rotary_of(plan_checkpoint(folder).config.rope, head_dim)
+    rotary = rotary_of(plan_checkpoint(folder).config.attention[0].rope, head_dim)
     expected = reference_model(folder).model.rotary_emb
     assert rotary.frequencies.dtype == np.float32
     # Not bit for bit: PyTorch's own pow differs in the last place between instruction sets.

@@ -8,9 +8,11 @@ import pytest
 from halfbyte.backends.protocol import BackendOptions
 from halfbyte.backends.select import open_backend
 from halfbyte.image import Image, PlacedImage
-from halfbyte.models import vision
-from halfbyte.runtime.loader import load_runner
+from halfbyte.models import pixtral
+from halfbyte.runtime.features import encode
+from halfbyte.runtime.loader import load_runner, load_tower
 from halfbyte.runtime.planner import plan_checkpoint
+from halfbyte.runtime.weights import WeightLoader
 from tests.checkpoint.outcomes import edit_tensors
 from tests.models.reference import ROUNDING, reference_model
 from tests.support import corpus, packers
@@ -30,8 +32,8 @@ def backend(precision="exact"):
 
 def our_features(model, pixels, precision="exact", **options):
     ops = backend(precision)
-    tower = vision.load_tower(plan_checkpoint(model, **options).vision, ops, lambda _: None)
-    return vision.encode(tower, ops, pixels)
+    tower = load_tower(plan_checkpoint(model, **options).vision, WeightLoader(ops, lambda _: None))
+    return encode(tower, ops, pixels)
 
 
 def prompt(config):
@@ -173,12 +175,12 @@ def test_an_adapter_on_the_tower_gives_pefts_logits(tmp_path, layout, settings):
 def test_slices_and_pauses_do_not_change_a_bit(tmp_path, monkeypatch, spy_on_backend):
     folder, ops = write_seeing(tmp_path), backend()
     whole = our_features(folder, PICTURES[1])
-    tower = vision.load_tower(plan_checkpoint(folder).vision, ops, lambda _: None)
+    tower = load_tower(plan_checkpoint(folder).vision, WeightLoader(ops, lambda _: None))
     assert list(tower(ops, PICTURES[1])) == []  # a small image takes one step
 
-    monkeypatch.setattr(vision, "SLICE_PATCHES", 25)
-    monkeypatch.setattr(vision, "STEP_PATCHES", 100)
+    monkeypatch.setattr(pixtral, "SLICE_PATCHES", 25)
+    monkeypatch.setattr(pixtral, "STEP_PATCHES", 100)
     activations = spy_on_backend("swiglu")
     assert len(list(tower(ops, PICTURES[1]))) == 2 * len(tower.layers)
     assert max(len(gate_up) for (gate_up,) in activations) == 25
-    np.testing.assert_array_equal(vision.encode(tower, ops, PICTURES[1]), whole)
+    np.testing.assert_array_equal(encode(tower, ops, PICTURES[1]), whole)

@@ -50,10 +50,9 @@ def set_gpus(monkeypatch):
 
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(64, 8), (28, 4), (9, 3), (5, 5), (7, 1)])
-def test_every_head_has_one_rank_which_has_its_kv_head(mistral_7b, heads, kv_heads):
-    config = replace(mistral_7b.config, heads=heads, kv_heads=kv_heads)
+def test_every_head_has_one_rank_which_has_its_kv_head(heads, kv_heads):
     for count in range(1, heads + 1):
-        shares = [head_share(config, rank, count) for rank in range(count)]
+        shares = [head_share(heads, kv_heads, rank, count) for rank in range(count)]
         assert [head for share in shares for head in share.query] == list(range(heads))
         for share in shares:
             each = len(share.query) // len(share.kv)
@@ -83,7 +82,7 @@ def test_each_of_two_ranks_packs_about_half_the_layers(tmp_path, act_order, most
         assert packed(share) <= most * packed(plan)
         planned = sum(matrix.nbytes for matrix in share.layers[0].matrices)
         assert packed(share) <= planned < 1.1 * packed(share)
-        assert share.layers[0].down.load().input_index is None
+        assert share.layers[0].matrix("down").load().input_index is None
 
 
 def test_too_many_ranks_are_refused_with_the_counts_that_work(tiny_checkpoint):

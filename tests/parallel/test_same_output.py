@@ -42,7 +42,8 @@ def test_fast_precision_keeps_its_bound(case):
 @pytest.mark.parametrize("name", ODD_MODELS)
 def test_odd_shapes_on_every_count(tmp_path, name):
     folder = ODD_MODELS[name](tmp_path)
-    check_same_as_one_rank(folder, range(2, plan_checkpoint(folder).config.heads + 1))
+    heads = plan_checkpoint(folder).config.attention[0].heads
+    check_same_as_one_rank(folder, range(2, heads + 1))
 
 
 @pytest.mark.parametrize("method", ["int4", "int8", "nf4"])

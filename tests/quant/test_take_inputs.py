@@ -35,7 +35,9 @@ def test_matrices_of_awkward_sizes(parts):
 
 @pytest.mark.parametrize("case", corpus.cases("gguf", "unquantized"), ids=corpus.name_of)
 def test_blocks_and_dense_matrices(case):
-    check_every_choice(plan_checkpoint(case.path).layers[0].down.load().take_rows(slice(24)))
+    check_every_choice(
+        plan_checkpoint(case.path).layers[0].matrix("down").load().take_rows(slice(24))
+    )
 
 
 @pytest.mark.parametrize("parts", MODULES.values(), ids=MODULES)
@@ -46,7 +48,7 @@ def test_shuffled_rows(parts):
 
 
 def test_whole_blocks_are_views_with_no_index():
-    weight = plan_checkpoint(corpus.case("gguf-q4-k-m").path).layers[0].down.load()
+    weight = plan_checkpoint(corpus.case("gguf-q4-k-m").path).layers[0].matrix("down").load()
     half = weight.take_inputs(slice(256, 512))
     assert half.input_index is None
     for name, factor in half.factors.items():

@@ -36,6 +36,16 @@ class Heads:
 
 
 @dataclass(frozen=True)
+class AttentionSpec:
+    """One layer's attention: position p sees positions p - window + 1 to p."""
+
+    heads: Heads
+    window: int | None
+    group: int  # which of the model's caches holds its keys and values
+    layer: int  # its place in that cache
+
+
+@dataclass(frozen=True)
 class BackendOptions:
     precision: Precision = "fast"
     threads: int | None = None

@@ -115,16 +115,17 @@ def _weights_and_tokenizer(plan: LoadPlan) -> list[Path]:
 
 def _config_as_first_stored(config: ModelConfig) -> dict[str, Any]:
     """Spells a config as 0.1.0 digested it. These names and their order must never change."""
+    first = config.attention[0]
     return {
         "architecture": config.architecture,
         "vocab_size": config.vocab_size,
         "hidden_size": config.hidden_size,
         "intermediate_size": config.intermediate_size,
-        "heads": config.heads,
-        "kv_heads": config.kv_heads,
-        "head_dim": config.head_dim,
+        "heads": first.heads,
+        "kv_heads": first.kv_heads,
+        "head_dim": first.head_dim,
         "norm_eps": config.norm_eps,
-        "rope": config.rope,
+        "rope": first.rope,
         "context": config.context,
         "windows": config.windows,
     }

@@ -14,20 +14,10 @@ from dataclasses import replace
 
 from halfbyte.checkpoint.adapter_config import AdapterConfig
 from halfbyte.checkpoint.containers.container import Tensor
+from halfbyte.checkpoint.declaration import EMBEDDING, HEAD, Slot
 from halfbyte.checkpoint.discovery import open_file
 from halfbyte.checkpoint.files import Files
-from halfbyte.checkpoint.names import (
-    EMBEDDING,
-    HEAD,
-    HUGGING_FACE,
-    Modules,
-    NameMap,
-    Slot,
-    sort_into_slots,
-    split_off_vision,
-    unexpected,
-    unwrap,
-)
+from halfbyte.checkpoint.names import Modules, NameMap, unexpected, unwrap
 from halfbyte.checkpoint.plan import Lora, Matrix
 from halfbyte.checkpoint.weights import Weights, plan_module, plan_norm, plan_vector, same_weight
 from halfbyte.errors import CheckpointError
@@ -38,8 +28,7 @@ _TRAINED_APART = ("non_lora_trainables.bin", "trainable_params.bin")  # LLaVA's 
 _ADAPTER_PART = re.compile(r"lora_|modules_to_save\.")
 
 
-def read_adapter(files: Files) -> tuple[Modules, dict[str, Tensor]]:
-    """The language model's modules, and the tensors that are for the vision part."""
+def read_adapter(files: Files) -> Mapping[str, Tensor]:
     for extra in _TRAINED_APART:
         if extra in files.names:
             raise CheckpointError(
@@ -48,13 +37,23 @@ def read_adapter(files: Files) -> tuple[Modules, dict[str, Tensor]]:
             )
     name = next((name for name in _WEIGHT_FILES if name in files.names), _WEIGHT_FILES[0])
     container = open_file(files, name)
-    text, vision = split_off_vision(container.tensors)
-    modules = sort_into_slots(text, HUGGING_FACE)
-    if not modules and not vision:
+    if not container.tensors:
         raise CheckpointError(
             f"{container.file} holds no tensors for the language model. Save the adapter again."
         )
-    return modules, vision
+    return container.tensors
+
+
+def sort_adapter(tensors: Mapping[str, Tensor], names: NameMap) -> Modules:
+    """Puts each of an adapter's tensors in the slot that it adapts."""
+
+    def refusal(tensor: Tensor) -> CheckpointError:
+        return CheckpointError(
+            f"{tensor.file}: the base model has no place for {tensor.name}. "
+            "Use the base that the adapter was trained on."
+        )
+
+    return names.sort(tensors.values(), refusal)
 
 
 def has_adapter_weights(files: Files) -> bool:
@@ -73,18 +72,12 @@ def split_off_adapter(modules: Modules) -> tuple[Modules, Modules]:
 
 
 def apply_adapter(
-    weights: Weights, modules: Modules, config: AdapterConfig, names: NameMap = HUGGING_FACE
+    weights: Weights, modules: Modules, config: AdapterConfig, names: NameMap
 ) -> None:
     """`names` are those of the adapter's tensors."""
     replaced: Modules = {}
     factors: Modules = {}
     for slot, parts in modules.items():
-        if slot not in weights.matrices and slot not in weights.vectors:
-            tensor = next(iter(parts.values()))
-            raise CheckpointError(
-                f"{tensor.file}: the base model has no place for {tensor.name}. "
-                "Use the base that the adapter was trained on."
-            )
         # A trained copy sorts last, and so wins over the original that it was made from.
         for part in sorted(parts, key=lambda p: ("original" not in p, "modules_to_save" in p)):
             plain = re.sub(r"\.default\b|original_module\.|modules_to_save\.(default\.)?", "", part)
@@ -95,7 +88,7 @@ def apply_adapter(
     for slot, parts in replaced.items():
         _replace_module(weights, slot, parts)
     if was_tied:
-        _retie(weights, replaced, config)
+        _retie(weights, replaced, config, names)
     for slot, parts in factors.items():
         if slot not in weights.matrices:
             raise unexpected(next(iter(parts.values())))
@@ -119,13 +112,14 @@ def _replace_module(weights: Weights, slot: Slot, parts: Mapping[str, Tensor]) -
     weights.matrices[slot] = replace(new, bias=old.bias) if keeps_bias else new
 
 
-def _retie(weights: Weights, replaced: Modules, config: AdapterConfig) -> None:
+def _retie(weights: Weights, replaced: Modules, config: AdapterConfig, names: NameMap) -> None:
     """A saved weight overwrites both ends of a tie, unless training made it a separate copy."""
     saved = {s: replaced[s] for s in (EMBEDDING, HEAD) if "weight" in replaced.get(s, {})}
     shared = [
         slot
         for slot, parts in saved.items()
-        if config.ties_weights or not config.saves_copy_of(_module_name(parts["weight"], slot))
+        if config.ties_weights
+        or not config.saves_copy_of(_module_name(parts["weight"], slot, names))
     ]
     if len(saved) == 2:
         if not same_weight(saved[EMBEDDING], saved[HEAD]):
@@ -173,6 +167,6 @@ def _plan_lora(
     return Lora(a, b, config.scale(module))
 
 
-def _module_name(tensor: Tensor, slot: Slot, names: NameMap = HUGGING_FACE) -> str:
+def _module_name(tensor: Tensor, slot: Slot, names: NameMap) -> str:
     prefix, module, _ = unwrap(tensor.name).partition(names.spell(slot))
     return prefix + module

@@ -7,7 +7,7 @@ from typing import Any
 
 from halfbyte.checkpoint.discovery import ADAPTER_CONFIG
 from halfbyte.checkpoint.files import Files
-from halfbyte.checkpoint.settings import Settings, is_number
+from halfbyte.checkpoint.raw_config import RawConfig, is_number
 from halfbyte.errors import CheckpointError
 
 _VARIANTS = {
@@ -40,7 +40,7 @@ _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 class AdapterConfig:
     """Modules are named as the adapter's own tensors name them, without PEFT's prefix."""
 
-    settings: Settings
+    settings: RawConfig
 
     @classmethod
     def read(cls, files: Files) -> "AdapterConfig":
@@ -49,7 +49,7 @@ class AdapterConfig:
                 f"{files.name} has no {ADAPTER_CONFIG}, so it is not a PEFT adapter. "
                 "Give the folder that PEFT's save_pretrained wrote."
             )
-        settings = Settings.read(files, ADAPTER_CONFIG)
+        settings = RawConfig.read(files, ADAPTER_CONFIG)
         if (kind := settings.text("peft_type", "LORA")).upper() != "LORA":
             raise _unsupported(settings, f"is a {kind} adapter (peft_type), not LoRA")
         if (task := settings.text("task_type", "CAUSAL_LM")) != "CAUSAL_LM":
@@ -100,7 +100,7 @@ class AdapterConfig:
             return self._matches(key, pattern, module)
         return any(f".{module}".endswith(f".{name}") for name in self._list(key))
 
-    def _setting(self, module: str, patterns_key: str, key: str) -> tuple[Settings, str]:
+    def _setting(self, module: str, patterns_key: str, key: str) -> tuple[RawConfig, str]:
         """The first pattern that matches the end of the module's name, or the common value."""
         patterns = self.settings.section(patterns_key)
         for pattern in patterns.values:
@@ -119,7 +119,7 @@ class AdapterConfig:
         return value if isinstance(value, list) else [value]
 
 
-def _unsupported(settings: Settings, what: str) -> CheckpointError:
+def _unsupported(settings: RawConfig, what: str) -> CheckpointError:
     return CheckpointError(
         f"{settings.where} {what}, which is not supported. "
         "Merge the adapter into its base with PEFT and load the result."

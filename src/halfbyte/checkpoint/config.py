@@ -1,7 +1,6 @@
 """What a checkpoint says about its model, in the same terms whatever file it came from."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -46,22 +45,35 @@ class Rope:
 
 
 @dataclass(frozen=True)
-class ModelConfig:
-    architecture: str  # the file's own word: "llama", "mistral", "qwen2", "qwen3", "mistral3"...
-    vocab_size: int  # in a plan, the rows of the embedding and of the head
-    hidden_size: int
-    intermediate_size: int
+class AttentionConfig:
+    """One layer's attention, which also decides what the layer keeps in the cache."""
+
     heads: int
     kv_heads: int
     head_dim: int
-    norm_eps: float
     rope: Rope
+    window: int | None  # None sees everything
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """What every family's config has. Each family's subclass adds its own fields."""
+
+    architecture: str  # the file's own word, such as its `model_type`
+    vocab_size: int  # 0 if the file does not say; in a plan, the rows of the embedding and the head
+    hidden_size: int
+    intermediate_size: int  # of the widest feed-forward network
+    norm_eps: float
     context: int  # the longest sequence that the model may be given
-    windows: tuple[int | None, ...]  # each layer's sliding window; None sees everything
+    attention: tuple[AttentionConfig, ...]  # one for each layer
 
     @property
     def layers(self) -> int:
-        return len(self.windows)
+        return len(self.attention)
+
+    @property
+    def windows(self) -> tuple[int | None, ...]:
+        return tuple(layer.window for layer in self.attention)
 
 
 @dataclass(frozen=True)
@@ -91,20 +103,11 @@ class ImageConfig:
 
 @dataclass(frozen=True)
 class TowerConfig:
-    """Pixtral's vision transformer."""
+    """What every vision tower's config has. Each tower's subclass adds its own fields."""
 
+    image: ImageConfig
     hidden_size: int
-    intermediate_size: int
-    layers: int
-    heads: int
-    rope_theta: float
-    activation: Literal["silu", "gelu"]
-    norm_eps: float = 1e-5
-    projector_norm_eps: float = 1e-5
-
-    @property
-    def head_dim(self) -> int:
-        return self.hidden_size // self.heads
+    used_layers: int  # any stored layers after these are checked, and never loaded
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from halfbyte.checkpoint.containers import gguf_part_names, join_gguf_parts, open_container
 from halfbyte.checkpoint.containers.container import Container, Tensor
 from halfbyte.checkpoint.files import CONNECTIONS, Files, listing
-from halfbyte.checkpoint.settings import Settings
+from halfbyte.checkpoint.raw_config import RawConfig
 from halfbyte.errors import CheckpointError
 
 DEFAULT_GGUF_TYPE = "Q4_K_M"
@@ -169,7 +169,7 @@ def _only_set(files: Files, names: Iterable[str], notes: list[str]) -> Sequence[
 
 
 def _follow_index(files: Files, name: str, present: list[str], notes: list[str]) -> Sequence[str]:
-    index = Settings.read(files, name)
+    index = RawConfig.read(files, name)
     weight_map = index.section("weight_map")
     shards = sorted({weight_map.text(key).removeprefix("./") for key in weight_map.values})
     if not shards:

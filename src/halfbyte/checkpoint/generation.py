@@ -8,7 +8,7 @@ from typing import Any
 from halfbyte.checkpoint.config import GenerationDefaults
 from halfbyte.checkpoint.files import Files
 from halfbyte.checkpoint.locate import locate
-from halfbyte.checkpoint.settings import Settings, is_number
+from halfbyte.checkpoint.raw_config import RawConfig, is_number
 from halfbyte.errors import CheckpointError
 
 _FILE = "generation_config.json"
@@ -35,19 +35,19 @@ def read_generation_defaults(source: str) -> GenerationDefaults:
     name = Path(source).name if source.endswith(".json") else _FILE
     if name not in files.names:
         raise CheckpointError(f"{files.name} has no {name}. Give a folder that has one.")
-    return sampling_defaults(Settings.read(files, name), [])
+    return sampling_defaults(RawConfig.read(files, name), [])
 
 
-def generation_settings(files: Files) -> Settings | None:
-    return Settings.read(files, _FILE) if _FILE in files.names else None
+def generation_settings(files: Files) -> RawConfig | None:
+    return RawConfig.read(files, _FILE) if _FILE in files.names else None
 
 
-def gguf_generation_settings(metadata: Mapping[str, Any], where: str) -> Settings:
+def gguf_generation_settings(metadata: Mapping[str, Any], where: str) -> RawConfig:
     values = {key: metadata.get(f"general.sampling.{own}") for key, own in _GGUF_KEYS.items()}
-    return Settings(values, where)
+    return RawConfig(values, where)
 
 
-def sampling_defaults(settings: Settings, notes: list[str]) -> GenerationDefaults:
+def sampling_defaults(settings: RawConfig, notes: list[str]) -> GenerationDefaults:
     """Training scripts save other keys too (max_length, use_cache), which are not for serving."""
     usable = {}
     for key, in_range in _IN_RANGE.items():
@@ -63,11 +63,11 @@ def sampling_defaults(settings: Settings, notes: list[str]) -> GenerationDefault
 
 
 def special_ids(
-    generation: Settings, config: Settings, rows: int, notes: list[str]
+    generation: RawConfig, config: RawConfig, rows: int, notes: list[str]
 ) -> tuple[int | None, tuple[int, ...]]:
     """The BOS id and the EOS ids."""
 
-    def ids(settings: Settings, key: str) -> list[int]:
+    def ids(settings: RawConfig, key: str) -> list[int]:
         value = settings.get(key, [])
         listed = value if isinstance(value, list) else [value]
         valid = [token for token in listed if type(token) is int and 0 <= token < rows]

@@ -1,12 +1,12 @@
 """The load plan: everything that loading will do, decided before any weight is read.
 
 `halfbyte.runtime.planner.plan_checkpoint` builds it. Loading and `inspect` both read it, so
-they cannot disagree. Shapes are already checked against the config, and the rows of q and k (with
-their biases, norms and adapters) are already in split-half rotary order.
+they cannot disagree. Shapes are already checked against the family's declaration, and rows that a
+converter reordered are already back in order.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halfbyte.checkpoint.config import GenerationDefaults, ImageConfig, ModelConfig, TowerConfig
-from halfbyte.quant.weight import Weight
+from halfbyte.checkpoint.declaration import Layout, TensorSpec
+from halfbyte.quant.weight import Rows, Weight
 
 BASE_TOKENIZER_CONFIG = "the base model's tokenizer_config.json"
 """Among `TokenizerSource.files` for the sake of its template, if an adapter brings none."""
@@ -25,6 +26,9 @@ class Vector:
     name: str  # as the file has it
     size: int
     load: Callable[[], NDArray[np.float32]] = field(repr=False)
+
+    def take_rows(self, count: int, rows: Callable[[], Rows]) -> "Vector":
+        return Vector(self.name, count, lambda: self.load()[rows()])
 
 
 @dataclass(frozen=True)
@@ -54,48 +58,58 @@ class Matrix:
     bias: Vector | None = None
     lora: Lora | None = None
 
+    def take_rows(self, count: int, rows: Callable[[], Rows]) -> "Matrix":
+        """Plans `count` of its rows, with their bias and adapter. Loading calls `rows`."""
+        return replace(
+            self,
+            shape=(count, self.shape[1]),
+            nbytes=self.nbytes * count // self.shape[0],
+            load=lambda: self.load().take_rows(rows()),
+            bias=self.bias and self.bias.take_rows(count, rows),
+            lora=self.lora and replace(self.lora, b=self.lora.b.take_rows(count, rows)),
+        )
+
 
 @dataclass(frozen=True)
-class LayerPlan:
-    attention_norm: Vector
-    q: Matrix
-    k: Matrix
-    v: Matrix
-    o: Matrix
-    mlp_norm: Vector
-    gate: Matrix
-    up: Matrix
-    down: Matrix
-    q_norm: Vector | None = None  # [head_dim]; present together with k_norm
-    k_norm: Vector | None = None
+class TensorPlan:
+    """The tensors of one layer, or those outside the layers."""
+
+    specs: Sequence[TensorSpec]
+    by_role: Mapping[str, Matrix | Vector]  # in the order of the specs
 
     @property
-    def matrices(self) -> tuple[Matrix, ...]:
-        return self.q, self.k, self.v, self.o, self.gate, self.up, self.down
+    def matrices(self) -> list[Matrix]:
+        return [tensor for tensor in self.by_role.values() if isinstance(tensor, Matrix)]
+
+    def matrix(self, role: str) -> Matrix:
+        tensor = self.by_role[role]
+        assert isinstance(tensor, Matrix)
+        return tensor
+
+    def products(self) -> dict[str, list[Matrix]]:
+        """Groups the matrices as they are loaded: by the name they fuse under, or their role."""
+        groups: dict[str, list[Matrix]] = {}
+        for spec in self.specs:
+            if isinstance(tensor := self.by_role[spec.role], Matrix):
+                groups.setdefault(spec.fuse or spec.role, []).append(tensor)
+        return groups
 
 
 @dataclass(frozen=True)
 class VisionPlan:
-    """The tower and the projector, which together turn pixels into the decoder's embeddings."""
+    """A vision tower with its projector, which turn pixels into the language model's embeddings."""
 
-    image: ImageConfig
     config: TowerConfig
-    patches: Matrix  # the convolution, as [hidden, 3 * patch_size ** 2]
-    first_norm: Vector
-    layers: tuple[LayerPlan, ...]
-    projector_in: Matrix
-    projector_out: Matrix
-    projector_norm: Vector | None = None
-    merger: Matrix | None = None  # [hidden, hidden * merge_size ** 2], channel-major
+    outer: TensorPlan
+    layers: tuple[TensorPlan, ...]
+
+    @property
+    def image(self) -> ImageConfig:
+        return self.config.image
 
     def matrices(self) -> Iterator[Matrix]:
-        yield self.patches
-        for layer in self.layers:
-            yield from layer.matrices
-        if self.merger:
-            yield self.merger
-        yield self.projector_in
-        yield self.projector_out
+        for tensors in (self.outer, *self.layers):
+            yield from tensors.matrices
 
 
 def text_only(reason: str) -> str:
@@ -130,13 +144,13 @@ class FormatShare:
 @dataclass(frozen=True)
 class LoadPlan:
     name: str  # the model as the user named it
-    layout: str  # "Hugging Face", "GGUF", "Mistral" or "OpenNMT-py"
+    layout: Layout
     files: Mapping[str, int]  # the weight files that are read, with their sizes
     config_files: tuple[Path, ...]  # those that describe the weights
     config: ModelConfig
     embedding: Matrix
-    layers: tuple[LayerPlan, ...]
-    final_norm: Vector
+    layers: tuple[TensorPlan, ...]
+    outer: TensorPlan  # outside the layers, besides the embedding and the head
     head: Matrix  # with a bias and an adapter of its own even when tied
     tied: bool  # the head's weight is the embedding's: load it once
     tokenizer: TokenizerSource
@@ -152,8 +166,8 @@ class LoadPlan:
     def matrices(self) -> Iterator[Matrix]:
         """Every base matrix of the language model, a tied one once."""
         yield self.embedding
-        for layer in self.layers:
-            yield from layer.matrices
+        for tensors in (*self.layers, self.outer):
+            yield from tensors.matrices
         if not self.tied:
             yield self.head
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from halfbyte.checkpoint.discovery import gguf_model_name, gguf_models
 from halfbyte.checkpoint.files import Files
 from halfbyte.checkpoint.plan import BASE_TOKENIZER_CONFIG, TokenizerSource
-from halfbyte.checkpoint.settings import Settings
+from halfbyte.checkpoint.raw_config import RawConfig
 
 _VOCABULARY = re.compile(r"tokenizer\.json|tekken\.json|tokenizer\.model(\.v\w+)?|vocab\.json")
 _RENAMED_VOCABULARY = re.compile(r"[^/.][^/]*\.model(\.v\w+)?|[^/]*tekken[^/]*\.json")
@@ -37,7 +37,7 @@ def with_adapter(base: TokenizerSource, adapter: Files) -> TokenizerSource:
     """A fine-tune's tokenizer and template are the ones that it was trained with."""
     own = tokenizer_files(adapter)
     has_template = any(map(_TEMPLATE.fullmatch, own)) or (
-        _CONFIG in own and "chat_template" in Settings.read(adapter, _CONFIG)
+        _CONFIG in own and "chat_template" in RawConfig.read(adapter, _CONFIG)
     )
     template = {name: path for name, path in base.files.items() if _TEMPLATE.fullmatch(name)}
     rest = {name: path for name, path in base.files.items() if name not in template}

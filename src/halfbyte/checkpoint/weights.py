@@ -1,28 +1,17 @@
-"""Checks each slot's tensors against the config, and plans how to load them."""
+"""Checks each slot's tensors against its declaration, and plans how to load them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
 
-import numpy as np
-from numpy.typing import NDArray
-
-from halfbyte.checkpoint.config import ModelConfig
 from halfbyte.checkpoint.configs.description import Description
 from halfbyte.checkpoint.containers.container import Tensor
 from halfbyte.checkpoint.containers.source import FileSource
+from halfbyte.checkpoint.declaration import EMBEDDING, HEAD, Declaration, Slot, TensorSpec
 from halfbyte.checkpoint.files import CONNECTIONS
-from halfbyte.checkpoint.names import (
-    EMBEDDING,
-    FINAL_NORM,
-    HEAD,
-    Modules,
-    NameMap,
-    Slot,
-    unexpected,
-)
-from halfbyte.checkpoint.plan import LayerPlan, Matrix, Vector
+from halfbyte.checkpoint.names import Modules, NameMap, unexpected
+from halfbyte.checkpoint.plan import Matrix, TensorPlan, Vector
 from halfbyte.errors import CheckpointError
 from halfbyte.quant.declared import Declared
 from halfbyte.quant.dense import read_vector
@@ -47,94 +36,59 @@ class Weights:
     def tie_head(self, bias: Vector | None) -> None:
         self.matrices[HEAD] = replace(self.matrices[EMBEDDING], bias=bias, lora=None)
 
-    def layers(self, count: int) -> tuple[LayerPlan, ...]:
-        by_layer: list[dict[str, Any]] = [{} for _ in range(count)]
-        for slot, planned in (*self.matrices.items(), *self.vectors.items()):
-            if slot.layer is not None:
-                by_layer[slot.layer][slot.role] = planned
-        return tuple(LayerPlan(**fields) for fields in by_layer)
+    def gather(self, specs: Sequence[TensorSpec], layer: int | None) -> TensorPlan:
+        slots = (Slot(spec.role, layer) for spec in specs)
+        return TensorPlan(specs, {s.role: self.matrices.get(s) or self.vectors[s] for s in slots})
+
+    def layers(self, declaration: Declaration) -> tuple[TensorPlan, ...]:
+        return tuple(self.gather(specs, index) for index, specs in enumerate(declaration.layers))
 
 
 def plan_weights(
-    modules: Modules, description: Description, names: NameMap, notes: list[str]
+    modules: Modules, names: NameMap, description: Description, notes: list[str]
 ) -> Weights:
-    """The language model's."""
-    config, where = description.config, description.where
-    shapes, sizes = _matrix_shapes(config), _vector_sizes(description)
-    modules = dict(modules)
+    """Plans every tensor that is declared, or refuses one that is missing or of another shape."""
+    specs, modules = dict(names.specs), dict(modules)
     head_bias = modules.get(HEAD, {}).get("bias")
-    tied = _settle_tie(modules, description, notes)
-    if tied:
-        del shapes[HEAD]
-        modules.pop(HEAD, None)
-    weights = plan_slots(modules, shapes, sizes, names, where, description.declared, notes)
-    unbiased = [slot for slot in shapes if "bias" not in modules[slot]]
-    for slot in unbiased:
-        if slot.role in description.required_biases:
-            raise _missing(where, f"{names.spell(slot)}.bias")
-    if any(slot.role in description.biased for slot in unbiased):
+    if tied := HEAD in specs and _settle_tie(modules, description, notes):
+        del specs[HEAD]
+    for slot, spec in specs.items():
+        parts = modules.get(slot, {})
+        if parts.keys() <= {"bias"}:
+            raise _missing(description.where, f"{names.spell(slot)}.weight")
+        if spec.bias == "required" and "bias" not in parts:
+            raise _missing(description.where, f"{names.spell(slot)}.bias")
+
+    def plan(slot: Slot) -> tuple[Matrix | Vector, tuple[str, ...]]:
+        rows, *columns = specs[slot].sizes
+        if not columns:
+            return plan_norm(modules[slot], rows), ()
+        return plan_module(modules[slot], (rows, columns[0]), description.declared)
+
+    # Matrices first, since their shapes say more about a config that does not belong.
+    slots = sorted(specs, key=lambda slot: -len(specs[slot].shape))
+    if all(_is_local(tensor) for parts in modules.values() for tensor in parts.values()):
+        planned = [plan(slot) for slot in slots]
+    else:  # each module may cost a round trip or two
+        with ThreadPoolExecutor(CONNECTIONS) as pool:
+            planned = list(pool.map(plan, slots))
+
+    weights = Weights({}, {})
+    for slot, (tensor, module_notes) in zip(slots, planned, strict=True):
+        notes += module_notes
+        if reorder := specs[slot].reorder:
+            count = tensor.shape[0] if isinstance(tensor, Matrix) else tensor.size
+            tensor = tensor.take_rows(count, partial(reorder, count))
+        if isinstance(tensor, Matrix):
+            weights.matrices[slot] = tensor
+        else:
+            weights.vectors[slot] = tensor
+    if any(spec.bias == "declared" and "bias" not in modules[s] for s, spec in specs.items()):
         notes.append("The config declares biases that are not stored; they are taken as zero.")
     if tied:
         rows = weights.matrices[EMBEDDING].shape[0]
         weights.tie_head(plan_vector(head_bias, rows) if head_bias else None)
-    if description.interleaved:
-        split_rotary_pairs(weights, config.head_dim)
     return weights
-
-
-def plan_slots(
-    modules: Modules,
-    shapes: Mapping[Slot, ExpectedShape],
-    sizes: Mapping[Slot, int],
-    names: NameMap,
-    where: str,
-    declared: Declared,
-    notes: list[str],
-) -> Weights:
-    """The modules must be just the matrices and norms that the config at `where` implies."""
-    for slot, parts in modules.items():
-        if slot not in shapes and slot not in sizes:
-            raise unexpected(next(iter(parts.values())))
-    for slot in (*shapes, *sizes):
-        if modules.get(slot, {}).keys() <= {"bias"}:
-            raise _missing(where, f"{names.spell(slot)}.weight")
-
-    def plan(slot: Slot) -> tuple[Matrix, tuple[str, ...]]:
-        return plan_module(modules[slot], shapes[slot], declared)
-
-    if all(_is_local(tensor) for parts in modules.values() for tensor in parts.values()):
-        planned = [plan(slot) for slot in shapes]
-    else:  # each module may cost a round trip or two
-        with ThreadPoolExecutor(CONNECTIONS) as pool:
-            planned = list(pool.map(plan, shapes))
-    notes.extend(note for _, module_notes in planned for note in module_notes)
-    return Weights(
-        {slot: matrix for slot, (matrix, _) in zip(shapes, planned, strict=True)},
-        {slot: plan_norm(modules[slot], size) for slot, size in sizes.items()},
-    )
-
-
-def split_rotary_pairs(weights: Weights, head_dim: int) -> None:
-    """Reorders the rows of q and k, from pairs of neighbours to pairs half a head apart."""
-    for slot, matrix in weights.matrices.items():
-        if slot.role in ("q", "k"):
-            rows_by_pair = np.arange(matrix.shape[0]).reshape(-1, head_dim // 2, 2)
-            weights.matrices[slot] = take_rows(matrix, rows_by_pair.swapaxes(1, 2).ravel())
-
-
-def layer_shapes(
-    layers: int, hidden: int, inner: int, queries: int, keys: int
-) -> dict[Slot, ExpectedShape]:
-    in_layer = {
-        "q": (queries, hidden),
-        "k": (keys, hidden),
-        "v": (keys, hidden),
-        "o": (hidden, queries),
-        "gate": (inner, hidden),
-        "up": (inner, hidden),
-        "down": (hidden, inner),
-    }
-    return {Slot(role, i): shape for i in range(layers) for role, shape in in_layer.items()}
 
 
 def plan_module(
@@ -162,14 +116,14 @@ def plan_module(
     return matrix, planned.notes
 
 
-def plan_norm(parts: Mapping[str, Tensor], size: int) -> Vector:
+def plan_norm(parts: Mapping[str, Tensor], size: int | None) -> Vector:
     for part, tensor in parts.items():
         if part != "weight":
             raise unexpected(tensor)
     return plan_vector(parts["weight"], size)
 
 
-def plan_vector(tensor: Tensor, size: int) -> Vector:
+def plan_vector(tensor: Tensor, size: int | None) -> Vector:
     if tensor.shape != (size,):
         raise CheckpointError(
             f"{tensor.file}: {tensor.name} has shape {list(tensor.shape)}, but the config implies "
@@ -177,17 +131,7 @@ def plan_vector(tensor: Tensor, size: int) -> Vector:
         )
     if _is_local(tensor):
         read_vector(tensor)  # refuses now what loading would refuse later
-    return Vector(tensor.name, size, lambda: read_vector(tensor))
-
-
-def take_rows(matrix: Matrix, rows: NDArray[np.intp]) -> Matrix:
-    bias = matrix.bias
-    return replace(
-        matrix,
-        shape=(len(rows), matrix.shape[1]),
-        load=lambda: matrix.load().take_rows(rows),
-        bias=Vector(bias.name, len(rows), lambda: bias.load()[rows]) if bias else None,
-    )
+    return Vector(tensor.name, tensor.shape[0], lambda: read_vector(tensor))
 
 
 def same_weight(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> bool:
@@ -224,22 +168,6 @@ def _settle_tie(modules: Modules, description: Description, notes: list[str]) ->
         )
         return False
     return True
-
-
-def _matrix_shapes(config: ModelConfig) -> dict[Slot, ExpectedShape]:
-    hidden, inner = config.hidden_size, config.intermediate_size
-    queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
-    layers = layer_shapes(config.layers, hidden, inner, queries, keys)
-    return {EMBEDDING: (None, hidden), **layers, HEAD: (None, hidden)}
-
-
-def _vector_sizes(description: Description) -> dict[Slot, int]:
-    config = description.config
-    in_layer = dict.fromkeys(("attention_norm", "mlp_norm"), config.hidden_size)
-    if description.head_norms:
-        in_layer |= dict.fromkeys(("q_norm", "k_norm"), config.head_dim)
-    layers = {Slot(r, i): size for i in range(config.layers) for r, size in in_layer.items()}
-    return layers | {FINAL_NORM: config.hidden_size}
 
 
 def _is_local(tensor: Tensor) -> bool:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from halfbyte.engine.sequence import Sequence
 from halfbyte.image import PlacedImage
-from halfbyte.models.features import IDLE_FEATURE_ROWS
+from halfbyte.runtime.features import IDLE_FEATURE_ROWS
 
 if TYPE_CHECKING:
     from halfbyte.runtime.protocol import Model

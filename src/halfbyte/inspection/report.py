@@ -11,9 +11,9 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from halfbyte.checkpoint.config import LinearScaling, Llama3Scaling, YarnScaling
-from halfbyte.checkpoint.plan import LoadPlan, VisionPlan
+from halfbyte.checkpoint.declaration import EMBEDDING, HEAD
+from halfbyte.checkpoint.plan import LoadPlan, Matrix, VisionPlan
 from halfbyte.errors import HalfbyteError
-from halfbyte.models.weights import applicable_method
 from halfbyte.options import Settings
 from halfbyte.runtime.loader import loading_notes
 from halfbyte.runtime.memory import MemoryPlan
@@ -26,10 +26,10 @@ from halfbyte.runtime.startup import (
     quantize_method,
     workable_counts,
 )
+from halfbyte.runtime.weights import applicable_method
 from halfbyte.text.codec import Codec, load_codec
 
 JSON_VERSION = 1
-LAYER_PARTS = ("q", "k", "v", "o", "gate", "up", "down")
 _SCALING_NAMES = {LinearScaling: "linear", Llama3Scaling: "llama3", YarnScaling: "yarn"}
 
 
@@ -49,7 +49,7 @@ class Architecture:
     hidden_size: int
     intermediate_size: int
     vocab_size: int
-    heads: int
+    heads: int  # these three, and RoPE, are the first layer's
     kv_heads: int
     head_dim: int
     context: int
@@ -154,7 +154,7 @@ def build_report(settings: Settings) -> Report:
     if not report.loads:
         return report
 
-    report.source = Source(plan.layout, dict(plan.files), plan.commit, plan.adapter)
+    report.source = Source(plan.layout.value, dict(plan.files), plan.commit, plan.adapter)
     report.architecture = _architecture(plan)
     on_load = applicable_method(plan, method)
     report.quantization = Quantization(plan.quantization, _formats(plan), on_load)
@@ -199,7 +199,8 @@ def _recording(report: Report) -> Iterator[None]:
 
 
 def _architecture(plan: LoadPlan) -> Architecture:
-    config, rope = plan.config, plan.config.rope
+    config, first = plan.config, plan.config.attention[0]
+    rope = first.rope
     scaling, factor = None, None
     if rope.scaling:
         scaling, factor = _SCALING_NAMES[type(rope.scaling)], rope.scaling.factor
@@ -212,9 +213,9 @@ def _architecture(plan: LoadPlan) -> Architecture:
         hidden_size=config.hidden_size,
         intermediate_size=config.intermediate_size,
         vocab_size=config.vocab_size,
-        heads=config.heads,
-        kv_heads=config.kv_heads,
-        head_dim=config.head_dim,
+        heads=first.heads,
+        kv_heads=first.kv_heads,
+        head_dim=first.head_dim,
         context=config.context,
         sliding_windows=list(config.windows),
         rope_theta=rope.theta,
@@ -227,12 +228,14 @@ def _architecture(plan: LoadPlan) -> Architecture:
 
 def _formats(plan: LoadPlan) -> list[Format]:
     parts: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    parts[plan.embedding.format]["embedding"] += 1
-    for part in LAYER_PARTS:
-        for layer in plan.layers:
-            parts[getattr(layer, part).format][part] += 1
-    if not plan.tied:
-        parts[plan.head.format]["head"] += 1
+    by_role: defaultdict[str, list[Matrix]] = defaultdict(list, {EMBEDDING.role: [plan.embedding]})
+    for tensors in (*plan.layers, plan.outer):
+        for role, tensor in tensors.by_role.items():
+            by_role[role] += [tensor] if isinstance(tensor, Matrix) else []
+    by_role[HEAD.role] = [] if plan.tied else [plan.head]
+    for role, matrices in by_role.items():
+        for matrix in matrices:
+            parts[matrix.format][role] += 1
     return [
         Format(share.format, dict(parts[share.format]), share.parameters, share.nbytes)
         for share in plan.formats()

@@ -10,8 +10,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from halfbyte.backends.protocol import BLOCK_TOKENS
+from halfbyte.checkpoint.declaration import EMBEDDING, HEAD
 from halfbyte.inspection.report import (
-    LAYER_PARTS,
     Architecture,
     Format,
     Memory,
@@ -54,7 +54,7 @@ def _sections(report: Report) -> Iterator[Section]:
     if model and report.source and report.quantization:
         yield "Model", Group(*_model(model))
         yield "Files", Group(*_files(report.source))
-        yield "Weights", Group(*_weights(report.quantization, model.layers))
+        yield "Weights", Group(*_weights(report.quantization))
     if report.tokenizer:
         yield "Text", _tokenizer(report.tokenizer)
     if report.vision or report.vision_problem:
@@ -138,10 +138,11 @@ def _files(source: Source) -> Iterator[Text]:
         yield _line(f"LoRA adapter {source.adapter}", "applied unmerged")
 
 
-def _weights(quantization: Quantization, layers: int) -> Iterator[RenderableType]:
+def _weights(quantization: Quantization) -> Iterator[RenderableType]:
     table = Table.grid(_column(), _number_column(), _number_column(), padding=(0, 3))
+    totals = sum((Counter(stored.parts) for stored in quantization.formats), Counter[str]())
     for stored in quantization.formats:
-        parts = Padding(Text(_parts(stored, layers), "dim"), (0, 0, 0, 2))
+        parts = Padding(Text(_parts(stored, totals), "dim"), (0, 0, 0, 2))
         name = Group(_text(stored.name, "bold"), parts)
         bits = 8 * stored.bytes / stored.parameters
         table.add_row(name, f"{bits:.2f} bits", format_bytes(stored.bytes))
@@ -150,13 +151,15 @@ def _weights(quantization: Quantization, layers: int) -> Iterator[RenderableType
         yield Text.assemble("The layers become ", (quantization.on_load, "bold"), " as they load.")
 
 
-def _parts(stored: Format, layers: int) -> str:
-    """Like "embedding, q, k, v (16 of 32)", where the figures are layers."""
-    names = {part: part for part in stored.parts}
-    in_layers = {part: count for part, count in stored.parts.items() if part in LAYER_PARTS}
-    if sum(in_layers.values()) == layers * len(LAYER_PARTS):
+def _parts(stored: Format, totals: Counter[str]) -> str:
+    """Lists a format's matrices, like "embedding, q, k, v (16 of 32)". Figures count layers."""
+    names = {
+        part: f"{part} ({count} of {totals[part]})" if count < totals[part] else part
+        for part, count in stored.parts.items()
+    }
+    in_layers = totals.keys() - {EMBEDDING.role, HEAD.role}
+    if all(stored.parts.get(part) == totals[part] for part in in_layers):
         names |= dict.fromkeys(in_layers, "every layer")
-    names |= {part: f"{part} ({n} of {layers})" for part, n in in_layers.items() if n < layers}
     return ", ".join(dict.fromkeys(names.values()))
 
 

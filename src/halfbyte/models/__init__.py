@@ -1,1 +1,1 @@
-"""Models, written once against `Backend`."""
+"""One file for each family of models, written against `Backend`, and the blocks they share."""

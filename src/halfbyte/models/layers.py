@@ -1,17 +1,10 @@
-"""The parts of a decoder layer. State arrives as arguments; the back end does the arithmetic."""
+"""The blocks that families share. State arrives as arguments; the back end does the arithmetic."""
 
 from dataclasses import dataclass
 
-from halfbyte.backends.protocol import (
-    Backend,
-    Batch,
-    Heads,
-    Indices,
-    KVCache,
-    Linear,
-    Rotation,
-    Tensor,
-)
+from halfbyte.backends.protocol import AttentionSpec, Backend, Indices, Linear, Tensor
+from halfbyte.models.rope import Rotary
+from halfbyte.models.step import Step
 
 
 @dataclass(frozen=True)
@@ -68,20 +61,18 @@ class HeadNorms:
 @dataclass(frozen=True)
 class Attention:
     qkv: Projection
-    norms: HeadNorms | None
-    heads: Heads
-    window: int | None
-    cache_layer: int
+    spec: AttentionSpec
+    rotary: Rotary
+    norms: HeadNorms | None = None
 
-    def __call__(
-        self, ops: Backend, x: Tensor, batch: Batch, rotation: Rotation, cache: KVCache
-    ) -> Tensor:
+    def __call__(self, ops: Backend, step: Step, x: Tensor) -> Tensor:
         """[tokens, hidden] -> [tokens, query heads * dim], leaving keys and values in the cache."""
-        qkv = self.qkv(ops, x)
-        if self.norms is not None:
-            qkv = ops.norm_heads(qkv, self.heads, self.norms.query, self.norms.key, self.norms.eps)
-        qkv = ops.rope(qkv, self.heads, rotation)
-        return ops.paged_attention(qkv, cache, self.cache_layer, batch, self.window)
+        qkv, spec, norms = self.qkv(ops, x), self.spec, self.norms
+        if norms is not None:
+            qkv = ops.norm_heads(qkv, spec.heads, norms.query, norms.key, norms.eps)
+        qkv = ops.rope(qkv, spec.heads, step.rotation(ops, self.rotary))
+        cache = step.caches[spec.group]
+        return ops.paged_attention(qkv, cache, spec.layer, step.batch, spec.window)
 
 
 @dataclass(frozen=True)
@@ -90,5 +81,5 @@ class FeedForward:
     down: Projection
 
     def __call__(self, ops: Backend, x: Tensor) -> Tensor:
-        """[tokens, hidden] -> [tokens, hidden]."""
+        """[tokens, hidden] -> [tokens, hidden], not yet summed over ranks."""
         return self.down(ops, ops.swiglu(self.gate_up(ops, x)))

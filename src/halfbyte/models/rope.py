@@ -6,6 +6,7 @@ The arithmetic is float32, as in the code that these models were trained with. A
 
 import math
 from dataclasses import dataclass
+from functools import cache
 from typing import assert_never
 
 import numpy as np
@@ -16,13 +17,20 @@ from halfbyte.checkpoint.config import LinearScaling, Llama3Scaling, Rope, YarnS
 Floats = NDArray[np.float32]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rotary:
     frequencies: Floats  # [head_dim / 2], in radians a position
     magnitude: float = 1.0  # multiplies cos and sin
 
 
+def split_pairs(head_dim: int, rows: int) -> NDArray[np.intp]:
+    """Returns the order of rows that moves neighbouring rotary pairs half a head apart."""
+    return np.arange(rows).reshape(-1, head_dim // 2, 2).swapaxes(1, 2).ravel()
+
+
+@cache
 def rotary_of(rope: Rope, head_dim: int) -> Rotary:
+    """Gives one object for equal arguments, so that a step computes its rotation once."""
     exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
     # Rounded once from float64, so that the bits do not depend on the platform's powf.
     periods = (float(np.float32(rope.theta)) ** exponents.astype(np.float64)).astype(np.float32)

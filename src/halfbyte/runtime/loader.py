@@ -7,17 +7,18 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 
+import numpy as np
+
 from halfbyte.backends.protocol import Backend
-from halfbyte.checkpoint.plan import LoadPlan, Vector, text_only
+from halfbyte.checkpoint.plan import LoadPlan, VisionPlan, text_only
 from halfbyte.errors import CheckpointError
-from halfbyte.models.decoder import Decoder, Layer
-from halfbyte.models.layers import Attention, FeedForward, HeadNorms, Norm
-from halfbyte.models.rope import rotary_of
-from halfbyte.models.vision import load_tower
-from halfbyte.models.weights import WeightLoader, applicable_method, fused_groups
+from halfbyte.models.family import Family, ImageEncoder, Tower
+from halfbyte.models.transformer import Transformer
 from halfbyte.quant.on_load import Method
-from halfbyte.runtime.memory import MemoryLimits, MemoryPlan, format_bytes, heads_of, plan_memory
+from halfbyte.runtime.features import encode
+from halfbyte.runtime.memory import MemoryLimits, MemoryPlan, format_bytes, plan_memory
 from halfbyte.runtime.runner import Runner
+from halfbyte.runtime.weights import WeightLoader, applicable_method
 
 logger = logging.getLogger(__name__)
 
@@ -51,14 +52,14 @@ def build_runner(
     vision, tower = plan.vision if memory.vision_bytes else None, None
     matrices = [*plan.matrices(), *(vision.matrices() if vision else ())]
     with _progress(sum(matrix.nbytes for matrix in matrices) if progress else 0) as advance:
-        loader = WeightLoader(backend, applicable_method(plan, quantize), advance)
-        decoder = _load_decoder(plan, loader)
+        loader = WeightLoader(backend, advance)
+        model = _load_transformer(plan, loader, applicable_method(plan, quantize))
         try:
-            tower = load_tower(vision, backend, advance) if vision else None
+            tower = load_tower(vision, loader) if vision else None
         except CheckpointError as error:
             memory = replace(memory, vision_bytes=0, vision_problem=text_only(str(error)))
             logger.warning("%s", memory.vision_problem)
-    return Runner(backend, decoder, memory, tower)
+    return Runner(backend, plan.config, model, memory, tower)
 
 
 def loading_notes(
@@ -82,35 +83,26 @@ def loading_notes(
     return notes
 
 
-def _load_decoder(plan: LoadPlan, loader: WeightLoader) -> Decoder:
-    config, ops = plan.config, loader.ops
-    heads = heads_of(config)
-
-    def norm(vector: Vector) -> Norm:
-        return Norm(ops.load_vector(vector.load()), config.norm_eps)
-
-    def layer(index: int) -> Layer:
-        stored = plan.layers[index]
-        qkv, output, gate_up, down = map(loader.projection, fused_groups(stored))
-        norms = None
-        if stored.q_norm and stored.k_norm:
-            query, key = norm(stored.q_norm), norm(stored.k_norm)
-            norms = HeadNorms(query.weight, key.weight, config.norm_eps)
-        return Layer(
-            norm(stored.attention_norm),
-            Attention(qkv, norms, heads, config.windows[index], cache_layer=index),
-            output,
-            norm(stored.mlp_norm),
-            FeedForward(gate_up, down),
+def load_tower(plan: VisionPlan, loader: WeightLoader) -> ImageEncoder:
+    """Raises CheckpointError if the weights are damaged. They are never quantized on load."""
+    assert isinstance(plan.config, Tower)
+    tower = plan.config.build(loader.load(plan.outer), [*map(loader.load, plan.layers)])
+    if not np.isfinite(encode(tower, loader.ops, tower.blank(4))).all():  # 0 * infinity is NaN too
+        raise CheckpointError(
+            "The vision tower's weights hold NaN or infinity. The file is damaged or its "
+            "quantizer failed: download it again, or use another."
         )
+    return tower
 
+
+def _load_transformer(plan: LoadPlan, loader: WeightLoader, method: Method | None) -> Transformer:
+    assert isinstance(plan.config, Family)
     # A matrix is in memory twice while it is copied, so the largest go first, into empty memory.
-    embedding, head = loader.ends(plan)
+    outer = {**loader.load_ends(plan), **loader.load(plan.outer)}
     # Two at a time, so that one's scales are decoded on one core while the other's are packed.
     with ThreadPoolExecutor(2) as pool:
-        layers = tuple(pool.map(layer, range(config.layers)))
-    rotary = rotary_of(config.rope, config.head_dim)
-    return Decoder(embedding, layers, norm(plan.final_norm), head, rotary, heads, config.vocab_size)
+        layers = list(pool.map(lambda layer: loader.load(layer, method), plan.layers))
+    return plan.config.build(outer, layers)
 
 
 @contextmanager

@@ -6,14 +6,15 @@ weight is read, and `inspect` reports just what loading would do.
 
 from dataclasses import dataclass, replace
 
-from halfbyte.backends.protocol import BLOCK_TOKENS, Budget, Heads
+from halfbyte.backends.protocol import BLOCK_TOKENS, Budget, CacheType
 from halfbyte.checkpoint.config import ModelConfig
 from halfbyte.checkpoint.plan import LoadPlan, VisionPlan, text_only
 from halfbyte.errors import CheckpointError, SettingError
-from halfbyte.models.features import IDLE_FEATURE_ROWS
-from halfbyte.models.vision import activation_values
-from halfbyte.models.weights import step_bytes, tower_bytes, weight_bytes
+from halfbyte.models.family import Tower
+from halfbyte.models.step import cache_groups
 from halfbyte.quant.on_load import Method
+from halfbyte.runtime.features import IDLE_FEATURE_ROWS
+from halfbyte.runtime.weights import step_bytes, tower_bytes, weight_bytes
 
 FLOAT_BYTES = 4
 LOGIT_SLICE_BYTES = 32 << 20
@@ -90,7 +91,7 @@ def divide_memory(
     weights = weight_bytes(plan, budget, quantize)
     logit_rows = max(1, LOGIT_SLICE_BYTES // (config.vocab_size * FLOAT_BYTES))
     activations = _activation_bytes(config, limits.step_tokens, logit_rows)
-    block_bytes = budget.cache_block_bytes(config.layers, heads_of(config))
+    block_bytes = cache_block_bytes(config, budget)
     spare = budget.usable_memory(limits.memory_fraction) - weights - activations
     blocks = max(0, spare // block_bytes)
     most = MemoryPlan(
@@ -121,8 +122,10 @@ def apply_limits(
     return replace(memory, max_model_len=_context(plan, budget, limits, memory))
 
 
-def heads_of(config: ModelConfig) -> Heads:
-    return Heads(config.heads, config.kv_heads, config.head_dim)
+def cache_block_bytes(config: ModelConfig, budget: Budget, kind: CacheType | None = None) -> int:
+    """Returns what one block takes over all the layers, in the back end's cache type or `kind`."""
+    groups = cache_groups(config).items()
+    return sum(budget.cache_block_bytes(layers, heads, kind) for heads, layers in groups)
 
 
 def format_bytes(count: int) -> str:
@@ -135,7 +138,7 @@ def format_bytes(count: int) -> str:
 
 def _activation_bytes(config: ModelConfig, tokens: int, logit_rows: int) -> int:
     """All of a layer's intermediate results as if they were alive at once, and some logits."""
-    attention = 2 * (config.heads + config.kv_heads) * config.head_dim
+    attention = max(2 * (one.heads + one.kv_heads) * one.head_dim for one in config.attention)
     per_token = 4 * config.hidden_size + attention + 4 * config.intermediate_size
     return (tokens * per_token + min(tokens, logit_rows) * config.vocab_size) * FLOAT_BYTES
 
@@ -152,7 +155,8 @@ def _with_vision(
     features = (
         IDLE_FEATURE_ROWS + IMAGES_IN_USE * vision.image.most_tokens
     ) * plan.config.hidden_size
-    size = tower_bytes(vision) + (activation_values(vision) + features) * FLOAT_BYTES
+    assert isinstance(vision.config, Tower)
+    size = tower_bytes(vision) + (vision.config.activation_values() + features) * FLOAT_BYTES
     seeing = replace(blind, blocks=max(0, spare - size) // blind.block_bytes, vision_bytes=size)
     asked = (limits.cache_bytes or 0) // blind.block_bytes
     asked = asked or blind.blocks_for(limits.max_model_len or 0)
@@ -163,7 +167,8 @@ def _with_vision(
         return seeing
 
     remedy = "Free some memory, or choose a model with fewer bits."
-    if limits.cache_bytes is None and needed * _int8_block_bytes(plan, budget) <= spare - size:
+    int8 = cache_block_bytes(plan.config, budget, "int8")
+    if limits.cache_bytes is None and needed * int8 <= spare - size:
         remedy = "With --kv-cache-dtype int8 both fit."
     elif limits.cache_bytes is None and seeing.blocks >= useful:
         remedy = f"With --max-model-len {seeing.longest_context(plan.config.context)} both fit."
@@ -174,10 +179,6 @@ def _with_vision(
         f"{format_bytes(needed * blind.block_bytes)}, but {format_bytes(max(spare, 0))} is left."
     )
     return replace(blind, vision_problem=text_only(f"{reason} {remedy}"))
-
-
-def _int8_block_bytes(plan: LoadPlan, budget: Budget) -> int:
-    return budget.cache_block_bytes(plan.config.layers, heads_of(plan.config), "int8")
 
 
 def _does_not_fit(
@@ -251,7 +252,7 @@ def _longer_contexts(
         blocks = (memory.cache_bytes + freed) // block_bytes
         return replace(memory, blocks=blocks).longest_context(asked)
 
-    said, int8 = "", _int8_block_bytes(plan, budget)
+    said, int8 = "", cache_block_bytes(plan.config, budget, "int8")
     if int8 < memory.block_bytes and fitting(int8) == asked:
         return f" With --kv-cache-dtype int8, {asked:,} tokens fit."
     if tower:

@@ -7,13 +7,12 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 from halfbyte.checkpoint import adapter as lora
-from halfbyte.checkpoint import generation, names
+from halfbyte.checkpoint import generation
 from halfbyte.checkpoint.adapter_config import AdapterConfig
-from halfbyte.checkpoint.configs import gguf, hugging_face, mistral, opennmt
-from halfbyte.checkpoint.configs.description import Description
+from halfbyte.checkpoint.configs import gguf, mistral, opennmt
+from halfbyte.checkpoint.configs.description import Description, UnknownArchitectureError
+from halfbyte.checkpoint.declaration import EMBEDDING, HEAD, Layout, Slot
 from halfbyte.checkpoint.discovery import (
     ADAPTER_CONFIG,
     Stored,
@@ -23,18 +22,21 @@ from halfbyte.checkpoint.discovery import (
 )
 from halfbyte.checkpoint.files import Files, Folder
 from halfbyte.checkpoint.locate import Location, existing, locate
-from halfbyte.checkpoint.names import EMBEDDING, FINAL_NORM, HEAD, Modules, NameMap
+from halfbyte.checkpoint.names import Modules, NameMap, split_off, unwrap
 from halfbyte.checkpoint.plan import LoadPlan, TokenizerSource
-from halfbyte.checkpoint.settings import Settings
+from halfbyte.checkpoint.raw_config import RawConfig
 from halfbyte.checkpoint.tokenizer_files import (
     mistral_files_beside_gguf,
     tokenizer_files,
     with_adapter,
 )
-from halfbyte.checkpoint.vision.planner import VisionSource, plan_vision
-from halfbyte.checkpoint.weights import Weights, plan_weights, take_rows
+from halfbyte.checkpoint.weights import Weights, plan_weights
 from halfbyte.errors import CheckpointError
+from halfbyte.models import registry
+from halfbyte.runtime.vision import VisionSource, plan_vision
 
+_MISTRAL_LAYER = re.compile(r"layers\.\d+\.attention\.")
+_OPENNMT_LAYER = "decoder.transformer_layers."
 _USUAL_WEIGHTS = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)")
 # A stopped batch job holds a digest of these, so a name added here would disown it.
 _CONFIG_FILES = (
@@ -124,15 +126,21 @@ def _plan(name: str, base: Location, adapter: Files | None, notes: list[str]) ->
     files = base.files
     adapter_config = None if adapter is None else AdapterConfig.read(adapter)
     chosen = choose_weights(files, base.choice, notes)
-    if _USUAL_WEIGHTS.fullmatch(chosen[0]) and "config.json" in files.names:
-        hugging_face.describe(files, [])  # the better reason to refuse, and the cheaper
-    stored = open_weights(files, chosen)
-    name_map, description = _describe(files, stored, notes)
-    tensors, vision_tensors = names.split_off_vision(stored.tensors)
-    if description.config.rope.divisors:
-        del tensors[gguf.ROPE_DIVISORS]
-    modules, built_in = lora.split_off_adapter(names.sort_into_slots(tensors, name_map))
-    weights = plan_weights(modules, description, name_map, notes)
+    try:
+        if _USUAL_WEIGHTS.fullmatch(chosen[0]) and "config.json" in files.names:
+            # The better reason to refuse, and the cheaper.
+            registry.read_config(registry.describe_hugging_face(files, []), [])
+        stored = open_weights(files, chosen)
+        layout, description = _describe(files, stored, notes)
+        config = registry.read_config(description, notes)
+    except UnknownArchitectureError as error:
+        raise CheckpointError(f"{error} {registry.advice()}") from None
+    declaration = config.tensors(description)
+    names = NameMap(declaration, layout)
+    tower_prefixes = config.tower.prefixes if config.tower else ()
+    tensors, vision_tensors = split_off(stored.tensors, tower_prefixes)
+    modules, built_in = lora.split_off_adapter(names.sort(tensors.values()))
+    weights = plan_weights(modules, names, description, notes)
     if description.declared.method and not any(m.quantized for m in weights.matrices.values()):
         notes.append(
             f"The config declares {description.declared.method} quantization, but no tensor is "
@@ -143,15 +151,18 @@ def _plan(name: str, base: Location, adapter: Files | None, notes: list[str]) ->
     if stored.kind == "gguf":
         defaults = generation.gguf_generation_settings(stored.metadata, stored.file)
     else:
-        defaults = generation.generation_settings(files) or Settings({}, files.name)
-    used = list(tensors.values())
-    adapter_modules, adapter_vision = lora.read_adapter(adapter) if adapter else ({}, {})
-    built_in_config = partial(_built_in_config, files=files, name_map=name_map, adapter=adapter)
+        defaults = generation.generation_settings(files) or RawConfig({}, files.name)
+    used = [tensor for tensor in tensors.values() if tensor.name not in declaration.unused]
+    adapter_tensors = lora.read_adapter(adapter) if adapter else {}
+    adapter_text, adapter_vision = split_off(adapter_tensors, tower_prefixes)
+    adapter_names = NameMap(declaration, Layout.HUGGING_FACE)
+    adapter_modules = lora.sort_adapter(adapter_text, adapter_names)
+    built_in_config = partial(_built_in_config, files=files, layout=layout, adapter=adapter)
     if built_in:
-        lora.apply_adapter(weights, built_in, built_in_config(built_in))
+        lora.apply_adapter(weights, built_in, built_in_config(built_in), names)
         notes.append(f"The unmerged LoRA tensors are applied as {ADAPTER_CONFIG} describes.")
     elif adapter and adapter_config:
-        lora.apply_adapter(weights, adapter_modules, adapter_config)
+        lora.apply_adapter(weights, adapter_modules, adapter_config, adapter_names)
         used += [tensor for parts in adapter_modules.values() for tensor in parts.values()]
         tokenizer = with_adapter(tokenizer, adapter)
         defaults = generation.generation_settings(adapter) or defaults
@@ -165,6 +176,7 @@ def _plan(name: str, base: Location, adapter: Files | None, notes: list[str]) ->
     source = VisionSource(
         files,
         description,
+        config,
         vision_tensors,
         gguf_model,
         built_in_config,
@@ -172,22 +184,25 @@ def _plan(name: str, base: Location, adapter: Files | None, notes: list[str]) ->
         adapter_config,
     )
     vision = plan_vision(source, notes)
-    if adapter and not adapter_modules and vision.plan is None:
+    if adapter and not adapter_modules and not (adapter_vision and vision.plan):
+        adapted = "only the vision part" if adapter_vision else "no weight"
         raise CheckpointError(
-            f"{adapter.name} adapts only the vision part, so it would do nothing. {vision.problem}"
+            f"{adapter.name} adapts {adapted}, so it would do nothing. "
+            f"{vision.problem or 'Save the adapter again.'}"
         )
 
-    rows = _settle_vocabulary(weights, description, notes)
+    rows = _settle_vocabulary(weights, config.vocab_size, notes)
     bos_id, eos_ids = generation.special_ids(defaults, description.token_ids, rows, notes)
+    outer = [spec for spec in declaration.outer if Slot(spec.role) not in (EMBEDDING, HEAD)]
     return LoadPlan(
         name=name,
-        layout=name_map.layout,
+        layout=layout,
         files={tensor.file: tensor.source.size for tensor in (*used, *vision.tensors)},
         config_files=_config_files(files, stored, adapter),
-        config=replace(description.config, vocab_size=rows),
+        config=replace(config, vocab_size=rows),
         embedding=weights.matrices[EMBEDDING],
-        layers=weights.layers(description.config.layers),
-        final_norm=weights.vectors[FINAL_NORM],
+        layers=weights.layers(declaration),
+        outer=weights.gather(outer, None),
         head=weights.matrices[HEAD],
         tied=weights.tied,
         tokenizer=tokenizer,
@@ -203,9 +218,9 @@ def _plan(name: str, base: Location, adapter: Files | None, notes: list[str]) ->
 
 
 def _built_in_config(
-    built_in: Modules, files: Files, name_map: NameMap, adapter: Files | None
+    built_in: Modules, files: Files, layout: Layout, adapter: Files | None
 ) -> AdapterConfig:
-    if adapter or name_map is not names.HUGGING_FACE or ADAPTER_CONFIG not in files.names:
+    if adapter or layout is not Layout.HUGGING_FACE or ADAPTER_CONFIG not in files.names:
         tensor = next(tensor for parts in built_in.values() for tensor in parts.values())
         raise CheckpointError(
             f"{tensor.file} holds unmerged LoRA tensors ({tensor.name}), which need their own "
@@ -214,27 +229,27 @@ def _built_in_config(
     return AdapterConfig.read(files)
 
 
-def _describe(files: Files, stored: Stored, notes: list[str]) -> tuple[NameMap, Description]:
+def _describe(files: Files, stored: Stored, notes: list[str]) -> tuple[Layout, Description]:
     """The tensors decide the layout, since a folder may hold the configs of several."""
     if stored.kind == "gguf":
-        return names.GGUF, gguf.describe(stored, notes)
+        return Layout.GGUF, gguf.describe(stored)
     if stored.kind == "torch" and "opt" in stored.metadata:
-        return names.OPENNMT, opennmt.describe(stored, notes)
-    native = any(".attention.wq." in key and not names.is_vision(key) for key in stored.tensors)
+        return Layout.OPENNMT, opennmt.describe(stored)
+    native = any(_MISTRAL_LAYER.match(unwrap(key)) for key in stored.tensors)
     if native and "params.json" in files.names:
-        return names.MISTRAL, mistral.describe(files, notes)
+        return Layout.MISTRAL, mistral.describe(files, notes)
     if "config.json" not in files.names:
         wanted = "params.json" if native else "config.json"
-        if any(key.startswith(names.OPENNMT.layer_prefix) for key in stored.tensors):
+        if any(key.startswith(_OPENNMT_LAYER) for key in stored.tensors):
             wanted = "the .pt file of OpenNMT-py's options"
         raise CheckpointError(
             f"{stored.file} cannot be read without {wanted}, which describes the model. "
             "Put that file beside it."
         )
-    description = hugging_face.describe(files, notes)
+    description = registry.describe_hugging_face(files, notes)
     if native:
-        return names.MISTRAL, replace(description, interleaved=True)
-    return names.HUGGING_FACE, description
+        return Layout.MISTRAL, replace(description, interleaved=True)
+    return Layout.HUGGING_FACE, description
 
 
 def _config_files(files: Files, stored: Stored, adapter: Files | None) -> tuple[Path, ...]:
@@ -254,7 +269,7 @@ def _tokenizer(files: Files, stored: Stored) -> TokenizerSource:
     )
 
 
-def _settle_vocabulary(weights: Weights, description: Description, notes: list[str]) -> int:
+def _settle_vocabulary(weights: Weights, declared: int, notes: list[str]) -> int:
     """The embedding's rows decide."""
     embedding, head = weights.matrices[EMBEDDING], weights.matrices[HEAD]
     rows, head_rows = embedding.shape[0], head.shape[0]
@@ -270,10 +285,9 @@ def _settle_vocabulary(weights: Weights, description: Description, notes: list[s
         )
     if head_rows > rows:  # quantizers pad a head to suit their kernels
         notes.append(f"The head has {head_rows} rows for {rows} tokens; the rest are dropped.")
-        weights.matrices[HEAD] = take_rows(head, np.arange(rows))
-    if description.config.vocab_size not in (0, rows):
+        weights.matrices[HEAD] = head.take_rows(rows, lambda: slice(0, rows))
+    if declared not in (0, rows):
         notes.append(
-            f"The embedding has {rows} rows, but vocab_size is {description.config.vocab_size}; "
-            "the rows are used."
+            f"The embedding has {rows} rows, but vocab_size is {declared}; the rows are used."
         )
     return rows

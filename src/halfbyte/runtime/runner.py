@@ -17,9 +17,12 @@ from halfbyte.backends.protocol import (
     Tensor,
 )
 from halfbyte.backends.sampling import Draw, Sampled
+from halfbyte.checkpoint.config import ModelConfig
 from halfbyte.image import Image, PlacedImage
-from halfbyte.models.decoder import Decoder
-from halfbyte.models.features import FeatureStore, ImageEncoder
+from halfbyte.models.family import ImageEncoder
+from halfbyte.models.step import Step, cache_groups
+from halfbyte.models.transformer import Transformer
+from halfbyte.runtime.features import FeatureStore
 from halfbyte.runtime.memory import MemoryPlan
 from halfbyte.runtime.warm_up import rehearse
 
@@ -28,20 +31,26 @@ class Runner:
     """`Model` on one device; see the protocol for meanings."""
 
     def __init__(
-        self, ops: Backend, decoder: Decoder, memory: MemoryPlan, vision: ImageEncoder | None = None
+        self,
+        ops: Backend,
+        config: ModelConfig,
+        model: Transformer,
+        memory: MemoryPlan,
+        vision: ImageEncoder | None,
     ) -> None:
         self.memory = memory
-        self.vocab_size = decoder.vocab_size
+        self.vocab_size = config.vocab_size
         self.overlaps = ops.overlaps
         self.sees_images = vision is not None
         self._ops = ops
-        self._decoder = decoder
+        self._model = model
+        self._cache_groups = cache_groups(config)
         self._vision = vision
         self._features = FeatureStore(ops, vision)
-        self._cache = self._allocate_cache(memory.blocks)
+        self._caches = self._allocate_caches(memory.blocks)
         self._sampled: Sampled | None = None
         # No reference back to this object, so that dropping it frees the weights at once.
-        forward = partial(_forward, ops, decoder, self._cache, self._features)
+        forward = partial(_forward, ops, model, self._caches, self._features)
         limits = StepLimits(memory.step_tokens, memory.step_sequences)
         self._steps = ops.open_steps(forward, limits, memory.max_model_len, reused=True)
         ops.warm_up(partial(rehearse, self, vision))
@@ -60,10 +69,12 @@ class Runner:
         return self._sampled
 
     def copy_blocks(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        self._cache.copy(sources, targets)
+        for cache in self._caches:
+            cache.copy(sources, targets)
 
     def release(self, blocks: Sequence[int]) -> None:
-        self._cache.release(blocks)
+        for cache in self._caches:
+            cache.release(blocks)
 
     def open_image(self, image: Image) -> None:
         self._features.open(image)
@@ -84,8 +95,8 @@ class Runner:
             features.open(image)
             while not features.advance(image.key):
                 pass
-        cache = self._allocate_cache(len(table))
-        forward = partial(_forward, self._ops, self._decoder, cache, features)
+        caches = self._allocate_caches(len(table))
+        forward = partial(_forward, self._ops, self._model, caches, features)
         steps = self._ops.open_steps(forward, StepLimits(step, 1), len(ids), reused=False)
 
         result = np.empty((len(ids), self.vocab_size), dtype=np.float32)
@@ -105,26 +116,27 @@ class Runner:
     def close(self) -> None:
         """It started nothing, and its memory goes when it does."""
 
-    def _allocate_cache(self, blocks: int) -> KVCache:
-        return self._ops.allocate_cache(len(self._decoder.layers), self._decoder.heads, blocks)
+    def _allocate_caches(self, blocks: int) -> list[KVCache]:
+        groups = self._cache_groups.items()
+        return [self._ops.allocate_cache(layers, heads, blocks) for heads, layers in groups]
 
     def _logit_slices(self, hidden: Tensor, rows: int) -> Iterator[tuple[slice, Tensor]]:
         """A few rows at a time: scoring a prompt would otherwise build tokens x vocab at once."""
         for start in range(0, rows, self.memory.logit_rows):
             stop = min(start + self.memory.logit_rows, rows)
             some = self._ops.slice_rows(hidden, start, stop)
-            yield slice(start, stop), self._decoder.head(self._ops, some)
+            yield slice(start, stop), self._model.head(self._ops, some)
 
 
 def _forward(
     ops: Backend,
-    decoder: Decoder,
-    cache: KVCache,
+    model: Transformer,
+    caches: Sequence[KVCache],
     features: FeatureStore,
     batch: Batch,
     rows: Indices,
 ) -> Tensor | None:
-    x = decoder.embedding(ops, batch.token_ids)
+    x = model.embedding(ops, batch.token_ids)
     for image in batch.images:
         x = ops.put_rows(x, image.rows, features.rows(image))
-    return decoder(ops, ops.all_reduce(x), batch, cache, rows)  # only the first rank embeds
+    return model(ops, Step(batch, rows, caches), ops.all_reduce(x))  # only the first rank embeds

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from halfbyte.backends.protocol import BLOCK_TOKENS, Batch
 from halfbyte.backends.sampling import Draw
 from halfbyte.image import Image
-from halfbyte.models.features import ImageEncoder
+from halfbyte.models.family import ImageEncoder
 from halfbyte.runtime.protocol import Model
 
 _PATCHES_IN_A_TOKEN = (1, 4)  # before a tower merges them, and after

@@ -3,54 +3,53 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from math import log
-from typing import NoReturn
+from typing import Self
 
 from halfbyte.checkpoint.config import ModelConfig
-from halfbyte.checkpoint.settings import Settings
+from halfbyte.checkpoint.declaration import Layout
+from halfbyte.checkpoint.raw_config import RawConfig
 from halfbyte.errors import CheckpointError
 from halfbyte.quant.declared import Declared
 
 MOST_LAYERS = 4096
 
 
+class UnknownArchitectureError(CheckpointError):
+    """Whoever knows the families adds the remedy."""
+
+    @classmethod
+    def of(cls, where: str, name: str, *, experts: bool = False) -> Self:
+        kind = "a mixture of experts" if experts else "an architecture"
+        return cls(f"{where} describes {name}, {kind} that is not supported.")
+
+
 @dataclass(frozen=True)
 class Description:
-    config: ModelConfig  # `vocab_size` is 0 where the file does not say
-    where: str
-    tied: bool | None  # None: tied exactly if no head is stored
-    interleaved: bool = False  # rotary pairs are neighbouring rows of q and k
-    declared: Declared = field(default_factory=Declared)
-    biased: frozenset[str] = frozenset()  # the roles that the file says have a bias
-    sees: bool = False  # the file describes a vision part too
-    token_ids: Settings = field(default_factory=lambda: Settings({}, ""))  # bos_ and eos_token_id
+    """What can be read of a config without knowing its family."""
 
-    def __post_init__(self) -> None:
-        config = self.config
-        if config.heads % config.kv_heads or config.head_dim % 2 or not config.head_dim:
+    layout: Layout  # of the config, which the tensors' may differ from
+    architecture: str
+    raw: RawConfig  # the keys of this model alone
+    where: str
+    tied: bool | None = None  # None: tied exactly if no head is stored
+    experts: int = 0  # where the architecture's name does not tell
+    interleaved: bool = False  # the layout says that rotary pairs are neighbouring rows
+    declared: Declared = field(default_factory=Declared)
+    sees: bool = False  # the file describes a vision part too
+    token_ids: RawConfig = field(default_factory=lambda: RawConfig({}, ""))  # bos_, eos_token_id
+
+
+def check_heads(config: ModelConfig, where: str) -> None:
+    for layer in config.attention:
+        if layer.heads % layer.kv_heads or layer.head_dim % 2 or not layer.head_dim:
             raise CheckpointError(
-                f"{self.where} describes {config.heads} heads of size {config.head_dim} over "
-                f"{config.kv_heads} key/value heads, but the size must be even and the heads must "
+                f"{where} describes {layer.heads} heads of size {layer.head_dim} over "
+                f"{layer.kv_heads} key/value heads, but the size must be even and the heads must "
                 "divide evenly. Correct the file or download it again."
             )
 
-    @property
-    def head_norms(self) -> bool:
-        return self.config.architecture == "qwen3"
 
-    @property
-    def required_biases(self) -> tuple[str, ...]:
-        return ("q", "k", "v") if self.config.architecture == "qwen2" else ()
-
-
-def refuse_architecture(where: str, name: str, experts: bool = False) -> NoReturn:
-    kind = "a mixture of experts" if experts else "an architecture"
-    raise CheckpointError(
-        f"{where} describes {name}, {kind} that is not supported. "
-        "Use a dense Llama, Mistral, Qwen2 or Qwen3 language model."
-    )
-
-
-def read_windows(settings: Settings, key: str, layers: int) -> tuple[int | None, ...]:
+def read_windows(settings: RawConfig, key: str, layers: int) -> tuple[int | None, ...]:
     """A size, none (null or 0), or a list of those that repeats over the layers."""
     value = settings.get(key)
     pattern: Sequence[object] = value if isinstance(value, list) else [value]

@@ -2,23 +2,29 @@
 
 from typing import Any
 
-from halfbyte.checkpoint.config import LinearScaling, ModelConfig, Rope, RopeScaling, YarnScaling
+from halfbyte.checkpoint.config import (
+    AttentionConfig,
+    LinearScaling,
+    ModelConfig,
+    Rope,
+    RopeScaling,
+    YarnScaling,
+)
 from halfbyte.checkpoint.configs.description import (
     MOST_LAYERS,
     Description,
     limit_context,
     read_windows,
-    refuse_architecture,
     yarn_magnitude,
 )
+from halfbyte.checkpoint.declaration import Layout
 from halfbyte.checkpoint.discovery import Stored
-from halfbyte.checkpoint.settings import Settings
+from halfbyte.checkpoint.raw_config import RawConfig
 from halfbyte.errors import CheckpointError
 from halfbyte.quant.dense import read_vector
 
 ROPE_DIVISORS = "rope_freqs.weight"
 
-_INTERLEAVED = {"llama": True, "mistral3": True, "qwen2": False, "qwen3": False}
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "attention.causal": (True,),
     "attention.max_alibi_bias": (0,),
@@ -35,8 +41,8 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 }
 
 
-def describe(stored: Stored, notes: list[str]) -> Description:
-    general = Settings(stored.metadata, stored.file)
+def describe(stored: Stored) -> Description:
+    general = RawConfig(stored.metadata, stored.file)
     if general.text("general.type", "model") == "adapter":
         raise CheckpointError(
             f"{stored.file} is a LoRA adapter in GGUF form, which is not supported. "
@@ -44,13 +50,24 @@ def describe(stored: Stored, notes: list[str]) -> Description:
         )
     architecture = general.text("general.architecture")
     own = {key.removeprefix(f"{architecture}."): value for key, value in stored.metadata.items()}
-    model = Settings(own, stored.file)
-    experts = model.get("expert_count", 0)
-    if not isinstance(experts, int) or experts > 0:
-        refuse_architecture(stored.file, f"{architecture} with {experts} experts", experts=True)
-    if architecture not in _INTERLEAVED:
-        refuse_architecture(stored.file, architecture)
+    own[ROPE_DIVISORS] = stored.tensors.get(ROPE_DIVISORS)  # a setting, though stored as a tensor
+    model = RawConfig(own, stored.file)
+    ends = [general.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom")]
+    token_ids = {
+        "bos_token_id": general.get("tokenizer.ggml.bos_token_id"),
+        "eos_token_id": [token for token in ends if token is not None],
+    }
+    return Description(
+        Layout.GGUF,
+        architecture,
+        model,
+        stored.file,
+        experts=model.count("expert_count") if _nonzero(model, "expert_count") else 0,
+        token_ids=RawConfig(token_ids, stored.file),
+    )
 
+
+def read_config(architecture: str, model: RawConfig, notes: list[str]) -> ModelConfig:
     hidden, heads = model.count("embedding_length"), model.count("attention.head_count")
     head_dim = model.count("attention.key_length", hidden // heads)
     whole_head = dict.fromkeys(("attention.value_length", "rope.dimension_count"), (head_dim,))
@@ -60,43 +77,31 @@ def describe(stored: Stored, notes: list[str]) -> Description:
     if isinstance(scaling, YarnScaling):
         context = max(context, int(scaling.original_context * scaling.factor))
     layers = model.count("block_count", most=MOST_LAYERS)
+    kv_heads = model.count("attention.head_count_kv", heads)
+    rope = Rope(model.positive("rope.freq_base", 10000), scaling, _divisors(model, head_dim))
+    windows = read_windows(model, "attention.sliding_window", layers)
     config = ModelConfig(
         architecture=architecture,
         vocab_size=model.count("vocab_size") if "vocab_size" in model else 0,
         hidden_size=hidden,
         intermediate_size=model.count("feed_forward_length"),
-        heads=heads,
-        kv_heads=model.count("attention.head_count_kv", heads),
-        head_dim=head_dim,
         norm_eps=model.positive("attention.layer_norm_rms_epsilon"),
-        rope=Rope(model.positive("rope.freq_base", 10000), scaling, _divisors(stored, head_dim)),
         context=context,
-        windows=read_windows(model, "attention.sliding_window", layers),
+        attention=tuple(AttentionConfig(heads, kv_heads, head_dim, rope, w) for w in windows),
     )
     if _nonzero(model, "attention.temperature_scale"):
         limit = model.count("rope.scaling.original_context_length", context)
         config = limit_context(config, limit, "attention.temperature_scale", notes)
-    ends = [general.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom")]
-    token_ids = {
-        "bos_token_id": general.get("tokenizer.ggml.bos_token_id"),
-        "eos_token_id": [token for token in ends if token is not None],
-    }
-    return Description(
-        config,
-        stored.file,
-        tied=None,
-        interleaved=_INTERLEAVED[architecture],
-        token_ids=Settings(token_ids, stored.file),
-    )
+    return config
 
 
-def _nonzero(model: Settings, key: str) -> float | None:
+def _nonzero(model: RawConfig, key: str) -> float | None:
     """llama.cpp writes 0 for a number that is not set."""
     value = model.get(key, 0)
     return None if isinstance(value, int | float) and value == 0 else model.positive(key)
 
 
-def _scaling(model: Settings, context: int) -> RopeScaling | None:
+def _scaling(model: RawConfig, context: int) -> RopeScaling | None:
     kind = model.text("rope.scaling.type", "linear")
     factor = _nonzero(model, "rope.scaling.factor") or _nonzero(model, "rope.scale_linear") or 1.0
     if kind in ("none", "linear"):
@@ -116,9 +121,9 @@ def _scaling(model: Settings, context: int) -> RopeScaling | None:
     )
 
 
-def _divisors(stored: Stored, head_dim: int) -> tuple[float, ...] | None:
+def _divisors(model: RawConfig, head_dim: int) -> tuple[float, ...] | None:
     """The only record of Llama 3.1's scaling."""
-    tensor = stored.tensors.get(ROPE_DIVISORS)
+    tensor = model.get(ROPE_DIVISORS)
     if tensor is None:
         return None
     if tensor.shape != (head_dim // 2,) or (values := read_vector(tensor)).min() <= 0:

@@ -1,16 +1,17 @@
 """Mistral's own params.json."""
 
-from halfbyte.checkpoint.config import ModelConfig, Rope, YarnScaling
+from halfbyte.checkpoint.config import AttentionConfig, ModelConfig, Rope, YarnScaling
 from halfbyte.checkpoint.configs.description import (
     MOST_LAYERS,
     Description,
+    UnknownArchitectureError,
     limit_context,
     read_windows,
-    refuse_architecture,
     yarn_magnitude,
 )
+from halfbyte.checkpoint.declaration import Layout
 from halfbyte.checkpoint.files import Files
-from halfbyte.checkpoint.settings import Settings
+from halfbyte.checkpoint.raw_config import RawConfig
 from halfbyte.errors import CheckpointError
 from halfbyte.quant.declared import Declared, read_declared
 
@@ -18,16 +19,30 @@ _USUAL_CONTEXT = 128_000
 
 
 def describe(files: Files, notes: list[str]) -> Description:
-    params = Settings.read(files, "params.json")
-    if params.get("moe"):
-        refuse_architecture(params.where, "Mixtral (moe)", experts=True)
-    if params.text("model_type", "transformer") != "transformer":
-        refuse_architecture(params.where, params.text("model_type"))
+    params = RawConfig.read(files, "params.json")
+    if (kind := params.text("model_type", "transformer")) != "transformer":
+        raise UnknownArchitectureError.of(params.where, kind)
     if "multiple_of" in params and "hidden_dim" not in params:
         raise CheckpointError(
             f"{params.where} is in Meta's original Llama format, which does not record the RoPE "
             "scaling. Use the Hugging Face or GGUF release of the model."
         )
+    stated = params.section("quantization_config")
+    context = {"max_position_embeddings": _context(files, params, notes)}
+    return Description(
+        Layout.MISTRAL,
+        "mistral",
+        RawConfig({**params.values, **context}, params.where),
+        params.where,
+        tied=params.flag("tied_embeddings"),
+        experts=params.section("moe").count("num_experts") if params.get("moe") else 0,
+        interleaved=True,
+        sees="vision_encoder" in params,
+        declared=read_declared(stated.values, stated.where) if stated.values else Declared(),
+    )
+
+
+def read_config(architecture: str, params: RawConfig, notes: list[str]) -> ModelConfig:
     params.require(
         {
             "activation": ("silu",),
@@ -44,34 +59,25 @@ def describe(files: Files, notes: list[str]) -> Description:
     theta = params.positive("rope_theta", 1e4 if any(windows) else 1e6)
     if "rope_theta" not in params:
         notes.append(f"params.json has no rope_theta; Mistral's default of {theta:g} is used.")
+    kv_heads = params.count("n_kv_heads", heads)
+    head_dim = params.count("head_dim", hidden // heads)
+    rope = Rope(theta, _yarn(params.section("yarn")) if params.get("yarn") else None)
     config = ModelConfig(
-        architecture="mistral",
+        architecture=architecture,
         vocab_size=params.count("vocab_size"),
         hidden_size=hidden,
         intermediate_size=params.count("hidden_dim"),
-        heads=heads,
-        kv_heads=params.count("n_kv_heads", heads),
-        head_dim=params.count("head_dim", hidden // heads),
         norm_eps=params.positive("norm_eps"),
-        rope=Rope(theta, _yarn(params.section("yarn")) if params.get("yarn") else None),
-        context=_context(files, params, notes),
-        windows=windows,
+        context=params.count("max_position_embeddings"),
+        attention=tuple(AttentionConfig(heads, kv_heads, head_dim, rope, w) for w in windows),
     )
     if params.get("llama_4_scaling"):
         limit = params.section("llama_4_scaling").count("original_max_position_embeddings")
         config = limit_context(config, limit, "llama_4_scaling", notes)
-    settings = params.section("quantization_config")
-    return Description(
-        config,
-        params.where,
-        tied=params.flag("tied_embeddings"),
-        interleaved=True,
-        sees="vision_encoder" in params,
-        declared=read_declared(settings.values, settings.where) if settings.values else Declared(),
-    )
+    return config
 
 
-def _yarn(yarn: Settings) -> YarnScaling:
+def _yarn(yarn: RawConfig) -> YarnScaling:
     factor = yarn.positive("factor")
     return YarnScaling(
         factor,
@@ -82,12 +88,12 @@ def _yarn(yarn: Settings) -> YarnScaling:
     )
 
 
-def _context(files: Files, params: Settings, notes: list[str]) -> int:
+def _context(files: Files, params: RawConfig, notes: list[str]) -> int:
     key = "max_position_embeddings"
     if key in params or "max_seq_len" in params:
         return params.count(key if key in params else "max_seq_len")
     if "config.json" in files.names:
-        outer = Settings.read(files, "config.json")
+        outer = RawConfig.read(files, "config.json")
         for settings in (outer, outer.section("text_config")):
             if key in settings:
                 return settings.count(key)

@@ -2,15 +2,16 @@
 
 from typing import Any
 
-from halfbyte.checkpoint.config import ModelConfig, Rope
+from halfbyte.checkpoint.config import AttentionConfig, ModelConfig, Rope
 from halfbyte.checkpoint.configs.description import (
     MOST_LAYERS,
     Description,
+    UnknownArchitectureError,
     read_windows,
-    refuse_architecture,
 )
+from halfbyte.checkpoint.declaration import Layout
 from halfbyte.checkpoint.discovery import Stored
-from halfbyte.checkpoint.settings import Settings
+from halfbyte.checkpoint.raw_config import RawConfig
 from halfbyte.quant.declared import Declared
 
 _ASSUMED_CONTEXT = 32768
@@ -31,12 +32,24 @@ _LLAMA_LIKE: dict[str, tuple[Any, ...]] = {
 _AWQ_LAYOUTS = {"awq_gemm": "gemm", "aawq_gemm": "gemm", "awq_gemv": "gemv", "aawq_gemv": "gemv"}
 
 
-def describe(stored: Stored, notes: list[str]) -> Description:
-    opt = Settings(stored.metadata, stored.file).section("opt").with_defaults(_DEFAULTS)
+def describe(stored: Stored) -> Description:
+    opt = RawConfig(stored.metadata, stored.file).section("opt").with_defaults(_DEFAULTS)
     if (decoder := opt.text("decoder_type")) != "transformer_lm":
-        refuse_architecture(stored.file, f"an OpenNMT-py translation model ({decoder})")
-    if opt.get("num_experts"):
-        refuse_architecture(stored.file, "Mixtral (num_experts)", experts=True)
+        name = f"an OpenNMT-py translation model ({decoder})"
+        raise UnknownArchitectureError.of(stored.file, name)
+    return Description(
+        Layout.OPENNMT,
+        "mistral" if opt.get("sliding_window") else "llama",
+        opt,
+        stored.file,
+        tied=opt.flag("share_decoder_embeddings"),
+        experts=opt.count("num_experts") if opt.get("num_experts") else 0,
+        interleaved=opt.flag("rotary_interleave", True),  # the key is newer than interleaving
+        declared=_declared(opt),
+    )
+
+
+def read_config(architecture: str, opt: RawConfig, notes: list[str]) -> ModelConfig:
     hidden, heads = opt.count("hidden_size"), opt.count("heads")
     opt.require(_LLAMA_LIKE | {"rotary_dim": (0, hidden // heads)})
     windows = read_windows(opt, "sliding_window", opt.count("dec_layers", most=MOST_LAYERS))
@@ -47,29 +60,20 @@ def describe(stored: Stored, notes: list[str]) -> Description:
         )
     notes.append(f"OpenNMT-py stores no context length; {_ASSUMED_CONTEXT} tokens is assumed.")
     kv_heads = 1 if opt.flag("multiquery") else heads
-    config = ModelConfig(
-        architecture="mistral" if windows[0] else "llama",
+    kv_heads = opt.count("num_kv") if opt.get("num_kv") else kv_heads
+    head_dim, rope = hidden // heads, Rope(opt.positive("rotary_theta", 10000))
+    return ModelConfig(
+        architecture=architecture,
         vocab_size=0,
         hidden_size=hidden,
         intermediate_size=opt.count("transformer_ff"),
-        heads=heads,
-        kv_heads=opt.count("num_kv") if opt.get("num_kv") else kv_heads,
-        head_dim=hidden // heads,
         norm_eps=opt.positive("norm_eps", 1e-6),
-        rope=Rope(opt.positive("rotary_theta", 10000)),
         context=_ASSUMED_CONTEXT,
-        windows=windows,
-    )
-    return Description(
-        config,
-        stored.file,
-        tied=opt.flag("share_decoder_embeddings"),
-        interleaved=opt.flag("rotary_interleave", True),  # the key is newer than interleaving
-        declared=_declared(opt),
+        attention=tuple(AttentionConfig(heads, kv_heads, head_dim, rope, w) for w in windows),
     )
 
 
-def _declared(opt: Settings) -> Declared:
+def _declared(opt: RawConfig) -> Declared:
     kind = opt.text("quant_type", "")
     if "awq" not in kind:  # the bnb types only ask for quantizing at load time
         return Declared()

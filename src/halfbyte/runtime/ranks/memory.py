@@ -18,11 +18,11 @@ from halfbyte.runtime.memory import (
     apply_limits,
     divide_memory,
     format_bytes,
-    heads_of,
 )
 from halfbyte.runtime.ranks.messages import Seat
 from halfbyte.runtime.ranks.plan import rank_plan, share_sizes
 from halfbyte.runtime.ranks.seats import describe
+from halfbyte.runtime.ranks.shares import head_share
 
 PROCESS_BYTES = 160 << 20
 """What an interpreter with PyTorch in it does not share with others."""
@@ -74,7 +74,7 @@ def divide_among(
     if seats[0].device == "cpu":
         whole = divide_memory(plan, budgets[0], method, limits)
         extra = count * PROCESS_BYTES + sum(map(_fixed_bytes, ranks)) - _fixed_bytes(whole)
-        pool = _Reduced(budgets[0], extra, [heads_of(share.config) for share in plans])
+        pool = _Reduced(budgets[0], extra, count)
         most = replace(divide_memory(plan, pool, method, limits), step_bytes=step_bytes)
         remark = f"That is after {format_bytes(extra)} for running it as {count} ranks."
         return Division(device, ranks, most, plan, pool, remark)
@@ -102,7 +102,7 @@ class _Reduced:
 
     budget: Budget
     taken: int
-    rank_heads: Sequence[Heads] = ()
+    ranks: int = 1
 
     @property
     def description(self) -> str:
@@ -125,5 +125,6 @@ class _Reduced:
     def cache_block_bytes(
         self, layers: int, heads: Heads, cache_type: CacheType | None = None
     ) -> int:
-        each = self.rank_heads or [heads]
+        shares = (head_share(heads.query, heads.kv, rank, self.ranks) for rank in range(self.ranks))
+        each = (Heads(len(share.query), len(share.kv), heads.dim) for share in shares)
         return sum(self.budget.cache_block_bytes(layers, own, cache_type) for own in each)

@@ -1,20 +1,23 @@
 """From a model's load plan to one rank's, which loads and runs like any other.
 
-A rank has some rows of q, k, v, gate and up, and the columns of o and down that read them; the
-decoder sums the ranks' outputs after those two. The first rank alone embeds, sees and samples.
-The others have an embedding of zeros, so the same sum gives them its embeddings.
+A rank has its share of each axis that the family declares, and the family sums the ranks' outputs
+after each matrix whose inputs are divided. The first rank alone embeds, sees and samples. The
+others have an embedding of zeros, so the same sum gives them its embeddings.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import accumulate, pairwise
 
 import numpy as np
 
-from halfbyte.checkpoint.plan import LayerPlan, LoadPlan, Matrix, Vector
+from halfbyte.checkpoint.config import AttentionConfig
+from halfbyte.checkpoint.declaration import Axis, axes_of
+from halfbyte.checkpoint.plan import LoadPlan, Matrix, TensorPlan
 from halfbyte.quant.on_load import LARGEST_GROUP
 from halfbyte.quant.weight import PADDING, DenseWeight, QuantizedWeight, Rows, Weight
-from halfbyte.runtime.ranks.shares import HeadShare, head_share, unit_share
+from halfbyte.runtime.ranks.shares import head_share, unit_share
 
 Quantizer = Callable[[DenseWeight], QuantizedWeight]
 
@@ -24,14 +27,16 @@ _PADDED_COLUMNS = 16  # about what a cut act-order group gains, counting its rep
 
 def rank_plan(plan: LoadPlan, rank: int, count: int, quantize: Quantizer | None = None) -> LoadPlan:
     """Reads nothing. `quantize` is what loading will apply to the layers' dense matrices."""
-    heads = head_share(plan.config, rank, count)
-    cutter = _Cutter(rank, count, heads, plan.config.head_dim, quantize)
-    layers = tuple(map(cutter.layer, plan.layers))
+    cutters = [
+        _LayerCutter(layer, attention, rank, count, quantize)
+        for layer, attention in zip(plan.layers, plan.config.attention, strict=True)
+    ]
+    layers = tuple(cutter.cut() for cutter in cutters)
+    units = (len(part.share) for cutter in cutters for part in cutter.units.values())
     config = replace(
         plan.config,
-        heads=len(heads.query),
-        kv_heads=len(heads.kv),
-        intermediate_size=max(layer.down.shape[1] for layer in layers),
+        attention=tuple(cutter.attention for cutter in cutters),
+        intermediate_size=max(units, default=plan.config.intermediate_size),
     )
     if rank == 0:
         return replace(plan, config=config, layers=layers)
@@ -48,70 +53,43 @@ def rank_plan(plan: LoadPlan, rank: int, count: int, quantize: Quantizer | None 
     )
 
 
+def most_ranks(plan: LoadPlan) -> tuple[int, str]:
+    """Returns the most ranks that work in any format, and what each of them needs one of."""
+    heads = min(attention.heads for attention in plan.config.attention)
+    units = min((a.size for layer in plan.layers for a in _unit_readers(layer)), default=heads)
+    return (heads, "an attention head") if heads <= units else (units, "a feed-forward unit")
+
+
 def share_sizes(plan: LoadPlan, rank: int, count: int) -> Hashable:
     """Equal for ranks whose plans take equal memory, and far quicker to find than those plans."""
-    heads, downs = head_share(plan.config, rank, count), sorted(set(map(_down_groups, plan.layers)))
-    units = (len(unit_share(*down, rank, count)) for down in downs)
-    return rank == 0, len(heads.query), len(heads.kv), *units
+    heads = sorted({(one.heads, one.kv_heads) for one in plan.config.attention})
+    readers = (matrix for layer in plan.layers for matrix in _unit_readers(layer).values())
+    shares = [head_share(*counts, rank, count) for counts in heads]
+    units = (unit_share(*groups, rank, count) for groups in sorted(set(map(_groups, readers))))
+    return rank == 0, *((len(share.query), len(share.kv)) for share in shares), *map(len, units)
 
 
-def _down_groups(layer: LayerPlan) -> tuple[int, int]:
-    """Its inputs, and how many share a scale, or would if it were quantized on load."""
-    return layer.down.shape[1], layer.down.group_size or LARGEST_GROUP
+def _unit_readers(layer: TensorPlan) -> dict[Axis, Matrix]:
+    """Returns each axis of units, with the matrix whose inputs they are."""
+    return {
+        axis: layer.matrix(spec.role)
+        for spec in layer.specs
+        for inputs in spec.shape[1:]
+        for axis in axes_of(inputs)
+        if axis.split == "units"
+    }
 
 
-class _Cutter:
-    def __init__(
-        self, rank: int, count: int, heads: HeadShare, head_dim: int, quantize: Quantizer | None
-    ) -> None:
-        self._rank, self._count = rank, count
-        self._queries = range(heads.query.start * head_dim, heads.query.stop * head_dim)
-        self._keys = range(heads.kv.start * head_dim, heads.kv.stop * head_dim)
-        self._quantize = quantize
-
-    def layer(self, layer: LayerPlan) -> LayerPlan:
-        queries, keys, down = _Part(self._queries), _Part(self._keys), layer.down
-        share = unit_share(*_down_groups(layer), self._rank, self._count)
-        # Units can go in any order, so they take the one in which down's groups are consecutive.
-        units = _Part(share, order_of=down if down.act_order else None)
-        output = self._columns(layer.o, queries)
-        return replace(
-            layer,
-            q=_rows(layer.q, queries),
-            k=_rows(layer.k, keys),
-            v=_rows(layer.v, keys),
-            o=replace(output, nbytes=_padded_bytes(layer.o, output)),
-            gate=_rows(layer.gate, units),
-            up=_rows(layer.up, units),
-            down=self._columns(down, units),
-        )
-
-    def _columns(self, matrix: Matrix, part: "_Part") -> Matrix:
-        def load() -> Weight:
-            weight = matrix.load()
-            if not (self._quantize and isinstance(weight, DenseWeight)):
-                return weight.take_inputs(part.indices())
-            # A group that the cut goes through is rounded whole, just as it is on one rank.
-            start, stop = part.share.start, part.share.stop
-            before, after = start % LARGEST_GROUP, -stop % LARGEST_GROUP
-            wider = self._quantize(weight.take_inputs(slice(start - before, stop + after)))
-            return wider.take_inputs(slice(before, before + part.size))
-
-        cut = self._biased_once(_take_columns(matrix, part))
-        lora = matrix.lora and replace(
-            matrix.lora, a=_take_columns(matrix.lora.a, part), b=self._biased_once(matrix.lora.b)
-        )
-        return replace(cut, load=load, lora=lora)
-
-    def _biased_once(self, matrix: Matrix) -> Matrix:
-        return matrix if self._rank == 0 else replace(matrix, bias=None)
+def _groups(matrix: Matrix) -> tuple[int, int]:
+    """Returns its inputs, and how many share a scale, or would if it were quantized on load."""
+    return matrix.shape[1], matrix.group_size or LARGEST_GROUP
 
 
 class _Part:
     """A run of an axis; or with `order_of`, of that matrix's inputs in their stored order."""
 
     def __init__(self, share: range, order_of: Matrix | None = None) -> None:
-        self.share, self.size = share, len(share)
+        self.share = share
 
         @cache
         def indices() -> Rows:
@@ -123,29 +101,94 @@ class _Part:
         self.indices = indices
 
 
-def _rows(matrix: Matrix, part: _Part) -> Matrix:
-    bias, lora = matrix.bias, matrix.lora
-    return replace(
-        matrix,
-        shape=(part.size, matrix.shape[1]),
-        nbytes=matrix.nbytes * part.size // matrix.shape[0],
-        load=lambda: matrix.load().take_rows(part.indices()),
-        bias=Vector(bias.name, part.size, lambda: bias.load()[part.indices()]) if bias else None,
-        lora=lora and replace(lora, b=_rows(lora.b, part)),
-    )
+class _LayerCutter:
+    """Cuts one rank's share out of each tensor of a layer."""
+
+    def __init__(
+        self,
+        layer: TensorPlan,
+        whole: AttentionConfig,
+        rank: int,
+        count: int,
+        quantize: Quantizer | None,
+    ) -> None:
+        self._layer, self._rank, self._quantize = layer, rank, quantize
+        own = head_share(whole.heads, whole.kv_heads, rank, count)
+        self._heads = {
+            "query heads": (own.query, whole.heads),
+            "kv heads": (own.kv, whole.kv_heads),
+        }
+        self.attention = replace(whole, heads=len(own.query), kv_heads=len(own.kv))
+        # Units can go in any order, so they take the one in which their groups are consecutive.
+        self.units = {
+            axis: _Part(unit_share(*_groups(m), rank, count), order_of=m if m.act_order else None)
+            for axis, m in _unit_readers(layer).items()
+        }
+
+    def cut(self) -> TensorPlan:
+        by_role = {}
+        for spec in self._layer.specs:
+            tensor, (outputs, *inputs) = self._layer.by_role[spec.role], map(axes_of, spec.shape)
+            if outputs:
+                tensor = tensor.take_rows(*self._rows(outputs))
+            if isinstance(tensor, Matrix) and inputs[0]:
+                tensor = self._columns(tensor, *inputs[0])
+            by_role[spec.role] = tensor
+        return replace(self._layer, by_role=by_role)
+
+    def _part(self, axis: Axis) -> _Part:
+        if axis.split == "units":
+            return self.units[axis]
+        own, total = self._heads[axis.split]
+        width = axis.size // total
+        return _Part(range(own.start * width, own.stop * width))
+
+    def _rows(self, axes: Sequence[Axis]) -> tuple[int, Callable[[], Rows]]:
+        """Returns how many rows of these axes, laid end to end, are this rank's, and which."""
+        parts = [self._part(axis) for axis in axes]
+
+        def joined() -> Rows:
+            ends = pairwise(accumulate((axis.size for axis in axes), initial=0))
+            spans = zip(ends, parts, strict=True)
+            return np.hstack([np.arange(*span)[part.indices()] for span, part in spans])
+
+        return sum(len(p.share) for p in parts), joined if len(parts) > 1 else parts[0].indices
+
+    def _columns(self, matrix: Matrix, axis: Axis) -> Matrix:
+        part, quantize = self._part(axis), self._quantize
+
+        def load() -> Weight:
+            weight = matrix.load()
+            if not (quantize and isinstance(weight, DenseWeight)):
+                return weight.take_inputs(part.indices())
+            # A group that the cut goes through is rounded whole, just as it is on one rank.
+            start, stop = part.share.start, part.share.stop
+            before, after = start % LARGEST_GROUP, -stop % LARGEST_GROUP
+            wider = quantize(weight.take_inputs(slice(start - before, stop + after)))
+            return wider.take_inputs(slice(before, before + len(part.share)))
+
+        cut = self._biased_once(_take_columns(matrix, part))
+        lora = matrix.lora and replace(
+            matrix.lora, a=_take_columns(matrix.lora.a, part), b=self._biased_once(matrix.lora.b)
+        )
+        nbytes = cut.nbytes if axis.split == "units" else _padded_bytes(matrix, cut)
+        return replace(cut, load=load, lora=lora, nbytes=nbytes)
+
+    def _biased_once(self, matrix: Matrix) -> Matrix:
+        return matrix if self._rank == 0 else replace(matrix, bias=None)
 
 
 def _take_columns(matrix: Matrix, part: _Part) -> Matrix:
     return replace(
         matrix,
-        shape=(matrix.shape[0], part.size),
-        nbytes=matrix.nbytes * part.size // matrix.shape[1],
+        shape=(matrix.shape[0], len(part.share)),
+        nbytes=matrix.nbytes * len(part.share) // matrix.shape[1],
         load=lambda: matrix.load().take_inputs(part.indices()),
     )
 
 
 def _padded_bytes(whole: Matrix, cut: Matrix) -> int:
-    """Heads fix o's columns, so under act-order a rank has a padded piece of every group."""
+    """Heads fix the columns, so under act-order a rank has a padded piece of every group."""
     if not (whole.act_order and whole.group_size):
         return cut.nbytes
     return min(whole.nbytes, cut.nbytes + whole.nbytes * _PADDED_COLUMNS // whole.group_size)

@@ -19,12 +19,12 @@ from halfbyte.backends.sampling import Draw, Drawn, Sampled
 from halfbyte.backends.select import open_backend
 from halfbyte.errors import CheckpointError, EngineError, HalfbyteError
 from halfbyte.image import Image, PlacedImage
-from halfbyte.models.weights import applicable_method
 from halfbyte.runtime.loader import build_runner
 from halfbyte.runtime.planner import plan_checkpoint
 from halfbyte.runtime.ranks.messages import Job, Loaded
 from halfbyte.runtime.ranks.plan import rank_plan
 from halfbyte.runtime.runner import Runner
+from halfbyte.runtime.weights import applicable_method
 
 logger = logging.getLogger(__name__)
 

@@ -13,14 +13,15 @@ from halfbyte.checkpoint.plan import LoadPlan
 from halfbyte.errors import SettingError
 from halfbyte.machine import usable_cores
 from halfbyte.runtime.ranks.messages import Seat
-from halfbyte.runtime.ranks.shares import even_share, most_ranks
+from halfbyte.runtime.ranks.plan import most_ranks
+from halfbyte.runtime.ranks.shares import even_share
 
 NODES = Path("/sys/devices/system/node")
 
 
 def rank_counts(plan: LoadPlan, device: str) -> range:
     """Those that the model's shape and the number of GPUs allow."""
-    most, gpus = most_ranks(plan.config), _gpus_from(device)
+    (most, _), gpus = most_ranks(plan), _gpus_from(device)
     return range(1, min(most, gpus or most) + 1)
 
 
@@ -88,10 +89,9 @@ def _index(gpu: str) -> int:
 
 
 def _too_many(plan: LoadPlan, count: int, device: str, most: int) -> SettingError:
-    if most == plan.config.heads:
-        reason = f"each rank needs an attention head, and {plan.name} has {most}"
-    elif most == plan.config.intermediate_size:
-        reason = f"each rank needs a feed-forward unit, and {plan.name} has {most}"
+    allowed, needed = most_ranks(plan)
+    if most == allowed:
+        reason = f"each rank needs {needed}, and {plan.name} has {most}"
     else:
         visible = f"{most} {'is' if most == 1 else 'are'} visible"
         start = f" from {device} up" if _index(device) else ""

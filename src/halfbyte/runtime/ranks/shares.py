@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from math import lcm
 
-from halfbyte.checkpoint.config import ModelConfig
-
 _LARGEST_BLOCK = 256  # of inputs that share a factor, beyond a group: GGUF's K-quants
 _BLOCKS_FOR_BALANCE = 8  # with this many each, one more on some ranks costs little
 
@@ -17,30 +15,25 @@ class HeadShare:
     kv: range
 
 
-def most_ranks(config: ModelConfig) -> int:
-    """Every count up to this works, whatever the format: a rank needs one head and one unit."""
-    return min(config.heads, config.intermediate_size)
-
-
 def even_share(total: int, rank: int, count: int) -> range:
     """Shares differ by one at most. The first rank has other work too, so its is never larger."""
     return range(total * rank // count, total * (rank + 1) // count)
 
 
-def head_share(config: ModelConfig, rank: int, count: int) -> HeadShare:
-    per_kv = config.heads // config.kv_heads
-    if count <= config.kv_heads:
-        kv = even_share(config.kv_heads, rank, count)
+def head_share(heads: int, kv_heads: int, rank: int, count: int) -> HeadShare:
+    per_kv = heads // kv_heads
+    if count <= kv_heads:
+        kv = even_share(kv_heads, rank, count)
         return HeadShare(range(kv.start * per_kv, kv.stop * per_kv), kv)
     # Several ranks keep a copy of one KV head, and divide its query heads.
-    teams = (even_share(count, head, config.kv_heads) for head in range(config.kv_heads))
+    teams = (even_share(count, head, kv_heads) for head in range(kv_heads))
     head, team = next((head, team) for head, team in enumerate(teams) if rank in team)
     query, first = even_share(per_kv, team.index(rank), len(team)), head * per_kv
     return HeadShare(range(first + query.start, first + query.stop), range(head, head + 1))
 
 
 def unit_share(units: int, group_size: int, rank: int, count: int) -> range:
-    """Whole groups of the down projection's inputs, unless there are too few to go round."""
+    """Returns whole groups of a matrix's inputs, unless there are too few to go round."""
     step = lcm(group_size, _LARGEST_BLOCK)
     if units // step < _BLOCKS_FOR_BALANCE * count:
         step = group_size

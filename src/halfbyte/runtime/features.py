@@ -1,30 +1,25 @@
 """The features of the images that a model has been shown, made a little at a time."""
 
-from collections.abc import Generator
-from typing import Protocol
-
 import numpy as np
 from numpy.typing import NDArray
 
 from halfbyte.backends.protocol import Backend, ImageRows, Tensor
 from halfbyte.errors import RequestError
 from halfbyte.image import Image
+from halfbyte.models.family import Encoding, ImageEncoder
 
 IDLE_FEATURE_ROWS = 12_320
 """How many rows are kept for images that may come again: four of Mistral Small's largest."""
 
-Encoding = Generator[None, None, Tensor]
 
-
-class ImageEncoder(Protocol):
-    def __call__(self, ops: Backend, pixels: NDArray[np.float32]) -> Encoding:
-        """[3, height, width] -> [image tokens, hidden], row by row.
-
-        It yields after about a step's worth of work, so that other requests go on meanwhile.
-        """
-
-    def blank(self, patches: int) -> NDArray[np.float32]:
-        """Pixels of about that many patches."""
+def encode(encoder: ImageEncoder, ops: Backend, pixels: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Returns an image's features, computed in one go."""
+    encoding = encoder(ops, pixels)
+    while True:
+        try:
+            next(encoding)
+        except StopIteration as end:
+            return ops.to_numpy(end.value)
 
 
 class FeatureStore:

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from halfbyte.backends.protocol import Backend, Budget, Linear
-from halfbyte.checkpoint.plan import LayerPlan, LoadPlan, Lora, Matrix, VisionPlan
+from halfbyte.checkpoint.declaration import EMBEDDING, HEAD
+from halfbyte.checkpoint.plan import LoadPlan, Lora, Matrix, TensorPlan, Vector, VisionPlan
 from halfbyte.errors import CheckpointError
+from halfbyte.models.family import Loaded
 from halfbyte.models.layers import Embedding, LowRank, Projection
 from halfbyte.quant.on_load import Method, quantized_bytes
 from halfbyte.quant.weight import DenseWeight
@@ -20,11 +23,6 @@ def applicable_method(plan: LoadPlan, method: Method | None) -> Method | None:
     return None if quantized else method
 
 
-def fused_groups(layer: LayerPlan) -> tuple[tuple[Matrix, ...], ...]:
-    """The layer's matrices in order of use, with those that share their input together."""
-    return (layer.q, layer.k, layer.v), (layer.o,), (layer.gate, layer.up), (layer.down,)
-
-
 def weight_bytes(plan: LoadPlan, budget: Budget, method: Method | None) -> int:
     """An estimate: matrices stay as compact as they are stored, and vectors are negligible."""
     embedding = _update_bytes([plan.embedding]) + (0 if plan.tied else plan.embedding.nbytes)
@@ -33,25 +31,13 @@ def weight_bytes(plan: LoadPlan, budget: Budget, method: Method | None) -> int:
 
 def step_bytes(plan: LoadPlan, budget: Budget, method: Method | None) -> int:
     """The weights that every step reads whole: all but the embedding."""
-
-    def held(matrices: Sequence[Matrix], method: Method | None) -> int:
-        return _update_bytes(matrices) + sum(
-            quantized_bytes(matrix.shape, method)
-            if method and not matrix.quantized
-            else matrix.nbytes
-            for matrix in matrices
-        )
-
     method = applicable_method(plan, method)
-    layers = sum(held(group, method) for layer in plan.layers for group in fused_groups(layer))
-    return layers + held([plan.head], budget.head_method)
+    layers = sum(_tensors_bytes(layer, method) for layer in plan.layers)
+    return layers + _tensors_bytes(plan.outer) + _product_bytes([plan.head], budget.head_method)
 
 
 def tower_bytes(plan: VisionPlan) -> int:
-    stored = sum(matrix.nbytes for matrix in plan.matrices())
-    groups = [group for layer in plan.layers for group in fused_groups(layer)]
-    ends = (plan.patches, plan.merger, plan.projector_in, plan.projector_out)
-    return stored + sum(map(_update_bytes, [*groups, *((end,) for end in ends if end)]))
+    return sum(map(_tensors_bytes, (plan.outer, *plan.layers)))
 
 
 @dataclass(frozen=True)
@@ -59,18 +45,27 @@ class WeightLoader:
     """No view of a file outlives the call that copies it, so its pages leave memory as we go."""
 
     ops: Backend
-    method: Method | None
     advance: Callable[[int], None]  # told the stored bytes of each matrix that is done
 
-    def projection(self, matrices: Sequence[Matrix]) -> Projection:
-        return Projection(self._linear(matrices, self.method), self._update(matrices))
+    def load(self, tensors: TensorPlan, method: Method | None = None) -> Loaded:
+        """Loads the vectors and the fused matrices, quantizing dense ones by `method`."""
+        loaded: dict[str, Any] = {
+            name: Projection(self._linear(matrices, method), self._update(matrices))
+            for name, matrices in tensors.products().items()
+        }
+        for role, tensor in tensors.by_role.items():
+            if isinstance(tensor, Vector):
+                loaded[role] = self.ops.load_vector(tensor.load())
+        return loaded
 
-    def ends(self, plan: LoadPlan) -> tuple[Embedding, Projection]:
-        """The embedding and the head, which share one packed matrix if they are tied."""
+    def load_ends(self, plan: LoadPlan) -> Loaded:
+        """Loads the embedding and the head, which share one packed matrix if they are tied."""
         head = self._linear([plan.head], self.ops.head_method)
         table = head if plan.tied else self._linear([plan.embedding], None)
-        embedding = Embedding(table, self._table_update(plan.embedding.lora))
-        return embedding, Projection(head, self._update([plan.head]))
+        return {
+            EMBEDDING.role: Embedding(table, self._table_update(plan.embedding.lora)),
+            HEAD.role: Projection(head, self._update([plan.head])),
+        }
 
     def _linear(self, matrices: Sequence[Matrix], method: Method | None) -> Linear:
         weights = [matrix.load() for matrix in matrices]
@@ -112,6 +107,17 @@ class WeightLoader:
         b = lora.scale * lora.b.load().dequantize()
         load = self.ops.load_linear
         return LowRank(load([DenseWeight(a)]), load([DenseWeight(b)]))
+
+
+def _tensors_bytes(tensors: TensorPlan, method: Method | None = None) -> int:
+    return sum(_product_bytes(matrices, method) for matrices in tensors.products().values())
+
+
+def _product_bytes(matrices: Sequence[Matrix], method: Method | None) -> int:
+    return _update_bytes(matrices) + sum(
+        quantized_bytes(matrix.shape, method) if method and not matrix.quantized else matrix.nbytes
+        for matrix in matrices
+    )
 
 
 def _update_bytes(matrices: Sequence[Matrix]) -> int:

@@ -16,14 +16,14 @@ _LARGEST_FILE = 1 << 28
 
 
 @dataclass(frozen=True)
-class Settings:
+class RawConfig:
     """A null value counts as absent. A getter without a default requires its key."""
 
     values: Mapping[str, Any]
     where: str
 
     @classmethod
-    def read(cls, files: Files, name: str) -> Settings:
+    def read(cls, files: Files, name: str) -> RawConfig:
         source, where = files.fetch(name), files.describe(name)
         content = source.read(0, min(source.size, _LARGEST_FILE))
         refuse_placeholder(where, content[:1024])
@@ -43,15 +43,15 @@ class Settings:
     def get(self, key: str, default: Any = None) -> Any:
         return self.values[key] if key in self else default
 
-    def with_defaults(self, defaults: Mapping[str, Any]) -> Settings:
+    def with_defaults(self, defaults: Mapping[str, Any]) -> RawConfig:
         """Fills in the keys that are not there at all; an explicit null stays."""
-        return Settings({**defaults, **self.values}, self.where)
+        return RawConfig({**defaults, **self.values}, self.where)
 
-    def section(self, key: str) -> Settings:
+    def section(self, key: str) -> RawConfig:
         values = self.get(key, {})
         if not isinstance(values, Mapping):
             self.reject(key, "an object")
-        return Settings(values, f"{self.where} ({key})")
+        return RawConfig(values, f"{self.where} ({key})")
 
     def count(self, key: str, default: int | None = None, *, most: int = 2**31 - 1) -> int:
         value = self.get(key, default)

@@ -6,14 +6,16 @@ import numpy as np
 
 from halfbyte.checkpoint.config import ImageConfig
 from halfbyte.checkpoint.files import Files
-from halfbyte.checkpoint.settings import Settings, is_number
+from halfbyte.checkpoint.raw_config import RawConfig, is_number
 from halfbyte.checkpoint.tokenizer_files import MISTRAL_TOKENIZER
 from halfbyte.errors import CheckpointError
 
 _NESTED, _OWN = "processor_config.json", "preprocessor_config.json"
 
 
-def with_processor_hints(image: ImageConfig, files: Files, notes: list[str]) -> ImageConfig:
+def with_processor_hints(
+    image: ImageConfig, tower: str, files: Files, notes: list[str]
+) -> ImageConfig:
     """Takes the mean, the deviation and a smaller size from a file that is about this tower."""
     if any(map(MISTRAL_TOKENIZER.fullmatch, files.names)):  # it has image settings of its own
         return image
@@ -21,17 +23,17 @@ def with_processor_hints(image: ImageConfig, files: Files, notes: list[str]) -> 
         if name not in files.names:
             continue
         try:
-            settings = Settings.read(files, name)
+            settings = RawConfig.read(files, name)
             settings = settings.section("image_processor") if name == _NESTED else settings
             if settings.values:
-                return _hinted(image, settings)
+                return _hinted(image, tower, settings)
         except CheckpointError as error:
             notes.append(f"{name} is ignored: {str(error).partition('. ')[0]}.")
     return image
 
 
 def channel_values(
-    settings: Settings, key: str, default: tuple[float, ...], least: float = 0.0
+    settings: RawConfig, key: str, default: tuple[float, ...], least: float = 0.0
 ) -> tuple[float, ...]:
     values = settings.get(key, list(default))
     values = values.tolist() if isinstance(values, np.ndarray) else values
@@ -42,11 +44,11 @@ def channel_values(
     return tuple(map(float, values))
 
 
-def _hinted(image: ImageConfig, settings: Settings) -> ImageConfig:
-    kind = settings.text("image_processor_type", "Pixtral")
+def _hinted(image: ImageConfig, tower: str, settings: RawConfig) -> ImageConfig:
+    kind = settings.text("image_processor_type", tower)
     patch, ours = settings.get("patch_size", image.patch_size), image.patch_size
-    if not kind.startswith("Pixtral") or patch not in (ours, {"height": ours, "width": ours}):
-        raise CheckpointError(f"it is not about a Pixtral tower with patches of {ours} pixels. ")
+    if not kind.startswith(tower) or patch not in (ours, {"height": ours, "width": ours}):
+        raise CheckpointError(f"it is not about a {tower} tower with patches of {ours} pixels. ")
     longest = settings.section("size").count("longest_edge", image.longest_side)
     image = replace(image, longest_side=min(longest, image.longest_side))
     if not settings.flag("do_normalize", True):

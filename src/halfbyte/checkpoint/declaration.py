@@ -1,0 +1,106 @@
+"""The terms in which a model declares its tensors.
+
+Planning, adapters, `inspect`, the memory plan, sharding and loading all follow from a declaration.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from enum import StrEnum
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Layout(StrEnum):
+    """A convention for a checkpoint's config and for its tensors' names."""
+
+    HUGGING_FACE = "Hugging Face"
+    GGUF = "GGUF"
+    MISTRAL = "Mistral"
+    OPENNMT = "OpenNMT-py"
+
+
+class Names(NamedTuple):
+    """What each layout calls one thing; None where a layout never stores it."""
+
+    hugging_face: str
+    gguf: str | None = None
+    mistral: str | None = None
+    opennmt: str | None = None
+
+    def of(self, layout: Layout) -> str | None:
+        name: str | None = getattr(self, layout.name.lower())
+        return name
+
+
+@dataclass(frozen=True, eq=False)
+class Axis:
+    """A dimension of a layer's tensors that tensor-parallel ranks divide among themselves.
+
+    Heads go with the layer's attention, and may have any width. Units are the inputs of one
+    matrix, and are cut between its quantization groups; the tensors that produce them must be
+    declared with the same `Axis` object.
+    """
+
+    size: int
+    split: Literal["query heads", "kv heads", "units"]
+
+
+Size = int | Axis | tuple[Axis, ...] | None
+"""Every rank holds all of an int. A tuple is the rows of a tensor that is stored fused, part after
+part. None leaves the size to the file, as for a vocabulary."""
+
+Bias = Literal["optional", "declared", "required"]
+"""A stored bias is always applied. One that is missing is ignored, noted or refused."""
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """A vector, or a matrix of [outputs, inputs] in any quantization scheme."""
+
+    role: str  # the model's own name for it, which is unique in its layer
+    shape: tuple[Size] | tuple[Size, int | Axis]
+    _: KW_ONLY
+    fuse: str | None = None  # matrices with the same name here load as one, outputs side by side
+    bias: Bias = "optional"
+    reorder: Callable[[int], NDArray[np.intp]] | None = None  # row count -> stored row of each row
+    convolution: bool = False  # may be stored as [outputs, channels, side, side]
+
+    @property
+    def sizes(self) -> tuple[int | None, ...]:
+        return tuple(
+            size if size is None or isinstance(size, int) else sum(a.size for a in axes_of(size))
+            for size in self.shape
+        )
+
+
+class Slot(NamedTuple):
+    """A tensor's place in a model."""
+
+    role: str
+    layer: int | None = None
+
+
+EMBEDDING, HEAD = Slot("embedding"), Slot("head")
+"""Every language model declares these two. They may be tied, and they decide the vocabulary."""
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """Every tensor of a language model, or of a vision tower."""
+
+    outer: Sequence[TensorSpec]  # those outside the layers
+    layers: Sequence[Sequence[TensorSpec]]
+    names: Mapping[str, Names]  # each role's module, without the layer's prefix or `.weight`
+    layer_prefix: Names  # what stands before a layer's number
+    unused: tuple[str, ...] = ()  # stored tensors that are known to play no part
+
+    def slots(self) -> dict[Slot, TensorSpec]:
+        inner = {Slot(spec.role, i): spec for i, specs in enumerate(self.layers) for spec in specs}
+        return {Slot(spec.role): spec for spec in self.outer} | inner
+
+
+def axes_of(size: Size) -> tuple[Axis, ...]:
+    """Returns the parts of a size that ranks divide, which are none if each holds all of it."""
+    return size if isinstance(size, tuple) else (size,) if isinstance(size, Axis) else ()

@@ -1,0 +1,95 @@
+"""What a family of language models, or a vision tower, has to provide.
+
+Each is the subclass of a config. It reads itself from a checkpoint, declares its tensors, and
+builds its forward pass from them once they are loaded. `registry.py` lists the families.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Generator, Mapping, Sequence
+from typing import Any, ClassVar, Protocol, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from halfbyte.backends.protocol import Backend, Tensor
+from halfbyte.checkpoint.config import ModelConfig, TowerConfig
+from halfbyte.checkpoint.configs.description import Description
+from halfbyte.checkpoint.configs.hugging_face import Wrapper
+from halfbyte.checkpoint.declaration import Declaration, Layout
+from halfbyte.checkpoint.raw_config import RawConfig
+from halfbyte.models.transformer import Transformer
+
+Loaded = Mapping[str, Any]
+"""Tensors on a device, by role or by the name they fuse under. A vector is a `Tensor`, a matrix a
+`Projection`, and the embedding an `Embedding`."""
+
+Encoding = Generator[None, None, Tensor]
+
+
+class ImageEncoder(Protocol):
+    """A loaded vision tower."""
+
+    def __call__(self, ops: Backend, pixels: NDArray[np.float32]) -> Encoding:
+        """[3, height, width] -> [image tokens, hidden], row by row.
+
+        It yields after about a step's worth of work, so that other requests go on meanwhile.
+        """
+
+    def blank(self, patches: int) -> NDArray[np.float32]:
+        """Returns the pixels of an image of about that many patches."""
+
+
+class Tower(TowerConfig, ABC):
+    """A kind of vision tower, with the projector that follows it."""
+
+    title: ClassVar[str]  # as transformers' class names begin
+    wrappers: ClassVar[Mapping[str, Wrapper]]  # the model types that join it to a language model
+    prefixes: ClassVar[tuple[str, ...]]  # its top-level modules among a language model's tensors
+
+    @classmethod
+    @abstractmethod
+    def read(
+        cls,
+        layout: Layout,
+        raw: RawConfig,
+        stored: Collection[str],
+        text: ModelConfig,
+        notes: list[str],
+    ) -> Self:
+        """Reads a whole config file or an mmproj's metadata. `stored` names the tower's tensors."""
+
+    @abstractmethod
+    def tensors(self, layout: Layout) -> Declaration:
+        """Declares the tensors, as that layout stores them."""
+
+    @abstractmethod
+    def build(self, outer: Loaded, layers: Sequence[Loaded]) -> ImageEncoder: ...
+
+    @abstractmethod
+    def activation_values(self) -> int:
+        """Returns the most numbers that encoding the largest image holds, its result aside."""
+
+
+class Family(ModelConfig, ABC):
+    """Language models that share their tensors and their forward pass."""
+
+    title: ClassVar[str]  # completes "Use a ... language model."
+    architectures: ClassVar[Mapping[Layout, Collection[str]]]  # as each layout's config names them
+    tower: ClassVar[type[Tower] | None] = None
+
+    @classmethod
+    def accepts(cls, description: Description) -> bool:
+        return description.architecture in cls.architectures.get(description.layout, ())
+
+    @classmethod
+    @abstractmethod
+    def read(cls, description: Description, notes: list[str]) -> Self:
+        """Honours or refuses every setting that affects the result, and notes what it assumes."""
+
+    @abstractmethod
+    def tensors(self, description: Description) -> Declaration:
+        """Declares the tensors, as the described checkpoint stores them."""
+
+    @abstractmethod
+    def build(self, outer: Loaded, layers: Sequence[Loaded]) -> Transformer:
+        """On one of several ranks, this config's heads and the tensors are that rank's share."""

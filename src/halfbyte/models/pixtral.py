@@ -1,0 +1,412 @@
+"""Pixtral's vision tower, with the patch merger of Mistral Small 3 and the projector of both."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Literal, Self, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from halfbyte.backends.protocol import Backend, Heads, Rotation, Tensor
+from halfbyte.checkpoint.config import ImageConfig, ModelConfig
+from halfbyte.checkpoint.configs.description import MOST_LAYERS
+from halfbyte.checkpoint.configs.hugging_face import Wrapper
+from halfbyte.checkpoint.declaration import Bias, Declaration, Layout, Names, TensorSpec
+from halfbyte.checkpoint.processor import channel_values
+from halfbyte.checkpoint.raw_config import RawConfig
+from halfbyte.errors import CheckpointError
+from halfbyte.models.family import Encoding, Loaded, Tower
+from halfbyte.models.layers import Norm, Projection
+from halfbyte.models.rope import split_pairs
+
+T = TypeVar("T", bound=np.generic)
+
+SLICE_PATCHES = 1024
+"""The wide middle of a layer is computed for this many patches at a time."""
+
+STEP_PATCHES = 4096
+"""Other requests get a turn after this many patches have passed through half a layer."""
+
+_LONGEST_SIDE = 1 << 14
+# transformers 4 saves a nested config without the values that equal these.
+_PIXTRAL = {
+    "hidden_size": 1024,
+    "intermediate_size": 4096,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 16,
+    "image_size": 1024,
+    "patch_size": 16,
+    "hidden_act": "gelu",
+}
+_SMALL_3 = {"image_size": 1540, "patch_size": 14}
+# (hidden size, intermediate size, layers) of Pixtral 12B and Small 3.x.
+_RELEASED_TOWER = (1024, 4096, 24)
+_WRAPPERS = {
+    "mistral3": Wrapper("mistral", tied=None),
+    "pixtral": Wrapper("mistral"),
+    "llava": Wrapper("llama", vision_type="pixtral"),
+}
+
+_LAYERS = Names("vision_tower.transformer.layers", "v.blk", "vision_encoder.transformer.layers")
+_NAMES = {
+    "patches": Names("vision_tower.patch_conv", "v.patch_embd", "vision_encoder.patch_conv"),
+    "first_norm": Names("vision_tower.ln_pre", "v.pre_ln", "vision_encoder.ln_pre"),
+    "attention_norm": Names("attention_norm", "ln1", "attention_norm"),
+    "q": Names("attention.q_proj", "attn_q", "attention.wq"),
+    "k": Names("attention.k_proj", "attn_k", "attention.wk"),
+    "v": Names("attention.v_proj", "attn_v", "attention.wv"),
+    "o": Names("attention.o_proj", "attn_out", "attention.wo"),
+    "mlp_norm": Names("ffn_norm", "ln2", "ffn_norm"),
+    "gate": Names("feed_forward.gate_proj", "ffn_gate", "feed_forward.w1"),
+    "up": Names("feed_forward.up_proj", "ffn_up", "feed_forward.w3"),
+    "down": Names("feed_forward.down_proj", "ffn_down", "feed_forward.w2"),
+    "projector_norm": Names("multi_modal_projector.norm", "mm.input_norm", "pre_mm_projector_norm"),
+    "merger": Names(
+        "multi_modal_projector.patch_merger.merging_layer",
+        "mm.patch_merger",
+        "patch_merger.merging_layer",
+    ),
+    "projector_in": Names("multi_modal_projector.linear_1", "mm.1", "vision_language_adapter.w_in"),
+    "projector_out": Names(
+        "multi_modal_projector.linear_2", "mm.2", "vision_language_adapter.w_out"
+    ),
+}
+_GGUF_BREAK_EMBEDDING = "v.token_embd.img_break"  # a copy of a row of the text's embedding
+
+
+@dataclass(frozen=True)
+class VisionLayer:
+    """Two halves, each of which takes the residual stream, [patches, hidden]."""
+
+    attention_norm: Norm
+    qkv: Projection
+    heads: Heads
+    output: Projection
+    mlp_norm: Norm
+    gate_up: Projection
+    gelu: bool
+    down: Projection
+
+    def attend(self, ops: Backend, stream: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
+        """-> (what the heads see, the stream)"""
+        x, stream = self.attention_norm(ops, stream, None)
+        qkv = ops.rope(self.qkv(ops, x), self.heads, rotation)
+        return ops.full_attention(qkv, self.heads), stream
+
+    def transform(self, ops: Backend, attended: Tensor, stream: Tensor, patches: int) -> Tensor:
+        activate = ops.geglu if self.gelu else ops.swiglu
+        for start in range(0, patches, SLICE_PATCHES):
+            stop = min(start + SLICE_PATCHES, patches)
+            x = self.output(ops, ops.slice_rows(attended, start, stop))
+            x, residual = self.mlp_norm(ops, x, ops.slice_rows(stream, start, stop))
+            x = ops.add(self.down(ops, activate(self.gate_up(ops, x))), residual)
+            stream = ops.put_rows(stream, np.arange(start, stop, dtype=np.int32), x)
+        return stream
+
+
+@dataclass(frozen=True)
+class Projector:
+    norm: Norm | None
+    merger: Projection | None
+    merged: int  # patches to a token
+    first: Projection
+    second: Projection
+
+    def __call__(self, ops: Backend, x: Tensor) -> Tensor:
+        """[patches, hidden] -> [tokens, the language model's hidden]."""
+        if self.norm is not None:
+            x, _ = self.norm(ops, x, None)
+        if self.merger is not None:
+            x = self.merger(ops, ops.merge_rows(x, self.merged))
+        return self.second(ops, ops.gelu(self.first(ops, x)))
+
+
+@dataclass(frozen=True)
+class VisionTower:
+    """A loaded tower and projector; see `ImageEncoder`.
+
+    Attention sees positions only through the rotation, so patches may come in any order. They
+    come token by token, which leaves those that the projector merges next to each other.
+    """
+
+    config: "Pixtral"
+    patches: Projection
+    first_norm: Norm
+    layers: tuple[VisionLayer, ...]
+    projector: Projector
+
+    def __call__(self, ops: Backend, pixels: NDArray[np.float32]) -> Encoding:
+        count = pixels[0].size // self.config.image.patch_size**2
+        rotation = self._rotation(ops, pixels)
+        stream = self.patches(ops, ops.from_numpy(self._cut(pixels, self.config.image.patch_size)))
+        stream, _ = self.first_norm(ops, stream, None)
+        halves_a_step = -(-STEP_PATCHES // count)
+        for index, layer in enumerate(self.layers):
+            attended, stream = layer.attend(ops, stream, rotation)
+            if (2 * index + 1) % halves_a_step == 0:
+                yield
+            stream = layer.transform(ops, attended, stream, count)
+            del attended
+            if (2 * index + 2) % halves_a_step == 0:
+                yield
+        return self.projector(ops, stream)
+
+    def blank(self, patches: int) -> NDArray[np.float32]:
+        """A strip of this many patches, in whole tokens, or as many as an image can have."""
+        tokens = min(-(-patches // self.projector.merged), self.config.image.most_tokens)
+        side = self.config.image.token_side
+        return np.zeros((3, side, side * tokens), np.float32)
+
+    def _cut(self, planes: NDArray[T], size: int) -> NDArray[T]:
+        """[planes, height, width] -> [patches, planes * size * size], token by token."""
+        count, height, width = planes.shape
+        merge = self.config.image.merge_size
+        rows, columns = height // (merge * size), width // (merge * size)
+        grid = planes.reshape(count, rows, merge, size, columns, merge, size)
+        by_patch = np.ascontiguousarray(grid.transpose(1, 4, 2, 5, 0, 3, 6))
+        return by_patch.reshape(-1, count * size * size)
+
+    def _rotation(self, ops: Backend, pixels: NDArray[np.float32]) -> Rotation:
+        """A patch's row turns by the even frequencies, and its column by the odd ones."""
+        dim, size = self.config.head_dim, self.config.image.patch_size
+        exponents = np.arange(0, dim, 2).reshape(-1, 2).T.ravel() / dim
+        frequencies = (self.config.rope_theta**-exponents).astype(np.float32)
+        places = np.indices((pixels.shape[1] // size, pixels.shape[2] // size), np.int32)
+        return ops.rotation(frequencies, 1.0, self._cut(places, 1).repeat(dim // 4, axis=1))
+
+
+@dataclass(frozen=True)
+class Pixtral(Tower):
+    title = "Pixtral"
+    wrappers = _WRAPPERS
+    prefixes = (
+        *("vision_tower", "multi_modal_projector", "vision_encoder"),
+        *("vision_language_adapter", "patch_merger", "pre_mm_projector_norm"),
+    )
+
+    intermediate_size: int
+    layers: int
+    heads: int
+    output_size: int  # the language model's hidden size
+    merges: bool = False
+    norms: bool = False  # the projector starts with a norm
+    biased: bool = False  # the projector's last two matrices have biases
+    rope_theta: float = 10000.0
+    activation: Literal["silu", "gelu"] = "silu"
+    norm_eps: float = 1e-5
+    projector_norm_eps: float = 1e-5
+
+    @property
+    def head_dim(self) -> int:
+        return self.hidden_size // self.heads
+
+    @classmethod
+    def read(
+        cls,
+        layout: Layout,
+        raw: RawConfig,
+        stored: Collection[str],
+        text: ModelConfig,
+        notes: list[str],
+    ) -> Self:
+        if layout is Layout.GGUF:
+            tower = cls._from_gguf(raw, stored, text)
+        elif layout is Layout.MISTRAL:
+            tower = cls._from_params(raw, text)
+        else:
+            tower = cls._from_hugging_face(raw, text)
+        if tower.hidden_size % (4 * tower.heads):
+            raise CheckpointError(
+                f"{raw.where} describes {tower.heads} heads over a width of {tower.hidden_size}, "
+                "but each must have a multiple of 4 dimensions. "
+                "Correct the file or download it again."
+            )
+        # A tower of another shape may have been trained in transformers, and is taken at its word.
+        shape = tower.hidden_size, tower.intermediate_size, tower.layers
+        if tower.activation == "gelu" and shape == _RELEASED_TOWER:
+            notes.append(
+                "The vision tower's activation is given as gelu, which is transformers' default, "
+                "but Mistral's towers were trained with SiLU; SiLU is used."
+            )
+            return replace(tower, activation="silu")
+        return tower
+
+    def tensors(self, layout: Layout) -> Declaration:
+        hidden, inner, out = self.hidden_size, self.intermediate_size, self.output_size
+        bias: Bias = "declared" if self.biased else "optional"
+        pairs = None if layout is Layout.HUGGING_FACE else partial(split_pairs, self.head_dim)
+        merger = TensorSpec("merger", (hidden, hidden * self.image.merge_size**2))  # channel-major
+        outer = [
+            TensorSpec("patches", (hidden, 3 * self.image.patch_size**2), convolution=True),
+            TensorSpec("first_norm", (hidden,)),
+            *([TensorSpec("projector_norm", (hidden,))] if self.norms else []),
+            *([merger] if self.merges else []),
+            TensorSpec("projector_in", (out, hidden), bias=bias),
+            TensorSpec("projector_out", (out, out), bias=bias),
+        ]
+        layer = [
+            TensorSpec("attention_norm", (hidden,)),
+            TensorSpec("q", (hidden, hidden), fuse="qkv", reorder=pairs),
+            TensorSpec("k", (hidden, hidden), fuse="qkv", reorder=pairs),
+            TensorSpec("v", (hidden, hidden), fuse="qkv"),
+            TensorSpec("o", (hidden, hidden)),
+            TensorSpec("mlp_norm", (hidden,)),
+            TensorSpec("gate", (inner, hidden), fuse="gate_up"),
+            TensorSpec("up", (inner, hidden), fuse="gate_up"),
+            TensorSpec("down", (hidden, inner)),
+        ]
+        return Declaration(outer, [layer] * self.layers, _NAMES, _LAYERS, (_GGUF_BREAK_EMBEDDING,))
+
+    def build(self, outer: Loaded, layers: Sequence[Loaded]) -> VisionTower:
+        eps, heads = self.norm_eps, Heads(self.heads, self.heads, self.head_dim)
+
+        def layer(w: Loaded) -> VisionLayer:
+            first, second = Norm(w["attention_norm"], eps), Norm(w["mlp_norm"], eps)
+            gelu = self.activation == "gelu"
+            return VisionLayer(
+                first, w["qkv"], heads, w["o"], second, w["gate_up"], gelu, w["down"]
+            )
+
+        projector = Projector(
+            Norm(outer["projector_norm"], self.projector_norm_eps) if self.norms else None,
+            outer.get("merger"),
+            self.image.merge_size**2,
+            outer["projector_in"],
+            outer["projector_out"],
+        )
+        first_norm = Norm(outer["first_norm"], eps)
+        return VisionTower(self, outer["patches"], first_norm, tuple(map(layer, layers)), projector)
+
+    def activation_values(self) -> int:
+        image, hidden = self.image, self.hidden_size
+        patches = image.most_tokens * image.merge_size**2
+        # The stream twice, its norm, q, k and v, the back end's copy of k and v, and the result.
+        attention = patches * 9 * hidden
+        mlp = min(patches, SLICE_PATCHES) * 3 * (hidden + self.intermediate_size)
+        projector = image.most_tokens * self.output_size
+        pixels = patches * 3 * image.patch_size**2
+        return 2 * pixels + max(attention, 3 * patches * hidden + max(mlp, projector))
+
+    @classmethod
+    def _from_hugging_face(cls, outer: RawConfig, text: ModelConfig) -> Self:
+        vision = outer.section("vision_config")
+        is_mistral3 = outer.get("model_type") == "mistral3" or "spatial_merge_size" in outer
+        if not vision.values and not is_mistral3:
+            outer.reject("vision_config", "an object")
+        vision = vision if vision.values else vision.with_defaults(_SMALL_3)
+        vision = vision.with_defaults(_PIXTRAL)
+        rope = vision.section("rope_parameters")
+        outer.require({"projector_hidden_act": ("gelu",)})
+        outer.require({"vision_feature_select_strategy": ("full",)})
+        vision.require({"model_type": ("pixtral",), "hidden_act": ("silu", "swish", "gelu")})
+        rope.require({"rope_type": ("default", "axial")})
+        image = ImageConfig(
+            vision.count("patch_size"),
+            outer.count("spatial_merge_size", 2) if is_mistral3 else 1,
+            vision.count("image_size", most=_LONGEST_SIDE),
+            image_id=_token_id(outer, "image_token_index", "image_token_id"),
+        )
+        tower = cls._from_common_keys(vision, image, text)
+        return replace(
+            tower,
+            used_layers=_feature_layer(outer, tower.layers, default=-1 if is_mistral3 else -2),
+            merges=is_mistral3,
+            norms=is_mistral3,
+            biased=outer.flag("multimodal_projector_bias", not is_mistral3),
+            rope_theta=rope.positive("rope_theta", tower.rope_theta),
+            activation="gelu" if vision.get("hidden_act") == "gelu" else "silu",
+            projector_norm_eps=text.norm_eps,
+        )
+
+    @classmethod
+    def _from_params(cls, params: RawConfig, text: ModelConfig) -> Self:
+        if "vision_encoder" not in params:
+            params.reject("vision_encoder", "an object")
+        vision = params.section("vision_encoder")
+        vision.require({"mm_projector_id": ("", "patch_merge")})
+        merges = vision.get("mm_projector_id") == "patch_merge"
+        side_key = "max_image_size" if "max_image_size" in vision else "image_size"
+        image = ImageConfig(
+            vision.count("patch_size"),
+            vision.count("spatial_merge_size", 1) if merges else 1,
+            vision.count(side_key, most=_LONGEST_SIDE),
+            image_id=_token_id(vision, "image_token_id"),
+            break_id=_token_id(vision, "image_break_token_id"),
+            end_id=_token_id(vision, "image_end_token_id"),
+        )
+        return replace(
+            cls._from_common_keys(vision, image, text),
+            merges=merges,
+            norms=vision.flag("add_pre_mm_projector_layer_norm"),
+            biased=vision.flag("adapter_bias", True),
+        )
+
+    @classmethod
+    def _from_common_keys(cls, vision: RawConfig, image: ImageConfig, text: ModelConfig) -> Self:
+        """Reads the keys that config.json and params.json share."""
+        vision.require({"num_channels": (3,)})
+        layers = vision.count("num_hidden_layers", most=MOST_LAYERS)
+        return cls(
+            image,
+            hidden_size=vision.count("hidden_size"),
+            used_layers=layers,
+            intermediate_size=vision.count("intermediate_size"),
+            layers=layers,
+            heads=vision.count("num_attention_heads"),
+            output_size=text.hidden_size,
+            rope_theta=vision.positive("rope_theta", 10000),
+        )
+
+    @classmethod
+    def _from_gguf(cls, metadata: RawConfig, stored: Collection[str], text: ModelConfig) -> Self:
+        """llama.cpp stores no rotary base for this tower, and does not say which parts it has."""
+        kind_key = "clip.projector_type"
+        if "clip.vision.projector_type" in metadata:
+            kind_key = "clip.vision.projector_type"
+        if metadata.text(kind_key) != "pixtral":
+            metadata.refuse(kind_key, "a vision part other than Pixtral's,")
+        image = ImageConfig(
+            metadata.count("clip.vision.patch_size"),
+            metadata.count("clip.vision.spatial_merge_size", 1),
+            metadata.count("clip.vision.image_size", most=_LONGEST_SIDE),
+            channel_values(metadata, "clip.vision.image_mean", ImageConfig.mean),
+            channel_values(metadata, "clip.vision.image_std", ImageConfig.std, least=1e-3),
+        )
+        layers = metadata.count("clip.vision.block_count", most=MOST_LAYERS)
+        eps = metadata.positive("clip.vision.attention.layer_norm_epsilon", 1e-5)
+        merges = image.merge_size > 1 or f"{_NAMES['merger'].gguf}.weight" in stored
+        return cls(
+            image,
+            hidden_size=metadata.count("clip.vision.embedding_length"),
+            used_layers=layers,
+            intermediate_size=metadata.count("clip.vision.feed_forward_length"),
+            layers=layers,
+            heads=metadata.count("clip.vision.attention.head_count"),
+            output_size=text.hidden_size,
+            merges=merges,
+            norms=merges,
+            activation="gelu" if metadata.flag("clip.use_gelu") else "silu",
+            norm_eps=eps,
+            projector_norm_eps=eps,
+        )
+
+
+def _feature_layer(outer: RawConfig, layers: int, default: int) -> int:
+    """An index into the tower's input followed by each layer's output."""
+    index = outer.get("vision_feature_layer", default)
+    if isinstance(index, list) and len(index) == 1:
+        index = index[0]
+    if type(index) is not int or not -layers - 1 <= index <= layers:
+        outer.refuse("vision_feature_layer", "which is not one layer of the tower")
+    return index % (layers + 1)
+
+
+def _token_id(settings: RawConfig, *keys: str) -> int | None:
+    key = next((key for key in keys if key in settings), None)
+    if key is None:
+        return None
+    token = settings.get(key)
+    if type(token) is not int:
+        settings.reject(key, "a token id")
+    return token if token >= 0 else None  # some releases leave it to the tokenizer with -1

@@ -1,0 +1,38 @@
+"""The families that halfbyte runs, and the choice among them."""
+
+from halfbyte.checkpoint.configs import hugging_face
+from halfbyte.checkpoint.configs.description import (
+    Description,
+    UnknownArchitectureError,
+    check_heads,
+)
+from halfbyte.checkpoint.declaration import Layout
+from halfbyte.checkpoint.files import Files
+from halfbyte.models.family import Family
+from halfbyte.models.llama import Llama
+
+FAMILIES: list[type[Family]] = [Llama]
+
+
+def describe_hugging_face(files: Files, notes: list[str]) -> Description:
+    """Reads config.json, whose model types and classes must be those of some family."""
+    types = [name for f in FAMILIES for name in f.architectures.get(Layout.HUGGING_FACE, ())]
+    wrappers = {name: w for f in FAMILIES if f.tower for name, w in f.tower.wrappers.items()}
+    return hugging_face.describe(files, types, wrappers, notes)
+
+
+def read_config(description: Description, notes: list[str]) -> Family:
+    """Has the first family that accepts the checkpoint read its config."""
+    family = next((family for family in FAMILIES if family.accepts(description)), None)
+    if family is None:
+        name, experts = description.architecture, description.experts
+        name += f" with {experts} experts" if experts else ""
+        raise UnknownArchitectureError.of(description.where, name, experts=experts > 0)
+    config = family.read(description, notes)
+    check_heads(config, description.where)
+    return config
+
+
+def advice() -> str:
+    """Returns the remedy for an architecture that no family accepts."""
+    return f"Use a {', or a '.join(family.title for family in FAMILIES)} language model."

@@ -1,0 +1,119 @@
+"""Plans a checkpoint's vision part, or says why it has none. Either way the text is served."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+from halfbyte.checkpoint import adapter as lora
+from halfbyte.checkpoint.adapter_config import AdapterConfig
+from halfbyte.checkpoint.configs.description import Description
+from halfbyte.checkpoint.containers.container import Tensor
+from halfbyte.checkpoint.declaration import Layout
+from halfbyte.checkpoint.discovery import open_file
+from halfbyte.checkpoint.files import Files
+from halfbyte.checkpoint.mmproj import find_projector
+from halfbyte.checkpoint.names import Modules, NameMap, unwrap
+from halfbyte.checkpoint.plan import VisionPlan, text_only
+from halfbyte.checkpoint.processor import with_processor_hints
+from halfbyte.checkpoint.raw_config import RawConfig
+from halfbyte.checkpoint.weights import plan_weights
+from halfbyte.errors import CheckpointError
+from halfbyte.models.family import Family, Tower
+
+
+@dataclass(frozen=True)
+class VisionSource:
+    files: Files
+    text: Description
+    config: Family
+    tensors: Mapping[str, Tensor]  # the vision part's, out of the model's own files
+    gguf_model: str | None  # its vision part is a file of its own
+    built_in_config: Callable[[Modules], AdapterConfig]  # for LoRA tensors among `tensors`
+    adapter_tensors: Mapping[str, Tensor]  # those of an adapter that are for the vision part
+    adapter_config: AdapterConfig | None
+
+
+@dataclass(frozen=True)
+class Vision:
+    """A plan, a problem, or for a model that was never meant to see, neither."""
+
+    plan: VisionPlan | None = None
+    problem: str | None = None
+    tensors: tuple[Tensor, ...] = ()  # those that the plan reads
+
+
+def plan_vision(source: VisionSource, notes: list[str]) -> Vision:
+    own_notes: list[str] = []  # of no interest if the tower is not used
+    kind, model, projector = source.config.tower, source.gguf_model, None
+    try:
+        if kind and model and (projector := find_projector(source.files, model)):
+            vision = _plan_projector_file(source, kind, projector, own_notes)
+        elif kind and source.tensors:
+            vision = _plan_stored(source, kind, own_notes)
+        elif source.text.sees or source.adapter_tensors:
+            raise CheckpointError(_absent(source))
+        else:
+            return Vision()
+    except CheckpointError as error:
+        if projector:
+            source.files.leave(projector)
+        notes.append(problem := text_only(str(error)))
+        return Vision(problem=problem)
+    notes += own_notes
+    return vision
+
+
+def _absent(source: VisionSource) -> str:
+    if source.text.sees:
+        wanted = f"{source.text.where} describes a vision tower"
+    else:
+        wanted = "The adapter has tensors for a vision tower"
+    if source.gguf_model:
+        return f"{wanted}, but no mmproj file is beside the model. Put its mmproj file there."
+    return f"{wanted}, but the weights hold none. Use a checkpoint that was saved with it."
+
+
+def _plan_stored(source: VisionSource, kind: type[Tower], notes: list[str]) -> Vision:
+    files, tensors = source.files, source.tensors
+    native = any(unwrap(name).startswith("vision_encoder.") for name in tensors)
+    if "params.json" in files.names and (native or "config.json" not in files.names):
+        config_layout, raw = Layout.MISTRAL, RawConfig.read(files, "params.json")
+    elif "config.json" in files.names:
+        config_layout, raw = Layout.HUGGING_FACE, RawConfig.read(files, "config.json")
+    else:
+        raise CheckpointError(f"{files.name} has no config.json to describe the tower. Add it.")
+    tower = kind.read(config_layout, raw, tensors, source.config, notes)
+    tower = replace(tower, image=with_processor_hints(tower.image, tower.title, files, notes))
+    layout = Layout.MISTRAL if native else Layout.HUGGING_FACE
+    return _plan(source, tower, tensors, layout, raw.where, notes)
+
+
+def _plan_projector_file(
+    source: VisionSource, kind: type[Tower], name: str, notes: list[str]
+) -> Vision:
+    file = open_file(source.files, name)
+    raw = RawConfig(file.metadata, file.file)
+    tower = kind.read(Layout.GGUF, raw, file.tensors, source.config, notes)
+    return _plan(source, tower, file.tensors, Layout.GGUF, raw.where, notes)
+
+
+def _plan(
+    source: VisionSource,
+    tower: Tower,
+    tensors: Mapping[str, Tensor],
+    layout: Layout,
+    where: str,
+    notes: list[str],
+) -> Vision:
+    declaration = tower.tensors(layout)
+    names = NameMap(declaration, layout)
+    modules, built_in = lora.split_off_adapter(names.sort(tensors.values()))
+    weights = plan_weights(modules, names, replace(source.text, where=where), notes)
+    if built_in:
+        lora.apply_adapter(weights, built_in, source.built_in_config(built_in), names)
+    elif source.adapter_config:
+        adapter_names = NameMap(declaration, Layout.HUGGING_FACE)
+        adapted = lora.sort_adapter(source.adapter_tensors, adapter_names)
+        lora.apply_adapter(weights, adapted, source.adapter_config, adapter_names)
+    layers = weights.layers(declaration)[: tower.used_layers]
+    plan = VisionPlan(tower, weights.gather(declaration.outer, None), layers)
+    return Vision(plan, tensors=(*tensors.values(), *source.adapter_tensors.values()))
