@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from halfbyte.backends.cuda.plain_layers import PlainLayers
-from halfbyte.backends.cuda.steps import CudaSteps, padded_sizes
+from halfbyte.backends.cuda.steps import CudaExecutor, padded_sizes
 from halfbyte.backends.protocol import Batch, ImageRows, StepLimits
 from halfbyte.backends.sampling import Draw
 
@@ -26,7 +26,7 @@ def decoding(ids):
 @pytest.fixture
 def run(card):
     """Gives (the batch, the rows) as the forward pass gets them."""
-    steps = CudaSteps(card, lambda *staged: staged, StepLimits(300, 300), 64, graphs=None)
+    steps = CudaExecutor(card, lambda *staged: staged, StepLimits(300, 300), 64, graphs=None)
     return lambda batch, rows, previous=None: steps.run(batch, rows, previous)
 
 
@@ -71,7 +71,7 @@ def test_steps_that_no_graph_could_repeat_are_not_padded(run):
 
 def test_a_step_with_an_image_is_padded_but_never_replayed(card):
     graphs = SimpleNamespace(run=lambda size, step: "replayed")
-    steps = CudaSteps(card, lambda batch, _: len(batch.token_ids), StepLimits(8, 8), 64, graphs)
+    steps = CudaExecutor(card, lambda batch, _: len(batch.token_ids), StepLimits(8, 8), 64, graphs)
     batch, rows = decoding([1, 2, 3])
     assert steps.run(batch, rows, None) == "replayed"
     assert steps.run(replace(batch, images=(ImageRows(b"", 0, rows),)), rows, None) == 4

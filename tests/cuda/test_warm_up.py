@@ -36,15 +36,15 @@ def test_no_request_needs_a_kernel_that_the_start_up_did_not():
     ],
     ids=str,
 )
-def test_rehearsing_keeps_within_tight_limits(tiny_checkpoint, limits, monkeypatch):
-    from halfbyte.runtime.warm_up import rehearse
+def test_warming_up_keeps_within_tight_limits(tiny_checkpoint, limits, monkeypatch):
+    from halfbyte.runtime.warm_up import warm_up
 
     monkeypatch.setenv("HALFBYTE_CUDA_KERNELS", "plain")
     llm = cuda_llm(tiny_checkpoint, **limits)
     runner = llm._local.engine.runner
     memory, batches, launch = runner.memory, [], runner.launch
     monkeypatch.setattr(runner, "launch", lambda b, *rest: batches.append(b) or launch(b, *rest))
-    rehearse(runner, None, 300)
+    warm_up(runner, None, 300)
     assert len(batches) == 2
     for batch in batches:
         assert 1 <= len(batch.token_ids) <= memory.step_tokens

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from halfbyte.engine import gallery
+from halfbyte.engine import encoder_cache
 from halfbyte.engine.messages import Request
 from halfbyte.errors import EngineError, RequestError
 from halfbyte.image import Image, PlacedImage
@@ -54,7 +54,7 @@ def test_an_image_is_not_encoded_again_after_other_text_or_for_a_crowd():
 
 
 def test_idle_features_keep_to_their_cap_and_a_cached_prefix_needs_none(monkeypatch):
-    monkeypatch.setattr(gallery, "IDLE_FEATURE_ROWS", 250)
+    monkeypatch.setattr(encoder_cache, "IDLE_FEATURE_ROWS", 250)
     engine, before = make_engine(), (1,) * 50  # the image ends with a block
     for key in (b"a", b"b", b"c", b"a"):
         answer(engine, showing(key, before=before))

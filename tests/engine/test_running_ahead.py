@@ -51,7 +51,7 @@ def test_a_launch_that_fails_costs_the_others_nothing():
     assert_right({0: early + updates[0]}, REQUESTS[:1])
 
 
-def test_a_step_that_fails_on_the_device_ends_its_requests_and_empties_the_cache(monkeypatch):
+def test_a_step_that_fails_on_the_device_ends_its_requests_and_publishes_nothing(monkeypatch):
     class Lost:
         def result(self):
             raise RuntimeError("the device fell off")
@@ -110,3 +110,19 @@ def test_a_ban_on_single_ids_needs_no_waiting():
     engine = make_engine(overlaps=True)
     finish(engine, replace(REQUESTS[0], banned=((7,),)))
     assert engine.runner.stand_ins == 49
+
+
+def test_blocks_are_published_and_freed_only_when_their_step_has_ended():
+    engine = make_engine(budget=128, window=32, overlaps=True)
+    engine.add(Request(0, (4,) * 100, 9))
+    engine.step()
+    assert (engine.stats().blocks_used, engine.stats().blocks_cached) == (4, 0)
+    engine.step()
+    assert (engine.stats().blocks_used, engine.stats().blocks_cached) == (2, 2)
+
+
+def test_a_window_in_the_smallest_cache_waits_for_its_commits_and_is_never_preempted():
+    engine = make_engine(blocks=5, budget=64, window=64, overlaps=True)
+    prompt = tuple(range(900))
+    assert tokens_of(finish(engine, Request(0, prompt, 100))[0]) == continuation(prompt, 100, 64)
+    assert engine.stats().preemptions == 0

@@ -121,8 +121,9 @@ def test_streams_and_short_prompts_go_on_during_a_long_prompt():
         assert sum(engine.runner.batches[-1]) == 32
 
 
-def test_a_prefix_is_computed_once_even_when_requests_arrive_together():
-    engine = make_engine(budget=512)
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_a_prefix_is_computed_once_even_when_requests_arrive_together(overlaps):
+    engine = make_engine(budget=512, overlaps=overlaps)
     updates = finish(engine, *(Request(number, tuple(range(100)), 1) for number in range(4)))
     assert [updates[number][0].prefill.cached_tokens for number in range(4)] == [0, 96, 96, 96]
     assert engine.stats().prefix_hits == 3 * 96

@@ -47,21 +47,21 @@ def test_a_failed_draw_with_a_step_ahead_spares_the_ranks(tmp_path, thread_ranks
 
 
 def test_large_and_small_cards_warm_up_alike():
-    """Each rehearsal sums over the ranks, so one more on any card would wait for ever."""
+    """Each warm-up run sums over the ranks, so one more on any card would wait for ever."""
     import torch
 
     from halfbyte.backends.cuda.backend import CudaBackend
 
-    def rehearsed(gibibytes):
+    def warmed_up(gibibytes):
         ops, sizes = CudaBackend(0, BackendOptions(all_reduce=lambda x: x)), []
-        ops.open_steps(None, StepLimits(2048, 256), 64, reused=True)
+        ops.open_executor(None, StepLimits(2048, 256), 64, reused=True)
         ops.gpu = replace(ops.gpu, total_bytes=gibibytes << 30)
         ops.card = replace(ops.card, device=torch.device("meta"))  # as if not interpreted
         ops.warm_up(sizes.append)
         return sizes
 
-    assert 2048 in rehearsed(24)
-    assert rehearsed(24) == rehearsed(80)
+    assert 2048 in warmed_up(24)
+    assert warmed_up(24) == warmed_up(80)
 
 
 def test_exact_sums_on_many_gpus_keep_their_order_in_bounded_memory(monkeypatch):

@@ -12,7 +12,7 @@ from halfbyte.backends.select import open_backend
 from halfbyte.errors import SettingError
 from halfbyte.options import Settings
 from halfbyte.runtime.planner import plan_checkpoint
-from halfbyte.runtime.ranks import seats
+from halfbyte.runtime.ranks import placement
 from halfbyte.runtime.ranks.plan import rank_plan
 from halfbyte.runtime.ranks.shares import head_share, unit_share
 from halfbyte.runtime.startup import divide, open_checkpoint, workable_counts
@@ -97,7 +97,7 @@ def test_a_count_is_a_whole_number(tiny_checkpoint, count):
 
 
 def test_without_pytorch_the_extra_is_named(tiny_checkpoint, monkeypatch):
-    monkeypatch.setattr(seats, "find_spec", lambda _: None)
+    monkeypatch.setattr(placement, "find_spec", lambda _: None)
     with pytest.raises(SettingError, match=re.escape('pip install ".[distributed]"')):
         LLM(tiny_checkpoint, device="cpu", tensor_parallel_size=2)
 
@@ -130,8 +130,8 @@ def test_cpu_ranks_that_cannot_fit_are_refused(mistral_7b, set_free_memory):
 
 def test_threads_are_divided(mistral_7b):
     def threads(total, count):
-        found = seats.seat_ranks(mistral_7b, count, "cpu", BackendOptions(threads=total))
-        return [seat.options.threads for seat in found]
+        found = placement.place_ranks(mistral_7b, count, "cpu", BackendOptions(threads=total))
+        return [one.options.threads for one in found]
 
     assert (threads(8, 3), threads(2, 4)) == ([3, 3, 2], [1] * 4)
 
@@ -140,22 +140,22 @@ def test_ranks_keep_to_numa_nodes_if_they_fill_them_evenly(mistral_7b, tmp_path,
     for cpu in range(8):
         (tmp_path / f"node{cpu % 2}" / f"cpu{cpu}").mkdir(parents=True)
         (tmp_path / f"node{cpu % 2}" / "cpulist").touch()
-    monkeypatch.setattr(seats, "NODES", tmp_path)
+    monkeypatch.setattr(placement, "NODES", tmp_path)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1, 2, 3}, raising=False)
 
     def cpus(count):
-        found = seats.seat_ranks(mistral_7b, count, "cpu", BackendOptions(threads=4))
-        return [seat.cpus for seat in found]
+        found = placement.place_ranks(mistral_7b, count, "cpu", BackendOptions(threads=4))
+        return [one.cpus for one in found]
 
     assert (cpus(2), cpus(3)) == ([{0, 2}, {1, 3}], [None] * 3)
 
 
 def test_ranks_take_gpus_in_order_and_no_more_than_there_are(mistral_7b, set_gpus):
     set_gpus(24, 24, 24)
-    found = seats.seat_ranks(mistral_7b, 2, "cuda:1", BackendOptions())
-    assert [seat.device for seat in found] == ["cuda:1", "cuda:2"]
+    found = placement.place_ranks(mistral_7b, 2, "cuda:1", BackendOptions())
+    assert [one.device for one in found] == ["cuda:1", "cuda:2"]
     with pytest.raises(SettingError, match=r"GPU, and 2 are visible from cuda:1 up\.$"):
-        seats.seat_ranks(mistral_7b, 3, "cuda:1", BackendOptions())
+        placement.place_ranks(mistral_7b, 3, "cuda:1", BackendOptions())
 
 
 def test_the_fullest_gpu_limits_the_cache(mistral_7b, set_gpus):

@@ -11,8 +11,8 @@ from halfbyte.runtime.ranks.rank import Rank
 class ThreadRanks:
     """Stands in for `RankProcesses`."""
 
-    def __init__(self, seats):
-        count = len(seats)
+    def __init__(self, placements):
+        count = len(placements)
         self._terms = [None] * count
         self._barrier = threading.Barrier(count, timeout=60)
         self._pool = ThreadPoolExecutor(count)

@@ -17,7 +17,7 @@ Tensor = Any
 Linear = Any
 Rotation = Any
 Indices = Any
-"""int32: a NumPy array, or the device's own copy that `Steps.run` hands to the forward pass."""
+"""int32: a NumPy array, or the device's own copy that `Executor.run` hands to the forward pass."""
 
 Precision = Literal["fast", "exact"]
 CacheType = Literal["auto", "int8"]
@@ -101,7 +101,7 @@ Forward = Callable[[Batch, Indices], Tensor | None]
 """Caches a batch's tokens, and gives the head's input for the given rows of it, if any."""
 
 
-class Steps(Protocol):
+class Executor(Protocol):
     """Runs a forward pass in the device's own way: staged, padded, or from a recording."""
 
     def run(self, batch: Batch, rows: NDArray[np.int32], previous: Sampled | None) -> Tensor | None:
@@ -158,8 +158,8 @@ class Backend(Budget, Protocol):
     def overlaps(self) -> bool:
         """Whether operations return before they are done, so that the caller can plan ahead."""
 
-    def warm_up(self, rehearse: Callable[[int], None]) -> None:
-        """Compiles and records what it must. `rehearse(n)` runs all that n tokens' request may."""
+    def warm_up(self, run: Callable[[int], None]) -> None:
+        """Compiles and records what it must. `run(n)` does all that a request of n tokens may."""
 
     def measure_bandwidth(self) -> float:
         """Bytes a second that the device reads from its memory, which bounds one stream's speed."""
@@ -178,9 +178,9 @@ class Backend(Budget, Protocol):
 
     def allocate_cache(self, layers: int, heads: Heads, blocks: int) -> KVCache: ...
 
-    def open_steps(
+    def open_executor(
         self, forward: Forward, limits: StepLimits, context: int, *, reused: bool
-    ) -> Steps:
+    ) -> Executor:
         """For sequences of up to `context` tokens. If `reused`, steps are worth recording."""
 
     def embed(self, table: Linear, token_ids: Indices) -> Tensor:

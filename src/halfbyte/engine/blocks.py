@@ -72,7 +72,7 @@ class BlockPool:
         return block
 
     def publish(self, block: int, digest: bytes) -> None:
-        """Makes a full, computed block findable, unless a twin already is."""
+        """Makes a full, computed block findable, unless an equal one already is."""
         if self.max_cached and digest not in self._block_of:
             self._block_of[digest] = block
             self._hash_of[block] = digest
@@ -91,11 +91,6 @@ class BlockPool:
         while len(self._cached) > self.max_cached:
             self._spare.append(self._evict())
 
-    def forget_prefixes(self) -> None:
-        self._spare += self._cached
-        for known in (self._cached, self._block_of, self._hash_of):
-            known.clear()
-
     def take_surplus(self, keep: int) -> list[int]:
         """The spare blocks beyond `keep`, whose memory the caller gives back."""
         surplus = self._spare[keep:]
@@ -105,7 +100,7 @@ class BlockPool:
         return surplus
 
     def check(self, tables: Iterable[Iterable[int]]) -> None:
-        """Raises unless the books agree with the block tables of all the sequences."""
+        """Raises unless these states agree with the block tables of all the sequences."""
         states = [*self._holders, *self._cached, *self._spare, *self._given_back]
         balanced = (
             Counter(block for table in tables for block in table) == self._holders

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 
 from halfbyte.backends.sampling import Drawn
 from halfbyte.engine.blocks import BlockPool
-from halfbyte.engine.gallery import Gallery
+from halfbyte.engine.encoder_cache import EncoderCache
 from halfbyte.engine.grammar import Compiler, Matcher
 from halfbyte.engine.messages import Capacity, Request, Stats, Update
 from halfbyte.engine.scheduler import Scheduler
-from halfbyte.engine.search import Search
+from halfbyte.engine.search import Beam, Search
 from halfbyte.engine.sequence import Sequence
-from halfbyte.engine.step import Flight, Work, pack
+from halfbyte.engine.step import PendingStep, Work, pack
 from halfbyte.errors import EngineError, HalfbyteError, RequestError
 
 if TYPE_CHECKING:
@@ -63,15 +63,15 @@ class Engine:
             vision_problem=runner.memory.vision_problem,
         )
         self._pool = BlockPool(runner.memory.blocks, max_cached_blocks)
-        self._gallery = Gallery(runner)
+        self._encoder_cache = EncoderCache(runner)
         self._scheduler = Scheduler(
             self._pool,
             max_num_seqs,
             max_num_batched_tokens,
             runner.memory.window,
-            self._gallery.computable,
+            self._encoder_cache.computable,
         )
-        self._flights: deque[Flight] = deque()
+        self._pending: deque[PendingStep] = deque()
         self._may_run_ahead = False
         self._compiler = Compiler(grammar_tokenizer)
         self._sequences: dict[int, Sequence] = {}
@@ -87,12 +87,12 @@ class Engine:
         """Queues a request. If it is refused, the next step's updates say so."""
         try:
             self._check(request)
-            sequence = Sequence(request)
-            if request.beams is not None:
+            if request.beams is None:
+                sequence = Sequence(request)
+            else:
                 places, memory = self._scheduler.max_seqs, self.runner.memory
-                sequence.search = Search(
-                    sequence, request.beams, self.capacity.vocab_size, places, memory
-                )
+                search = Search(request, request.beams, self.capacity.vocab_size, places, memory)
+                sequence = next(iter(search.living))
             if request.grammar is None:
                 self._scheduler.waiting.append(sequence)
             else:
@@ -115,8 +115,9 @@ class Engine:
         """
         if self._compiling:
             self._collect_grammars()
-        if not self._may_run_ahead:
-            self._land(computing)
+        # A commit may free blocks, and must find its sequences as its step left them.
+        if not self._may_run_ahead or self._scheduler.must_preempt():
+            self._commit(computing)
         runs = self._scheduler.schedule()
         self._copy_blocks()
         work = []
@@ -129,7 +130,7 @@ class Engine:
         if work := [item for item in work if not item.sequence.ended]:
             self._launch(work, computing)
         else:
-            self._land(computing)
+            self._commit(computing)
         self._encode_an_image(computing)
         updates, self._updates = self._updates, []
         return updates
@@ -159,7 +160,7 @@ class Engine:
         self.runner.close()
 
     def _check(self, request: Request) -> None:
-        """The mistakes that would harm others: reading out of bounds, and never fitting."""
+        """Refuses the mistakes that would harm others: reading out of bounds, and never fitting."""
         prompt, capacity = request.prompt, self.capacity
         if not prompt or min(prompt) < 0 or max(prompt) >= capacity.vocab_size:
             raise RequestError(f"A prompt must be one or more ids below {capacity.vocab_size}.")
@@ -184,61 +185,62 @@ class Engine:
                 self._scheduler.waiting.append(self._sequences[request_id])
 
     def _launch(self, work: list[Work], computing: Guard) -> None:
-        """Starts a step, then takes the results of the last, and its own if it must."""
+        """Starts a step and commits the one before, and this one too unless it runs ahead."""
         self._may_run_ahead = False  # stand-ins name the draws of the very last launch
         try:
             with computing:
-                flight = Flight(work, self.runner.launch(*pack(work)))
+                step = PendingStep(work, self.runner.launch(*pack(work)))
                 if not self.runner.overlaps:
-                    flight.sampled.result()
+                    step.sampled.result()
         except Exception as error:
-            self._land(computing)
+            self._commit(computing)
             for item in (item for item in work if not item.sequence.ended):
                 if len(work) == 1:
                     self._fail(item.sequence.request.id, error)
                 else:  # each gives the same bits alone, so only the cause is lost
                     self._launch([item], computing)
-                    self._land(computing)
+                    self._commit(computing)
             return
 
         self._steps += 1
-        self._flights.append(flight)
+        self._pending.append(step)
         ahead = self.runner.overlaps and all(item.sequence.can_run_ahead for item in work)
-        for item, draws in flight.parts():
+        for item, draws in step.parts():
             self._scheduler.advance(item.sequence, item.tokens)
             if ahead and item.draws:
                 item.sequence.expect(draws.start)
-        self._land(computing, leave=int(ahead))
+        self._commit(computing, leave=int(ahead))
         self._may_run_ahead = ahead
 
-    def _land(self, computing: Guard, leave: int = 0) -> None:
-        while len(self._flights) > leave:
+    def _commit(self, computing: Guard, leave: int = 0) -> None:
+        """Waits for the pending steps but the last `leave`, and makes their results final."""
+        while len(self._pending) > leave:
             try:
                 with computing:
-                    results = self._flights[0].sampled.result()
+                    results = self._pending[0].sampled.result()
             except Exception as error:
                 self._abandon(error)
                 return
-            for item, draws in self._flights.popleft().parts():
+            for item, draws in self._pending.popleft().parts():
                 if not item.sequence.ended:
+                    self._scheduler.commit(item.sequence, item.end)
                     self._accept(item, results[draws])
 
     def _abandon(self, error: Exception) -> None:
-        """A step failed after it was counted as done, so nothing in the cache can be trusted."""
-        touched = [item.sequence for flight in self._flights for item in flight.work]
-        self._flights.clear()
-        for sequence in touched + self._scheduler.running:
+        """Fails the requests of the pending steps, whose blocks nobody else has seen."""
+        touched = [item.sequence for step in self._pending for item in step.work]
+        self._pending.clear()
+        for sequence in touched:
             if not sequence.ended:
                 self._fail(sequence.request.id, error)
-        self._pool.forget_prefixes()
 
     def _accept(self, work: Work, results: list[Drawn]) -> None:
         sequence = work.sequence
         try:
-            if sequence.search is None:
-                update = sequence.accept(results, work.length)
+            if isinstance(sequence, Beam):
+                update = self._continue_search(sequence, results)
             else:
-                update = self._search_on(sequence.search, sequence, results)
+                update = sequence.accept(results, work.end if work.complete else None)
         except Exception as error:
             self._fail(sequence.request.id, error)
             return
@@ -252,12 +254,12 @@ class Engine:
         if update.finish:
             self._remove(update.id)
 
-    def _search_on(self, search: Search, beam: Sequence, results: list[Drawn]) -> Update | None:
-        outcome = search.answer(beam, *results) if results else []
+    def _continue_search(self, beam: Beam, results: list[Drawn]) -> Update | None:
+        outcome = beam.search.answer(beam, *results) if results else []
         if isinstance(outcome, Update):
             return outcome
         if outcome:
-            self._scheduler.branch(search, outcome)
+            self._scheduler.branch(beam.search, outcome)
         return None
 
     def _copy_blocks(self) -> None:
@@ -269,10 +271,10 @@ class Engine:
                     self._fail(request_id, error)
 
     def _encode_an_image(self, computing: Guard) -> None:
-        self._gallery.tidy(self._scheduler.running)
-        if sequence := self._gallery.first_waiting(self._scheduler.running):
+        self._encoder_cache.evict(self._scheduler.running)
+        if sequence := self._encoder_cache.first_waiting(self._scheduler.running):
             try:
-                self._gallery.advance(sequence, computing)
+                self._encoder_cache.advance(sequence, computing)
             except Exception as error:
                 self._fail(sequence.request.id, error)
 
@@ -294,10 +296,10 @@ class Engine:
         else:
             self._scheduler.remove(sequence)
         sequence.ended = True
-        if sequence.search is not None:
+        if isinstance(sequence, Beam):
             sequence.search.end()
         if sequence.request.images:
-            self._gallery.tidy(self._scheduler.running)
+            self._encoder_cache.evict(self._scheduler.running)
         if surplus := self._pool.take_surplus(_SPARE_BLOCKS):
             self.runner.release(surplus)
         if not self._sequences and self._pool.held:

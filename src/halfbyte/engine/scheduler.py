@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from halfbyte.backends.protocol import BLOCK_TOKENS
 from halfbyte.engine.blocks import BlockPool
-from halfbyte.engine.search import Continuation, Search
+from halfbyte.engine.search import Beam, Continuation, Search, search_of
 from halfbyte.engine.sequence import Sequence
 
 Run = tuple[Sequence, int]
@@ -47,7 +47,7 @@ class Scheduler:
         self._copies: dict[Sequence, tuple[int, int]] = {}
 
     def schedule(self) -> list[Run]:
-        """The next step's work. Nothing counts as computed until `advance` says so."""
+        """Returns the next step's work. Nothing counts as computed until `advance` says so."""
         self._grow()
         ready = [(one, count) for one in self.running if (count := self._computable(one))]
         runs = [run for run in ready if run[1] == 1]
@@ -67,26 +67,36 @@ class Scheduler:
         copies, self._copies = self._copies, {}
         return copies
 
+    def must_preempt(self) -> bool:
+        """Says whether the running sequences need more new blocks than are available."""
+        wanted = (self._reach(one, one.computed) - len(one.blocks) for one in self.running)
+        return sum(max(count, 0) for count in wanted) > self.pool.available
+
     def advance(self, sequence: Sequence, count: int) -> None:
-        """Records a run, offers the blocks that it filled, and drops those that it has passed."""
+        """Counts a launched run as computed, so that the next step can be planned."""
         sequence.computed += count
+
+    def commit(self, sequence: Sequence, end: int) -> None:
+        """Publishes the blocks that a finished run filled, and frees those behind the window.
+
+        Until then the run may fail or be repeated. It ends before position `end`, and the sequence
+        must not have been preempted since its launch.
+        """
         blocks = sequence.blocks
-        if sequence.computed // BLOCK_TOKENS > sequence.offered_blocks:
-            full = min(sequence.computed, sequence.known) // BLOCK_TOKENS
-            for index in range(max(sequence.offered_blocks, sequence.passed_blocks), full):
-                self.pool.publish(blocks[index], sequence.block_hash(index))
-            sequence.offered_blocks = full
-        while sequence.passed_blocks < self._first_visible(sequence.computed):
+        while (index := sequence.published_blocks) < end // BLOCK_TOKENS:
+            self.pool.publish(blocks[index], sequence.block_hash(index))
+            sequence.published_blocks += 1
+        while sequence.passed_blocks < self._first_visible(end):
             self.pool.drop([blocks[sequence.passed_blocks]])
             blocks[sequence.passed_blocks] = _PASSED
             sequence.passed_blocks += 1
 
     def branch(self, search: Search, continuations: list[Continuation]) -> None:
-        """Replaces a search's beams. Twins share their blocks until they write to them."""
-        beams: dict[Sequence, float] = {}
+        """Replaces a search's beams. Forks share their blocks until they write to them."""
+        beams: dict[Beam, float] = {}
         for logprob, beam, _ in continuations:
             if beam in beams:
-                beam = beam.twin()
+                beam = beam.fork()
                 self.pool.share(beam.held_blocks)
             beams[beam] = logprob
         for beam, continuation in zip(beams, continuations, strict=True):
@@ -100,7 +110,7 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         """Takes it out of the queue or off the model, with the other beams of its search."""
-        search = sequence.search
+        search = search_of(sequence)
         for one in [sequence] if search is None else search.living:
             if one.blocks:
                 self._stop(one)
@@ -117,7 +127,7 @@ class Scheduler:
         self.pool.drop(sequence.held_blocks)
         self._copies.pop(sequence, None)
         del sequence.blocks[:]
-        sequence.computed = sequence.passed_blocks = sequence.offered_blocks = 0
+        sequence.computed = sequence.passed_blocks = sequence.published_blocks = 0
 
     def _first_visible(self, position: int) -> int:
         """The first block that the token at `position` attends to."""
@@ -137,7 +147,7 @@ class Scheduler:
             while blocks and len(blocks) < self._reach(sequence, sequence.computed):
                 if self._make_room():
                     blocks.append(self.pool.allocate())
-            writes_last = sequence.search and sequence.pending == 1
+            writes_last = isinstance(sequence, Beam) and sequence.pending == 1
             while writes_last and blocks and self.pool.is_shared(blocks[-1]):
                 if self._make_room():
                     shared, blocks[-1] = blocks[-1], self.pool.allocate()
@@ -150,7 +160,8 @@ class Scheduler:
             return True
         youngest = self.running[-1]
         self.remove(youngest)
-        self.waiting.appendleft(youngest.search.restart() if youngest.search else youngest)
+        search = search_of(youngest)
+        self.waiting.appendleft(search.restart() if search else youngest)
         self.preemptions += 1
         return False
 
@@ -172,13 +183,13 @@ class Scheduler:
             self.pool.share(found)
             found += [self.pool.allocate() for _ in range(fresh)]
             sequence.blocks += array("i", [_PASSED] * passed + found)
-            sequence.passed_blocks, sequence.offered_blocks = passed, known
+            sequence.passed_blocks, sequence.published_blocks = passed, known
             sequence.computed = known * BLOCK_TOKENS
             if sequence.begin():
                 self.prefix_queries += len(sequence.tokens)
                 self.prefix_hits += sequence.computed
             self.running.append(self.waiting.popleft())
-            if sequence.search:
+            if isinstance(sequence, Beam):
                 self._searches.add(sequence.search)
             if count := min(self._computable(sequence), budget - used):
                 runs.append((sequence, count))
@@ -187,7 +198,7 @@ class Scheduler:
 
     def _has_a_place(self, sequence: Sequence) -> bool:
         """A search keeps places for all its beams, and blocks, since preemption undoes it."""
-        search, others = sequence.search, self._searches
+        search, others = search_of(sequence), self._searches
         taken = len(self.running) + sum(other.size - len(other.living) for other in others)
         if search is None:
             return taken < self.max_seqs
@@ -217,7 +228,8 @@ class Scheduler:
             return False
         end = (index + 1) * BLOCK_TOKENS
         return any(
-            other.computed < end <= other.known
+            other.published_blocks <= index
+            and end <= other.known
             and other.block_hash(index) == sequence.block_hash(index)
             for other in self.running
         )

@@ -4,6 +4,7 @@ Each step keeps the `size` likeliest continuations of all the beams. Those that 
 hypotheses. The search is over when the very likeliest ends and there are enough hypotheses.
 """
 
+import copy
 from typing import NamedTuple
 
 from halfbyte.backends.protocol import BLOCK_TOKENS
@@ -15,33 +16,58 @@ from halfbyte.errors import EngineError, RequestError
 from halfbyte.runtime.memory import MemoryPlan
 
 
+class Beam(Sequence):
+    """One of the sequences of a search, which chooses its next token."""
+
+    def __init__(self, request: Request, search: "Search") -> None:
+        super().__init__(request)
+        self.search = search
+
+    @property
+    def can_run_ahead(self) -> bool:
+        return False
+
+    def next_draw(self) -> Draw:
+        return self.search.draw(self)
+
+    def fork(self) -> "Beam":
+        """Returns a copy. The pool has yet to hear that it holds the same blocks."""
+        fork = copy.copy(self)
+        fork.tokens, fork.blocks, fork._chain = self.tokens[:], self.blocks[:], self._chain[:]
+        return fork
+
+
+def search_of(sequence: Sequence) -> "Search | None":
+    return sequence.search if isinstance(sequence, Beam) else None
+
+
 class Continuation(NamedTuple):
     logprob: float  # of the whole output
-    beam: Sequence
+    beam: Beam
     token: int
 
 
 class Search:
-    """It has nothing to show before it ends, so if it is preempted it simply starts again."""
+    """One request's beams. It has no output before it ends, so after preemption it starts again."""
 
     def __init__(
-        self, first: Sequence, beams: Beams, vocab_size: int, max_seqs: int, memory: MemoryPlan
+        self, request: Request, beams: Beams, vocab_size: int, max_seqs: int, memory: MemoryPlan
     ) -> None:
-        request = self._request = first.request
+        self._request = request
         self.size = beams.size
         self.most_blocks = _most_blocks(request, beams.size, memory)
         _check(request, beams, max_seqs, self.most_blocks, memory.blocks)
         self._beams = beams
         self._vocab_size = vocab_size
         self._id_limit = min(request.draw.id_limit or vocab_size, vocab_size)
-        self.living = {first: 0.0}  # each beam, with its output's log-probability
-        self._answers: dict[Sequence, Drawn] = {}
+        self.living = {Beam(request, self): 0.0}  # each with its output's log-probability
+        self._answers: dict[Beam, Drawn] = {}
         self._hypotheses: list[Hypothesis] = []
 
-    def restart(self) -> Sequence:
-        """The one beam of a fresh start. The others must have left the scheduler."""
-        first = Sequence(self._request)
-        first.search, first.prefill = self, next(iter(self.living)).prefill
+    def restart(self) -> Beam:
+        """Returns the one beam of a fresh start. The others must have left the scheduler."""
+        first = Beam(self._request, self)
+        first.prefill = next(iter(self.living)).prefill
         self.living, self._answers, self._hypotheses = {first: 0.0}, {}, []
         return first
 
@@ -50,12 +76,12 @@ class Search:
             beam.ended = True
         self.living, self._answers = {}, {}  # or they and this would wait for the cycle collector
 
-    def draw(self, beam: Sequence) -> Draw:
+    def draw(self, beam: Beam) -> Draw:
         """Asks for so many of the likeliest ids that `size` of them are sure to be allowed."""
         useless = len(banned_ids(self._request, beam.tokens)) + self._vocab_size - self._id_limit
         return Draw(logprobs=min(self.size + useless, self._vocab_size))
 
-    def answer(self, beam: Sequence, drawn: Drawn) -> Update | list[Continuation]:
+    def answer(self, beam: Beam, drawn: Drawn) -> Update | list[Continuation]:
         """Once every beam has answered: the result, or else what the next beams should be."""
         if drawn.failure:
             raise EngineError(f"No token could be chosen: {drawn.failure}.")
@@ -85,7 +111,7 @@ class Search:
         return found
 
     def _ends(self, one: Continuation) -> bool:
-        """If so, it becomes a hypothesis."""
+        """Says whether the continuation ends its output, and if so keeps it as a hypothesis."""
         request = self._request
         stops = one.token in request.stop_ids
         if not stops and len(one.beam.tokens) + 1 < len(request.prompt) + request.max_tokens:

@@ -1,11 +1,9 @@
 """One request's progress through the engine."""
 
-import copy
 import hashlib
 import time
 from array import array
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from halfbyte.backends.protocol import BLOCK_TOKENS, ImageRows
 from halfbyte.backends.sampling import Draw, Drawn
@@ -14,15 +12,13 @@ from halfbyte.engine.messages import Finish, Prefill, Request, Update
 from halfbyte.engine.sampler import Sampler
 from halfbyte.errors import EngineError, RequestError
 
-if TYPE_CHECKING:
-    from halfbyte.engine.search import Search
-
 
 class Sequence:
     """Tokens, of which the first `computed` have their keys and values in `blocks`.
 
-    Preemption only resets those two, so nothing that was drawn or scored is ever redone. While
-    the engine runs ahead, the last token or two are negative: draws that are still under way.
+    `computed` counts a step from its launch. Preemption only resets those two, so nothing that
+    was drawn or scored is ever redone. While the engine runs ahead, the last token or two are
+    negative: draws that are still under way.
     """
 
     def __init__(self, request: Request) -> None:
@@ -31,10 +27,9 @@ class Sequence:
         self.computed = 0
         self.blocks = array("i")  # empty unless it is running
         self.passed_blocks = 0  # the window has left these behind, and their entries are -1
-        self.offered_blocks = 0  # these have been offered to the prefix cache
+        self.published_blocks = 0  # these are committed, and offered to the prefix cache
         self.ended = False
         self.grammar: Matcher | None = None  # the engine sets it, once it has compiled
-        self.search: Search | None = None  # of which this is one beam
         self.prefill: Prefill | None = None
         self._arrival = time.monotonic()
         self._scores: list[Drawn] = []  # entry i, from position i's logits, is of token i + 1
@@ -71,7 +66,7 @@ class Sequence:
     def can_run_ahead(self) -> bool:
         """Whether its next step can be planned without the results of the last."""
         scoring = len(self._scores) < self._scores_wanted
-        return not (scoring or self.search or self.request.reads_its_output)
+        return not (scoring or self.request.reads_its_output)
 
     def block_hash(self, index: int) -> bytes:
         """Names a full block by the salt, and all tokens and images up to its end."""
@@ -91,12 +86,6 @@ class Sequence:
         self.prefill = Prefill(self.computed, time.monotonic() - self._arrival, None)
         return True
 
-    def twin(self) -> "Sequence":
-        """Another beam like this one. The pool has yet to hear that it holds the same blocks."""
-        twin = copy.copy(self)
-        twin.tokens, twin.blocks, twin._chain = self.tokens[:], self.blocks[:], self._chain[:]
-        return twin
-
     def draws(self, count: int) -> tuple[list[int], list[Draw]]:
         """The positions among the next `count` whose logits are needed, and a draw for each."""
         end = self.computed + count
@@ -105,8 +94,11 @@ class Sequence:
         draws = [Draw(given=self.tokens[p + 1], logprobs=logprobs) for p in positions]
         if end == len(self.tokens) and self.request.max_tokens:
             positions.append(end - 1)
-            draws.append(self.search.draw(self) if self.search else self.sampler.draw(self.tokens))
+            draws.append(self.next_draw())
         return positions, draws
+
+    def next_draw(self) -> Draw:
+        return self.sampler.draw(self.tokens)
 
     def expect(self, draw: int) -> None:
         """Stands in for the token of that draw, unless nothing will follow it."""

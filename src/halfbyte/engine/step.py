@@ -14,27 +14,30 @@ from halfbyte.engine.sequence import Sequence
 
 
 class Work(NamedTuple):
+    """One sequence's part of a step."""
+
     sequence: Sequence
     tokens: int
-    length: int | None  # of the whole sequence, if this run reaches its end
+    end: int  # the position after its last token
+    complete: bool  # it reaches the end of the sequence
     positions: list[int]  # whose logits are needed
     draws: list[Draw]
 
     @classmethod
     def of(cls, sequence: Sequence, count: int) -> "Work":
-        length = len(sequence.tokens) if count == sequence.pending else None
-        return cls(sequence, count, length, *sequence.draws(count))
+        end = sequence.computed + count
+        return cls(sequence, count, end, end == len(sequence.tokens), *sequence.draws(count))
 
 
 @dataclass(frozen=True)
-class Flight:
-    """A step that has been launched, and whose results have not been taken."""
+class PendingStep:
+    """A step that has been launched, and not yet committed."""
 
     work: list[Work]
     sampled: Sampled
 
     def parts(self) -> Iterator[tuple[Work, slice]]:
-        """Each piece of work, with the draws that are its own."""
+        """Yields each piece of work, with the draws that are its own."""
         start = 0
         for item in self.work:
             yield item, slice(start, start + len(item.draws))
@@ -42,11 +45,11 @@ class Flight:
 
 
 def pack(work: list[Work]) -> tuple[Batch, NDArray[np.int32], list[Draw]]:
-    """The runs end to end, the rows of that batch whose logits are wanted, and their draws."""
+    """Returns the runs as one batch, its rows whose logits are wanted, and their draws."""
     token_ids, positions, starts, tables, rows = (array("i") for _ in range(5))
     images: list[ImageRows] = []
     width = max(len(item.sequence.blocks) for item in work)
-    for sequence, count, _, wanted, _ in work:
+    for sequence, count, _, _, wanted, _ in work:
         first, row = sequence.computed, len(token_ids)
         rows.extend([row + position - first for position in wanted])
         if sequence.request.images:

@@ -22,7 +22,7 @@ from halfbyte.inspection.report import (
     Vision,
 )
 from halfbyte.runtime.memory import format_bytes
-from halfbyte.runtime.ranks.seats import listed
+from halfbyte.runtime.ranks.placement import listed
 
 MAX_WIDTH = 100
 BAR_WIDTH = 32

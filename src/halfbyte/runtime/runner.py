@@ -24,7 +24,7 @@ from halfbyte.models.step import Step, cache_groups
 from halfbyte.models.transformer import Transformer
 from halfbyte.runtime.features import FeatureStore
 from halfbyte.runtime.memory import MemoryPlan
-from halfbyte.runtime.warm_up import rehearse
+from halfbyte.runtime.warm_up import warm_up
 
 
 class Runner:
@@ -52,8 +52,8 @@ class Runner:
         # No reference back to this object, so that dropping it frees the weights at once.
         forward = partial(_forward, ops, model, self._caches, self._features)
         limits = StepLimits(memory.step_tokens, memory.step_sequences)
-        self._steps = ops.open_steps(forward, limits, memory.max_model_len, reused=True)
-        ops.warm_up(partial(rehearse, self, vision))
+        self._executor = ops.open_executor(forward, limits, memory.max_model_len, reused=True)
+        ops.warm_up(partial(warm_up, self, vision))
         self.device = ops.description  # only now: warming up can change the kernels
 
     def launch(self, batch: Batch, rows: NDArray[np.int32], draws: Sequence[Draw]) -> Sampled:
@@ -61,7 +61,7 @@ class Runner:
 
     def compute(self, batch: Batch, rows: NDArray[np.int32]) -> Tensor | None:
         """The half of `launch` that every rank takes part in."""
-        return self._steps.run(batch, rows, self._sampled)
+        return self._executor.run(batch, rows, self._sampled)
 
     def draw(self, hidden: Tensor | None, draws: Sequence[Draw]) -> Sampled:
         slices = self._logit_slices(hidden, len(draws))
@@ -97,7 +97,7 @@ class Runner:
                 pass
         caches = self._allocate_caches(len(table))
         forward = partial(_forward, self._ops, self._model, caches, features)
-        steps = self._ops.open_steps(forward, StepLimits(step, 1), len(ids), reused=False)
+        executor = self._ops.open_executor(forward, StepLimits(step, 1), len(ids), reused=False)
 
         result = np.empty((len(ids), self.vocab_size), dtype=np.float32)
         for start in range(0, len(ids), step):
@@ -105,7 +105,7 @@ class Runner:
             rows = np.arange(len(chunk), dtype=np.int32)
             starts = np.array([0, len(chunk)], dtype=np.int32)
             seen = ImageRows.within(images, start, len(chunk), first_row=0)
-            hidden = steps.run(Batch(chunk, start + rows, starts, table[None], seen), rows, None)
+            hidden = executor.run(Batch(chunk, start + rows, starts, table[None], seen), rows, None)
             for part, logits in self._logit_slices(hidden, len(rows)):
                 result[start:][part] = self._ops.to_numpy(logits)
         return result

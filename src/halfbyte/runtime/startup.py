@@ -17,8 +17,8 @@ from halfbyte.runtime.memory import MemoryLimits
 from halfbyte.runtime.planner import plan_checkpoint
 from halfbyte.runtime.protocol import Model
 from halfbyte.runtime.ranks.memory import Division, divide_among
-from halfbyte.runtime.ranks.messages import Seat, Source
-from halfbyte.runtime.ranks.seats import listed, rank_counts, seat_ranks
+from halfbyte.runtime.ranks.messages import ModelSource, Seat
+from halfbyte.runtime.ranks.placement import listed, place_ranks, rank_counts
 
 logger = logging.getLogger(__name__)
 
@@ -55,14 +55,16 @@ def load_model(
     memory = divide(settings, plan).within(limits)
     for note in loading_notes(plan, memory, method, limits):
         logger.warning("%s", note)
-    source = Source(settings.model, settings.revision, settings.adapter, method)
-    return start_model(plan, source, _seats(settings, plan), memory, on_failure)
+    source = ModelSource(
+        settings.model, settings.revision, settings.adapter, method, plan.files, memory
+    )
+    return start_model(plan, source, _placements(settings, plan), on_failure)
 
 
 def divide(settings: Settings, plan: LoadPlan) -> Division:
     """How memory divides on the ranks. Raises SettingError if there cannot be that many."""
     method, limits = quantize_method(settings), memory_limits(settings)
-    return divide_among(plan, _seats(settings, plan), method, limits)
+    return divide_among(plan, _placements(settings, plan), method, limits)
 
 
 def workable_counts(settings: Settings, plan: LoadPlan) -> list[int]:
@@ -97,9 +99,9 @@ def naming_workable_counts(settings: Settings, plan: LoadPlan) -> Iterator[None]
         raise type(error)(f"{error} {remedy}") from None
 
 
-def _seats(settings: Settings, plan: LoadPlan) -> list[Seat]:
+def _placements(settings: Settings, plan: LoadPlan) -> list[Seat]:
     count = settings.tensor_parallel_size
-    return seat_ranks(plan, count, settings.device, backend_options(settings))
+    return place_ranks(plan, count, settings.device, backend_options(settings))
 
 
 def quantize_method(settings: Settings) -> Method | None:

@@ -18,9 +18,9 @@ _DRAWS = (
 )
 
 
-def rehearse(model: Model, vision: ImageEncoder | None, tokens: int) -> None:
-    """It writes to the cache, so it comes before any request."""
-    _rehearse_text(model, tokens)
+def warm_up(model: Model, vision: ImageEncoder | None, tokens: int) -> None:
+    """Runs steps and images of about `tokens` tokens. It writes to the cache, so it comes first."""
+    _warm_up_text(model, tokens)
     if vision is None:
         return
     for patches in _PATCHES_IN_A_TOKEN:
@@ -33,8 +33,8 @@ def rehearse(model: Model, vision: ImageEncoder | None, tokens: int) -> None:
         model.close_image(image.key)
 
 
-def _rehearse_text(model: Model, tokens: int) -> None:
-    """A step that reads and scores prompts; then a lone token, which reads the cache."""
+def _warm_up_text(model: Model, tokens: int) -> None:
+    """Runs a step that reads and scores prompts, then a lone token, which reads the cache."""
     memory = model.memory
     tokens = min(tokens, memory.step_tokens)
     longest = min(tokens, memory.max_model_len, memory.cache_tokens)

@@ -15,11 +15,11 @@ from halfbyte.backends.protocol import (
     BackendOptions,
     Batch,
     CacheType,
+    Executor,
     Forward,
     Heads,
     KVCache,
     StepLimits,
-    Steps,
 )
 from halfbyte.backends.sampling import Draw, Drawn, Finished, Sampled
 from halfbyte.native import open_device
@@ -50,7 +50,7 @@ class _Cache:
 
 
 @dataclass(frozen=True)
-class _Steps:
+class _Executor:
     forward: Forward
 
     def run(self, batch: Batch, rows: Indices, previous: Sampled | None) -> Floats | None:
@@ -89,7 +89,7 @@ class CpuBackend:
     def usable_memory(self, fraction: float) -> int:
         return int(self.free_memory() * fraction)
 
-    def warm_up(self, rehearse: Callable[[int], None]) -> None:
+    def warm_up(self, run: Callable[[int], None]) -> None:
         """The kernels were compiled at installation."""
 
     def measure_bandwidth(self) -> float:
@@ -117,10 +117,10 @@ class CpuBackend:
     def allocate_cache(self, layers: int, heads: Heads, blocks: int) -> KVCache:
         return _Cache.of(layers, heads, blocks, self._entry_bytes[self._cache_type])
 
-    def open_steps(
+    def open_executor(
         self, forward: Forward, limits: StepLimits, context: int, *, reused: bool
-    ) -> Steps:
-        return _Steps(forward)
+    ) -> Executor:
+        return _Executor(forward)
 
     def embed(self, table: _native.Linear, token_ids: Indices) -> Floats:
         out = np.empty((len(token_ids), table.inputs), np.float32)

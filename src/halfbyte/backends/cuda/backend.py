@@ -20,17 +20,17 @@ from halfbyte.backends.cuda.graphs import Graphs
 from halfbyte.backends.cuda.kernels import Kernels
 from halfbyte.backends.cuda.layout import PackedLinear
 from halfbyte.backends.cuda.staging import StagedBatch, upload
-from halfbyte.backends.cuda.steps import CudaSteps, padded_sizes
+from halfbyte.backends.cuda.steps import CudaExecutor, padded_sizes
 from halfbyte.backends.cuda.switches import graphs_wanted, kernel_choice
 from halfbyte.backends.protocol import (
     BackendOptions,
     Batch,
+    Executor,
     Forward,
     Heads,
     Indices,
     KVCache,
     StepLimits,
-    Steps,
     Tensor,
 )
 from halfbyte.backends.sampling import Draw, Sampled
@@ -111,18 +111,18 @@ class CudaBackend(CudaBudget):
         with self._starting("making the cache"):
             return PagedCache(layers, heads, blocks, self.card.dtype, int8, self.card.device)
 
-    def open_steps(
+    def open_executor(
         self, forward: Forward, limits: StepLimits, context: int, *, reused: bool
-    ) -> Steps:
+    ) -> Executor:
         graphs = None
         if reused:
             self._limits = limits
             if self._records:
                 graphs = Graphs(self._run, alone=self._options.all_reduce is None)
-        return CudaSteps(self.card, forward, limits, context, graphs)
+        return CudaExecutor(self.card, forward, limits, context, graphs)
 
-    def warm_up(self, rehearse: Callable[[int], None]) -> None:
-        """Every rank rehearses the same sizes, whatever has become of its kernels."""
+    def warm_up(self, run: Callable[[int], None]) -> None:
+        """Every rank warms up at the same sizes, whatever has become of its kernels."""
         if self.card.interpreted:  # nothing compiles, and each token takes long
             checked, trusted = [_INTERPRETED_CHECK_TOKENS], []
         else:
@@ -133,15 +133,15 @@ class CudaBackend(CudaBudget):
             # The longest shows that memory suffices, and the largest graph sizes the shared pool.
             trusted = sorted(counts, reverse=True)
 
-        def rehearse_each(counts: list[int]) -> None:
+        def run_each(counts: list[int]) -> None:
             for tokens in counts:
                 if not self._run.plain or self._options.all_reduce:
-                    rehearse(tokens)
+                    run(tokens)
 
         with self._starting("warming up"):
-            rehearse_each(checked)
+            run_each(checked)
             self._run.trust()
-            rehearse_each(trusted)
+            run_each(trusted)
 
     def embed(self, table: PackedLinear, token_ids: Indices) -> Tensor:
         return self._run("embed", table, self._on_device(token_ids))

@@ -14,8 +14,6 @@ from halfbyte.backends.cuda.kernels import Kernels
 
 logger = logging.getLogger(__name__)
 
-Step = Callable[[], Any]
-
 _ABANDONED: list[torch.cuda.CUDAGraph] = []
 
 
@@ -38,7 +36,7 @@ class Graphs:
     def exist_on(card: Card) -> bool:
         return not card.interpreted
 
-    def run(self, size: int, step: Step) -> Any:
+    def run(self, size: int, step: Callable[[], Any]) -> Any:
         """`step` must take everything that varies from the same addresses each time."""
         if size in self._recorded:
             graph, output = self._recorded[size]
@@ -54,7 +52,7 @@ class Graphs:
             self._recorded.clear()
         return result
 
-    def _record(self, size: int, step: Step, expected: torch.Tensor) -> str | None:
+    def _record(self, size: int, step: Callable[[], Any], expected: torch.Tensor) -> str | None:
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize(self._kernels.card.device)
         # A graph's pool cannot use what longer steps have left, nor free it in mid-recording.

@@ -1,4 +1,4 @@
-"""`Steps` on a GPU. Small steps are padded to a few sizes, whether or not they have graphs."""
+"""`Executor` on a GPU. Small steps are padded to a few sizes, whether or not they have graphs."""
 
 from bisect import bisect_left
 from functools import partial
@@ -24,7 +24,7 @@ def padded_sizes(limits: StepLimits) -> list[int]:
     return [size for size in _SIZES if size < largest] + [largest]
 
 
-class CudaSteps:
+class CudaExecutor:
     def __init__(
         self, card: Card, forward: Forward, limits: StepLimits, context: int, graphs: Graphs | None
     ) -> None:

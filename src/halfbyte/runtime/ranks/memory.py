@@ -20,8 +20,8 @@ from halfbyte.runtime.memory import (
     format_bytes,
 )
 from halfbyte.runtime.ranks.messages import Seat
+from halfbyte.runtime.ranks.placement import describe
 from halfbyte.runtime.ranks.plan import rank_plan, share_sizes
-from halfbyte.runtime.ranks.seats import describe
 from halfbyte.runtime.ranks.shares import head_share
 
 PROCESS_BYTES = 160 << 20
@@ -51,19 +51,22 @@ class Division:
 
 
 def divide_among(
-    plan: LoadPlan, seats: Sequence[Seat], method: Method | None, limits: MemoryLimits
+    plan: LoadPlan, placements: Sequence[Seat], method: Method | None, limits: MemoryLimits
 ) -> Division:
-    count = len(seats)
-    budgets = [open_budget(seat.device, seat.options) for seat in seats]
+    count = len(placements)
+    budgets = [open_budget(placement.device, placement.options) for placement in placements]
     device = describe([budget.description for budget in budgets])
     if count == 1:
         most = divide_memory(plan, budgets[0], method, limits)
-        remark = "" if seats[0].device == "cpu" else _ON_ONE_GPU
+        remark = "" if placements[0].device == "cpu" else _ON_ONE_GPU
         return Division(device, (most,), most, plan, budgets[0], remark)
 
-    if seats[0].device != "cpu" and not interpreting():
+    if placements[0].device != "cpu" and not interpreting():
         budgets = [_Reduced(budget, NCCL_BYTES) for budget in budgets]
-    kinds = [(seat.device, share_sizes(plan, rank, count)) for rank, seat in enumerate(seats)]
+    kinds = [
+        (placement.device, share_sizes(plan, rank, count))
+        for rank, placement in enumerate(placements)
+    ]
     divided = {}
     for rank in map(kinds.index, set(kinds)):
         share = rank_plan(plan, rank, count)
@@ -71,7 +74,7 @@ def divide_among(
     plans, ranks = zip(*(divided[kind] for kind in kinds), strict=True)
     step_bytes = sum(rank.step_bytes for rank in ranks)
 
-    if seats[0].device == "cpu":
+    if placements[0].device == "cpu":
         whole = divide_memory(plan, budgets[0], method, limits)
         extra = count * PROCESS_BYTES + sum(map(_fixed_bytes, ranks)) - _fixed_bytes(whole)
         pool = _Reduced(budgets[0], extra, count)
@@ -88,7 +91,7 @@ def divide_among(
         vision_bytes=first.vision_bytes,
         vision_problem=first.vision_problem,
     )
-    remark = f"These sizes are for rank {index} of {count}, on {seats[index].device}."
+    remark = f"These sizes are for rank {index} of {count}, on {placements[index].device}."
     return Division(device, ranks, most, plans[index], budgets[index], remark)
 
 

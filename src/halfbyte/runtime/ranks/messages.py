@@ -15,16 +15,6 @@ class PeerError(RuntimeError):
 
 
 @dataclass(frozen=True)
-class Source:
-    """A load plan does not pickle, so each rank makes it again from this."""
-
-    model: str
-    revision: str | None
-    adapter: str | None
-    quantize: Method | None
-
-
-@dataclass(frozen=True)
 class Seat:
     """Where one rank runs."""
 
@@ -34,11 +24,15 @@ class Seat:
 
 
 @dataclass(frozen=True)
-class Job:
-    source: Source
+class ModelSource:
+    """What each rank loads. A load plan does not pickle, so the rank makes it again from this."""
+
+    model: str
+    revision: str | None
+    adapter: str | None
+    quantize: Method | None
     files: Mapping[str, int]  # of the plan that memory was divided by
     memory: MemoryPlan
-    seat: Seat
 
 
 class Loaded(NamedTuple):

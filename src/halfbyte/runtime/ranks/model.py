@@ -14,10 +14,9 @@ from halfbyte.backends.sampling import Draw, Drawn, Sampled
 from halfbyte.checkpoint.plan import LoadPlan
 from halfbyte.errors import HalfbyteError, RequestError
 from halfbyte.image import Image, PlacedImage
-from halfbyte.runtime.memory import MemoryPlan
-from halfbyte.runtime.ranks.messages import Call, Job, Loaded, Seat, Source
+from halfbyte.runtime.ranks.messages import Call, Loaded, ModelSource, Seat
+from halfbyte.runtime.ranks.placement import describe
 from halfbyte.runtime.ranks.processes import RankProcesses
-from halfbyte.runtime.ranks.seats import describe
 
 
 class Ranks(Protocol):
@@ -32,16 +31,15 @@ class Ranks(Protocol):
 
 def start_model(
     plan: LoadPlan,
-    source: Source,
-    seats: Sequence[Seat],
-    memory: MemoryPlan,
+    source: ModelSource,
+    placements: Sequence[Seat],
     on_failure: Callable[[HalfbyteError], None] | None = None,
 ) -> "ParallelModel":
     """A background thread calls `on_failure` if the ranks end without `close`."""
-    ranks = RankProcesses(seats)
+    ranks = RankProcesses(placements)
     ranks.on_failure = on_failure
     try:
-        return ParallelModel(ranks, plan, source, seats, memory)
+        return ParallelModel(ranks, plan, source, placements)
     except BaseException:
         ranks.close()
         raise
@@ -52,15 +50,14 @@ class ParallelModel:
         self,
         ranks: Ranks,
         plan: LoadPlan,
-        source: Source,
-        seats: Sequence[Seat],
-        memory: MemoryPlan,
+        source: ModelSource,
+        placements: Sequence[Seat],
     ) -> None:
-        self._ranks, self._count = ranks, len(seats)
+        self._ranks, self._count = ranks, len(placements)
         self._launches = itertools.count()
         self._finalizer = weakref.finalize(self, ranks.close)
-        jobs = [Job(source, plan.files, memory, seat) for seat in seats]
-        loaded: list[Loaded] = ranks.call([Call("load", (job,), answered=True) for job in jobs])
+        loads = [Call("load", (source, placement), answered=True) for placement in placements]
+        loaded: list[Loaded] = ranks.call(loads)
         self.device = describe([rank.device for rank in loaded])
         _, self.overlaps, self.sees_images, self.memory = loaded[0]
         self.vocab_size = plan.config.vocab_size

@@ -21,7 +21,7 @@ from halfbyte.errors import CheckpointError, EngineError, HalfbyteError
 from halfbyte.image import Image, PlacedImage
 from halfbyte.runtime.loader import build_runner
 from halfbyte.runtime.planner import plan_checkpoint
-from halfbyte.runtime.ranks.messages import Job, Loaded
+from halfbyte.runtime.ranks.messages import Loaded, ModelSource, Seat
 from halfbyte.runtime.ranks.plan import rank_plan
 from halfbyte.runtime.runner import Runner
 from halfbyte.runtime.weights import applicable_method
@@ -40,19 +40,20 @@ class Rank:
         self._index, self._count, self._all_reduce = index, count, all_reduce
         self._launches: deque[tuple[int, Sampled | HalfbyteError]] = deque(maxlen=_KEPT_LAUNCHES)
 
-    def load(self, job: Job) -> Loaded:
-        source, seat = job.source, job.seat
+    def load(self, source: ModelSource, placement: Seat) -> Loaded:
         plan = plan_checkpoint(
             source.model, revision=source.revision, adapter=source.adapter, download=False
         )
-        if plan.files != job.files:
+        if plan.files != source.files:
             raise CheckpointError(f"{plan.name} changed while it was being loaded; try again.")
-        ops = open_backend(seat.device, replace(seat.options, all_reduce=self._all_reduce))
+        ops = open_backend(
+            placement.device, replace(placement.options, all_reduce=self._all_reduce)
+        )
         method = applicable_method(plan, source.quantize)
         quantize = partial(ops.quantize, method=method) if method else None
         share = rank_plan(plan, self._index, self._count, quantize)
         runner = self._runner = build_runner(
-            share, ops, method, job.memory, progress=self._index == 0
+            share, ops, method, source.memory, progress=self._index == 0
         )
         return Loaded(runner.device, runner.overlaps, runner.sees_images, runner.memory)
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from halfbyte.runtime.protocol import Model
 
 
-class Gallery:
+class EncoderCache:
     """An image is encoded when a running sequence has yet to compute some of its tokens.
 
     So one that the prefix cache covers is not encoded at all, and one that comes again after
@@ -26,7 +26,7 @@ class Gallery:
         self._started: set[bytes] = set()
 
     def computable(self, sequence: Sequence) -> int:
-        """How many of its pending tokens come before the first image that is not ready."""
+        """Counts how many of its pending tokens come before the first image that is not ready."""
         if sequence.request.images and (placed := self._missing(sequence)):
             return max(0, placed.positions[0] - sequence.computed)
         return sequence.pending
@@ -42,13 +42,13 @@ class Gallery:
         if key not in self._started:
             self._model.open_image(placed.image)
             self._started.add(key)
-        with computing:  # only this may be interrupted, or the books could be left half kept
+        with computing:  # only this may be interrupted, or these sets could be left wrong
             complete = self._model.encode_image(key)
         if complete:
             self._ready[key] = len(placed.positions)
             self._started.remove(key)
 
-    def tidy(self, running: Iterable[Sequence]) -> None:
+    def evict(self, running: Iterable[Sequence]) -> None:
         """Closes what nobody waits for, but for the most recent that are complete."""
         if not (self._ready or self._started):
             return

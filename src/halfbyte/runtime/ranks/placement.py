@@ -25,7 +25,7 @@ def rank_counts(plan: LoadPlan, device: str) -> range:
     return range(1, min(most, gpus or most) + 1)
 
 
-def seat_ranks(plan: LoadPlan, count: int, device: str, options: BackendOptions) -> list[Seat]:
+def place_ranks(plan: LoadPlan, count: int, device: str, options: BackendOptions) -> list[Seat]:
     """Refuses a count that cannot work. GPUs are taken in order, from `device` up."""
     device = resolve_device(device)
     if count == 1:
