@@ -22,3 +22,16 @@ def quick_start(monkeypatch):
 def exact_card():
     """The same with float32."""
     return card_here("exact")
+
+
+@pytest.fixture
+def products_in_one_order(monkeypatch):
+    """Tensor cores sum an element alike in any tile. The interpreter's BLAS library may not."""
+    import numpy as np
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    def dot(_, a, b, total, *precision):
+        exact = np.matmul(a.data, b.data, dtype=np.float64) + total.data
+        return TensorHandle(exact.astype(total.data.dtype), total.dtype.scalar)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", dot)

@@ -13,6 +13,7 @@ from halfbyte.backends.cuda.card import Card
 from halfbyte.backends.protocol import BLOCK_TOKENS, Batch, Heads
 from tests.support.cuda import card_here
 from tests.support.cuda_layers import BOTH, ROUNDING, open_layers, relative_error, to_card
+from tests.support.matrix import exhaustive, slow
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, about NaN
 
@@ -81,10 +82,6 @@ def bound(rig):
     return 2 * ROUNDING[rig.card.dtype] + (0.02 if rig.cache.scales is not None else 0)
 
 
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
-
-
 @BOTH
 @pytest.mark.parametrize(
     ("heads", "precision", "int8", "window"),
@@ -92,13 +89,13 @@ def slow(*values):
         (Heads(4, 2, 32), "fast", False, None),
         slow(Heads(3, 1, 80), "exact", False, 45),
         slow(Heads(2, 1, 96), "fast", True, 200),
-        slow(Heads(8, 2, 128), "fast", False, 100),
-        slow(Heads(9, 9, 64), "fast", False, 1),
-        slow(Heads(7, 1, 100), "exact", True, None),
+        exhaustive(Heads(8, 2, 128), "fast", False, 100),
+        exhaustive(Heads(9, 9, 64), "fast", False, 1),
+        exhaustive(Heads(7, 1, 100), "exact", True, None),
         slow(Heads(2, 2, 6), "fast", True, 300),
-        slow(Heads(4, 1, 160), "fast", False, None),
-        slow(Heads(2, 1, 256), "fast", True, None),
-        slow(Heads(24, 1, 32), "exact", False, 33),
+        exhaustive(Heads(4, 1, 160), "fast", False, None),
+        exhaustive(Heads(2, 1, 256), "fast", True, None),
+        exhaustive(Heads(24, 1, 32), "exact", False, 33),
         slow(Heads(1, 1, 288), "fast", False, None),
     ],
     ids=str,
@@ -118,7 +115,7 @@ def test_a_mixed_batch_is_right(kind, heads, precision, int8, window):
 
 @pytest.mark.parametrize(
     ("precision", "int8", "window"),
-    [("fast", False, None), ("exact", False, 300), ("fast", True, 40)],
+    [("fast", False, None), exhaustive("exact", False, 300), exhaustive("fast", True, 40)],
 )
 @pytest.mark.slow
 def test_bits_do_not_depend_on_the_batch_or_the_chunks(precision, int8, window):
@@ -144,7 +141,7 @@ def test_a_prompt_of_several_jobs_is_right(kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("window", [None, 1500])
+@pytest.mark.parametrize("window", [exhaustive(None), 1500])
 def test_long_spans_are_right_split_or_not(window, monkeypatch):
     rig = Rig("triton", SMALL, [10_250], "exact", window=window)
     rig.qkv[0][:, : SMALL.query * SMALL.dim] *= 4  # so that the spans' peaks differ
@@ -219,7 +216,9 @@ def test_blocks_beyond_32_bit_offsets_are_reached():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("capability", "int8"), [(80, False), (90, False), (90, True)])
+@pytest.mark.parametrize(
+    ("capability", "int8"), [exhaustive(80, False), (90, False), exhaustive(90, True)]
+)
 def test_other_cards_tilings_are_right(capability, int8):
     rig = Rig("triton", Heads(4, 1, 128), [601, 290], int8=int8, window=250)
     if not rig.card.interpreted:

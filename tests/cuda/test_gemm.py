@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from tests.support import corpus, weights
 from tests.support.bfloat16 import lend_bfloat16
 from tests.support.corpus import relative_error
 from tests.support.cuda import card_here
+from tests.support.matrix import sampled
 from tests.support.weights import KINDS
 
 SHAPE = 75, 300
@@ -50,9 +52,9 @@ def assert_right(found, x, weight, bias=0):
     assert relative_error(on_host(found), expected) < BOUNDS[x.dtype]
 
 
-@pytest.fixture(params=["float32", "float16", "bfloat16"])
-def any_card(request, monkeypatch):
-    card = replace(card_here(), dtype=getattr(torch, request.param))
+@pytest.fixture
+def any_card(dtype, monkeypatch):
+    card = replace(card_here(), dtype=getattr(torch, dtype))
     if card.interpreted:
         lend_bfloat16(monkeypatch)
     elif card.capability < 80:
@@ -60,16 +62,17 @@ def any_card(request, monkeypatch):
     return card
 
 
-def kinds_and_paths():
-    """Only some of the interpreter's runs are quick enough for every day."""
+def kinds_paths_and_types():
+    """Each kind meets the kernel in a card's own type. Only a few meet it in the others too."""
     usual = {"4 bits in groups of 128", "nested 6 bits", "float8 e4m3", "float16"}
-    for kind in KINDS:
-        yield pytest.param(kind, plain_gemm, id=f"{kind}-plain")
-        marks = () if kind in usual else pytest.mark.slow
-        yield pytest.param(kind, gemm, id=f"{kind}-triton", marks=marks)
+    for kind, dtype in product(KINDS, ["float32", "float16", "bfloat16"]):
+        yield pytest.param(kind, plain_gemm, dtype, id=f"{kind}-plain-{dtype}")
+        rare = (kind not in usual) + (dtype != "bfloat16")
+        marks = [pytest.mark.slow, pytest.mark.exhaustive][:rare]
+        yield pytest.param(kind, gemm, dtype, id=f"{kind}-triton-{dtype}", marks=marks)
 
 
-@pytest.mark.parametrize(("kind", "path"), list(kinds_and_paths()))
+@pytest.mark.parametrize(("kind", "path", "dtype"), list(kinds_paths_and_types()))
 def test_product_and_rows_are_right(any_card, kind, path):
     card, weight, bias = any_card, make(kind), bias_for(SHAPE[0])
     packed, x = packing.load_linear([weight], bias, card), inputs(card, 5, SHAPE[1])
@@ -84,7 +87,9 @@ def test_product_and_rows_are_right(any_card, kind, path):
 
 @pytest.mark.slow
 @paths
-@pytest.mark.parametrize("kind", ["nested 6 bits", "table", "8 bits in groups of 16"])
+@pytest.mark.parametrize(
+    "kind", sampled(["nested 6 bits", "table", "8 bits in groups of 16"], ["nested 6 bits"])
+)
 def test_both_orders_of_codes_are_read(card, kind, path):
     weight, x = make(kind), inputs(card, 3, SHAPE[1])
     for capability in (80, 90):
@@ -103,9 +108,10 @@ def test_small_and_odd_shapes(card, kind, shape, path):
 
 
 @pytest.mark.parametrize(
-    "kind", [pytest.param("4 bits in groups of 128", marks=pytest.mark.slow), "bfloat16"]
+    "kind", sampled(["4 bits in groups of 128", "bfloat16"], ["4 bits in groups of 128"])
 )
-def test_bits_do_not_depend_on_the_batch(card, kind):
+@pytest.mark.slow
+def test_bits_do_not_depend_on_the_batch(card, kind, products_in_one_order):
     weight, bias = make(kind, SPLIT_SHAPE), bias_for(SPLIT_SHAPE[0])
     packed, x = packing.load_linear([weight], bias, card), inputs(card, 260, SPLIT_SHAPE[1])
     (matrix,) = packed.matrices

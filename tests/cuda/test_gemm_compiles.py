@@ -12,6 +12,7 @@ from halfbyte.backends.cuda import gemm, packing
 from halfbyte.backends.cuda.card import Card
 from halfbyte.backends.cuda.gemm_tiles import LONG_BATCH, warm_up_counts
 from tests.support.ahead_of_time import CAPABILITIES, SHARED_BYTES, compile_launches
+from tests.support.matrix import sampled
 from tests.support.weights import KINDS
 
 pytestmark = pytest.mark.slow
@@ -62,7 +63,7 @@ def warm_up_and_then_requests(capability):
     yield "request"
 
 
-@pytest.fixture(scope="module", params=CAPABILITIES, ids="sm_{}".format)
+@pytest.fixture(scope="module", params=sampled(CAPABILITIES, [90]), ids="sm_{}".format)
 def kernels(request):
     return compile_launches(every_tiling, capabilities=[request.param])
 

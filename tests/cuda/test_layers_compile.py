@@ -11,6 +11,7 @@ from halfbyte.backends.cuda.cache import PagedCache
 from halfbyte.backends.cuda.card import Card
 from halfbyte.backends.protocol import Heads
 from tests.support.ahead_of_time import CAPABILITIES, SHARED_BYTES, compile_launches
+from tests.support.matrix import sampled
 
 pytestmark = pytest.mark.slow
 
@@ -77,7 +78,7 @@ def assert_fit(kernels):
     assert not [(k, k.spilled_bytes) for k in kernels if k.spilled_bytes]
 
 
-@pytest.mark.parametrize("capability", CAPABILITIES)
+@pytest.mark.parametrize("capability", sampled(CAPABILITIES, [86]))
 def test_attention_fits_and_uses_tensor_cores(capability):
     kernels = compile_launches(attention_launches, capabilities=[capability])
     assert [kernel.name for kernel in kernels] == ["store", "attend"] * len(ATTENTION)
@@ -89,7 +90,7 @@ def test_attention_fits_and_uses_tensor_cores(capability):
     assert ("wgmma" in kernels[1].ptx) == (capability == 90)
 
 
-@pytest.mark.parametrize("capability", CAPABILITIES)
+@pytest.mark.parametrize("capability", sampled(CAPABILITIES, [86]))
 def test_one_step_compiles_all_that_any_step_needs(capability):
     kernels = compile_launches(step_launches, capabilities=[capability])
     assert_fit(kernels)

@@ -9,9 +9,11 @@ from tests.support import corpus
 from tests.support.bfloat16 import lend_bfloat16
 from tests.support.cuda import cuda_llm, fallbacks
 from tests.support.images import SEER, image_part, seer_file, seer_messages
+from tests.support.matrix import exhaustive, sampled, sampled_cases, slow
 from tests.support.tiny import write_tiny
 
-ONE_OF_EACH_FAMILY = list({case.family: case for case in reversed(corpus.cases())}.values())
+FIRST = corpus.case("gguf-q4-k-m")
+ONE_OF_EACH_FAMILY = {case.family: case for case in [*reversed(corpus.cases()), FIRST]}.values()
 
 
 @pytest.fixture(autouse=True)
@@ -37,14 +39,14 @@ def assert_as_expected(case, precision, tokens):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", ONE_OF_EACH_FAMILY, ids=corpus.name_of)
+@pytest.mark.parametrize("case", sampled(ONE_OF_EACH_FAMILY, [FIRST.name]), ids=corpus.name_of)
 def test_the_kernels_give_the_expected_logits(case, quick_start, caplog):
     assert_as_expected(case, "fast", tokens=0 if interpreting() else 16)
     assert fallbacks(caplog) == []
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("precision", corpus.ERROR_BOUNDS)
+@pytest.mark.parametrize("precision", sampled(corpus.ERROR_BOUNDS, ["fast"]))
 def test_the_kernels_pass_their_check_and_decode(precision, monkeypatch, caplog):
     if precision == "fast" and interpreting():  # as on a card
         lend_bfloat16(monkeypatch)
@@ -62,18 +64,15 @@ def test_the_kernels_pass_their_check_and_decode(precision, monkeypatch, caplog)
     assert fallbacks(caplog) == []
 
 
-@pytest.mark.parametrize(
-    "dtype",
-    ["float16", *(pytest.param(t, marks=pytest.mark.slow) for t in ("bfloat16", "float32"))],
-)
-@pytest.mark.parametrize("case", corpus.cases(), ids=corpus.name_of)
+@pytest.mark.parametrize("dtype", ["float16", slow("bfloat16"), slow("float32")])
+@pytest.mark.parametrize("case", sampled_cases(), ids=corpus.name_of)
 def test_the_plain_operations_give_the_expected_logits(case, dtype, monkeypatch):
     monkeypatch.setenv("HALFBYTE_CUDA_KERNELS", "plain")
     monkeypatch.setattr(Gpu, "activation_type", lambda *_: dtype)
     assert_as_expected(case, "exact" if dtype == "float32" else "fast", tokens=2)
 
 
-@pytest.mark.parametrize("choice", ["plain", pytest.param("triton", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("choice", ["plain", exhaustive("triton")])
 def test_an_image_gives_the_expected_logits(choice, quick_start, monkeypatch, caplog):
     monkeypatch.setenv("HALFBYTE_CUDA_KERNELS", choice)
     case = corpus.case(SEER)

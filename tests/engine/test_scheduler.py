@@ -9,6 +9,7 @@ import pytest
 from halfbyte.backends.protocol import BLOCK_TOKENS
 from halfbyte.engine.messages import Request
 from halfbyte.errors import EngineError, RequestError
+from tests.support.matrix import sampled
 from tests.support.pretend import (
     POISON,
     VOCAB,
@@ -34,7 +35,7 @@ def random_request(rng, number, stems, context):
     )
 
 
-@pytest.mark.parametrize("seed", range(90))
+@pytest.mark.parametrize("seed", sampled(range(90), range(40)))
 def test_random_traffic_gives_right_tokens_and_leaks_nothing(seed):
     rng = random.Random(seed)
     blocks, seqs = rng.choice([2, 5, 8, 12, 100]), rng.choice([1, 3, 16])

@@ -8,6 +8,7 @@ from halfbyte.runtime.ranks.messages import Seat
 from halfbyte.runtime.ranks.processes import RankProcesses
 from tests.parallel.models import ODD_MODELS, check_images_and_beams, check_same_as_one_rank
 from tests.support import corpus
+from tests.support.matrix import sampled
 
 pytestmark = pytest.mark.slow
 
@@ -21,7 +22,7 @@ class Lasting(RankProcesses):
         pass
 
 
-@pytest.fixture(scope="module", params=[2, 4])
+@pytest.fixture(scope="module", params=sampled([2, 4], [4]))
 def count(request):
     ranks = Lasting([Seat("cpu", BackendOptions(threads=1))] * request.param)
     with pytest.MonkeyPatch.context() as patch:
@@ -30,14 +31,14 @@ def count(request):
     RankProcesses.close(ranks)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", sampled(NAMES, ACT_ORDER[:1]))
 def test_each_family_and_both_kinds_of_act_order(count, name):
     case = corpus.case(name)
     prompt = case.expected["input_ids"].tolist()
     check_same_as_one_rank(case.path, [count], prompt, adapter=case.adapter)
 
 
-@pytest.mark.parametrize("name", ODD_MODELS)
+@pytest.mark.parametrize("name", sampled(ODD_MODELS, ["biases, tied, a prime width"]))
 def test_odd_shapes(count, tmp_path, name):
     check_same_as_one_rank(ODD_MODELS[name](tmp_path), [count])
 

@@ -17,20 +17,20 @@ from tests.parallel.models import (
     shape,
 )
 from tests.support import corpus
+from tests.support.matrix import exhaustive, sampled, sampled_cases
 from tests.support.tiny import write_tiny
 
 pytestmark = pytest.mark.usefixtures("thread_ranks")
 
 
-@pytest.mark.parametrize("counts", [[3], pytest.param([2, 4], marks=pytest.mark.slow)], ids=str)
-@pytest.mark.parametrize("case", corpus.cases(), ids=corpus.name_of)
+@pytest.mark.parametrize("counts", [[3], exhaustive([2, 4])], ids=str)
+@pytest.mark.parametrize("case", sampled_cases(), ids=corpus.name_of)
 def test_every_case_of_the_corpus(case, counts):
     prompt = case.expected["input_ids"].tolist()
     check_same_as_one_rank(case.path, counts, prompt, adapter=case.adapter)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("case", corpus.cases(), ids=corpus.name_of)
+@pytest.mark.parametrize("case", sampled(corpus.cases(), ["gguf-q4-k-m"]), ids=corpus.name_of)
 def test_fast_precision_keeps_its_bound(case):
     expected = case.expected
     prompt = expected["input_ids"].tolist()
