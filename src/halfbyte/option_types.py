@@ -46,7 +46,7 @@ class Option:
 
     Attributes:
         flags: Needed only if there is more than one, or it is not the name with dashes.
-        default: Is shown in --help.
+        default: Taken from the dataclass's field, if the option annotates one.
         server_only: `LLM` does not take it, and so neither does any command but `serve`.
         changes_output: A stopped batch job is not resumed with another value.
     """
@@ -118,6 +118,7 @@ def from_json(word: str, kind: type) -> Any:
 
 
 def _scaled_count(word: str) -> int | None:
+    """Reads 1k as 1000 and 1K as 1024. -1 and auto leave the choice to the engine."""
     if word.lower() in ("-1", "auto"):
         return None
     if match := re.fullmatch(r"(\d+\.?\d*)([kmgKMG])", word):
@@ -139,5 +140,7 @@ SWITCH = ValueType("", "true or false", boolean, nargs=0)
 VERBATIM = ValueType("TEXT", "text", str, verbatim=True)
 INTEGER = ValueType("N", "a whole number", int)
 COUNT = whole(1)
-SCALED_COUNT = replace(COUNT, parse=_scaled_count)  # 1k is 1000, 1K is 1024; -1 or auto is unset
+SCALED_COUNT = replace(
+    COUNT, expected=f"{COUNT.expected} (8k is 8000, and 8K 8192)", parse=_scaled_count
+)
 LOG_LEVEL = ValueType("LEVEL", "debug, info, warning or error", log_level)

@@ -106,6 +106,8 @@ _QUANTIZE = replace(choice(*QUANTIZE_METHODS),
                     expected="int4, int8 or nf4 (a quantized checkpoint needs no option)")
 _FOLDER = ValueType("FOLDER", "a path",
                     lambda word: Path(word).expanduser().absolute() if word else None)
+_IMAGE_COUNT = replace(whole(0), parse=_image_count, takes_mapping=True,
+                       expected='a whole number from 0 up, written 4, image=4 or {"image": 4}')
 _RAY_ADDRESS = ValueType("ADDRESS", "auto or the head node's HOST:PORT, like 10.0.0.1:6379, and "
                          "this machine must be one of the cluster's nodes", str, _is_ray_address)
 
@@ -270,8 +272,7 @@ MEDIA = {
                       "--allowed-media-domains"),
     "folder": Option(_FOLDER, "Messages may name images in this folder, by file: URLs.",
                      "--allowed-local-media-path"),
-    "max_images": Option(replace(whole(0), parse=_image_count, takes_mapping=True),
-                         'Images in a prompt, like 4, image=4 or {"image": 4}.',
+    "max_images": Option(_IMAGE_COUNT, 'Images in a prompt, like 4, image=4 or {"image": 4}.',
                          "--limit-mm-per-prompt", MediaPolicy.max_images, server_only=True),
 }
 

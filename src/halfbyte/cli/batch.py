@@ -27,7 +27,7 @@ _SOME_LINES_FAILED = 3
 _BROKEN_PIPE = 141  # as if by SIGPIPE
 
 COMMAND = Command(
-    usage="batch MODEL --src IN --output OUT [OPTIONS]",
+    synopsis="halfbyte batch MODEL --src IN --output OUT",
     description="""Answers a file of prompts in order: text, JSON Lines or OpenAI's batch format.
 
   halfbyte batch ./model --src prompts.txt --output answers.txt --chat

@@ -6,7 +6,7 @@ from halfbyte import options
 from halfbyte.cli.command import Command
 
 COMMAND = Command(
-    usage="bench MODEL [OPTIONS]",
+    synopsis="halfbyte bench MODEL",
     description="""Measures decoding, prefill and batched speed, on random prompts.
 
   halfbyte bench HuggingFaceTB/SmolLM2-360M-Instruct --quantize int4""",

@@ -20,7 +20,7 @@ _HELP = (
 )
 
 COMMAND = Command(
-    usage="chat MODEL [OPTIONS]",
+    synopsis="halfbyte chat MODEL",
     description="""Talks to a model in the terminal.
 
   halfbyte chat HuggingFaceTB/SmolLM2-360M-Instruct --quantize int4 --system 'Be brief.'""",

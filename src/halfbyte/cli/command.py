@@ -43,7 +43,7 @@ class Command:
     """All that a command takes.
 
     Attributes:
-        usage: What follows `halfbyte` on the first line of --help.
+        synopsis: The shortest use of the command, which is the first line of --help.
         description: Follows that line, as it is.
         sections: The options, under their titles in --help.
         most_used: The options that --help shows first.
@@ -53,7 +53,7 @@ class Command:
         nulls: Values in a config file that leave an option unset.
     """
 
-    usage: str
+    synopsis: str
     description: str
     sections: Mapping[str, Mapping[str, Option]]
     most_used: Sequence[str] = ()
@@ -74,18 +74,16 @@ class Command:
             for name, option in self.options.items()
             if name not in self.arguments
         ]
-        names = {}
-        for row in (*ours, *self.compat):
-            for name in row.names.split():
-                if isinstance(row, Flag):
-                    names[name] = Given(
-                        row, row.type or self.options[row.sets].type, row.sets, name
-                    )
-                else:  # a flag and its variable have the same key
-                    names[name] = Given(
-                        row, row.type, name.strip("-").upper().replace("-", "_"), name
-                    )
-        return names
+        return {
+            name: self._use_of(name, row)
+            for row in (*ours, *self.compat)
+            for name in row.names.split()
+        }
+
+    def _use_of(self, name: str, row: Row) -> Given:
+        if isinstance(row, Flag):
+            return Given(row, row.type or self.options[row.sets].type, row.sets, name)
+        return Given(row, row.type, flag_for(name.lower()), name)  # a variable has its flag's key
 
     def read(self, arguments: Sequence[str], environment: Mapping[str, str] = {}) -> Values:
         """The command line outranks the --config file, which outranks the environment."""
@@ -94,9 +92,7 @@ class Command:
         saved = [use for file in files for use in self.from_mapping(read_config(file), str(file))]
         values = Values([*self.from_environment(environment), *saved, *typed])
         if not values.get("model"):
-            raise UsageError(
-                f"No model is given; run `halfbyte {self.usage}`, with a hub id or a path."
-            )
+            raise UsageError(f"No model is given; run `{self.synopsis}`, with a hub id or a path.")
         return values
 
     def from_environment(self, environment: Mapping[str, str]) -> Iterator[Given]:
@@ -128,14 +124,11 @@ class Command:
         """Finds a flag or a key, or raises an error that suggests the nearest."""
         if use := self._find(written):
             return use
-        name = flag_for(written)
-        close = self._beginning_with(name)[:3] or get_close_matches(
-            name.lower(), self.names, 1, 0.8
-        )
-        if not written.startswith("-"):
-            close = [
-                each.lstrip("-").replace("-", "_" if "_" in written else "-") for each in close
-            ]
+        name = flag_for(written.lower())
+        close = self._beginning_with(name)[:3] or get_close_matches(name, self.names, 1, 0.8)
+        if not written.startswith("-"):  # a key is suggested as a key
+            separator = "_" if "_" in written else "-"
+            close = [each.lstrip("-").replace("-", separator) for each in close]
         remedy = f"did you mean {' or '.join(close)}?" if close else f"see `{self._prog} --help`."
         raise error(f"{spelling} is not supported; {remedy}")
 
@@ -157,7 +150,7 @@ class Command:
 
     @property
     def _prog(self) -> str:
-        return f"halfbyte {self.usage.split()[0]}"
+        return " ".join(self.synopsis.split()[:2])
 
     def _from_command_line(self, arguments: Sequence[str]) -> list[Given]:
         if {"-h", "--help", "-help"} & set(takewhile("--".__ne__, arguments)):
@@ -197,9 +190,8 @@ class Command:
                 use = self.look_up(match[1], match[1], UsageError)
                 value, following = match[2] or "", rest[0] if rest else ""
                 if not value and not use.type.nargs:
-                    value = (
-                        f"={rest.popleft() if following.lower() in ('true', 'false') else 'true'}"
-                    )
+                    stated = following.lower() in ("true", "false")
+                    value = f"={rest.popleft()}" if stated else "=true"
                 elif not value and following.startswith("-") and not self._is_flag(following):
                     value = f"={rest.popleft()}"
                 word, flags[use.spelling] = use.spelling + value, use

@@ -4,7 +4,7 @@ A row's `names` are separated by spaces. One with dashes is a flag and, without 
 config files. One in capitals is an environment variable.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -105,9 +105,9 @@ class Values(dict[str, Any]):
         for use in self.given.values():
             self._take(use)
 
-    def of(self, options: Mapping[str, object]) -> dict[str, Any]:
-        """Returns those values that belong to these options."""
-        return {name: self[name] for name in options if name in self}
+    def of(self, names: Iterable[str]) -> dict[str, Any]:
+        """Returns the values of these options, for those that have one."""
+        return {name: self[name] for name in names if name in self}
 
     def spelling(self, name: str) -> str:
         return self.given[name].spelling

@@ -11,7 +11,7 @@ from halfbyte.errors import RequestError, SettingError
 from halfbyte.sampling import Sampling
 
 COMMAND = Command(
-    usage="generate MODEL PROMPT [OPTIONS]",
+    synopsis="halfbyte generate MODEL PROMPT",
     description="""Answers one prompt, through the model's chat template if it has one.
 
   halfbyte generate HuggingFaceTB/SmolLM2-360M-Instruct 'Why is the sky blue?'""",

@@ -25,7 +25,7 @@ def print_help(command: "Command") -> None:
         if isinstance(use.row, Flag):
             spellings[use.key].append(name)
     parser = argparse.ArgumentParser(
-        usage=f"halfbyte {command.usage}",
+        usage=f"{command.synopsis} [OPTIONS]",
         description=command.description,
         formatter_class=FORMATTER,
         add_help=False,

@@ -7,7 +7,7 @@ from halfbyte import options
 from halfbyte.cli.command import Command
 
 COMMAND = Command(
-    usage="inspect MODEL [OPTIONS]",
+    synopsis="halfbyte inspect MODEL",
     description="""Says whether a model will run here, or why not. It fetches and loads no weights.
 
   halfbyte inspect TheBloke/Mistral-7B-Instruct-v0.2-GPTQ --max-model-len 8K""",

@@ -10,7 +10,7 @@ from halfbyte.cli.compat import quantization, tgi, vllm
 from halfbyte.cli.flags import Values
 from halfbyte.errors import SettingError
 from halfbyte.images.policy import MediaPolicy
-from halfbyte.option_types import options_of
+from halfbyte.option_types import log_level, options_of
 from halfbyte.options import Limits, ServerConfig, Settings
 from halfbyte.server.replicas.launch import Launch
 
@@ -23,7 +23,7 @@ _MOST_USED = (
 )
 
 COMMAND = Command(
-    usage="serve MODEL [OPTIONS]",
+    synopsis="halfbyte serve MODEL",
     description="""Serves a model over HTTP, with OpenAI's and TGI's APIs and a chat page.
 
   halfbyte serve HuggingFaceTB/SmolLM2-360M-Instruct --quantize int4
@@ -86,6 +86,6 @@ def make_launch(values: Values, environment: Mapping[str, str]) -> Launch:
     return Launch(
         config,
         claims.warn_if_contradicted,
-        values.get("log_level", logging.INFO),
+        values.get("log_level", log_level(options.SERVER_PROCESS["log_level"].default)),
         {name: value for name, value in variables.items() if value},
     )

@@ -42,7 +42,7 @@ OPTIONS = {
     "n_best": Option(COUNT, "How many answers to write for each prompt."),
     "length_penalty": Option(choice("avg", "wu", "none"), "Divides the score.", default="avg"),
     "alpha": Option(number("from -10 to 10", lambda x: abs(x) <= 10),
-                    "The length penalty's exponent.", default=1),
+                    "The length penalty's exponent.", default=1.0),
     "max_length": Option(COUNT, "The same as --max-tokens."),
     "min_length": Option(whole(0), "No answer ends before this many tokens."),
     "block_ngram_repeat": Option(whole(0), "No run of this many tokens comes twice."),

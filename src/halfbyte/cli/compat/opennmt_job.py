@@ -10,10 +10,11 @@ from halfbyte.batch.job import Job
 from halfbyte.batch.prompts import Prompting
 from halfbyte.batch.values import NEWLINE
 from halfbyte.checkpoint.locate import existing
+from halfbyte.cli.compat.opennmt import OPTIONS
 from halfbyte.cli.flags import UsageError, Values
 from halfbyte.errors import SettingError
 from halfbyte.images.policy import MediaPolicy
-from halfbyte.options import ENGINE, Settings
+from halfbyte.options import BATCH, ENGINE, Settings
 from halfbyte.sampling import Sampling
 
 _THEIR_LENGTH = 250
@@ -41,24 +42,18 @@ def make_job(values: Values) -> Job:
         raise UsageError("Give --src: a file of prompts, or - for standard input.")
     if "config" in values:
         values.update(_THEIR_DEFAULTS | values, config=Path(values["config"]).expanduser())
-    get, decoding = values.get, _decoding(values)
-    settings = Settings(**_engine(values, decoding.beam_size))
-    folder = get("folder")
+    for name, option in (BATCH | OPTIONS).items():
+        if option.default is not None:
+            values.setdefault(name, option.default)
+    decoding, folder = _decoding(values), values.get("folder")
     return Job(
-        settings=settings,
-        src=values["src"],
-        output=get("output", "-"),
-        encoding=get("encoding"),
-        format=get("format"),
+        settings=Settings(**_engine(values, decoding.beam_size)),
         decoding=decoding,
         prompting=_prompting(values),
-        media=MediaPolicy(get("domains", ()), folder and folder.resolve()),
-        config=get("config"),
+        media=MediaPolicy(values.get("domains", ()), folder and folder.resolve()),
         subword_model=_subword_model(values),
-        with_score=get("with_score", False),
-        report_time=get("report_time", False),
-        verbose=get("verbose", False),
-        restart_if_changed=get("restart_if_changed", False),
+        **values.of(("src", "output", "encoding", "format", "config", "restart_if_changed")),
+        **values.of(("with_score", "report_time", "verbose")),
     )
 
 
@@ -109,7 +104,7 @@ def _decoding(values: Values) -> Decoding:
     penalty = get("repetition_penalty")
     if search:
         for name in ("stop", "repetition_penalty"):
-            if name in values.given:
+            if name in values:
                 raise _refusal(values, name, "a beam search has none", "or give --beam-size 1")
         penalty = 1.0  # whatever the checkpoint's own is
     if search or ("config" in values and not samples):
@@ -132,10 +127,7 @@ def _decoding(values: Values) -> Decoding:
         search=search,
         beam_size=beam_size,
         n_best=n_best,
-        length_penalty=get("length_penalty", "avg"),
-        alpha=get("alpha", 1.0),
-        block_ngram_repeat=get("block_ngram_repeat", 0),
-        ignore_when_blocking=tuple(get("ignore_when_blocking", ())),
+        **values.of(("length_penalty", "alpha", "block_ngram_repeat", "ignore_when_blocking")),
         ban_unk_token=get("ban_unk_token", False),
         top_p_first=theirs and (sampling.top_k or 0) > 1 and sampling.top_p is not None,
         score_temperature=(theirs and sampling.temperature) or 1.0,
@@ -146,7 +138,7 @@ def _drawing(values: Values) -> tuple[dict[str, Any], bool]:
     """Returns fields of `Sampling`, and whether they come from translate.py's keys."""
     top_k, top_p = values.get("random_sampling_topk", 0), values.get("random_sampling_topp", 0)
     temperature = values.get("random_sampling_temp", 1.0)
-    ours = {name: values.get(name) for name in _OUR_SAMPLING if name in values.given}
+    ours = values.of(_OUR_SAMPLING)
     overruled = any(map(values.typed, _THEIR_SAMPLING)) and not any(map(values.typed, ours))
     if ours and overruled:
         values.notes.append(f"The random_sampling flags overrule {' and '.join(ours)}.")
