@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True)
 class Image:
-    """Resized and normalized. Two are equal when their pixels are."""
+    """An image's resized and normalized pixels. Two are equal when their pixels are."""
 
     key: bytes
     pixels: NDArray[np.float32] = field(compare=False, repr=False)  # [3, height, width]

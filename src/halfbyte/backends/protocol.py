@@ -73,7 +73,7 @@ class ImageRows:
     def within(
         cls, images: Iterable[PlacedImage], position: int, count: int, first_row: int
     ) -> tuple[Self, ...]:
-        """Those of a run of `count` tokens from `position`, which starts at row `first_row`."""
+        """Finds the image tokens among `count` from `position`, which start at row `first_row`."""
         found = []
         for placed in images:
             start = bisect_left(placed.positions, position)
@@ -105,7 +105,7 @@ class Executor(Protocol):
     """Runs a forward pass in the device's own way: staged, padded, or from a recording."""
 
     def run(self, batch: Batch, rows: NDArray[np.int32], previous: Sampled | None) -> Tensor | None:
-        """The result lasts until the next run, and may have padding after its `len(rows)` rows.
+        """Runs the pass. Its result lasts until the next run, and may have padding after its rows.
 
         The batch holds NumPy arrays. On a back end that `overlaps`, token id `~i` stands for the
         token of `previous`'s draw i.
@@ -119,7 +119,7 @@ class KVCache(Protocol):
         """Forgets these blocks' contents, giving their memory back where the device can."""
 
     def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        """Whole blocks, in every layer."""
+        """Copies whole blocks, in every layer."""
 
 
 class Budget(Protocol):
@@ -145,11 +145,11 @@ class Budget(Protocol):
     def cache_block_bytes(
         self, layers: int, heads: Heads, cache_type: CacheType | None = None
     ) -> int:
-        """For the back end's own type of cache, unless another is named."""
+        """Returns a block's size in the back end's own type of cache, unless another is named."""
 
 
 class Backend(Budget, Protocol):
-    """A row of any result depends on that row's own inputs alone, bit for bit.
+    """A device's operations. A row of any result depends on its own inputs alone, bit for bit.
 
     Several threads may quantize and load weights at once.
     """
@@ -181,7 +181,7 @@ class Backend(Budget, Protocol):
     def open_executor(
         self, forward: Forward, limits: StepLimits, context: int, *, reused: bool
     ) -> Executor:
-        """For sequences of up to `context` tokens. If `reused`, steps are worth recording."""
+        """Serves sequences of up to `context` tokens. If `reused`, steps are worth recording."""
 
     def embed(self, table: Linear, token_ids: Indices) -> Tensor:
         """[tokens] -> [tokens, hidden]: rows of a one-segment matrix, which may be the head."""
@@ -207,7 +207,7 @@ class Backend(Budget, Protocol):
         """Like `swiglu`, with `gelu`."""
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        """The sum of every rank's `x`. May overwrite `x`."""
+        """Returns the sum of every rank's `x`. May overwrite `x`."""
 
     def norm_heads(
         self, qkv: Tensor, heads: Heads, query_weight: Tensor, key_weight: Tensor, eps: float
@@ -240,15 +240,15 @@ class Backend(Budget, Protocol):
     def take_rows(self, x: Tensor, rows: Indices) -> Tensor: ...
 
     def slice_rows(self, x: Tensor, start: int, stop: int) -> Tensor:
-        """A view."""
+        """Returns a view of these rows."""
 
     def put_rows(self, x: Tensor, rows: NDArray[np.int32], values: Tensor) -> Tensor:
-        """`x` with row `rows[i]` replaced by `values[i]`. May overwrite `x`."""
+        """Replaces row `rows[i]` of `x` by `values[i]`. May overwrite `x`."""
 
     def merge_rows(self, x: Tensor, count: int) -> Tensor:
         """[rows * count, width] -> [rows, width * count]; x[j, c] goes to column c * count + j."""
 
     def sample(self, parts: Iterable[tuple[Tensor, Sequence[Draw]]]) -> Sampled:
-        """One draw for each row of each [rows, vocab] in turn. Leaves the logits as they are."""
+        """Makes one draw from each row of each [rows, vocab], and leaves the logits unchanged."""
 
     def to_numpy(self, x: Tensor) -> NDArray[np.float32]: ...

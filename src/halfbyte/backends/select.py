@@ -15,13 +15,13 @@ logger = logging.getLogger(__name__)
 
 
 def usable_gpus() -> int:
-    """How many GPUs "cuda:N" may name: those that are visible, if PyTorch can use them."""
+    """Counts the GPUs that "cuda:N" may name: those that are visible, if PyTorch can use them."""
     gpus = driver.visible_gpus()
     return len(gpus) if gpus and not obstacle() else 0
 
 
 def resolve_device(device: str) -> str:
-    """Either "cpu" or "cuda:N". In Triton's interpreter any N will do, and "auto" is the CPU."""
+    """Returns "cpu" or "cuda:N". In Triton's interpreter any N will do, and "auto" is the CPU."""
     if device == "auto":
         return _automatic_device()
     if device == "cpu":
@@ -39,7 +39,7 @@ def resolve_device(device: str) -> str:
 
 
 def open_budget(device: str = "auto", options: BackendOptions | None = None) -> Budget:
-    """Enough of a back end to plan memory with. It is quick, and takes nothing from a GPU."""
+    """Opens enough of a back end to plan memory. It is quick, and takes nothing from a GPU."""
     options = _checked(options)
     if (index := _gpu_index(device)) is None:
         return open_backend("cpu", options)

@@ -64,7 +64,7 @@ def describe_model(plan: LoadPlan, frontend: Frontend) -> dict[str, Any]:
 
 
 def describe_engine(engine: Engine) -> dict[str, Any]:
-    """A few tokens' logits stand for all that the names leave out, such as a library's rounding."""
+    """Names the device, and digests a few tokens' logits to catch any other rounding."""
     probe = np.linspace(0, engine.capacity.vocab_size - 1, _PROBE_TOKENS + 2, dtype=int)[1:-1]
     return {
         "the device": _THREADS.sub("", engine.capacity.device),

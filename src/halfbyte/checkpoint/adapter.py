@@ -61,7 +61,7 @@ def has_adapter_weights(files: Files) -> bool:
 
 
 def split_off_adapter(modules: Modules) -> tuple[Modules, Modules]:
-    """(base, adapter), for a whole model that was saved while PEFT still wrapped it."""
+    """Returns the base and the adapter of a model that was saved while PEFT wrapped it."""
     base: Modules = {}
     adapter: Modules = {}
     for slot, parts in modules.items():
@@ -74,7 +74,7 @@ def split_off_adapter(modules: Modules) -> tuple[Modules, Modules]:
 def apply_adapter(
     weights: Weights, modules: Modules, config: AdapterConfig, names: NameMap
 ) -> None:
-    """`names` are those of the adapter's tensors."""
+    """Adds the adapter's factors to `weights`, and replaces the modules that it saved whole."""
     replaced: Modules = {}
     factors: Modules = {}
     for slot, parts in modules.items():

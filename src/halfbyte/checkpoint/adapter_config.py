@@ -38,7 +38,7 @@ _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 @dataclass(frozen=True)
 class AdapterConfig:
-    """Modules are named as the adapter's own tensors name them, without PEFT's prefix."""
+    """An adapter's settings. Modules are named as its tensors are, without PEFT's prefix."""
 
     settings: RawConfig
 

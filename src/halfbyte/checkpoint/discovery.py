@@ -45,7 +45,7 @@ class Stored:
 
 
 def holds_weights(files: Files) -> bool:
-    """Whether a whole model is here, as opposed to an adapter and its training state."""
+    """Says whether a whole model is here, as opposed to an adapter and its training state."""
     weights = _named(files, ".safetensors", *_TORCH_SUFFIXES)
     return bool(any("/" not in n for n in gguf_models(files)) or (weights and _has_config(files)))
 
@@ -130,7 +130,7 @@ def _named(files: Files, *suffixes: str) -> list[str]:
 
 
 def _files_with(files: Files, name: str) -> Sequence[str]:
-    """All the files of the set that `name` belongs to, present or not."""
+    """Returns all the files of the set that `name` belongs to, present or not."""
     if onmt := re.fullmatch(r"(.*)\.\d\d\.safetensors", name):
         described = f"{onmt[1]}.pt"
         return [described] if described in files.names else [name]
@@ -210,7 +210,7 @@ def _note_unread(files: Files, chosen: Sequence[str], notes: list[str]) -> Seque
 
 
 def gguf_models(files: Files) -> list[str]:
-    """One name for each GGUF model: its first part that is present."""
+    """Returns one name for each GGUF model: its first part that is present."""
     names = (n for n in files.names if _GGUF.fullmatch(n) and not _NOT_A_GGUF_MODEL.search(n))
     by_model: dict[str, str] = {}
     for name in sorted(names):
@@ -219,7 +219,7 @@ def gguf_models(files: Files) -> list[str]:
 
 
 def gguf_model_name(file: str) -> str:
-    """What a model's files have in common, whatever their type."""
+    """Returns what a model's files have in common, whatever their type."""
     return re.sub(r"[\W_]", "", _NOT_THE_NAME.sub("", PurePosixPath(file).name.lower()))
 
 

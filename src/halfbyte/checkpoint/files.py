@@ -32,10 +32,10 @@ class Files(Protocol):
         """One file, as messages name it."""
 
     def open(self, name: str) -> ByteSource:
-        """The file where it is now, so without downloading it."""
+        """Opens the file where it is now, without downloading it."""
 
     def fetch(self, name: str) -> FileSource:
-        """The file on this machine, downloaded if need be."""
+        """Opens the file on this machine, downloading it if need be."""
 
     def leave(self, name: str) -> None:
         """A file that was opened turned out to be of no use, and is not to be downloaded."""

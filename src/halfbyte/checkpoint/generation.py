@@ -30,7 +30,7 @@ _GGUF_KEYS = {
 
 
 def read_generation_defaults(source: str) -> GenerationDefaults:
-    """From a folder or a hub id that has a generation_config.json, or from a JSON file."""
+    """Reads them from a JSON file, or from a folder or hub id with a generation_config.json."""
     files = locate(source, None, []).files
     name = Path(source).name if source.endswith(".json") else _FILE
     if name not in files.names:
@@ -48,7 +48,7 @@ def gguf_generation_settings(metadata: Mapping[str, Any], where: str) -> RawConf
 
 
 def sampling_defaults(settings: RawConfig, notes: list[str]) -> GenerationDefaults:
-    """Training scripts save other keys too (max_length, use_cache), which are not for serving."""
+    """Keeps the usable sampling keys. Those that training scripts add are not for serving."""
     usable = {}
     for key, in_range in _IN_RANGE.items():
         value = settings.get(key)
@@ -65,7 +65,7 @@ def sampling_defaults(settings: RawConfig, notes: list[str]) -> GenerationDefaul
 def special_ids(
     generation: RawConfig, config: RawConfig, rows: int, notes: list[str]
 ) -> tuple[int | None, tuple[int, ...]]:
-    """The BOS id and the EOS ids."""
+    """Returns the BOS id and the EOS ids."""
 
     def ids(settings: RawConfig, key: str) -> list[int]:
         value = settings.get(key, [])

@@ -19,7 +19,7 @@ class Location:
 
 
 def locate(model: str, revision: str | None, notes: list[str]) -> Location:
-    """`model` is a folder, a file, or `owner/repo`; a folder or a repo may end in `:choice`."""
+    """Finds a folder, a file or `owner/repo`. A folder or a repo may end in `:choice`."""
     base, colon, choice = model.rpartition(":")
     if not colon or existing(model):
         base, choice = model, ""
@@ -40,6 +40,6 @@ def locate(model: str, revision: str | None, notes: list[str]) -> Location:
 
 
 def existing(name: str | Path) -> Path | None:
-    """Unlike Path's own methods, never raises for an unknown user or a forbidden folder."""
+    """Returns the path if it exists. It never raises for an unknown user or a forbidden folder."""
     expanded = os.path.expanduser(name)  # noqa: PTH111
     return Path(expanded) if os.path.lexists(expanded) else None

@@ -117,7 +117,7 @@ def _bare(name: str, layout: Layout) -> str:
 
 
 def _as_matrix(tensor: Tensor) -> Tensor:
-    """A convolution whose stride is its size is a matrix, and so are its adapter's factors."""
+    """Flattens a convolution whose stride is its size, or a factor of its adapter."""
     shape = tensor.shape
     if len(shape) == 4 and shape[2] == shape[3] and tensor.strides is None:
         return replace(tensor, shape=(shape[0], prod(shape[1:])))

@@ -45,7 +45,7 @@ class Lora:
 
 @dataclass(frozen=True)
 class Matrix:
-    """[outputs, inputs]. `load` returns views of the mapped file: copy them, then drop them."""
+    """A planned [outputs, inputs]. `load` gives views of the mapped file: copy, then drop them."""
 
     name: str  # as the file has it
     shape: tuple[int, int]
@@ -113,7 +113,7 @@ class VisionPlan:
 
 
 def text_only(reason: str) -> str:
-    """A `vision_problem`, from sentences that give the cause and the remedy."""
+    """Makes a `vision_problem` from sentences that give the cause and the remedy."""
     return f"Only text is served, not images. {reason}"
 
 
@@ -164,7 +164,7 @@ class LoadPlan:
     vision_problem: str | None = None  # why a model that is meant to see cannot; also in `notes`
 
     def matrices(self) -> Iterator[Matrix]:
-        """Every base matrix of the language model, a tied one once."""
+        """Yields every base matrix of the language model, a tied one once."""
         yield self.embedding
         for tensors in (*self.layers, self.outer):
             yield from tensors.matrices
@@ -172,7 +172,7 @@ class LoadPlan:
             yield self.head
 
     def formats(self) -> list[FormatShare]:
-        """The formats that the tensors really have, the one with the most parameters first."""
+        """Returns the formats that the tensors really have, those with most parameters first."""
         by_format: dict[str, list[Matrix]] = {}
         for matrix in self.matrices():
             by_format.setdefault(matrix.format, []).append(matrix)

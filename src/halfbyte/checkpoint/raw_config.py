@@ -17,7 +17,7 @@ _LARGEST_FILE = 1 << 28
 
 @dataclass(frozen=True)
 class RawConfig:
-    """A null value counts as absent. A getter without a default requires its key."""
+    """A config's keys and values. Null counts as absent; a getter with no default requires it."""
 
     values: Mapping[str, Any]
     where: str
@@ -100,7 +100,7 @@ class RawConfig:
 
 
 def _number(text: str) -> float:
-    """JSON has one kind of number, and some tools write 2 as 2.0."""
+    """Parses a JSON number, as an int if it is whole, since some tools write 2 as 2.0."""
     value = float(text)
     return int(value) if value.is_integer() and abs(value) < 2**53 else value
 

@@ -26,7 +26,7 @@ def tokenizer_files(files: Files) -> dict[str, Path]:
 
 
 def mistral_files_beside_gguf(files: Files) -> dict[str, Path]:
-    """None among several models, which may share a vocabulary and differ in their chat format."""
+    """Finds Mistral's tokenizer files, unless several models here could differ in chat format."""
     if len(set(map(gguf_model_name, gguf_models(files)))) > 1:
         return {}
     names = filter(MISTRAL_TOKENIZER.fullmatch, _vocabularies(files))
@@ -34,7 +34,7 @@ def mistral_files_beside_gguf(files: Files) -> dict[str, Path]:
 
 
 def with_adapter(base: TokenizerSource, adapter: Files) -> TokenizerSource:
-    """A fine-tune's tokenizer and template are the ones that it was trained with."""
+    """Prefers an adapter's own tokenizer and template, which it was trained with."""
     own = tokenizer_files(adapter)
     has_template = any(map(_TEMPLATE.fullmatch, own)) or (
         _CONFIG in own and "chat_template" in RawConfig.read(adapter, _CONFIG)

@@ -23,7 +23,7 @@ _COMPARED_AT_ONCE = 1 << 20
 
 @dataclass
 class Weights:
-    """A tied head is a matrix with the embedding's own `load`."""
+    """Planned tensors by slot. A tied head is a matrix with the embedding's own `load`."""
 
     matrices: dict[Slot, Matrix]
     vectors: dict[Slot, Vector]
@@ -94,7 +94,7 @@ def plan_weights(
 def plan_module(
     parts: Mapping[str, Tensor], shape: ExpectedShape, declared: Declared
 ) -> tuple[Matrix, tuple[str, ...]]:
-    """One linear layer or embedding, with its scheme's notes."""
+    """Plans one linear layer or embedding, and returns its scheme's notes too."""
     planned = plan_matrix({k: v for k, v in parts.items() if k != "bias"}, shape, declared)
     details = [planned.scheme]
     if planned.quantized and not planned.scheme.startswith("GGUF"):  # whose names say it all
@@ -153,7 +153,7 @@ def same_weight(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> bo
 
 
 def _settle_tie(modules: Modules, description: Description, notes: list[str]) -> bool:
-    """Whether the head is the embedding. Moves a lone tied head into the embedding's slot."""
+    """Says whether the head is the embedding, and moves a lone tied head into that slot."""
     head = {part: tensor for part, tensor in modules.get(HEAD, {}).items() if part != "bias"}
     if not head:
         return description.tied is not False

@@ -7,7 +7,7 @@ from halfbyte.errors import EngineError
 
 
 class BlockPool:
-    """Every block is in exactly one state.
+    """The cache's blocks and their holders. Every block is in exactly one state.
 
     held       by one or more sequences
     cached     held by none, but findable by its prefix's hash; at most `max_cached`
@@ -92,7 +92,7 @@ class BlockPool:
             self._spare.append(self._evict())
 
     def take_surplus(self, keep: int) -> list[int]:
-        """The spare blocks beyond `keep`, whose memory the caller gives back."""
+        """Hands over the spare blocks beyond `keep`, whose memory the caller gives back."""
         surplus = self._spare[keep:]
         if surplus:
             del self._spare[keep:]

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class EncoderCache:
-    """An image is encoded when a running sequence has yet to compute some of its tokens.
+    """Has an image encoded when a running sequence has yet to compute some of its tokens.
 
     So one that the prefix cache covers is not encoded at all, and one that comes again after
     other text is found among the most recent.

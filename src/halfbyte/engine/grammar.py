@@ -56,7 +56,7 @@ class Matcher:
 
     @property
     def complete(self) -> bool:
-        """Nothing but an end token may follow."""
+        """Says whether nothing but an end token may follow."""
         return self._matcher.is_stopped()
 
     def copy(self) -> "Matcher":
@@ -104,7 +104,7 @@ def _compile(tokenizer: Callable[[], "LLTokenizer"], grammar: str) -> Matcher:
 
 @functools.lru_cache(_REMEMBERED_GRAMMARS)
 def _checked(field: str, kind: Kind, source: str) -> str:
-    """A grammar in llguidance's format, refused now if it is wrong or too costly to compile."""
+    """Returns a grammar in llguidance's format, unless it is wrong or too costly to compile."""
     if len(source) > _LONGEST_GRAMMAR:
         raise _refusal(field, f"it is over {_LONGEST_GRAMMAR:,} characters long")
     ended = subprocess.run(

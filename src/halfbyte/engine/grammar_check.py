@@ -63,7 +63,7 @@ def _convert(kind: Kind, source: str) -> str:
 
 
 def _find_fault(grammar: str) -> str | None:
-    """What is wrong with it for any tokenizer."""
+    """Says what is wrong with the grammar whatever the tokenizer, if anything is."""
     from llguidance import LLMatcher, LLTokenizer
 
     matcher = new_matcher(LLTokenizer("byte"), grammar)

@@ -112,7 +112,7 @@ class Capacity:
 
 
 class Stats(NamedTuple):
-    """Gauges, then counts since the start."""
+    """The engine's load now, and then its counts since the start."""
 
     running: int = 0
     waiting: int = 0

@@ -13,7 +13,7 @@ from halfbyte.engine.messages import Penalties, Request
 
 
 class Sampler:
-    """`draw` changes nothing, so a step that was interrupted can be run again."""
+    """Makes a request's draws. `draw` changes nothing, so an interrupted step can run again."""
 
     def __init__(self, request: Request, matcher: Matcher | None) -> None:
         self._matcher = matcher
@@ -50,7 +50,7 @@ class Sampler:
             self._matcher.accept(token)
 
     def allows_nothing(self, tokens: "array[int]") -> bool:
-        """Whether a failed draw is the request's own doing."""
+        """Says whether the request's own masks and bans rule out every id."""
         draw = self.draw(tokens)
         if draw.allowed is not None:
             ids = np.flatnonzero(np.unpackbits(draw.allowed.view(np.uint8), bitorder="little"))
@@ -70,7 +70,7 @@ class Sampler:
 def banned_ids(
     request: Request, tokens: "array[int]", *, may_stop_early: bool = False
 ) -> list[int]:
-    """The ids that may not follow `tokens`."""
+    """Returns the ids that may not follow `tokens`."""
     generated = len(tokens) - len(request.prompt)
     banned = [
         run[-1]
@@ -85,7 +85,7 @@ def banned_ids(
 
 
 def _repeating_ids(request: Request, output: "array[int]") -> set[int]:
-    """Those that have followed the output's last `no_repeat_ngram - 1` ids before."""
+    """Returns the ids that have followed the output's last `no_repeat_ngram - 1` ids before."""
     ids, runs = np.frombuffer(output, np.int32), len(output) - request.no_repeat_ngram + 1
     tail = output[runs:]
     if not request.repeatable_ids.isdisjoint(tail):

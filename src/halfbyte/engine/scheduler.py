@@ -16,7 +16,7 @@ _PASSED = -1
 
 
 class Scheduler:
-    """First come, first served, under a budget of tokens a step.
+    """Serves sequences first come, first served, under a budget of tokens a step.
 
     A sequence is admitted when all its tokens fit in the cache, or with a sliding window, as many
     as it will hold at once. When one then needs another block and there is none, the youngest
@@ -130,11 +130,11 @@ class Scheduler:
         sequence.computed = sequence.passed_blocks = sequence.published_blocks = 0
 
     def _first_visible(self, position: int) -> int:
-        """The first block that the token at `position` attends to."""
+        """Returns the first block that the token at `position` attends to."""
         return max(0, position - self._window + 1) // BLOCK_TOKENS if self._window else 0
 
     def _reach(self, sequence: Sequence, computed: int) -> int:
-        """How long its table of blocks must be."""
+        """Returns how many blocks the sequence's table needs for its next step."""
         end = len(sequence.tokens)
         if self._window:
             end = min(end, max(computed, self._window) + self._token_budget)
@@ -197,7 +197,7 @@ class Scheduler:
         return used
 
     def _has_a_place(self, sequence: Sequence) -> bool:
-        """A search keeps places for all its beams, and blocks, since preemption undoes it."""
+        """Says whether it may be admitted. A search reserves places and blocks for all beams."""
         search, others = search_of(sequence), self._searches
         taken = len(self.running) + sum(other.size - len(other.living) for other in others)
         if search is None:
@@ -206,7 +206,7 @@ class Scheduler:
         return taken + search.size <= self.max_seqs and blocks <= self.pool.total
 
     def _find_prefix(self, sequence: Sequence) -> tuple[int, list[int]]:
-        """The longest prefix whose visible blocks are cached: how many it passed, and the rest."""
+        """Finds the longest cached prefix: how many blocks its window has passed, and the rest."""
         reusable = sequence.reusable_blocks
         blocks: list[int] = []
         gap = end = 0  # just past the last block that is missing; the longest prefix so far
@@ -223,7 +223,7 @@ class Scheduler:
         return passed, blocks[passed:end]
 
     def _next_block_is_coming(self, sequence: Sequence, index: int) -> bool:
-        """Whether another is about to compute it: better to wait and share than do it twice."""
+        """Says whether a running sequence is about to publish it, so that waiting saves work."""
         if not self.pool.max_cached or index >= sequence.reusable_blocks:
             return False
         end = (index + 1) * BLOCK_TOKENS

@@ -82,7 +82,7 @@ class Search:
         return Draw(logprobs=min(self.size + useless, self._vocab_size))
 
     def answer(self, beam: Beam, drawn: Drawn) -> Update | list[Continuation]:
-        """Once every beam has answered: the result, or else what the next beams should be."""
+        """Takes a beam's draw. After the last, it returns the result or the next beams."""
         if drawn.failure:
             raise EngineError(f"No token could be chosen: {drawn.failure}.")
         self._answers[beam] = drawn
@@ -123,7 +123,7 @@ class Search:
 
 
 def _most_blocks(request: Request, size: int, memory: MemoryPlan) -> int:
-    """The beams always share the prompt's full blocks, and may share nothing else."""
+    """Returns the most blocks that a search holds, if its beams share only the prompt's."""
     longest = len(request.prompt) + request.max_tokens - 1
     shared = len(request.prompt) // BLOCK_TOKENS
     own = -(-longest // BLOCK_TOKENS) - shared

@@ -14,7 +14,7 @@ from halfbyte.errors import EngineError, RequestError
 
 
 class Sequence:
-    """Tokens, of which the first `computed` have their keys and values in `blocks`.
+    """A request's tokens, of which the first `computed` have keys and values in `blocks`.
 
     `computed` counts a step from its launch. Preemption only resets those two, so nothing that
     was drawn or scored is ever redone. While the engine runs ahead, the last token or two are
@@ -39,7 +39,7 @@ class Sequence:
 
     @cached_property
     def sampler(self) -> Sampler:
-        """Made at the first draw, so that a long queue costs no time and little memory."""
+        """The sampler is made at the first draw, so that a long queue costs little."""
         return Sampler(self.request, self.grammar.copy() if self.grammar else None)
 
     @property
@@ -58,7 +58,7 @@ class Sequence:
 
     @property
     def reusable_blocks(self) -> int:
-        """How many may come from the cache: a position whose logits are needed is computed."""
+        """How many blocks may come from the prefix cache, which holds no logits."""
         scoring = len(self._scores) < self._scores_wanted
         return (len(self._scores) if scoring else len(self.tokens) - 1) // BLOCK_TOKENS
 
@@ -87,7 +87,7 @@ class Sequence:
         return True
 
     def draws(self, count: int) -> tuple[list[int], list[Draw]]:
-        """The positions among the next `count` whose logits are needed, and a draw for each."""
+        """Returns the positions among the next `count` whose logits are needed, and their draws."""
         end = self.computed + count
         positions = list(range(len(self._scores), min(end, self._scores_wanted)))
         logprobs = self.request.prompt_logprobs

@@ -104,7 +104,7 @@ class RankMemory:
 
 @dataclass(frozen=True)
 class Memory:
-    """With several ranks: on the CPU, for all together; on GPUs, for the fullest."""
+    """The memory plan: of all ranks together on the CPU, and of the fullest on GPUs."""
 
     device: str
     precision: str
@@ -120,7 +120,7 @@ class Memory:
 
 @dataclass
 class Report:
-    """A part is None if a refusal came before it could be known."""
+    """All that `inspect` found. A part is None if a refusal came before it could be known."""
 
     model: str
     refusals: list[str] = field(default_factory=list)

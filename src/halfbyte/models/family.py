@@ -92,4 +92,4 @@ class Family(ModelConfig, ABC):
 
     @abstractmethod
     def build(self, outer: Loaded, layers: Sequence[Loaded]) -> Transformer:
-        """On one of several ranks, this config's heads and the tensors are that rank's share."""
+        """Assembles the model. On one of several ranks, the heads and tensors are its share."""

@@ -77,7 +77,7 @@ _GGUF_BREAK_EMBEDDING = "v.token_embd.img_break"  # a copy of a row of the text'
 
 @dataclass(frozen=True)
 class VisionLayer:
-    """Two halves, each of which takes the residual stream, [patches, hidden]."""
+    """A layer in two halves, each of which takes the residual stream, [patches, hidden]."""
 
     attention_norm: Norm
     qkv: Projection
@@ -153,7 +153,7 @@ class VisionTower:
         return self.projector(ops, stream)
 
     def blank(self, patches: int) -> NDArray[np.float32]:
-        """A strip of this many patches, in whole tokens, or as many as an image can have."""
+        """Returns a strip of this many patches in whole tokens, or the most an image can have."""
         tokens = min(-(-patches // self.projector.merged), self.config.image.most_tokens)
         side = self.config.image.token_side
         return np.zeros((3, side, side * tokens), np.float32)
@@ -360,7 +360,7 @@ class Pixtral(Tower):
 
     @classmethod
     def _from_gguf(cls, metadata: RawConfig, stored: Collection[str], text: ModelConfig) -> Self:
-        """llama.cpp stores no rotary base for this tower, and does not say which parts it has."""
+        """Reads an mmproj file, which stores no rotary base and does not list its parts."""
         kind_key = "clip.projector_type"
         if "clip.vision.projector_type" in metadata:
             kind_key = "clip.vision.projector_type"
@@ -393,7 +393,7 @@ class Pixtral(Tower):
 
 
 def _feature_layer(outer: RawConfig, layers: int, default: int) -> int:
-    """An index into the tower's input followed by each layer's output."""
+    """Returns how many of the tower's layers run before the projector."""
     index = outer.get("vision_feature_layer", default)
     if isinstance(index, list) and len(index) == 1:
         index = index[0]

@@ -78,5 +78,5 @@ def _yarn_share(theta: float, head_dim: int, scaling: YarnScaling) -> Floats:
 
 
 def _ramp(x: Floats, start: float, end: float) -> Floats:
-    """0 at `start`, 1 at `end` and flat outside; a step if they are the same."""
+    """Rises from 0 at `start` to 1 at `end`, in a step if they are the same."""
     return np.clip((x - start) / (end - start or 1e-3), 0, 1).astype(np.float32)

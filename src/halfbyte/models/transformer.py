@@ -21,7 +21,7 @@ class Layer(Protocol):
     ) -> tuple[Tensor, Tensor]: ...
 
     def transform(self, ops: Backend, attended: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        """In the last layer it gets only the rows that the step wants."""
+        """Treats each token on its own. In the last layer it gets only the wanted rows."""
 
 
 @dataclass(frozen=True)

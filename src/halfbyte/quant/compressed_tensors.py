@@ -51,7 +51,7 @@ def plan_int8(module: Module) -> PlannedMatrix:
 
 
 def plan_uncompressed(module: Module) -> PlannedMatrix:
-    """Floating-point weights beside scales: either never rounded, or codes that were cast."""
+    """Plans floating-point weights beside scales: never rounded, or codes that were cast."""
     weight = module.take("weight")
     if not module.declared.uncompressed:
         raise refusal(

@@ -145,7 +145,7 @@ def _is_folded_into_weights(transforms: object) -> bool:
 
 
 def _word(settings: Settings, *keys: str) -> str:
-    """The first of these settings that is text, in lower case."""
+    """Returns the first of these settings that is text, in lower case."""
     return next((v.lower() for key in keys if isinstance(v := settings.get(key), str)), "")
 
 

@@ -22,7 +22,7 @@ def plan(module: Module) -> PlannedMatrix:
 
 
 def read_vector(tensor: StoredTensor) -> NDArray[np.float32]:
-    """A norm's weight or a bias, copied out of its file."""
+    """Copies a norm's weight or a bias out of its file."""
     if tensor.dtype not in (*FLOATS, "F64"):
         raise refusal(
             tensor,

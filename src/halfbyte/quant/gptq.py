@@ -123,7 +123,7 @@ def _early_3_bit(words: Array, outputs: int, bits: int) -> Zeros:
 def _possible_readings(
     module: Module, first_group: Array, outputs: int, bits: int
 ) -> tuple[list[Reading], bool]:
-    """How the zeros may be stored, likeliest first, and whether they look symmetric."""
+    """Returns how the zeros may be stored, likeliest first, and whether they look symmetric."""
     declared = module.declared
     versions: dict[Reading, int] = {_version_1: 1, _version_2: 2}
     if bits == 3 and first_group.itemsize == 4:
@@ -149,7 +149,7 @@ def _possible_readings(
 
 
 def _best_centred(candidates: Sequence[QuantizedWeight]) -> QuantizedWeight:
-    """The first, unless another's zeros are far closer to the means of their groups' codes.
+    """Picks the first reading, unless another's zeros are far closer to their codes' means.
 
     Trained weights average about 0 in a group, so zeros that are one off add 1 to this error.
     """

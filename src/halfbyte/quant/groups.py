@@ -25,7 +25,7 @@ class Groups:
 
     @property
     def size(self) -> int | None:
-        """For people: None if a whole row is one group."""
+        """The group size to show people, or None if a whole row is one group."""
         if self.index is not None:
             return int(np.bincount(self.index).max())
         return self.span if self.count > 1 else None
@@ -41,7 +41,7 @@ class Groups:
 def consecutive_size(
     scales: StoredTensor, length: int, count: int, declared: Sequence[int], axis: str = "inputs"
 ) -> int:
-    """The size at which `length` inputs make `count` groups, of which the last may be short."""
+    """Returns the size at which `length` inputs make `count` groups; the last may be short."""
     if count == 1:
         return length
 

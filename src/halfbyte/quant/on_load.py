@@ -38,7 +38,7 @@ _FACTOR_BYTES = 4  # a group has one float32, or two float16
 
 
 def quantized_bytes(shape: tuple[int, int], method: Method) -> int:
-    """What a matrix of that shape takes in memory once it is quantized."""
+    """Returns what a matrix of that shape takes in memory once it is quantized."""
     grid = _GRIDS[method]
     groups = shape[0] * -(-shape[1] // grid.group_size)
     return groups * (grid.group_size * grid.bits // 8 + _FACTOR_BYTES)

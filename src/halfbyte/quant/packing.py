@@ -24,7 +24,7 @@ def steps(count: int, stride: int = 1) -> Offsets:
 
 
 def as_bytes(array: Array) -> NDArray[np.uint8]:
-    """Its bytes in one dimension: a view, unless a pickle saved it with strides."""
+    """Returns an array's bytes in one dimension: a view, unless it was saved with strides."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
@@ -35,7 +35,7 @@ def stream_fields(
     bits: int,
     locate: Callable[[Offsets], Offsets] = lambda position: position,
 ) -> tuple[BitField, ...]:
-    """The fields of rows whose codes form a stream of bits, which `locate` may scatter."""
+    """Returns the fields of rows whose codes form a stream of bits, which `locate` may scatter."""
     data, width = as_bytes(packed), gcd(bits, 8)
     return tuple(
         BitField(data, row_bits, locate(steps(columns, bits) + low), width)
@@ -44,13 +44,13 @@ def stream_fields(
 
 
 def row_fields(packed: Array, columns: int, bits: int) -> tuple[BitField, ...]:
-    """The fields of [rows, words] in which each row holds its own codes."""
+    """Returns the fields of [rows, words] in which each row holds its own codes."""
     rows, words = packed.shape
     return stream_fields(packed, steps(rows, 8 * words * packed.itemsize), columns, bits)
 
 
 def signed_byte_field(codes: Array) -> BitField:
-    """The field of int8 [rows, columns], read as each value plus 128."""
+    """Returns the field of int8 [rows, columns], read as each value plus 128."""
     return BitField.from_codes(codes.view(np.uint8), 8, flip=0x80)
 
 

@@ -112,7 +112,7 @@ def _recognise(module: Module) -> Scheme:
 
 
 def _gptq_or_awq(module: Module) -> Scheme:
-    """They use the same names, but pack along different axes."""
+    """Tells GPTQ from AWQ, which use the same names but pack along different axes."""
     qweight = module.take("qweight")
     rows, columns = matrix_shape(qweight)
     scale_rows, scale_columns = matrix_shape(module.take("scales"))

@@ -48,14 +48,14 @@ class BitField:
 
     @classmethod
     def from_codes(cls, codes: NDArray[np.uint8], width: int, flip: int = 0) -> Self:
-        """The field of a [rows, columns] array that holds one code a byte."""
+        """Returns the field of a [rows, columns] array that holds one code a byte."""
         rows, columns = codes.shape
         row_bits = np.arange(rows, dtype=np.int64) * (8 * columns)
         column_bits = np.arange(columns, dtype=np.int64) * 8
         return cls(np.ascontiguousarray(codes).reshape(-1), row_bits, column_bits, width, flip)
 
     def take_rows(self, rows: Rows) -> BitField:
-        """A view, except that shuffled rows are copied out of GPTQ's kind of layout.
+        """Returns these rows as a view, but copies shuffled rows out of GPTQ's kind of layout.
 
         There a row has one word in each line of the data, and would cost a cache miss for each.
         """
@@ -95,7 +95,7 @@ class Factor:
 
     @classmethod
     def constant(cls, value: float, shape: tuple[int, int]) -> Self:
-        """The same value all over a matrix of [rows, stored columns]."""
+        """Returns the same value all over a matrix of [rows, stored columns]."""
         return cls(np.broadcast_to(np.float32(value), (shape[0], 1)), shape[1])
 
     def expand(self, columns: int) -> NDArray[np.float32]:
@@ -177,7 +177,7 @@ class QuantizedWeight:
         return self._with(fields, lambda factor: Factor(factor.values[rows], factor.span))
 
     def take_inputs(self, inputs: Rows) -> QuantizedWeight:
-        """The matrix whose input j is this one's input `inputs[j]`. None may be named twice.
+        """Returns the matrix whose input j is this one's `inputs[j]`. None may be named twice.
 
         Stored columns keep their order. A group that loses some is padded, so any choice is
         exact; whole groups in their stored order need neither padding nor an index.
@@ -244,7 +244,7 @@ class QuantizedWeight:
         return codes
 
     def dequantize(self) -> NDArray[np.float32]:
-        """The formula itself, as float32 [outputs, inputs]. Slow: a reference, not a kernel."""
+        """Applies the formula, giving float32 [outputs, inputs]. It is a slow reference."""
 
         def term(factor: Factor | None, default: float) -> NDArray[np.float32] | np.float32:
             return factor.expand(self.stored_columns) if factor else np.float32(default)
@@ -259,7 +259,7 @@ class QuantizedWeight:
         return stored[:, used[np.argsort(self.input_index[used])]]
 
     def _cheapest_span(self, sizes: Integers) -> int:
-        """For groups of these sizes: a short span wastes fewer codes, but repeats the factors."""
+        """Picks a span for groups of these sizes: a short one pads less, but repeats factors."""
         factor_bits = sum(
             8 * f.values.itemsize for f in self.factors.values() if f.span < self.stored_columns
         )

@@ -65,7 +65,7 @@ def build_runner(
 def loading_notes(
     plan: LoadPlan, memory: MemoryPlan, quantize: Method | None, limits: MemoryLimits
 ) -> list[str]:
-    """Every way in which loading departs from what the checkpoint or the options say."""
+    """Lists every way in which loading departs from the checkpoint or the options."""
     notes = list(plan.notes)
     if memory.vision_problem:
         notes.append(memory.vision_problem)
@@ -107,7 +107,7 @@ def _load_transformer(plan: LoadPlan, loader: WeightLoader, method: Method | Non
 
 @contextmanager
 def _progress(total_bytes: int) -> Iterator[Callable[[int], None]]:
-    """A bar on stderr, if that is a terminal. It leaves no trace when it ends."""
+    """Shows a bar on stderr, if that is a terminal. It leaves no trace when it ends."""
     if total_bytes < QUIET_BELOW_BYTES or not (sys.stderr and sys.stderr.isatty()):
         yield lambda _: None
         return

@@ -65,7 +65,7 @@ class MemoryPlan:
         return self.blocks * BLOCK_TOKENS
 
     def blocks_for(self, tokens: int) -> int:
-        """The most that one sequence of this length holds at a time."""
+        """Returns the most blocks that one sequence of this length needs at a time."""
         blocks = -(-tokens // BLOCK_TOKENS)
         if self.window is None:
             return blocks
@@ -85,7 +85,7 @@ def plan_memory(
 def divide_memory(
     plan: LoadPlan, budget: Budget, quantize: Method | None, limits: MemoryLimits
 ) -> MemoryPlan:
-    """The largest cache and context that free memory allows, which may be none at all."""
+    """Plans the largest cache and context that free memory allows, which may be none."""
     config = plan.config
     free = budget.free_memory()
     weights = weight_bytes(plan, budget, quantize)
@@ -129,7 +129,7 @@ def cache_block_bytes(config: ModelConfig, budget: Budget, kind: CacheType | Non
 
 
 def format_bytes(count: int) -> str:
-    """Three or four figures in a binary unit: "512 B", "64.0 KiB", "3.87 GiB"."""
+    """Gives three or four figures in a binary unit: "512 B", "64.0 KiB", "3.87 GiB"."""
     power = min(max(count.bit_length() - 1, 0) // 10, 4)
     size = count / 1024**power
     decimals = 0 if power == 0 or size >= 100 else 1 if size >= 10 else 2
@@ -137,7 +137,7 @@ def format_bytes(count: int) -> str:
 
 
 def _activation_bytes(config: ModelConfig, tokens: int, logit_rows: int) -> int:
-    """All of a layer's intermediate results as if they were alive at once, and some logits."""
+    """Counts all of a layer's intermediate results as if alive at once, and some logits."""
     attention = max(2 * (one.heads + one.kv_heads) * one.head_dim for one in config.attention)
     per_token = 4 * config.hidden_size + attention + 4 * config.intermediate_size
     return (tokens * per_token + min(tokens, logit_rows) * config.vocab_size) * FLOAT_BYTES
@@ -151,7 +151,7 @@ def _with_vision(
     spare: int,
     limits: MemoryLimits,
 ) -> MemoryPlan:
-    """The tower gives way to a cache that was asked for, or to one that an image would fit in."""
+    """Makes room for the tower, unless that leaves less cache than was asked or an image needs."""
     features = (
         IDLE_FEATURE_ROWS + IMAGES_IN_USE * vision.image.most_tokens
     ) * plan.config.hidden_size
@@ -194,7 +194,7 @@ def _does_not_fit(
 
 
 def _remedy(plan: LoadPlan, budget: Budget, memory: MemoryPlan, excess: int) -> str:
-    """The least harmful option that saves `excess` bytes."""
+    """Names the least harmful option that saves `excess` bytes."""
     usual_step = MemoryLimits.step_tokens
     usual_activations = _activation_bytes(plan.config, usual_step, memory.logit_rows)
     if memory.activation_bytes - usual_activations >= excess:
@@ -245,7 +245,7 @@ def _context(plan: LoadPlan, budget: Budget, limits: MemoryLimits, memory: Memor
 def _longer_contexts(
     plan: LoadPlan, budget: Budget, limits: MemoryLimits, memory: MemoryPlan, asked: int
 ) -> str:
-    """What a smaller cache entry, or the vision part's memory, would allow."""
+    """Says what context an 8-bit cache, or the vision part's memory, would allow."""
     tower = memory.vision_bytes if limits.cache_bytes is None else 0
 
     def fitting(block_bytes: int, freed: int = 0) -> int:

@@ -230,7 +230,7 @@ def _built_in_config(
 
 
 def _describe(files: Files, stored: Stored, notes: list[str]) -> tuple[Layout, Description]:
-    """The tensors decide the layout, since a folder may hold the configs of several."""
+    """Finds the tensors' layout and reads its config, since a folder may hold several."""
     if stored.kind == "gguf":
         return Layout.GGUF, gguf.describe(stored)
     if stored.kind == "torch" and "opt" in stored.metadata:
@@ -270,7 +270,7 @@ def _tokenizer(files: Files, stored: Stored) -> TokenizerSource:
 
 
 def _settle_vocabulary(weights: Weights, declared: int, notes: list[str]) -> int:
-    """The embedding's rows decide."""
+    """Returns the embedding's rows, which decide the vocabulary, and cuts the head to them."""
     embedding, head = weights.matrices[EMBEDDING], weights.matrices[HEAD]
     rows, head_rows = embedding.shape[0], head.shape[0]
     if embedding.bias is not None:

@@ -13,7 +13,7 @@ from halfbyte.runtime.memory import MemoryPlan
 
 
 class Model(Protocol):
-    """One thread at a time may call it. Calls take effect in the order they are made."""
+    """A loaded model. One thread at a time may call it, and calls take effect in order."""
 
     memory: MemoryPlan
     device: str  # for people
@@ -30,7 +30,7 @@ class Model(Protocol):
         """
 
     def copy_blocks(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        """No block is in both lists."""
+        """Copies cache blocks. No block is in both lists."""
 
     def release(self, blocks: Sequence[int]) -> None:
         """Gives back the memory of blocks whose contents nobody wants. They stay usable."""

@@ -114,14 +114,14 @@ class Runner:
         return self._ops.measure_bandwidth()
 
     def close(self) -> None:
-        """It started nothing, and its memory goes when it does."""
+        """Does nothing: it started no process, and its memory goes when it does."""
 
     def _allocate_caches(self, blocks: int) -> list[KVCache]:
         groups = self._cache_groups.items()
         return [self._ops.allocate_cache(layers, heads, blocks) for heads, layers in groups]
 
     def _logit_slices(self, hidden: Tensor, rows: int) -> Iterator[tuple[slice, Tensor]]:
-        """A few rows at a time: scoring a prompt would otherwise build tokens x vocab at once."""
+        """Yields logits a few rows at a time, so that scoring a prompt never holds them all."""
         for start in range(0, rows, self.memory.logit_rows):
             stop = min(start + self.memory.logit_rows, rows)
             some = self._ops.slice_rows(hidden, start, stop)

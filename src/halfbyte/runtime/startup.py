@@ -62,13 +62,13 @@ def load_model(
 
 
 def divide(settings: Settings, plan: LoadPlan) -> Division:
-    """How memory divides on the ranks. Raises SettingError if there cannot be that many."""
+    """Divides memory on the ranks. Raises SettingError if there cannot be that many."""
     method, limits = quantize_method(settings), memory_limits(settings)
     return divide_among(plan, _placements(settings, plan), method, limits)
 
 
 def workable_counts(settings: Settings, plan: LoadPlan) -> list[int]:
-    """The values of `tensor_parallel_size` that the model's shape and the memory allow."""
+    """Returns the values of `tensor_parallel_size` that the shape and the memory allow."""
 
     def fits(count: int) -> bool:
         trial = replace(settings, tensor_parallel_size=count, threads=1)

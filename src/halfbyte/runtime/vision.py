@@ -34,7 +34,7 @@ class VisionSource:
 
 @dataclass(frozen=True)
 class Vision:
-    """A plan, a problem, or for a model that was never meant to see, neither."""
+    """The outcome: a plan, a problem, or neither if the model was never meant to see."""
 
     plan: VisionPlan | None = None
     problem: str | None = None

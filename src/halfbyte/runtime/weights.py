@@ -18,19 +18,19 @@ from halfbyte.quant.weight import DenseWeight
 
 
 def applicable_method(plan: LoadPlan, method: Method | None) -> Method | None:
-    """None if any layer is quantized already: what its quantizer left dense, it left on purpose."""
+    """Returns `method`, or None if a quantizer has already chosen which layers stay dense."""
     quantized = any(matrix.quantized for layer in plan.layers for matrix in layer.matrices)
     return None if quantized else method
 
 
 def weight_bytes(plan: LoadPlan, budget: Budget, method: Method | None) -> int:
-    """An estimate: matrices stay as compact as they are stored, and vectors are negligible."""
+    """Estimates the loaded size: matrices stay as they are stored, and vectors are negligible."""
     embedding = _update_bytes([plan.embedding]) + (0 if plan.tied else plan.embedding.nbytes)
     return step_bytes(plan, budget, method) + embedding
 
 
 def step_bytes(plan: LoadPlan, budget: Budget, method: Method | None) -> int:
-    """The weights that every step reads whole: all but the embedding."""
+    """Returns the size of the weights that every step reads whole: all but the embedding."""
     method = applicable_method(plan, method)
     layers = sum(_tensors_bytes(layer, method) for layer in plan.layers)
     return layers + _tensors_bytes(plan.outer) + _product_bytes([plan.head], budget.head_method)
@@ -42,7 +42,7 @@ def tower_bytes(plan: VisionPlan) -> int:
 
 @dataclass(frozen=True)
 class WeightLoader:
-    """No view of a file outlives the call that copies it, so its pages leave memory as we go."""
+    """Copies tensors to a device. No view of a file outlives its copy, so its pages are freed."""
 
     ops: Backend
     advance: Callable[[int], None]  # told the stored bytes of each matrix that is done
@@ -82,7 +82,7 @@ class WeightLoader:
         return linear
 
     def _update(self, matrices: Sequence[Matrix]) -> LowRank | None:
-        """One update for a fused group: its adapters' `a` stacked, their `b` along a diagonal."""
+        """Fuses a group's adapters: their `a` stacked, and their `b` along a diagonal."""
         loras = [matrix.lora for matrix in matrices if matrix.lora]
         if not loras:
             return None
@@ -126,7 +126,7 @@ def _update_bytes(matrices: Sequence[Matrix]) -> int:
 
 
 def _joined_bias(matrices: Sequence[Matrix]) -> NDArray[np.float32] | None:
-    """None if it is all zeros, as the biases that GPTQ's writers add are."""
+    """Joins the matrices' biases, or gives None for all zeros, as GPTQ's writers add."""
     joined = np.zeros(_outputs(matrices), dtype=np.float32)
     for rows, matrix in _output_rows(matrices):
         if matrix.bias:
@@ -139,7 +139,7 @@ def _outputs(matrices: Sequence[Matrix]) -> int:
 
 
 def _output_rows(matrices: Sequence[Matrix]) -> Iterator[tuple[slice, Matrix]]:
-    """Each matrix of a fused group, with the group's outputs that are its own."""
+    """Yields each matrix of a fused group, with the group's outputs that are its own."""
     start = 0
     for matrix in matrices:
         yield slice(start, start + matrix.shape[0]), matrix

@@ -90,7 +90,7 @@ class CpuBackend:
         return int(self.free_memory() * fraction)
 
     def warm_up(self, run: Callable[[int], None]) -> None:
-        """The kernels were compiled at installation."""
+        """Does nothing, since the kernels were compiled at installation."""
 
     def measure_bandwidth(self) -> float:
         return self._device.measure_bandwidth(min(1 << 30, self.free_memory() // 2))

@@ -47,7 +47,7 @@ class AttentionPlan:
 
 
 def plan_capacity(tokens: int, sequences: int, context: int) -> int:
-    """The most words that `write_plan` writes."""
+    """Returns the most words that `write_plan` writes."""
     jobs = sequences + tokens // JOB_TOKENS + MOST_PARTIALS
     return HEADER + tokens + jobs * FIELDS + sequences * -(-context // BLOCK_TOKENS)
 
@@ -82,7 +82,7 @@ def _longest_first(jobs: Ints) -> Ints:
 
 
 def _repeat(jobs: Ints, times: Ints) -> tuple[Ints, Ints]:
-    """The copies, and which copy of its job each is."""
+    """Returns the copies, and which copy of its job each is."""
     copies = np.repeat(jobs, times, axis=0)
     firsts = np.repeat(np.cumsum(times) - times, times)
     return copies, (np.arange(len(copies)) - firsts).astype(np.int32)

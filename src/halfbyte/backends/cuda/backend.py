@@ -90,7 +90,7 @@ class CudaBackend(CudaBudget):
         return values.nbytes / min(seconds() for _ in range(3))
 
     def quantize(self, weight: DenseWeight, method: Method) -> QuantizedWeight:
-        """On the processor, so that a model has the same codes on every device."""
+        """Quantizes on the processor, so that a model has the same codes on every device."""
         from halfbyte.native import open_device
 
         return quantize(weight, method, open_device(self._options.threads))
@@ -240,7 +240,7 @@ class CudaBackend(CudaBudget):
 
 
 def _try_out(card: Card) -> None:
-    """The driver may list a card that PyTorch cannot use: it is busy, full, or not built for."""
+    """Refuses a card that the driver lists but PyTorch cannot use: busy, full or unsupported."""
     try:
         torch.ones(1, device=card.device).item()
     except RuntimeError as error:

@@ -37,7 +37,7 @@ def spread(x: torch.Tensor) -> torch.Tensor:
 
 
 class PagedCache:
-    """Its memory starts unwritten: attention reads only what a sequence has stored."""
+    """A `KVCache` whose memory starts unwritten: attention reads only what has been stored."""
 
     def __init__(
         self,
@@ -64,7 +64,7 @@ class PagedCache:
         return self.blocks[index], None if self.scales is None else self.scales[index]
 
     def release(self, blocks: Sequence[int]) -> None:
-        """The card's memory is the cache's for good, since graphs hold its address."""
+        """Does nothing: graphs hold the cache's address, so it keeps its memory for good."""
 
     def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         # Block by block, which needs neither a temporary nor an upload of the numbers.

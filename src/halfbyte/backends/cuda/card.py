@@ -35,7 +35,7 @@ class Card:
         return self.device.type == "cpu"
 
     def current(self) -> AbstractContextManager[Any]:
-        """Triton launches on the current device, and each thread has its own."""
+        """Makes this card the calling thread's current device, on which Triton launches."""
         return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
 
     def release_memory(self) -> None:

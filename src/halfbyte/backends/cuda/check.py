@@ -15,7 +15,7 @@ _LOGPROB_TOLERANCE = 1e-2
 
 
 def disagreement(found: Any, expected: Any) -> str | None:
-    """Of tensors, tuples of them, or `Sampled`: how the first differs, if it does."""
+    """Says how one tensor, tuple of tensors or `Sampled` differs from another, if it does."""
     if isinstance(expected, tuple):
         return next(filter(None, map(disagreement, found, expected)), None)
     if not isinstance(expected, torch.Tensor):
@@ -37,7 +37,7 @@ def disagreement(found: Any, expected: Any) -> str | None:
 
 
 def first_line(error: BaseException) -> str:
-    """Triton's errors quote the kernel's source first, and keep the reason in their cause."""
+    """Returns an error's reason in one line. Triton's errors keep it in their cause."""
     while error.__cause__ is not None:
         error = error.__cause__
     lines = (getattr(error, "error_message", None) or str(error)).strip().splitlines()

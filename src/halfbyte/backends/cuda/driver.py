@@ -43,13 +43,13 @@ class _DriverError(Exception):
 
 
 def interpreting() -> bool:
-    """Whether Triton runs kernels on the processor, in its interpreter."""
+    """Says whether Triton runs kernels on the processor, in its interpreter."""
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
 
 
 @cache
 def visible_gpus() -> tuple[Gpu, ...]:
-    """Empty if there is no driver, or it does not work. Like the driver, it looks only once."""
+    """Lists the GPUs, or none if no driver works. Like the driver, it looks only once."""
     try:
         cuda = ctypes.CDLL(CUDA_LIBRARY)
         count = ctypes.c_int()
@@ -61,14 +61,14 @@ def visible_gpus() -> tuple[Gpu, ...]:
 
 
 def cuda_version() -> tuple[int, int]:
-    """The newest CUDA that the driver runs. There must be a visible GPU."""
+    """Returns the newest CUDA that the driver runs. There must be a visible GPU."""
     version = ctypes.c_int()
     ctypes.CDLL(CUDA_LIBRARY).cuDriverGetVersion(ctypes.byref(version))
     return version.value // 1000, version.value % 1000 // 10
 
 
 def free_bytes(gpu: Gpu) -> int:
-    """What no process holds now. Where the driver will not say, all of the memory."""
+    """Returns the memory that no process holds, or all of it if the driver will not say."""
     handle, memory = ctypes.c_void_p(), (ctypes.c_ulonglong * 3)()  # total, free, used
     try:
         nvml = ctypes.CDLL(NVML_LIBRARY)

@@ -31,7 +31,7 @@ class Tiling:
 
 
 def warm_up_counts(most_tokens: int) -> list[int]:
-    """Batch sizes that between them use every tiling that up to `most_tokens` can."""
+    """Returns batch sizes that between them use every tiling that up to `most_tokens` can."""
     return [1] + [edge + 1 for edge in (*_TOKEN_TILES[:-1], LONG_BATCH) if edge < most_tokens]
 
 

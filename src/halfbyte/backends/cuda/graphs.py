@@ -18,7 +18,7 @@ _ABANDONED: list[torch.cuda.CUDAGraph] = []
 
 
 class Graphs:
-    """They share one pool of memory, so a result lasts only until the next replay of any of them.
+    """CUDA graphs by step size. They share memory, so a result lasts until the next replay.
 
     With other ranks, no replay is tried out: each rank must sum as often as the others, whether
     or not its own recording worked.
@@ -37,7 +37,7 @@ class Graphs:
         return not card.interpreted
 
     def run(self, size: int, step: Callable[[], Any]) -> Any:
-        """`step` must take everything that varies from the same addresses each time."""
+        """Replays `step`, or runs and records it. All that varies must keep its address."""
         if size in self._recorded:
             graph, output = self._recorded[size]
             graph.replay()
@@ -77,7 +77,7 @@ class Graphs:
         return None
 
     def _abandon(self, graph: torch.cuda.CUDAGraph) -> None:
-        """PyTorch 2.11's allocators go on thinking that it is being recorded, and point to it."""
+        """Drops a failed recording, which PyTorch 2.11's allocators go on pointing to."""
         _ABANDONED.append(graph)
         with suppress(AttributeError, RuntimeError):  # later releases have seen to it
             torch._C._cuda_endAllocateToPool(self._kernels.card.device.index, self._pool)
@@ -85,7 +85,7 @@ class Graphs:
 
 @contextmanager
 def _no_collection() -> Iterator[None]:
-    """Freeing another model's graphs in mid-recording would spoil it."""
+    """Pauses garbage collection, which could free other graphs and so spoil a recording."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

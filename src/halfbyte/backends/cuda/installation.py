@@ -13,7 +13,7 @@ OLDEST_CAPABILITY = 80
 
 
 def obstacle(index: int = 0) -> str | None:
-    """What keeps the back end from running on a visible GPU, and the remedy."""
+    """Returns what keeps the back end from running on a visible GPU, and the remedy."""
     spec = find_spec("torch")
     if spec is None or spec.origin is None:
         return f"PyTorch is not installed. Run {INSTALL} in halfbyte's folder."
@@ -44,7 +44,7 @@ def obstacle(index: int = 0) -> str | None:
 
 
 def kernel_obstacle(capability: int) -> str | None:
-    """What rules out the Triton kernels before they are tried."""
+    """Returns what rules out the Triton kernels before they are tried."""
     if capability < OLDEST_CAPABILITY:
         return (
             f"the Triton kernels need compute capability {OLDEST_CAPABILITY / 10}, "

@@ -39,7 +39,7 @@ class _Versions:
 
 
 class Kernels:
-    """Until `trust` is called, it runs both versions on each new kind of input, and compares.
+    """Runs operations by name. Until `trust`, it compares both versions on each new input.
 
     So the check at start-up is of this model's own shapes and formats, and compiles nothing extra.
     """
@@ -67,7 +67,7 @@ class Kernels:
 
     @property
     def recordable(self) -> bool:
-        """The plain versions and the check read values on the host, which a graph would not."""
+        """Says whether steps can be recorded: the plain versions and the check read the host."""
         return not self.plain and self._checked is None
 
     def can_record(self, heads: Heads) -> bool:
@@ -78,7 +78,7 @@ class Kernels:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        """An error is then the recording's, and no reason to give up the kernels."""
+        """Within it, an error is blamed on the recording, and the kernels are not given up."""
         self._recording = True
         try:
             yield
@@ -144,7 +144,7 @@ def _copy(argument: Any) -> Any:
 
 
 def _kind(argument: Any) -> Hashable:
-    """What an argument has in common with those that take the same path through a kernel."""
+    """Returns what arguments that take the same path through a kernel have in common."""
     match argument:
         case torch.Tensor():
             return argument.shape, argument.dtype

@@ -41,7 +41,7 @@ _FLOAT8_TABLES: dict[Levels, Array] = {
 def load_linear(
     segments: Sequence[Weight], bias: NDArray[np.float32] | None, card: Card
 ) -> PackedLinear:
-    """Neighbouring segments that are alike become one matrix, and so take one launch."""
+    """Packs segments for the card. Like neighbours become one matrix, and take one launch."""
     weights = [
         weight if isinstance(weight, DenseWeight) else weight.with_whole_groups(_SMALLEST_GROUP)
         for weight in segments

@@ -98,7 +98,7 @@ def _filter(
     ints: Sequence[Tensor],
     floats: Sequence[Tensor],
 ) -> Tensor:
-    """Which ids pass."""
+    """Returns a mask of the ids that pass the draw's filters."""
     weights, kept = _weights(exponents), logits > -torch.inf
     if any(draw.top_k or draw.top_p < 1 for draw in draws):
         order = logits.argsort(dim=1, descending=True, stable=True)

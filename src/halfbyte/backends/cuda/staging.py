@@ -21,12 +21,12 @@ class StagedBatch(Batch):
 
 
 def upload(values: NDArray[np.generic], device: torch.device) -> torch.Tensor:
-    """A copy on the device, made when the work before it is done."""
+    """Copies an array to the device, in stream order and without waiting."""
     return _pinned(values, device).to(device, non_blocking=True)
 
 
 class Staging:
-    """Where each index lies depends on the padded sizes alone, so a graph can be replayed on it.
+    """A buffer of a step's indices, whose places depend only on the padded sizes.
 
     The device's buffer is overwritten in stream order, after the step before has read it. The
     host's side of each copy is a new pinned block, which PyTorch reuses only once the copy is done.

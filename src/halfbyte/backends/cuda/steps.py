@@ -49,7 +49,7 @@ class CudaExecutor:
         return hidden
 
     def _padded_size(self, batch: Batch, rows: int) -> int | None:
-        """None where the forward pass takes another course than a recording would."""
+        """Returns the size to pad a step to, or None if no recording could serve it."""
         needed = max(len(batch.token_ids), rows)
         if rows == 0 or needed > self._sizes[-1]:
             return None

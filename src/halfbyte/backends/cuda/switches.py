@@ -19,7 +19,7 @@ def graphs_wanted() -> bool:
 
 
 def _read(name: str, choices: tuple[_Choice, ...]) -> _Choice:
-    """The first choice is the default."""
+    """Reads an environment variable that must be one of the choices, the first by default."""
     value = os.environ.get(name, "").strip().lower() or choices[0]
     for choice in choices:
         if choice == value:

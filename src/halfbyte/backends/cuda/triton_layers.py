@@ -39,7 +39,7 @@ class Tiling:
 
 @cache
 def attention_tiling(card: Card, heads: Heads, int8: bool) -> Tiling | None:
-    """The largest whose two sums fit in registers; None where no tile holds such heads."""
+    """Returns the largest tiling whose two sums fit in registers, or None if none does."""
     head_bytes, group = _padded(heads.dim) * card.dtype.itemsize, _padded(heads.query // heads.kv)
     if head_bytes > _LARGEST_HEAD_BYTES or group > JOB_TOKENS:
         return None
@@ -181,7 +181,7 @@ def _padded(count: int) -> int:
 
 
 def _warps(width: int) -> int:
-    """Eight elements a thread, as far as that goes."""
+    """Returns enough warps to give each thread eight elements, up to a limit."""
     return min(max(width // 256, 1), 16)
 
 

@@ -15,7 +15,7 @@ MOST_LAYERS = 4096
 
 
 class UnknownArchitectureError(CheckpointError):
-    """Whoever knows the families adds the remedy."""
+    """A config names an architecture that no family has. The planner adds the remedy."""
 
     @classmethod
     def of(cls, where: str, name: str, *, experts: bool = False) -> Self:
@@ -50,7 +50,7 @@ def check_heads(config: ModelConfig, where: str) -> None:
 
 
 def read_windows(settings: RawConfig, key: str, layers: int) -> tuple[int | None, ...]:
-    """A size, none (null or 0), or a list of those that repeats over the layers."""
+    """Reads each layer's window from a size, none (null or 0), or a repeating list of those."""
     value = settings.get(key)
     pattern: Sequence[object] = value if isinstance(value, list) else [value]
     sizes = [size for size in pattern if size is None or (type(size) is int and 0 <= size < 2**31)]
@@ -64,7 +64,7 @@ def yarn_magnitude(factor: float, weight: float = 1.0) -> float:
 
 
 def limit_context(config: ModelConfig, limit: int, feature: str, notes: list[str]) -> ModelConfig:
-    """For a feature that we lack, but that does nothing before position `limit`."""
+    """Cuts the context to `limit`, past which a feature that we lack would take effect."""
     if config.context <= limit:
         return config
     notes.append(

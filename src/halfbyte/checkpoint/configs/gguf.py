@@ -96,7 +96,7 @@ def read_config(architecture: str, model: RawConfig, notes: list[str]) -> ModelC
 
 
 def _nonzero(model: RawConfig, key: str) -> float | None:
-    """llama.cpp writes 0 for a number that is not set."""
+    """Reads a positive number, or None for the 0 that llama.cpp writes when it is not set."""
     value = model.get(key, 0)
     return None if isinstance(value, int | float) and value == 0 else model.positive(key)
 
@@ -122,7 +122,7 @@ def _scaling(model: RawConfig, context: int) -> RopeScaling | None:
 
 
 def _divisors(model: RawConfig, head_dim: int) -> tuple[float, ...] | None:
-    """The only record of Llama 3.1's scaling."""
+    """Reads the divisors of RoPE's frequencies, the only record of Llama 3.1's scaling."""
     tensor = model.get(ROPE_DIVISORS)
     if tensor is None:
         return None

@@ -206,7 +206,7 @@ def layer_windows(text: RawConfig, key: str, first: int = 0) -> tuple[int | None
 
 
 def _declared(files: Files, outer: RawConfig, text: RawConfig, notes: list[str]) -> Declared:
-    """config.json's settings, over those in the quantizer's own file, which can say more."""
+    """Reads the quantization settings of config.json, over those of the quantizer's own file."""
     keys = ("quantization_config", "compression_config")
     settings = next((s.section(key) for s in (outer, text) for key in keys if s.get(key)), None)
     if name := next((name for name in _QUANTIZATION_FILES if name in files.names), None):

@@ -22,7 +22,7 @@ def is_count(value: object) -> bool:
 
 
 def is_shape(sizes: object) -> bool:
-    """Whether NumPy can describe an array of these sizes, even an empty one."""
+    """Says whether NumPy can describe an array of these sizes, even an empty one."""
     return (
         isinstance(sizes, list | tuple)
         and len(sizes) <= 8
@@ -63,7 +63,7 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Container:
-    """`metadata` is, by kind:
+    """A file's tensors and its metadata, which is, by kind:
 
     safetensors  the header's `__metadata__`
     gguf         its keys, with Python scalars, lists of str, and NumPy arrays of numbers

@@ -10,7 +10,7 @@ _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 
 
 def gguf_part_names(name: str) -> list[str]:
-    """The names of all parts, in order, given that of any one. A whole file is its only part."""
+    """Lists the names of all parts, in order, given any one. A whole file is its only part."""
     part = _PART.fullmatch(name)
     if not part or not 1 <= int(part[2]) <= int(part[3]):
         return [name]
@@ -19,7 +19,7 @@ def gguf_part_names(name: str) -> list[str]:
 
 
 def join_gguf_parts(parts: Sequence[Container]) -> Container:
-    """One container from all the parts, in order."""
+    """Joins all the parts, given in order, into one container."""
     tensors: dict[str, Tensor] = {}
     for index, part in enumerate(parts):
         if part.kind != "gguf":

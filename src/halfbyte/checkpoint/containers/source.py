@@ -19,7 +19,7 @@ _SMALLEST_MAPPING = 1 << 17
 
 
 class ByteSource(Protocol):
-    """Callers ask only for ranges within `size`. A failure is a `CheckpointError`."""
+    """A file to read ranges of, which must lie within `size`. A failure is a `CheckpointError`."""
 
     @property
     def name(self) -> str:
@@ -29,7 +29,7 @@ class ByteSource(Protocol):
     def size(self) -> int: ...
 
     def read(self, offset: int, length: int) -> bytes:
-        """Exactly `length` bytes."""
+        """Returns exactly `length` bytes."""
 
     def map(self, offset: int, length: int) -> NDArray[np.uint8]:
         """The same as a read-only array, which holds memory only for as long as it lives."""

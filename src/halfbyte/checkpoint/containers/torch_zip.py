@@ -198,7 +198,7 @@ class _Member:
 
 
 def _members(source: ByteSource) -> dict[str, _Member]:
-    """By their paths below the archive's one folder."""
+    """Returns the archive's files, by their paths below its one folder."""
     try:
         with zipfile.ZipFile(_SourceFile(source)) as archive:
             entries = archive.infolist()

@@ -34,7 +34,7 @@ class _Namespace(dict[Any, Any]):
 
 
 def unpickle(data: bytes, allowed: Mapping[str, object], persistent: Callable[[Any], Any]) -> Any:
-    """The pickled value as a tree, with no cycles or shared containers.
+    """Returns the pickled value as a tree, with no cycles or shared containers.
 
     `allowed` gives what stands for each dotted name, besides OrderedDict and Namespace, which
     become dicts, and set. `persistent` resolves references to data outside the pickle.

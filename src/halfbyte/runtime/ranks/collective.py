@@ -49,7 +49,7 @@ def join(
 
 
 def _stay_on_loopback() -> None:
-    """Left alone, both libraries listen on the machine's outward address."""
+    """Keeps gloo and NCCL from listening on the machine's outward address."""
     loopback = "lo0" if any(name == "lo0" for _, name in socket.if_nameindex()) else "lo"
     os.environ.pop("NCCL_COMM_ID", None)
     os.environ.update(

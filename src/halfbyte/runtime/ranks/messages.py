@@ -43,7 +43,7 @@ class Loaded(NamedTuple):
 
 
 class Call(NamedTuple):
-    """Of a method of `Rank`."""
+    """A call of a method of `Rank`."""
 
     method: str
     arguments: tuple[Any, ...] = ()
@@ -51,7 +51,7 @@ class Call(NamedTuple):
 
 
 class Answer(NamedTuple):
-    """To the oldest call that awaits one."""
+    """The result of the oldest call that awaits one."""
 
     value: Any
 

@@ -20,7 +20,7 @@ from halfbyte.runtime.ranks.processes import RankProcesses
 
 
 class Ranks(Protocol):
-    """See `RankProcesses`."""
+    """A way to call every rank; see `RankProcesses`."""
 
     def call(self, calls: Sequence[Call]) -> list[Any]: ...
 
@@ -35,7 +35,7 @@ def start_model(
     placements: Sequence[Seat],
     on_failure: Callable[[HalfbyteError], None] | None = None,
 ) -> "ParallelModel":
-    """A background thread calls `on_failure` if the ranks end without `close`."""
+    """Loads the model on new ranks. A thread calls `on_failure` if they end without `close`."""
     ranks = RankProcesses(placements)
     ranks.on_failure = on_failure
     try:

@@ -20,7 +20,7 @@ NODES = Path("/sys/devices/system/node")
 
 
 def rank_counts(plan: LoadPlan, device: str) -> range:
-    """Those that the model's shape and the number of GPUs allow."""
+    """Returns the numbers of ranks that the model's shape and the GPUs allow."""
     (most, _), gpus = most_ranks(plan), _gpus_from(device)
     return range(1, min(most, gpus or most) + 1)
 
@@ -51,21 +51,21 @@ def place_ranks(plan: LoadPlan, count: int, device: str, options: BackendOptions
 
 
 def describe(devices: Sequence[str]) -> str:
-    """For people, from each rank's own description."""
+    """Joins the ranks' descriptions of their devices into one, for people."""
     if len(devices) == 1:
         return devices[0]
     return f"{len(devices)} ranks on {' or '.join(dict.fromkeys(devices))} each"
 
 
 def listed(counts: Sequence[int]) -> str:
-    """Like "1", "2 or 4", "1 to 32"."""
+    """Words a list of counts, like "1", "2 or 4" or "1 to 32"."""
     if len(counts) > 2 and counts[-1] - counts[0] == len(counts) - 1:
         return f"{counts[0]} to {counts[-1]}"
     return " or ".join(map(str, counts))
 
 
 def _check_alike(gpus: Sequence[str], options: BackendOptions) -> None:
-    """NCCL checks no types: it would add float16 to bfloat16, and the model would talk nonsense."""
+    """Refuses cards that compute in different types, which NCCL would add up unchecked."""
     if driver.interpreting():
         return
     cards = [driver.visible_gpus()[_index(gpu)] for gpu in gpus]
@@ -79,7 +79,7 @@ def _check_alike(gpus: Sequence[str], options: BackendOptions) -> None:
 
 
 def _gpus_from(device: str) -> int | None:
-    """None where ranks need no GPU of their own."""
+    """Counts the GPUs from this device up, or gives None if ranks need none."""
     device = resolve_device(device)
     return None if device == "cpu" or driver.interpreting() else usable_gpus() - _index(device)
 
@@ -100,7 +100,7 @@ def _too_many(plan: LoadPlan, count: int, device: str, most: int) -> SettingErro
 
 
 def _memory_nodes(count: int) -> list[frozenset[int] | None]:
-    """Each rank's processors, if the ranks divide evenly among several like NUMA nodes.
+    """Returns each rank's processors, if the ranks divide evenly among like NUMA nodes.
 
     A rank that stays on one node has its weights in that node's memory.
     """

@@ -26,7 +26,7 @@ _PADDED_COLUMNS = 16  # about what a cut act-order group gains, counting its rep
 
 
 def rank_plan(plan: LoadPlan, rank: int, count: int, quantize: Quantizer | None = None) -> LoadPlan:
-    """Reads nothing. `quantize` is what loading will apply to the layers' dense matrices."""
+    """Plans one rank's share, unread. Loading applies `quantize` to the dense layers."""
     cutters = [
         _LayerCutter(layer, attention, rank, count, quantize)
         for layer, attention in zip(plan.layers, plan.config.attention, strict=True)
@@ -61,7 +61,7 @@ def most_ranks(plan: LoadPlan) -> tuple[int, str]:
 
 
 def share_sizes(plan: LoadPlan, rank: int, count: int) -> Hashable:
-    """Equal for ranks whose plans take equal memory, and far quicker to find than those plans."""
+    """Returns a key that is equal for ranks of equal memory, without making their plans."""
     heads = sorted({(one.heads, one.kv_heads) for one in plan.config.attention})
     readers = (matrix for layer in plan.layers for matrix in _unit_readers(layer).values())
     shares = [head_share(*counts, rank, count) for counts in heads]

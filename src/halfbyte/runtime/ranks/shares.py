@@ -9,7 +9,7 @@ _BLOCKS_FOR_BALANCE = 8  # with this many each, one more on some ranks costs lit
 
 @dataclass(frozen=True)
 class HeadShare:
-    """Each of these KV heads serves the same number of these query heads."""
+    """One rank's heads. Each of its KV heads serves the same number of its query heads."""
 
     query: range
     kv: range
