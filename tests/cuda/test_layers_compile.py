@@ -11,7 +11,7 @@ from halfbyte.backends.cuda.cache import PagedCache
 from halfbyte.backends.cuda.card import Card
 from halfbyte.backends.protocol import Heads
 from tests.support.ahead_of_time import CAPABILITIES, SHARED_BYTES, compile_launches
-from tests.support.matrix import sampled
+from tests.support.matrix import exhaustive, sampled
 
 pytestmark = pytest.mark.slow
 
@@ -29,6 +29,7 @@ ATTENTION = [
     (Heads(9, 3, 64), "exact", False),
     (MISTRAL, "exact", False),
 ]
+SAMPLE = ATTENTION[::3]
 
 
 def layers_for(capability, precision="fast"):
@@ -50,8 +51,8 @@ def attend(layers, heads, int8, tokens=1, layer=0, window=None):
     return qkv
 
 
-def attention_launches(capability):
-    for heads, precision, int8 in ATTENTION:
+def attention_launches(capability, cases):
+    for heads, precision, int8 in cases:
         attend(layers_for(capability, precision), heads, int8)
         yield f"{precision} {heads} {int8=}"
 
@@ -78,10 +79,12 @@ def assert_fit(kernels):
     assert not [(k, k.spilled_bytes) for k in kernels if k.spilled_bytes]
 
 
-@pytest.mark.parametrize("capability", sampled(CAPABILITIES, [86]))
-def test_attention_fits_and_uses_tensor_cores(capability):
-    kernels = compile_launches(attention_launches, capabilities=[capability])
-    assert [kernel.name for kernel in kernels] == ["store", "attend"] * len(ATTENTION)
+@pytest.mark.parametrize(
+    ("capability", "cases"), [(86, SAMPLE), *(exhaustive(card, ATTENTION) for card in CAPABILITIES)]
+)
+def test_attention_fits_and_uses_tensor_cores(capability, cases):
+    kernels = compile_launches(attention_launches, cases, capabilities=[capability])
+    assert [kernel.name for kernel in kernels] == ["store", "attend"] * len(cases)
     assert_fit(kernels)
     for kernel in kernels[1::2]:
         assert kernel.uses_tensor_cores == kernel.label.startswith("fast"), kernel  # so no TF32

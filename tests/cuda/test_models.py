@@ -118,6 +118,7 @@ def test_a_long_prompt_in_chunks_gives_what_transformers_gives(tmp_path, monkeyp
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("products_in_one_order")
 def test_a_request_gives_the_same_bits_alone_and_in_a_crowd(tmp_path, quick_start, caplog):
     path = corpus.case("gptq-4bit-g32-act-order").path
     prompts = [[1, 5, 9], *(list(range(3, length)) for length in (40, 100, 400))]
