@@ -76,7 +76,10 @@ def test_headers_alone_give_the_same_plan(hub, name, lists_sizes):
     hub.lists_sizes = lists_sizes
     remote, local = plan_checkpoint(REPO, download=False), plan_checkpoint(case.path)
     assert (remote.config, remote.notes) == (local.config, local.notes)
-    assert remote.formats() == local.formats()
+    found, expected = (
+        [(m.format, m.shape, m.nbytes) for m in p.matrices()] for p in (remote, local)
+    )
+    assert found == expected
     [weights] = case.folder.glob("*.safetensors")
     assert 0 < hub.bytes_sent(weights.name) < weights.stat().st_size / 5
 

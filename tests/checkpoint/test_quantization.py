@@ -69,7 +69,7 @@ def test_a_quantizers_own_output_needs_no_repair(case):
 def test_the_quantization_is_described_as_the_tensors_have_it():
     plan = plan_checkpoint(corpus.case(GPTQ).path)
     assert plan.quantization == "GPTQ 4-bit, groups of 32, act-order"
-    assert [share.matrices for share in plan.formats()] == [14, 2]
+    assert [sum(m.format == name for m in plan.matrices()) for name in plan.formats()] == [14, 2]
 
 
 def test_gptq_settings_may_be_in_the_quantizers_file_only(copy_case):

@@ -171,6 +171,11 @@ def test_a_borrowed_or_broken_processor_file_changes_nothing(folder, clean, cont
     assert assert_same(folder, clean, note=note).vision.image == UNHINTED
 
 
+def test_a_processor_file_that_cannot_be_opened_changes_nothing(folder, clean):
+    (folder / "preprocessor_config.json").symlink_to("nowhere")
+    assert assert_same(folder, clean, note="is ignored").vision.image == UNHINTED
+
+
 def write_adapter(folder, modules):
     """`modules` maps names to (outputs, inputs)."""
     folder.mkdir()

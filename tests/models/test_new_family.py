@@ -13,6 +13,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from halfbyte import LLM, Sampling
+from halfbyte.backends.cuda.driver import interpreting
 from halfbyte.backends.protocol import BLOCK_TOKENS, BackendOptions, Heads
 from halfbyte.backends.select import open_backend
 from halfbyte.checkpoint.config import AttentionConfig, Rope
@@ -175,6 +176,8 @@ def model(tmp_path_factory):
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_it_gives_the_references_logits_and_decodes_from_its_caches(model, device, monkeypatch):
+    if device == "cuda" and not interpreting():
+        pytest.skip("only tests/cuda may take a real GPU")
     monkeypatch.setenv("HALFBYTE_CUDA_KERNELS", "plain")
     options = {"precision": "exact", "threads": 1, "kv_cache_memory": "4MiB"}
     with LLM(model, device=device, max_num_batched_tokens=16, **options) as llm:

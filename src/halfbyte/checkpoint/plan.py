@@ -5,8 +5,10 @@ they cannot disagree. Shapes are already checked against the family's declaratio
 converter reordered are already back in order.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -132,16 +134,6 @@ class TokenizerSource:
 
 
 @dataclass(frozen=True)
-class FormatShare:
-    """The matrices that are stored in one format."""
-
-    format: str
-    matrices: int
-    parameters: int
-    nbytes: int
-
-
-@dataclass(frozen=True)
 class LoadPlan:
     name: str  # the model as the user named it
     layout: Layout
@@ -171,21 +163,12 @@ class LoadPlan:
         if not self.tied:
             yield self.head
 
-    def formats(self) -> list[FormatShare]:
-        """Returns the formats that the tensors really have, those with most parameters first."""
-        by_format: dict[str, list[Matrix]] = {}
+    def formats(self) -> dict[str, int]:
+        """Counts the parameters in each format that the tensors really have, the most first."""
+        parameters = Counter[str]()
         for matrix in self.matrices():
-            by_format.setdefault(matrix.format, []).append(matrix)
-        shares = [
-            FormatShare(
-                name,
-                len(group),
-                sum(matrix.shape[0] * matrix.shape[1] for matrix in group),
-                sum(matrix.nbytes for matrix in group),
-            )
-            for name, group in by_format.items()
-        ]
-        return sorted(shares, key=lambda share: -share.parameters)
+            parameters[matrix.format] += prod(matrix.shape)
+        return dict(parameters.most_common())
 
     @property
     def quantized(self) -> bool:
@@ -195,4 +178,4 @@ class LoadPlan:
     def quantization(self) -> str:
         """The layers' formats in one line: "GGUF Q4_K + GGUF Q6_K", "bfloat16"."""
         in_layers = {matrix.format for layer in self.layers for matrix in layer.matrices}
-        return " + ".join(share.format for share in self.formats() if share.format in in_layers)
+        return " + ".join(name for name in self.formats() if name in in_layers)

@@ -208,7 +208,7 @@ def _architecture(plan: LoadPlan) -> Architecture:
         scaling, factor = "rope_freqs", max(rope.divisors)
     return Architecture(
         name=config.architecture,
-        parameters=sum(share.parameters for share in plan.formats()),
+        parameters=sum(plan.formats().values()),
         layers=config.layers,
         hidden_size=config.hidden_size,
         intermediate_size=config.intermediate_size,
@@ -227,19 +227,18 @@ def _architecture(plan: LoadPlan) -> Architecture:
 
 
 def _formats(plan: LoadPlan) -> list[Format]:
-    parts: defaultdict[str, Counter[str]] = defaultdict(Counter)
     by_role: defaultdict[str, list[Matrix]] = defaultdict(list, {EMBEDDING.role: [plan.embedding]})
     for tensors in (*plan.layers, plan.outer):
         for role, tensor in tensors.by_role.items():
             by_role[role] += [tensor] if isinstance(tensor, Matrix) else []
     by_role[HEAD.role] = [] if plan.tied else [plan.head]
-    for role, matrices in by_role.items():
-        for matrix in matrices:
-            parts[matrix.format][role] += 1
-    return [
-        Format(share.format, dict(parts[share.format]), share.parameters, share.nbytes)
-        for share in plan.formats()
-    ]
+
+    def stored_as(name: str, parameters: int) -> Format:
+        own = [(role, m) for role, group in by_role.items() for m in group if m.format == name]
+        parts = dict(Counter(role for role, _ in own))
+        return Format(name, parts, parameters, sum(matrix.nbytes for _, matrix in own))
+
+    return [stored_as(*item) for item in plan.formats().items()]
 
 
 def _tokenizer(codec: Codec) -> Tokenizer:

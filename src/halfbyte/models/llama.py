@@ -161,10 +161,10 @@ class Llama(Family):
             unused=(gguf.ROPE_DIVISORS,) if description.layout is Layout.GGUF else (),
         )
 
-    def _layer_tensors(self, heads: AttentionConfig, stored: Description) -> list[TensorSpec]:
-        hidden, dim = self.hidden_size, heads.head_dim
-        queries = Axis(heads.heads * dim, "query heads")
-        keys = Axis(heads.kv_heads * dim, "kv heads")
+    def _layer_tensors(self, attention: AttentionConfig, stored: Description) -> list[TensorSpec]:
+        hidden, dim = self.hidden_size, attention.head_dim
+        queries = Axis(attention.heads * dim, "query heads")
+        keys = Axis(attention.kv_heads * dim, "kv heads")
         units = Axis(self.intermediate_size, "units")
         converted = stored.layout is Layout.GGUF and self.architecture in _INTERLEAVED_IN_GGUF
         pairs = partial(split_pairs, dim) if stored.interleaved or converted else None

@@ -43,10 +43,9 @@ def attention_specs(config: ModelConfig) -> list[AttentionSpec]:
     specs, groups = [], Counter[Heads]()
     for layer in config.attention:
         heads = Heads(layer.heads, layer.kv_heads, layer.head_dim)
+        place = groups[heads]
         groups[heads] += 1
-        specs.append(
-            AttentionSpec(heads, layer.window, list(groups).index(heads), groups[heads] - 1)
-        )
+        specs.append(AttentionSpec(heads, layer.window, list(groups).index(heads), place))
     return specs
 
 

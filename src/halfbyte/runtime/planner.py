@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -198,7 +199,7 @@ def _plan(name: str, base: Location, adapter: Files | None, notes: list[str]) ->
         name=name,
         layout=layout,
         files={tensor.file: tensor.source.size for tensor in (*used, *vision.tensors)},
-        config_files=_config_files(files, stored, adapter),
+        config_files=tuple(_config_files(files, stored, adapter)),
         config=replace(config, vocab_size=rows),
         embedding=weights.matrices[EMBEDDING],
         layers=weights.layers(declaration),
@@ -252,11 +253,13 @@ def _describe(files: Files, stored: Stored, notes: list[str]) -> tuple[Layout, D
     return Layout.HUGGING_FACE, description
 
 
-def _config_files(files: Files, stored: Stored, adapter: Files | None) -> tuple[Path, ...]:
-    self_described = stored.kind == "gguf" or "opt" in stored.metadata
-    folders = [*([] if stored.kind == "gguf" else [files]), *([adapter] if adapter else [])]
-    beside = (f.fetch(name).path for f in folders for name in _CONFIG_FILES if name in f.names)
-    return *([Path(stored.file)] if self_described else []), *beside
+def _config_files(files: Files, stored: Stored, adapter: Files | None) -> Iterator[Path]:
+    if stored.kind == "gguf" or "opt" in stored.metadata:
+        yield Path(stored.file)
+    for folder in filter(None, (None if stored.kind == "gguf" else files, adapter)):
+        for name in (name for name in _CONFIG_FILES if name in folder.names):
+            with suppress(CheckpointError):  # one that the plan needs has been read already
+                yield folder.fetch(name).path
 
 
 def _tokenizer(files: Files, stored: Stored) -> TokenizerSource:

@@ -4,7 +4,7 @@ import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,16 +17,6 @@ from halfbyte.image import Image, PlacedImage
 from halfbyte.runtime.ranks.messages import Call, Loaded, ModelSource, Seat
 from halfbyte.runtime.ranks.placement import describe
 from halfbyte.runtime.ranks.processes import RankProcesses
-
-
-class Ranks(Protocol):
-    """A way to call every rank; see `RankProcesses`."""
-
-    def call(self, calls: Sequence[Call]) -> list[Any]: ...
-
-    def check(self) -> None: ...
-
-    def close(self) -> None: ...
 
 
 def start_model(
@@ -48,7 +38,7 @@ def start_model(
 class ParallelModel:
     def __init__(
         self,
-        ranks: Ranks,
+        ranks: RankProcesses,
         plan: LoadPlan,
         source: ModelSource,
         placements: Sequence[Seat],
@@ -107,7 +97,7 @@ class ParallelModel:
 
 
 class _Launch:
-    def __init__(self, ranks: Ranks, number: int) -> None:
+    def __init__(self, ranks: RankProcesses, number: int) -> None:
         self._ranks, self._number = ranks, number
         self._drawn: list[Drawn] | None = None
 
