@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from halfbyte.backends.protocol import BLOCK_TOKENS, Batch, Heads
+from halfbyte.backends.protocol import BLOCK_TOKENS, AttentionSpec, Batch, Heads
 
 TOKENS = 300
 TABLE = np.random.default_rng(0).permutation(-(-TOKENS // BLOCK_TOKENS)).astype(np.int32)
@@ -26,10 +26,10 @@ def reference(qkv, heads, window, causal=True):
 
 
 def attend(ops, cache, qkv, window=None, cuts=()):
-    parts = []
+    parts, spec = [], AttentionSpec(cache.heads, window, group=0, layer=1)
     for run in np.split(np.arange(TOKENS, dtype=np.int32), cuts):
         batch = Batch(run, run, np.array([0, len(run)], np.int32), TABLE[None])
-        parts.append(ops.paged_attention(qkv[run], cache, 1, batch, window))
+        parts.append(ops.paged_attention(qkv[run], spec, None, cache, batch))
     return np.concatenate(parts)
 
 
@@ -113,7 +113,8 @@ def test_a_copied_block_serves_and_blocks_before_the_window_are_not_read(backend
     table[-2], table[: (TOKENS - 45) // BLOCK_TOKENS] = len(TABLE), -1
     last = np.int32([TOKENS - 1])
     batch = Batch(last, last, np.int32([0, 1]), table[None])
-    assert np.array_equal(ops.paged_attention(qkv[last], cache, 1, batch, 45), whole[last])
+    spec = AttentionSpec(heads, 45, group=0, layer=1)
+    assert np.array_equal(ops.paged_attention(qkv[last], spec, None, cache, batch), whole[last])
 
 
 @pytest.mark.parametrize("heads", [Heads(4, 4, 64), Heads(6, 2, 10)])

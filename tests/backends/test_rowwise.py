@@ -31,7 +31,7 @@ def test_a_norm_that_overflows_gives_nan_rather_than_zeros(backend_for):
 def test_swiglu(backend_for):
     gate, up = np.linspace(-200, 200, 3 * 1001, dtype=np.float32).reshape(3, -1), normal(3, 1001)
     expected = gate / (1 + np.exp(-gate.astype(np.float64))) * up
-    found = backend_for().swiglu(np.hstack([gate, up]))
+    found = backend_for().gated(np.hstack([gate, up]), "silu")
     np.testing.assert_allclose(found, expected, rtol=1e-6, atol=1e-30)
 
 
@@ -39,7 +39,7 @@ def test_gelu_alone_and_gated(backend_for):
     gate, up = np.linspace(-20, 20, 3 * 1001, dtype=np.float32).reshape(3, -1), normal(3, 1001)
     expected = gate * np.vectorize(math.erfc)(-gate.astype(np.float64) / math.sqrt(2)) / 2
     ops = backend_for()
-    np.testing.assert_allclose(ops.geglu(np.hstack([gate, up])), expected * up, 1e-6, 1e-6)
+    np.testing.assert_allclose(ops.gated(np.hstack([gate, up]), "gelu"), expected * up, 1e-6, 1e-6)
     np.testing.assert_allclose(ops.gelu(gate), expected, 1e-6, 1e-6)
 
 

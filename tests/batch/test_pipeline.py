@@ -42,14 +42,14 @@ def test_the_engine_is_kept_full_from_a_short_queue(batch, tiny_checkpoint, monk
 
 
 def test_a_line_that_the_model_cannot_compute_fails_alone(batch, tiny_checkpoint, monkeypatch):
-    launch = Runner.launch
+    forward = Runner.forward
 
     def fussy(runner, tokens, *rest):
         if tokens.token_ids[0] == 400:
             raise MemoryError
-        return launch(runner, tokens, *rest)
+        return forward(runner, tokens, *rest)
 
-    monkeypatch.setattr(Runner, "launch", fussy)
+    monkeypatch.setattr(Runner, "forward", fussy)
     options = "--max-tokens", 2, "--seed", 1, "--temperature", 1, "--beam-size", 2
     ran = batch([{"prompt": [400]}, {"prompt": [5]}], tiny_checkpoint, *options)
     assert (ran.status, ["error" in record for record in ran.records]) == (3, [True, False])

@@ -229,7 +229,7 @@ def test_a_device_that_dies_fails_the_run_and_not_its_lines(batch, tiny_checkpoi
         return call
 
     with monkeypatch.context() as patch:
-        for name in ("launch", "logits"):
+        for name in ("forward", "logits"):
             patch.setattr(Runner, name, dying(getattr(Runner, name)))
         with pytest.raises(EngineError, match="device is gone"):
             batch(None, tiny_checkpoint, *OPTIONS)

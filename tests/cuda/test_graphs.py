@@ -58,13 +58,13 @@ def test_graphs_give_the_same_bits(checkpoint, without_graphs, replays, caplog):
 def test_a_step_that_cannot_be_recorded_runs_without(
     checkpoint, without_graphs, replays, monkeypatch, caplog
 ):
-    swiglu = CudaBackend.swiglu
+    gated = CudaBackend.gated
 
-    def waiting(backend, x):
+    def waiting(backend, x, activation):
         x[0, 0].item()
-        return swiglu(backend, x)
+        return gated(backend, x, activation)
 
-    monkeypatch.setattr(CudaBackend, "swiglu", waiting)
+    monkeypatch.setattr(CudaBackend, "gated", waiting)
     with cuda_llm(checkpoint) as llm:
         assert llm.generate(PROMPTS[1:2], SAMPLINGS[1]) == without_graphs[1:2]
     [line] = fallbacks(caplog)
@@ -75,15 +75,15 @@ def test_a_step_that_cannot_be_recorded_runs_without(
 def test_a_graph_that_replays_wrongly_is_not_used(
     checkpoint, without_graphs, replays, monkeypatch, caplog
 ):
-    swiglu, capture_begin = CudaBackend.swiglu, torch.cuda.CUDAGraph.capture_begin
+    gated, capture_begin = CudaBackend.gated, torch.cuda.CUDAGraph.capture_begin
 
     def begin_and_go_wrong(graph, **options):
         capture_begin(graph, **options)
-        monkeypatch.setattr(CudaBackend, "swiglu", wrong_once)
+        monkeypatch.setattr(CudaBackend, "gated", wrong_once)
 
-    def wrong_once(backend, x):
-        monkeypatch.setattr(CudaBackend, "swiglu", swiglu)
-        return swiglu(backend, x).neg_()
+    def wrong_once(backend, x, activation):
+        monkeypatch.setattr(CudaBackend, "gated", gated)
+        return gated(backend, x, activation).neg_()
 
     monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_begin", begin_and_go_wrong)
     with cuda_llm(checkpoint) as llm:

@@ -67,8 +67,9 @@ def step_launches(capability):
         layers.rope(qkv, MISTRAL, empty(tokens, 2, 64))
         x = empty(tokens, 5120, dtype=layers.card.dtype)
         layers.add_rms_norm(x, layers.add_rms_norm(x, None, empty(5120), 1.0)[1], empty(5120), 1e-5)
-        for activate in (layers.swiglu, layers.geglu, layers.gelu):
-            activate(x)
+        layers.gated(x, "silu")
+        layers.gated(x, "gelu")
+        layers.gelu(x)
         answers = empty(tokens, 4 + 2 * listed, dtype=torch.int32)
         draw_rows(empty(tokens, 131_072), [], empty(99, dtype=torch.int32), answers)
         yield f"{tokens} tokens"

@@ -1,6 +1,7 @@
 """Norms, activations and RoPE, by Triton and by PyTorch, against their formulas in float64."""
 
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -67,7 +68,7 @@ def test_overflow_is_never_flushed(layers):
     x = to_card([[np.inf, 1], [-np.inf, 1], [np.nan, 1], [1, 1]], layers.card)
     ones, first_three = torch.ones(2, device=x.device), [True, True, True, False]
     assert spoiled(layers.add_rms_norm(x.clone(), None, ones, 1e-5)[0]) == first_three
-    for activate in (layers.swiglu, layers.geglu, layers.gelu):
+    for activate in (layers.gelu, *(partial(layers.gated, activation=a) for a in ("silu", "gelu"))):
         assert spoiled(activate(x.clone())) == spoiled(activate(x.flip(1))) == first_three
     squares_overflow = to_card([[1e30, 1]], layers.card, torch.float32)
     assert spoiled(layers.add_rms_norm(x[3:], squares_overflow, ones, 1e-5)[0]) == [True]
@@ -78,8 +79,8 @@ def test_activations(layers):
     x[0, :2] = to_card([-200, 200], layers.card)
     x64 = x.double().cpu().numpy()
     gate, up = np.split(x64, 2, axis=1)
-    assert_close(layers, layers.swiglu(x), gate / (1 + np.exp(-gate)) * up)
-    assert_close(layers, layers.geglu(x), gelu(gate) * up)
+    assert_close(layers, layers.gated(x, "silu"), gate / (1 + np.exp(-gate)) * up)
+    assert_close(layers, layers.gated(x, "gelu"), gelu(gate) * up)
     assert_close(layers, layers.gelu(x), gelu(x64))
 
 

@@ -42,8 +42,8 @@ def test_warming_up_keeps_within_tight_limits(tiny_checkpoint, limits, monkeypat
     monkeypatch.setenv("HALFBYTE_CUDA_KERNELS", "plain")
     llm = cuda_llm(tiny_checkpoint, **limits)
     runner = llm._local.engine.runner
-    memory, batches, launch = runner.memory, [], runner.launch
-    monkeypatch.setattr(runner, "launch", lambda b, *rest: batches.append(b) or launch(b, *rest))
+    memory, batches, forward = runner.memory, [], runner.forward
+    monkeypatch.setattr(runner, "forward", lambda b, rows: batches.append(b) or forward(b, rows))
     warm_up(runner, None, 300)
     assert len(batches) == 2
     for batch in batches:

@@ -58,7 +58,7 @@ def test_a_step_that_fails_on_the_device_ends_its_requests_and_publishes_nothing
 
     engine, request = make_engine(overlaps=True), Request(0, (4,) * 100, 9)
     with monkeypatch.context() as patch:
-        patch.setattr(engine.runner, "launch", lambda *_: Lost())
+        patch.setattr(engine.runner, "draw", lambda *_: Lost())
         (failure,) = finish(engine, request)[0]
     assert isinstance(failure.error, EngineError)
     assert_right(finish(engine, request), [request])
@@ -93,15 +93,15 @@ def test_interrupts_lose_nothing(overlaps, period):
 
 def test_a_launch_that_fails_on_a_token_past_a_stop_costs_its_neighbour_nothing(monkeypatch):
     engine, launches = make_engine(overlaps=True), []
-    launch = engine.runner.launch
+    forward = engine.runner.forward
 
     def second_fails(*arguments):
         launches.append(arguments)
         if len(launches) == 2:
             raise FloatingPointError
-        return launch(*arguments)
+        return forward(*arguments)
 
-    monkeypatch.setattr(engine.runner, "launch", second_fails)
+    monkeypatch.setattr(engine.runner, "forward", second_fails)
     stops_at_once = replace(REQUESTS[1], stop_ids=frozenset(range(POISON)))
     assert_right(finish(engine, REQUESTS[0], stops_at_once), REQUESTS[:1])
 

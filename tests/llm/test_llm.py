@@ -205,7 +205,7 @@ def test_threads_share_one_model(llm):
     assert_idle(llm)
 
 
-@pytest.mark.parametrize(("owner", "name"), [(Runner, "compute"), (Scheduler, "advance")])
+@pytest.mark.parametrize(("owner", "name"), [(Runner, "forward"), (Scheduler, "advance")])
 def test_ctrl_c_loses_only_the_call_that_it_interrupts(llm, monkeypatch, owner, name):
     expected = llm.generate("a", SHORT)[0].text
     other = llm.stream("a", SHORT)

@@ -56,7 +56,7 @@ def test_rows_may_repeat_and_come_in_any_order(tiny_checkpoint):
         block_tables=np.array([[9, 2], [4, 0]], dtype=np.int32),
     )
     rows = np.array([44, 3, 39, 3], dtype=np.int32)
-    drawn = runner.launch(batch, rows, [Draw()] * len(rows)).result()
+    drawn = runner.draw(runner.forward(batch, rows), [Draw()] * len(rows)).result()
     logits = np.concatenate([runner.logits(first), runner.logits(second)])
     assert [one.token for one in drawn] == logits[rows].argmax(axis=1).tolist()
 

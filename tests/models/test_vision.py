@@ -180,7 +180,7 @@ def test_slices_and_pauses_do_not_change_a_bit(tmp_path, monkeypatch, spy_on_bac
 
     monkeypatch.setattr(pixtral, "SLICE_PATCHES", 25)
     monkeypatch.setattr(pixtral, "STEP_PATCHES", 100)
-    activations = spy_on_backend("swiglu")
+    activations = spy_on_backend("gated")
     assert len(list(tower(ops, PICTURES[1]))) == 2 * len(tower.layers)
-    assert max(len(gate_up) for (gate_up,) in activations) == 25
+    assert max(len(gate_up) for gate_up, _ in activations) == 25
     np.testing.assert_array_equal(encode(tower, ops, PICTURES[1]), whole)

@@ -4,7 +4,7 @@ import pytest
 
 from halfbyte import LLM, Sampling
 from halfbyte.backends.protocol import BackendOptions
-from halfbyte.runtime.ranks.messages import Seat
+from halfbyte.runtime.ranks.messages import Placement
 from halfbyte.runtime.ranks.processes import RankProcesses
 from tests.parallel.models import ODD_MODELS, check_images_and_beams, check_same_as_one_rank
 from tests.support import corpus
@@ -24,7 +24,7 @@ class Lasting(RankProcesses):
 
 @pytest.fixture(scope="module", params=sampled([2, 4], [4]))
 def count(request):
-    ranks = Lasting([Seat("cpu", BackendOptions(threads=1))] * request.param)
+    ranks = Lasting([Placement("cpu", BackendOptions(threads=1))] * request.param)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("halfbyte.runtime.ranks.model.RankProcesses", lambda _: ranks)
         yield request.param

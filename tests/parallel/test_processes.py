@@ -18,7 +18,7 @@ from halfbyte import LLM, CheckpointError, Sampling
 from halfbyte.backends.protocol import BackendOptions
 from halfbyte.errors import EngineError
 from halfbyte.runtime import loader
-from halfbyte.runtime.ranks.messages import Call, Seat
+from halfbyte.runtime.ranks.messages import Call, Placement
 from halfbyte.runtime.ranks.processes import RankProcesses
 from tests.parallel.models import GREEDY, ODD_MODELS, PROMPT, outputs
 from tests.support.hub import serve_hub
@@ -195,7 +195,7 @@ def test_damage_that_loading_finds_is_refused_as_on_one_rank(tmp_path):
 
 @pytest.mark.slow
 def test_an_exception_in_one_rank_ends_all_and_is_logged(caplog):
-    ranks = RankProcesses([Seat("cpu", BackendOptions(threads=1))] * 2)
+    ranks = RankProcesses([Placement("cpu", BackendOptions(threads=1))] * 2)
     with pytest.raises(EngineError, match="Rank 0 of 2 failed with KeyError: 7"):
         ranks.call([Call("result", (7,), answered=True)])
     wait_until(lambda: ranks_of() == [], "the ranks to end")
@@ -208,7 +208,7 @@ def test_ranks_import_from_folders_added_at_run_time_but_not_the_working_one(tmp
         (tmp_path / name / "torch.py").write_text(f"raise ImportError('the {name} torch')")
         monkeypatch.syspath_prepend(tmp_path / name)
     monkeypatch.chdir(tmp_path / "working")
-    ranks = RankProcesses([Seat("cpu", BackendOptions(threads=1))])
+    ranks = RankProcesses([Placement("cpu", BackendOptions(threads=1))])
     with pytest.raises(EngineError, match="the added torch"):
         ranks.call([Call("result", (7,), answered=True)])
     wait_until(lambda: ranks_of() == [], "the rank to end")
@@ -217,7 +217,7 @@ def test_ranks_import_from_folders_added_at_run_time_but_not_the_working_one(tmp
 def test_the_server_hears_of_a_death_before_any_request_fails():
     """Or a client that retries at once would be sent to the same replica."""
     heard = []
-    ranks = RankProcesses([Seat("cpu", BackendOptions(threads=1))])
+    ranks = RankProcesses([Placement("cpu", BackendOptions(threads=1))])
     ranks.on_failure = lambda error: heard.append(ranks.check() or str(error))
     wait_until(ranks_of, "the rank")[0].kill()
     with pytest.raises(EngineError, match="was killed") as failure:
@@ -227,7 +227,7 @@ def test_the_server_hears_of_a_death_before_any_request_fails():
 
 def test_a_call_that_cannot_be_sent_is_a_failure_that_the_server_hears_of():
     heard = []
-    ranks = RankProcesses([Seat("cpu", BackendOptions(threads=1))])
+    ranks = RankProcesses([Placement("cpu", BackendOptions(threads=1))])
     ranks.on_failure = heard.append
     ranks.call([Call("release", (threading.Lock(),))])
     assert "could not be reached" in str(wait_until(lambda: heard, "the failure")[0])

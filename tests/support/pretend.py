@@ -72,7 +72,7 @@ class PretendRunner:
         self.opened = Counter()
         self._last = []
 
-    def launch(self, batch, rows, draws):
+    def forward(self, batch, rows):
         assert self.overlaps or batch.token_ids.min() >= 0
         self.stand_ins += (batch.token_ids < 0).sum()
         ids = np.int32(
@@ -89,10 +89,10 @@ class PretendRunner:
         assert blocks.min() >= 0
         self.cache[blocks, batch.positions % BLOCK_TOKENS] = ids
         self.resident.update(blocks.tolist())
-        self._last = [
-            self._draw(batch.block_tables[owners[row]], batch.positions[row], draw)
-            for row, draw in zip(rows, draws, strict=True)
-        ]
+        return [(batch.block_tables[owners[row]], batch.positions[row]) for row in rows]
+
+    def draw(self, hidden, draws):
+        self._last = [self._draw(*row, draw) for row, draw in zip(hidden, draws, strict=True)]
         return Finished(self._last)
 
     def _draw(self, table, position, draw):

@@ -21,6 +21,7 @@ Indices = Any
 
 Precision = Literal["fast", "exact"]
 CacheType = Literal["auto", "int8"]
+Activation = Literal["silu", "gelu"]
 
 BLOCK_TOKENS = 32
 """How many tokens' keys and values one block of the cache holds."""
@@ -37,7 +38,7 @@ class Heads:
 
 @dataclass(frozen=True)
 class AttentionSpec:
-    """One layer's attention: position p sees positions p - window + 1 to p."""
+    """One layer's attention: p sees positions p - window + 1 to p, scored at dim ** -0.5."""
 
     heads: Heads
     window: int | None
@@ -197,14 +198,11 @@ class Backend(Budget, Protocol):
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         """x + y. May overwrite `x`."""
 
-    def swiglu(self, gate_up: Tensor) -> Tensor:
-        """[tokens, 2 * inner] -> [tokens, inner]: silu(first half) * second half."""
+    def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        """[tokens, 2 * inner] -> [tokens, inner]: activation(first half) * second half."""
 
     def gelu(self, x: Tensor) -> Tensor:
         """x * (1 + erf(x / sqrt(2))) / 2. May overwrite `x`."""
-
-    def geglu(self, gate_up: Tensor) -> Tensor:
-        """Like `swiglu`, with `gelu`."""
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """Returns the sum of every rank's `x`. May overwrite `x`."""
@@ -227,11 +225,16 @@ class Backend(Budget, Protocol):
         """Rotates queries and keys, pairing element i with i + dim / 2. May overwrite `qkv`."""
 
     def paged_attention(
-        self, qkv: Tensor, cache: KVCache, layer: int, batch: Batch, window: int | None
+        self,
+        qkv: Tensor,
+        spec: AttentionSpec,
+        rotation: Rotation | None,
+        cache: KVCache,
+        batch: Batch,
     ) -> Tensor:
-        """Stores the batch's keys and values, then attends: -> [tokens, query heads * dim].
+        """Applies `rope`, caches the keys and values, and attends: -> [tokens, query heads * dim].
 
-        Position p sees positions p - window + 1 to p, with scores scaled by dim ** -0.5.
+        May overwrite `qkv`.
         """
 
     def full_attention(self, qkv: Tensor, heads: Heads) -> Tensor:

@@ -189,7 +189,9 @@ class Engine:
         self._may_run_ahead = False  # stand-ins name the draws of the very last launch
         try:
             with computing:
-                step = PendingStep(work, self.runner.launch(*pack(work)))
+                batch, rows, draws = pack(work)
+                hidden = self.runner.forward(batch, rows)
+                step = PendingStep(work, self.runner.draw(hidden, draws))
                 if not self.runner.overlaps:
                     step.sampled.result()
         except Exception as error:
@@ -205,10 +207,10 @@ class Engine:
         self._steps += 1
         self._pending.append(step)
         ahead = self.runner.overlaps and all(item.sequence.can_run_ahead for item in work)
-        for item, draws in step.parts():
+        for item, own in step.parts():
             self._scheduler.advance(item.sequence, item.tokens)
             if ahead and item.draws:
-                item.sequence.expect(draws.start)
+                item.sequence.expect(own.start)
         self._commit(computing, leave=int(ahead))
         self._may_run_ahead = ahead
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from halfbyte.backends.protocol import AttentionSpec, Backend, Indices, Linear, Tensor
+from halfbyte.backends.protocol import Activation, AttentionSpec, Backend, Indices, Linear, Tensor
 from halfbyte.models.rope import Rotary
 from halfbyte.models.step import Step
 
@@ -70,16 +70,16 @@ class Attention:
         qkv, spec, norms = self.qkv(ops, x), self.spec, self.norms
         if norms is not None:
             qkv = ops.norm_heads(qkv, spec.heads, norms.query, norms.key, norms.eps)
-        qkv = ops.rope(qkv, spec.heads, step.rotation(ops, self.rotary))
-        cache = step.caches[spec.group]
-        return ops.paged_attention(qkv, cache, spec.layer, step.batch, spec.window)
+        rotation = step.rotation(ops, self.rotary)
+        return ops.paged_attention(qkv, spec, rotation, step.caches[spec.group], step.batch)
 
 
 @dataclass(frozen=True)
 class FeedForward:
     gate_up: Projection
     down: Projection
+    activation: Activation = "silu"
 
     def __call__(self, ops: Backend, x: Tensor) -> Tensor:
         """[tokens, hidden] -> [tokens, hidden], not yet summed over ranks."""
-        return self.down(ops, ops.swiglu(self.gate_up(ops, x)))
+        return self.down(ops, ops.gated(self.gate_up(ops, x), self.activation))

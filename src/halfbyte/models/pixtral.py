@@ -3,12 +3,12 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal, Self, TypeVar
+from typing import Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from halfbyte.backends.protocol import Backend, Heads, Rotation, Tensor
+from halfbyte.backends.protocol import Activation, Backend, Heads, Rotation, Tensor
 from halfbyte.checkpoint.config import ImageConfig, ModelConfig
 from halfbyte.checkpoint.configs.description import MOST_LAYERS
 from halfbyte.checkpoint.configs.hugging_face import Wrapper
@@ -17,7 +17,7 @@ from halfbyte.checkpoint.processor import channel_values
 from halfbyte.checkpoint.raw_config import RawConfig
 from halfbyte.errors import CheckpointError
 from halfbyte.models.family import Encoding, Loaded, Tower
-from halfbyte.models.layers import Norm, Projection
+from halfbyte.models.layers import FeedForward, Norm, Projection
 from halfbyte.models.rope import split_pairs
 
 T = TypeVar("T", bound=np.generic)
@@ -84,9 +84,7 @@ class VisionLayer:
     heads: Heads
     output: Projection
     mlp_norm: Norm
-    gate_up: Projection
-    gelu: bool
-    down: Projection
+    mlp: FeedForward
 
     def attend(self, ops: Backend, stream: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
         """-> (what the heads see, the stream)"""
@@ -95,12 +93,11 @@ class VisionLayer:
         return ops.full_attention(qkv, self.heads), stream
 
     def transform(self, ops: Backend, attended: Tensor, stream: Tensor, patches: int) -> Tensor:
-        activate = ops.geglu if self.gelu else ops.swiglu
         for start in range(0, patches, SLICE_PATCHES):
             stop = min(start + SLICE_PATCHES, patches)
             x = self.output(ops, ops.slice_rows(attended, start, stop))
             x, residual = self.mlp_norm(ops, x, ops.slice_rows(stream, start, stop))
-            x = ops.add(self.down(ops, activate(self.gate_up(ops, x))), residual)
+            x = ops.add(self.mlp(ops, x), residual)
             stream = ops.put_rows(stream, np.arange(start, stop, dtype=np.int32), x)
         return stream
 
@@ -193,7 +190,7 @@ class Pixtral(Tower):
     norms: bool = False  # the projector starts with a norm
     biased: bool = False  # the projector's last two matrices have biases
     rope_theta: float = 10000.0
-    activation: Literal["silu", "gelu"] = "silu"
+    activation: Activation = "silu"
     norm_eps: float = 1e-5
     projector_norm_eps: float = 1e-5
 
@@ -263,10 +260,8 @@ class Pixtral(Tower):
 
         def layer(w: Loaded) -> VisionLayer:
             first, second = Norm(w["attention_norm"], eps), Norm(w["mlp_norm"], eps)
-            gelu = self.activation == "gelu"
-            return VisionLayer(
-                first, w["qkv"], heads, w["o"], second, w["gate_up"], gelu, w["down"]
-            )
+            mlp = FeedForward(w["gate_up"], w["down"], self.activation)
+            return VisionLayer(first, w["qkv"], heads, w["o"], second, mlp)
 
         projector = Projector(
             Norm(outer["projector_norm"], self.projector_norm_eps) if self.norms else None,

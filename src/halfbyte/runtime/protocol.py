@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from halfbyte.backends.protocol import Batch
+from halfbyte.backends.protocol import Batch, Tensor
 from halfbyte.backends.sampling import Draw, Sampled
 from halfbyte.image import Image, PlacedImage
 from halfbyte.runtime.memory import MemoryPlan
@@ -18,16 +18,19 @@ class Model(Protocol):
     memory: MemoryPlan
     device: str  # for people
     vocab_size: int  # valid ids are below it
-    overlaps: bool  # `launch` returns while the device still works
+    overlaps: bool  # `forward` and `draw` return while the device still works
     sees_images: bool
 
-    def launch(self, batch: Batch, rows: NDArray[np.int32], draws: Sequence[Draw]) -> Sampled:
-        """Computes and caches the batch; then makes `draws[i]` from the logits of token `rows[i]`.
+    def forward(self, batch: Batch, rows: NDArray[np.int32]) -> Tensor | None:
+        """Computes and caches the batch, and gives the hidden states of these rows for `draw`.
 
         Rows index the batch's tokens. They may repeat, come in any order, or be none at all.
-        If the model `overlaps`, token id `~i` stands for draw i of the launch before this one,
+        If the model `overlaps`, token id `~i` stands for draw i of the step before this one,
         whose result may be asked for before or after this call.
         """
+
+    def draw(self, hidden: Tensor | None, draws: Sequence[Draw]) -> Sampled:
+        """Makes `draws[i]` from the logits of row i of the latest `forward`'s result."""
 
     def copy_blocks(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         """Copies cache blocks. No block is in both lists."""

@@ -56,11 +56,7 @@ class Runner:
         ops.warm_up(partial(warm_up, self, vision))
         self.device = ops.description  # only now: warming up can change the kernels
 
-    def launch(self, batch: Batch, rows: NDArray[np.int32], draws: Sequence[Draw]) -> Sampled:
-        return self.draw(self.compute(batch, rows), draws)
-
-    def compute(self, batch: Batch, rows: NDArray[np.int32]) -> Tensor | None:
-        """The half of `launch` that every rank takes part in."""
+    def forward(self, batch: Batch, rows: NDArray[np.int32]) -> Tensor | None:
         return self._executor.run(batch, rows, self._sampled)
 
     def draw(self, hidden: Tensor | None, draws: Sequence[Draw]) -> Sampled:

@@ -17,7 +17,7 @@ from halfbyte.runtime.memory import MemoryLimits
 from halfbyte.runtime.planner import plan_checkpoint
 from halfbyte.runtime.protocol import Model
 from halfbyte.runtime.ranks.memory import Division, divide_among
-from halfbyte.runtime.ranks.messages import ModelSource, Seat
+from halfbyte.runtime.ranks.messages import ModelSource, Placement
 from halfbyte.runtime.ranks.placement import listed, place_ranks, rank_counts
 
 logger = logging.getLogger(__name__)
@@ -99,7 +99,7 @@ def naming_workable_counts(settings: Settings, plan: LoadPlan) -> Iterator[None]
         raise type(error)(f"{error} {remedy}") from None
 
 
-def _placements(settings: Settings, plan: LoadPlan) -> list[Seat]:
+def _placements(settings: Settings, plan: LoadPlan) -> list[Placement]:
     count = settings.tensor_parallel_size
     return place_ranks(plan, count, settings.device, backend_options(settings))
 

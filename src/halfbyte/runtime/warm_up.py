@@ -47,10 +47,10 @@ def _warm_up_text(model: Model, tokens: int) -> None:
     ids = np.random.default_rng(0).integers(model.vocab_size, size=len(rows), dtype=np.int32)
 
     draws = [Draw(logprobs=0)] * len(rows)
-    model.launch(Batch(ids, positions, starts, tables), rows, draws).result()
+    model.draw(model.forward(Batch(ids, positions, starts, tables), rows), draws).result()
     last = slice(longest - 1, longest)
     lone = Batch(ids[last], positions[last], _count(2), tables[:1])
-    model.launch(lone, np.zeros(len(_DRAWS), np.int32), _DRAWS).result()
+    model.draw(model.forward(lone, np.zeros(len(_DRAWS), np.int32)), _DRAWS).result()
 
 
 def _count(stop: int) -> NDArray[np.int32]:

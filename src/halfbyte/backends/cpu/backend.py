@@ -12,6 +12,8 @@ from halfbyte import _native, machine
 from halfbyte.backends.cpu.packing import pack
 from halfbyte.backends.protocol import (
     BLOCK_TOKENS,
+    Activation,
+    AttentionSpec,
     BackendOptions,
     Batch,
     CacheType,
@@ -29,16 +31,19 @@ from halfbyte.quant.weight import DenseWeight, QuantizedWeight, Weight
 Floats = NDArray[np.float32]
 Indices = NDArray[np.int32]
 
+_GATED = {"silu": _native.swiglu, "gelu": _native.gelu}
+
 
 @dataclass(frozen=True)
 class _Cache:
     blocks: _native.Cache
+    heads: _native.Heads
     output_width: int
 
     @classmethod
     def of(cls, layers: int, heads: Heads, blocks: int, entry_bytes: int) -> Self:
         native = _native.Cache(layers, _native_heads(heads), blocks, entry_bytes)
-        return cls(native, heads.query * heads.dim)
+        return cls(native, _native_heads(heads), heads.query * heads.dim)
 
     def release(self, blocks: Sequence[int]) -> None:
         for block in blocks:
@@ -146,19 +151,14 @@ class CpuBackend:
         x += y
         return x
 
-    def swiglu(self, gate_up: Floats) -> Floats:
+    def gated(self, gate_up: Floats, activation: Activation) -> Floats:
         out = np.empty((len(gate_up), gate_up.shape[1] // 2), np.float32)
-        _native.swiglu(self._device, gate_up, out)
+        _GATED[activation](self._device, gate_up, out)
         return out
 
     def gelu(self, x: Floats) -> Floats:
         _native.gelu(self._device, x, x)
         return x
-
-    def geglu(self, gate_up: Floats) -> Floats:
-        out = np.empty((len(gate_up), gate_up.shape[1] // 2), np.float32)
-        _native.gelu(self._device, gate_up, out)
-        return out
 
     def all_reduce(self, x: Floats) -> Floats:
         return x if self._all_reduce is None else self._all_reduce(x)
@@ -180,10 +180,17 @@ class CpuBackend:
         return qkv
 
     def paged_attention(
-        self, qkv: Floats, cache: KVCache, layer: int, batch: Batch, window: int | None
+        self,
+        qkv: Floats,
+        spec: AttentionSpec,
+        rotation: tuple[Floats, Floats] | None,
+        cache: KVCache,
+        batch: Batch,
     ) -> Floats:
         assert isinstance(cache, _Cache)
-        return self._attend(qkv, cache, layer, batch, window, causal=True)
+        if rotation is not None:
+            _native.rope(self._device, cache.heads, *rotation, qkv)
+        return self._attend(qkv, cache, spec.layer, batch, spec.window, causal=True)
 
     def full_attention(self, qkv: Floats, heads: Heads) -> Floats:
         positions = np.arange(len(qkv), dtype=np.int32)

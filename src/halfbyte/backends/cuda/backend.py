@@ -4,7 +4,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,6 +23,8 @@ from halfbyte.backends.cuda.staging import StagedBatch, upload
 from halfbyte.backends.cuda.steps import CudaExecutor, padded_sizes
 from halfbyte.backends.cuda.switches import graphs_wanted, kernel_choice
 from halfbyte.backends.protocol import (
+    Activation,
+    AttentionSpec,
     BackendOptions,
     Batch,
     Executor,
@@ -43,14 +45,6 @@ Floats = NDArray[np.float32]
 _INTERPRETED_CHECK_TOKENS = 2
 _SPLIT_CONTEXT = 600  # long enough that several programs share one token's attention
 _ANY_CARDS_LIMITS = StepLimits(2048, 256)  # not this card's own: ranks' cards may differ in size
-
-
-class _Unrotated(NamedTuple):
-    """The result of `rope`, which attention works out as it writes the cache."""
-
-    qkv: torch.Tensor
-    heads: Heads
-    rotation: torch.Tensor
 
 
 class CudaBackend(CudaBudget):
@@ -159,14 +153,11 @@ class CudaBackend(CudaBudget):
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x.add_(y)
 
-    def swiglu(self, gate_up: Tensor) -> Tensor:
-        return self._run("swiglu", gate_up)
+    def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        return self._run("gated", gate_up, activation)
 
     def gelu(self, x: Tensor) -> Tensor:
         return self._run("gelu", x)
-
-    def geglu(self, gate_up: Tensor) -> Tensor:
-        return self._run("geglu", gate_up)
 
     def all_reduce(self, x: Tensor) -> Tensor:
         return x if self._options.all_reduce is None else self._options.all_reduce(x)
@@ -183,17 +174,23 @@ class CudaBackend(CudaBudget):
         return self._run("rotation", self._frequencies[key], magnitude, self._on_device(positions))
 
     def rope(self, qkv: Tensor, heads: Heads, rotation: Tensor) -> Tensor:
-        return _Unrotated(qkv, heads, rotation)
+        return self._run("rope", qkv, heads, rotation)
 
     def paged_attention(
-        self, qkv: Tensor, cache: KVCache, layer: int, batch: Batch, window: int | None
+        self,
+        qkv: Tensor,
+        spec: AttentionSpec,
+        rotation: Tensor | None,
+        cache: KVCache,
+        batch: Batch,
     ) -> Tensor:
         assert isinstance(batch, StagedBatch)
-        qkv, _, rotation = qkv if isinstance(qkv, _Unrotated) else (qkv, None, None)
-        return self._run("paged_attention", qkv, cache, layer, batch.plan, window, rotation)
+        return self._run(
+            "paged_attention", qkv, cache, spec.layer, batch.plan, spec.window, rotation
+        )
 
     def full_attention(self, qkv: Tensor, heads: Heads) -> Tensor:
-        return self._run("full_attention", self._rotated(qkv), heads)
+        return self._run("full_attention", qkv, heads)
 
     def take_rows(self, x: Tensor, rows: Indices) -> Tensor:
         return x.index_select(0, self._on_device(rows))
@@ -213,11 +210,8 @@ class CudaBackend(CudaBudget):
         return sampled
 
     def to_numpy(self, x: Tensor) -> Floats:
-        values: Floats = self._rotated(x).to("cpu", torch.float32, copy=True).numpy()
+        values: Floats = x.to("cpu", torch.float32, copy=True).numpy()
         return values
-
-    def _rotated(self, x: Tensor) -> Tensor:
-        return self._run("rope", x.qkv.clone(), *x[1:]) if isinstance(x, _Unrotated) else x
 
     def _on_device(self, indices: Indices) -> Any:
         return indices if isinstance(indices, torch.Tensor) else upload(indices, self.card.device)

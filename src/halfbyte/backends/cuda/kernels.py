@@ -13,6 +13,7 @@ import torch
 
 from halfbyte.backends.cuda import plain_gemm
 from halfbyte.backends.cuda.attention_plan import AttentionPlan
+from halfbyte.backends.cuda.cache import PagedCache
 from halfbyte.backends.cuda.card import Card
 from halfbyte.backends.cuda.check import disagreement, first_line
 from halfbyte.backends.cuda.installation import kernel_obstacle
@@ -152,6 +153,10 @@ def _kind(argument: Any) -> Hashable:
             return tuple((m.outputs, m.format, m.input_index is None) for m in argument.matrices)
         case AttentionPlan():
             return argument.sequences, int(argument.host.positions[0])
+        case PagedCache():
+            return argument.heads
+        case str() | Heads():
+            return argument
         case list():
             return tuple(logits.shape for logits, _ in argument)
     return type(argument).__name__

@@ -13,7 +13,7 @@ from halfbyte.backends.cuda.attention_plan import AttentionPlan
 from halfbyte.backends.cuda.cache import PagedCache
 from halfbyte.backends.cuda.card import Card
 from halfbyte.backends.cuda.draws import DeviceSampled, sample_with
-from halfbyte.backends.protocol import Heads
+from halfbyte.backends.protocol import Activation, Heads
 from halfbyte.backends.sampling import Draw
 
 
@@ -31,13 +31,10 @@ class PlainLayers:
         stream = x.float() if residual is None else x.float() + residual
         return _rms_norm(stream, weight, eps).to(self.card.dtype), stream
 
-    def swiglu(self, gate_up: Tensor) -> Tensor:
+    def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
         gate, up = gate_up.float().chunk(2, dim=1)
-        return (gate / (1 + (-gate).exp()) * up).to(gate_up.dtype)
-
-    def geglu(self, gate_up: Tensor) -> Tensor:
-        gate, up = gate_up.float().chunk(2, dim=1)
-        return (_gelu(gate) * up).to(gate_up.dtype)
+        opened = _gelu(gate) if activation == "gelu" else gate / (1 + (-gate).exp())
+        return (opened * up).to(gate_up.dtype)
 
     def gelu(self, x: Tensor) -> Tensor:
         return _gelu(x.float()).to(x.dtype)

@@ -17,7 +17,7 @@ from halfbyte.backends.cuda.cache import PagedCache
 from halfbyte.backends.cuda.card import Card
 from halfbyte.backends.cuda.draws import Answer, DeviceSampled, sample_with
 from halfbyte.backends.cuda.plain_layers import PlainLayers
-from halfbyte.backends.protocol import Heads
+from halfbyte.backends.protocol import Activation, Heads
 from halfbyte.backends.sampling import Draw
 
 _NO_WINDOW = 2**30
@@ -73,11 +73,8 @@ class TritonLayers(PlainLayers):
         )
         return out, stream
 
-    def swiglu(self, gate_up: Tensor) -> Tensor:
-        return _activate(gate_up, gelu=False, gated=True)
-
-    def geglu(self, gate_up: Tensor) -> Tensor:
-        return _activate(gate_up, gelu=True, gated=True)
+    def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        return _activate(gate_up, gelu=activation == "gelu", gated=True)
 
     def gelu(self, x: Tensor) -> Tensor:
         return _activate(x, gelu=True, gated=False)

@@ -19,7 +19,7 @@ from halfbyte.runtime.memory import (
     divide_memory,
     format_bytes,
 )
-from halfbyte.runtime.ranks.messages import Seat
+from halfbyte.runtime.ranks.messages import Placement
 from halfbyte.runtime.ranks.placement import describe
 from halfbyte.runtime.ranks.plan import rank_plan, share_sizes
 from halfbyte.runtime.ranks.shares import head_share
@@ -51,7 +51,7 @@ class Division:
 
 
 def divide_among(
-    plan: LoadPlan, placements: Sequence[Seat], method: Method | None, limits: MemoryLimits
+    plan: LoadPlan, placements: Sequence[Placement], method: Method | None, limits: MemoryLimits
 ) -> Division:
     count = len(placements)
     budgets = [open_budget(placement.device, placement.options) for placement in placements]

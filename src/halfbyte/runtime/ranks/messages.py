@@ -15,7 +15,7 @@ class PeerError(RuntimeError):
 
 
 @dataclass(frozen=True)
-class Seat:
+class Placement:
     """Where one rank runs."""
 
     device: str  # "cpu" or "cuda:N"

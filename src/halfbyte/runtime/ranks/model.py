@@ -14,7 +14,7 @@ from halfbyte.backends.sampling import Draw, Drawn, Sampled
 from halfbyte.checkpoint.plan import LoadPlan
 from halfbyte.errors import HalfbyteError, RequestError
 from halfbyte.image import Image, PlacedImage
-from halfbyte.runtime.ranks.messages import Call, Loaded, ModelSource, Seat
+from halfbyte.runtime.ranks.messages import Call, Loaded, ModelSource, Placement
 from halfbyte.runtime.ranks.placement import describe
 from halfbyte.runtime.ranks.processes import RankProcesses
 
@@ -22,7 +22,7 @@ from halfbyte.runtime.ranks.processes import RankProcesses
 def start_model(
     plan: LoadPlan,
     source: ModelSource,
-    placements: Sequence[Seat],
+    placements: Sequence[Placement],
     on_failure: Callable[[HalfbyteError], None] | None = None,
 ) -> "ParallelModel":
     """Loads the model on new ranks. A thread calls `on_failure` if they end without `close`."""
@@ -41,7 +41,7 @@ class ParallelModel:
         ranks: RankProcesses,
         plan: LoadPlan,
         source: ModelSource,
-        placements: Sequence[Seat],
+        placements: Sequence[Placement],
     ) -> None:
         self._ranks, self._count = ranks, len(placements)
         self._launches = itertools.count()
@@ -52,11 +52,15 @@ class ParallelModel:
         _, self.overlaps, self.sees_images, self.memory = loaded[0]
         self.vocab_size = plan.config.vocab_size
 
-    def launch(self, batch: Batch, rows: NDArray[np.int32], draws: Sequence[Draw]) -> Sampled:
+    def forward(self, batch: Batch, rows: NDArray[np.int32]) -> None:
+        """Returns at once. The hidden states stay on the first rank, which draws from them."""
         self._ranks.check()
-        number = next(self._launches)
         blank = replace(batch, token_ids=np.zeros_like(batch.token_ids), images=())
-        self._call(Call("lead", (number, batch, rows, draws)), Call("follow", (blank, rows)))
+        self._call(Call("forward", (batch, rows)), Call("forward", (blank, rows)))
+
+    def draw(self, hidden: None, draws: Sequence[Draw]) -> Sampled:
+        number = next(self._launches)
+        self._ranks.call([Call("draw", (number, draws))])
         return _Launch(self._ranks, number)
 
     def copy_blocks(self, sources: Sequence[int], targets: Sequence[int]) -> None:

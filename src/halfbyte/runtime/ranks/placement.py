@@ -12,7 +12,7 @@ from halfbyte.backends.select import resolve_device, usable_gpus
 from halfbyte.checkpoint.plan import LoadPlan
 from halfbyte.errors import SettingError
 from halfbyte.machine import usable_cores
-from halfbyte.runtime.ranks.messages import Seat
+from halfbyte.runtime.ranks.messages import Placement
 from halfbyte.runtime.ranks.plan import most_ranks
 from halfbyte.runtime.ranks.shares import even_share
 
@@ -25,11 +25,13 @@ def rank_counts(plan: LoadPlan, device: str) -> range:
     return range(1, min(most, gpus or most) + 1)
 
 
-def place_ranks(plan: LoadPlan, count: int, device: str, options: BackendOptions) -> list[Seat]:
+def place_ranks(
+    plan: LoadPlan, count: int, device: str, options: BackendOptions
+) -> list[Placement]:
     """Refuses a count that cannot work. GPUs are taken in order, from `device` up."""
     device = resolve_device(device)
     if count == 1:
-        return [Seat(device, options)]
+        return [Placement(device, options)]
     if count not in (counts := rank_counts(plan, device)):
         raise _too_many(plan, count, device, counts[-1])
     if find_spec("torch") is None:
@@ -40,12 +42,12 @@ def place_ranks(plan: LoadPlan, count: int, device: str, options: BackendOptions
     if device != "cpu":
         gpus = [resolve_device(f"cuda:{_index(device) + rank}") for rank in range(count)]
         _check_alike(gpus, options)
-        return [Seat(gpu, options) for gpu in gpus]
+        return [Placement(gpu, options) for gpu in gpus]
     threads = options.threads or usable_cores()
     # In reverse, so that a spare thread goes to the first rank, which also runs the head.
     shares = [max(1, len(even_share(threads, rank, count))) for rank in reversed(range(count))]
     return [
-        Seat(device, replace(options, threads=share), cpus)
+        Placement(device, replace(options, threads=share), cpus)
         for share, cpus in zip(shares, _memory_nodes(count), strict=True)
     ]
 

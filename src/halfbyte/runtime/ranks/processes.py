@@ -17,7 +17,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, cast
 
 from halfbyte.errors import EngineError, HalfbyteError
-from halfbyte.runtime.ranks.messages import Answer, Call, Logged, Seat
+from halfbyte.runtime.ranks.messages import Answer, Call, Logged, Placement
 from halfbyte.runtime.supervisor import ChildProcess
 
 _Inbox = SimpleQueue[Any]
@@ -29,7 +29,7 @@ _RELOAD = "The other ranks were stopped; load the model again."
 class RankProcesses:
     """A model's ranks, as processes. One thread at a time may `call`; any may `close`."""
 
-    def __init__(self, seats: Sequence[Seat]) -> None:
+    def __init__(self, placements: Sequence[Placement]) -> None:
         self.on_failure: Callable[[HalfbyteError], None] | None = None
         self._owner = os.getpid()
         self._closed = EngineError("This model has been closed; load it again.")
@@ -37,11 +37,11 @@ class RankProcesses:
         self._processes: list[ChildProcess] = []
         self._connections: list[Connection] = []
         self._outbox: SimpleQueue[list[tuple[Call, _Inbox]] | None] = SimpleQueue()
-        self._awaited = [deque[_Inbox]() for _ in seats]
+        self._awaited = [deque[_Inbox]() for _ in placements]
         self._failures: list[HalfbyteError] = []  # the first is the cause
         try:
-            for index, seat in enumerate(seats):
-                self._start(index, len(seats), seat)
+            for index, placement in enumerate(placements):
+                self._start(index, len(placements), placement)
         except BaseException:
             self.close()
             raise
@@ -71,7 +71,7 @@ class RankProcesses:
         if os.getpid() == self._owner:
             self._end(self._closed)
 
-    def _start(self, index: int, count: int, seat: Seat) -> None:
+    def _start(self, index: int, count: int, placement: Placement) -> None:
         ours, theirs = Pipe()
         self._connections.append(ours)
         with theirs:
@@ -79,7 +79,7 @@ class RankProcesses:
             self._processes.append(
                 ChildProcess(name, _WORKER, [theirs.fileno()], arguments, scratch=self._folder)
             )
-            ours.send(seat)
+            ours.send(placement)
 
     def _answer(self, inbox: _Inbox) -> Any:
         while True:

@@ -21,7 +21,7 @@ from halfbyte.errors import CheckpointError, EngineError, HalfbyteError
 from halfbyte.image import Image, PlacedImage
 from halfbyte.runtime.loader import build_runner
 from halfbyte.runtime.planner import plan_checkpoint
-from halfbyte.runtime.ranks.messages import Loaded, ModelSource, Seat
+from halfbyte.runtime.ranks.messages import Loaded, ModelSource, Placement
 from halfbyte.runtime.ranks.plan import rank_plan
 from halfbyte.runtime.runner import Runner
 from halfbyte.runtime.weights import applicable_method
@@ -35,12 +35,13 @@ _KEPT_LAUNCHES = 4  # a result is asked for by the end of the next launch, or ne
 
 class Rank:
     _runner: Runner
+    _hidden: Tensor | None  # of the latest forward pass
 
     def __init__(self, index: int, count: int, all_reduce: Callable[[Tensor], Tensor]) -> None:
         self._index, self._count, self._all_reduce = index, count, all_reduce
         self._launches: deque[tuple[int, Sampled | HalfbyteError]] = deque(maxlen=_KEPT_LAUNCHES)
 
-    def load(self, source: ModelSource, placement: Seat) -> Loaded:
+    def load(self, source: ModelSource, placement: Placement) -> Loaded:
         plan = plan_checkpoint(
             source.model, revision=source.revision, adapter=source.adapter, download=False
         )
@@ -57,17 +58,14 @@ class Rank:
         )
         return Loaded(runner.device, runner.overlaps, runner.sees_images, runner.memory)
 
-    def lead(
-        self, launch: int, batch: Batch, rows: NDArray[np.int32], draws: Sequence[Draw]
-    ) -> None:
+    def forward(self, batch: Batch, rows: NDArray[np.int32]) -> None:
         if self._launches and isinstance(self._launches[-1][1], HalfbyteError):
             # Any stand-ins name draws that were never made; the engine will discard this step too.
             batch = replace(batch, token_ids=np.maximum(batch.token_ids, 0))
-        hidden = self._runner.compute(batch, rows)
-        self._launches.append((launch, _alone(lambda: self._runner.draw(hidden, draws))))
+        self._hidden = self._runner.forward(batch, rows)
 
-    def follow(self, batch: Batch, rows: NDArray[np.int32]) -> None:
-        self._runner.compute(batch, rows)
+    def draw(self, launch: int, draws: Sequence[Draw]) -> None:
+        self._launches.append((launch, _alone(lambda: self._runner.draw(self._hidden, draws))))
 
     def result(self, launch: int) -> list[Drawn] | HalfbyteError:
         sampled = dict(self._launches)[launch]

@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from halfbyte.errors import EngineError, HalfbyteError
-from halfbyte.runtime.ranks.messages import Answer, Call, Logged, PeerError, Seat, Stopped
+from halfbyte.runtime.ranks.messages import Answer, Call, Logged, PeerError, Placement, Stopped
 
 _CULPRIT_SECONDS = 2.0
 
@@ -36,13 +36,15 @@ class _Channel(logging.Handler):
 
 
 def _serve(channel: _Channel, folder: Path, index: int, count: int) -> None:
-    seat: Seat = channel.receive()
-    if seat.cpus:
-        os.sched_setaffinity(0, seat.cpus)  # before there are threads, which inherit it
+    placement: Placement = channel.receive()
+    if placement.cpus:
+        os.sched_setaffinity(0, placement.cpus)  # before there are threads, which inherit it
     from halfbyte.runtime.ranks.collective import join
     from halfbyte.runtime.ranks.rank import Rank
 
-    all_reduce = join(str(folder / "store"), index, count, seat.device, seat.options.precision)
+    all_reduce = join(
+        str(folder / "store"), index, count, placement.device, placement.options.precision
+    )
     rank = Rank(index, count, all_reduce)
     while True:
         try:
