@@ -1,16 +1,18 @@
 """`halfbyte inspect` says what loading would do, without doing it."""
 
+import io
 import json
 import os
 import re
 import subprocess
 import sys
+from contextlib import redirect_stdout
+from unittest.mock import patch
 
 import pytest
-from typer.testing import CliRunner
 
 from halfbyte import LLM, CheckpointError
-from halfbyte.cli.main import app
+from halfbyte.cli.inspect import inspect
 from tests.support import corpus
 from tests.support.hollow import write_hollow_gptq
 from tests.support.hub import serve_hub
@@ -21,13 +23,9 @@ MIB, GIB = 1 << 20, 1 << 30
 
 def page(*arguments, columns=100):
     """-> (exit status, what was printed)."""
-    result = CliRunner().invoke(
-        app,
-        ["inspect", *map(str, arguments)],
-        env={"COLUMNS": str(columns)},
-        catch_exceptions=False,
-    )
-    return result.exit_code, result.stdout
+    with patch.dict(os.environ, COLUMNS=str(columns)), redirect_stdout(io.StringIO()) as printed:
+        status = inspect([*map(str, arguments)])
+    return status, printed.getvalue()
 
 
 def report(*arguments):

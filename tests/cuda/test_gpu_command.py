@@ -13,7 +13,7 @@ from tests.support.corpus import REPOSITORY
 
 ABSENT = (
     *("halfbyte", "_halfbyte", "_editable", "fastapi", "starlette", "uvicorn", "pydantic"),
-    *("typer", "mistral_common", "llguidance", "gguf", "openai", "ray", "jsonschema"),
+    *("mistral_common", "llguidance", "gguf", "openai", "ray", "jsonschema"),
 )
 
 

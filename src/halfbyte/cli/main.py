@@ -1,15 +1,15 @@
 """The entry point: finds the command, and turns a user's mistake into one sentence."""
 
-import importlib
 import io
 import logging
 import os
 import sys
-from typing import Annotated
+from collections.abc import Sequence
+from importlib import import_module
 
-import typer
-
+from halfbyte.cli.command import Parser
 from halfbyte.cli.flags import UsageError
+from halfbyte.cli.help import FORMATTER
 from halfbyte.errors import HalfbyteError
 
 _INTERRUPTED = 130
@@ -24,46 +24,28 @@ COMMANDS = {
     "bench": "Measure decoding, prefill and batched speed.",
 }
 
-app = typer.Typer(
-    help="Runs quantized Mistral- and Llama-family models, with no flags and no conversion.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
 
-
-def _run(context: typer.Context) -> None:
-    name = str(context.info_name)
-    raise typer.Exit(getattr(importlib.import_module(f"halfbyte.cli.{name}"), name)(context.args))
-
-
-for _name, _summary in COMMANDS.items():
-    app.command(
-        _name,
-        help=_summary,
-        add_help_option=False,
-        context_settings=dict.fromkeys(("allow_extra_args", "ignore_unknown_options"), True)
-        | {"allow_interspersed_args": False},
-    )(_run)
-
-
-def _show_version(asked: bool) -> None:
-    if asked:
-        from importlib.metadata import version
-
-        print(f"halfbyte {version('halfbyte')}")
-        raise typer.Exit
-
-
-@app.callback()
-def _root(
-    version: Annotated[
-        bool,
-        typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True),
-    ] = False,
-) -> None:
-    pass
+def run(arguments: Sequence[str]) -> int:
+    """Runs the command that the first argument names, and returns its exit status."""
+    parser = Parser(
+        "halfbyte",
+        usage="halfbyte COMMAND [OPTIONS]",
+        description="Runs quantized language models, with no flags and no conversion.",
+        epilog="`halfbyte COMMAND --help` lists a command's options.",
+        formatter_class=FORMATTER,
+    )
+    parser.add_argument("--version", action="store_true", help="show the version and exit")
+    commands = parser.add_subparsers(title="Commands", dest="name", metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    first = parser.parse_args(arguments[:1])
+    if first.version:
+        print(f"halfbyte {import_module('importlib.metadata').version('halfbyte')}")
+        return 0
+    if first.name is None:
+        parser.print_help()
+        return 2
+    return int(getattr(import_module(f"halfbyte.cli.{first.name}"), first.name)(arguments[1:]))
 
 
 def main() -> None:
@@ -73,7 +55,10 @@ def main() -> None:
         sys.stdout.reconfigure(errors="replace")  # a model may write what the locale cannot
     logging.basicConfig(format="%(message)s")
     try:
-        app(prog_name="halfbyte")
+        sys.exit(run(sys.argv[1:]))
+    except BrokenPipeError:  # the reader has left, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python's last flush would complain
+        sys.exit(1)
     except UsageError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)
