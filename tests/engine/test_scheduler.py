@@ -9,6 +9,7 @@ import pytest
 from halfbyte.backends.protocol import BLOCK_TOKENS
 from halfbyte.engine.messages import Request
 from halfbyte.errors import EngineError, RequestError
+from tests.support.matrix import sampled
 from tests.support.pretend import (
     POISON,
     VOCAB,
@@ -34,7 +35,7 @@ def random_request(rng, number, stems, context):
     )
 
 
-@pytest.mark.parametrize("seed", range(90))
+@pytest.mark.parametrize("seed", sampled(range(90), range(40)))
 def test_random_traffic_gives_right_tokens_and_leaks_nothing(seed):
     rng = random.Random(seed)
     blocks, seqs = rng.choice([2, 5, 8, 12, 100]), rng.choice([1, 3, 16])
@@ -121,8 +122,9 @@ def test_streams_and_short_prompts_go_on_during_a_long_prompt():
         assert sum(engine.runner.batches[-1]) == 32
 
 
-def test_a_prefix_is_computed_once_even_when_requests_arrive_together():
-    engine = make_engine(budget=512)
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_a_prefix_is_computed_once_even_when_requests_arrive_together(overlaps):
+    engine = make_engine(budget=512, overlaps=overlaps)
     updates = finish(engine, *(Request(number, tuple(range(100)), 1) for number in range(4)))
     assert [updates[number][0].prefill.cached_tokens for number in range(4)] == [0, 96, 96, 96]
     assert engine.stats().prefix_hits == 3 * 96

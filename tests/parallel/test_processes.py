@@ -18,7 +18,7 @@ from halfbyte import LLM, CheckpointError, Sampling
 from halfbyte.backends.protocol import BackendOptions
 from halfbyte.errors import EngineError
 from halfbyte.runtime import loader
-from halfbyte.runtime.ranks.messages import Call, Seat
+from halfbyte.runtime.ranks.messages import Call, Placement
 from halfbyte.runtime.ranks.processes import RankProcesses
 from tests.parallel.models import GREEDY, ODD_MODELS, PROMPT, outputs
 from tests.support.hub import serve_hub
@@ -90,6 +90,7 @@ def nothing_is_left():
     )
 
 
+@pytest.mark.slow
 def test_a_plain_script_runs_ranks_on_loopback_and_leaves_nothing(tmp_path, tiny_checkpoint):
     expected = outputs(tiny_checkpoint, 1, [1, 5, 9])[1]
     with script(tmp_path, tiny_checkpoint) as process:
@@ -106,7 +107,7 @@ def test_a_plain_script_runs_ranks_on_loopback_and_leaves_nothing(tmp_path, tiny
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("when", ["loading", "loaded"])
+@pytest.mark.parametrize("when", ["loading", pytest.param("loaded", marks=pytest.mark.exhaustive)])
 def test_ranks_follow_a_parent_that_is_killed(tmp_path, tiny_checkpoint, when):
     with script(tmp_path, tiny_checkpoint) as process:
         if when == "loaded":
@@ -118,7 +119,7 @@ def test_ranks_follow_a_parent_that_is_killed(tmp_path, tiny_checkpoint, when):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("victim", [pytest.param(0, marks=pytest.mark.exhaustive), 1])
 def test_a_death_fails_the_requests_under_way_and_all_later_ones(tiny_checkpoint, victim):
     with load(tiny_checkpoint) as llm:
         ranks, streams = ranks_of(), [llm.stream([1, token], LONG) for token in (50, 60, 70)]
@@ -194,7 +195,7 @@ def test_damage_that_loading_finds_is_refused_as_on_one_rank(tmp_path):
 
 @pytest.mark.slow
 def test_an_exception_in_one_rank_ends_all_and_is_logged(caplog):
-    ranks = RankProcesses([Seat("cpu", BackendOptions(threads=1))] * 2)
+    ranks = RankProcesses([Placement("cpu", BackendOptions(threads=1))] * 2)
     with pytest.raises(EngineError, match="Rank 0 of 2 failed with KeyError: 7"):
         ranks.call([Call("result", (7,), answered=True)])
     wait_until(lambda: ranks_of() == [], "the ranks to end")
@@ -207,7 +208,7 @@ def test_ranks_import_from_folders_added_at_run_time_but_not_the_working_one(tmp
         (tmp_path / name / "torch.py").write_text(f"raise ImportError('the {name} torch')")
         monkeypatch.syspath_prepend(tmp_path / name)
     monkeypatch.chdir(tmp_path / "working")
-    ranks = RankProcesses([Seat("cpu", BackendOptions(threads=1))])
+    ranks = RankProcesses([Placement("cpu", BackendOptions(threads=1))])
     with pytest.raises(EngineError, match="the added torch"):
         ranks.call([Call("result", (7,), answered=True)])
     wait_until(lambda: ranks_of() == [], "the rank to end")
@@ -216,7 +217,7 @@ def test_ranks_import_from_folders_added_at_run_time_but_not_the_working_one(tmp
 def test_the_server_hears_of_a_death_before_any_request_fails():
     """Or a client that retries at once would be sent to the same replica."""
     heard = []
-    ranks = RankProcesses([Seat("cpu", BackendOptions(threads=1))])
+    ranks = RankProcesses([Placement("cpu", BackendOptions(threads=1))])
     ranks.on_failure = lambda error: heard.append(ranks.check() or str(error))
     wait_until(ranks_of, "the rank")[0].kill()
     with pytest.raises(EngineError, match="was killed") as failure:
@@ -226,13 +227,32 @@ def test_the_server_hears_of_a_death_before_any_request_fails():
 
 def test_a_call_that_cannot_be_sent_is_a_failure_that_the_server_hears_of():
     heard = []
-    ranks = RankProcesses([Seat("cpu", BackendOptions(threads=1))])
+    ranks = RankProcesses([Placement("cpu", BackendOptions(threads=1))])
     ranks.on_failure = heard.append
     ranks.call([Call("release", (threading.Lock(),))])
     assert "could not be reached" in str(wait_until(lambda: heard, "the failure")[0])
 
 
+@pytest.fixture
+def callers_process_group(monkeypatch):
+    """As under torchrun. It must still work afterwards."""
+    import torch
+    import torch.distributed as dist
+
+    loopback = "lo0" if psutil.MACOS else "lo"
+    for name, value in {"RANK": "5", "WORLD_SIZE": "8", "GLOO_SOCKET_IFNAME": loopback}.items():
+        monkeypatch.setenv(name, value)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        yield
+        dist.all_reduce(ones := torch.ones(2))
+        assert (dist.get_world_size(), ones.tolist()) == (1, [1, 1])
+    finally:
+        dist.destroy_process_group()
+
+
 @pytest.mark.slow
+@pytest.mark.usefixtures("callers_process_group")
 def test_ranks_outlive_ctrl_c_and_a_fork_but_not_their_llm(tiny_checkpoint):
     llm = load(tiny_checkpoint)
     expected = llm.generate([PROMPT], GREEDY)
@@ -254,24 +274,6 @@ def test_ranks_outlive_ctrl_c_and_a_fork_but_not_their_llm(tiny_checkpoint):
     assert llm.generate([PROMPT], GREEDY) == expected
     del llm
     gc.collect()
-
-
-@pytest.mark.slow
-def test_the_callers_own_process_group_is_left_alone(tiny_checkpoint, monkeypatch):
-    import torch
-    import torch.distributed as dist
-
-    loopback = "lo0" if psutil.MACOS else "lo"
-    for name, value in {"RANK": "5", "WORLD_SIZE": "8", "GLOO_SOCKET_IFNAME": loopback}.items():
-        monkeypatch.setenv(name, value)
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    try:
-        with load(tiny_checkpoint) as llm:
-            assert len(llm.generate([PROMPT], GREEDY)[0].token_ids) == 4
-        dist.all_reduce(ones := torch.ones(2))
-        assert (dist.get_world_size(), ones.tolist()) == (1, [1, 1])
-    finally:
-        dist.destroy_process_group()
 
 
 @pytest.mark.slow

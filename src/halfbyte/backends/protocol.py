@@ -17,10 +17,11 @@ Tensor = Any
 Linear = Any
 Rotation = Any
 Indices = Any
-"""int32: a NumPy array, or the device's own copy that `Steps.run` hands to the forward pass."""
+"""int32: a NumPy array, or the device's own copy that `Executor.run` hands to the forward pass."""
 
 Precision = Literal["fast", "exact"]
 CacheType = Literal["auto", "int8"]
+Activation = Literal["silu", "gelu"]
 
 BLOCK_TOKENS = 32
 """How many tokens' keys and values one block of the cache holds."""
@@ -33,6 +34,16 @@ class Heads:
     query: int
     kv: int
     dim: int
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """One layer's attention: p sees positions p - window + 1 to p, scored at dim ** -0.5."""
+
+    heads: Heads
+    window: int | None
+    group: int  # which of the model's caches holds its keys and values
+    layer: int  # its place in that cache
 
 
 @dataclass(frozen=True)
@@ -63,7 +74,7 @@ class ImageRows:
     def within(
         cls, images: Iterable[PlacedImage], position: int, count: int, first_row: int
     ) -> tuple[Self, ...]:
-        """Those of a run of `count` tokens from `position`, which starts at row `first_row`."""
+        """Finds the image tokens among `count` from `position`, which start at row `first_row`."""
         found = []
         for placed in images:
             start = bisect_left(placed.positions, position)
@@ -91,11 +102,11 @@ Forward = Callable[[Batch, Indices], Tensor | None]
 """Caches a batch's tokens, and gives the head's input for the given rows of it, if any."""
 
 
-class Steps(Protocol):
+class Executor(Protocol):
     """Runs a forward pass in the device's own way: staged, padded, or from a recording."""
 
     def run(self, batch: Batch, rows: NDArray[np.int32], previous: Sampled | None) -> Tensor | None:
-        """The result lasts until the next run, and may have padding after its `len(rows)` rows.
+        """Runs the pass. Its result lasts until the next run, and may have padding after its rows.
 
         The batch holds NumPy arrays. On a back end that `overlaps`, token id `~i` stands for the
         token of `previous`'s draw i.
@@ -109,7 +120,7 @@ class KVCache(Protocol):
         """Forgets these blocks' contents, giving their memory back where the device can."""
 
     def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        """Whole blocks, in every layer."""
+        """Copies whole blocks, in every layer."""
 
 
 class Budget(Protocol):
@@ -135,11 +146,11 @@ class Budget(Protocol):
     def cache_block_bytes(
         self, layers: int, heads: Heads, cache_type: CacheType | None = None
     ) -> int:
-        """For the back end's own type of cache, unless another is named."""
+        """Returns a block's size in the back end's own type of cache, unless another is named."""
 
 
 class Backend(Budget, Protocol):
-    """A row of any result depends on that row's own inputs alone, bit for bit.
+    """A device's operations. A row of any result depends on its own inputs alone, bit for bit.
 
     Several threads may quantize and load weights at once.
     """
@@ -148,8 +159,8 @@ class Backend(Budget, Protocol):
     def overlaps(self) -> bool:
         """Whether operations return before they are done, so that the caller can plan ahead."""
 
-    def warm_up(self, rehearse: Callable[[int], None]) -> None:
-        """Compiles and records what it must. `rehearse(n)` runs all that n tokens' request may."""
+    def warm_up(self, run: Callable[[int], None]) -> None:
+        """Compiles and records what it must. `run(n)` does all that a request of n tokens may."""
 
     def measure_bandwidth(self) -> float:
         """Bytes a second that the device reads from its memory, which bounds one stream's speed."""
@@ -168,10 +179,10 @@ class Backend(Budget, Protocol):
 
     def allocate_cache(self, layers: int, heads: Heads, blocks: int) -> KVCache: ...
 
-    def open_steps(
+    def open_executor(
         self, forward: Forward, limits: StepLimits, context: int, *, reused: bool
-    ) -> Steps:
-        """For sequences of up to `context` tokens. If `reused`, steps are worth recording."""
+    ) -> Executor:
+        """Serves sequences of up to `context` tokens. If `reused`, steps are worth recording."""
 
     def embed(self, table: Linear, token_ids: Indices) -> Tensor:
         """[tokens] -> [tokens, hidden]: rows of a one-segment matrix, which may be the head."""
@@ -187,17 +198,14 @@ class Backend(Budget, Protocol):
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         """x + y. May overwrite `x`."""
 
-    def swiglu(self, gate_up: Tensor) -> Tensor:
-        """[tokens, 2 * inner] -> [tokens, inner]: silu(first half) * second half."""
+    def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        """[tokens, 2 * inner] -> [tokens, inner]: activation(first half) * second half."""
 
     def gelu(self, x: Tensor) -> Tensor:
         """x * (1 + erf(x / sqrt(2))) / 2. May overwrite `x`."""
 
-    def geglu(self, gate_up: Tensor) -> Tensor:
-        """Like `swiglu`, with `gelu`."""
-
     def all_reduce(self, x: Tensor) -> Tensor:
-        """The sum of every rank's `x`. May overwrite `x`."""
+        """Returns the sum of every rank's `x`. May overwrite `x`."""
 
     def norm_heads(
         self, qkv: Tensor, heads: Heads, query_weight: Tensor, key_weight: Tensor, eps: float
@@ -217,11 +225,16 @@ class Backend(Budget, Protocol):
         """Rotates queries and keys, pairing element i with i + dim / 2. May overwrite `qkv`."""
 
     def paged_attention(
-        self, qkv: Tensor, cache: KVCache, layer: int, batch: Batch, window: int | None
+        self,
+        qkv: Tensor,
+        spec: AttentionSpec,
+        rotation: Rotation | None,
+        cache: KVCache,
+        batch: Batch,
     ) -> Tensor:
-        """Stores the batch's keys and values, then attends: -> [tokens, query heads * dim].
+        """Applies `rope`, caches the keys and values, and attends: -> [tokens, query heads * dim].
 
-        Position p sees positions p - window + 1 to p, with scores scaled by dim ** -0.5.
+        May overwrite `qkv`.
         """
 
     def full_attention(self, qkv: Tensor, heads: Heads) -> Tensor:
@@ -230,15 +243,15 @@ class Backend(Budget, Protocol):
     def take_rows(self, x: Tensor, rows: Indices) -> Tensor: ...
 
     def slice_rows(self, x: Tensor, start: int, stop: int) -> Tensor:
-        """A view."""
+        """Returns a view of these rows."""
 
     def put_rows(self, x: Tensor, rows: NDArray[np.int32], values: Tensor) -> Tensor:
-        """`x` with row `rows[i]` replaced by `values[i]`. May overwrite `x`."""
+        """Replaces row `rows[i]` of `x` by `values[i]`. May overwrite `x`."""
 
     def merge_rows(self, x: Tensor, count: int) -> Tensor:
         """[rows * count, width] -> [rows, width * count]; x[j, c] goes to column c * count + j."""
 
     def sample(self, parts: Iterable[tuple[Tensor, Sequence[Draw]]]) -> Sampled:
-        """One draw for each row of each [rows, vocab] in turn. Leaves the logits as they are."""
+        """Makes one draw from each row of each [rows, vocab], and leaves the logits unchanged."""
 
     def to_numpy(self, x: Tensor) -> NDArray[np.float32]: ...

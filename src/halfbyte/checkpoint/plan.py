@@ -1,12 +1,14 @@
 """The load plan: everything that loading will do, decided before any weight is read.
 
 `halfbyte.runtime.planner.plan_checkpoint` builds it. Loading and `inspect` both read it, so
-they cannot disagree. Shapes are already checked against the config, and the rows of q and k (with
-their biases, norms and adapters) are already in split-half rotary order.
+they cannot disagree. Shapes are already checked against the family's declaration, and rows that a
+converter reordered are already back in order.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halfbyte.checkpoint.config import GenerationDefaults, ImageConfig, ModelConfig, TowerConfig
-from halfbyte.quant.weight import Weight
+from halfbyte.checkpoint.declaration import Layout, TensorSpec
+from halfbyte.quant.weight import Rows, Weight
 
 BASE_TOKENIZER_CONFIG = "the base model's tokenizer_config.json"
 """Among `TokenizerSource.files` for the sake of its template, if an adapter brings none."""
@@ -25,6 +28,9 @@ class Vector:
     name: str  # as the file has it
     size: int
     load: Callable[[], NDArray[np.float32]] = field(repr=False)
+
+    def take_rows(self, count: int, rows: Callable[[], Rows]) -> "Vector":
+        return Vector(self.name, count, lambda: self.load()[rows()])
 
 
 @dataclass(frozen=True)
@@ -41,7 +47,7 @@ class Lora:
 
 @dataclass(frozen=True)
 class Matrix:
-    """[outputs, inputs]. `load` returns views of the mapped file: copy them, then drop them."""
+    """A planned [outputs, inputs]. `load` gives views of the mapped file: copy, then drop them."""
 
     name: str  # as the file has it
     shape: tuple[int, int]
@@ -54,52 +60,62 @@ class Matrix:
     bias: Vector | None = None
     lora: Lora | None = None
 
+    def take_rows(self, count: int, rows: Callable[[], Rows]) -> "Matrix":
+        """Plans `count` of its rows, with their bias and adapter. Loading calls `rows`."""
+        return replace(
+            self,
+            shape=(count, self.shape[1]),
+            nbytes=self.nbytes * count // self.shape[0],
+            load=lambda: self.load().take_rows(rows()),
+            bias=self.bias and self.bias.take_rows(count, rows),
+            lora=self.lora and replace(self.lora, b=self.lora.b.take_rows(count, rows)),
+        )
+
 
 @dataclass(frozen=True)
-class LayerPlan:
-    attention_norm: Vector
-    q: Matrix
-    k: Matrix
-    v: Matrix
-    o: Matrix
-    mlp_norm: Vector
-    gate: Matrix
-    up: Matrix
-    down: Matrix
-    q_norm: Vector | None = None  # [head_dim]; present together with k_norm
-    k_norm: Vector | None = None
+class TensorPlan:
+    """The tensors of one layer, or those outside the layers."""
+
+    specs: Sequence[TensorSpec]
+    by_role: Mapping[str, Matrix | Vector]  # in the order of the specs
 
     @property
-    def matrices(self) -> tuple[Matrix, ...]:
-        return self.q, self.k, self.v, self.o, self.gate, self.up, self.down
+    def matrices(self) -> list[Matrix]:
+        return [tensor for tensor in self.by_role.values() if isinstance(tensor, Matrix)]
+
+    def matrix(self, role: str) -> Matrix:
+        tensor = self.by_role[role]
+        assert isinstance(tensor, Matrix)
+        return tensor
+
+    def products(self) -> dict[str, list[Matrix]]:
+        """Groups the matrices as they are loaded: by the name they fuse under, or their role."""
+        groups: dict[str, list[Matrix]] = {}
+        for spec in self.specs:
+            if isinstance(tensor := self.by_role[spec.role], Matrix):
+                groups.setdefault(spec.fuse or spec.role, []).append(tensor)
+        return groups
 
 
 @dataclass(frozen=True)
 class VisionPlan:
-    """The tower and the projector, which together turn pixels into the decoder's embeddings."""
+    """A vision tower with its projector, which turn pixels into the language model's embeddings."""
 
-    image: ImageConfig
     config: TowerConfig
-    patches: Matrix  # the convolution, as [hidden, 3 * patch_size ** 2]
-    first_norm: Vector
-    layers: tuple[LayerPlan, ...]
-    projector_in: Matrix
-    projector_out: Matrix
-    projector_norm: Vector | None = None
-    merger: Matrix | None = None  # [hidden, hidden * merge_size ** 2], channel-major
+    outer: TensorPlan
+    layers: tuple[TensorPlan, ...]
+
+    @property
+    def image(self) -> ImageConfig:
+        return self.config.image
 
     def matrices(self) -> Iterator[Matrix]:
-        yield self.patches
-        for layer in self.layers:
-            yield from layer.matrices
-        if self.merger:
-            yield self.merger
-        yield self.projector_in
-        yield self.projector_out
+        for tensors in (self.outer, *self.layers):
+            yield from tensors.matrices
 
 
 def text_only(reason: str) -> str:
-    """A `vision_problem`, from sentences that give the cause and the remedy."""
+    """Makes a `vision_problem` from sentences that give the cause and the remedy."""
     return f"Only text is served, not images. {reason}"
 
 
@@ -118,24 +134,15 @@ class TokenizerSource:
 
 
 @dataclass(frozen=True)
-class FormatShare:
-    """The matrices that are stored in one format."""
-
-    format: str
-    matrices: int
-    parameters: int
-    nbytes: int
-
-
-@dataclass(frozen=True)
 class LoadPlan:
     name: str  # the model as the user named it
-    layout: str  # "Hugging Face", "GGUF", "Mistral" or "OpenNMT-py"
+    layout: Layout
     files: Mapping[str, int]  # the weight files that are read, with their sizes
+    config_files: tuple[Path, ...]  # those that describe the weights
     config: ModelConfig
     embedding: Matrix
-    layers: tuple[LayerPlan, ...]
-    final_norm: Vector
+    layers: tuple[TensorPlan, ...]
+    outer: TensorPlan  # outside the layers, besides the embedding and the head
     head: Matrix  # with a bias and an adapter of its own even when tied
     tied: bool  # the head's weight is the embedding's: load it once
     tokenizer: TokenizerSource
@@ -149,28 +156,19 @@ class LoadPlan:
     vision_problem: str | None = None  # why a model that is meant to see cannot; also in `notes`
 
     def matrices(self) -> Iterator[Matrix]:
-        """Every base matrix of the language model, a tied one once."""
+        """Yields every base matrix of the language model, a tied one once."""
         yield self.embedding
-        for layer in self.layers:
-            yield from layer.matrices
+        for tensors in (*self.layers, self.outer):
+            yield from tensors.matrices
         if not self.tied:
             yield self.head
 
-    def formats(self) -> list[FormatShare]:
-        """The formats that the tensors really have, the one with the most parameters first."""
-        by_format: dict[str, list[Matrix]] = {}
+    def formats(self) -> dict[str, int]:
+        """Counts the parameters in each format that the tensors really have, the most first."""
+        parameters = Counter[str]()
         for matrix in self.matrices():
-            by_format.setdefault(matrix.format, []).append(matrix)
-        shares = [
-            FormatShare(
-                name,
-                len(group),
-                sum(matrix.shape[0] * matrix.shape[1] for matrix in group),
-                sum(matrix.nbytes for matrix in group),
-            )
-            for name, group in by_format.items()
-        ]
-        return sorted(shares, key=lambda share: -share.parameters)
+            parameters[matrix.format] += prod(matrix.shape)
+        return dict(parameters.most_common())
 
     @property
     def quantized(self) -> bool:
@@ -180,4 +178,4 @@ class LoadPlan:
     def quantization(self) -> str:
         """The layers' formats in one line: "GGUF Q4_K + GGUF Q6_K", "bfloat16"."""
         in_layers = {matrix.format for layer in self.layers for matrix in layer.matrices}
-        return " + ".join(share.format for share in self.formats() if share.format in in_layers)
+        return " + ".join(name for name in self.formats() if name in in_layers)

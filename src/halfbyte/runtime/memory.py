@@ -6,14 +6,15 @@ weight is read, and `inspect` reports just what loading would do.
 
 from dataclasses import dataclass, replace
 
-from halfbyte.backends.protocol import BLOCK_TOKENS, Budget, Heads
+from halfbyte.backends.protocol import BLOCK_TOKENS, Budget, CacheType
 from halfbyte.checkpoint.config import ModelConfig
 from halfbyte.checkpoint.plan import LoadPlan, VisionPlan, text_only
 from halfbyte.errors import CheckpointError, SettingError
-from halfbyte.models.features import IDLE_FEATURE_ROWS
-from halfbyte.models.vision import activation_values
-from halfbyte.models.weights import step_bytes, tower_bytes, weight_bytes
+from halfbyte.models.family import Tower
+from halfbyte.models.step import cache_groups
 from halfbyte.quant.on_load import Method
+from halfbyte.runtime.features import IDLE_FEATURE_ROWS
+from halfbyte.runtime.weights import step_bytes, tower_bytes, weight_bytes
 
 FLOAT_BYTES = 4
 LOGIT_SLICE_BYTES = 32 << 20
@@ -64,7 +65,7 @@ class MemoryPlan:
         return self.blocks * BLOCK_TOKENS
 
     def blocks_for(self, tokens: int) -> int:
-        """The most that one sequence of this length holds at a time."""
+        """Returns the most blocks that one sequence of this length needs at a time."""
         blocks = -(-tokens // BLOCK_TOKENS)
         if self.window is None:
             return blocks
@@ -84,13 +85,13 @@ def plan_memory(
 def divide_memory(
     plan: LoadPlan, budget: Budget, quantize: Method | None, limits: MemoryLimits
 ) -> MemoryPlan:
-    """The largest cache and context that free memory allows, which may be none at all."""
+    """Plans the largest cache and context that free memory allows, which may be none."""
     config = plan.config
     free = budget.free_memory()
     weights = weight_bytes(plan, budget, quantize)
     logit_rows = max(1, LOGIT_SLICE_BYTES // (config.vocab_size * FLOAT_BYTES))
     activations = _activation_bytes(config, limits.step_tokens, logit_rows)
-    block_bytes = budget.cache_block_bytes(config.layers, heads_of(config))
+    block_bytes = cache_block_bytes(config, budget)
     spare = budget.usable_memory(limits.memory_fraction) - weights - activations
     blocks = max(0, spare // block_bytes)
     most = MemoryPlan(
@@ -121,12 +122,14 @@ def apply_limits(
     return replace(memory, max_model_len=_context(plan, budget, limits, memory))
 
 
-def heads_of(config: ModelConfig) -> Heads:
-    return Heads(config.heads, config.kv_heads, config.head_dim)
+def cache_block_bytes(config: ModelConfig, budget: Budget, kind: CacheType | None = None) -> int:
+    """Returns what one block takes over all the layers, in the back end's cache type or `kind`."""
+    groups = cache_groups(config).items()
+    return sum(budget.cache_block_bytes(layers, heads, kind) for heads, layers in groups)
 
 
 def format_bytes(count: int) -> str:
-    """Three or four figures in a binary unit: "512 B", "64.0 KiB", "3.87 GiB"."""
+    """Gives three or four figures in a binary unit: "512 B", "64.0 KiB", "3.87 GiB"."""
     power = min(max(count.bit_length() - 1, 0) // 10, 4)
     size = count / 1024**power
     decimals = 0 if power == 0 or size >= 100 else 1 if size >= 10 else 2
@@ -134,8 +137,8 @@ def format_bytes(count: int) -> str:
 
 
 def _activation_bytes(config: ModelConfig, tokens: int, logit_rows: int) -> int:
-    """All of a layer's intermediate results as if they were alive at once, and some logits."""
-    attention = 2 * (config.heads + config.kv_heads) * config.head_dim
+    """Counts all of a layer's intermediate results as if alive at once, and some logits."""
+    attention = max(2 * (one.heads + one.kv_heads) * one.head_dim for one in config.attention)
     per_token = 4 * config.hidden_size + attention + 4 * config.intermediate_size
     return (tokens * per_token + min(tokens, logit_rows) * config.vocab_size) * FLOAT_BYTES
 
@@ -148,11 +151,12 @@ def _with_vision(
     spare: int,
     limits: MemoryLimits,
 ) -> MemoryPlan:
-    """The tower gives way to a cache that was asked for, or to one that an image would fit in."""
+    """Makes room for the tower, unless that leaves less cache than was asked or an image needs."""
     features = (
         IDLE_FEATURE_ROWS + IMAGES_IN_USE * vision.image.most_tokens
     ) * plan.config.hidden_size
-    size = tower_bytes(vision) + (activation_values(vision) + features) * FLOAT_BYTES
+    assert isinstance(vision.config, Tower)
+    size = tower_bytes(vision) + (vision.config.activation_values() + features) * FLOAT_BYTES
     seeing = replace(blind, blocks=max(0, spare - size) // blind.block_bytes, vision_bytes=size)
     asked = (limits.cache_bytes or 0) // blind.block_bytes
     asked = asked or blind.blocks_for(limits.max_model_len or 0)
@@ -163,7 +167,8 @@ def _with_vision(
         return seeing
 
     remedy = "Free some memory, or choose a model with fewer bits."
-    if limits.cache_bytes is None and needed * _int8_block_bytes(plan, budget) <= spare - size:
+    int8 = cache_block_bytes(plan.config, budget, "int8")
+    if limits.cache_bytes is None and needed * int8 <= spare - size:
         remedy = "With --kv-cache-dtype int8 both fit."
     elif limits.cache_bytes is None and seeing.blocks >= useful:
         remedy = f"With --max-model-len {seeing.longest_context(plan.config.context)} both fit."
@@ -174,10 +179,6 @@ def _with_vision(
         f"{format_bytes(needed * blind.block_bytes)}, but {format_bytes(max(spare, 0))} is left."
     )
     return replace(blind, vision_problem=text_only(f"{reason} {remedy}"))
-
-
-def _int8_block_bytes(plan: LoadPlan, budget: Budget) -> int:
-    return budget.cache_block_bytes(plan.config.layers, heads_of(plan.config), "int8")
 
 
 def _does_not_fit(
@@ -193,7 +194,7 @@ def _does_not_fit(
 
 
 def _remedy(plan: LoadPlan, budget: Budget, memory: MemoryPlan, excess: int) -> str:
-    """The least harmful option that saves `excess` bytes."""
+    """Names the least harmful option that saves `excess` bytes."""
     usual_step = MemoryLimits.step_tokens
     usual_activations = _activation_bytes(plan.config, usual_step, memory.logit_rows)
     if memory.activation_bytes - usual_activations >= excess:
@@ -244,14 +245,14 @@ def _context(plan: LoadPlan, budget: Budget, limits: MemoryLimits, memory: Memor
 def _longer_contexts(
     plan: LoadPlan, budget: Budget, limits: MemoryLimits, memory: MemoryPlan, asked: int
 ) -> str:
-    """What a smaller cache entry, or the vision part's memory, would allow."""
+    """Says what context an 8-bit cache, or the vision part's memory, would allow."""
     tower = memory.vision_bytes if limits.cache_bytes is None else 0
 
     def fitting(block_bytes: int, freed: int = 0) -> int:
         blocks = (memory.cache_bytes + freed) // block_bytes
         return replace(memory, blocks=blocks).longest_context(asked)
 
-    said, int8 = "", _int8_block_bytes(plan, budget)
+    said, int8 = "", cache_block_bytes(plan.config, budget, "int8")
     if int8 < memory.block_bytes and fitting(int8) == asked:
         return f" With --kv-cache-dtype int8, {asked:,} tokens fit."
     if tower:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from halfbyte.backends.protocol import BLOCK_TOKENS, Batch
 from halfbyte.backends.sampling import Draw
 from halfbyte.image import Image
-from halfbyte.models.features import ImageEncoder
+from halfbyte.models.family import ImageEncoder
 from halfbyte.runtime.protocol import Model
 
 _PATCHES_IN_A_TOKEN = (1, 4)  # before a tower merges them, and after
@@ -18,9 +18,9 @@ _DRAWS = (
 )
 
 
-def rehearse(model: Model, vision: ImageEncoder | None, tokens: int) -> None:
-    """It writes to the cache, so it comes before any request."""
-    _rehearse_text(model, tokens)
+def warm_up(model: Model, vision: ImageEncoder | None, tokens: int) -> None:
+    """Runs steps and images of about `tokens` tokens. It writes to the cache, so it comes first."""
+    _warm_up_text(model, tokens)
     if vision is None:
         return
     for patches in _PATCHES_IN_A_TOKEN:
@@ -33,8 +33,8 @@ def rehearse(model: Model, vision: ImageEncoder | None, tokens: int) -> None:
         model.close_image(image.key)
 
 
-def _rehearse_text(model: Model, tokens: int) -> None:
-    """A step that reads and scores prompts; then a lone token, which reads the cache."""
+def _warm_up_text(model: Model, tokens: int) -> None:
+    """Runs a step that reads and scores prompts, then a lone token, which reads the cache."""
     memory = model.memory
     tokens = min(tokens, memory.step_tokens)
     longest = min(tokens, memory.max_model_len, memory.cache_tokens)
@@ -47,10 +47,10 @@ def _rehearse_text(model: Model, tokens: int) -> None:
     ids = np.random.default_rng(0).integers(model.vocab_size, size=len(rows), dtype=np.int32)
 
     draws = [Draw(logprobs=0)] * len(rows)
-    model.launch(Batch(ids, positions, starts, tables), rows, draws).result()
+    model.draw(model.forward(Batch(ids, positions, starts, tables), rows), draws).result()
     last = slice(longest - 1, longest)
     lone = Batch(ids[last], positions[last], _count(2), tables[:1])
-    model.launch(lone, np.zeros(len(_DRAWS), np.int32), _DRAWS).result()
+    model.draw(model.forward(lone, np.zeros(len(_DRAWS), np.int32)), _DRAWS).result()
 
 
 def _count(stop: int) -> NDArray[np.int32]:

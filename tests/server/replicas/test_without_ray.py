@@ -5,8 +5,8 @@ import socket
 import pytest
 
 import halfbyte
-from halfbyte.cli.serve_builder import translate_args
-from halfbyte.cli.serve_translate import translate
+from halfbyte.cli.ray_app import read_args
+from halfbyte.cli.serve import COMMAND, make_launch
 from halfbyte.errors import SettingError
 from halfbyte.options import Settings
 from halfbyte.server import engine_worker
@@ -34,7 +34,10 @@ GIB = 2**30
 )
 def test_what_a_replica_asks_for(options, replicas, nodes, cpus, gpus):
     nodes = [{"CPU": each[0], "GPU": each[1]} for each in nodes]
-    assert shares.ask(Settings("M", **options), replicas, nodes) == {"CPU": cpus, "GPU": gpus}
+    assert shares.resources_per_replica(Settings("M", **options), replicas, nodes) == {
+        "CPU": cpus,
+        "GPU": gpus,
+    }
 
 
 @pytest.mark.parametrize(
@@ -51,7 +54,7 @@ def test_what_a_replica_takes_of_16_cores_with_two_threads_each(
     monkeypatch, given, device, threads, memory
 ):
     monkeypatch.setattr(shares, "usable_cores", lambda: 16)
-    settings, taken = shares.take(Settings("M"), given, {"CPU": 32, "memory": 64 * GIB})
+    settings, taken = shares.replica_settings(Settings("M"), given, {"CPU": 32, "memory": 64 * GIB})
     assert (settings.device, settings.threads, taken) == (device, threads, memory)
 
 
@@ -84,14 +87,15 @@ def test_the_builders_arguments_mean_what_flags_mean():
         "--served-model-name a b --no-enable-prefix-caching --limit-mm-per-prompt 2"
     )
     environment = {"API_KEY": "k", "PORT": "tcp://10.0.0.1:80"}
-    assert translate_args(args, environment).config == translate(flags.split(), {}).config
+    launch = make_launch(read_args(args, environment), environment)
+    assert launch.config == make_launch(COMMAND.read(flags.split()), {}).config
 
 
 @pytest.mark.parametrize(
     ("args", "message"),
     [
         ({"model": None}, "No model is given; put model in"),
-        ({"max_modle_len": 5}, "did you mean --max-model-len"),
+        ({"max_modle_len": 5}, "did you mean max_model_len"),
         ({"replicas": 0}, "replicas in the application's args cannot be '0'"),
         ({"port": 80}, "set http_options.port"),
         ({"revision": 1.10}, "revision .* quote it"),

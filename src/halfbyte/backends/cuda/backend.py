@@ -4,7 +4,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,17 +20,19 @@ from halfbyte.backends.cuda.graphs import Graphs
 from halfbyte.backends.cuda.kernels import Kernels
 from halfbyte.backends.cuda.layout import PackedLinear
 from halfbyte.backends.cuda.staging import StagedBatch, upload
-from halfbyte.backends.cuda.steps import CudaSteps, padded_sizes
+from halfbyte.backends.cuda.steps import CudaExecutor, padded_sizes
 from halfbyte.backends.cuda.switches import graphs_wanted, kernel_choice
 from halfbyte.backends.protocol import (
+    Activation,
+    AttentionSpec,
     BackendOptions,
     Batch,
+    Executor,
     Forward,
     Heads,
     Indices,
     KVCache,
     StepLimits,
-    Steps,
     Tensor,
 )
 from halfbyte.backends.sampling import Draw, Sampled
@@ -43,14 +45,6 @@ Floats = NDArray[np.float32]
 _INTERPRETED_CHECK_TOKENS = 2
 _SPLIT_CONTEXT = 600  # long enough that several programs share one token's attention
 _ANY_CARDS_LIMITS = StepLimits(2048, 256)  # not this card's own: ranks' cards may differ in size
-
-
-class _Unrotated(NamedTuple):
-    """The result of `rope`, which attention works out as it writes the cache."""
-
-    qkv: torch.Tensor
-    heads: Heads
-    rotation: torch.Tensor
 
 
 class CudaBackend(CudaBudget):
@@ -90,7 +84,7 @@ class CudaBackend(CudaBudget):
         return values.nbytes / min(seconds() for _ in range(3))
 
     def quantize(self, weight: DenseWeight, method: Method) -> QuantizedWeight:
-        """On the processor, so that a model has the same codes on every device."""
+        """Quantizes on the processor, so that a model has the same codes on every device."""
         from halfbyte.native import open_device
 
         return quantize(weight, method, open_device(self._options.threads))
@@ -111,18 +105,18 @@ class CudaBackend(CudaBudget):
         with self._starting("making the cache"):
             return PagedCache(layers, heads, blocks, self.card.dtype, int8, self.card.device)
 
-    def open_steps(
+    def open_executor(
         self, forward: Forward, limits: StepLimits, context: int, *, reused: bool
-    ) -> Steps:
+    ) -> Executor:
         graphs = None
         if reused:
             self._limits = limits
             if self._records:
                 graphs = Graphs(self._run, alone=self._options.all_reduce is None)
-        return CudaSteps(self.card, forward, limits, context, graphs)
+        return CudaExecutor(self.card, forward, limits, context, graphs)
 
-    def warm_up(self, rehearse: Callable[[int], None]) -> None:
-        """Every rank rehearses the same sizes, whatever has become of its kernels."""
+    def warm_up(self, run: Callable[[int], None]) -> None:
+        """Every rank warms up at the same sizes, whatever has become of its kernels."""
         if self.card.interpreted:  # nothing compiles, and each token takes long
             checked, trusted = [_INTERPRETED_CHECK_TOKENS], []
         else:
@@ -133,15 +127,15 @@ class CudaBackend(CudaBudget):
             # The longest shows that memory suffices, and the largest graph sizes the shared pool.
             trusted = sorted(counts, reverse=True)
 
-        def rehearse_each(counts: list[int]) -> None:
+        def run_each(counts: list[int]) -> None:
             for tokens in counts:
                 if not self._run.plain or self._options.all_reduce:
-                    rehearse(tokens)
+                    run(tokens)
 
         with self._starting("warming up"):
-            rehearse_each(checked)
+            run_each(checked)
             self._run.trust()
-            rehearse_each(trusted)
+            run_each(trusted)
 
     def embed(self, table: PackedLinear, token_ids: Indices) -> Tensor:
         return self._run("embed", table, self._on_device(token_ids))
@@ -159,14 +153,11 @@ class CudaBackend(CudaBudget):
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x.add_(y)
 
-    def swiglu(self, gate_up: Tensor) -> Tensor:
-        return self._run("swiglu", gate_up)
+    def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        return self._run("gated", gate_up, activation)
 
     def gelu(self, x: Tensor) -> Tensor:
         return self._run("gelu", x)
-
-    def geglu(self, gate_up: Tensor) -> Tensor:
-        return self._run("geglu", gate_up)
 
     def all_reduce(self, x: Tensor) -> Tensor:
         return x if self._options.all_reduce is None else self._options.all_reduce(x)
@@ -183,17 +174,23 @@ class CudaBackend(CudaBudget):
         return self._run("rotation", self._frequencies[key], magnitude, self._on_device(positions))
 
     def rope(self, qkv: Tensor, heads: Heads, rotation: Tensor) -> Tensor:
-        return _Unrotated(qkv, heads, rotation)
+        return self._run("rope", qkv, heads, rotation)
 
     def paged_attention(
-        self, qkv: Tensor, cache: KVCache, layer: int, batch: Batch, window: int | None
+        self,
+        qkv: Tensor,
+        spec: AttentionSpec,
+        rotation: Tensor | None,
+        cache: KVCache,
+        batch: Batch,
     ) -> Tensor:
         assert isinstance(batch, StagedBatch)
-        qkv, _, rotation = qkv if isinstance(qkv, _Unrotated) else (qkv, None, None)
-        return self._run("paged_attention", qkv, cache, layer, batch.plan, window, rotation)
+        return self._run(
+            "paged_attention", qkv, cache, spec.layer, batch.plan, spec.window, rotation
+        )
 
     def full_attention(self, qkv: Tensor, heads: Heads) -> Tensor:
-        return self._run("full_attention", self._rotated(qkv), heads)
+        return self._run("full_attention", qkv, heads)
 
     def take_rows(self, x: Tensor, rows: Indices) -> Tensor:
         return x.index_select(0, self._on_device(rows))
@@ -213,11 +210,8 @@ class CudaBackend(CudaBudget):
         return sampled
 
     def to_numpy(self, x: Tensor) -> Floats:
-        values: Floats = self._rotated(x).to("cpu", torch.float32, copy=True).numpy()
+        values: Floats = x.to("cpu", torch.float32, copy=True).numpy()
         return values
-
-    def _rotated(self, x: Tensor) -> Tensor:
-        return self._run("rope", x.qkv.clone(), *x[1:]) if isinstance(x, _Unrotated) else x
 
     def _on_device(self, indices: Indices) -> Any:
         return indices if isinstance(indices, torch.Tensor) else upload(indices, self.card.device)
@@ -240,7 +234,7 @@ class CudaBackend(CudaBudget):
 
 
 def _try_out(card: Card) -> None:
-    """The driver may list a card that PyTorch cannot use: it is busy, full, or not built for."""
+    """Refuses a card that the driver lists but PyTorch cannot use: busy, full or unsupported."""
     try:
         torch.ones(1, device=card.device).item()
     except RuntimeError as error:

@@ -14,13 +14,11 @@ from halfbyte.backends.cuda.kernels import Kernels
 
 logger = logging.getLogger(__name__)
 
-Step = Callable[[], Any]
-
 _ABANDONED: list[torch.cuda.CUDAGraph] = []
 
 
 class Graphs:
-    """They share one pool of memory, so a result lasts only until the next replay of any of them.
+    """CUDA graphs by step size. They share memory, so a result lasts until the next replay.
 
     With other ranks, no replay is tried out: each rank must sum as often as the others, whether
     or not its own recording worked.
@@ -38,8 +36,8 @@ class Graphs:
     def exist_on(card: Card) -> bool:
         return not card.interpreted
 
-    def run(self, size: int, step: Step) -> Any:
-        """`step` must take everything that varies from the same addresses each time."""
+    def run(self, size: int, step: Callable[[], Any]) -> Any:
+        """Replays `step`, or runs and records it. All that varies must keep its address."""
         if size in self._recorded:
             graph, output = self._recorded[size]
             graph.replay()
@@ -54,7 +52,7 @@ class Graphs:
             self._recorded.clear()
         return result
 
-    def _record(self, size: int, step: Step, expected: torch.Tensor) -> str | None:
+    def _record(self, size: int, step: Callable[[], Any], expected: torch.Tensor) -> str | None:
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize(self._kernels.card.device)
         # A graph's pool cannot use what longer steps have left, nor free it in mid-recording.
@@ -79,7 +77,7 @@ class Graphs:
         return None
 
     def _abandon(self, graph: torch.cuda.CUDAGraph) -> None:
-        """PyTorch 2.11's allocators go on thinking that it is being recorded, and point to it."""
+        """Drops a failed recording, which PyTorch 2.11's allocators go on pointing to."""
         _ABANDONED.append(graph)
         with suppress(AttributeError, RuntimeError):  # later releases have seen to it
             torch._C._cuda_endAllocateToPool(self._kernels.card.device.index, self._pool)
@@ -87,7 +85,7 @@ class Graphs:
 
 @contextmanager
 def _no_collection() -> Iterator[None]:
-    """Freeing another model's graphs in mid-recording would spoil it."""
+    """Pauses garbage collection, which could free other graphs and so spoil a recording."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -13,6 +13,7 @@ import torch
 
 from halfbyte.backends.cuda import plain_gemm
 from halfbyte.backends.cuda.attention_plan import AttentionPlan
+from halfbyte.backends.cuda.cache import PagedCache
 from halfbyte.backends.cuda.card import Card
 from halfbyte.backends.cuda.check import disagreement, first_line
 from halfbyte.backends.cuda.installation import kernel_obstacle
@@ -39,7 +40,7 @@ class _Versions:
 
 
 class Kernels:
-    """Until `trust` is called, it runs both versions on each new kind of input, and compares.
+    """Runs operations by name. Until `trust`, it compares both versions on each new input.
 
     So the check at start-up is of this model's own shapes and formats, and compiles nothing extra.
     """
@@ -67,7 +68,7 @@ class Kernels:
 
     @property
     def recordable(self) -> bool:
-        """The plain versions and the check read values on the host, which a graph would not."""
+        """Says whether steps can be recorded: the plain versions and the check read the host."""
         return not self.plain and self._checked is None
 
     def can_record(self, heads: Heads) -> bool:
@@ -78,7 +79,7 @@ class Kernels:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        """An error is then the recording's, and no reason to give up the kernels."""
+        """Within it, an error is blamed on the recording, and the kernels are not given up."""
         self._recording = True
         try:
             yield
@@ -144,7 +145,7 @@ def _copy(argument: Any) -> Any:
 
 
 def _kind(argument: Any) -> Hashable:
-    """What an argument has in common with those that take the same path through a kernel."""
+    """Returns what arguments that take the same path through a kernel have in common."""
     match argument:
         case torch.Tensor():
             return argument.shape, argument.dtype
@@ -152,6 +153,10 @@ def _kind(argument: Any) -> Hashable:
             return tuple((m.outputs, m.format, m.input_index is None) for m in argument.matrices)
         case AttentionPlan():
             return argument.sequences, int(argument.host.positions[0])
+        case PagedCache():
+            return argument.heads
+        case str() | Heads():
+            return argument
         case list():
             return tuple(logits.shape for logits, _ in argument)
     return type(argument).__name__

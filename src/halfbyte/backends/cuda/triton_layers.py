@@ -17,7 +17,7 @@ from halfbyte.backends.cuda.cache import PagedCache
 from halfbyte.backends.cuda.card import Card
 from halfbyte.backends.cuda.draws import Answer, DeviceSampled, sample_with
 from halfbyte.backends.cuda.plain_layers import PlainLayers
-from halfbyte.backends.protocol import Heads
+from halfbyte.backends.protocol import Activation, Heads
 from halfbyte.backends.sampling import Draw
 
 _NO_WINDOW = 2**30
@@ -39,7 +39,7 @@ class Tiling:
 
 @cache
 def attention_tiling(card: Card, heads: Heads, int8: bool) -> Tiling | None:
-    """The largest whose two sums fit in registers; None where no tile holds such heads."""
+    """Returns the largest tiling whose two sums fit in registers, or None if none does."""
     head_bytes, group = _padded(heads.dim) * card.dtype.itemsize, _padded(heads.query // heads.kv)
     if head_bytes > _LARGEST_HEAD_BYTES or group > JOB_TOKENS:
         return None
@@ -73,11 +73,8 @@ class TritonLayers(PlainLayers):
         )
         return out, stream
 
-    def swiglu(self, gate_up: Tensor) -> Tensor:
-        return _activate(gate_up, gelu=False, gated=True)
-
-    def geglu(self, gate_up: Tensor) -> Tensor:
-        return _activate(gate_up, gelu=True, gated=True)
+    def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        return _activate(gate_up, gelu=activation == "gelu", gated=True)
 
     def gelu(self, x: Tensor) -> Tensor:
         return _activate(x, gelu=True, gated=False)
@@ -181,7 +178,7 @@ def _padded(count: int) -> int:
 
 
 def _warps(width: int) -> int:
-    """Eight elements a thread, as far as that goes."""
+    """Returns enough warps to give each thread eight elements, up to a limit."""
     return min(max(width // 256, 1), 16)
 
 

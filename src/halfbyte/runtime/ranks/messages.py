@@ -15,17 +15,7 @@ class PeerError(RuntimeError):
 
 
 @dataclass(frozen=True)
-class Source:
-    """A load plan does not pickle, so each rank makes it again from this."""
-
-    model: str
-    revision: str | None
-    adapter: str | None
-    quantize: Method | None
-
-
-@dataclass(frozen=True)
-class Seat:
+class Placement:
     """Where one rank runs."""
 
     device: str  # "cpu" or "cuda:N"
@@ -34,11 +24,15 @@ class Seat:
 
 
 @dataclass(frozen=True)
-class Job:
-    source: Source
+class ModelSource:
+    """What each rank loads. A load plan does not pickle, so the rank makes it again from this."""
+
+    model: str
+    revision: str | None
+    adapter: str | None
+    quantize: Method | None
     files: Mapping[str, int]  # of the plan that memory was divided by
     memory: MemoryPlan
-    seat: Seat
 
 
 class Loaded(NamedTuple):
@@ -49,7 +43,7 @@ class Loaded(NamedTuple):
 
 
 class Call(NamedTuple):
-    """Of a method of `Rank`."""
+    """A call of a method of `Rank`."""
 
     method: str
     arguments: tuple[Any, ...] = ()
@@ -57,7 +51,7 @@ class Call(NamedTuple):
 
 
 class Answer(NamedTuple):
-    """To the oldest call that awaits one."""
+    """The result of the oldest call that awaits one."""
 
     value: Any
 

@@ -4,7 +4,7 @@ import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,34 +14,22 @@ from halfbyte.backends.sampling import Draw, Drawn, Sampled
 from halfbyte.checkpoint.plan import LoadPlan
 from halfbyte.errors import HalfbyteError, RequestError
 from halfbyte.image import Image, PlacedImage
-from halfbyte.runtime.memory import MemoryPlan
-from halfbyte.runtime.ranks.messages import Call, Job, Loaded, Seat, Source
+from halfbyte.runtime.ranks.messages import Call, Loaded, ModelSource, Placement
+from halfbyte.runtime.ranks.placement import describe
 from halfbyte.runtime.ranks.processes import RankProcesses
-from halfbyte.runtime.ranks.seats import describe
-
-
-class Ranks(Protocol):
-    """See `RankProcesses`."""
-
-    def call(self, calls: Sequence[Call]) -> list[Any]: ...
-
-    def check(self) -> None: ...
-
-    def close(self) -> None: ...
 
 
 def start_model(
     plan: LoadPlan,
-    source: Source,
-    seats: Sequence[Seat],
-    memory: MemoryPlan,
+    source: ModelSource,
+    placements: Sequence[Placement],
     on_failure: Callable[[HalfbyteError], None] | None = None,
 ) -> "ParallelModel":
-    """A background thread calls `on_failure` if the ranks end without `close`."""
-    ranks = RankProcesses(seats)
+    """Loads the model on new ranks. A thread calls `on_failure` if they end without `close`."""
+    ranks = RankProcesses(placements)
     ranks.on_failure = on_failure
     try:
-        return ParallelModel(ranks, plan, source, seats, memory)
+        return ParallelModel(ranks, plan, source, placements)
     except BaseException:
         ranks.close()
         raise
@@ -50,26 +38,29 @@ def start_model(
 class ParallelModel:
     def __init__(
         self,
-        ranks: Ranks,
+        ranks: RankProcesses,
         plan: LoadPlan,
-        source: Source,
-        seats: Sequence[Seat],
-        memory: MemoryPlan,
+        source: ModelSource,
+        placements: Sequence[Placement],
     ) -> None:
-        self._ranks, self._count = ranks, len(seats)
+        self._ranks, self._count = ranks, len(placements)
         self._launches = itertools.count()
         self._finalizer = weakref.finalize(self, ranks.close)
-        jobs = [Job(source, plan.files, memory, seat) for seat in seats]
-        loaded: list[Loaded] = ranks.call([Call("load", (job,), answered=True) for job in jobs])
+        loads = [Call("load", (source, placement), answered=True) for placement in placements]
+        loaded: list[Loaded] = ranks.call(loads)
         self.device = describe([rank.device for rank in loaded])
         _, self.overlaps, self.sees_images, self.memory = loaded[0]
         self.vocab_size = plan.config.vocab_size
 
-    def launch(self, batch: Batch, rows: NDArray[np.int32], draws: Sequence[Draw]) -> Sampled:
+    def forward(self, batch: Batch, rows: NDArray[np.int32]) -> None:
+        """Returns at once. The hidden states stay on the first rank, which draws from them."""
         self._ranks.check()
-        number = next(self._launches)
         blank = replace(batch, token_ids=np.zeros_like(batch.token_ids), images=())
-        self._call(Call("lead", (number, batch, rows, draws)), Call("follow", (blank, rows)))
+        self._call(Call("forward", (batch, rows)), Call("forward", (blank, rows)))
+
+    def draw(self, hidden: None, draws: Sequence[Draw]) -> Sampled:
+        number = next(self._launches)
+        self._ranks.call([Call("draw", (number, draws))])
         return _Launch(self._ranks, number)
 
     def copy_blocks(self, sources: Sequence[int], targets: Sequence[int]) -> None:
@@ -110,7 +101,7 @@ class ParallelModel:
 
 
 class _Launch:
-    def __init__(self, ranks: Ranks, number: int) -> None:
+    def __init__(self, ranks: RankProcesses, number: int) -> None:
         self._ranks, self._number = ranks, number
         self._drawn: list[Drawn] | None = None
 

@@ -14,14 +14,14 @@ from typing import Any
 import numpy as np
 
 from halfbyte.errors import RequestError
+from halfbyte.text.chat.conversation import Conversation
 from halfbyte.text.chat.format import ChatFormat
 from halfbyte.text.chat.messages import Message, refusal, with_mistral_ids
-from halfbyte.text.chat.request import ChatRequest
 from halfbyte.text.files import reading
 from halfbyte.text.tokenizers.base import Tokenizer
 from halfbyte.text.tokenizers.loading import sentence_piece_version
 from halfbyte.text.tokenizers.tekken import TekkenTokenizer
-from halfbyte.text.tools.definitions import Toolbox
+from halfbyte.text.tools.definitions import ToolChoice
 from halfbyte.text.tools.syntax import ToolSyntax
 
 _THINK = "[THINK]"
@@ -52,23 +52,25 @@ class MistralFormat(ChatFormat):
     def _encode(
         self,
         messages: Sequence[Message],
-        toolbox: Toolbox,
-        request: ChatRequest,
+        tool_choice: ToolChoice,
+        conversation: Conversation,
         image_id: int | None,
     ) -> tuple[list[int], ToolSyntax]:
-        if request.template_kwargs:
+        if conversation.template_kwargs:
             raise RequestError(
                 "This model uses Mistral's chat format, which is not a template and takes no "
                 "chat_template_kwargs. Leave them out."
             )
-        if toolbox.offered and self._version == 1:  # mistral-common would drop them in silence
+        if tool_choice.offered and self._version == 1:  # mistral-common would drop them in silence
             raise RequestError("Version 1 of Mistral's chat format has no tools. Leave them out.")
         last = messages[-1]
-        if request.continue_final_message and last.role != "assistant":
+        if conversation.continue_final_message and last.role != "assistant":
             raise RequestError(
                 f"continue_final_message is set, but messages[{last.index}] is not the assistant's."
             )
-        wants_answer = request.add_generation_prompt and not request.continue_final_message
+        wants_answer = (
+            conversation.add_generation_prompt and not conversation.continue_final_message
+        )
         if wants_answer and last.role in ("assistant", "system") and len(messages) > 1:
             raise RequestError(
                 f"The model's chat format refuses messages[{last.index}] ({last.role}): the last "
@@ -78,7 +80,7 @@ class MistralFormat(ChatFormat):
         from mistral_common.exceptions import InvalidToolException, InvalidToolSchemaException
         from mistral_common.protocol.instruct.request import ChatCompletionRequest
 
-        tools = [{"type": "function", **tool.definition} for tool in toolbox.offered] or None
+        tools = [{"type": "function", **tool.definition} for tool in tool_choice.offered] or None
 
         if image_id is not None:  # the same for every request, so threads may race
             self._loaded.instruct_tokenizer.image_encoder = _marking_with(image_id)
@@ -101,7 +103,7 @@ class MistralFormat(ChatFormat):
 
         messages = with_mistral_ids(messages)
         try:
-            return encode(messages, request.continue_final_message), self._syntax
+            return encode(messages, conversation.continue_final_message), self._syntax
         except (InvalidToolException, InvalidToolSchemaException) as error:
             raise RequestError(f"The model's chat format refuses tools: {_rule(error)}") from error
         except Exception as error:  # it refuses by assertions and pydantic's errors as well
