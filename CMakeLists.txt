@@ -33,6 +33,8 @@ function(add_kernels name)
   target_compile_definitions(kernels_${name} PRIVATE
     HALFBYTE_ISA=${name} HALFBYTE_SIMD_HEADER="../simd/${name}.h")
   target_compile_options(kernels_${name} PRIVATE ${options} ${ARGN})
+  string(TOUPPER ${name} capitals)
+  target_compile_definitions(core PRIVATE HALFBYTE_HAS_${capitals})
   target_sources(core PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
 endfunction()
 
@@ -40,14 +42,25 @@ add_kernels(portable)
 set(avx2 -mavx2 -mfma -mf16c)
 set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 if(HALFBYTE_EMULATE)
+  target_compile_definitions(core PRIVATE HALFBYTE_EMULATE)
   set(emulation -include${CMAKE_SOURCE_DIR}/csrc/tests/emulated_${HALFBYTE_ONLY}.h)
   add_kernels(${HALFBYTE_ONLY} ${avx2} ${emulation} -Wno-psabi)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   add_kernels(avx2 ${avx2})
-  add_kernels(avx_vnni ${avx2} -mavxvnni)
   add_kernels(avx512 ${avx512})
   add_kernels(avx512_vnni ${avx512} -mavx512vnni)
-  add_kernels(amx ${avx512} -mavx512vnni -mamx-tile -mamx-int8)
+  # Some compilers take these flags although their assembler does not, as RHEL 9's does.
+  include(CheckCXXSourceCompiles)
+  set(CMAKE_REQUIRED_FLAGS "-mavxvnni -mamx-tile -mamx-int8")
+  check_cxx_source_compiles([[
+    #include <immintrin.h>
+    volatile __m256i x;
+    int main() { x = _mm256_dpbusd_avx_epi32(x, x, x); _tile_release(); }
+  ]] HALFBYTE_BUILDS_AMX_AND_AVX_VNNI)
+  if(HALFBYTE_BUILDS_AMX_AND_AVX_VNNI)
+    add_kernels(avx_vnni ${avx2} -mavxvnni)
+    add_kernels(amx ${avx512} -mavx512vnni -mamx-tile -mamx-int8)
+  endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_kernels(neon -march=armv8.2-a+dotprod)
 endif()

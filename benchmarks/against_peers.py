@@ -25,6 +25,7 @@ from halfbyte.backends.protocol import BackendOptions
 from halfbyte.backends.select import open_backend
 from halfbyte.frontend.speed import CROWD, DECODING, PREFILL, Stopwatch, Timing, Workload
 from halfbyte.machine import usable_cores
+from halfbyte.native import ISA_VARIABLE
 from halfbyte.options import Settings
 
 FOLDER = Path(__file__).parents[1] / "build" / "benchmarks"
@@ -82,7 +83,6 @@ def start_up(command: Sequence[object], model: Path) -> Figures:
 @dataclass(frozen=True)
 class Arena:
     llama_cpp: LlamaCpp
-    openvino: OpenVino
     layers: int
     rounds: int
     threads: int
@@ -100,8 +100,10 @@ class Arena:
         }
 
     def peer_entries(self, measure: Measure, name: str) -> Entries:
-        """Returns an entry for each peer that reads the file."""
-        peers = [self.llama_cpp, *([self.openvino] if name in READ_BY_OPENVINO else [])]
+        """Returns an entry for each peer that reads the file. OpenVINO cannot be held to AVX2."""
+        peers: list[LlamaCpp | OpenVino] = [self.llama_cpp]
+        if name in READ_BY_OPENVINO and ISA_VARIABLE not in os.environ:
+            peers.append(OpenVino(FOLDER, self.threads))
         return {
             f"{peer.name}, {name}": partial(measure, partial(peer.time, self.model(name)))
             for peer in peers
@@ -217,8 +219,8 @@ def main() -> None:
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"no suite {min(unknown)}; choose from {', '.join(SUITES)}")
 
-    peers = LlamaCpp(FOLDER, options.threads), OpenVino(FOLDER, options.threads)
-    arena = Arena(*peers, options.layers, options.rounds, options.threads)
+    llama_cpp = LlamaCpp(FOLDER, options.threads)
+    arena = Arena(llama_cpp, options.layers, options.rounds, options.threads)
     backend = open_backend("cpu", BackendOptions(threads=options.threads))
     print(f"halfbyte: {backend.description}; memory: {backend.measure_bandwidth() / 1e9:.1f} GB/s")
     print(f"llama.cpp: {' '.join(arena.llama_cpp.features(random_model(FOLDER, 'q4_0.gguf', 1)))}")

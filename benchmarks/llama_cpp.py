@@ -45,14 +45,15 @@ class LlamaCpp:
         run(*pip, "--no-binary", "llama-cpp-python", f"llama-cpp-python=={VERSION}")
         with tarfile.open(self._folder / f"llama_cpp_python-{VERSION}.tar.gz") as archive:
             archive.extractall(self._folder, filter="data")
-        # Without a barrier, GCC 12 drops the stores to AMX's configuration, and ldtilecfg faults.
-        amx = self._source / "ggml" / "src" / "ggml-cpu" / "amx" / "mmq.cpp"
-        load = "_tile_loadconfig("
-        amx.write_text(amx.read_text().replace(load, f'asm("" :: "r"(&tc) : "memory"); {load}'))
 
     def _build(self) -> None:
         """Builds for this processor, or for AVX2 alone if halfbyte is held to that."""
         print("Building llama.cpp", file=sys.stderr)
+        # Without a barrier, GCC 12 drops the stores to AMX's configuration, and ldtilecfg faults.
+        amx = self._source / "ggml" / "src" / "ggml-cpu" / "amx" / "mmq.cpp"
+        load, barrier = "_tile_loadconfig(", 'asm("" :: "r"(&tc) : "memory"); '
+        if barrier not in (text := amx.read_text()):
+            amx.write_text(text.replace(load, barrier + load))
         native = os.environ.get(ISA_VARIABLE) != "avx2"
         options = ["-DCMAKE_BUILD_TYPE=Release", "-DBUILD_SHARED_LIBS=OFF"]
         options += [f"-DGGML_NATIVE={native}", *(f"-DGGML_{name}={not native}" for name in _AVX2)]

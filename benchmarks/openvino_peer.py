@@ -8,7 +8,7 @@ import os
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from pathlib import Path
 
 import numpy as np
@@ -16,11 +16,10 @@ import numpy as np
 from benchmarks.programs import run
 from benchmarks.random_models import VOCAB
 from halfbyte.frontend.speed import Timing, Workload
-from halfbyte.native import ISA_VARIABLE
 
 VERSION = "2026.4.1"
 _PACKAGES = ["openvino", "openvino-tokenizers", "openvino-genai"]
-_WARM_UP = Workload(1, 16, 1)
+_STEP_TOKENS = 1024
 
 
 class OpenVino:
@@ -33,8 +32,6 @@ class OpenVino:
             run(*pip, *(f"{name}=={VERSION}" for name in _PACKAGES))
         self._threads = threads
         self._environment = os.environ | {"PYTHONPATH": str(packages)}
-        if os.environ.get(ISA_VARIABLE) == "avx2":
-            self._environment["ONEDNN_MAX_CPU_ISA"] = "AVX2"
 
     def time(self, model: Path, workloads: Sequence[Workload]) -> list[Timing]:
         command = [sys.executable, "-m", __name__, model, self._threads]
@@ -52,7 +49,7 @@ def _measure(model: str, threads: int, workloads: Sequence[Workload]) -> list[tu
 
     scheduler = genai.SchedulerConfig()
     scheduler.cache_size = 2  # GB, so that growing the cache is not timed
-    scheduler.max_num_batched_tokens = 1024
+    scheduler.max_num_batched_tokens = _STEP_TOKENS
     pipeline = genai.ContinuousBatchingPipeline(
         model, scheduler, "CPU", {"INFERENCE_NUM_THREADS": threads}
     )
@@ -77,7 +74,13 @@ def _measure(model: str, threads: int, workloads: Sequence[Workload]) -> list[tu
             sys.exit(f"OpenVINO generated {counts} tokens a stream for {workload}.")
         return prefilled - start, end - prefilled
 
-    seconds(_WARM_UP)
+    # It compiles kernels for each number of tokens in a step.
+    for workload in workloads:
+        seconds(
+            replace(
+                workload, prompt_tokens=min(workload.prompt_tokens, _STEP_TOKENS), decode_steps=1
+            )
+        )
     return [seconds(workload) for workload in workloads]
 
 

@@ -30,29 +30,30 @@ namespace neon { extern const Kernels kKernels; }
 
 namespace {
 
-#if defined(__x86_64__) && !defined(HALFBYTE_ONLY)
+// An emulation runs on any processor, and only Linux is asked for AMX.
+#if defined(HALFBYTE_EMULATE) || !defined(__linux__)
+#undef HALFBYTE_HAS_AMX
+#endif
 
+#ifdef __x86_64__
 // Not every compiler can ask about the newer extensions by name.
 struct ExtendedFeatures {
   explicit ExtendedFeatures(int subleaf) { __get_cpuid_count(7, subleaf, &eax, &ebx, &ecx, &edx); }
+  bool has_avx_vnni() const { return eax >> 4 & 1; }            // in subleaf 1
+  bool has_int8_tiles() const { return (edx >> 24 & 3) == 3; }  // in subleaf 0
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
 };
+#endif
 
-bool has_avx_vnni() { return ExtendedFeatures(1).eax >> 4 & 1; }
-
-#ifdef __linux__
-#define HALFBYTE_MAY_HAVE_AMX
-
-// From Linux's asm/prctl.h, which older systems lack them in.
+#ifdef HALFBYTE_HAS_AMX
+// As in Linux's asm/prctl.h, whose older versions lack them.
 constexpr int kGetSupportedState = 0x1021, kRequestState = 0x1023, kTileData = 18;
 
-bool has_amx() {
+[[maybe_unused]] bool has_amx() {
   uint64_t states = 0;
-  const bool has_int8_tiles = (ExtendedFeatures(0).edx >> 24 & 3) == 3;
-  return has_int8_tiles && syscall(SYS_arch_prctl, kGetSupportedState, &states) == 0 &&
-         states >> kTileData & 1;
+  return ExtendedFeatures(0).has_int8_tiles() &&
+         syscall(SYS_arch_prctl, kGetSupportedState, &states) == 0 && states >> kTileData & 1;
 }
-#endif
 #endif
 
 }  // namespace
@@ -68,14 +69,16 @@ std::vector<const Kernels*> supported_kernels() {
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
     if (__builtin_cpu_supports("avx512vnni")) {
       found.push_back(&avx512_vnni::kKernels);
-#ifdef HALFBYTE_MAY_HAVE_AMX
+#ifdef HALFBYTE_HAS_AMX
       // Second, and so only on request, until it has been timed on hardware.
       if (has_amx()) found.push_back(&amx::kKernels);
 #endif
     }
     found.push_back(&avx512::kKernels);
   }
-  if (has_avx2 && has_avx_vnni()) found.push_back(&avx_vnni::kKernels);
+#ifdef HALFBYTE_HAS_AVX_VNNI
+  if (has_avx2 && ExtendedFeatures(1).has_avx_vnni()) found.push_back(&avx_vnni::kKernels);
+#endif
   if (has_avx2) found.push_back(&avx2::kKernels);
 #elif defined(__aarch64__) && defined(__linux__)
   if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back(&neon::kKernels);
@@ -87,7 +90,7 @@ std::vector<const Kernels*> supported_kernels() {
 }
 
 Device::Device(const Kernels& kernels, int threads) : kernels(kernels), pool(threads) {
-#ifdef HALFBYTE_MAY_HAVE_AMX
+#ifdef HALFBYTE_HAS_AMX
   // Tiles make every signal's stack frame larger, so Linux wants a process to ask for them.
   if (&kernels == &amx::kKernels && syscall(SYS_arch_prctl, kRequestState, kTileData) != 0)
     throw NotPermitted("Linux does not let this process use AMX");

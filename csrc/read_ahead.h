@@ -62,7 +62,9 @@ class Succession {
  public:
   // Notes that a product runs now, and returns its successor's footprint, which it keeps in `next`.
   Footprint visit(const Footprint& footprint, const std::shared_ptr<Footprint>& next) {
-    const std::lock_guard lock(mutex_);
+    // It is only a hint, so nobody waits: after a fork, the holder may be gone.
+    const std::unique_lock lock(mutex_, std::try_to_lock);
+    if (!lock) return {};
     if (awaited_) *awaited_ = footprint;
     awaited_ = next;
     return *next;

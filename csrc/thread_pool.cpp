@@ -6,6 +6,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <exception>
+#include <memory>
 #include <mutex>
 #include <thread>
 #include <utility>
@@ -146,24 +147,23 @@ struct ThreadPool::Crew {
   const Footprint* upcoming = nullptr;
 };
 
-ThreadPool::ThreadPool(int threads) : threads_(threads), crew_(std::make_unique<Crew>(threads)) {}
+ThreadPool::ThreadPool(int threads) : threads_(threads), crew_(new Crew(threads)) {}
 
 ThreadPool::~ThreadPool() {
-  if (crew_->born_at_fork != forks) static_cast<void>(crew_.release());
+  if (Crew* crew = crew_; crew->born_at_fork == forks) delete crew;
 }
 
 // A forked child has none of the old crew's threads, so that crew can only be abandoned.
-void ThreadPool::replace_crew_after_fork() {
-  if (crew_->born_at_fork == forks) return;
+ThreadPool::Crew& ThreadPool::own_crew() {
+  Crew* crew = crew_;
+  if (crew->born_at_fork == forks) return *crew;
   auto fresh = std::make_unique<Crew>(threads_);
-  static_cast<void>(crew_.release());
-  crew_ = std::move(fresh);
+  return crew_.compare_exchange_strong(crew, fresh.get()) ? *fresh.release() : *crew;
 }
 
 void ThreadPool::run(int64_t count, const Footprint* upcoming, const void* context, Call call) {
   if (threads_ == 1 || count <= 1) return call(context, 0, count);
-  replace_crew_after_fork();
-  Crew& crew = *crew_;
+  Crew& crew = own_crew();
   const std::lock_guard one_loop(crew.one_loop);
   crew.context = context;
   crew.call = call;

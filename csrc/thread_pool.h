@@ -1,9 +1,9 @@
 // Threads that share one loop at a time with their caller.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
-#include <memory>
 
 #include "read_ahead.h"
 
@@ -12,6 +12,7 @@ namespace halfbyte {
 class ThreadPool {
  public:
   explicit ThreadPool(int threads);
+  ThreadPool(const ThreadPool&) = delete;
   ~ThreadPool();
 
   int threads() const { return threads_; }
@@ -42,10 +43,10 @@ class ThreadPool {
   struct Crew;
 
   void run(int64_t count, const Footprint* upcoming, const void* context, Call call);
-  void replace_crew_after_fork();
+  Crew& own_crew();
 
   int threads_;
-  std::unique_ptr<Crew> crew_;
+  std::atomic<Crew*> crew_;
 };
 
 }  // namespace halfbyte

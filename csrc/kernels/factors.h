@@ -21,8 +21,8 @@ struct FactorRun {
   explicit operator bool() const { return factor.values; }
 
   bool is_constant() const {
-    const int32_t* entries = factor.entry_of_group + first_group;
-    return factor.values && entries[0] == entries[groups - 1];
+    const int32_t* entries = factor.entry_of_group;
+    return factor.values && entries[first_group] == entries[first_group + groups - 1];
   }
 
   // Calls apply(group, half, values) for the run's first `count` groups.

@@ -71,7 +71,7 @@ inline void multiply_integers(const Product& product, int first_panel, int end_p
               [&](auto bits) { kernel = chunk_kernel<bits.value, false>(matrix.group); });
   }
 #ifdef HALFBYTE_AMX
-  const TileShapes shapes(min(matrix.group, kUnitColumns));
+  const TileShapes shapes(product.tokens, min(matrix.group, kUnitColumns));
 #endif
   const auto* inputs = static_cast<const QuantizedChunk*>(product.inputs);
   sweep(product, first_panel, end_panel, ceil_div(matrix.columns, kChunkColumns),

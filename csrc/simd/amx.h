@@ -14,7 +14,8 @@ HALFBYTE_INLINE void memory_barrier(const void* used) { asm volatile("" : : "r"(
 // Shapes this thread's tiles for blocks of so many columns, for as long as it lives. Tiles 0 to 3
 // hold sums, 4 and 5 inputs, and 6 and 7 codes.
 struct TileShapes {
-  explicit TileShapes(int block_columns) {
+  TileShapes(int tokens, int block_columns) : used(tokens >= kAmxTokens) {
+    if (!used) return;
     struct alignas(64) {
       uint8_t palette = 1, start_row = 0, reserved[14] = {};
       uint16_t row_bytes[16] = {};
@@ -30,7 +31,11 @@ struct TileShapes {
     memory_barrier(&config);
   }
   TileShapes(const TileShapes&) = delete;
-  ~TileShapes() { _tile_release(); }
+  ~TileShapes() {
+    if (used) _tile_release();
+  }
+
+  const bool used;
 };
 
 // dots[token][half] = one block of each token's inputs times `codes`, which is [step][half].

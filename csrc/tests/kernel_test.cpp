@@ -86,9 +86,9 @@ void check_products(Device& device, std::shared_ptr<const Matrix> matrix, const 
   check(error(row, {weights.end() - inputs, weights.end()}) < 1e-6, device, "reading a row");
 }
 
-// kNested has a scale, zero and offset for each 256 columns; kFloat8 has only a scale and a
-// subscale.
-enum Extra { kPlain, kTable, kShuffled, kNested, kFloat8 };
+// kNested has a scale, a zero and an offset for each 256 columns. kSymmetric has only a scale and
+// one zero a row, and kFloat8 only a scale and a subscale.
+enum Extra { kPlain, kTable, kShuffled, kNested, kSymmetric, kFloat8 };
 
 Floats float8_table() {
   Floats table;
@@ -117,12 +117,14 @@ void check_quantized(Device& device, int rows, int columns, int bits, int span, 
   if (extra == kShuffled) std::ranges::shuffle(order, generator), source.input_index = order;
   std::vector<Numbers> factors;
   const int first_type = generator() % 6;
-  for (int name = 0; name < (extra == kFloat8 ? 2 : kFactorCount); ++name) {
+  for (int name = 0; name < kFactorCount; ++name) {
     const bool is_wide = extra == kNested && name != kSubscale && name != kSuboffset;
-    const int own_span = is_wide ? 256 : span;
+    const int own_span = is_wide ? 256 : extra == kSymmetric && name == kZero ? columns : span;
     factors.emplace_back(static_cast<Type>((first_type + name) % 6), rows,
                          ceil_div(columns, own_span));
-    source.factors[name] = {factors.back().strided, own_span};
+    const bool is_absent = extra == kSymmetric ? name != kScale && name != kZero
+                                               : extra == kFloat8 && name > kSubscale;
+    if (!is_absent) source.factors[name] = {factors.back().strided, own_span};
   }
 
   Floats weights(codes.size());
@@ -130,7 +132,8 @@ void check_quantized(Device& device, int rows, int columns, int bits, int span, 
     const int r = i / columns, c = i % columns;
     const auto f = [&](FactorName name) {
       const auto& factor = source.factors[name];
-      return factor ? factors[name].values[r * factor->values.columns + c / factor->span] : 0;
+      return factor ? factors[name].values[r * factor->values.columns + c / factor->span]
+                    : name == kSubscale;
     };
     const float level = table.empty() ? codes[i] : table[codes[i]];
     weights[r * columns + order[c]] =
@@ -240,6 +243,7 @@ int main() {
           check_quantized(device, rows, columns, bits, span, kPlain);
         check_quantized(device, rows, columns, 4, span, kShuffled);
         check_quantized(device, rows, columns, 4, span, kNested);
+        check_quantized(device, rows, columns, 4, span, kSymmetric);
         check_quantized(device, rows, columns, 8, span, kFloat8);
         check_quantized(device, rows, columns, 4, span, kTable);
         check_quantized(device, rows, columns, 8, span, kTable);
