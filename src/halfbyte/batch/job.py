@@ -1,6 +1,5 @@
 """Everything that a batch run is asked to do."""
 
-from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,8 +7,6 @@ from typing import Any
 from halfbyte.batch.decoding import Decoding
 from halfbyte.batch.formats import FormatName
 from halfbyte.batch.prompts import Prompting
-from halfbyte.batch.values import Format
-from halfbyte.frontend.frontend import Frontend
 from halfbyte.images.policy import MediaPolicy
 from halfbyte.options import SETTINGS, Settings
 
@@ -44,7 +41,3 @@ class Job:
             "allowed_media_domains": sorted(media.domains),
             "allowed_local_media_path": media.folder and str(media.folder),
         }
-
-
-OpenAiFormat = Callable[[Job, Frontend], Format]
-"""Makes the format whose requests are the server's, which this package does not know."""

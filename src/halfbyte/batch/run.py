@@ -11,7 +11,7 @@ from typing import Any
 from halfbyte.batch import identity
 from halfbyte.batch.decoding import CandidateFinder
 from halfbyte.batch.formats import FormatName, JsonLines, TextLines, detect_format
-from halfbyte.batch.job import Job, OpenAiFormat
+from halfbyte.batch.job import Job
 from halfbyte.batch.journal import Header, Journal
 from halfbyte.batch.output import StreamWriter, publish, refuse_overwriting, resolve_file
 from halfbyte.batch.pipeline import Pipeline
@@ -32,10 +32,10 @@ logger = logging.getLogger(__name__)
 _DEPENDABLE_SHARE = 0.9
 
 
-def run_batch(job: Job, openai_format: OpenAiFormat) -> int:
+def run_batch(job: Job) -> int:
     """Returns how many lines failed. Raises `HalfbyteError` if the run as a whole does."""
     with ExitStack() as stack:
-        run = _Run(job, openai_format, stack)
+        run = _Run(job, stack)
         file = resolve_file(job.output)
         stats = run.to_stream() if file is None else run.to_file(file)
     stats.log_summary(with_times=job.report_time)
@@ -45,9 +45,8 @@ def run_batch(job: Job, openai_format: OpenAiFormat) -> int:
 
 
 class _Run:
-    def __init__(self, job: Job, openai_format: OpenAiFormat, stack: ExitStack) -> None:
+    def __init__(self, job: Job, stack: ExitStack) -> None:
         self._job = job
-        self._openai_format = openai_format
         self._stack = stack
         self._name = "Standard input" if job.src == "-" else job.src
         read: dict[str, Path | int] = {"--src": 0 if job.src == "-" else Path(job.src).expanduser()}
@@ -147,7 +146,9 @@ class _Run:
         frontend = open_frontend(job.settings, plan, GenerationDefaults() if job.config else None)
         frontend.media = job.media
         if name == "openai":
-            return plan, frontend, self._openai_format(job, frontend)
+            from halfbyte.batch.openai import OpenAiBatch  # pydantic is slow to import
+
+            return plan, frontend, OpenAiBatch(job, frontend)
         if name == "text" and job.prompting.system is not None and not job.prompting.chat:
             raise BatchError("--system needs the chat template; add --chat.")
         parts = PromptBuilder(frontend, job.prompting), CandidateFinder(frontend, job.decoding)

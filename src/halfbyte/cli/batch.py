@@ -18,8 +18,6 @@ from halfbyte.option_types import COUNT
 
 if TYPE_CHECKING:
     from halfbyte.batch.job import Job
-    from halfbyte.batch.values import Format
-    from halfbyte.frontend.frontend import Frontend
 
 logger = logging.getLogger(__name__)
 
@@ -60,18 +58,12 @@ def batch(arguments: Sequence[str]) -> int:
         for note in values.notes:
             logger.warning("%s", note)
         try:
-            failed = run_batch(job, _openai_format)
+            failed = run_batch(job)
         except BrokenPipeError:
             return _BROKEN_PIPE
     if job.config and not is_standard_output(job.output):
         print("Time w/o python interpreter load/terminate: ", time.perf_counter() - started)
     return _SOME_LINES_FAILED if failed else 0
-
-
-def _openai_format(job: "Job", frontend: "Frontend") -> "Format":
-    from halfbyte.batch.openai import OpenAiBatch  # the server's code is slow to import
-
-    return OpenAiBatch(job, frontend)
 
 
 class _StandardError(logging.Handler):
