@@ -6,7 +6,7 @@ import pytest
 
 from halfbyte.batch import source
 from halfbyte.batch.formats import detect_format
-from halfbyte.batch.source import FileSource
+from halfbyte.batch.source import FileInput
 from halfbyte.batch.values import BatchError, Line
 
 LINES = ["café ☕", "", "a\u2028b\x0cc\x85d\re", "last"]
@@ -16,7 +16,7 @@ CLEAN = "\n".join(LINES) + "\n"
 def read(content, encoding=None):
     Path("in.txt").write_bytes(content)
     with Path("in.txt").open("rb") as file:
-        opened = FileSource(file, "in.txt", encoding)
+        opened = FileInput(file, "in.txt", encoding)
         return list(opened.lines()), opened.total, opened.digest
 
 
@@ -72,7 +72,7 @@ def test_an_endless_line_is_not_held(monkeypatch):
 def test_no_line_comes_from_a_file_that_changed_after_it_was_checked():
     Path("in.txt").write_text("a\nb\n")
     with Path("in.txt").open("rb") as file:
-        opened = FileSource(file, "in.txt", None)
+        opened = FileInput(file, "in.txt", None)
         Path("in.txt").write_text("other\nb\n")
         with pytest.raises(BatchError, match="changed while"):
             next(opened.lines())

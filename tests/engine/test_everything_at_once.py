@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from halfbyte.engine.messages import Beams, Penalties, Request
+from halfbyte.engine.messages import Beams, EngineRequest, Penalties
 from halfbyte.errors import EngineError
 from halfbyte.image import Image, PlacedImage
 from tests.support.pretend import (
@@ -22,7 +22,9 @@ from tests.support.pretend import (
 
 
 def random_request(rng, number, stem):
-    request = Request(number, stem[: rng.choice([1, 31, 32, 33, 64, 100])], rng.choice([1, 2, 40]))
+    request = EngineRequest(
+        number, stem[: rng.choice([1, 31, 32, 33, 64, 100])], rng.choice([1, 2, 40])
+    )
     if len(request.prompt) > 40 and rng.random() < 0.5:
         image = Image(key=rng.choice([b"a", b"b", b"c", b"broken"]), pixels=None)
         start = rng.choice([0, 1, 20])

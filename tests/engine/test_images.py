@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from halfbyte.engine import encoder_cache
-from halfbyte.engine.messages import Request
+from halfbyte.engine.messages import EngineRequest
 from halfbyte.errors import EngineError, RequestError
 from halfbyte.image import Image, PlacedImage
 from tests.support.pretend import (
@@ -24,7 +24,7 @@ def showing(*keys, number=0, before=(1,) * 40):
         positions = tuple(len(prompt) + i for i in range(110) if i % 11 < 10)
         images.append(PlacedImage(Image(key, np.zeros(0)), positions))
         prompt += [10] * 110
-    return Request(number, (*prompt, 2), 4, images=tuple(images))
+    return EngineRequest(number, (*prompt, 2), 4, images=tuple(images))
 
 
 def answer(engine, request):
@@ -43,7 +43,7 @@ def test_images_cut_anywhere_are_encoded_once(budget):
 def test_two_images_of_one_size_share_only_the_text_before_them():
     engine = make_engine()
     assert [answer(engine, showing(key)) for key in (b"a", b"b", b"a")] == [0, 32, 128]
-    assert answer(engine, Request(0, showing(b"a").prompt, 4)) == 32
+    assert answer(engine, EngineRequest(0, showing(b"a").prompt, 4)) == 32
 
 
 def test_an_image_is_not_encoded_again_after_other_text_or_for_a_crowd():
@@ -64,7 +64,7 @@ def test_idle_features_keep_to_their_cap_and_a_cached_prefix_needs_none(monkeypa
 
 def test_a_stream_goes_on_while_an_image_is_encoded():
     engine = make_engine()
-    engine.add(Request(1, (3,), 100))
+    engine.add(EngineRequest(1, (3,), 100))
     engine.add(showing(b"a"))
     for _ in range(ENCODING_STEPS):
         assert [update.id for update in engine.step()] == [1]
@@ -88,7 +88,9 @@ def test_an_image_that_breaks_the_model_fails_alone():
 
 
 def test_an_image_outside_its_prompt_is_refused():
-    (update,) = finish(make_engine(), Request(0, (1,) * 50, 1, images=showing(b"a").images))[0]
+    (update,) = finish(make_engine(), EngineRequest(0, (1,) * 50, 1, images=showing(b"a").images))[
+        0
+    ]
     assert isinstance(update.error, RequestError)
 
 

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from halfbyte.engine.messages import Penalties, Request
+from halfbyte.engine.messages import EngineRequest, Penalties
 from halfbyte.errors import EngineError
 from tests.support.pretend import POISON, continuation, finish, make_engine, tokens_of
 
-REQUESTS = [Request(number, (number,) * (20 + number), 50) for number in range(3)]
+REQUESTS = [EngineRequest(number, (number,) * (20 + number), 50) for number in range(3)]
 
 
 def assert_right(updates, requests=REQUESTS):
@@ -35,7 +35,7 @@ def test_a_draw_that_depends_on_the_output_waits_for_it(fields):
 def test_blocks_filled_while_running_ahead_serve_the_next_turn():
     engine = make_engine(overlaps=True)
     history = (*REQUESTS[0].prompt, *tokens_of(finish(engine, REQUESTS[0])[0]))
-    next_turn = Request(0, history, 5)
+    next_turn = EngineRequest(0, history, 5)
     updates = finish(engine, next_turn)
     assert_right(updates, [next_turn])
     assert updates[0][0].prefill.cached_tokens == 64
@@ -46,7 +46,7 @@ def test_a_launch_that_fails_costs_the_others_nothing():
     engine.add(REQUESTS[0])
     for _ in range(5):
         early += engine.step()
-    updates = finish(engine, Request(9, (POISON,), 1))
+    updates = finish(engine, EngineRequest(9, (POISON,), 1))
     assert "poisoned" in str(updates[9][0].error)
     assert_right({0: early + updates[0]}, REQUESTS[:1])
 
@@ -56,7 +56,7 @@ def test_a_step_that_fails_on_the_device_ends_its_requests_and_publishes_nothing
         def result(self):
             raise RuntimeError("the device fell off")
 
-    engine, request = make_engine(overlaps=True), Request(0, (4,) * 100, 9)
+    engine, request = make_engine(overlaps=True), EngineRequest(0, (4,) * 100, 9)
     with monkeypatch.context() as patch:
         patch.setattr(engine.runner, "draw", lambda *_: Lost())
         (failure,) = finish(engine, request)[0]
@@ -114,7 +114,7 @@ def test_a_ban_on_single_ids_needs_no_waiting():
 
 def test_blocks_are_published_and_freed_only_when_their_step_has_ended():
     engine = make_engine(budget=128, window=32, overlaps=True)
-    engine.add(Request(0, (4,) * 100, 9))
+    engine.add(EngineRequest(0, (4,) * 100, 9))
     engine.step()
     assert (engine.stats().blocks_used, engine.stats().blocks_cached) == (4, 0)
     engine.step()
@@ -124,5 +124,7 @@ def test_blocks_are_published_and_freed_only_when_their_step_has_ended():
 def test_a_window_in_the_smallest_cache_waits_for_its_commits_and_is_never_preempted():
     engine = make_engine(blocks=5, budget=64, window=64, overlaps=True)
     prompt = tuple(range(900))
-    assert tokens_of(finish(engine, Request(0, prompt, 100))[0]) == continuation(prompt, 100, 64)
+    assert tokens_of(finish(engine, EngineRequest(0, prompt, 100))[0]) == continuation(
+        prompt, 100, 64
+    )
     assert engine.stats().preemptions == 0

@@ -7,7 +7,7 @@ from collections import defaultdict
 import pytest
 
 from halfbyte.backends.protocol import BLOCK_TOKENS
-from halfbyte.engine.messages import Request
+from halfbyte.engine.messages import EngineRequest
 from halfbyte.errors import EngineError, RequestError
 from tests.support.matrix import sampled
 from tests.support.pretend import (
@@ -25,7 +25,7 @@ def random_request(rng, number, stems, context):
     prompt = rng.choice(stems)[: rng.randint(1, context - 1)]
     if rng.random() < 0.5:
         prompt = (*prompt[:-1], rng.randrange(POISON))
-    return Request(
+    return EngineRequest(
         number,
         prompt,
         max_tokens=rng.randint(0, min(90, context - len(prompt))),
@@ -90,7 +90,7 @@ def test_random_traffic_gives_right_tokens_and_leaks_nothing(seed):
 
 def test_preempted_requests_finish_in_order_of_arrival():
     engine = make_engine(blocks=6)
-    requests = [Request(number, (number,), 150) for number in range(3)]
+    requests = [EngineRequest(number, (number,), 150) for number in range(3)]
     for request in requests:
         engine.add(request)
     finished = []
@@ -102,21 +102,21 @@ def test_preempted_requests_finish_in_order_of_arrival():
 
 def test_a_large_request_is_not_starved_by_a_flood_of_small_ones():
     engine = make_engine(blocks=8)
-    engine.add(Request(0, (1,), 20))
-    engine.add(Request(1, (2,) * 250, 1))
+    engine.add(EngineRequest(0, (1,), 20))
+    engine.add(EngineRequest(1, (2,) * 250, 1))
     finished = []
     for number in range(2, 40):
-        engine.add(Request(number, (3,), 20))
+        engine.add(EngineRequest(number, (3,), 20))
         finished += [update.id for update in engine.step() if update.finish]
     assert finished[:2] == [0, 1]
 
 
 def test_streams_and_short_prompts_go_on_during_a_long_prompt():
     engine = make_engine(budget=32)
-    engine.add(Request(0, (1,), 100))
-    engine.add(Request(1, (2,) * 1500, 1))
+    engine.add(EngineRequest(0, (1,), 100))
+    engine.add(EngineRequest(1, (2,) * 1500, 1))
     engine.step()
-    engine.add(Request(2, (3,) * 10, 100))
+    engine.add(EngineRequest(2, (3,) * 10, 100))
     for _ in range(40):
         assert [update.id for update in engine.step()] == [0, 2]
         assert sum(engine.runner.batches[-1]) == 32
@@ -125,7 +125,7 @@ def test_streams_and_short_prompts_go_on_during_a_long_prompt():
 @pytest.mark.parametrize("overlaps", [False, True])
 def test_a_prefix_is_computed_once_even_when_requests_arrive_together(overlaps):
     engine = make_engine(budget=512, overlaps=overlaps)
-    updates = finish(engine, *(Request(number, tuple(range(100)), 1) for number in range(4)))
+    updates = finish(engine, *(EngineRequest(number, tuple(range(100)), 1) for number in range(4)))
     assert [updates[number][0].prefill.cached_tokens for number in range(4)] == [0, 96, 96, 96]
     assert engine.stats().prefix_hits == 3 * 96
 
@@ -134,7 +134,9 @@ def test_only_equal_salts_and_equal_histories_share_blocks():
     engine = make_engine()
 
     def cached(prompt, salt=None):
-        return finish(engine, Request(0, prompt, 1, cache_salt=salt))[0][0].prefill.cached_tokens
+        return finish(engine, EngineRequest(0, prompt, 1, cache_salt=salt))[0][
+            0
+        ].prefill.cached_tokens
 
     a, b, c = ((token,) * BLOCK_TOKENS for token in (1, 2, 3))
     assert [cached((*a, *b, 9), salt) for salt in (None, "", "x", "x", None)] == [0, 0, 0, 64, 64]
@@ -145,17 +147,19 @@ def test_only_equal_salts_and_equal_histories_share_blocks():
 def test_memory_follows_the_load_and_idle_prefixes_keep_to_their_cap():
     engine = make_engine(blocks=1000, seqs=100, budget=512, cached=10)
     for number in range(200):
-        finish(engine, Request(number, (number,) * 70, 1))
+        finish(engine, EngineRequest(number, (number,) * 70, 1))
     assert len(engine.runner.resident) <= 10 + 3
 
-    finish(engine, *(Request(number, (number,) * 150, 40) for number in range(100)))
+    finish(engine, *(EngineRequest(number, (number,) * 150, 40) for number in range(100)))
     assert engine.stats().blocks_cached == 10
     assert len(engine.runner.resident) <= 10 + 64
 
 
 def test_a_request_that_breaks_the_model_fails_alone():
     prompts = [(1, 2), (POISON,), (3,) * 40]
-    updates = finish(make_engine(), *(Request(i, prompt, 5) for i, prompt in enumerate(prompts)))
+    updates = finish(
+        make_engine(), *(EngineRequest(i, prompt, 5) for i, prompt in enumerate(prompts))
+    )
     (failure,) = pickle.loads(pickle.dumps(updates[1]))
     assert isinstance(failure.error, EngineError)
     assert "poisoned" in str(failure.error)
@@ -164,7 +168,7 @@ def test_a_request_that_breaks_the_model_fails_alone():
 
 @pytest.mark.parametrize(("prompt", "max_tokens"), [((), 1), ((VOCAB,), 1), ((-1,), 1), ((1,), 64)])
 def test_a_request_that_cannot_run_is_refused_rather_than_queued(prompt, max_tokens):
-    (update,) = finish(make_engine(blocks=2), Request(0, prompt, max_tokens))[0]
+    (update,) = finish(make_engine(blocks=2), EngineRequest(0, prompt, max_tokens))[0]
     assert isinstance(update.error, RequestError)
 
 
@@ -179,7 +183,7 @@ def test_a_sliding_window_takes_any_length_in_a_few_blocks():
     engine = make_engine(blocks=5, budget=64, window=64)
     assert engine.runner.memory.blocks_for(10_000) == 5
     prompt = tuple(random.Random(0).choices(range(POISON), k=3000))
-    updates = finish(engine, Request(0, prompt, 100))
+    updates = finish(engine, EngineRequest(0, prompt, 100))
     assert tokens_of(updates[0]) == continuation(prompt, 100, 64)
     assert engine.stats().preemptions == 0
 
@@ -187,15 +191,15 @@ def test_a_sliding_window_takes_any_length_in_a_few_blocks():
 def test_with_a_window_a_conversation_needs_only_its_end_cached():
     engine = make_engine(cached=4, window=64)
     prompt = tuple(random.Random(0).choices(range(POISON), k=1000))
-    finish(engine, Request(0, prompt, 1))
-    updates = finish(engine, Request(0, (*prompt, 5, 6), 3))[0]
+    finish(engine, EngineRequest(0, prompt, 1))
+    updates = finish(engine, EngineRequest(0, (*prompt, 5, 6), 3))[0]
     assert updates[0].prefill.cached_tokens == 992
     assert tokens_of(updates) == continuation((*prompt, 5, 6), 3, 64)
 
 
 def test_with_a_window_a_prompt_waits_for_room_rather_than_being_read_over_and_over():
     engine = make_engine(blocks=16, budget=32, cached=0, window=320)
-    requests = Request(0, (1,) * 330, 200), Request(1, (2,) * 300, 1)
+    requests = EngineRequest(0, (1,) * 330, 200), EngineRequest(1, (2,) * 300, 1)
     updates = finish(engine, *requests)
     assert tokens_of(updates[1]) == continuation(requests[1].prompt, 1, 320)
     assert sum(map(sum, engine.runner.batches)) == 330 + 199 + 300

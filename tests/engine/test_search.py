@@ -10,7 +10,7 @@ import pytest
 
 from halfbyte import LLM
 from halfbyte.backends.sampling import Draw
-from halfbyte.engine.messages import Beams, Penalties, Request
+from halfbyte.engine.messages import Beams, EngineRequest, Penalties
 from halfbyte.engine.sampler import banned_ids
 from halfbyte.errors import RequestError
 from tests.support.pretend import (
@@ -41,9 +41,9 @@ def test_searches_among_other_requests_in_a_small_cache(seed):
     for number in range(8):
         prompt = tuple(rng.choices(range(1, 6), k=rng.choice([1, 31, 32, 33, 64])))
         size = rng.randint(1, 4)
-        search = Request(number, prompt, 45, stop_ids=STOP, min_tokens=rng.choice([0, 5, 40]))
+        search = EngineRequest(number, prompt, 45, stop_ids=STOP, min_tokens=rng.choice([0, 5, 40]))
         search = replace(search, beams=Beams(size, rng.randint(1, size), 1, 1, 1))
-        requests.append(search if rng.random() < 0.6 else Request(number, prompt, 250))
+        requests.append(search if rng.random() < 0.6 else EngineRequest(number, prompt, 250))
     updates = finish(engine, *requests)
     for request in requests:
         if request.beams:
@@ -56,15 +56,17 @@ def test_searches_among_other_requests_in_a_small_cache(seed):
 
 def test_a_preempted_search_starts_again_and_ends_the_same():
     engine = make_engine(blocks=9)
-    search = Request(1, (3,) * 30, 60, stop_ids=STOP, min_tokens=60, beams=Beams(3, 2, 1, 1, 1))
-    updates = finish(engine, Request(0, (1,) * 150, 130), search)
+    search = EngineRequest(
+        1, (3,) * 30, 60, stop_ids=STOP, min_tokens=60, beams=Beams(3, 2, 1, 1, 1)
+    )
+    updates = finish(engine, EngineRequest(0, (1,) * 150, 130), search)
     assert engine.stats().preemptions
     assert found_by(updates[1]) == plain_search(search)
 
 
 def test_beams_share_blocks_and_compute_each_token_once():
     engine = make_engine(blocks=14, cached=0, budget=512)
-    search = Request(0, (3,) * 325, 20, stop_ids=STOP, min_tokens=20, beams=Beams(4))
+    search = EngineRequest(0, (3,) * 325, 20, stop_ids=STOP, min_tokens=20, beams=Beams(4))
     finish(engine, search)
     assert engine.runner.batches == [[325]] + [[1] * 4] * 19
     assert engine.runner.copied
@@ -72,7 +74,7 @@ def test_beams_share_blocks_and_compute_each_token_once():
 
 def test_a_cancelled_search_frees_every_beam():
     engine = make_engine()
-    engine.add(Request(0, (3,) * 40, 20, beams=Beams(4)))
+    engine.add(EngineRequest(0, (3,) * 40, 20, beams=Beams(4)))
     for _ in range(5):
         engine.step()
     engine.cancel(0)
@@ -90,7 +92,7 @@ def test_a_cancelled_search_frees_every_beam():
     ],
 )
 def test_a_search_that_cannot_work_is_refused(fields, cause):
-    (update,) = finish(make_engine(), replace(Request(0, (1,), 5), **fields))[0]
+    (update,) = finish(make_engine(), replace(EngineRequest(0, (1,), 5), **fields))[0]
     assert isinstance(update.error, RequestError)
     assert cause in str(update.error)
 
@@ -109,7 +111,9 @@ def test_a_search_that_cannot_work_is_refused(fields, cause):
     ],
 )
 def test_which_ids_would_repeat_a_run(size, output, repeatable, banned):
-    request = Request(0, (9, 8), 9, no_repeat_ngram=size, repeatable_ids=frozenset(repeatable))
+    request = EngineRequest(
+        0, (9, 8), 9, no_repeat_ngram=size, repeatable_ids=frozenset(repeatable)
+    )
     assert sorted(banned_ids(request, array("i", [9, 8, *output]))) == banned
 
 
@@ -119,7 +123,7 @@ def test_a_wide_enough_search_of_a_real_model_is_exhaustive(tiny_checkpoint):
         ids**length, best=ids**length, length_exponent=0.7, length_offset=6, length_unit=6
     )
     with LLM(tiny_checkpoint, precision="exact", threads=1, max_num_seqs=beams.size) as llm:
-        request = Request(0, prompt, length, Draw(id_limit=ids), stop_ids=STOP, beams=beams)
+        request = EngineRequest(0, prompt, length, Draw(id_limit=ids), stop_ids=STOP, beams=beams)
         found = dict(found_by(finish(llm._local.engine, request)[0]))
 
         expected = {}

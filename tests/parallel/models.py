@@ -5,7 +5,7 @@ from contextlib import closing
 import numpy as np
 
 from halfbyte import LLM, Sampling
-from halfbyte.engine.messages import Beams, Request
+from halfbyte.engine.messages import Beams, EngineRequest
 from halfbyte.frontend.startup import start_engine
 from halfbyte.image import Image, PlacedImage
 from halfbyte.options import Settings
@@ -91,7 +91,7 @@ def check_images_and_beams(count):
         places = tuple(place for place, token in enumerate(ids) if token == image_id)
         images = (PlacedImage(Image.of(pixels), places),)
         with closing(start_engine(settings, plan)) as engine:
-            engine.add(Request(0, ids, 6, images=images, beams=Beams(3, 3)))
+            engine.add(EngineRequest(0, ids, 6, images=images, beams=Beams(3, 3)))
             while not (updates := engine.step()):
                 pass
             return engine.runner.logits(ids, images), updates[-1].hypotheses

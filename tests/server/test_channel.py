@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import psutil
 
-from halfbyte.engine.messages import Request
+from halfbyte.engine.messages import EngineRequest
 from halfbyte.image import Image, PlacedImage
 from halfbyte.options import Settings
 from halfbyte.server.channel import Orders, pack, unpack
@@ -19,7 +19,7 @@ from tests.support.server import PATIENCE
 def with_image(side, *ids):
     pixels = np.random.default_rng(0).random((3, side, side), np.float32)
     images = (PlacedImage(Image.of(pixels), (0,)),)
-    return pixels, Orders(add=tuple(Request(each, (5, 6), 1, images=images) for each in ids))
+    return pixels, Orders(add=tuple(EngineRequest(each, (5, 6), 1, images=images) for each in ids))
 
 
 def test_pixels_are_sent_once_and_uncopied():
@@ -50,7 +50,7 @@ def test_streams_go_on_while_an_order_is_on_its_way(tiny_checkpoint):
         head, array = pack(with_image(1540, 2)[1])
         process = psutil.Process(engine._process.pid)
         process.suspend()  # the server does not wait for the engine...
-        engine.send(Orders(add=(Request(1, (5, 6, 7), 200),)))
+        engine.send(Orders(add=(EngineRequest(1, (5, 6, 7), 200),)))
         engine._unsent.put([head, array[:-1]])
         process.resume()
         assert (await last_update(engine, 1)).finish == "length"  # ...nor the engine for the rest

@@ -2,7 +2,7 @@
 
 import pytest
 
-from halfbyte.engine.messages import Request
+from halfbyte.engine.messages import EngineRequest
 from halfbyte.errors import EngineError
 from halfbyte.server.channel import Orders
 from halfbyte.server.engine_worker import _run
@@ -13,7 +13,7 @@ class OneRequest:
     """A channel that closes when the engine asks for a second."""
 
     def __init__(self):
-        self.unread = [Orders([Request(0, (POISON,), 1)], [])]
+        self.unread = [Orders([EngineRequest(0, (POISON,), 1)], [])]
         self.updates = []
 
     def has_message(self):

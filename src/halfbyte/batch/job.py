@@ -12,7 +12,7 @@ from halfbyte.options import SETTINGS, Settings
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class BatchJob:
     settings: Settings
     src: str  # a path, or - for standard input
     output: str  # a path, or - for standard output

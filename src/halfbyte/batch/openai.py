@@ -10,7 +10,7 @@ from halfbyte.api.openai.replies import ChatTranslator, CompletionTranslator, de
 from halfbyte.api.protocol import ServedModel
 from halfbyte.batch.decoding import Decoding, line_seed
 from halfbyte.batch.formats import JsonObject, json_line, parse_object
-from halfbyte.batch.job import Job
+from halfbyte.batch.job import BatchJob
 from halfbyte.batch.values import Answer, Line, Task
 from halfbyte.errors import HalfbyteError, RequestError, SettingError
 from halfbyte.frontend.frontend import Frontend
@@ -37,7 +37,7 @@ class OpenAiBatch:
 
     blank = ""  # replies are matched by custom_id, and clients parse every line
 
-    def __init__(self, job: Job, frontend: Frontend) -> None:
+    def __init__(self, job: BatchJob, frontend: Frontend) -> None:
         _refuse_other_settings(job)
         name = job.settings.model
         self._model = ServedModel(frontend, Limits(media=job.media), (name,), name)
@@ -111,7 +111,7 @@ def _repeatable(reply: JsonObject, line: Line) -> JsonObject:
     return reply | {"created": 0}
 
 
-def _refuse_other_settings(job: Job) -> None:
+def _refuse_other_settings(job: BatchJob) -> None:
     plain = asdict(Decoding(job.decoding.sampling, score_temperature=0))
     asked = asdict(replace(job.decoding, search=False, score_temperature=0))
     prompting = {"system": job.prompting.system is not None, "with_score": job.with_score}

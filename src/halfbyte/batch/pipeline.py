@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from halfbyte.batch.order import ReorderBuffer
-from halfbyte.batch.source import Source
-from halfbyte.batch.values import Answer, BatchError, Format, Line, Task
+from halfbyte.batch.source import Input
+from halfbyte.batch.values import Answer, BatchError, Line, LineFormat, Task
 from halfbyte.errors import EngineError, HalfbyteError, RequestError
 from halfbyte.frontend.driver import probe_device
 from halfbyte.frontend.local import LocalEngine
@@ -19,7 +19,7 @@ _QUEUED_STEPS = 2  # the engine's queue holds this many steps' worth of prompts
 
 
 class Pipeline:
-    def __init__(self, local: LocalEngine, source: Source, format: Format) -> None:
+    def __init__(self, local: LocalEngine, source: Input, format: LineFormat) -> None:
         self._local = local
         self._source = source
         self._format = format

@@ -11,14 +11,14 @@ from typing import Any
 from halfbyte.batch import identity
 from halfbyte.batch.decoding import CandidateFinder
 from halfbyte.batch.formats import FormatName, JsonLines, TextLines, detect_format
-from halfbyte.batch.job import Job
+from halfbyte.batch.job import BatchJob
 from halfbyte.batch.journal import Header, Journal
 from halfbyte.batch.output import StreamWriter, publish, refuse_overwriting, resolve_file
 from halfbyte.batch.pipeline import Pipeline
 from halfbyte.batch.prompts import PromptBuilder
 from halfbyte.batch.report import RunStats, showing_progress
-from halfbyte.batch.source import FileSource, Source, StreamSource, is_regular, open_input, spool
-from halfbyte.batch.values import Answer, BatchError, Format
+from halfbyte.batch.source import FileInput, Input, StreamInput, is_regular, open_input, spool
+from halfbyte.batch.values import Answer, BatchError, LineFormat
 from halfbyte.checkpoint.config import GenerationDefaults
 from halfbyte.checkpoint.plan import LoadPlan
 from halfbyte.frontend.frontend import Frontend
@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 _DEPENDABLE_SHARE = 0.9
 
 
-def run_batch(job: Job) -> int:
+def run_batch(job: BatchJob) -> int:
     """Returns how many lines failed. Raises `HalfbyteError` if the run as a whole does."""
     with ExitStack() as stack:
         run = _Run(job, stack)
@@ -45,7 +45,7 @@ def run_batch(job: Job) -> int:
 
 
 class _Run:
-    def __init__(self, job: Job, stack: ExitStack) -> None:
+    def __init__(self, job: BatchJob, stack: ExitStack) -> None:
         self._job = job
         self._stack = stack
         self._name = "Standard input" if job.src == "-" else job.src
@@ -58,11 +58,11 @@ class _Run:
     def to_stream(self) -> RunStats:
         job, stack = self._job, self._stack
         file = open_input(job.src)
-        source: Source
+        source: Input
         if is_regular(file):
-            source = FileSource(stack.enter_context(file), self._name, job.encoding)
+            source = FileInput(stack.enter_context(file), self._name, job.encoding)
         else:
-            source = StreamSource(file, self._name, job.encoding)
+            source = StreamInput(file, self._name, job.encoding)
         stream = stack.enter_context(closing(StreamWriter(job.output)))
         plan, frontend, format = self._open_text_side(self._format_name(source))
         local = self._start_engine(plan, frontend)
@@ -76,7 +76,7 @@ class _Run:
         journal = stack.enter_context(closing(Journal(output)))
         if not is_regular(file):
             file = stack.enter_context(spool(file, output.parent))
-        source = FileSource(file, self._name, job.encoding)
+        source = FileInput(file, self._name, job.encoding)
         name = self._format_name(source)
         run: dict[str, Any] = {"input": source.digest, "format": name, **job.identity()}
         run["the model's name"] = job.settings.model if name == "openai" else None  # it is output
@@ -129,11 +129,11 @@ class _Run:
             logger.warning("Starting again, since %s.", "; ".join(changes))
         return not changes
 
-    def _format_name(self, source: Source) -> FormatName:
+    def _format_name(self, source: Input) -> FormatName:
         job = self._job
         return job.format or detect_format(job.src, source.opening, by_content=not job.config)
 
-    def _open_text_side(self, name: FormatName) -> tuple[LoadPlan, Frontend, Format]:
+    def _open_text_side(self, name: FormatName) -> tuple[LoadPlan, Frontend, LineFormat]:
         job = self._job
         plan = open_checkpoint(job.settings)
         if job.subword_model and plan.tokenizer.onmt_vocab is not None:

@@ -60,7 +60,7 @@ def spool(file: io.BufferedReader, folder: Path) -> io.BufferedReader:
         ) from None
 
 
-class FileSource:
+class FileInput:
     """A file that is read through once beforehand, so that a fault in it costs no computing."""
 
     total: int | None
@@ -113,7 +113,7 @@ class FileSource:
         )
 
 
-class StreamSource:
+class StreamInput:
     """A pipe or a terminal, read by a thread so that a slow writer holds up no answer."""
 
     total: int | None = None
@@ -150,7 +150,7 @@ class StreamSource:
             self._queue.put(error)
 
 
-Source = FileSource | StreamSource
+Input = FileInput | StreamInput
 
 
 def _decode(file: io.BufferedReader, name: str, given: str | None) -> Iterator[Line]:

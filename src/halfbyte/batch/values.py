@@ -39,7 +39,7 @@ class Task(NamedTuple):
     conclude: Callable[[], Answer]  # once the generation has ended
 
 
-class Format(Protocol):
+class LineFormat(Protocol):
     """How a kind of file asks, and how it is answered."""
 
     @property

@@ -17,7 +17,7 @@ from halfbyte.errors import SettingError
 from halfbyte.option_types import COUNT
 
 if TYPE_CHECKING:
-    from halfbyte.batch.job import Job
+    from halfbyte.batch.job import BatchJob
 
 logger = logging.getLogger(__name__)
 
@@ -101,7 +101,7 @@ class _LogFile(logging.Handler):
 
 
 @contextmanager
-def _logging(job: "Job", file: str | None, file_level: int) -> Iterator[None]:
+def _logging(job: "BatchJob", file: str | None, file_level: int) -> Iterator[None]:
     """Logs in translate.py's format, which scripts parse."""
     handlers: list[logging.Handler] = [_StandardError()]
     if file:

@@ -11,7 +11,7 @@ from halfbyte.backends.sampling import Drawn
 from halfbyte.engine.blocks import BlockPool
 from halfbyte.engine.encoder_cache import EncoderCache
 from halfbyte.engine.grammar import Compiler, Matcher
-from halfbyte.engine.messages import Capacity, Request, Stats, Update
+from halfbyte.engine.messages import Capacity, EngineRequest, Stats, Update
 from halfbyte.engine.scheduler import Scheduler
 from halfbyte.engine.search import Beam, Search
 from halfbyte.engine.sequence import Sequence
@@ -27,9 +27,9 @@ logger = logging.getLogger(__name__)
 
 _SPARE_BLOCKS = 64  # kept for the next requests, rather than given back and faulted in again
 _GRAMMAR_WAIT_SECONDS = 0.005
-_UNGUARDED = nullcontext()
+_NO_CONTEXT = nullcontext()
 
-Guard = AbstractContextManager[object]
+Interruptible = AbstractContextManager[object]
 
 
 class Engine:
@@ -83,7 +83,7 @@ class Engine:
     def busy(self) -> bool:
         return bool(self._sequences or self._updates)
 
-    def add(self, request: Request) -> None:
+    def add(self, request: EngineRequest) -> None:
         """Queues a request. If it is refused, the next step's updates say so."""
         try:
             self._check(request)
@@ -107,7 +107,7 @@ class Engine:
             self._updates = [update for update in self._updates if update.id != request_id]
         self._remove(request_id)
 
-    def step(self, computing: Guard = _UNGUARDED) -> list[Update]:
+    def step(self, computing: Interruptible = _NO_CONTEXT) -> list[Update]:
         """Runs the model once. What fails ends the requests that it concerns, and no others.
 
         The model runs inside `computing`. A KeyboardInterrupt there loses nothing: the next step
@@ -159,7 +159,7 @@ class Engine:
         self._compiler.close()
         self.runner.close()
 
-    def _check(self, request: Request) -> None:
+    def _check(self, request: EngineRequest) -> None:
         """Refuses the mistakes that would harm others: reading out of bounds, and never fitting."""
         prompt, capacity = request.prompt, self.capacity
         if not prompt or min(prompt) < 0 or max(prompt) >= capacity.vocab_size:
@@ -184,7 +184,7 @@ class Engine:
                 self._sequences[request_id].grammar = future.result()
                 self._scheduler.waiting.append(self._sequences[request_id])
 
-    def _launch(self, work: list[Work], computing: Guard) -> None:
+    def _launch(self, work: list[Work], computing: Interruptible) -> None:
         """Starts a step and commits the one before, and this one too unless it runs ahead."""
         self._may_run_ahead = False  # stand-ins name the draws of the very last launch
         try:
@@ -214,7 +214,7 @@ class Engine:
         self._commit(computing, leave=int(ahead))
         self._may_run_ahead = ahead
 
-    def _commit(self, computing: Guard, leave: int = 0) -> None:
+    def _commit(self, computing: Interruptible, leave: int = 0) -> None:
         """Waits for the pending steps but the last `leave`, and makes their results final."""
         while len(self._pending) > leave:
             try:
@@ -272,7 +272,7 @@ class Engine:
                 for request_id in {beam.request.id for beam in copies}:
                     self._fail(request_id, error)
 
-    def _encode_an_image(self, computing: Guard) -> None:
+    def _encode_an_image(self, computing: Interruptible) -> None:
         self._encoder_cache.evict(self._scheduler.running)
         if sequence := self._encoder_cache.first_waiting(self._scheduler.running):
             try:

@@ -22,7 +22,7 @@ _NO_PENALTIES = Penalties()
 
 @dataclass(frozen=True)
 class Beams:
-    """Search for the likeliest outputs, instead of drawing one. Of `Request.draw`, only
+    """Search for the likeliest outputs, instead of drawing one. Of `EngineRequest.draw`, only
     `id_limit` counts. Bans apply, and what they leave is not renormalized.
 
     An output of n tokens, its stop id included, scores the sum of their log-probabilities over
@@ -49,7 +49,7 @@ class Hypothesis(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Request:
+class EngineRequest:
     """One sequence to continue. Its maker has checked every id and filled every default."""
 
     id: int

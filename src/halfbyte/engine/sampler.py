@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 
 from halfbyte.backends.sampling import Adjustments, Draw
 from halfbyte.engine.grammar import Matcher
-from halfbyte.engine.messages import Penalties, Request
+from halfbyte.engine.messages import EngineRequest, Penalties
 
 
 class Sampler:
     """Makes a request's draws. `draw` changes nothing, so an interrupted step can run again."""
 
-    def __init__(self, request: Request, matcher: Matcher | None) -> None:
+    def __init__(self, request: EngineRequest, matcher: Matcher | None) -> None:
         self._matcher = matcher
         self._request = request
         self._allowed = None if request.allowed_ids is None else _bitmask(request.allowed_ids)
@@ -24,7 +24,7 @@ class Sampler:
             bannable += request.stop_ids
         adjusted = bannable or request.logit_bias or request.penalties != Penalties()
         adjusted = adjusted or bool(request.no_repeat_ngram)
-        self._tally = _Tally(request, bannable) if adjusted else None
+        self._counts = _TokenCounts(request, bannable) if adjusted else None
         self._constant = not (
             adjusted or request.draw.temperature or request.grammar or request.allowed_ids
         )
@@ -37,15 +37,15 @@ class Sampler:
             mask = self._matcher.allowed()
             words = len(mask) if allowed is None else min(len(mask), len(allowed))
             allowed = mask if allowed is None else mask[:words] & allowed[:words]
-        tally, length = self._tally, len(tokens)
-        adjustments = tally.adjustments(length, self._banned(tokens)) if tally else None
+        counts, length = self._counts, len(tokens)
+        adjustments = counts.adjustments(length, self._banned(tokens)) if counts else None
         return replace(
             self._request.draw, position=length, allowed=allowed, adjustments=adjustments
         )
 
     def accept(self, token: int) -> None:
-        if self._tally is not None:
-            self._tally.count_output(token)
+        if self._counts is not None:
+            self._counts.count_output(token)
         if self._matcher is not None:
             self._matcher.accept(token)
 
@@ -68,7 +68,7 @@ class Sampler:
 
 
 def banned_ids(
-    request: Request, tokens: "array[int]", *, may_stop_early: bool = False
+    request: EngineRequest, tokens: "array[int]", *, may_stop_early: bool = False
 ) -> list[int]:
     """Returns the ids that may not follow `tokens`."""
     generated = len(tokens) - len(request.prompt)
@@ -84,7 +84,7 @@ def banned_ids(
     return banned
 
 
-def _repeating_ids(request: Request, output: "array[int]") -> set[int]:
+def _repeating_ids(request: EngineRequest, output: "array[int]") -> set[int]:
     """Returns the ids that have followed the output's last `no_repeat_ngram - 1` ids before."""
     ids, runs = np.frombuffer(output, np.int32), len(output) - request.no_repeat_ngram + 1
     tail = output[runs:]
@@ -96,10 +96,10 @@ def _repeating_ids(request: Request, output: "array[int]") -> set[int]:
     return set(ids[len(tail) :][matches].tolist()) - request.repeatable_ids
 
 
-class _Tally:
+class _TokenCounts:
     """Counts and biases of the ids that have any, in the order they first came up."""
 
-    def __init__(self, request: Request, bannable: Iterable[int]) -> None:
+    def __init__(self, request: EngineRequest, bannable: Iterable[int]) -> None:
         self._penalties = request.penalties
         biases = dict.fromkeys(bannable, 0.0) | dict(request.logit_bias)
         self._slots = {token: slot for slot, token in enumerate(biases)}

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from halfbyte.backends.protocol import BLOCK_TOKENS
 from halfbyte.backends.sampling import Draw, Drawn
-from halfbyte.engine.messages import Beams, Hypothesis, Penalties, Request, Update
+from halfbyte.engine.messages import Beams, EngineRequest, Hypothesis, Penalties, Update
 from halfbyte.engine.sampler import banned_ids
 from halfbyte.engine.sequence import Sequence
 from halfbyte.errors import EngineError, RequestError
@@ -19,7 +19,7 @@ from halfbyte.runtime.memory import MemoryPlan
 class Beam(Sequence):
     """One of the sequences of a search, which chooses its next token."""
 
-    def __init__(self, request: Request, search: "Search") -> None:
+    def __init__(self, request: EngineRequest, search: "Search") -> None:
         super().__init__(request)
         self.search = search
 
@@ -51,7 +51,12 @@ class Search:
     """One request's beams. It has no output before it ends, so after preemption it starts again."""
 
     def __init__(
-        self, request: Request, beams: Beams, vocab_size: int, max_seqs: int, memory: MemoryPlan
+        self,
+        request: EngineRequest,
+        beams: Beams,
+        vocab_size: int,
+        max_seqs: int,
+        memory: MemoryPlan,
     ) -> None:
         self._request = request
         self.size = beams.size
@@ -122,7 +127,7 @@ class Search:
         return True
 
 
-def _most_blocks(request: Request, size: int, memory: MemoryPlan) -> int:
+def _most_blocks(request: EngineRequest, size: int, memory: MemoryPlan) -> int:
     """Returns the most blocks that a search holds, if its beams share only the prompt's."""
     longest = len(request.prompt) + request.max_tokens - 1
     shared = len(request.prompt) // BLOCK_TOKENS
@@ -132,7 +137,7 @@ def _most_blocks(request: Request, size: int, memory: MemoryPlan) -> int:
     )
 
 
-def _check(request: Request, beams: Beams, max_seqs: int, needed: int, blocks: int) -> None:
+def _check(request: EngineRequest, beams: Beams, max_seqs: int, needed: int, blocks: int) -> None:
     steered = request.grammar or request.allowed_ids or request.logit_bias
     if steered or request.penalties != Penalties() or request.prompt_logprobs is not None:
         raise RequestError(

@@ -8,7 +8,7 @@ from functools import cached_property
 from halfbyte.backends.protocol import BLOCK_TOKENS, ImageRows
 from halfbyte.backends.sampling import Draw, Drawn
 from halfbyte.engine.grammar import Matcher
-from halfbyte.engine.messages import Finish, Prefill, Request, Update
+from halfbyte.engine.messages import EngineRequest, Finish, Prefill, Update
 from halfbyte.engine.sampler import Sampler
 from halfbyte.errors import EngineError, RequestError
 
@@ -21,7 +21,7 @@ class Sequence:
     negative: draws that are still under way.
     """
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: EngineRequest) -> None:
         self.request = request
         self.tokens = array("i", request.prompt)
         self.computed = 0

@@ -9,8 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halfbyte.engine.engine import Engine
-from halfbyte.engine.messages import Request as EngineRequest
-from halfbyte.engine.messages import Update
+from halfbyte.engine.messages import EngineRequest, Update
 from halfbyte.errors import EngineError, HalfbyteError
 from halfbyte.frontend.interrupts import holding_interrupts
 from halfbyte.image import PlacedImage

@@ -10,8 +10,7 @@ from typing import TypeVar
 from halfbyte.backends.sampling import Draw
 from halfbyte.checkpoint.config import GenerationDefaults
 from halfbyte.engine import grammar
-from halfbyte.engine.messages import Capacity, Penalties
-from halfbyte.engine.messages import Request as EngineRequest
+from halfbyte.engine.messages import Capacity, EngineRequest, Penalties
 from halfbyte.errors import RequestError
 from halfbyte.frontend.generation import Choice, Generation
 from halfbyte.frontend.request import Prompt, Request

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from halfbyte.backends.sampling import Drawn
-from halfbyte.engine.messages import Hypothesis, Prefill, Update
-from halfbyte.engine.messages import Request as EngineRequest
+from halfbyte.engine.messages import EngineRequest, Hypothesis, Prefill, Update
 from halfbyte.frontend.events import Candidate, End, Event, Output, Text, Token
 from halfbyte.frontend.request import Request
 from halfbyte.text.chat.conversation import EncodedPrompt

@@ -62,7 +62,7 @@ class Architecture:
 
 
 @dataclass(frozen=True)
-class Format:
+class FormatSummary:
     name: str
     parts: dict[str, int]  # how many of each kind of matrix are stored this way
     parameters: int
@@ -72,12 +72,12 @@ class Format:
 @dataclass(frozen=True)
 class Quantization:
     summary: str
-    formats: list[Format]
+    formats: list[FormatSummary]
     on_load: str | None
 
 
 @dataclass(frozen=True)
-class Tokenizer:
+class TokenizerSummary:
     description: str
     tokens: int
     stop_tokens: list[str]
@@ -85,7 +85,7 @@ class Tokenizer:
 
 
 @dataclass(frozen=True)
-class Vision:
+class VisionSummary:
     layers: int
     hidden_size: int
     parameters: int  # of the tower's and the projector's matrices
@@ -128,8 +128,8 @@ class Report:
     source: Source | None = None
     architecture: Architecture | None = None
     quantization: Quantization | None = None
-    tokenizer: Tokenizer | None = None
-    vision: Vision | None = None  # None too if the model has no such part that can be read
+    tokenizer: TokenizerSummary | None = None
+    vision: VisionSummary | None = None  # None too if the model has no such part that can be read
     vision_problem: str | None = None  # why a model that is meant to see will take no images
     memory: Memory | None = None
     shard_counts: list[int] = field(default_factory=list)  # the tensor_parallel_sizes that work
@@ -226,31 +226,31 @@ def _architecture(plan: LoadPlan) -> Architecture:
     )
 
 
-def _formats(plan: LoadPlan) -> list[Format]:
+def _formats(plan: LoadPlan) -> list[FormatSummary]:
     by_role: defaultdict[str, list[Matrix]] = defaultdict(list, {EMBEDDING.role: [plan.embedding]})
     for tensors in (*plan.layers, plan.outer):
         for role, tensor in tensors.by_role.items():
             by_role[role] += [tensor] if isinstance(tensor, Matrix) else []
     by_role[HEAD.role] = [] if plan.tied else [plan.head]
 
-    def stored_as(name: str, parameters: int) -> Format:
+    def stored_as(name: str, parameters: int) -> FormatSummary:
         own = [(role, m) for role, group in by_role.items() for m in group if m.format == name]
         parts = dict(Counter(role for role, _ in own))
-        return Format(name, parts, parameters, sum(matrix.nbytes for _, matrix in own))
+        return FormatSummary(name, parts, parameters, sum(matrix.nbytes for _, matrix in own))
 
     return [stored_as(*item) for item in plan.formats().items()]
 
 
-def _tokenizer(codec: Codec) -> Tokenizer:
+def _tokenizer(codec: Codec) -> TokenizerSummary:
     tokenizer, chat = codec.tokenizer, codec.chat
     stops = [tokenizer.token_text(token) for token in sorted(codec.stop_ids)]
     chat_format = chat.description if chat.available else None
-    return Tokenizer(tokenizer.description, tokenizer.size, stops, chat_format)
+    return TokenizerSummary(tokenizer.description, tokenizer.size, stops, chat_format)
 
 
-def _vision(vision: VisionPlan) -> Vision:
+def _vision(vision: VisionPlan) -> VisionSummary:
     matrices = list(vision.matrices())
-    return Vision(
+    return VisionSummary(
         layers=len(vision.layers),
         hidden_size=vision.config.hidden_size,
         parameters=sum(matrix.shape[0] * matrix.shape[1] for matrix in matrices),

@@ -13,13 +13,13 @@ from halfbyte.backends.protocol import BLOCK_TOKENS
 from halfbyte.checkpoint.declaration import EMBEDDING, HEAD
 from halfbyte.inspection.report import (
     Architecture,
-    Format,
+    FormatSummary,
     Memory,
     Quantization,
     Report,
     Source,
-    Tokenizer,
-    Vision,
+    TokenizerSummary,
+    VisionSummary,
 )
 from halfbyte.runtime.memory import format_bytes
 from halfbyte.runtime.ranks.placement import listed
@@ -109,7 +109,7 @@ def _model(model: Architecture) -> Iterator[Text]:
     )
 
 
-def _vision(vision: Vision | None, problem: str | None) -> Iterator[Text]:
+def _vision(vision: VisionSummary | None, problem: str | None) -> Iterator[Text]:
     if vision:
         yield _line(
             f"{_short_count(vision.parameters)} parameters",
@@ -151,7 +151,7 @@ def _weights(quantization: Quantization) -> Iterator[RenderableType]:
         yield Text.assemble("The layers become ", (quantization.on_load, "bold"), " as they load.")
 
 
-def _parts(stored: Format, totals: Counter[str]) -> str:
+def _parts(stored: FormatSummary, totals: Counter[str]) -> str:
     """Lists a format's matrices, like "embedding, q, k, v (16 of 32)". Figures count layers."""
     names = {
         part: f"{part} ({count} of {totals[part]})" if count < totals[part] else part
@@ -163,7 +163,7 @@ def _parts(stored: Format, totals: Counter[str]) -> str:
     return ", ".join(dict.fromkeys(names.values()))
 
 
-def _tokenizer(tokenizer: Tokenizer) -> Table:
+def _tokenizer(tokenizer: TokenizerSummary) -> Table:
     table = Table.grid(Column(style="dim", no_wrap=True), _column(), padding=(0, 2))
     table.add_row("tokenizer", _text(tokenizer.description))
     no_chat = Text("no template: completions work, and chat needs --chat-template", "yellow")

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from halfbyte.engine.messages import Capacity, Request, Stats, Update
+from halfbyte.engine.messages import Capacity, EngineRequest, Stats, Update
 from halfbyte.options import Settings
 
 LENGTH = struct.Struct("!Q")
@@ -29,7 +29,7 @@ class Start(NamedTuple):
 class Orders(NamedTuple):
     """Each later message of the server: requests to add, and the ids of those to cancel."""
 
-    add: tuple[Request, ...] = ()
+    add: tuple[EngineRequest, ...] = ()
     cancel: tuple[int, ...] = ()
 
 
@@ -49,7 +49,7 @@ class Refused(NamedTuple):
     error: Exception
 
 
-class Report(NamedTuple):
+class StepReport(NamedTuple):
     """The engine's message after each step, for all requests together."""
 
     updates: list[Update]

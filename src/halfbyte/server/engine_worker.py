@@ -23,7 +23,7 @@ from halfbyte.machine import free_memory
 from halfbyte.options import Settings
 from halfbyte.runtime.memory import MemoryLimits
 from halfbyte.runtime.startup import open_checkpoint
-from halfbyte.server.channel import Loaded, Located, Refused, Report, Start, frame, unpack
+from halfbyte.server.channel import Loaded, Located, Refused, Start, StepReport, frame, unpack
 from halfbyte.server.logs import configure_logging
 
 
@@ -88,7 +88,7 @@ def _run(engine: Engine, channel: _Channel) -> None:
     def report(updates: list[Update]) -> None:
         if any(isinstance(update.error, EngineError) for update in updates):
             probe_device(engine)  # a server must not go on looking healthy without one
-        channel.send(Report(updates, engine.stats()))
+        channel.send(StepReport(updates, engine.stats()))
 
     driver = Driver(engine, report)
     while True:

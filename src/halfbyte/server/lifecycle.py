@@ -19,7 +19,7 @@ from halfbyte.server.summary import announce_drain, summarize
 
 # Enough that a few slow grammars hold nobody up; each busy one takes turns with the event loop.
 _WORKER_THREADS = 8
-_LAST_WORDS_SECONDS = 2  # for failed requests to send their errors before connections are closed
+_CLOSING_SECONDS = 2  # for failed requests to send their errors before connections are closed
 
 
 class _HttpServer(uvicorn.Server):
@@ -76,7 +76,7 @@ class Lifecycle:
                 access_log=False,  # the gateway writes it, without query strings
                 server_header=False,
                 timeout_keep_alive=75,  # longer than load balancers keep idle connections
-                timeout_graceful_shutdown=_LAST_WORDS_SECONDS,
+                timeout_graceful_shutdown=_CLOSING_SECONDS,
             )
         )
 
@@ -90,5 +90,5 @@ class Lifecycle:
         timeout = self.host.config.shutdown_timeout
         announce_drain(timeout)
         idle = asyncio.create_task(self.host.drain())
-        impatience = asyncio.create_task(self._signals.get())
-        await asyncio.wait((idle, impatience), timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+        again = asyncio.create_task(self._signals.get())
+        await asyncio.wait((idle, again), timeout=timeout, return_when=asyncio.FIRST_COMPLETED)

@@ -16,7 +16,7 @@ from halfbyte.frontend.dispatcher import Dispatcher
 from halfbyte.frontend.generation import Generation
 from halfbyte.images.parts import has_images
 from halfbyte.options import Limits
-from halfbyte.server.channel import Orders, Report
+from halfbyte.server.channel import Orders, StepReport
 from halfbyte.server.metrics import Metrics
 from halfbyte.server.stream import OutputStream
 
@@ -84,7 +84,7 @@ class Service:
         self.metrics.submitted(requests[0].max_tokens)
         return stream
 
-    def dispatch(self, report: Report) -> None:
+    def dispatch(self, report: StepReport) -> None:
         """Hands one step's updates to their streams."""
         self.metrics.stats = report.stats
         self._dispatcher.dispatch(report.updates)

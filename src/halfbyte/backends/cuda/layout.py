@@ -29,7 +29,7 @@ Levels = Literal["uniform", "table", "float8_e4m3fn", "float8_e4m3fnuz", "float8
 
 
 @dataclass(frozen=True)
-class Slot:
+class FactorSlot:
     """Where a factor is in a record: `count` values, which share out the tile's columns evenly."""
 
     kind: str  # the name of their type
@@ -47,11 +47,11 @@ class Format:
     run: int
     levels: Levels
     record_words: int
-    scale: Slot
-    subscale: Slot | None = None
-    zero: Slot | None = None
-    offset: Slot | None = None
-    suboffset: Slot | None = None
+    scale: FactorSlot
+    subscale: FactorSlot | None = None
+    zero: FactorSlot | None = None
+    offset: FactorSlot | None = None
+    suboffset: FactorSlot | None = None
     common_zero: int = 0  # where there is no slot for it
     table_words: tuple[int, ...] = ()  # 16 levels as 16-bit floats: low bytes, then high bytes
 

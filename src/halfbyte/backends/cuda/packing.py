@@ -17,11 +17,11 @@ from halfbyte.backends.cuda.layout import (
     ALIGNMENT,
     PLANE_WIDTHS,
     TILE_COLUMNS,
+    FactorSlot,
     Format,
     Levels,
     PackedLinear,
     PackedMatrix,
-    Slot,
     aligned,
     column_order,
 )
@@ -89,7 +89,9 @@ def _format(weight: QuantizedWeight, card: Card) -> Format:
     slots: dict[str, Any] = {}
     end = 0
     for name, factor in sorted(factors.items(), key=lambda f: -count(f[1]) * f[1].values.itemsize):
-        slots[name] = Slot(factor.values.dtype.name, 8 * factor.values.itemsize, count(factor), end)
+        slots[name] = FactorSlot(
+            factor.values.dtype.name, 8 * factor.values.itemsize, count(factor), end
+        )
         end += slots[name].bits * slots[name].count
     return Format(
         *PLANE_WIDTHS[weight.bits],

@@ -5,9 +5,9 @@ import torch
 from halfbyte.backends.cuda.card import Card
 from halfbyte.backends.cuda.layout import (
     TILE_COLUMNS,
+    FactorSlot,
     PackedLinear,
     PackedMatrix,
-    Slot,
     column_order,
 )
 from halfbyte.quant.weight import PADDING
@@ -57,7 +57,7 @@ def _dequantize(matrix: PackedMatrix, rows: slice | torch.Tensor) -> torch.Tenso
     records = matrix.records[:, :, rows].permute(2, 0, 1)
     record_bytes = records.clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
-    def factor(slot: Slot | None, default: float = 1) -> torch.Tensor | float:
+    def factor(slot: FactorSlot | None, default: float = 1) -> torch.Tensor | float:
         if slot is None:
             return default
         raw = record_bytes[..., slot.first_bit // 8 :][..., : slot.count * slot.bits // 8]

@@ -31,30 +31,30 @@ rounded the other way could move attention far enough to fail the check at start
 
 
 @dataclass(frozen=True)
-class Tiling:
+class HeadTiling:
     rows: int
     keys: int
     stages: int
 
 
 @cache
-def attention_tiling(card: Card, heads: Heads, int8: bool) -> Tiling | None:
+def attention_tiling(card: Card, heads: Heads, int8: bool) -> HeadTiling | None:
     """Returns the largest tiling whose two sums fit in registers, or None if none does."""
     head_bytes, group = _padded(heads.dim) * card.dtype.itemsize, _padded(heads.query // heads.kv)
     if head_bytes > _LARGEST_HEAD_BYTES or group > JOB_TOKENS:
         return None
     if card.dtype == torch.float32:  # without tensor cores
         rows, keys = 32 if head_bytes <= 128 else 16, 32 if head_bytes <= 256 else 16
-        return Tiling(max(group, rows), keys, 2)
+        return HeadTiling(max(group, rows), keys, 2)
     if head_bytes <= 128:
-        return Tiling(64, 32 if int8 else 64, 3)
+        return HeadTiling(64, 32 if int8 else 64, 3)
     if head_bytes > 256:
-        return Tiling(max(group, 16), 32, 3)
+        return HeadTiling(max(group, 16), 32, 3)
     if card.capability == 90:  # its larger products take 64 rows, straight from shared memory
-        return Tiling(64, 32, 4)  # 64 keys would spill a few registers
+        return HeadTiling(64, 32, 4)  # 64 keys would spill a few registers
     # Two programs should share a processor, so that one computes while the other waits.
     roomy = card.shared_bytes >= 160 << 10 and not int8
-    return Tiling(max(group, 32), 64 if roomy else 32, 3)
+    return HeadTiling(max(group, 32), 64 if roomy else 32, 3)
 
 
 class TritonLayers(PlainLayers):

@@ -6,7 +6,7 @@ from typing import Any
 
 from halfbyte.backends.select import usable_gpus
 from halfbyte.batch.decoding import Decoding
-from halfbyte.batch.job import Job
+from halfbyte.batch.job import BatchJob
 from halfbyte.batch.prompts import Prompting
 from halfbyte.batch.values import NEWLINE
 from halfbyte.checkpoint.locate import existing
@@ -36,7 +36,7 @@ _MOST_SEQUENCES = 1024
 _MOST_STEP_TOKENS = 4096
 
 
-def make_job(values: Values) -> Job:
+def make_job(values: Values) -> BatchJob:
     """Adds a note to `values` for each flag that does something other than in translate.py."""
     if "src" not in values:
         raise UsageError("Give --src: a file of prompts, or - for standard input.")
@@ -46,7 +46,7 @@ def make_job(values: Values) -> Job:
         if option.default is not None:
             values.setdefault(name, option.default)
     decoding, folder = _decoding(values), values.get("folder")
-    return Job(
+    return BatchJob(
         settings=Settings(**_engine(values, decoding.beam_size)),
         decoding=decoding,
         prompting=_prompting(values),

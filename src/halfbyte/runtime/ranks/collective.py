@@ -15,7 +15,7 @@ from halfbyte.runtime.ranks.shares import even_share
 
 # A death is noticed at once. This is for a rank that lives but is stuck, and must outlast the
 # longest that one can lag by: reading its weights, compiling kernels, encoding an image.
-_PATIENCE = timedelta(minutes=10)
+_TIMEOUT = timedelta(minutes=10)
 _WHOLE_EXCHANGE_BYTES = 256 << 10  # up to here a second round costs more than the bytes it saves
 _GATHERED_BYTES = 32 << 20
 
@@ -36,7 +36,7 @@ def join(
         store=dist.FileStore(store, count),  # type: ignore[attr-defined]
         rank=rank,
         world_size=count,
-        timeout=_PATIENCE,
+        timeout=_TIMEOUT,
         device_id=torch.device(device) if on_gpu else None,
     )
     if on_gpu:

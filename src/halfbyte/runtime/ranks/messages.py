@@ -35,7 +35,7 @@ class ModelSource:
     memory: MemoryPlan
 
 
-class Loaded(NamedTuple):
+class LoadedRank(NamedTuple):
     device: str
     overlaps: bool
     sees_images: bool
@@ -50,7 +50,7 @@ class Call(NamedTuple):
     answered: bool = False
 
 
-class Answer(NamedTuple):
+class CallResult(NamedTuple):
     """The result of the oldest call that awaits one."""
 
     value: Any

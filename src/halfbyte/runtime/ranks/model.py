@@ -14,7 +14,7 @@ from halfbyte.backends.sampling import Draw, Drawn, Sampled
 from halfbyte.checkpoint.plan import LoadPlan
 from halfbyte.errors import HalfbyteError, RequestError
 from halfbyte.image import Image, PlacedImage
-from halfbyte.runtime.ranks.messages import Call, Loaded, ModelSource, Placement
+from halfbyte.runtime.ranks.messages import Call, LoadedRank, ModelSource, Placement
 from halfbyte.runtime.ranks.placement import describe
 from halfbyte.runtime.ranks.processes import RankProcesses
 
@@ -47,7 +47,7 @@ class ParallelModel:
         self._launches = itertools.count()
         self._finalizer = weakref.finalize(self, ranks.close)
         loads = [Call("load", (source, placement), answered=True) for placement in placements]
-        loaded: list[Loaded] = ranks.call(loads)
+        loaded: list[LoadedRank] = ranks.call(loads)
         self.device = describe([rank.device for rank in loaded])
         _, self.overlaps, self.sees_images, self.memory = loaded[0]
         self.vocab_size = plan.config.vocab_size
@@ -61,7 +61,7 @@ class ParallelModel:
     def draw(self, hidden: None, draws: Sequence[Draw]) -> Sampled:
         number = next(self._launches)
         self._ranks.call([Call("draw", (number, draws))])
-        return _Launch(self._ranks, number)
+        return _PendingDraws(self._ranks, number)
 
     def copy_blocks(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         self._ranks.call([Call("copy_blocks", (list(sources), list(targets)))] * self._count)
@@ -100,7 +100,7 @@ class ParallelModel:
         return self._ranks.call([first, *[others] * (self._count - 1)])
 
 
-class _Launch:
+class _PendingDraws:
     def __init__(self, ranks: RankProcesses, number: int) -> None:
         self._ranks, self._number = ranks, number
         self._drawn: list[Drawn] | None = None

@@ -17,7 +17,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, cast
 
 from halfbyte.errors import EngineError, HalfbyteError
-from halfbyte.runtime.ranks.messages import Answer, Call, Logged, Placement
+from halfbyte.runtime.ranks.messages import Call, CallResult, Logged, Placement
 from halfbyte.runtime.supervisor import ChildProcess
 
 _Inbox = SimpleQueue[Any]
@@ -130,7 +130,7 @@ class RankProcesses:
                     message = connection.recv()
                 except (EOFError, OSError):
                     return EngineError(f"{self._processes[index].cause_of_death()} {_RELOAD}")
-                if isinstance(message, Answer):
+                if isinstance(message, CallResult):
                     self._awaited[index].popleft().put(message.value)
                 elif isinstance(message, Logged):
                     if message != logged:  # ranks tend to warn of the same thing

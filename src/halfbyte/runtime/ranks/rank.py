@@ -21,7 +21,7 @@ from halfbyte.errors import CheckpointError, EngineError, HalfbyteError
 from halfbyte.image import Image, PlacedImage
 from halfbyte.runtime.loader import build_runner
 from halfbyte.runtime.planner import plan_checkpoint
-from halfbyte.runtime.ranks.messages import Loaded, ModelSource, Placement
+from halfbyte.runtime.ranks.messages import LoadedRank, ModelSource, Placement
 from halfbyte.runtime.ranks.plan import rank_plan
 from halfbyte.runtime.runner import Runner
 from halfbyte.runtime.weights import applicable_method
@@ -41,7 +41,7 @@ class Rank:
         self._index, self._count, self._all_reduce = index, count, all_reduce
         self._launches: deque[tuple[int, Sampled | HalfbyteError]] = deque(maxlen=_KEPT_LAUNCHES)
 
-    def load(self, source: ModelSource, placement: Placement) -> Loaded:
+    def load(self, source: ModelSource, placement: Placement) -> LoadedRank:
         plan = plan_checkpoint(
             source.model, revision=source.revision, adapter=source.adapter, download=False
         )
@@ -56,7 +56,7 @@ class Rank:
         runner = self._runner = build_runner(
             share, ops, method, source.memory, progress=self._index == 0
         )
-        return Loaded(runner.device, runner.overlaps, runner.sees_images, runner.memory)
+        return LoadedRank(runner.device, runner.overlaps, runner.sees_images, runner.memory)
 
     def forward(self, batch: Batch, rows: NDArray[np.int32]) -> None:
         if self._launches and isinstance(self._launches[-1][1], HalfbyteError):

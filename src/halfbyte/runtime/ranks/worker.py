@@ -12,9 +12,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from halfbyte.errors import EngineError, HalfbyteError
-from halfbyte.runtime.ranks.messages import Answer, Call, Logged, PeerError, Placement, Stopped
+from halfbyte.runtime.ranks.messages import Call, CallResult, Logged, PeerError, Placement, Stopped
 
-_CULPRIT_SECONDS = 2.0
+_PEER_REPORT_SECONDS = 2.0
 
 
 class _Channel(logging.Handler):
@@ -54,7 +54,7 @@ def _serve(channel: _Channel, folder: Path, index: int, count: int) -> None:
             return
         value = getattr(rank, call.method)(*call.arguments)
         if call.answered:
-            channel.send(Answer(value))
+            channel.send(CallResult(value))
         del call, value  # they may be large, and the next call may be long in coming
 
 
@@ -71,7 +71,7 @@ def main() -> None:
         channel.send(Stopped(error))
     except Exception as error:
         if isinstance(error, PeerError):
-            time.sleep(_CULPRIT_SECONDS)  # the rank that caused this has the better explanation
+            time.sleep(_PEER_REPORT_SECONDS)  # the rank that caused this has the better explanation
         logger.error("Rank %s failed\n%s", index, traceback.format_exc().rstrip())
         cause = f"{type(error).__name__}: {str(error).strip().rstrip('.')}"
         channel.send(Stopped(EngineError(f"Rank {index} of {count} failed with {cause}.")))

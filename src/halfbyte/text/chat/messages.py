@@ -19,7 +19,7 @@ _MISTRAL_ID = re.compile(rf"[a-zA-Z0-9]{{{ID_LENGTH}}}")
 
 
 @dataclass(frozen=True)
-class Call:
+class FunctionCall:
     id: str | None
     name: str
     arguments: str  # JSON, unless the model that wrote it was cut short
@@ -37,7 +37,7 @@ class Message:
     index: int  # in the caller's list, for errors
     role: str
     parts: tuple[str | ImagePart, ...]  # images come from the user and from tools
-    calls: tuple[Call, ...] = ()
+    calls: tuple[FunctionCall, ...] = ()
     call_id: str | None = None
     name: str | None = None
     reasoning: str | None = None
@@ -127,13 +127,13 @@ def _parse_part(part: object, where: str) -> str | ImagePart:
     raise RequestError(f'{where} must look like {{"type": "text", "text": "..."}}.')
 
 
-def _parse_call(call: object, where: str) -> Call:
+def _parse_call(call: object, where: str) -> FunctionCall:
     match call:
         case {"function": {"name": str(name), **function}, **rest}:
             arguments = function.get("arguments") or "{}"
             if not isinstance(arguments, str):
                 arguments = json.dumps(arguments, ensure_ascii=False)
-            return Call(_optional_text(rest, "id", where), name, arguments)
+            return FunctionCall(_optional_text(rest, "id", where), name, arguments)
     raise RequestError(f"{where} must have a function with a name.")
 
 
