@@ -1,11 +1,10 @@
-"""The main program of the engine's process.
+"""The main program of the engine's process, which `runtime.supervisor` runs.
 
 The engine has an interpreter to itself because every native call takes the interpreter's lock back
 when it returns: beside a thread that is busy with HTTP, a step would mostly wait.
 """
 
 import os
-import signal
 import socket
 import sys
 import threading
@@ -100,20 +99,8 @@ def _run(engine: Engine, channel: _Channel) -> None:
 
 
 def main() -> None:
-    # A service manager may signal both processes at once, and a drain needs the engine.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
     channel = _Channel(*map(int, sys.argv[1:]))
     try:
         _run(_load(channel), channel)
     except (HalfbyteError, OSError) as error:
         channel.give_up(error)
-
-
-if __name__ == "__main__":
-    # No orderly shutdown of the interpreter: with a thread still blocked, it reports false leaks.
-    try:
-        main()
-    except Exception:
-        traceback.print_exc()
-        os._exit(1)
