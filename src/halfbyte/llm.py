@@ -21,6 +21,7 @@ from halfbyte.frontend.local import LocalEngine, start_locally
 from halfbyte.frontend.request import Request
 from halfbyte.images.policy import MediaPolicy
 from halfbyte.options import Settings, parse_size
+from halfbyte.quant.methods import Method
 from halfbyte.sampling import Sampling
 from halfbyte.text.chat.conversation import Conversation, EncodedPrompt
 
@@ -89,7 +90,7 @@ class LLM:
         model: str | os.PathLike[str],
         revision: str | None = None,
         adapter: str | os.PathLike[str] | None = None,
-        quantize: str | None = None,
+        quantize: Method | None = None,
         device: str = "auto",
         precision: Precision = "fast",
         threads: int | None = None,

@@ -30,12 +30,11 @@ from halfbyte.option_types import (
     trimmed,
     whole,
 )
+from halfbyte.quant.methods import METHODS, Method
 from halfbyte.sampling import Sampling
 
 if TYPE_CHECKING:
     from halfbyte.backends.protocol import CacheType, Precision
-
-QUANTIZE_METHODS = ("int4", "int8", "nf4")
 
 _TEXT_BODY_BYTES = 16 * 2**20
 _SIZE = re.compile(r"(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
@@ -102,7 +101,7 @@ def _encoding(word: str) -> str:
 
 
 # fmt: off
-_QUANTIZE = replace(choice(*QUANTIZE_METHODS),
+_QUANTIZE = replace(choice(*METHODS),
                     expected="int4, int8 or nf4 (a quantized checkpoint needs no option)")
 _FOLDER = ValueType("FOLDER", "a path",
                     lambda word: Path(word).expanduser().absolute() if word else None)
@@ -124,7 +123,7 @@ class Settings:
         text("NAME"), "A branch, tag or commit on the hub.")] = None
     adapter: Annotated[str | None, Option(
         text("PATH"), "A LoRA adapter's folder or hub id.")] = None
-    quantize: Annotated[str | None, Option(
+    quantize: Annotated[Method | None, Option(
         _QUANTIZE, "Quantize an unquantized model as it loads.", changes_output=True)] = None
     device: Annotated[str, Option(
         text("DEVICE"), "cpu, cuda, cuda:N, or auto for a GPU if one can be used.")] = "auto"

@@ -7,7 +7,8 @@ import pytest
 from halfbyte import CheckpointError
 from halfbyte.backends.cpu.packing import pack
 from halfbyte.native import open_device
-from halfbyte.quant.on_load import METHODS, NF4, quantize, quantized_bytes
+from halfbyte.quant.methods import METHODS
+from halfbyte.quant.on_load import NF4, quantize, quantized_bytes
 from halfbyte.quant.weight import DenseWeight
 
 

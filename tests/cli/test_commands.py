@@ -16,7 +16,6 @@ from halfbyte.backends.protocol import CacheType, Precision
 from halfbyte.cli.flags import Flag, UsageError, flag_for
 from halfbyte.cli.main import COMMANDS
 from halfbyte.images.policy import MediaPolicy
-from halfbyte.quant.on_load import METHODS
 from tests.support.server import HALFBYTE, PATIENCE, environment
 
 
@@ -60,7 +59,6 @@ def test_options_are_fields_of_the_class_that_checks_them(table, owner):
     [
         ("precision", get_args(Precision)),
         ("kv_cache_dtype", get_args(CacheType)),
-        ("quantize", METHODS),
     ],
 )
 def test_an_options_choices_are_those_that_the_back_ends_have(name, choices):

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from halfbyte.backends.sampling import Draw, Sampled
 from halfbyte.image import PlacedImage
-from halfbyte.quant.on_load import Method
+from halfbyte.quant.methods import Method
 from halfbyte.quant.weight import DenseWeight, QuantizedWeight, Weight
 
 Tensor = Any

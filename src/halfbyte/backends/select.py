@@ -3,12 +3,11 @@
 import logging
 import re
 from functools import cache
-from typing import get_args
 
 from halfbyte.backends.cuda import driver
 from halfbyte.backends.cuda.budget import CudaBudget
 from halfbyte.backends.cuda.installation import obstacle
-from halfbyte.backends.protocol import Backend, BackendOptions, Budget, Precision
+from halfbyte.backends.protocol import Backend, BackendOptions, Budget
 from halfbyte.errors import SettingError
 
 logger = logging.getLogger(__name__)
@@ -40,14 +39,14 @@ def resolve_device(device: str) -> str:
 
 def open_budget(device: str = "auto", options: BackendOptions | None = None) -> Budget:
     """Opens enough of a back end to plan memory. It is quick, and takes nothing from a GPU."""
-    options = _checked(options)
+    options = options or BackendOptions()
     if (index := _gpu_index(device)) is None:
         return open_backend("cpu", options)
     return CudaBudget(index, options)
 
 
 def open_backend(device: str = "auto", options: BackendOptions | None = None) -> Backend:
-    options = _checked(options)
+    options = options or BackendOptions()
     if (index := _gpu_index(device)) is None:
         from halfbyte.backends.cpu.backend import CpuBackend
 
@@ -60,13 +59,6 @@ def open_backend(device: str = "auto", options: BackendOptions | None = None) ->
 def _gpu_index(device: str) -> int | None:
     _, _, index = resolve_device(device).partition(":")
     return int(index) if index else None
-
-
-def _checked(options: BackendOptions | None) -> BackendOptions:
-    options = options or BackendOptions()
-    if options.precision not in get_args(Precision):
-        raise SettingError(f"There is no precision {options.precision!r}; use 'fast' or 'exact'.")
-    return options
 
 
 def _automatic_device() -> str:

@@ -23,7 +23,6 @@ from halfbyte.runtime.startup import (
     divide,
     memory_limits,
     naming_workable_counts,
-    quantize_method,
     workable_counts,
 )
 from halfbyte.runtime.weights import applicable_method
@@ -145,7 +144,7 @@ class Report:
 
 def build_report(settings: Settings) -> Report:
     """Raises only for options that no model could be run with."""
-    method, limits = quantize_method(settings), memory_limits(settings)
+    method, limits = settings.quantize, memory_limits(settings)
     report = Report(settings.model)
     with _recording(report):
         plan = plan_checkpoint(

@@ -14,7 +14,7 @@ from halfbyte.checkpoint.plan import LoadPlan, VisionPlan, text_only
 from halfbyte.errors import CheckpointError
 from halfbyte.models.family import Family, ImageEncoder, Tower
 from halfbyte.models.transformer import Transformer
-from halfbyte.quant.on_load import Method
+from halfbyte.quant.methods import Method
 from halfbyte.runtime.features import encode
 from halfbyte.runtime.memory import MemoryLimits, MemoryPlan, format_bytes, plan_memory
 from halfbyte.runtime.runner import Runner

@@ -12,7 +12,7 @@ from halfbyte.checkpoint.plan import LoadPlan, VisionPlan, text_only
 from halfbyte.errors import CheckpointError, SettingError
 from halfbyte.models.family import Tower
 from halfbyte.models.step import cache_groups
-from halfbyte.quant.on_load import Method
+from halfbyte.quant.methods import Method
 from halfbyte.runtime.features import IDLE_FEATURE_ROWS
 from halfbyte.runtime.weights import step_bytes, tower_bytes, weight_bytes
 

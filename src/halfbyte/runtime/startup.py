@@ -11,7 +11,6 @@ from halfbyte.backends.select import open_backend, open_budget, resolve_device
 from halfbyte.checkpoint.plan import LoadPlan
 from halfbyte.errors import CheckpointError, HalfbyteError, SettingError
 from halfbyte.options import Settings
-from halfbyte.quant.on_load import METHODS, Method
 from halfbyte.runtime.loader import load_runner, loading_notes
 from halfbyte.runtime.memory import MemoryLimits
 from halfbyte.runtime.planner import plan_checkpoint
@@ -25,7 +24,6 @@ logger = logging.getLogger(__name__)
 
 def open_checkpoint(settings: Settings) -> LoadPlan:
     """Finds or downloads the model, unless it cannot fit. Reads no weights."""
-    quantize_method(settings)  # a wrong option is refused before the hub is asked
     limits = memory_limits(settings)
 
     def check_memory(plan: LoadPlan) -> None:
@@ -46,7 +44,7 @@ def load_model(
     limits: MemoryLimits,
     on_failure: Callable[[HalfbyteError], None] | None,
 ) -> Model:
-    method = quantize_method(settings)
+    method = settings.quantize
     if settings.tensor_parallel_size == 1:
         backend = open_backend(settings.device, backend_options(settings))
         return load_runner(plan, backend, method, limits)
@@ -63,7 +61,7 @@ def load_model(
 
 def divide(settings: Settings, plan: LoadPlan) -> Division:
     """Divides memory on the ranks. Raises SettingError if there cannot be that many."""
-    method, limits = quantize_method(settings), memory_limits(settings)
+    method, limits = settings.quantize, memory_limits(settings)
     return divide_among(plan, _placements(settings, plan), method, limits)
 
 
@@ -102,18 +100,6 @@ def naming_workable_counts(settings: Settings, plan: LoadPlan) -> Iterator[None]
 def _placements(settings: Settings, plan: LoadPlan) -> list[Placement]:
     count = settings.tensor_parallel_size
     return place_ranks(plan, count, settings.device, backend_options(settings))
-
-
-def quantize_method(settings: Settings) -> Method | None:
-    if settings.quantize is None:
-        return None
-    for method in METHODS:
-        if method == settings.quantize:
-            return method
-    raise SettingError(
-        f"quantize must be one of {', '.join(METHODS)}, not {settings.quantize!r}. "
-        "A checkpoint that is already quantized needs no option."
-    )
 
 
 def backend_options(settings: Settings) -> BackendOptions:

@@ -13,7 +13,8 @@ from halfbyte.checkpoint.plan import LoadPlan, Lora, Matrix, TensorPlan, Vector,
 from halfbyte.errors import CheckpointError
 from halfbyte.models.family import Loaded
 from halfbyte.models.layers import Embedding, LowRank, Projection
-from halfbyte.quant.on_load import Method, quantized_bytes
+from halfbyte.quant.methods import Method
+from halfbyte.quant.on_load import quantized_bytes
 from halfbyte.quant.weight import DenseWeight
 
 

@@ -25,7 +25,8 @@ from halfbyte.backends.protocol import (
 )
 from halfbyte.backends.sampling import Draw, Drawn, Finished, Sampled
 from halfbyte.native import open_device
-from halfbyte.quant.on_load import Method, quantize
+from halfbyte.quant.methods import Method
+from halfbyte.quant.on_load import quantize
 from halfbyte.quant.weight import DenseWeight, QuantizedWeight, Weight
 
 Floats = NDArray[np.float32]

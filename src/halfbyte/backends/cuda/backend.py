@@ -37,7 +37,8 @@ from halfbyte.backends.protocol import (
 )
 from halfbyte.backends.sampling import Draw, Sampled
 from halfbyte.errors import EngineError, SettingError
-from halfbyte.quant.on_load import Method, quantize
+from halfbyte.quant.methods import Method
+from halfbyte.quant.on_load import quantize
 from halfbyte.quant.weight import DenseWeight, QuantizedWeight, Weight
 
 Floats = NDArray[np.float32]

@@ -5,7 +5,7 @@ from halfbyte.backends.cuda import driver
 from halfbyte.backends.cuda.installation import kernel_obstacle
 from halfbyte.backends.cuda.switches import kernel_choice
 from halfbyte.backends.protocol import BLOCK_TOKENS, BackendOptions, CacheType, Heads, StepLimits
-from halfbyte.quant.on_load import Method
+from halfbyte.quant.methods import Method
 
 CONTEXT_BYTES = 512 << 20
 """An allowance for the CUDA context, with the libraries' and the kernels' code."""

@@ -10,15 +10,16 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from halfbyte.cli.flags import Values
-from halfbyte.options import QUANTIZE_METHODS, SETTINGS
+from halfbyte.options import SETTINGS
+from halfbyte.quant.methods import METHODS
 
 if TYPE_CHECKING:
     from halfbyte.checkpoint.plan import LoadPlan
 
 logger = logging.getLogger(__name__)
 
-_ON_LOAD = {
-    **{method: method for method in QUANTIZE_METHODS},
+_ON_LOAD: dict[str, str] = {
+    **{method: method for method in METHODS},
     "bitsandbytes": "int8",
     "bitsandbytes-nf4": "nf4",
     "bitsandbytes-fp4": "nf4",

@@ -11,7 +11,7 @@ from halfbyte.backends.protocol import Budget, CacheType, Heads, StepLimits
 from halfbyte.backends.select import open_budget
 from halfbyte.checkpoint.plan import LoadPlan
 from halfbyte.errors import CheckpointError
-from halfbyte.quant.on_load import Method
+from halfbyte.quant.methods import Method
 from halfbyte.runtime.memory import (
     MemoryLimits,
     MemoryPlan,

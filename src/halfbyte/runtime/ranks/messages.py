@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from halfbyte.backends.protocol import BackendOptions
 from halfbyte.errors import HalfbyteError
-from halfbyte.quant.on_load import Method
+from halfbyte.quant.methods import Method
 from halfbyte.runtime.memory import MemoryPlan
 
 
