@@ -23,7 +23,7 @@ from halfbyte.checkpoint.discovery import (
 )
 from halfbyte.checkpoint.files import Files, Folder
 from halfbyte.checkpoint.locate import Location, existing, locate
-from halfbyte.checkpoint.names import Modules, NameMap, split_off, unwrap
+from halfbyte.checkpoint.names import Modules, NameMap, split_off
 from halfbyte.checkpoint.plan import LoadPlan, TokenizerSource
 from halfbyte.checkpoint.raw_config import RawConfig
 from halfbyte.checkpoint.tokenizer_files import (
@@ -36,8 +36,6 @@ from halfbyte.errors import CheckpointError
 from halfbyte.models import registry
 from halfbyte.runtime.vision import VisionSource, plan_vision
 
-_MISTRAL_LAYER = re.compile(r"layers\.\d+\.attention\.")
-_OPENNMT_LAYER = "decoder.transformer_layers."
 _USUAL_WEIGHTS = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)")
 # A stopped batch job holds a digest of these, so a name added here would disown it.
 _CONFIG_FILES = (
@@ -132,7 +130,8 @@ def _plan(name: str, base: Location, adapter: Files | None, notes: list[str]) ->
             # The better reason to refuse, and the cheaper.
             registry.read_config(registry.describe_hugging_face(files, []), [])
         stored = open_weights(files, chosen)
-        layout, description = _describe(files, stored, notes)
+        layout = _tensor_layout(stored)
+        description = _describe(files, stored, layout, notes)
         config = registry.read_config(description, notes)
     except UnknownArchitectureError as error:
         raise CheckpointError(f"{error} {registry.advice()}") from None
@@ -230,27 +229,32 @@ def _built_in_config(
     return AdapterConfig.read(files)
 
 
-def _describe(files: Files, stored: Stored, notes: list[str]) -> tuple[Layout, Description]:
-    """Finds the tensors' layout and reads its config, since a folder may hold several."""
+def _tensor_layout(stored: Stored) -> Layout:
     if stored.kind == "gguf":
-        return Layout.GGUF, gguf.describe(stored)
+        return Layout.GGUF
     if stored.kind == "torch" and "opt" in stored.metadata:
-        return Layout.OPENNMT, opennmt.describe(stored)
-    native = any(_MISTRAL_LAYER.match(unwrap(key)) for key in stored.tensors)
+        return Layout.OPENNMT
+    return mistral.layout_of(stored.tensors, mistral.TEXT_NAME)
+
+
+def _describe(files: Files, stored: Stored, layout: Layout, notes: list[str]) -> Description:
+    """Reads the config that goes with the tensors' layout. Mistral's may have only config.json."""
+    if layout is Layout.GGUF:
+        return gguf.describe(stored)
+    if layout is Layout.OPENNMT:
+        return opennmt.describe(stored)
+    native = layout is Layout.MISTRAL
     if native and "params.json" in files.names:
-        return Layout.MISTRAL, mistral.describe(files, notes)
+        return mistral.describe(files, notes)
     if "config.json" not in files.names:
         wanted = "params.json" if native else "config.json"
-        if any(key.startswith(_OPENNMT_LAYER) for key in stored.tensors):
+        if opennmt.has_own_names(stored.tensors):
             wanted = "the .pt file of OpenNMT-py's options"
         raise CheckpointError(
             f"{stored.file} cannot be read without {wanted}, which describes the model. "
             "Put that file beside it."
         )
-    description = registry.describe_hugging_face(files, notes)
-    if native:
-        return Layout.MISTRAL, replace(description, interleaved=True)
-    return Layout.HUGGING_FACE, description
+    return replace(registry.describe_hugging_face(files, notes), interleaved=native)
 
 
 def _config_files(files: Files, stored: Stored, adapter: Files | None) -> Iterator[Path]:

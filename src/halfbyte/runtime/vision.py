@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 
 from halfbyte.checkpoint import adapter as lora
 from halfbyte.checkpoint.adapter_config import AdapterConfig
+from halfbyte.checkpoint.configs import mistral
 from halfbyte.checkpoint.configs.description import Description
 from halfbyte.checkpoint.containers.container import Tensor
 from halfbyte.checkpoint.declaration import Layout
 from halfbyte.checkpoint.discovery import open_file
 from halfbyte.checkpoint.files import Files
 from halfbyte.checkpoint.mmproj import find_projector
-from halfbyte.checkpoint.names import Modules, NameMap, unwrap
+from halfbyte.checkpoint.names import Modules, NameMap
 from halfbyte.checkpoint.plan import VisionPlan, text_only
 from halfbyte.checkpoint.processor import with_processor_hints
 from halfbyte.checkpoint.raw_config import RawConfig
@@ -45,10 +46,10 @@ def plan_vision(source: VisionSource, notes: list[str]) -> Vision:
     own_notes: list[str] = []  # of no interest if the tower is not used
     kind, model, projector = source.config.tower, source.gguf_model, None
     try:
-        if kind and model and (projector := find_projector(source.files, model)):
-            vision = _plan_projector_file(source, kind, projector, own_notes)
-        elif kind and source.tensors:
-            vision = _plan_stored(source, kind, own_notes)
+        if kind and model:
+            projector = find_projector(source.files, model)
+        if kind and (projector or source.tensors):
+            vision = _plan(source, kind, projector, own_notes)
         elif source.text.sees or source.adapter_tensors:
             raise CheckpointError(_absent(source))
         else:
@@ -72,42 +73,31 @@ def _absent(source: VisionSource) -> str:
     return f"{wanted}, but the weights hold none. Use a checkpoint that was saved with it."
 
 
-def _plan_stored(source: VisionSource, kind: type[Tower], notes: list[str]) -> Vision:
+def _config_beside(files: Files, layout: Layout) -> tuple[Layout, RawConfig]:
+    """Returns the config for tensors of this layout, or else the other one, with its own layout."""
+    has_params, has_config = "params.json" in files.names, "config.json" in files.names
+    if has_params and (layout is Layout.MISTRAL or not has_config):
+        return Layout.MISTRAL, RawConfig.read(files, "params.json")
+    if has_config:
+        return Layout.HUGGING_FACE, RawConfig.read(files, "config.json")
+    raise CheckpointError(f"{files.name} has no config.json to describe the tower. Add it.")
+
+
+def _plan(source: VisionSource, kind: type[Tower], mmproj: str | None, notes: list[str]) -> Vision:
     files, tensors = source.files, source.tensors
-    native = any(unwrap(name).startswith("vision_encoder.") for name in tensors)
-    if "params.json" in files.names and (native or "config.json" not in files.names):
-        config_layout, raw = Layout.MISTRAL, RawConfig.read(files, "params.json")
-    elif "config.json" in files.names:
-        config_layout, raw = Layout.HUGGING_FACE, RawConfig.read(files, "config.json")
+    if mmproj:
+        file = open_file(files, mmproj)
+        layout, raw, tensors = Layout.GGUF, RawConfig(file.metadata, file.file), file.tensors
+        tower = kind.read(layout, raw, tensors, source.config, notes)
     else:
-        raise CheckpointError(f"{files.name} has no config.json to describe the tower. Add it.")
-    tower = kind.read(config_layout, raw, tensors, source.config, notes)
-    tower = replace(tower, image=with_processor_hints(tower.image, tower.title, files, notes))
-    layout = Layout.MISTRAL if native else Layout.HUGGING_FACE
-    return _plan(source, tower, tensors, layout, raw.where, notes)
-
-
-def _plan_projector_file(
-    source: VisionSource, kind: type[Tower], name: str, notes: list[str]
-) -> Vision:
-    file = open_file(source.files, name)
-    raw = RawConfig(file.metadata, file.file)
-    tower = kind.read(Layout.GGUF, raw, file.tensors, source.config, notes)
-    return _plan(source, tower, file.tensors, Layout.GGUF, raw.where, notes)
-
-
-def _plan(
-    source: VisionSource,
-    tower: Tower,
-    tensors: Mapping[str, Tensor],
-    layout: Layout,
-    where: str,
-    notes: list[str],
-) -> Vision:
+        layout = mistral.layout_of(tensors, mistral.TOWER_NAME)
+        config_layout, raw = _config_beside(files, layout)
+        tower = kind.read(config_layout, raw, tensors, source.config, notes)
+        tower = replace(tower, image=with_processor_hints(tower.image, tower.title, files, notes))
     declaration = tower.tensors(layout)
     names = NameMap(declaration, layout)
     modules, built_in = lora.split_off_adapter(names.sort(tensors.values()))
-    weights = plan_weights(modules, names, replace(source.text, where=where), notes)
+    weights = plan_weights(modules, names, replace(source.text, where=raw.where), notes)
     if built_in:
         lora.apply_adapter(weights, built_in, source.built_in_config(built_in), names)
     elif source.adapter_config:

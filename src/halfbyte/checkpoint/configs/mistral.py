@@ -1,4 +1,7 @@
-"""Mistral's own params.json."""
+"""Mistral's own params.json, and how to tell that tensors have Mistral's own names."""
+
+import re
+from collections.abc import Iterable
 
 from halfbyte.checkpoint.config import AttentionConfig, ModelConfig, Rope, YarnScaling
 from halfbyte.checkpoint.configs.description import (
@@ -11,11 +14,20 @@ from halfbyte.checkpoint.configs.description import (
 )
 from halfbyte.checkpoint.declaration import Layout
 from halfbyte.checkpoint.files import Files
+from halfbyte.checkpoint.names import unwrap
 from halfbyte.checkpoint.raw_config import RawConfig
 from halfbyte.errors import CheckpointError
 from halfbyte.quant.declared import Declared, read_declared
 
 _USUAL_CONTEXT = 128_000
+TEXT_NAME = re.compile(r"layers\.\d+\.attention\.")
+TOWER_NAME = re.compile(r"vision_encoder\.")
+
+
+def layout_of(tensors: Iterable[str], own: re.Pattern[str]) -> Layout:
+    """Says whether a model's or a tower's tensors have Mistral's own names or Hugging Face's."""
+    native = any(own.match(unwrap(name)) for name in tensors)
+    return Layout.MISTRAL if native else Layout.HUGGING_FACE
 
 
 def describe(files: Files, notes: list[str]) -> Description:

@@ -1,5 +1,6 @@
 """The options that OpenNMT-py saves as `opt`. Most are about training, and are ignored."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from halfbyte.checkpoint.config import AttentionConfig, ModelConfig, Rope
@@ -30,6 +31,10 @@ _LLAMA_LIKE: dict[str, tuple[Any, ...]] = {
     "lora_layers": ([],),
 }
 _AWQ_LAYOUTS = {"awq_gemm": "gemm", "aawq_gemm": "gemm", "awq_gemv": "gemv", "aawq_gemv": "gemv"}
+
+
+def has_own_names(tensors: Iterable[str]) -> bool:
+    return any(name.startswith("decoder.transformer_layers.") for name in tensors)
 
 
 def describe(stored: Stored) -> Description:
