@@ -9,9 +9,8 @@ import torch
 from halfbyte.backends.cuda import attention_plan
 from halfbyte.backends.cuda.attention_plan import AttentionPlan, plan_capacity, write_plan
 from halfbyte.backends.cuda.cache import PagedCache
-from halfbyte.backends.cuda.card import Card
 from halfbyte.backends.protocol import BLOCK_TOKENS, Batch, Heads
-from tests.support.cuda import card_here
+from tests.support.cuda import card_here, typical_card
 from tests.support.cuda_layers import BOTH, ROUNDING, open_layers, relative_error, to_card
 from tests.support.matrix import exhaustive, slow
 
@@ -223,7 +222,7 @@ def test_other_cards_tilings_are_right(capability, int8):
     rig = Rig("triton", Heads(4, 1, 128), [601, 290], int8=int8, window=250)
     if not rig.card.interpreted:
         pytest.skip("a GPU runs its own")
-    card = replace(Card.typical(capability), device=rig.card.device, dtype=rig.card.dtype)
+    card = replace(typical_card(capability), device=rig.card.device, dtype=rig.card.dtype)
     rig.layers = open_layers("triton", replace(card, processors=1))
     rig.recall(0, 600)
     rig.recall(1, 280)

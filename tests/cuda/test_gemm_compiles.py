@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from halfbyte.backends.cuda import gemm, packing
-from halfbyte.backends.cuda.card import Card
 from halfbyte.backends.cuda.gemm_tiles import LONG_BATCH, warm_up_counts
 from tests.support.ahead_of_time import CAPABILITIES, SHARED_BYTES, compile_launches
+from tests.support.cuda import typical_card
 from tests.support.matrix import sampled
 from tests.support.weights import KINDS
 
@@ -37,7 +37,7 @@ def launch(card, kind, inputs, counts):
 
 
 def every_tiling(capability):
-    card, exact = Card.typical(capability), Card.typical(capability, "exact")
+    card, exact = typical_card(capability), typical_card(capability, "exact")
     for kind in AT_EVERY_SIZE:
         yield from launch(card, kind, SPLIT, warm_up_counts(4096))
     for kind in WHEN_DECODING:
@@ -49,7 +49,7 @@ def every_tiling(capability):
 
 
 def warm_up_and_then_requests(capability):
-    card = Card.typical(capability)
+    card = typical_card(capability)
     weight = KINDS["uneven act-order"](np.random.default_rng(0), (16, SPLIT))
     packed = packing.load_linear([weight], None, replace(card, device=torch.device("cpu")))
     x, ids = torch.empty((1025, SPLIT), dtype=card.dtype), torch.zeros(1025, dtype=torch.int32)

@@ -8,9 +8,9 @@ import torch
 
 from halfbyte.backends.cuda.attention_plan import AttentionPlan
 from halfbyte.backends.cuda.cache import PagedCache
-from halfbyte.backends.cuda.card import Card
 from halfbyte.backends.protocol import Heads
 from tests.support.ahead_of_time import CAPABILITIES, SHARED_BYTES, compile_launches
+from tests.support.cuda import typical_card
 from tests.support.matrix import exhaustive, sampled
 
 pytestmark = pytest.mark.slow
@@ -35,7 +35,7 @@ SAMPLE = ATTENTION[::3]
 def layers_for(capability, precision="fast"):
     from halfbyte.backends.cuda.triton_layers import TritonLayers
 
-    return TritonLayers(replace(Card.typical(capability, precision), device=torch.device("meta")))
+    return TritonLayers(replace(typical_card(capability, precision), device=torch.device("meta")))
 
 
 def empty(*shape, dtype=torch.float32):

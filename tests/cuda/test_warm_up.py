@@ -15,7 +15,7 @@ import pytest
 from halfbyte import LLM, Sampling
 from halfbyte.backends.cuda import driver
 from tests.support import corpus
-from tests.support.cuda import compiling_environment, cuda_llm
+from tests.support.cuda import compiling_environment, cuda_llm, typical_card
 from tests.support.images import SEER, image_part, noise, text_part
 
 
@@ -100,7 +100,7 @@ def pretend_to_have_an_h100():
             get_current_target=lambda: GPUTarget("cuda", 90, 32),
         )
     )
-    card = replace(Card.typical(90), device=torch.device("cpu"))
+    card = replace(typical_card(90), device=torch.device("cpu"))
     torch.set_num_threads(1)
     for owner, name, value in [
         (triton.JITFunction, "_do_compile", lambda fn, key, *_: asked.add((fn.__name__, key))),

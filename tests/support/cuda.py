@@ -7,6 +7,16 @@ import pytest
 
 from halfbyte.backends.cuda import driver
 
+TYPICAL = {
+    75: ("T4", 65_536, 40),
+    80: ("A100", 166_912, 108),
+    86: ("RTX 3090", 101_376, 82),
+    89: ("RTX 4090", 101_376, 128),
+    90: ("H100", 232_448, 132),
+    120: ("RTX 5090", 101_376, 170),
+}
+"""By compute capability: a card, the shared memory that one block may have, and its processors."""
+
 
 def interpret_unless_gpu():
     """Triton reads this as it defines each kernel, so call it before anything imports Triton."""
@@ -36,8 +46,16 @@ def card_here(precision="fast"):
     from halfbyte.backends.cuda.card import Card
 
     if driver.interpreting():
-        return Card.interpreter(precision)
+        return Card.of(driver.INTERPRETER, precision)
     return Card.of(driver.visible_gpus()[0], precision)
+
+
+def typical_card(capability, precision="fast"):
+    """A card that need not be present, to choose configurations for and compile them."""
+    from halfbyte.backends.cuda.card import Card
+
+    name, shared_bytes, processors = TYPICAL[capability]
+    return Card.of(driver.Gpu(0, name, capability, shared_bytes, processors, 0, ""), precision)
 
 
 def cuda_llm(path, **options):

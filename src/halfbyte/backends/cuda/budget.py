@@ -22,6 +22,8 @@ LARGE_CARD_BYTES = 60 << 30
 class CudaBudget:
     """`Budget` on GPU `index`; see the protocol for meanings."""
 
+    head_method: Method | None = None
+
     def __init__(self, index: int, options: BackendOptions) -> None:
         self.gpu = driver.INTERPRETER if driver.interpreting() else driver.visible_gpus()[index]
         self._options = options
@@ -30,10 +32,6 @@ class CudaBudget:
     def description(self) -> str:
         plain = kernel_choice() == "plain" or kernel_obstacle(self.gpu.capability) is not None
         return self._describe(plain=plain)
-
-    @property
-    def head_method(self) -> Method | None:
-        return None
 
     @property
     def usual_limits(self) -> StepLimits:

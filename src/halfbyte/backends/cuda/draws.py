@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from halfbyte.backends.cuda.card import Card
+from halfbyte.backends.cuda.staging import upload
 from halfbyte.backends.sampling import Draw, Drawn
 
 WEIGHT_UNITS = 2.0**40
@@ -93,12 +94,10 @@ def sample_with(
             raise ValueError(f"{len(draws)} draws for {rows} rows of logits")
         if not rows:
             continue
-        words = _settings(draws, vocab)
-        staged = torch.empty(len(words), dtype=torch.int32, pin_memory=pinned)
-        staged.numpy()[:] = words
+        words = upload(_settings(draws, vocab), device)
         listed = min(max(draw.logprobs or 0 for draw in draws), vocab)
         answers = torch.empty((rows, len(Answer) + 2 * listed), dtype=torch.int32, device=device)
-        draw_rows(logits.contiguous(), draws, staged.to(device, non_blocking=True), answers)
+        draw_rows(logits.contiguous(), draws, words, answers)
         fetched = torch.empty(answers.shape, dtype=torch.int32, pin_memory=pinned)
         sent.append((fetched.copy_(answers, non_blocking=True), draws))
         tokens.append(answers[:, Answer.TOKEN])

@@ -21,10 +21,6 @@ class PlainLayers:
     def __init__(self, card: Card) -> None:
         self.card = card
 
-    def capturable(self, heads: Heads) -> bool:
-        """Whether a graph may hold `paged_attention`, which here depends on the host's values."""
-        return False
-
     def add_rms_norm(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
     ) -> tuple[Tensor, Tensor]:

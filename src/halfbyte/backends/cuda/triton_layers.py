@@ -59,6 +59,7 @@ def attention_tiling(card: Card, heads: Heads, int8: bool) -> HeadTiling | None:
 
 class TritonLayers(PlainLayers):
     def capturable(self, heads: Heads) -> bool:
+        """Says whether a graph may hold `paged_attention`, whose plain version reads the host."""
         return attention_tiling(self.card, heads, False) is not None
 
     def add_rms_norm(
