@@ -11,8 +11,6 @@ GEMV-fast interleaves four rows in runs of 64 inputs and shuffles each 32; its `
 group size need not follow from their shapes.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np

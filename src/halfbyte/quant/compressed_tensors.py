@@ -11,8 +11,6 @@ weight_g_idx       int32  [in]                       only under `actorder: group
 W8A8 files also ask for quantized activations, which only loses accuracy and is not imitated.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np

@@ -3,8 +3,6 @@
 Tensors outrank all of this. It settles what shapes cannot, and is otherwise only compared.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal

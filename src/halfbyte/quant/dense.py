@@ -1,7 +1,5 @@
 """Tensors that are not quantized: float32, float16 or bfloat16."""
 
-from __future__ import annotations
-
 import numpy as np
 from numpy.typing import NDArray
 

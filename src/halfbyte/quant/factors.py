@@ -1,7 +1,5 @@
 """Scales and zero points on their way from a file into a `Factor`."""
 
-from __future__ import annotations
-
 import numpy as np
 from numpy.typing import NDArray
 

@@ -3,8 +3,6 @@
 Writers differ only in what they call the scale. Despite its name, `weight_scale_inv` multiplies.
 """
 
-from __future__ import annotations
-
 import numpy as np
 
 from halfbyte.quant.factors import read_finite

@@ -10,8 +10,6 @@ Codes are stored in planes: the lowest bits of a run of bytes hold consecutive w
 bits of the same bytes hold the weights after those, and so on.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any

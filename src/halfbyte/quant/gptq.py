@@ -12,8 +12,6 @@ of a word in one subtraction, so a zero of 0 borrows from its neighbour. At 3 bi
 from each field alone, except by early GPTQModel, which subtracts other constants from the words.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 

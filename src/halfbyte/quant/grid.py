@@ -1,7 +1,5 @@
 """Scales with outputs as their first axis: one a tensor, a row, a group of inputs or a block."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Which inputs share a scale: consecutive runs, or whatever an act-order index says."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """One module's tensors while a scheme examines them, and the checks that all schemes make."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 
 from halfbyte.errors import CheckpointError

@@ -5,8 +5,6 @@ weight_scale         float8_e4m3fn  [out, in / 16]
 weight_global_scale  float32        [1]
 """
 
-from __future__ import annotations
-
 import numpy as np
 
 from halfbyte.quant.factors import finite, read_finite

@@ -1,7 +1,5 @@
 """Integers packed end to end into bytes, lowest bits first."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from math import gcd
 

@@ -1,7 +1,5 @@
 """A weight matrix that has been recognised and checked, but not read."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field
 

@@ -1,7 +1,5 @@
 """Recognises a module's scheme from the names, types and shapes of its tensors."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 

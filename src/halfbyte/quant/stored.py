@@ -1,7 +1,5 @@
 """What a scheme needs of a tensor that is still in its file."""
 
-from __future__ import annotations
-
 from typing import Any, Protocol
 
 import ml_dtypes

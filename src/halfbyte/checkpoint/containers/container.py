@@ -1,7 +1,5 @@
 """A file of tensors, after its header has been read and checked."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from math import prod

@@ -1,7 +1,5 @@
 """Where a container's bytes come from: a local file, or anything that can serve a range."""
 
-from __future__ import annotations
-
 import mmap
 import os
 from collections.abc import Iterator
