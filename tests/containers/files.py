@@ -4,7 +4,8 @@ import gguf
 import numpy as np
 import safetensors.numpy
 
-from halfbyte.checkpoint.containers import FileSource, open_container
+from halfbyte.checkpoint.containers.detect import open_container
+from halfbyte.checkpoint.containers.source import FileSource
 
 ARRAYS = {
     "a.weight": np.arange(64 * 3, dtype=np.float16).reshape(3, 64),

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from halfbyte.checkpoint.containers import open_container
+from halfbyte.checkpoint.containers.detect import open_container
 from halfbyte.errors import CheckpointError
 from tests.containers.files import Bytes, safetensors_bytes, write_gguf
 

@@ -8,7 +8,7 @@ import psutil
 import pytest
 import safetensors.numpy
 
-from halfbyte.checkpoint.containers import open_container
+from halfbyte.checkpoint.containers.detect import open_container
 from halfbyte.errors import CheckpointError
 from tests.containers.files import ARRAYS, Bytes, opened, safetensors_bytes
 

@@ -2,8 +2,9 @@ import gguf
 import numpy as np
 import pytest
 
-from halfbyte.checkpoint.containers import gguf_part_names, join_gguf_parts, open_container
+from halfbyte.checkpoint.containers.detect import open_container
 from halfbyte.checkpoint.containers.gguf import TENSOR_TYPES
+from halfbyte.checkpoint.containers.gguf_parts import gguf_part_names, join_gguf_parts
 from halfbyte.errors import CheckpointError
 from tests.containers.files import ARRAYS, Bytes, opened, write_gguf
 

@@ -7,7 +7,7 @@ from collections import OrderedDict
 import numpy as np
 import pytest
 
-from halfbyte.checkpoint.containers import open_container
+from halfbyte.checkpoint.containers.detect import open_container
 from halfbyte.errors import CheckpointError
 from tests.containers.files import Bytes
 

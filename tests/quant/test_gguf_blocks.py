@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from halfbyte.checkpoint.containers import FileSource, open_container
+from halfbyte.checkpoint.containers.detect import open_container
+from halfbyte.checkpoint.containers.source import FileSource
 from halfbyte.errors import CheckpointError
 from halfbyte.quant.declared import Declared
 from halfbyte.quant.schemes import plan_matrix

@@ -8,7 +8,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from halfbyte.checkpoint.containers import FileSource, open_container
+from halfbyte.checkpoint.containers.detect import open_container
+from halfbyte.checkpoint.containers.source import FileSource
 from halfbyte.errors import CheckpointError
 from halfbyte.quant.declared import Declared, read_declared
 from halfbyte.quant.dense import read_vector

@@ -1,14 +1,15 @@
 """Picks one set of weight files out of whatever a folder or a repository holds."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import PurePosixPath, PureWindowsPath
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from halfbyte.checkpoint.containers import gguf_part_names, join_gguf_parts, open_container
-from halfbyte.checkpoint.containers.container import Container, Tensor
+from halfbyte.checkpoint.containers.container import Container
+from halfbyte.checkpoint.containers.detect import open_container
+from halfbyte.checkpoint.containers.gguf_parts import gguf_part_names, join_gguf_parts
 from halfbyte.checkpoint.files import CONNECTIONS, Files, listing
 from halfbyte.checkpoint.raw_config import RawConfig
 from halfbyte.errors import CheckpointError
@@ -34,28 +35,18 @@ _NOT_A_GGUF_MODEL = re.compile(
 _UNFINISHED = (".aria2", ".incomplete", ".crdownload", ".part", ".partial", ".download")
 
 
-@dataclass(frozen=True)
-class Stored:
-    """The tensors of all the chosen files, and the first file's kind and metadata."""
-
-    kind: str
-    file: str
-    tensors: Mapping[str, Tensor]
-    metadata: Mapping[str, Any]
-
-
 def holds_weights(files: Files) -> bool:
     """Says whether a whole model is here, as opposed to an adapter and its training state."""
     weights = _named(files, ".safetensors", *_TORCH_SUFFIXES)
     return bool(any("/" not in n for n in gguf_models(files)) or (weights and _has_config(files)))
 
 
-def open_weights(files: Files, names: Sequence[str]) -> Stored:
+def open_weights(files: Files, names: Sequence[str]) -> Container:
+    """Returns the tensors of all these files, with the first one's kind and metadata."""
     first = open_file(files, names[0])
     if first.kind == "gguf":
         parts = gguf_part_names(names[0])
-        whole = join_gguf_parts([first if n == names[0] else open_file(files, n) for n in parts])
-        return Stored(whole.kind, whole.file, whole.tensors, whole.metadata)
+        return join_gguf_parts([first if n == names[0] else open_file(files, n) for n in parts])
     if "opt" in first.metadata and first.kind == "torch":
         names = [names[0], *_onmt_shards(files, names[0])]
         if len(names) == 1 and not any(name.startswith("model.") for name in first.tensors):
@@ -70,7 +61,7 @@ def open_weights(files: Files, names: Sequence[str]) -> Stored:
                 "Keep the files of one save only."
             )
         tensors |= more
-    return Stored(first.kind, first.file, tensors, first.metadata)
+    return replace(first, tensors=tensors)
 
 
 def open_file(files: Files, name: str) -> Container:

@@ -1,7 +1,7 @@
 """The files of one checkpoint, in a folder or in a hub repository."""
 
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -17,13 +17,10 @@ _MOST_IN_SUBFOLDER = 2000  # one with more is a data set, and slow to list
 
 
 class Files(Protocol):
-    @property
-    def name(self) -> str:
-        """The folder or repository, as messages name it."""
+    """A folder or a repository."""
 
-    @property
-    def names(self) -> Collection[str]:
-        """Relative paths with forward slashes. Nothing else may be opened."""
+    name: str  # as messages name it
+    names: frozenset[str]  # relative paths with forward slashes; nothing else may be opened
 
     @property
     def commit(self) -> str | None: ...

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from halfbyte.checkpoint.containers import refuse_placeholder
+from halfbyte.checkpoint.containers.detect import refuse_placeholder
 from halfbyte.checkpoint.files import Files
 from halfbyte.errors import CheckpointError
 

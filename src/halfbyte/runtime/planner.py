@@ -13,10 +13,10 @@ from halfbyte.checkpoint import generation
 from halfbyte.checkpoint.adapter_config import AdapterConfig
 from halfbyte.checkpoint.configs import gguf, mistral, opennmt
 from halfbyte.checkpoint.configs.description import Description, UnknownArchitectureError
+from halfbyte.checkpoint.containers.container import Container
 from halfbyte.checkpoint.declaration import EMBEDDING, HEAD, Layout, Slot
 from halfbyte.checkpoint.discovery import (
     ADAPTER_CONFIG,
-    Stored,
     choose_weights,
     holds_weights,
     open_weights,
@@ -229,7 +229,7 @@ def _built_in_config(
     return AdapterConfig.read(files)
 
 
-def _tensor_layout(stored: Stored) -> Layout:
+def _tensor_layout(stored: Container) -> Layout:
     if stored.kind == "gguf":
         return Layout.GGUF
     if stored.kind == "torch" and "opt" in stored.metadata:
@@ -237,7 +237,7 @@ def _tensor_layout(stored: Stored) -> Layout:
     return mistral.layout_of(stored.tensors, mistral.TEXT_NAME)
 
 
-def _describe(files: Files, stored: Stored, layout: Layout, notes: list[str]) -> Description:
+def _describe(files: Files, stored: Container, layout: Layout, notes: list[str]) -> Description:
     """Reads the config that goes with the tensors' layout. Mistral's may have only config.json."""
     if layout is Layout.GGUF:
         return gguf.describe(stored)
@@ -257,7 +257,7 @@ def _describe(files: Files, stored: Stored, layout: Layout, notes: list[str]) ->
     return replace(registry.describe_hugging_face(files, notes), interleaved=native)
 
 
-def _config_files(files: Files, stored: Stored, adapter: Files | None) -> Iterator[Path]:
+def _config_files(files: Files, stored: Container, adapter: Files | None) -> Iterator[Path]:
     if stored.kind == "gguf" or "opt" in stored.metadata:
         yield Path(stored.file)
     for folder in filter(None, (None if stored.kind == "gguf" else files, adapter)):
@@ -266,7 +266,7 @@ def _config_files(files: Files, stored: Stored, adapter: Files | None) -> Iterat
                 yield folder.fetch(name).path
 
 
-def _tokenizer(files: Files, stored: Stored) -> TokenizerSource:
+def _tokenizer(files: Files, stored: Container) -> TokenizerSource:
     if stored.kind == "gguf":
         metadata = {k: v for k, v in stored.metadata.items() if k.startswith("tokenizer.")}
         return TokenizerSource({}, gguf=metadata, beside_gguf=mistral_files_beside_gguf(files))

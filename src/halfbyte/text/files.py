@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from halfbyte.checkpoint.containers import refuse_placeholder
+from halfbyte.checkpoint.containers.detect import refuse_placeholder
 from halfbyte.errors import CheckpointError, HalfbyteError
 
 TOKEN_ROLES = ("bos", "eos", "unk", "pad", "sep", "cls", "mask")

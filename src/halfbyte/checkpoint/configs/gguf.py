@@ -17,8 +17,8 @@ from halfbyte.checkpoint.configs.description import (
     read_windows,
     yarn_magnitude,
 )
+from halfbyte.checkpoint.containers.container import Container
 from halfbyte.checkpoint.declaration import Layout
-from halfbyte.checkpoint.discovery import Stored
 from halfbyte.checkpoint.raw_config import RawConfig
 from halfbyte.errors import CheckpointError
 from halfbyte.quant.dense import read_vector
@@ -41,7 +41,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 }
 
 
-def describe(stored: Stored) -> Description:
+def describe(stored: Container) -> Description:
     general = RawConfig(stored.metadata, stored.file)
     if general.text("general.type", "model") == "adapter":
         raise CheckpointError(

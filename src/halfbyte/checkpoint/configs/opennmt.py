@@ -10,8 +10,8 @@ from halfbyte.checkpoint.configs.description import (
     UnknownArchitectureError,
     read_windows,
 )
+from halfbyte.checkpoint.containers.container import Container
 from halfbyte.checkpoint.declaration import Layout
-from halfbyte.checkpoint.discovery import Stored
 from halfbyte.checkpoint.raw_config import RawConfig
 from halfbyte.quant.declared import Declared
 
@@ -37,7 +37,7 @@ def has_own_names(tensors: Iterable[str]) -> bool:
     return any(name.startswith("decoder.transformer_layers.") for name in tensors)
 
 
-def describe(stored: Stored) -> Description:
+def describe(stored: Container) -> Description:
     opt = RawConfig(stored.metadata, stored.file).section("opt").with_defaults(_DEFAULTS)
     if (decoder := opt.text("decoder_type")) != "transformer_lm":
         name = f"an OpenNMT-py translation model ({decoder})"

@@ -19,12 +19,8 @@ _SMALLEST_MAPPING = 1 << 17
 class ByteSource(Protocol):
     """A file to read ranges of, which must lie within `size`. A failure is a `CheckpointError`."""
 
-    @property
-    def name(self) -> str:
-        """The file, as messages name it. It ends with the file's own name."""
-
-    @property
-    def size(self) -> int: ...
+    name: str  # as messages name it; it ends with the file's own name
+    size: int
 
     def read(self, offset: int, length: int) -> bytes:
         """Returns exactly `length` bytes."""
