@@ -49,7 +49,7 @@ def likeliest(seen, count):
 class PretendRunner:
     vocab_size, device, sees_images = VOCAB, "pretend", True
 
-    def __init__(self, blocks, budget, window, overlaps):
+    def __init__(self, blocks, seqs, budget, window, overlaps):
         self.memory = MemoryPlan(
             free_bytes=0,
             weight_bytes=0,
@@ -59,7 +59,7 @@ class PretendRunner:
             blocks=blocks,
             max_model_len=10**6 if window else blocks * BLOCK_TOKENS,
             step_tokens=budget,
-            step_sequences=budget,
+            step_sequences=min(seqs, budget),
             logit_rows=1,
             window=window,
         )
@@ -129,10 +129,8 @@ class PretendRunner:
 
 def make_engine(blocks=64, seqs=8, budget=64, cached=64, window=None, overlaps=False):
     return Engine(
-        PretendRunner(blocks, budget, window, overlaps),
+        PretendRunner(blocks, seqs, budget, window, overlaps),
         grammar_tokenizer=pytest.fail,
-        max_num_seqs=seqs,
-        max_num_batched_tokens=budget,
         max_cached_blocks=cached,
     )
 

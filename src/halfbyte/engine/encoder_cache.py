@@ -3,14 +3,11 @@
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING
 
 from halfbyte.engine.sequence import Sequence
 from halfbyte.image import PlacedImage
 from halfbyte.runtime.features import IDLE_FEATURE_ROWS
-
-if TYPE_CHECKING:
-    from halfbyte.runtime.protocol import Model
+from halfbyte.runtime.protocol import Model
 
 
 class EncoderCache:
@@ -20,7 +17,7 @@ class EncoderCache:
     other text is found among the most recent.
     """
 
-    def __init__(self, model: "Model") -> None:
+    def __init__(self, model: Model) -> None:
         self._model = model
         self._ready: OrderedDict[bytes, int] = OrderedDict()  # rows, least recently wanted first
         self._started: set[bytes] = set()

@@ -17,11 +17,10 @@ from halfbyte.engine.search import Beam, Search
 from halfbyte.engine.sequence import Sequence
 from halfbyte.engine.step import PendingStep, Work, pack
 from halfbyte.errors import EngineError, HalfbyteError, RequestError
+from halfbyte.runtime.protocol import Model
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
-
-    from halfbyte.runtime.protocol import Model
 
 logger = logging.getLogger(__name__)
 
@@ -41,36 +40,24 @@ class Engine:
     """
 
     def __init__(
-        self,
-        runner: "Model",
-        grammar_tokenizer: Callable[[], "LLTokenizer"],
-        *,
-        max_num_seqs: int,
-        max_num_batched_tokens: int,
-        max_cached_blocks: int,
+        self, runner: Model, grammar_tokenizer: Callable[[], "LLTokenizer"], max_cached_blocks: int
     ) -> None:
         """The tokenizer is made at the first grammar. With no cached blocks, none is shared."""
-        self.runner = runner
+        self.runner, memory = runner, runner.memory
         self.capacity = Capacity(
-            max_model_len=runner.memory.max_model_len,
+            max_model_len=memory.max_model_len,
             vocab_size=runner.vocab_size,
-            max_num_seqs=max_num_seqs,
-            max_num_batched_tokens=max_num_batched_tokens,
-            cache_tokens=runner.memory.cache_tokens,
-            cache_bytes=runner.memory.cache_bytes,
+            max_num_seqs=memory.step_sequences,
+            max_num_batched_tokens=memory.step_tokens,
+            cache_tokens=memory.cache_tokens,
+            cache_bytes=memory.cache_bytes,
             device=runner.device,
             sees_images=runner.sees_images,
-            vision_problem=runner.memory.vision_problem,
+            vision_problem=memory.vision_problem,
         )
-        self._pool = BlockPool(runner.memory.blocks, max_cached_blocks)
+        self._pool = BlockPool(memory.blocks, max_cached_blocks)
         self._encoder_cache = EncoderCache(runner)
-        self._scheduler = Scheduler(
-            self._pool,
-            max_num_seqs,
-            max_num_batched_tokens,
-            runner.memory.window,
-            self._encoder_cache.computable,
-        )
+        self._scheduler = Scheduler(self._pool, memory, self._encoder_cache.computable)
         self._pending: deque[PendingStep] = deque()
         self._may_run_ahead = False
         self._compiler = Compiler(grammar_tokenizer)
@@ -90,8 +77,7 @@ class Engine:
             if request.beams is None:
                 sequence = Sequence(request)
             else:
-                places, memory = self._scheduler.max_seqs, self.runner.memory
-                search = Search(request, request.beams, self.capacity.vocab_size, places, memory)
+                search = Search(request, request.beams, self.runner.vocab_size, self.runner.memory)
                 sequence = next(iter(search.living))
             if request.grammar is None:
                 self._scheduler.waiting.append(sequence)

@@ -8,6 +8,7 @@ from halfbyte.backends.protocol import BLOCK_TOKENS
 from halfbyte.engine.blocks import BlockPool
 from halfbyte.engine.search import Beam, Continuation, Search, search_of
 from halfbyte.engine.sequence import Sequence
+from halfbyte.runtime.memory import MemoryPlan
 
 Run = tuple[Sequence, int]
 """A sequence, and how many of its pending tokens to compute."""
@@ -25,23 +26,18 @@ class Scheduler:
     """
 
     def __init__(
-        self,
-        pool: BlockPool,
-        max_seqs: int,
-        token_budget: int,
-        window: int | None,
-        computable: Callable[[Sequence], int],
+        self, pool: BlockPool, memory: MemoryPlan, computable: Callable[[Sequence], int]
     ) -> None:
         """`computable` says how many of a sequence's pending tokens wait for nothing else."""
         self.pool = pool
-        self.max_seqs = min(max_seqs, token_budget)  # so that each can have a token every step
+        self.max_seqs = memory.step_sequences
         self.running: list[Sequence] = []  # oldest first
         self.waiting: deque[Sequence] = deque()
         self.preemptions = 0
         self.prefix_queries = 0
         self.prefix_hits = 0
-        self._token_budget = token_budget
-        self._window = window
+        self._token_budget = memory.step_tokens
+        self._window = memory.window
         self._computable = computable
         self._searches: set[Search] = set()  # those that are running
         self._copies: dict[Sequence, tuple[int, int]] = {}

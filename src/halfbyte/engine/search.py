@@ -51,17 +51,12 @@ class Search:
     """One request's beams. It has no output before it ends, so after preemption it starts again."""
 
     def __init__(
-        self,
-        request: EngineRequest,
-        beams: Beams,
-        vocab_size: int,
-        max_seqs: int,
-        memory: MemoryPlan,
+        self, request: EngineRequest, beams: Beams, vocab_size: int, memory: MemoryPlan
     ) -> None:
         self._request = request
         self.size = beams.size
         self.most_blocks = _most_blocks(request, beams.size, memory)
-        _check(request, beams, max_seqs, self.most_blocks, memory.blocks)
+        _check(request, beams, memory.step_sequences, self.most_blocks, memory.blocks)
         self._beams = beams
         self._vocab_size = vocab_size
         self._id_limit = min(request.draw.id_limit or vocab_size, vocab_size)

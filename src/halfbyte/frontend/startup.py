@@ -11,7 +11,7 @@ from halfbyte.engine.engine import Engine
 from halfbyte.errors import HalfbyteError
 from halfbyte.frontend.frontend import Frontend
 from halfbyte.options import Settings
-from halfbyte.runtime.startup import load_model, memory_limits
+from halfbyte.runtime.startup import load_model
 from halfbyte.text.codec import Codec, load_codec
 from halfbyte.text.tokenizers.guidance import grammar_tokenizer
 
@@ -43,20 +43,13 @@ def start_engine(
 
     If a rank dies, a background thread calls `on_failure`, and then every request fails.
     """
-    limits = memory_limits(settings)
-    runner = load_model(settings, plan, limits, on_failure)
+    runner = load_model(settings, plan, on_failure)
 
     def tokenizer() -> "LLTokenizer":
         text = codec or load_codec(plan, settings.chat_template)
         return grammar_tokenizer(text.tokenizer, plan.config.vocab_size, text.stop_ids)
 
-    return Engine(
-        runner,
-        tokenizer,
-        max_num_seqs=limits.step_sequences,
-        max_num_batched_tokens=limits.step_tokens,
-        max_cached_blocks=_max_cached_blocks(settings, runner.memory.blocks),
-    )
+    return Engine(runner, tokenizer, _max_cached_blocks(settings, runner.memory.blocks))
 
 
 def _max_cached_blocks(settings: Settings, blocks: int) -> int:

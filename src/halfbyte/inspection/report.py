@@ -17,14 +17,9 @@ from halfbyte.errors import HalfbyteError
 from halfbyte.options import Settings
 from halfbyte.runtime.loader import loading_notes
 from halfbyte.runtime.memory import MemoryPlan
-from halfbyte.runtime.planner import plan_checkpoint
+from halfbyte.runtime.planner import plan_model
 from halfbyte.runtime.ranks.memory import Division
-from halfbyte.runtime.startup import (
-    divide,
-    memory_limits,
-    naming_workable_counts,
-    workable_counts,
-)
+from halfbyte.runtime.startup import divide, memory_limits, naming_workable_counts, workable_counts
 from halfbyte.runtime.weights import applicable_method
 from halfbyte.text.codec import Codec, load_codec
 
@@ -147,9 +142,7 @@ def build_report(settings: Settings) -> Report:
     method, limits = settings.quantize, memory_limits(settings)
     report = Report(settings.model)
     with _recording(report):
-        plan = plan_checkpoint(
-            settings.model, revision=settings.revision, adapter=settings.adapter, download=False
-        )
+        plan = plan_model(settings, download=False)
     if not report.loads:
         return report
 
@@ -170,7 +163,7 @@ def build_report(settings: Settings) -> Report:
 
     memory = division.most
     with _recording(report), naming_workable_counts(settings, plan):
-        memory = division.within(limits)
+        memory = division.within_limits()
     report.memory = _memory(memory, division, settings.precision)
     report.vision_problem = plan.vision_problem or memory.vision_problem
     report.notes = list(dict.fromkeys(loading_notes(plan, memory, method, limits) + report.notes))

@@ -45,7 +45,7 @@ class MemoryPlan:
     blocks: int
     max_model_len: int
     step_tokens: int
-    step_sequences: int
+    step_sequences: int  # at most `step_tokens`, so that each can have a token every step
     logit_rows: int
     window: int | None  # if every layer has one, the widest
     vision_bytes: int = 0  # the tower's weights, activations and features; 0 if it is not loaded

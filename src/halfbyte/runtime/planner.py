@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from halfbyte.checkpoint import adapter as lora
 from halfbyte.checkpoint import generation
@@ -34,6 +35,7 @@ from halfbyte.checkpoint.tokenizer_files import (
 from halfbyte.checkpoint.weights import Weights, plan_weights
 from halfbyte.errors import CheckpointError
 from halfbyte.models import registry
+from halfbyte.options import Settings
 from halfbyte.runtime.vision import VisionSource, plan_vision
 
 _USUAL_WEIGHTS = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)")
@@ -77,6 +79,12 @@ def plan_checkpoint(
         before_download(plan)
     fetched = [files.download() for files in (base.files, adapter_files) if files is not None]
     return _plan(name, base, adapter_files, notes) if any(fetched) else plan
+
+
+def plan_model(settings: Settings, **options: Any) -> LoadPlan:
+    """Plans the model that `settings` name. `options` are those of `plan_checkpoint`."""
+    revision, adapter = settings.revision, settings.adapter
+    return plan_checkpoint(settings.model, revision=revision, adapter=adapter, **options)
 
 
 def _is_adapter(location: Location) -> bool:

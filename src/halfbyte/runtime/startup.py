@@ -13,7 +13,7 @@ from halfbyte.errors import CheckpointError, HalfbyteError, SettingError
 from halfbyte.options import Settings
 from halfbyte.runtime.loader import load_runner, loading_notes
 from halfbyte.runtime.memory import MemoryLimits
-from halfbyte.runtime.planner import plan_checkpoint
+from halfbyte.runtime.planner import plan_model
 from halfbyte.runtime.protocol import Model
 from halfbyte.runtime.ranks.memory import Division, divide_among
 from halfbyte.runtime.ranks.messages import ModelSource, Placement
@@ -24,45 +24,36 @@ logger = logging.getLogger(__name__)
 
 def open_checkpoint(settings: Settings) -> LoadPlan:
     """Finds or downloads the model, unless it cannot fit. Reads no weights."""
-    limits = memory_limits(settings)
+    memory_limits(settings)  # a wrong device is refused before the hub is asked
 
     def check_memory(plan: LoadPlan) -> None:
         with naming_workable_counts(settings, plan):
-            divide(replace(settings, threads=1), plan).within(limits)
+            divide(replace(settings, threads=1), plan).within_limits()
 
-    return plan_checkpoint(
-        settings.model,
-        revision=settings.revision,
-        adapter=settings.adapter,
-        before_download=check_memory,
-    )
+    return plan_model(settings, before_download=check_memory)
 
 
 def load_model(
-    settings: Settings,
-    plan: LoadPlan,
-    limits: MemoryLimits,
-    on_failure: Callable[[HalfbyteError], None] | None,
+    settings: Settings, plan: LoadPlan, on_failure: Callable[[HalfbyteError], None] | None
 ) -> Model:
-    method = settings.quantize
+    """Loads the weights. A thread calls `on_failure` if ranks end without `close`."""
+    method, limits = settings.quantize, memory_limits(settings)
     if settings.tensor_parallel_size == 1:
         backend = open_backend(settings.device, backend_options(settings))
         return load_runner(plan, backend, method, limits)
-    from halfbyte.runtime.ranks.model import start_model
+    from halfbyte.runtime.ranks.model import ParallelModel
 
-    memory = divide(settings, plan).within(limits)
+    memory = divide(settings, plan).within_limits()
     for note in loading_notes(plan, memory, method, limits):
         logger.warning("%s", note)
-    source = ModelSource(
-        settings.model, settings.revision, settings.adapter, method, plan.files, memory
-    )
-    return start_model(plan, source, _placements(settings, plan), on_failure)
+    source = ModelSource(settings, plan.files, memory)
+    return ParallelModel(source, _placements(settings, plan), on_failure)
 
 
 def divide(settings: Settings, plan: LoadPlan) -> Division:
     """Divides memory on the ranks. Raises SettingError if there cannot be that many."""
-    method, limits = settings.quantize, memory_limits(settings)
-    return divide_among(plan, _placements(settings, plan), method, limits)
+    limits = memory_limits(settings)
+    return divide_among(plan, _placements(settings, plan), settings.quantize, limits)
 
 
 def workable_counts(settings: Settings, plan: LoadPlan) -> list[int]:
@@ -71,7 +62,7 @@ def workable_counts(settings: Settings, plan: LoadPlan) -> list[int]:
     def fits(count: int) -> bool:
         trial = replace(settings, tensor_parallel_size=count, threads=1)
         try:
-            divide(trial, plan).within(memory_limits(trial))
+            divide(trial, plan).within_limits()
         except HalfbyteError:
             return False
         return True

@@ -15,7 +15,7 @@ from halfbyte.checkpoint.plan import LoadPlan
 from halfbyte.frontend.frontend import Frontend
 from halfbyte.frontend.startup import open_frontend
 from halfbyte.options import ServerConfig
-from halfbyte.runtime.planner import plan_checkpoint
+from halfbyte.runtime.planner import plan_model
 from halfbyte.server.engine_process import EngineProcess
 from halfbyte.server.service import Service
 from halfbyte.server.summary import Facts, gather_facts
@@ -61,7 +61,7 @@ class ModelHost:
 
     def _load_text_side(self) -> tuple[LoadPlan, Frontend]:
         config, settings = self.config, self.config.settings
-        plan = plan_checkpoint(settings.model, revision=settings.revision, adapter=settings.adapter)
+        plan = plan_model(settings)
         self.review_plan(plan)
         if config.generation_config in ("auto", settings.model):
             defaults = plan.generation

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from halfbyte.backends.cuda.driver import interpreting
-from halfbyte.backends.protocol import Budget, CacheType, Heads, StepLimits
+from halfbyte.backends.protocol import Budget, CacheType, Heads
 from halfbyte.backends.select import open_budget
 from halfbyte.checkpoint.plan import LoadPlan
 from halfbyte.errors import CheckpointError
@@ -40,12 +40,13 @@ class Division:
     most: MemoryPlan  # the largest cache and context that all can hold, which may be none
     _plan: LoadPlan
     _budget: Budget
+    _limits: MemoryLimits
     _remark: str = ""
 
-    def within(self, limits: MemoryLimits) -> MemoryPlan:
+    def within_limits(self) -> MemoryPlan:
         """Raises CheckpointError if the model cannot fit, SettingError if a limit cannot be met."""
         try:
-            return apply_limits(self._plan, self._budget, self.most, limits)
+            return apply_limits(self._plan, self._budget, self.most, self._limits)
         except CheckpointError as error:
             raise CheckpointError(f"{error} {self._remark}".rstrip()) from None
 
@@ -59,7 +60,7 @@ def divide_among(
     if count == 1:
         most = divide_memory(plan, budgets[0], method, limits)
         remark = "" if placements[0].device == "cpu" else _ON_ONE_GPU
-        return Division(device, (most,), most, plan, budgets[0], remark)
+        return Division(device, (most,), most, plan, budgets[0], limits, remark)
 
     if placements[0].device != "cpu" and not interpreting():
         budgets = [_Reduced(budget, NCCL_BYTES) for budget in budgets]
@@ -80,7 +81,7 @@ def divide_among(
         pool = _Reduced(budgets[0], extra, count)
         most = replace(divide_memory(plan, pool, method, limits), step_bytes=step_bytes)
         remark = f"That is after {format_bytes(extra)} for running it as {count} ranks."
-        return Division(device, ranks, most, plan, pool, remark)
+        return Division(device, ranks, most, plan, pool, limits, remark)
 
     index = min(range(count), key=lambda rank: ranks[rank].blocks)
     first = ranks[0]  # which alone samples and sees
@@ -92,32 +93,21 @@ def divide_among(
         vision_problem=first.vision_problem,
     )
     remark = f"These sizes are for rank {index} of {count}, on {placements[index].device}."
-    return Division(device, ranks, most, plans[index], budgets[index], remark)
+    return Division(device, ranks, most, plans[index], budgets[index], limits, remark)
 
 
 def _fixed_bytes(memory: MemoryPlan) -> int:
     return memory.weight_bytes + memory.activation_bytes
 
 
-@dataclass(frozen=True)
 class _Reduced:
     """A `Budget` of which some is spoken for, and whose blocks may be several ranks' together."""
 
-    budget: Budget
-    taken: int
-    ranks: int = 1
-
-    @property
-    def description(self) -> str:
-        return self.budget.description
-
-    @property
-    def head_method(self) -> Method | None:
-        return self.budget.head_method
-
-    @property
-    def usual_limits(self) -> StepLimits:
-        return self.budget.usual_limits
+    def __init__(self, budget: Budget, taken: int, ranks: int = 1) -> None:
+        self.budget, self.taken, self.ranks = budget, taken, ranks
+        self.description = budget.description
+        self.head_method = budget.head_method
+        self.usual_limits = budget.usual_limits
 
     def free_memory(self) -> int:
         return max(0, self.budget.free_memory() - self.taken)

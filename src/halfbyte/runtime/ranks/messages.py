@@ -1,12 +1,14 @@
-"""What a model and its ranks say to each other: pickles, over socket pairs with no address."""
+"""What a model and its ranks say to each other: pickles, over socket pairs with no address.
+
+A rank that cannot go on sends its `HalfbyteError` last.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from halfbyte.backends.protocol import BackendOptions
-from halfbyte.errors import HalfbyteError
-from halfbyte.quant.methods import Method
+from halfbyte.options import Settings
 from halfbyte.runtime.memory import MemoryPlan
 
 
@@ -27,16 +29,14 @@ class Placement:
 class ModelSource:
     """What each rank loads. A load plan does not pickle, so the rank makes it again from this."""
 
-    model: str
-    revision: str | None
-    adapter: str | None
-    quantize: Method | None
+    settings: Settings
     files: Mapping[str, int]  # of the plan that memory was divided by
     memory: MemoryPlan
 
 
 class LoadedRank(NamedTuple):
     device: str
+    vocab_size: int
     overlaps: bool
     sees_images: bool
     memory: MemoryPlan
@@ -54,12 +54,6 @@ class CallResult(NamedTuple):
     """The result of the oldest call that awaits one."""
 
     value: Any
-
-
-class Stopped(NamedTuple):
-    """A rank's last message."""
-
-    error: HalfbyteError
 
 
 class Logged(NamedTuple):

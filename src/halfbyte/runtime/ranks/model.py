@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from halfbyte.backends.protocol import Batch
 from halfbyte.backends.sampling import Draw, Drawn, Sampled
-from halfbyte.checkpoint.plan import LoadPlan
 from halfbyte.errors import HalfbyteError, RequestError
 from halfbyte.image import Image, PlacedImage
 from halfbyte.runtime.ranks.messages import Call, LoadedRank, ModelSource, Placement
@@ -19,38 +18,27 @@ from halfbyte.runtime.ranks.placement import describe
 from halfbyte.runtime.ranks.processes import RankProcesses
 
 
-def start_model(
-    plan: LoadPlan,
-    source: ModelSource,
-    placements: Sequence[Placement],
-    on_failure: Callable[[HalfbyteError], None] | None = None,
-) -> "ParallelModel":
-    """Loads the model on new ranks. A thread calls `on_failure` if they end without `close`."""
-    ranks = RankProcesses(placements)
-    ranks.on_failure = on_failure
-    try:
-        return ParallelModel(ranks, plan, source, placements)
-    except BaseException:
-        ranks.close()
-        raise
-
-
 class ParallelModel:
+    """Loads a model on new ranks. A thread calls `on_failure` if they end without `close`."""
+
     def __init__(
         self,
-        ranks: RankProcesses,
-        plan: LoadPlan,
         source: ModelSource,
         placements: Sequence[Placement],
+        on_failure: Callable[[HalfbyteError], None] | None,
     ) -> None:
-        self._ranks, self._count = ranks, len(placements)
+        self._ranks, self._count = RankProcesses(placements), len(placements)
+        self._ranks.on_failure = on_failure
         self._launches = itertools.count()
-        self._finalizer = weakref.finalize(self, ranks.close)
+        self._finalizer = weakref.finalize(self, self._ranks.close)
         loads = [Call("load", (source, placement), answered=True) for placement in placements]
-        loaded: list[LoadedRank] = ranks.call(loads)
+        try:
+            loaded: list[LoadedRank] = self._ranks.call(loads)
+        except BaseException:
+            self.close()
+            raise
         self.device = describe([rank.device for rank in loaded])
-        _, self.overlaps, self.sees_images, self.memory = loaded[0]
-        self.vocab_size = plan.config.vocab_size
+        _, self.vocab_size, self.overlaps, self.sees_images, self.memory = loaded[0]
 
     def forward(self, batch: Batch, rows: NDArray[np.int32]) -> None:
         """Returns at once. The hidden states stay on the first rank, which draws from them."""

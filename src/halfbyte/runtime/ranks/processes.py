@@ -136,10 +136,10 @@ class RankProcesses:
                     if message != logged:  # ranks tend to warn of the same thing
                         logging.getLogger(message.logger).log(message.level, "%s", message.message)
                     logged = message
-                elif isinstance(message.error, EngineError):
-                    return EngineError(f"{message.error} {_RELOAD}")
+                elif isinstance(message, EngineError):
+                    return EngineError(f"{message} {_RELOAD}")
                 else:
-                    return cast(HalfbyteError, message.error)
+                    return cast(HalfbyteError, message)
                 del message
 
     def _end(self, failure: HalfbyteError) -> None:

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,9 +18,8 @@ from halfbyte.backends.protocol import Batch, Tensor
 from halfbyte.backends.sampling import Draw, Drawn, Sampled
 from halfbyte.backends.select import open_backend
 from halfbyte.errors import CheckpointError, EngineError, HalfbyteError
-from halfbyte.image import Image, PlacedImage
 from halfbyte.runtime.loader import build_runner
-from halfbyte.runtime.planner import plan_checkpoint
+from halfbyte.runtime.planner import plan_model
 from halfbyte.runtime.ranks.messages import LoadedRank, ModelSource, Placement
 from halfbyte.runtime.ranks.plan import rank_plan
 from halfbyte.runtime.runner import Runner
@@ -34,6 +33,8 @@ _KEPT_LAUNCHES = 4  # a result is asked for by the end of the next launch, or ne
 
 
 class Rank:
+    """Answers the calls of a `ParallelModel`. A method that it lacks is its runner's."""
+
     _runner: Runner
     _hidden: Tensor | None  # of the latest forward pass
 
@@ -41,22 +42,25 @@ class Rank:
         self._index, self._count, self._all_reduce = index, count, all_reduce
         self._launches: deque[tuple[int, Sampled | HalfbyteError]] = deque(maxlen=_KEPT_LAUNCHES)
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_runner"), name)
+
     def load(self, source: ModelSource, placement: Placement) -> LoadedRank:
-        plan = plan_checkpoint(
-            source.model, revision=source.revision, adapter=source.adapter, download=False
-        )
+        plan = plan_model(source.settings, download=False)
         if plan.files != source.files:
             raise CheckpointError(f"{plan.name} changed while it was being loaded; try again.")
         ops = open_backend(
             placement.device, replace(placement.options, all_reduce=self._all_reduce)
         )
-        method = applicable_method(plan, source.quantize)
+        method = applicable_method(plan, source.settings.quantize)
         quantize = partial(ops.quantize, method=method) if method else None
         share = rank_plan(plan, self._index, self._count, quantize)
         runner = self._runner = build_runner(
             share, ops, method, source.memory, progress=self._index == 0
         )
-        return LoadedRank(runner.device, runner.overlaps, runner.sees_images, runner.memory)
+        return LoadedRank(
+            runner.device, runner.vocab_size, runner.overlaps, runner.sees_images, runner.memory
+        )
 
     def forward(self, batch: Batch, rows: NDArray[np.int32]) -> None:
         if self._launches and isinstance(self._launches[-1][1], HalfbyteError):
@@ -71,28 +75,8 @@ class Rank:
         sampled = dict(self._launches)[launch]
         return sampled if isinstance(sampled, HalfbyteError) else sampled.result()
 
-    def copy_blocks(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        self._runner.copy_blocks(sources, targets)
-
-    def release(self, blocks: Sequence[int]) -> None:
-        self._runner.release(blocks)
-
-    def open_image(self, image: Image) -> None:
-        self._runner.open_image(image)
-
     def encode_image(self, key: bytes) -> bool | HalfbyteError:
         return _alone(lambda: self._runner.encode_image(key))
-
-    def close_image(self, key: bytes) -> None:
-        self._runner.close_image(key)
-
-    def logits(
-        self, token_ids: Sequence[int], images: Sequence[PlacedImage]
-    ) -> NDArray[np.float32]:
-        return self._runner.logits(token_ids, images)
-
-    def measure_bandwidth(self) -> float:
-        return self._runner.measure_bandwidth()
 
 
 def _alone(work: Callable[[], T]) -> T | HalfbyteError:

@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from halfbyte.errors import EngineError, HalfbyteError
-from halfbyte.runtime.ranks.messages import Call, CallResult, Logged, PeerError, Placement, Stopped
+from halfbyte.runtime.ranks.messages import Call, CallResult, Logged, PeerError, Placement
 
 _PEER_REPORT_SECONDS = 2.0
 
@@ -68,10 +68,10 @@ def main() -> None:
     try:
         _serve(channel, Path(folder), int(index), int(count))
     except HalfbyteError as error:
-        channel.send(Stopped(error))
+        channel.send(error)
     except Exception as error:
         if isinstance(error, PeerError):
             time.sleep(_PEER_REPORT_SECONDS)  # the rank that caused this has the better explanation
         logger.error("Rank %s failed\n%s", index, traceback.format_exc().rstrip())
         cause = f"{type(error).__name__}: {str(error).strip().rstrip('.')}"
-        channel.send(Stopped(EngineError(f"Rank {index} of {count} failed with {cause}.")))
+        channel.send(EngineError(f"Rank {index} of {count} failed with {cause}."))
