@@ -11,7 +11,7 @@ from halfbyte.cli.flags import Values
 from halfbyte.cli.serve import COMMAND, make_launch
 from halfbyte.errors import SettingError
 from halfbyte.option_types import trimmed
-from halfbyte.server.replicas.launch import require_ray
+from halfbyte.server.launch import require_ray
 
 if TYPE_CHECKING:
     from ray.serve import Application

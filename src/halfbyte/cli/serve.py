@@ -12,7 +12,7 @@ from halfbyte.errors import SettingError
 from halfbyte.images.policy import MediaPolicy
 from halfbyte.option_types import log_level, options_of
 from halfbyte.options import Limits, ServerConfig, Settings
-from halfbyte.server.replicas.launch import Launch
+from halfbyte.server.launch import Launch
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ def serve(arguments: Sequence[str]) -> int:
     if launch.config.replicas is None:
         from halfbyte.server.run import run_server
 
-        run_server(launch.config, launch.review_plan)
+        run_server(launch)
     else:
         from halfbyte.server.replicas.run import run_replicas
 

@@ -3,7 +3,7 @@
 import base64
 import hashlib
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from functools import cache
 from importlib import metadata, resources
 
@@ -13,17 +13,13 @@ from fastapi.responses import HTMLResponse, JSONResponse
 
 from halfbyte.server import routes
 from halfbyte.server.gateway import Gateway
+from halfbyte.server.model_host import ModelHost
 from halfbyte.server.service import Service
 
 router = APIRouter(include_in_schema=False)
 
 
-def create_app(
-    service: Service,
-    api_keys: Sequence[str] = (),
-    allowed_origins: Sequence[str] = (),
-    scrape: Callable[[], Awaitable[bytes]] | None = None,
-) -> FastAPI:
+def create_app(host: ModelHost, scrape: Callable[[], Awaitable[bytes]] | None = None) -> FastAPI:
     """Returns the application. `scrape` answers /metrics in place of the service's own metrics."""
     app = FastAPI(
         title="halfbyte",
@@ -34,14 +30,14 @@ def create_app(
         redoc_url=None,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    app.state.service = service
+    app.state.service = host.service
     app.state.scrape = scrape
-    routes.mount(app, service)
+    routes.mount(app, host.service)
     app.include_router(router)
-    app.add_middleware(Gateway, service=service, api_keys=api_keys)
-    if allowed_origins:  # outermost: a browser's preflight carries no key
+    app.add_middleware(Gateway, service=host.service, api_keys=host.config.api_keys)
+    if origins := host.config.allowed_origins:  # outermost: a browser's preflight carries no key
         app.add_middleware(
-            CORSMiddleware, allow_origins=allowed_origins, allow_methods=["*"], allow_headers=["*"]
+            CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
         )
     return app
 

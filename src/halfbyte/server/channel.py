@@ -3,6 +3,9 @@
 Both ends are ours, and the sockets have no address. From the engine, a message is an 8-byte length
 and a pickle. Orders may hold tens of megabytes of pixels, so their arrays follow the pickle
 uncopied, and a thread at either end moves them while streams go on.
+
+The engine sends None once the checkpoint's files are on this machine, its `Capacity` once the
+weights are loaded, and then a `StepReport` after each step. If it cannot go on, it sends the error.
 """
 
 import pickle
@@ -12,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from halfbyte.engine.messages import Capacity, EngineRequest, Stats, Update
+from halfbyte.engine.messages import EngineRequest, Stats, Update
 from halfbyte.options import Settings
 
 LENGTH = struct.Struct("!Q")
@@ -31,22 +34,6 @@ class Orders(NamedTuple):
 
     add: tuple[EngineRequest, ...] = ()
     cancel: tuple[int, ...] = ()
-
-
-class Located(NamedTuple):
-    """The engine's first message: the checkpoint's files are on this machine."""
-
-
-class Loaded(NamedTuple):
-    """The engine's second message: the weights are loaded."""
-
-    capacity: Capacity
-
-
-class Refused(NamedTuple):
-    """The engine's last message, at any time: why the model cannot be served."""
-
-    error: Exception
 
 
 class StepReport(NamedTuple):

@@ -12,7 +12,7 @@ from typing import Any
 from halfbyte.errors import EngineError
 from halfbyte.options import Settings
 from halfbyte.runtime.supervisor import ChildProcess
-from halfbyte.server.channel import LENGTH, Orders, Refused, Start, pack
+from halfbyte.server.channel import LENGTH, Orders, Start, pack
 
 
 class EngineProcess:
@@ -44,8 +44,8 @@ class EngineProcess:
             message = pickle.loads(await self._reader.readexactly(length))
         except (asyncio.IncompleteReadError, ConnectionError):
             raise EngineError(await asyncio.to_thread(self._process.cause_of_death)) from None
-        if isinstance(message, Refused):
-            raise message.error
+        if isinstance(message, Exception):
+            raise message
         return message
 
     def close(self) -> None:

@@ -22,8 +22,8 @@ from halfbyte.machine import free_memory
 from halfbyte.options import Settings
 from halfbyte.runtime.memory import MemoryLimits
 from halfbyte.runtime.startup import open_checkpoint
-from halfbyte.server.channel import Loaded, Located, Refused, Start, StepReport, frame, unpack
-from halfbyte.server.logs import configure_logging
+from halfbyte.server.channel import Start, StepReport, frame, unpack
+from halfbyte.server.launch import configure_logging
 
 
 class _Channel:
@@ -48,7 +48,7 @@ class _Channel:
     def give_up(self, error: Exception) -> NoReturn:
         """Tells the server why the engine cannot go on, and exits. Any thread may call it."""
         try:
-            self.send(Refused(error))
+            self.send(error)
         finally:
             os._exit(1)
 
@@ -68,9 +68,9 @@ def _load(channel: _Channel) -> Engine:
     start: Start = channel.receive()
     configure_logging(start.log_level)
     plan = open_checkpoint(_within_share(start))
-    channel.send(Located())
+    channel.send(None)
     engine = start_engine(_within_share(start), plan, on_failure=channel.give_up)
-    channel.send(Loaded(engine.capacity))
+    channel.send(engine.capacity)
     return engine
 
 

@@ -24,8 +24,7 @@ class Metrics:
         self.stats = Stats()
         self._model = {"model_name": model_name}
         self._requests = 0
-        self._successes = 0
-        self._failures = Counter({"cancelled": 0, "failed": 0, "overloaded": 0})
+        self._outcomes = Counter[str]()
         self._finishes = Counter({"stop": 0, "length": 0})
         self._registry = CollectorRegistry()
         self._registry.register(self)
@@ -37,9 +36,9 @@ class Metrics:
         def tokens(name: str, meaning: str) -> Histogram:
             return self._histogram(name, f"Tokens {meaning}.", _TOKENS)
 
-        self._first_token = seconds("vllm:time_to_first_token_seconds", "to the first token")
-        self._next_token = seconds("vllm:inter_token_latency_seconds", "between tokens")
-        self._validation = seconds("tgi_request_validation_duration", "checking and tokenizing")
+        self.first_token = seconds("vllm:time_to_first_token_seconds", "to the first token")
+        self.next_token = seconds("vllm:inter_token_latency_seconds", "between tokens")
+        self.validation = seconds("tgi_request_validation_duration", "checking and tokenizing")
         self._inference = seconds("tgi_request_inference_duration", "after the queue")
         self._per_token = seconds("tgi_request_mean_time_per_token_duration", "a token")
         self._max_new = tokens("tgi_request_max_new_tokens", "allowed")
@@ -60,22 +59,13 @@ class Metrics:
             tokens("tgi_request_generated_tokens", "generated"),
         )
 
-    def prepared(self, seconds: float) -> None:
-        self._validation.observe(seconds)
-
     def submitted(self, max_tokens: int) -> None:
         self._requests += 1
         self._max_new.observe(max_tokens)
 
     def overloaded(self) -> None:
         self._requests += 1
-        self._failures["overloaded"] += 1
-
-    def first_token(self, seconds: float) -> None:
-        self._first_token.observe(seconds)
-
-    def next_token(self, seconds: float) -> None:
-        self._next_token.observe(seconds)
+        self._outcomes["overloaded"] += 1
 
     def choice_finished(self, choice: Choice, reason: str, seconds: float) -> None:
         self._finishes[reason] += 1
@@ -92,10 +82,7 @@ class Metrics:
                 histogram.observe(value)
 
     def ended(self, outcome: Outcome) -> None:
-        if outcome == "finished":
-            self._successes += 1
-        else:
-            self._failures[outcome] += 1
+        self._outcomes[outcome] += 1
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
@@ -141,10 +128,11 @@ class Metrics:
 
         # TGI's counters have no "_total", which the client library adds to anything so typed.
         yield self._family("tgi_request_count", "Requests to generate.", "unknown", self._requests)
-        yield self._family("tgi_request_success", "Requests finished.", "unknown", self._successes)
+        finished = self._outcomes["finished"]
+        yield self._family("tgi_request_success", "Requests finished.", "unknown", finished)
         failures = Metric("tgi_request_failure", "Requests not finished.", "unknown")
-        for cause, count in self._failures.items():
-            failures.add_sample(failures.name, {"err": cause}, count)
+        for cause in ("cancelled", "failed", "overloaded"):
+            failures.add_sample(failures.name, {"err": cause}, self._outcomes[cause])
         yield failures
 
     def _family(self, name: str, meaning: str, kind: str, value: float) -> Metric:

@@ -3,7 +3,6 @@
 import asyncio
 import dataclasses
 import gc
-from collections.abc import Callable
 from typing import NoReturn
 
 import prometheus_client
@@ -14,22 +13,20 @@ from halfbyte.checkpoint.generation import read_generation_defaults
 from halfbyte.checkpoint.plan import LoadPlan
 from halfbyte.frontend.frontend import Frontend
 from halfbyte.frontend.startup import open_frontend
-from halfbyte.options import ServerConfig
 from halfbyte.runtime.planner import plan_model
 from halfbyte.server.engine_process import EngineProcess
+from halfbyte.server.launch import Launch
 from halfbyte.server.service import Service
 from halfbyte.server.summary import Facts, gather_facts
 
 SHUT_DOWN = StatusError(503, "The server shut down before it could finish.")
 
 
-@dataclasses.dataclass
 class ModelHost:
-    config: ServerConfig
-    engine: EngineProcess
-    review_plan: Callable[[LoadPlan], None]  # is shown the checkpoint before requests are taken
+    """Connects a `Service` to an engine's process, and loads the model's text side."""
 
-    def __post_init__(self) -> None:
+    def __init__(self, launch: Launch, engine: EngineProcess) -> None:
+        self.config, self.engine, self.review_plan = launch.config, engine, launch.review_plan
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
         self.service = Service(self.engine.send, self.config.names[0], self.config.limits)
 
@@ -38,15 +35,15 @@ class ModelHost:
         await self.engine.connect()
         await self.engine.receive()  # the files are here; the text side loads beside the weights
         plan, frontend = await asyncio.to_thread(self._load_text_side)
-        loaded = await self.engine.receive()
-        frontend.fit(loaded.capacity)
+        capacity = await self.engine.receive()
+        frontend.fit(capacity)
         self.service.dispatch(await self.engine.receive())
         gc.freeze()  # a full collection would otherwise walk the vocabulary while streams wait
         config = self.config
         self.service.open(
             ServedModel(frontend, config.limits, config.names, config.settings.model, plan.commit)
         )
-        return gather_facts(config, plan, loaded.capacity, frontend.chat.available)
+        return gather_facts(config, plan, capacity, frontend.chat.available)
 
     async def relay(self) -> NoReturn:
         """Hands the engine's reports to their requests, and raises EngineError when it dies."""

@@ -66,7 +66,7 @@ class Service:
             return await asyncio.get_running_loop().run_in_executor(threads, work)
         finally:
             self._preparing -= 1
-            self.metrics.prepared(time.monotonic() - started)
+            self.metrics.validation.observe(time.monotonic() - started)
 
     def submit(self, generation: Generation) -> OutputStream:
         """Starts all of a generation's choices, or raises a 429 or a 503 and starts none."""

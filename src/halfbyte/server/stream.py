@@ -88,9 +88,9 @@ class OutputStream:
     def _measure(self, output: Output) -> None:
         now, started_at = time.monotonic(), self.generation.started_at
         if (last := self._last_token_at.get(output.choice)) is None:
-            self._metrics.first_token(now - started_at)
+            self._metrics.first_token.observe(now - started_at)
         else:
-            self._metrics.next_token(now - last)
+            self._metrics.next_token.observe(now - last)
         self._last_token_at[output.choice] = now
         if end := output.end:
             choice = self.generation.choices[output.choice]

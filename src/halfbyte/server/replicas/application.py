@@ -12,7 +12,7 @@ from ray import serve
 from ray.serve.config import AutoscalingConfig
 
 from halfbyte.errors import SettingError
-from halfbyte.server.replicas.launch import Launch
+from halfbyte.server.launch import Launch
 from halfbyte.server.replicas.replica import Replica
 from halfbyte.server.replicas.shares import Resources, resources_per_replica, this_machine
 

@@ -17,10 +17,10 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
 from halfbyte.errors import EngineError, HalfbyteError, SettingError
+from halfbyte.server.launch import Launch
 from halfbyte.server.listener import url_at
 from halfbyte.server.replicas import internals
 from halfbyte.server.replicas.application import DEPLOYMENT, build_application
-from halfbyte.server.replicas.launch import Launch
 from halfbyte.server.replicas.shares import Resources
 from halfbyte.server.summary import announce_drain, summarize
 

@@ -15,8 +15,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from halfbyte.errors import EngineError, HalfbyteError
 from halfbyte.server.engine_process import EngineProcess
+from halfbyte.server.launch import Launch
 from halfbyte.server.replicas import internals
-from halfbyte.server.replicas.launch import Launch
 from halfbyte.server.replicas.shares import replica_settings
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ class Replica:
         from halfbyte.server.model_host import ModelHost
 
         config = replace(launch.config, settings=settings)
-        self._host = ModelHost(config, self._engine, launch.review_plan)
+        self._host = ModelHost(replace(launch, config=config), self._engine)
         try:
             self._facts = await self._host.load()
         except (HalfbyteError, OSError) as error:
@@ -61,8 +61,7 @@ class Replica:
     def __serve_build_asgi_app__(self) -> ASGIApp:
         from halfbyte.server.app import create_app
 
-        config = self._host.config
-        app = create_app(self._host.service, config.api_keys, config.allowed_origins, self._scrape)
+        app = create_app(self._host, self._scrape)
 
         async def without_route_prefix(scope: Scope, receive: Receive, send: Send) -> None:
             if prefix := scope.get("root_path"):

@@ -18,8 +18,8 @@ from halfbyte.errors import SettingError
 from halfbyte.machine import free_memory
 from halfbyte.options import Settings
 from halfbyte.server.engine_process import EngineProcess
+from halfbyte.server.launch import Launch, require_ray
 from halfbyte.server.listener import listen
-from halfbyte.server.replicas.launch import Launch, require_ray
 from halfbyte.server.replicas.local import first_sentence, local_ray, prepare_environment
 from halfbyte.server.replicas.shares import (
     Resources,
