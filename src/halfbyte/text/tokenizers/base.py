@@ -33,7 +33,10 @@ class Span(NamedTuple):
 
 
 class Tokenizer(ABC):
-    """Text to ids and back. Instances can be pickled, and shared between threads."""
+    """Text to ids and back. Instances can be pickled, and shared between threads.
+
+    Whoever reads one sets what the files beside its vocabulary say, such as `bos_id`.
+    """
 
     description: str
     """For people: "byte-level BPE (tokenizer.json)"."""
@@ -43,8 +46,8 @@ class Tokenizer(ABC):
     """Tokens that are recognised whole, before the text around them is encoded."""
     special_ids: frozenset[int]
     """Tokens that are left out of decoded text."""
-    bos_id: int | None
-    eos_id: int | None
+    bos_id: int | None = None
+    eos_id: int | None = None
     adds_bos: bool
     adds_space: bool
     """Whether encoding puts a space before the text, which decoding must take off again."""
@@ -83,11 +86,11 @@ class Tokenizer(ABC):
             )
         return ids
 
-    def spans(self, text: str, *, add_special_tokens: bool = True) -> list[Span]:
+    def spans(self, text: str) -> list[Span]:
         """Encodes a text, with offsets. Tokens that share a character each span all of it."""
         require_unicode(text)
         spans = self._spans(text)
-        bos = self._missing_bos([span.id for span in spans[:1]]) if add_special_tokens else []
+        bos = self._missing_bos([span.id for span in spans[:1]])
         return [Span(token, 0, 0) for token in bos] + spans
 
     def token_bytes(self, token: int) -> bytes:

@@ -100,9 +100,7 @@ def _byte_pairs(
         vocabulary |= {f"<unused {t}>": t for t, text in enumerate(tokens) if vocabulary[text] != t}
     pipeline = build_pipeline(vocabulary, fields["merges"], splitter)
     pipeline.add_tokens([whole_token(entry.text, entry.special) for entry in added.values()])
-    return PipelineTokenizer(
-        pipeline, f"GGUF, {name}", bos_id=None, eos_id=None, adds_bos=splitter.adds_bos
-    )
+    return PipelineTokenizer(pipeline, f"GGUF, {name}", adds_bos=splitter.adds_bos)
 
 
 def _sentence_piece(
@@ -111,11 +109,12 @@ def _sentence_piece(
     types: Sequence[int],
     added: Mapping[int, AddedToken],
 ) -> Tokenizer:
-    from halfbyte.text.tokenizers.sentence_piece import SentencePieceTokenizer, Spacing
+    from halfbyte.text.tokenizers.sentence_piece import SentencePieceTokenizer
 
     model = _model_file(tokens, _numbers(fields, "scores", 0)[: len(tokens)], types)
-    adds_space = bool(fields.get("add_space_prefix", True))
-    return SentencePieceTokenizer(model, "GGUF", added, Spacing.IF_MISSING, adds_space=adds_space)
+    tokenizer = SentencePieceTokenizer(model, "GGUF", added)
+    tokenizer.adds_space &= bool(fields.get("add_space_prefix", True))
+    return tokenizer
 
 
 def _model_file(tokens: Sequence[str], scores: Sequence[float], types: Sequence[int]) -> bytes:

@@ -14,7 +14,6 @@ class _Vocabulary:
 
     def __init__(self, tokenizer: Tokenizer, rows: int, eos_id: int) -> None:
         self._tokenizer = tokenizer
-        self._rows = rows
         self.tokens = [tokenizer.token_bytes(token) for token in range(rows)]
         self.special_token_ids = [token for token in tokenizer.special_ids if token < rows]
         self.eos_token_id = eos_id

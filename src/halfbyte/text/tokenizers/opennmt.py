@@ -14,7 +14,7 @@ from halfbyte.errors import CheckpointError
 from halfbyte.text.files import AddedToken, read_bytes, reading
 from halfbyte.text.tokenizers.base import BYTE_PIECE, SPACE_MARK
 from halfbyte.text.tokenizers.segmented import SegmentedTokenizer
-from halfbyte.text.tokenizers.sentence_piece import SentencePieceTokenizer, Spacing
+from halfbyte.text.tokenizers.sentence_piece import SentencePieceTokenizer
 
 _SPECIALS = ("<unk>", "<s>", "</s>", "<blank>")
 _NEWLINE = "｟newline｠"
@@ -24,7 +24,7 @@ class OpenNmtTokenizer(SegmentedTokenizer):
     def __init__(self, vocab: Mapping[str, Any], path: Path) -> None:
         with reading(path, "SentencePiece model"):
             model = read_bytes(path)
-            self._cutter = SentencePieceTokenizer(model, path.name, {}, Spacing.IF_MISSING)
+            self._cutter = SentencePieceTokenizer(model, path.name, {})
             processor = SentencePieceProcessor(model_proto=model)
             cut_names: list[str] = processor.id_to_piece(list(range(self._cutter.size)))
         with reading("The checkpoint's vocab", "OpenNMT-py vocabulary"):

@@ -32,15 +32,7 @@ _LONGEST_GAP = 4096  # between the vocabulary's end and an added token's id
 
 
 class PipelineTokenizer(Tokenizer):
-    def __init__(
-        self,
-        pipeline: tokenizers.Tokenizer,
-        origin: str,
-        *,
-        bos_id: int | None,
-        eos_id: int | None,
-        adds_bos: bool,
-    ) -> None:
+    def __init__(self, pipeline: tokenizers.Tokenizer, origin: str, *, adds_bos: bool) -> None:
         self._pipeline = pipeline
         self._model = pipeline.model
         # The word cache is per thread, and where nothing splits the text a word is a whole prompt:
@@ -62,7 +54,7 @@ class PipelineTokenizer(Tokenizer):
             t for t, entry in added.items() if entry.special and can_be_special(entry.content)
         )
         self.size = max(pipeline.get_vocab_size(False), max(added, default=-1) + 1)
-        self.bos_id, self.eos_id, self.adds_bos = bos_id, eos_id, adds_bos
+        self.adds_bos = adds_bos
         first = b"".join(map(self.token_bytes, self._encode("a")))
         self.adds_space = not self._byte_level and first.startswith(b" ")
         kind = "byte-level BPE" if self._byte_level else type(self._model).__name__
@@ -158,13 +150,10 @@ def configured(
             "%s ends every text with %s; prompts don't get it.", origin, probe.tokens[-1]
         )
     pipeline.post_processor = None  # it would add EOS, and trim spaces from offsets
-    return PipelineTokenizer(
-        pipeline,
-        origin,
-        bos_id=probe.ids[0] if starts else bos_id,
-        eos_id=eos_id,
-        adds_bos=starts or config.settings.get("add_bos_token") is True,
-    )
+    adds_bos = starts or config.settings.get("add_bos_token") is True
+    tokenizer = PipelineTokenizer(pipeline, origin, adds_bos=adds_bos)
+    tokenizer.bos_id, tokenizer.eos_id = probe.ids[0] if starts else bos_id, eos_id
+    return tokenizer
 
 
 def _add_missing_tokens(pipeline: tokenizers.Tokenizer, config: TokenizerConfig) -> None:

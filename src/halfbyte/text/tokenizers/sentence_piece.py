@@ -1,12 +1,11 @@
 """SentencePiece: tokenizer.model, and Mistral's tokenizer.model.vN.
 
 SentencePiece puts a space before a text. What comes after a control token is not its business,
-and the tools around it differ, hence `Spacing`.
+and the tools around it differ, hence `spaces_after_tokens`.
 """
 
 from collections.abc import Mapping
 from dataclasses import replace
-from enum import Enum, auto
 from itertools import compress
 from pathlib import Path
 
@@ -21,37 +20,24 @@ from halfbyte.text.tokenizers.segmented import SegmentedTokenizer
 _LEAVE_SPACES_ALONE = bytes([3 << 3 | 2, 4, 3 << 3, 0, 4 << 3, 0])
 
 
-class Spacing(Enum):
-    """Which text after an added token gets a space of its own."""
-
-    NONE = auto()  # transformers' `legacy: false`
-    IF_MISSING = auto()  # right for both "<s>[INST]" and "<s> [INST]", as templates differ
-
-
 class SentencePieceTokenizer(SegmentedTokenizer):
-    def __init__(
-        self,
-        model: bytes,
-        origin: str,
-        added: Mapping[int, AddedToken],
-        spacing: Spacing,
-        *,
-        adds_bos: bool = True,
-        adds_space: bool = True,
-    ) -> None:
+    adds_bos = True
+    spaces_after_tokens = True
+    """Text after an added token gets a space unless it has one, since templates write both
+    "<s>[INST]" and "<s> [INST]". transformers' `legacy: false` turns that off."""
+
+    def __init__(self, model: bytes, origin: str, added: Mapping[int, AddedToken]) -> None:
         self._opening = SentencePieceProcessor(model_proto=model)
         self._inner = SentencePieceProcessor(model_proto=model + _LEAVE_SPACES_ALONE)
-        self._spacing = spacing
         pieces, own = _read_pieces(self._opening)
         super().__init__(pieces, {**own, **added})
         self.bos_id = self._opening.bos_id() if self._opening.bos_id() >= 0 else None
         self.eos_id = self._opening.eos_id() if self._opening.eos_id() >= 0 else None
-        self.adds_bos = adds_bos
-        self.adds_space = adds_space and self._opening.encode("a") != self._inner.encode("a")
+        self.adds_space = self._opening.encode("a") != self._inner.encode("a")
         self.description = f"SentencePiece, {self.size:,} tokens ({origin})"
 
     def _encode_segment(self, text: str, *, first: bool) -> list[int]:
-        spaced = first or (self._spacing is Spacing.IF_MISSING and not text.startswith(" "))
+        spaced = first or (self.spaces_after_tokens and not text.startswith(" "))
         return list((self._opening if spaced and self.adds_space else self._inner).encode(text))
 
     def _encode_plain(self, text: str) -> list[int]:
@@ -87,16 +73,11 @@ def from_model_file(
         for token, entry in added.items():
             if entry.text in config.specials or (0 <= token < size and bare.is_control(token)):
                 added[token] = replace(entry, special=True)
-        settings = {} if mistral else config.settings
-        tokenizer = SentencePieceTokenizer(
-            model,
-            path.name,
-            added,
-            Spacing.NONE if settings.get("legacy") is False else Spacing.IF_MISSING,
-            adds_bos=settings.get("add_bos_token") is not False,
-            adds_space=settings.get("add_prefix_space") is not False,
-        )
+        tokenizer = SentencePieceTokenizer(model, path.name, added)
     if not mistral:
+        tokenizer.spaces_after_tokens = config.settings.get("legacy") is not False
+        tokenizer.adds_bos = config.settings.get("add_bos_token") is not False
+        tokenizer.adds_space &= config.settings.get("add_prefix_space") is not False
         tokenizer.bos_id = tokenizer.added.get(config.named.get("bos_token", ""), tokenizer.bos_id)
         tokenizer.eos_id = tokenizer.added.get(config.named.get("eos_token", ""), tokenizer.eos_id)
     return tokenizer
