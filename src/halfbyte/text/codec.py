@@ -123,13 +123,7 @@ def _template_format(
     roles = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id}
     named = {role: tokenizer.token_text(t) for role, t in roles.items() if t is not None}
     try:
-        return TemplateFormat(
-            tokenizer,
-            {**named, **config.named},
-            templates.origin,
-            templates.default,
-            templates.tool_use,
-        )
+        return TemplateFormat(tokenizer, {**named, **config.named}, templates)
     except (TemplateSyntaxError, SyntaxError, RecursionError) as error:
         line = f"line {error.lineno}: " if isinstance(error, TemplateSyntaxError) else ""
         fault = f"is not valid Jinja ({templates.origin}, {line}{str(error).splitlines()[0]})"

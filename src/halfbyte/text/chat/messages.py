@@ -167,13 +167,25 @@ def with_mistral_ids(messages: Sequence[Message]) -> list[Message]:
     return renamed
 
 
+def broken_rule(error: Exception) -> str:
+    """Returns what a chat format said as it refused, in one line."""
+    return " ".join(str(error).split())[:300] or type(error).__name__
+
+
 def refusal(
-    messages: Sequence[Message], rule: str, broken_rule: Callable[[Sequence[Message]], str | None]
+    messages: Sequence[Message], error: Exception, encode: Callable[[Sequence[Message]], object]
 ) -> RequestError:
-    """Names the message at which a conversation first breaks a chat format's `rule`."""
-    last = range(len(messages) - 1)
-    at = bisect_left(last, True, key=lambda end: broken_rule(messages[: end + 1]) == rule)
+    """Names the first message at which `encode` refuses a conversation as it did with `error`."""
+
+    def refused_by(end: int) -> bool:
+        try:
+            encode(messages[: end + 1])
+        except Exception as other:
+            return broken_rule(other) == broken_rule(error)
+        return False
+
+    message = messages[bisect_left(range(len(messages) - 1), True, key=refused_by)]
     return RequestError(
-        f"The model's chat format refuses messages[{messages[at].index}] "
-        f"({messages[at].role}): {rule[:300].rstrip('.')}."
+        f"The model's chat format refuses messages[{message.index}] "
+        f"({message.role}): {broken_rule(error).rstrip('.')}."
     )

@@ -16,7 +16,7 @@ import numpy as np
 from halfbyte.errors import RequestError
 from halfbyte.text.chat.conversation import Conversation
 from halfbyte.text.chat.format import ChatFormat
-from halfbyte.text.chat.messages import Message, refusal, with_mistral_ids
+from halfbyte.text.chat.messages import Message, broken_rule, refusal, with_mistral_ids
 from halfbyte.text.files import reading
 from halfbyte.text.tokenizers.base import Tokenizer
 from halfbyte.text.tokenizers.loading import sentence_piece_version
@@ -94,20 +94,14 @@ class MistralFormat(ChatFormat):
                     message.content = _chunks(turn)
             return list(self._loaded.encode_chat_completion(chat).tokens)
 
-        def broken_rule(turns: Sequence[Message]) -> str | None:
-            try:
-                encode(turns)
-            except Exception as error:
-                return _rule(error)
-            return None
-
         messages = with_mistral_ids(messages)
         try:
             return encode(messages, conversation.continue_final_message), self._syntax
         except (InvalidToolException, InvalidToolSchemaException) as error:
-            raise RequestError(f"The model's chat format refuses tools: {_rule(error)}") from error
+            rule = broken_rule(error)
+            raise RequestError(f"The model's chat format refuses tools: {rule}") from error
         except Exception as error:  # it refuses by assertions and pydantic's errors as well
-            raise refusal(messages, _rule(error), broken_rule) from error
+            raise refusal(messages, error, encode) from error
 
     def _as_data(self, message: Message) -> dict[str, Any]:
         data: dict[str, Any] = {"role": message.role, "content": message.text}
@@ -143,10 +137,6 @@ def _marking_with(image_id: int) -> Callable[[object], object]:
     from mistral_common.tokens.tokenizers.image import ImageEncoding
 
     return lambda _: ImageEncoding(tokens=[image_id], image=np.empty(0))
-
-
-def _rule(error: Exception) -> str:
-    return " ".join(str(error).split())[:300] or type(error).__name__
 
 
 def _open(path: Path, tokenizer: Tokenizer) -> Any:

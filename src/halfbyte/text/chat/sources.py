@@ -26,10 +26,6 @@ class Templates:
             return next(iter(self.by_name.values()))
         return self.by_name.get("default")
 
-    @property
-    def tool_use(self) -> str | None:
-        return self.by_name.get("tool_use")
-
 
 def find_templates(source: TokenizerSource, config: TokenizerConfig) -> Templates:
     """Returns the templates of the first place that has any, in transformers' order, then GGUF."""

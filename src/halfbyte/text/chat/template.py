@@ -13,6 +13,7 @@ from halfbyte.text.chat.guard import Guard
 from halfbyte.text.chat.messages import Message, join_texts, refusal, with_mistral_ids
 from halfbyte.text.chat.rewrites import merge_neighbours, system_as_user, tools_as_text
 from halfbyte.text.chat.sandbox import compile_template
+from halfbyte.text.chat.sources import Templates
 from halfbyte.text.tokenizers.base import Tokenizer
 from halfbyte.text.tools.definitions import ToolChoice
 from halfbyte.text.tools.syntax import ToolSyntax, syntax_of_template, syntax_of_vocabulary
@@ -74,21 +75,16 @@ class _Template:
 
 
 class TemplateFormat(ChatFormat):
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        named_tokens: Mapping[str, str],
-        origin: str,
-        source: str,
-        tool_source: str | None = None,
-    ) -> None:
-        """`tool_source` is a second template, for conversations that involve tools."""
+    """A model's default template, and any second one for conversations that involve tools."""
+
+    def __init__(self, tokenizer: Tokenizer, named: Mapping[str, str], sources: Templates) -> None:
         super().__init__(tokenizer)
-        self.template = source
-        self._origin = origin
-        self._reserved = {"messages", "tools", "add_generation_prompt", *named_tokens}
-        self._plain = _Template(source, named_tokens)
-        self._with_tools = _Template(tool_source, named_tokens) if tool_source else self._plain
+        assert sources.default is not None
+        self.template, for_tools = sources.default, sources.by_name.get("tool_use")
+        self._origin = sources.origin
+        self._reserved = {"messages", "tools", "add_generation_prompt", *named}
+        self._plain = _Template(sources.default, named)
+        self._with_tools = _Template(for_tools, named) if for_tools else self._plain
 
     @property
     def description(self) -> str:
@@ -170,20 +166,13 @@ class TemplateFormat(ChatFormat):
         def render(turns: Sequence[Message]) -> str:
             return template.render({**variables, "messages": [self._as_data(m) for m in turns]})
 
-        def broken_rule(turns: Sequence[Message]) -> str | None:
-            try:
-                render(turns)
-            except _RefusedError as error:
-                return str(error)
-            return None
-
-        rules = []
+        errors = []
         for rewrite in (list, merge_neighbours, system_as_user):
             try:
                 return render(rewrite(messages))
             except _RefusedError as error:
-                rules.append(str(error))
-        raise refusal(merge_neighbours(messages), rules[1], broken_rule)
+                errors.append(error)
+        raise refusal(merge_neighbours(messages), errors[1], render)
 
     def _as_data(self, message: Message) -> dict[str, Any]:
         calls = [
