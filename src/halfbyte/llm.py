@@ -149,9 +149,7 @@ class LLM:
                 "give one for each prompt, or one for all."
             )
         generations = []
-        encoded: dict[
-            int, EncodedPrompt
-        ] = {}  # a prompt that is given twice has its images read once
+        encoded = dict[int, EncodedPrompt]()  # so that a repeated prompt's images are read once
         for index, (prompt, one) in enumerate(zip(batch, samplings, strict=True)):
             try:
                 if id(prompt) not in encoded:
@@ -225,10 +223,6 @@ class LLM:
         with closing(self._local.run([generation])) as outputs:
             yield from filter(None, (output.text for output in outputs))
         return _completion(generation.choices[0])
-
-
-def has_chat_template(llm: LLM) -> bool:
-    return llm._frontend.chat.available
 
 
 def request_path(llm: LLM) -> tuple[Frontend, LocalEngine]:

@@ -29,9 +29,7 @@ class Draw:
     seed: int = 0  # unsigned 64 bits; with `position`, the only source of randomness
     position: int = 0
     adjustments: Adjustments | None = None
-    allowed: NDArray[np.uint32] | None = (
-        None  # bit i % 32 of word i // 32; ids past its end are not
-    )
+    allowed: NDArray[np.uint32] | None = None  # bit i % 32 of word i // 32; no id past its end
     id_limit: int | None = None  # ids from here up are padding, and never drawn
     given: int | None = None  # score this id instead of drawing one, as for a prompt
     logprobs: int | None = None  # None computes none; n also lists the n likeliest ids

@@ -4,7 +4,7 @@ import json
 import logging
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 from halfbyte.batch.decoding import CandidateFinder
@@ -67,17 +67,14 @@ def json_line(data: JsonObject) -> str:
     return json.dumps(data, ensure_ascii=False).translate(_BREAKS) + "\n"
 
 
+@dataclass
 class _PromptLines:
     """What the formats that have one prompt a line share."""
 
-    def __init__(
-        self, prompts: PromptBuilder, finder: CandidateFinder, with_score: bool, verbose: bool
-    ):
-        self._prompts = prompts
-        self._finder = finder
-        self._n_best = finder.decoding.n_best
-        self._with_score = with_score
-        self._verbose = verbose
+    _prompts: PromptBuilder
+    _finder: CandidateFinder
+    _with_score: bool
+    _verbose: bool
 
     def _task(self, line: Line, prompt: Prompt, write: Callable[[list[Candidate]], str]) -> Task:
         generation = self._finder.prepare(prompt, line.number)
@@ -99,7 +96,7 @@ class TextLines(_PromptLines):
 
     @property
     def blank(self) -> str:
-        return "\n" * self._n_best
+        return "\n" * self._finder.decoding.n_best
 
     def start(self, line: Line) -> Task:
         if not self._warned and _looks_like_a_request(line.text):
@@ -117,7 +114,7 @@ class TextLines(_PromptLines):
             each.text.replace("\n", NEWLINE) + (f"\t{each.score}\n" if self._with_score else "\n")
             for each in candidates
         ]
-        return "".join(lines) + "\n" * (self._n_best - len(lines))
+        return "".join(lines) + "\n" * (self._finder.decoding.n_best - len(lines))
 
 
 class JsonLines(_PromptLines):
@@ -168,7 +165,7 @@ class JsonLines(_PromptLines):
             | ({"score": each.score} if self._with_score else {})
             for each in candidates
         )
-        return best | ({"alternatives": others} if self._n_best > 1 else {})
+        return best | ({"alternatives": others} if self._finder.decoding.n_best > 1 else {})
 
 
 def _extend(text: str, added: JsonObject) -> str:

@@ -4,6 +4,7 @@ Names and digests are stored. Another release may read the same files differentl
 differently, so across releases only the files and the user's flags are compared.
 """
 
+import hashlib
 import json
 import logging
 import re
@@ -23,7 +24,6 @@ from halfbyte.frontend.frontend import Frontend
 
 logger = logging.getLogger(__name__)
 
-_CHUNK_BYTES = 1 << 20
 _PROBE_TOKENS = 4
 _THREADS = re.compile(r", \d+ threads?")  # their number changes no bit
 _RELEASE = "halfbyte's version"
@@ -150,8 +150,5 @@ def _plain(value: object) -> object:
 
 
 def _digest_file(path: Path) -> str:
-    digest, chunk = xxhash.xxh3_128(), memoryview(bytearray(_CHUNK_BYTES))
     with path.open("rb", buffering=0) as file:
-        while size := file.readinto(chunk):
-            digest.update(chunk[:size])
-    return digest.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()

@@ -54,7 +54,8 @@ class Pipeline:
                     yield [self._finished(answer)]
             self._local.step()
             ended, self._ended = self._ended, []
-            yield [self._conclude(line, task) for line, task, error in ended if error is None]
+            self._held -= sum(len(line.text) for line, _, _ in ended)
+            yield [self._finished(task.conclude()) for _, task, error in ended if error is None]
             yield [self._fail(line, error) for line, _, error in ended if error is not None]
         if fault:
             raise fault
@@ -91,10 +92,6 @@ class Pipeline:
         )
         return None
 
-    def _conclude(self, line: Line, task: Task) -> Answer:
-        self._held -= len(line.text)
-        return self._finished(task.conclude())
-
     def _fail(self, line: Line, error: Exception) -> Answer:
         """Returns a failed line's answer, but raises if no other line could be computed either."""
         if not isinstance(error, HalfbyteError) or (
@@ -102,7 +99,6 @@ class Pipeline:
             and not np.isfinite(probe_device(self._local.engine)).all()
         ):
             raise error
-        self._held -= len(line.text)
         return self._finished(self._failure(line, error))
 
     def _failure(self, line: Line, error: HalfbyteError) -> Answer:

@@ -5,6 +5,7 @@ import io
 import itertools
 import os
 import queue
+import shutil
 import stat
 import tempfile
 import threading
@@ -49,8 +50,7 @@ def spool(file: io.BufferedReader, folder: Path) -> io.BufferedReader:
     """Returns a nameless copy of a pipe. It is in `folder`, since /tmp may be held in memory."""
     try:
         with file, tempfile.TemporaryFile(dir=folder) as copy:
-            while chunk := file.read(_CHUNK_BYTES):
-                copy.write(chunk)
+            shutil.copyfileobj(file, copy)
             copy.seek(0)
             return os.fdopen(os.dup(copy.fileno()), "rb")
     except OSError as error:

@@ -26,7 +26,7 @@ COMMAND = Command(
 
 def generate(arguments: Sequence[str]) -> int:
     values = COMMAND.read(arguments)
-    from halfbyte.llm import LLM, has_chat_template
+    from halfbyte.llm import LLM, request_path
 
     sampling = Sampling(**values.of(options.SAMPLING))
     raw, chat_options = values.get("raw"), list(values.of(options.CHAT))
@@ -37,7 +37,8 @@ def generate(arguments: Sequence[str]) -> int:
     attached = [read_image(name) for name in values.get("image", ())]
     text = _read_standard_input() if values["prompt"] == "-" else values["prompt"]
     with LLM(**values.of(options.ENGINE)) as llm:
-        if raw or (not chat_options and not has_chat_template(llm)):
+        frontend, _ = request_path(llm)
+        if raw or not (chat_options or frontend.chat.available):
             stream = llm.stream(text, sampling)
         else:
             opening = (

@@ -31,9 +31,7 @@ class _WeightedSemaphore:
 
 
 _decoding = threading.BoundedSemaphore(4)  # the largest image takes most of a gigabyte meanwhile
-_preparing = _WeightedSemaphore(
-    48
-)  # for images, of up to 28 MB each, in prompts that are not complete yet
+_preparing = _WeightedSemaphore(48)  # for images of up to 28 MB each, in unfinished prompts
 
 
 @dataclass(frozen=True)
