@@ -3,6 +3,7 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from halfbyte.errors import RequestError
 from halfbyte.image import PlacedImage
@@ -17,6 +18,17 @@ from halfbyte.text.tools.grammar import forcing_grammar
 from halfbyte.text.tools.syntax import ToolSyntax, ToolUse
 
 _NO_IMAGES = ImageReader()
+
+
+class ParsedChat(NamedTuple):
+    """A conversation whose messages and tools have been checked."""
+
+    messages: Sequence[Message]
+    tool_choice: ToolChoice
+    template_kwargs: Mapping[str, Any]
+    continues: bool  # the last message stays open
+    wants_answer: bool  # the prompt ends by opening the assistant's turn
+    image_id: int | None  # marks each image, once; None if there are no images
 
 
 class ChatFormat(ABC):
@@ -36,17 +48,8 @@ class ChatFormat(ABC):
         """One line that tells people which format this is."""
 
     @abstractmethod
-    def _encode(
-        self,
-        messages: Sequence[Message],
-        tool_choice: ToolChoice,
-        conversation: Conversation,
-        image_id: int | None,
-    ) -> tuple[list[int], ToolSyntax]:
-        """Returns the ids, and the syntax in which the model will call tools.
-
-        Each image is marked by one `image_id`, which is None if there are no images.
-        """
+    def _encode(self, chat: ParsedChat) -> tuple[list[int], ToolSyntax]:
+        """Returns the ids, and the syntax in which the model will call tools."""
 
     def end_of_turn_id(self) -> int | None:
         """Returns the token that closes the assistant's turn, where it may differ from EOS."""
@@ -61,23 +64,25 @@ class ChatFormat(ABC):
         tool_choice = parse_tools(
             conversation.tools, conversation.tool_choice, parallel=conversation.parallel_tool_calls
         )
-        if conversation.continue_final_message and (messages[-1].calls or tool_choice.forced):
+        continues, kwargs = conversation.continue_final_message, conversation.template_kwargs
+        wants_answer = conversation.add_generation_prompt and not continues
+        if continues and (messages[-1].calls or tool_choice.forced):
             raise RequestError(
                 "continue_final_message continues text, so the last message can't hold a tool "
                 "call and tool_choice can't force one."
             )
         parts = [part for message in messages for part in message.images]
         image_id = reader.admit(parts).image_id if parts else None
+        chat = ParsedChat(messages, tool_choice, kwargs, continues, wants_answer, image_id)
         try:
-            ids, syntax = self._encode(messages, tool_choice, conversation, image_id)
+            ids, syntax = self._encode(chat)
         except RecursionError:
             raise RequestError("The messages or tools are nested too deeply.") from None
         images: tuple[PlacedImage, ...] = ()
         if parts:
             ids, images = reader.place(ids, parts)
-        new_turn = not conversation.continue_final_message
         if not tool_choice.offered:
-            return EncodedPrompt(ids, images=images, starts_text=new_turn)
+            return EncodedPrompt(ids, images=images, starts_text=not continues)
         added = self.tokenizer.added
         use = ToolUse(
             syntax,
@@ -88,7 +93,7 @@ class ChatFormat(ABC):
         grammar = (
             forcing_grammar(syntax, tool_choice, self.tokenizer) if tool_choice.forced else None
         )
-        return EncodedPrompt(ids, grammar, use, images, new_turn)
+        return EncodedPrompt(ids, grammar, use, images, not continues)
 
 
 class NoChat(ChatFormat):
@@ -104,13 +109,7 @@ class NoChat(ChatFormat):
     def description(self) -> str:
         return f"none: the model {self._reason}"
 
-    def _encode(
-        self,
-        messages: Sequence[Message],
-        tool_choice: ToolChoice,
-        conversation: Conversation,
-        image_id: int | None,
-    ) -> tuple[list[int], ToolSyntax]:
+    def _encode(self, chat: ParsedChat) -> tuple[list[int], ToolSyntax]:
         raise RequestError(
             f"This model {self._reason}. Send a plain prompt instead, or give it a template with "
             "--chat-template or as chat_template.jinja in its folder."

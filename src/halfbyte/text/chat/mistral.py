@@ -14,14 +14,12 @@ from typing import Any
 import numpy as np
 
 from halfbyte.errors import RequestError
-from halfbyte.text.chat.conversation import Conversation
-from halfbyte.text.chat.format import ChatFormat
+from halfbyte.text.chat.format import ChatFormat, ParsedChat
 from halfbyte.text.chat.messages import Message, broken_rule, refusal, with_mistral_ids
 from halfbyte.text.files import reading
 from halfbyte.text.tokenizers.base import Tokenizer
 from halfbyte.text.tokenizers.loading import sentence_piece_version
 from halfbyte.text.tokenizers.tekken import TekkenTokenizer
-from halfbyte.text.tools.definitions import ToolChoice
 from halfbyte.text.tools.syntax import ToolSyntax
 
 _THINK = "[THINK]"
@@ -49,14 +47,9 @@ class MistralFormat(ChatFormat):
             if self._loaded is None:
                 self._loaded = _open(self._path, self.tokenizer)
 
-    def _encode(
-        self,
-        messages: Sequence[Message],
-        tool_choice: ToolChoice,
-        conversation: Conversation,
-        image_id: int | None,
-    ) -> tuple[list[int], ToolSyntax]:
-        if conversation.template_kwargs:
+    def _encode(self, chat: ParsedChat) -> tuple[list[int], ToolSyntax]:
+        messages, tool_choice = chat.messages, chat.tool_choice
+        if chat.template_kwargs:
             raise RequestError(
                 "This model uses Mistral's chat format, which is not a template and takes no "
                 "chat_template_kwargs. Leave them out."
@@ -64,14 +57,11 @@ class MistralFormat(ChatFormat):
         if tool_choice.offered and self._version == 1:  # mistral-common would drop them in silence
             raise RequestError("Version 1 of Mistral's chat format has no tools. Leave them out.")
         last = messages[-1]
-        if conversation.continue_final_message and last.role != "assistant":
+        if chat.continues and last.role != "assistant":
             raise RequestError(
                 f"continue_final_message is set, but messages[{last.index}] is not the assistant's."
             )
-        wants_answer = (
-            conversation.add_generation_prompt and not conversation.continue_final_message
-        )
-        if wants_answer and last.role in ("assistant", "system") and len(messages) > 1:
+        if chat.wants_answer and last.role in ("assistant", "system") and len(messages) > 1:
             raise RequestError(
                 f"The model's chat format refuses messages[{last.index}] ({last.role}): the last "
                 "message must be the user's or a tool's, unless continue_final_message is set."
@@ -82,21 +72,21 @@ class MistralFormat(ChatFormat):
 
         tools = [{"type": "function", **tool.definition} for tool in tool_choice.offered] or None
 
-        if image_id is not None:  # the same for every request, so threads may race
-            self._loaded.instruct_tokenizer.image_encoder = _marking_with(image_id)
+        if chat.image_id is not None:  # the same for every request, so threads may race
+            self._loaded.instruct_tokenizer.image_encoder = _marking_with(chat.image_id)
 
         def encode(turns: Sequence[Message], continued: bool = False) -> list[int]:
-            chat = ChatCompletionRequest.from_openai(
+            request = ChatCompletionRequest.from_openai(
                 [self._as_data(turn) for turn in turns], tools, continue_final_message=continued
             )
-            for message, turn in zip(chat.messages, turns, strict=True):
+            for message, turn in zip(request.messages, turns, strict=True):
                 if turn.images:
                     message.content = _chunks(turn)
-            return list(self._loaded.encode_chat_completion(chat).tokens)
+            return list(self._loaded.encode_chat_completion(request).tokens)
 
         messages = with_mistral_ids(messages)
         try:
-            return encode(messages, conversation.continue_final_message), self._syntax
+            return encode(messages, chat.continues), self._syntax
         except (InvalidToolException, InvalidToolSchemaException) as error:
             rule = broken_rule(error)
             raise RequestError(f"The model's chat format refuses tools: {rule}") from error

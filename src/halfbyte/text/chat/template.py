@@ -7,15 +7,13 @@ from typing import Any
 
 from halfbyte.errors import RequestError
 from halfbyte.images.parts import ImagePart
-from halfbyte.text.chat.conversation import Conversation
-from halfbyte.text.chat.format import ChatFormat
+from halfbyte.text.chat.format import ChatFormat, ParsedChat
 from halfbyte.text.chat.guard import Guard
 from halfbyte.text.chat.messages import Message, join_texts, refusal, with_mistral_ids
 from halfbyte.text.chat.rewrites import merge_neighbours, system_as_user, tools_as_text
 from halfbyte.text.chat.sandbox import compile_template
 from halfbyte.text.chat.sources import Templates
 from halfbyte.text.tokenizers.base import Tokenizer
-from halfbyte.text.tools.definitions import ToolChoice
 from halfbyte.text.tools.syntax import ToolSyntax, syntax_of_template, syntax_of_vocabulary
 
 _PROBE = "halfbyte_probe"  # a word to look for in what a template renders
@@ -106,28 +104,21 @@ class TemplateFormat(ChatFormat):
     def _guard(self) -> Guard:
         return Guard(self.tokenizer.controls)
 
-    def _encode(
-        self,
-        messages: Sequence[Message],
-        tool_choice: ToolChoice,
-        conversation: Conversation,
-        image_id: int | None,
-    ) -> tuple[list[int], ToolSyntax]:
-        if reserved := sorted(self._reserved.intersection(conversation.template_kwargs)):
+    def _encode(self, chat: ParsedChat) -> tuple[list[int], ToolSyntax]:
+        messages, tool_choice = chat.messages, chat.tool_choice
+        if reserved := sorted(self._reserved.intersection(chat.template_kwargs)):
             raise RequestError(f"chat_template_kwargs can't set {reserved[0]!r}. Leave it out.")
         involves_tools = bool(tool_choice.offered) or any(
             m.calls or m.role == "tool" for m in messages
         )
         template = self._with_tools if involves_tools else self._plain
         messages = [self._guarded(message) for message in messages]
-        if image_id is not None:
-            marker = self.tokenizer.token_text(image_id)
+        if chat.image_id is not None:
+            marker = self.tokenizer.token_text(chat.image_id)
             if not template.shows_images(marker):  # as many a fine-tune's does not
                 messages = [_with_images_spelled(message, marker) for message in messages]
-        variables = self._guard.data(conversation.template_kwargs)
-        variables["add_generation_prompt"] = (
-            conversation.add_generation_prompt and not conversation.continue_final_message
-        )
+        variables = self._guard.data(chat.template_kwargs)
+        variables["add_generation_prompt"] = chat.wants_answer
 
         syntax = template.syntax or ToolSyntax.JSON
         if involves_tools and not template.shows_tools:
@@ -145,11 +136,11 @@ class TemplateFormat(ChatFormat):
         if any(message.role == "system" for message in messages) and not template.shows_system:
             messages = system_as_user(messages)
 
-        if conversation.continue_final_message:
+        if chat.continues:
             parts = join_texts([*messages[-1].parts, _CONTINUE], "")
             messages = [*messages[:-1], replace(messages[-1], parts=parts)]
         text = self._render(template, messages, variables)
-        if conversation.continue_final_message:
+        if chat.continues:
             text = _cut_after_final_message(text)
         return self.tokenizer.encode(Guard.restore(text)), syntax
 
