@@ -36,4 +36,4 @@ def test_padding_outranks_a_declared_group_size_that_would_also_fit():
 
 def test_codes_are_not_copied():
     planned = plan(awq_gemm(grouped()))
-    assert np.shares_memory(planned.load().fields[0].data, planned.tensors[0].read())
+    assert np.shares_memory(planned.load().fields[0].data, planned.codes.read())

@@ -28,7 +28,6 @@ def test_plain_int8(zero_point, group_size):
     matrix = grouped(bits=8, group_size=group_size, symmetric=zero_point is None)
     parts = compressed_tensors(matrix, zero_point, packed=False)
     planned = plan(parts | {"input_scale": np.ones(1, np.float32)})
-    assert len(planned.tensors) == len(parts) + 1
     assert_array_equal(planned.load().dequantize(), matrix.weight)
 
 

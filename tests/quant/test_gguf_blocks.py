@@ -65,7 +65,7 @@ def test_planned_bytes_are_those_of_the_codes_and_factors(name):
     weight = planned.load()
     factors = sum(f.values.nbytes for key, f in weight.factors.items() if key != "zero")
     assert planned.nbytes == weight.codes().size * weight.bits // 8 + factors
-    assert np.shares_memory(weight.fields[0].data, planned.tensors[0].read())
+    assert np.shares_memory(weight.fields[0].data, planned.codes.read())
 
 
 @pytest.mark.parametrize("name", ["IQ2_XXS", "IQ3_S", "TQ1_0", "MXFP4"])

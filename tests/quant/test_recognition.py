@@ -191,7 +191,6 @@ def test_real_files_agree_with_their_settings_and_do_not_need_them(case):
         original = originals[module]["weight"].read().astype(np.float32)
         planned = plan_matrix(parts, original.shape, read_declared(settings, "config.json"))
         assert planned.notes == ()
-        assert set(planned.tensors) == set(parts.values())
         weight = planned.load().dequantize()
         assert np.corrcoef(weight.ravel(), original.ravel())[0, 1] > 0.7
         unaided = plan_matrix(parts, (None, None), Declared()).load().dequantize()

@@ -172,7 +172,8 @@ class LoadPlan:
 
     @property
     def quantized(self) -> bool:
-        return any(matrix.quantized for matrix in self.matrices())
+        """Whether a quantizer has been at the layers, so that none is quantized on load."""
+        return any(matrix.quantized for layer in self.layers for matrix in layer.matrices)
 
     @property
     def quantization(self) -> str:

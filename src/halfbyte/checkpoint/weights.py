@@ -103,7 +103,7 @@ def plan_module(
         details += [f"groups of {planned.group_size}"] if planned.group_size else []
         details += ["act-order"] if planned.act_order else []
     matrix = Matrix(
-        name=planned.tensors[0].name,
+        name=planned.codes.name,
         shape=planned.shape,
         format=", ".join(details),
         quantized=planned.quantized,

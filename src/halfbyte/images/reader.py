@@ -62,22 +62,18 @@ class ImageReader:
     ) -> tuple[list[int], tuple[PlacedImage, ...]]:
         """Expands each image token in `marked` to the tokens of the next of `parts`."""
         layout = self.admit(parts)
+        with _preparing.taking(len(parts) if self.pixels else 0):
+            return self._expand(marked, parts, layout)
+
+    def _expand(
+        self, marked: Sequence[int], parts: Sequence[ImagePart], layout: ImageLayout
+    ) -> tuple[list[int], tuple[PlacedImage, ...]]:
         marks = [index for index, token in enumerate(marked) if token == layout.image_id]
         if len(marks) != len(parts):
             raise RequestError(
                 f"The model's chat template wrote {len(marks)} image tokens for {len(parts)} "
                 "images; give it a template that writes one for each, with --chat-template."
             )
-        with _preparing.taking(len(parts) if self.pixels else 0):
-            return self._expand(marked, marks, parts, layout)
-
-    def _expand(
-        self,
-        marked: Sequence[int],
-        marks: Sequence[int],
-        parts: Sequence[ImagePart],
-        layout: ImageLayout,
-    ) -> tuple[list[int], tuple[PlacedImage, ...]]:
         sources = Sources(self.policy)
         known: dict[object, tuple[list[int], Image | None]] = {}
         ids, placed = list(marked[: marks[0]]), []

@@ -94,7 +94,5 @@ class Module:
         act_order: bool = False,
     ) -> PlannedMatrix:
         nbytes = shape[0] * shape[1] * bits // 8 + factor_bytes
-        tensors, notes = tuple(self.taken.values()), tuple(self.notes)
-        return PlannedMatrix(
-            scheme, shape, bits, group_size, nbytes, tensors, load, act_order, notes
-        )
+        codes, notes = next(iter(self.taken.values())), tuple(self.notes)
+        return PlannedMatrix(scheme, shape, bits, group_size, nbytes, codes, load, act_order, notes)

@@ -20,7 +20,7 @@ class PlannedMatrix:
     bits: int  # of a code, or of an unquantized value
     group_size: int | None  # inputs that share a scale; None if a whole row does, or unquantized
     nbytes: int  # of its codes and factors, once loaded
-    tensors: tuple[StoredTensor, ...]  # all that it accounts for, the codes first
+    codes: StoredTensor  # or the unquantized values
     load: Callable[[], Weight] = field(repr=False, compare=False)
     act_order: bool = False
     # Disagreements with the metadata and what is done about them. They name no tensor, so that

@@ -1,7 +1,6 @@
 """Recognises a module's scheme from the names, types and shapes of its tensors."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 
 from halfbyte.quant import awq, bitsandbytes, compressed_tensors, dense, fp8, gguf, gptq, nvfp4
 from halfbyte.quant.declared import Declared
@@ -54,15 +53,14 @@ def plan_matrix(
     module = Module(parts, expected, declared)
     _refuse_unsupported(module)
     planned = _recognise(module)(module)
-    unused = [part for part in parts if part not in module.taken]
-    for part in unused:
-        if part not in _HARMLESS_PARTS:
+    for part in parts:
+        if part not in module.taken and part not in _HARMLESS_PARTS:
             raise refusal(
                 parts[part],
                 f"has no place in a {planned.scheme} matrix, and ignoring it could change results",
                 _ANOTHER,
             )
-    return replace(planned, tensors=(*planned.tensors, *(parts[part] for part in unused)))
+    return planned
 
 
 def _refuse_unsupported(module: Module) -> None:

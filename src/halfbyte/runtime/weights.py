@@ -20,8 +20,7 @@ from halfbyte.quant.weight import DenseWeight
 
 def applicable_method(plan: LoadPlan, method: Method | None) -> Method | None:
     """Returns `method`, or None if a quantizer has already chosen which layers stay dense."""
-    quantized = any(matrix.quantized for layer in plan.layers for matrix in layer.matrices)
-    return None if quantized else method
+    return None if plan.quantized else method
 
 
 def weight_bytes(plan: LoadPlan, budget: Budget, method: Method | None) -> int:

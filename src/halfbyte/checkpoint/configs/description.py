@@ -49,9 +49,9 @@ def check_heads(config: ModelConfig, where: str) -> None:
             )
 
 
-def read_windows(settings: RawConfig, key: str, layers: int) -> tuple[int | None, ...]:
+def read_windows(settings: RawConfig, key: str, layers_key: str) -> tuple[int | None, ...]:
     """Reads each layer's window from a size, none (null or 0), or a repeating list of those."""
-    value = settings.get(key)
+    value, layers = settings.get(key), settings.count(layers_key, most=MOST_LAYERS)
     pattern: Sequence[object] = value if isinstance(value, list) else [value]
     sizes = [size for size in pattern if size is None or (type(size) is int and 0 <= size < 2**31)]
     if not sizes or len(sizes) < len(pattern) or layers % len(sizes):

@@ -11,7 +11,6 @@ from halfbyte.checkpoint.config import (
     YarnScaling,
 )
 from halfbyte.checkpoint.configs.description import (
-    MOST_LAYERS,
     Description,
     limit_context,
     read_windows,
@@ -76,10 +75,9 @@ def read_config(architecture: str, model: RawConfig, notes: list[str]) -> ModelC
     scaling = _scaling(model, context)
     if isinstance(scaling, YarnScaling):
         context = max(context, int(scaling.original_context * scaling.factor))
-    layers = model.count("block_count", most=MOST_LAYERS)
     kv_heads = model.count("attention.head_count_kv", heads)
     rope = Rope(model.positive("rope.freq_base", 10000), scaling, _divisors(model, head_dim))
-    windows = read_windows(model, "attention.sliding_window", layers)
+    windows = read_windows(model, "attention.sliding_window", "block_count")
     config = ModelConfig(
         architecture=architecture,
         vocab_size=model.count("vocab_size") if "vocab_size" in model else 0,

@@ -14,7 +14,6 @@ from halfbyte.checkpoint.config import (
     YarnScaling,
 )
 from halfbyte.checkpoint.configs.description import (
-    MOST_LAYERS,
     Description,
     UnknownArchitectureError,
     limit_context,
@@ -191,8 +190,8 @@ def _scaling(rope: RawConfig, text: RawConfig, context: int) -> RopeScaling | No
 
 def layer_windows(text: RawConfig, key: str, first: int = 0) -> tuple[int | None, ...]:
     """Gives the window under `key` to the layers that `layer_types` names, or from `first` on."""
-    layers = text.count("num_hidden_layers", most=MOST_LAYERS)
-    windows = read_windows(text, key, layers)
+    windows = read_windows(text, key, "num_hidden_layers")
+    layers = len(windows)
     if "layer_types" in text:
         kinds, known = text.get("layer_types"), ("full_attention", "sliding_attention")
         if not isinstance(kinds, list) or len(kinds) != layers:

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 
 from halfbyte.checkpoint.config import AttentionConfig, ModelConfig, Rope, YarnScaling
 from halfbyte.checkpoint.configs.description import (
-    MOST_LAYERS,
     Description,
     UnknownArchitectureError,
     limit_context,
@@ -66,7 +65,7 @@ def read_config(architecture: str, params: RawConfig, notes: list[str]) -> Model
     )
     hidden, heads = params.count("dim"), params.count("n_heads")
     window_key = "ragged_attention" if "ragged_attention" in params else "sliding_window"
-    windows = read_windows(params, window_key, params.count("n_layers", most=MOST_LAYERS))
+    windows = read_windows(params, window_key, "n_layers")
     # The first release has a window and no theta; later ones that omit theta mean a million.
     theta = params.positive("rope_theta", 1e4 if any(windows) else 1e6)
     if "rope_theta" not in params:

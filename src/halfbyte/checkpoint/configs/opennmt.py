@@ -5,7 +5,6 @@ from typing import Any
 
 from halfbyte.checkpoint.config import AttentionConfig, ModelConfig, Rope
 from halfbyte.checkpoint.configs.description import (
-    MOST_LAYERS,
     Description,
     UnknownArchitectureError,
     read_windows,
@@ -57,7 +56,7 @@ def describe(stored: Container) -> Description:
 def read_config(architecture: str, opt: RawConfig, notes: list[str]) -> ModelConfig:
     hidden, heads = opt.count("hidden_size"), opt.count("heads")
     opt.require(_LLAMA_LIKE | {"rotary_dim": (0, hidden // heads)})
-    windows = read_windows(opt, "sliding_window", opt.count("dec_layers", most=MOST_LAYERS))
+    windows = read_windows(opt, "sliding_window", "dec_layers")
     if windows[0]:
         notes.append(
             f"The sliding window is {windows[0]} tokens, as the file says; OpenNMT-py's converter "

@@ -49,8 +49,10 @@ def from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
         }
         # Some converters name an ordinary token, such as a comma, as the BOS of a model with none.
         added |= {t: AddedToken(tokens[t], special=True) for t in named.values() if t in added}
-        build = _sentence_piece if kind == "llama" else _byte_pairs
-        tokenizer = build(fields, tokens, types, added)
+        if kind == "llama":
+            tokenizer = _sentence_piece(fields, tokens, types, added)
+        else:
+            tokenizer = _byte_pairs(fields, tokens, added)
         tokenizer.bos_id = named.get("bos", tokenizer.added.get("<s>"))
         tokenizer.eos_id = named.get("eos", tokenizer.added.get("</s>"))
         tokenizer.adds_bos = bool(fields.get("add_bos_token", tokenizer.adds_bos))
@@ -74,10 +76,7 @@ def _numbers(fields: Mapping[str, Any], key: str, default: int) -> list[Any]:
 
 
 def _byte_pairs(
-    fields: Mapping[str, Any],
-    tokens: Sequence[str],
-    types: Sequence[int],
-    added: Mapping[int, AddedToken],
+    fields: Mapping[str, Any], tokens: Sequence[str], added: Mapping[int, AddedToken]
 ) -> Tokenizer:
     from halfbyte.text.tokenizers.byte_pairs import SPLITTERS, build_pipeline
     from halfbyte.text.tokenizers.pipeline import PipelineTokenizer, whole_token
