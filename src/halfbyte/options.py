@@ -42,7 +42,7 @@ _OVERRIDABLE = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", 
 
 
 def parse_size(size: int | str) -> int:
-    """Bytes from a number, or from text like "512MB" (powers of 1000) or "4GiB" (of 1024)."""
+    """Returns the bytes in a number, or in "512MB" (powers of 1000) or "4GiB" (of 1024)."""
     if not isinstance(size, str):
         return size
     if not (match := _SIZE.fullmatch(size.strip())):

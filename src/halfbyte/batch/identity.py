@@ -140,7 +140,7 @@ def _digest(parts: Iterable[object]) -> str:
 
 
 def _plain(value: object) -> object:
-    """Fields at their defaults are left out, so that adding one changes no digest."""
+    """Returns a value for JSON, without fields at their defaults, so a new one changes nothing."""
     if isinstance(value, set | frozenset):
         return sorted(value)
     if not is_dataclass(value):

@@ -1,4 +1,4 @@
-"""Lines finish in any order, and are written in the input's."""
+"""Puts lines, which finish in any order, back in the input's order."""
 
 from typing import Generic, TypeVar
 

@@ -1,4 +1,4 @@
-"""What the parts of a batch run hand to one another."""
+"""The values that the parts of a batch run hand to one another."""
 
 from collections.abc import Callable
 from typing import NamedTuple, Protocol

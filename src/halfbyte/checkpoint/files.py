@@ -64,7 +64,7 @@ class Folder:
     open = fetch
 
     def leave(self, name: str) -> None:
-        """It is here anyway."""
+        """Does nothing, since a folder downloads no file."""
 
     def download(self) -> bool:
         return False

@@ -59,7 +59,7 @@ class RemoteSource:
         return np.frombuffer(self.read(offset, length), np.uint8)
 
     def _measure(self) -> int:
-        """Mirrors of the hub leave sizes out of their listings."""
+        """Asks for the file's size, which mirrors of the hub leave out of their listings."""
         try:
             with self._get(0, 1) as response:
                 whole = response.headers.get("Content-Range", "").rpartition("/")[2]

@@ -86,7 +86,7 @@ class Compiler:
         self._thread, self._process = ThreadPoolExecutor(1), os.getpid()
 
     def submit(self, grammar: str) -> Future[Matcher]:
-        """Requests with one grammar share the result, so each must use a copy of it."""
+        """Starts compiling. Requests with one grammar share the matcher, so each must copy it."""
         if self._process != os.getpid():  # a fork leaves threads behind
             self._thread, self._process = ThreadPoolExecutor(1), os.getpid()
         return self._thread.submit(self._compile, grammar)

@@ -171,7 +171,7 @@ class Frontend:
         return min(self.vocab_size, self.tokenizer.size)
 
     def _refuse_if_huge(self, text: str) -> None:
-        """Megabytes take seconds and gigabytes to tokenize, so count only until it is too many."""
+        """Refuses a far too long text early, since all of it would take seconds and gigabytes."""
         if len(text) <= _HUGE_CHARACTERS:
             return
         count = 0

@@ -1,4 +1,4 @@
-"""Ctrl-C may stop the model at once, but must never leave the engine's books half written."""
+"""Lets Ctrl-C stop the model at once, but never while the engine is updating its own state."""
 
 import signal
 import threading

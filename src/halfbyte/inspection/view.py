@@ -1,4 +1,4 @@
-"""Lays an `inspect` report out for people: the facts first, and the verdict where the eye ends."""
+"""Lays an `inspect` report out for people: the facts first, and the verdict last."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -220,7 +220,7 @@ def _line(*facts: Text | str | None) -> Text:
 
 
 def _text(words: str, style: str = "") -> Text:
-    """Words that may come from a checkpoint: never markup, and never a terminal's control code."""
+    """Returns a checkpoint's words as plain text, with any control characters escaped."""
     return Text("".join(c if c.isprintable() else repr(c)[1:-1] for c in words), style)
 
 

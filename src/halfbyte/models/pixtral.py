@@ -87,7 +87,7 @@ class VisionLayer:
     mlp: FeedForward
 
     def attend(self, ops: Backend, stream: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
-        """-> (what the heads see, the stream)"""
+        """Returns the heads' outputs, and the stream."""
         x, stream = self.attention_norm(ops, stream, None)
         qkv = ops.rope(self.qkv(ops, x), self.heads, rotation)
         return ops.full_attention(qkv, self.heads), stream

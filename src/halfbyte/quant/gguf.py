@@ -225,7 +225,7 @@ def _load(tensor: StoredTensor, kind: _BlockType) -> QuantizedWeight:
 
 
 def _all_but_codes(blocks: Array, kind: _BlockType) -> Members:
-    """Copied a slab at a time, since each pass over the file is as slow as reading all of it."""
+    """Copies out the scales a slab at a time, so that the file is read through only once."""
     names = kind.members.keys() - {planes.name for planes in kind.planes}
     members = {name: np.empty(blocks.shape, kind.members[name]) for name in names}
     rows = max(1, _SLAB_BYTES // blocks[0].nbytes)

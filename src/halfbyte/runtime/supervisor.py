@@ -92,7 +92,7 @@ def _search_path() -> str:
 
 
 def _exit_with(parent: int, scratch: str) -> NoReturn:
-    """A socket would not do: a busy child does not read it, and a forked parent shares it."""
+    """Polls for the parent's end. A busy child reads no socket, and a fork would keep one open."""
     while os.getppid() == parent:
         time.sleep(_WATCH_SECONDS)
     if scratch:

@@ -31,6 +31,6 @@ def run_server(launch: Launch) -> None:
 
 
 def _abandon(engine: EngineProcess) -> NoReturn:
-    """Raises nothing: an exception in the middle of an import can be swallowed or disguised."""
+    """Stops the engine and exits without raising, since an import may swallow an exception."""
     engine.close()
     os._exit(0)

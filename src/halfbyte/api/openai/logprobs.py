@@ -17,7 +17,7 @@ class Logprobs:
     def for_completion(
         self, tokens: Sequence[Token], offsets: Sequence[int], count: int
     ) -> JsonObject:
-        """Tokens are named by the text they add, so that they join to the choice's text."""
+        """Names each token by the text that it adds, so that the names join to the whole text."""
         return {
             "tokens": [self._label(token) for token in tokens],
             "token_logprobs": [floored(token.logprob) for token in tokens],

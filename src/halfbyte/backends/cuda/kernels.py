@@ -112,7 +112,7 @@ class Kernels:
             return found
 
     def sample(self, parts: Iterable[tuple[torch.Tensor, Sequence[Draw]]]) -> Any:
-        """Logits come a part at a time, and can be gone through only once."""
+        """Samples from parts that can be iterated only once, so a check gathers them first."""
         if self._checked is not None:
             return self("sample", list(parts))
         with self.card.current():

@@ -239,7 +239,7 @@ def _torch_type(values: Array) -> torch.dtype:
 
 
 def _upload(values: Array, device: torch.device) -> torch.Tensor:
-    """A copy on the device. What is stored transposed goes over that way, with no work here."""
+    """Copies an array to the device. One that is stored transposed goes over as it lies."""
     if values.ndim == 2 and values.flags.f_contiguous and not values.flags.c_contiguous:
         return _upload(values.T, device).T
     raw = np.ascontiguousarray(values).reshape(-1).view(np.uint8)

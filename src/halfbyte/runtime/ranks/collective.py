@@ -67,8 +67,8 @@ def _nccl_sum(x: torch.Tensor) -> torch.Tensor:
 
 
 def _gathered_sum(x: torch.Tensor) -> torch.Tensor:
-    """In the order of the ranks, which NCCL's own sum does not keep. A piece at a time, since
-    whole terms from every rank would take memory that the plan has given to the cache."""
+    """Sums in the order of the ranks, which NCCL does not keep. It gathers a piece at a time,
+    since whole terms from every rank would take memory that the plan has given to the cache."""
     count, x = dist.get_world_size(), x.contiguous()
     for piece in torch.split(x.view(-1), _GATHERED_BYTES // (count * x.element_size())):
         terms = [torch.empty_like(piece) for _ in range(count)]
@@ -78,8 +78,8 @@ def _gathered_sum(x: torch.Tensor) -> torch.Tensor:
 
 
 def _exchanged_sum(x: torch.Tensor) -> torch.Tensor:
-    """In a ring, the order of an element's terms depends on where in the batch it lies. Here
-    every rank sends to every other, and terms are always added in the order of the ranks."""
+    """Sums in the order of the ranks, each of which sends to every other. In a ring, the order
+    of an element's terms would depend on where in the batch it lies."""
     count, x = dist.get_world_size(), x.contiguous()
     if count == 2 or x.nbytes <= _WHOLE_EXCHANGE_BYTES:
         return _sum_of_pieces([x] * count)

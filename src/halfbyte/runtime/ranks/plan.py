@@ -188,7 +188,7 @@ def _take_columns(matrix: Matrix, part: _Part) -> Matrix:
 
 
 def _padded_bytes(whole: Matrix, cut: Matrix) -> int:
-    """Heads fix the columns, so under act-order a rank has a padded piece of every group."""
+    """Returns the size of a cut by heads, which under act-order has a piece of every group."""
     if not (whole.act_order and whole.group_size):
         return cut.nbytes
     return min(whole.nbytes, cut.nbytes + whole.nbytes * _PADDED_COLUMNS // whole.group_size)

@@ -16,7 +16,7 @@ class HeadShare:
 
 
 def even_share(total: int, rank: int, count: int) -> range:
-    """Shares differ by one at most. The first rank has other work too, so its is never larger."""
+    """Returns a rank's near-equal share. The first rank also samples, so it gets no extra one."""
     return range(total * rank // count, total * (rank + 1) // count)
 
 

@@ -25,7 +25,7 @@ _SPARE_REQUESTS = 64
 def build_application(
     launch: Launch, autoscaling: object = None, resources: Resources | None = None
 ) -> serve.Application:
-    """Without `resources`, each replica gets an equal share of the cluster at its full scale."""
+    """Builds the deployment. Without `resources`, the most replicas share the cluster evenly."""
     config = launch.config
     most = config.replicas or 1
     scale: dict[str, Any] = {"num_replicas": most}
