@@ -1,6 +1,7 @@
 """Quantization metadata against the tensors, on checkpoints from real quantizers."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -127,6 +128,11 @@ def test_shapes_that_allow_no_reading_are_refused(copy_case):
     with edit_tensors(folder) as tensors:
         tensors[f"{K_PROJ}.scales"] = tensors[f"{K_PROJ}.scales"][:3]
     assert_refused(folder, K_PROJ, "3", "8")
+
+
+def test_a_quantized_embedding_leaves_float_layers_to_be_quantized_on_load(tiny_checkpoint):
+    plan = plan_checkpoint(tiny_checkpoint)
+    assert not replace(plan, embedding=replace(plan.embedding, quantized=True)).quantized
 
 
 def test_a_merge_that_left_plain_weights_loads_as_plain(folder, tiny_checkpoint):
