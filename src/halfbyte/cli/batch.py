@@ -1,7 +1,6 @@
 """`halfbyte batch`: a file of prompts in, a file of answers out."""
 
 import logging
-import os
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -52,7 +51,6 @@ def batch(arguments: Sequence[str]) -> int:
     from halfbyte.batch.run import run_batch
     from halfbyte.cli.compat.opennmt_job import make_job
 
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     started, job = time.perf_counter(), make_job(values)
     with _logging(job, values.get("log_file"), values.get("log_file_level", 0)):
         for note in values.notes:

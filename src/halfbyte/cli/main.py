@@ -51,6 +51,7 @@ def run(arguments: Sequence[str]) -> int:
 def main() -> None:
     # We use no BLAS, and its threads would spin from the moment NumPy is imported.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model may write what the locale cannot
     logging.basicConfig(format="%(message)s")
