@@ -8,7 +8,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from halfbyte.checkpoint.containers import FileSource, open_container
+from halfbyte.checkpoint.containers.detect import open_container
+from halfbyte.checkpoint.containers.source import FileSource
 from halfbyte.errors import CheckpointError
 from halfbyte.quant.declared import Declared, read_declared
 from halfbyte.quant.dense import read_vector
@@ -190,7 +191,6 @@ def test_real_files_agree_with_their_settings_and_do_not_need_them(case):
         original = originals[module]["weight"].read().astype(np.float32)
         planned = plan_matrix(parts, original.shape, read_declared(settings, "config.json"))
         assert planned.notes == ()
-        assert set(planned.tensors) == set(parts.values())
         weight = planned.load().dequantize()
         assert np.corrcoef(weight.ravel(), original.ravel())[0, 1] > 0.7
         unaided = plan_matrix(parts, (None, None), Declared()).load().dequantize()

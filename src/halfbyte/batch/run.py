@@ -11,14 +11,14 @@ from typing import Any
 from halfbyte.batch import identity
 from halfbyte.batch.decoding import CandidateFinder
 from halfbyte.batch.formats import FormatName, JsonLines, TextLines, detect_format
-from halfbyte.batch.job import Job, OpenAiFormat
+from halfbyte.batch.job import BatchJob
 from halfbyte.batch.journal import Header, Journal
 from halfbyte.batch.output import StreamWriter, publish, refuse_overwriting, resolve_file
 from halfbyte.batch.pipeline import Pipeline
 from halfbyte.batch.prompts import PromptBuilder
 from halfbyte.batch.report import RunStats, showing_progress
-from halfbyte.batch.source import FileSource, Source, StreamSource, is_regular, open_input, spool
-from halfbyte.batch.values import Answer, BatchError, Format
+from halfbyte.batch.source import FileInput, Input, StreamInput, is_regular, open_input, spool
+from halfbyte.batch.values import Answer, BatchError, LineFormat
 from halfbyte.checkpoint.config import GenerationDefaults
 from halfbyte.checkpoint.plan import LoadPlan
 from halfbyte.frontend.frontend import Frontend
@@ -32,10 +32,10 @@ logger = logging.getLogger(__name__)
 _DEPENDABLE_SHARE = 0.9
 
 
-def run_batch(job: Job, openai_format: OpenAiFormat) -> int:
+def run_batch(job: BatchJob) -> int:
     """Returns how many lines failed. Raises `HalfbyteError` if the run as a whole does."""
     with ExitStack() as stack:
-        run = _Run(job, openai_format, stack)
+        run = _Run(job, stack)
         file = resolve_file(job.output)
         stats = run.to_stream() if file is None else run.to_file(file)
     stats.log_summary(with_times=job.report_time)
@@ -45,9 +45,8 @@ def run_batch(job: Job, openai_format: OpenAiFormat) -> int:
 
 
 class _Run:
-    def __init__(self, job: Job, openai_format: OpenAiFormat, stack: ExitStack) -> None:
+    def __init__(self, job: BatchJob, stack: ExitStack) -> None:
         self._job = job
-        self._openai_format = openai_format
         self._stack = stack
         self._name = "Standard input" if job.src == "-" else job.src
         read: dict[str, Path | int] = {"--src": 0 if job.src == "-" else Path(job.src).expanduser()}
@@ -59,11 +58,11 @@ class _Run:
     def to_stream(self) -> RunStats:
         job, stack = self._job, self._stack
         file = open_input(job.src)
-        source: Source
+        source: Input
         if is_regular(file):
-            source = FileSource(stack.enter_context(file), self._name, job.encoding)
+            source = FileInput(stack.enter_context(file), self._name, job.encoding)
         else:
-            source = StreamSource(file, self._name, job.encoding)
+            source = StreamInput(file, self._name, job.encoding)
         stream = stack.enter_context(closing(StreamWriter(job.output)))
         plan, frontend, format = self._open_text_side(self._format_name(source))
         local = self._start_engine(plan, frontend)
@@ -77,7 +76,7 @@ class _Run:
         journal = stack.enter_context(closing(Journal(output)))
         if not is_regular(file):
             file = stack.enter_context(spool(file, output.parent))
-        source = FileSource(file, self._name, job.encoding)
+        source = FileInput(file, self._name, job.encoding)
         name = self._format_name(source)
         run: dict[str, Any] = {"input": source.digest, "format": name, **job.identity()}
         run["the model's name"] = job.settings.model if name == "openai" else None  # it is output
@@ -130,11 +129,11 @@ class _Run:
             logger.warning("Starting again, since %s.", "; ".join(changes))
         return not changes
 
-    def _format_name(self, source: Source) -> FormatName:
+    def _format_name(self, source: Input) -> FormatName:
         job = self._job
         return job.format or detect_format(job.src, source.opening, by_content=not job.config)
 
-    def _open_text_side(self, name: FormatName) -> tuple[LoadPlan, Frontend, Format]:
+    def _open_text_side(self, name: FormatName) -> tuple[LoadPlan, Frontend, LineFormat]:
         job = self._job
         plan = open_checkpoint(job.settings)
         if job.subword_model and plan.tokenizer.onmt_vocab is not None:
@@ -147,7 +146,9 @@ class _Run:
         frontend = open_frontend(job.settings, plan, GenerationDefaults() if job.config else None)
         frontend.media = job.media
         if name == "openai":
-            return plan, frontend, self._openai_format(job, frontend)
+            from halfbyte.batch.openai import OpenAiBatch  # pydantic is slow to import
+
+            return plan, frontend, OpenAiBatch(job, frontend)
         if name == "text" and job.prompting.system is not None and not job.prompting.chat:
             raise BatchError("--system needs the chat template; add --chat.")
         parts = PromptBuilder(frontend, job.prompting), CandidateFinder(frontend, job.decoding)

@@ -1,4 +1,4 @@
-"""What the parts of a batch run hand to one another."""
+"""The values that the parts of a batch run hand to one another."""
 
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
@@ -39,7 +39,7 @@ class Task(NamedTuple):
     conclude: Callable[[], Answer]  # once the generation has ended
 
 
-class Format(Protocol):
+class LineFormat(Protocol):
     """How a kind of file asks, and how it is answered."""
 
     @property

@@ -1,7 +1,6 @@
 """`halfbyte batch`: a file of prompts in, a file of answers out."""
 
 import logging
-import os
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -17,9 +16,7 @@ from halfbyte.errors import SettingError
 from halfbyte.option_types import COUNT
 
 if TYPE_CHECKING:
-    from halfbyte.batch.job import Job
-    from halfbyte.batch.values import Format
-    from halfbyte.frontend.frontend import Frontend
+    from halfbyte.batch.job import BatchJob
 
 logger = logging.getLogger(__name__)
 
@@ -54,24 +51,17 @@ def batch(arguments: Sequence[str]) -> int:
     from halfbyte.batch.run import run_batch
     from halfbyte.cli.compat.opennmt_job import make_job
 
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     started, job = time.perf_counter(), make_job(values)
     with _logging(job, values.get("log_file"), values.get("log_file_level", 0)):
         for note in values.notes:
             logger.warning("%s", note)
         try:
-            failed = run_batch(job, _openai_format)
+            failed = run_batch(job)
         except BrokenPipeError:
             return _BROKEN_PIPE
     if job.config and not is_standard_output(job.output):
         print("Time w/o python interpreter load/terminate: ", time.perf_counter() - started)
     return _SOME_LINES_FAILED if failed else 0
-
-
-def _openai_format(job: "Job", frontend: "Frontend") -> "Format":
-    from halfbyte.batch.openai import OpenAiBatch  # the server's code is slow to import
-
-    return OpenAiBatch(job, frontend)
 
 
 class _StandardError(logging.Handler):
@@ -109,7 +99,7 @@ class _LogFile(logging.Handler):
 
 
 @contextmanager
-def _logging(job: "Job", file: str | None, file_level: int) -> Iterator[None]:
+def _logging(job: "BatchJob", file: str | None, file_level: int) -> Iterator[None]:
     """Logs in translate.py's format, which scripts parse."""
     handlers: list[logging.Handler] = [_StandardError()]
     if file:

@@ -10,8 +10,7 @@ from typing import TypeVar
 from halfbyte.backends.sampling import Draw
 from halfbyte.checkpoint.config import GenerationDefaults
 from halfbyte.engine import grammar
-from halfbyte.engine.messages import Capacity, Penalties
-from halfbyte.engine.messages import Request as EngineRequest
+from halfbyte.engine.messages import Capacity, EngineRequest, Penalties
 from halfbyte.errors import RequestError
 from halfbyte.frontend.generation import Choice, Generation
 from halfbyte.frontend.request import Prompt, Request
@@ -172,7 +171,7 @@ class Frontend:
         return min(self.vocab_size, self.tokenizer.size)
 
     def _refuse_if_huge(self, text: str) -> None:
-        """Megabytes take seconds and gigabytes to tokenize, so count only until it is too many."""
+        """Refuses a far too long text early, since all of it would take seconds and gigabytes."""
         if len(text) <= _HUGE_CHARACTERS:
             return
         count = 0

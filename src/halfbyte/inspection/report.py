@@ -17,15 +17,9 @@ from halfbyte.errors import HalfbyteError
 from halfbyte.options import Settings
 from halfbyte.runtime.loader import loading_notes
 from halfbyte.runtime.memory import MemoryPlan
-from halfbyte.runtime.planner import plan_checkpoint
+from halfbyte.runtime.planner import plan_model
 from halfbyte.runtime.ranks.memory import Division
-from halfbyte.runtime.startup import (
-    divide,
-    memory_limits,
-    naming_workable_counts,
-    quantize_method,
-    workable_counts,
-)
+from halfbyte.runtime.startup import divide, memory_limits, naming_workable_counts, workable_counts
 from halfbyte.runtime.weights import applicable_method
 from halfbyte.text.codec import Codec, load_codec
 
@@ -62,7 +56,7 @@ class Architecture:
 
 
 @dataclass(frozen=True)
-class Format:
+class FormatSummary:
     name: str
     parts: dict[str, int]  # how many of each kind of matrix are stored this way
     parameters: int
@@ -72,12 +66,12 @@ class Format:
 @dataclass(frozen=True)
 class Quantization:
     summary: str
-    formats: list[Format]
+    formats: list[FormatSummary]
     on_load: str | None
 
 
 @dataclass(frozen=True)
-class Tokenizer:
+class TokenizerSummary:
     description: str
     tokens: int
     stop_tokens: list[str]
@@ -85,7 +79,7 @@ class Tokenizer:
 
 
 @dataclass(frozen=True)
-class Vision:
+class VisionSummary:
     layers: int
     hidden_size: int
     parameters: int  # of the tower's and the projector's matrices
@@ -128,8 +122,8 @@ class Report:
     source: Source | None = None
     architecture: Architecture | None = None
     quantization: Quantization | None = None
-    tokenizer: Tokenizer | None = None
-    vision: Vision | None = None  # None too if the model has no such part that can be read
+    tokenizer: TokenizerSummary | None = None
+    vision: VisionSummary | None = None  # None too if the model has no such part that can be read
     vision_problem: str | None = None  # why a model that is meant to see will take no images
     memory: Memory | None = None
     shard_counts: list[int] = field(default_factory=list)  # the tensor_parallel_sizes that work
@@ -145,12 +139,10 @@ class Report:
 
 def build_report(settings: Settings) -> Report:
     """Raises only for options that no model could be run with."""
-    method, limits = quantize_method(settings), memory_limits(settings)
+    method, limits = settings.quantize, memory_limits(settings)
     report = Report(settings.model)
     with _recording(report):
-        plan = plan_checkpoint(
-            settings.model, revision=settings.revision, adapter=settings.adapter, download=False
-        )
+        plan = plan_model(settings, download=False)
     if not report.loads:
         return report
 
@@ -171,7 +163,7 @@ def build_report(settings: Settings) -> Report:
 
     memory = division.most
     with _recording(report), naming_workable_counts(settings, plan):
-        memory = division.within(limits)
+        memory = division.within_limits()
     report.memory = _memory(memory, division, settings.precision)
     report.vision_problem = plan.vision_problem or memory.vision_problem
     report.notes = list(dict.fromkeys(loading_notes(plan, memory, method, limits) + report.notes))
@@ -226,31 +218,31 @@ def _architecture(plan: LoadPlan) -> Architecture:
     )
 
 
-def _formats(plan: LoadPlan) -> list[Format]:
+def _formats(plan: LoadPlan) -> list[FormatSummary]:
     by_role: defaultdict[str, list[Matrix]] = defaultdict(list, {EMBEDDING.role: [plan.embedding]})
     for tensors in (*plan.layers, plan.outer):
         for role, tensor in tensors.by_role.items():
             by_role[role] += [tensor] if isinstance(tensor, Matrix) else []
     by_role[HEAD.role] = [] if plan.tied else [plan.head]
 
-    def stored_as(name: str, parameters: int) -> Format:
+    def stored_as(name: str, parameters: int) -> FormatSummary:
         own = [(role, m) for role, group in by_role.items() for m in group if m.format == name]
         parts = dict(Counter(role for role, _ in own))
-        return Format(name, parts, parameters, sum(matrix.nbytes for _, matrix in own))
+        return FormatSummary(name, parts, parameters, sum(matrix.nbytes for _, matrix in own))
 
     return [stored_as(*item) for item in plan.formats().items()]
 
 
-def _tokenizer(codec: Codec) -> Tokenizer:
+def _tokenizer(codec: Codec) -> TokenizerSummary:
     tokenizer, chat = codec.tokenizer, codec.chat
     stops = [tokenizer.token_text(token) for token in sorted(codec.stop_ids)]
     chat_format = chat.description if chat.available else None
-    return Tokenizer(tokenizer.description, tokenizer.size, stops, chat_format)
+    return TokenizerSummary(tokenizer.description, tokenizer.size, stops, chat_format)
 
 
-def _vision(vision: VisionPlan) -> Vision:
+def _vision(vision: VisionPlan) -> VisionSummary:
     matrices = list(vision.matrices())
-    return Vision(
+    return VisionSummary(
         layers=len(vision.layers),
         hidden_size=vision.config.hidden_size,
         parameters=sum(matrix.shape[0] * matrix.shape[1] for matrix in matrices),

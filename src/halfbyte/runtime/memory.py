@@ -12,7 +12,7 @@ from halfbyte.checkpoint.plan import LoadPlan, VisionPlan, text_only
 from halfbyte.errors import CheckpointError, SettingError
 from halfbyte.models.family import Tower
 from halfbyte.models.step import cache_groups
-from halfbyte.quant.on_load import Method
+from halfbyte.quant.methods import Method
 from halfbyte.runtime.features import IDLE_FEATURE_ROWS
 from halfbyte.runtime.weights import step_bytes, tower_bytes, weight_bytes
 
@@ -45,7 +45,7 @@ class MemoryPlan:
     blocks: int
     max_model_len: int
     step_tokens: int
-    step_sequences: int
+    step_sequences: int  # at most `step_tokens`, so that each can have a token every step
     logit_rows: int
     window: int | None  # if every layer has one, the widest
     vision_bytes: int = 0  # the tower's weights, activations and features; 0 if it is not loaded

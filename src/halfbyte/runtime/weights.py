@@ -13,14 +13,14 @@ from halfbyte.checkpoint.plan import LoadPlan, Lora, Matrix, TensorPlan, Vector,
 from halfbyte.errors import CheckpointError
 from halfbyte.models.family import Loaded
 from halfbyte.models.layers import Embedding, LowRank, Projection
-from halfbyte.quant.on_load import Method, quantized_bytes
+from halfbyte.quant.methods import Method
+from halfbyte.quant.on_load import quantized_bytes
 from halfbyte.quant.weight import DenseWeight
 
 
 def applicable_method(plan: LoadPlan, method: Method | None) -> Method | None:
     """Returns `method`, or None if a quantizer has already chosen which layers stay dense."""
-    quantized = any(matrix.quantized for layer in plan.layers for matrix in layer.matrices)
-    return None if quantized else method
+    return None if plan.quantized else method
 
 
 def weight_bytes(plan: LoadPlan, budget: Budget, method: Method | None) -> int:

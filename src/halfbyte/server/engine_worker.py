@@ -1,11 +1,10 @@
-"""The main program of the engine's process.
+"""The main program of the engine's process, which `runtime.supervisor` runs.
 
 The engine has an interpreter to itself because every native call takes the interpreter's lock back
 when it returns: beside a thread that is busy with HTTP, a step would mostly wait.
 """
 
 import os
-import signal
 import socket
 import sys
 import threading
@@ -23,8 +22,8 @@ from halfbyte.machine import free_memory
 from halfbyte.options import Settings
 from halfbyte.runtime.memory import MemoryLimits
 from halfbyte.runtime.startup import open_checkpoint
-from halfbyte.server.channel import Loaded, Located, Refused, Report, Start, frame, unpack
-from halfbyte.server.logs import configure_logging
+from halfbyte.server.channel import Start, StepReport, frame, unpack
+from halfbyte.server.launch import configure_logging
 
 
 class _Channel:
@@ -49,7 +48,7 @@ class _Channel:
     def give_up(self, error: Exception) -> NoReturn:
         """Tells the server why the engine cannot go on, and exits. Any thread may call it."""
         try:
-            self.send(Refused(error))
+            self.send(error)
         finally:
             os._exit(1)
 
@@ -69,9 +68,9 @@ def _load(channel: _Channel) -> Engine:
     start: Start = channel.receive()
     configure_logging(start.log_level)
     plan = open_checkpoint(_within_share(start))
-    channel.send(Located())
+    channel.send(None)
     engine = start_engine(_within_share(start), plan, on_failure=channel.give_up)
-    channel.send(Loaded(engine.capacity))
+    channel.send(engine.capacity)
     return engine
 
 
@@ -88,7 +87,7 @@ def _run(engine: Engine, channel: _Channel) -> None:
     def report(updates: list[Update]) -> None:
         if any(isinstance(update.error, EngineError) for update in updates):
             probe_device(engine)  # a server must not go on looking healthy without one
-        channel.send(Report(updates, engine.stats()))
+        channel.send(StepReport(updates, engine.stats()))
 
     driver = Driver(engine, report)
     while True:
@@ -100,20 +99,8 @@ def _run(engine: Engine, channel: _Channel) -> None:
 
 
 def main() -> None:
-    # A service manager may signal both processes at once, and a drain needs the engine.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
     channel = _Channel(*map(int, sys.argv[1:]))
     try:
         _run(_load(channel), channel)
     except (HalfbyteError, OSError) as error:
         channel.give_up(error)
-
-
-if __name__ == "__main__":
-    # No orderly shutdown of the interpreter: with a thread still blocked, it reports false leaks.
-    try:
-        main()
-    except Exception:
-        traceback.print_exc()
-        os._exit(1)

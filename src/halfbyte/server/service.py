@@ -16,7 +16,7 @@ from halfbyte.frontend.dispatcher import Dispatcher
 from halfbyte.frontend.generation import Generation
 from halfbyte.images.parts import has_images
 from halfbyte.options import Limits
-from halfbyte.server.channel import Orders, Report
+from halfbyte.server.channel import Orders, StepReport
 from halfbyte.server.metrics import Metrics
 from halfbyte.server.stream import OutputStream
 
@@ -66,7 +66,7 @@ class Service:
             return await asyncio.get_running_loop().run_in_executor(threads, work)
         finally:
             self._preparing -= 1
-            self.metrics.prepared(time.monotonic() - started)
+            self.metrics.validation.observe(time.monotonic() - started)
 
     def submit(self, generation: Generation) -> OutputStream:
         """Starts all of a generation's choices, or raises a 429 or a 503 and starts none."""
@@ -84,7 +84,7 @@ class Service:
         self.metrics.submitted(requests[0].max_tokens)
         return stream
 
-    def dispatch(self, report: Report) -> None:
+    def dispatch(self, report: StepReport) -> None:
         """Hands one step's updates to their streams."""
         self.metrics.stats = report.stats
         self._dispatcher.dispatch(report.updates)

@@ -11,14 +11,13 @@ from halfbyte.checkpoint.config import (
     YarnScaling,
 )
 from halfbyte.checkpoint.configs.description import (
-    MOST_LAYERS,
     Description,
     limit_context,
     read_windows,
     yarn_magnitude,
 )
+from halfbyte.checkpoint.containers.container import Container
 from halfbyte.checkpoint.declaration import Layout
-from halfbyte.checkpoint.discovery import Stored
 from halfbyte.checkpoint.raw_config import RawConfig
 from halfbyte.errors import CheckpointError
 from halfbyte.quant.dense import read_vector
@@ -41,7 +40,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 }
 
 
-def describe(stored: Stored) -> Description:
+def describe(stored: Container) -> Description:
     general = RawConfig(stored.metadata, stored.file)
     if general.text("general.type", "model") == "adapter":
         raise CheckpointError(
@@ -76,10 +75,9 @@ def read_config(architecture: str, model: RawConfig, notes: list[str]) -> ModelC
     scaling = _scaling(model, context)
     if isinstance(scaling, YarnScaling):
         context = max(context, int(scaling.original_context * scaling.factor))
-    layers = model.count("block_count", most=MOST_LAYERS)
     kv_heads = model.count("attention.head_count_kv", heads)
     rope = Rope(model.positive("rope.freq_base", 10000), scaling, _divisors(model, head_dim))
-    windows = read_windows(model, "attention.sliding_window", layers)
+    windows = read_windows(model, "attention.sliding_window", "block_count")
     config = ModelConfig(
         architecture=architecture,
         vocab_size=model.count("vocab_size") if "vocab_size" in model else 0,

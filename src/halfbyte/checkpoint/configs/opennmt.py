@@ -1,16 +1,16 @@
 """The options that OpenNMT-py saves as `opt`. Most are about training, and are ignored."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from halfbyte.checkpoint.config import AttentionConfig, ModelConfig, Rope
 from halfbyte.checkpoint.configs.description import (
-    MOST_LAYERS,
     Description,
     UnknownArchitectureError,
     read_windows,
 )
+from halfbyte.checkpoint.containers.container import Container
 from halfbyte.checkpoint.declaration import Layout
-from halfbyte.checkpoint.discovery import Stored
 from halfbyte.checkpoint.raw_config import RawConfig
 from halfbyte.quant.declared import Declared
 
@@ -32,7 +32,11 @@ _LLAMA_LIKE: dict[str, tuple[Any, ...]] = {
 _AWQ_LAYOUTS = {"awq_gemm": "gemm", "aawq_gemm": "gemm", "awq_gemv": "gemv", "aawq_gemv": "gemv"}
 
 
-def describe(stored: Stored) -> Description:
+def has_own_names(tensors: Iterable[str]) -> bool:
+    return any(name.startswith("decoder.transformer_layers.") for name in tensors)
+
+
+def describe(stored: Container) -> Description:
     opt = RawConfig(stored.metadata, stored.file).section("opt").with_defaults(_DEFAULTS)
     if (decoder := opt.text("decoder_type")) != "transformer_lm":
         name = f"an OpenNMT-py translation model ({decoder})"
@@ -52,7 +56,7 @@ def describe(stored: Stored) -> Description:
 def read_config(architecture: str, opt: RawConfig, notes: list[str]) -> ModelConfig:
     hidden, heads = opt.count("hidden_size"), opt.count("heads")
     opt.require(_LLAMA_LIKE | {"rotary_dim": (0, hidden // heads)})
-    windows = read_windows(opt, "sliding_window", opt.count("dec_layers", most=MOST_LAYERS))
+    windows = read_windows(opt, "sliding_window", "dec_layers")
     if windows[0]:
         notes.append(
             f"The sliding window is {windows[0]} tokens, as the file says; OpenNMT-py's converter "

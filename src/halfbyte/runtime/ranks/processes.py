@@ -17,7 +17,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, cast
 
 from halfbyte.errors import EngineError, HalfbyteError
-from halfbyte.runtime.ranks.messages import Answer, Call, Logged, Placement
+from halfbyte.runtime.ranks.messages import Call, CallResult, Logged, Placement
 from halfbyte.runtime.supervisor import ChildProcess
 
 _Inbox = SimpleQueue[Any]
@@ -130,16 +130,16 @@ class RankProcesses:
                     message = connection.recv()
                 except (EOFError, OSError):
                     return EngineError(f"{self._processes[index].cause_of_death()} {_RELOAD}")
-                if isinstance(message, Answer):
+                if isinstance(message, CallResult):
                     self._awaited[index].popleft().put(message.value)
                 elif isinstance(message, Logged):
                     if message != logged:  # ranks tend to warn of the same thing
                         logging.getLogger(message.logger).log(message.level, "%s", message.message)
                     logged = message
-                elif isinstance(message.error, EngineError):
-                    return EngineError(f"{message.error} {_RELOAD}")
+                elif isinstance(message, EngineError):
+                    return EngineError(f"{message} {_RELOAD}")
                 else:
-                    return cast(HalfbyteError, message.error)
+                    return cast(HalfbyteError, message)
                 del message
 
     def _end(self, failure: HalfbyteError) -> None:

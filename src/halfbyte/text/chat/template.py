@@ -7,14 +7,13 @@ from typing import Any
 
 from halfbyte.errors import RequestError
 from halfbyte.images.parts import ImagePart
-from halfbyte.text.chat.conversation import Conversation
-from halfbyte.text.chat.format import ChatFormat
+from halfbyte.text.chat.format import ChatFormat, ParsedChat
 from halfbyte.text.chat.guard import Guard
 from halfbyte.text.chat.messages import Message, join_texts, refusal, with_mistral_ids
 from halfbyte.text.chat.rewrites import merge_neighbours, system_as_user, tools_as_text
 from halfbyte.text.chat.sandbox import compile_template
+from halfbyte.text.chat.sources import Templates
 from halfbyte.text.tokenizers.base import Tokenizer
-from halfbyte.text.tools.definitions import ToolChoice
 from halfbyte.text.tools.syntax import ToolSyntax, syntax_of_template, syntax_of_vocabulary
 
 _PROBE = "halfbyte_probe"  # a word to look for in what a template renders
@@ -74,21 +73,16 @@ class _Template:
 
 
 class TemplateFormat(ChatFormat):
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        named_tokens: Mapping[str, str],
-        origin: str,
-        source: str,
-        tool_source: str | None = None,
-    ) -> None:
-        """`tool_source` is a second template, for conversations that involve tools."""
+    """A model's default template, and any second one for conversations that involve tools."""
+
+    def __init__(self, tokenizer: Tokenizer, named: Mapping[str, str], sources: Templates) -> None:
         super().__init__(tokenizer)
-        self.template = source
-        self._origin = origin
-        self._reserved = {"messages", "tools", "add_generation_prompt", *named_tokens}
-        self._plain = _Template(source, named_tokens)
-        self._with_tools = _Template(tool_source, named_tokens) if tool_source else self._plain
+        assert sources.default is not None
+        self.template, for_tools = sources.default, sources.by_name.get("tool_use")
+        self._origin = sources.origin
+        self._reserved = {"messages", "tools", "add_generation_prompt", *named}
+        self._plain = _Template(sources.default, named)
+        self._with_tools = _Template(for_tools, named) if for_tools else self._plain
 
     @property
     def description(self) -> str:
@@ -110,28 +104,21 @@ class TemplateFormat(ChatFormat):
     def _guard(self) -> Guard:
         return Guard(self.tokenizer.controls)
 
-    def _encode(
-        self,
-        messages: Sequence[Message],
-        tool_choice: ToolChoice,
-        conversation: Conversation,
-        image_id: int | None,
-    ) -> tuple[list[int], ToolSyntax]:
-        if reserved := sorted(self._reserved.intersection(conversation.template_kwargs)):
+    def _encode(self, chat: ParsedChat) -> tuple[list[int], ToolSyntax]:
+        messages, tool_choice = chat.messages, chat.tool_choice
+        if reserved := sorted(self._reserved.intersection(chat.template_kwargs)):
             raise RequestError(f"chat_template_kwargs can't set {reserved[0]!r}. Leave it out.")
         involves_tools = bool(tool_choice.offered) or any(
             m.calls or m.role == "tool" for m in messages
         )
         template = self._with_tools if involves_tools else self._plain
         messages = [self._guarded(message) for message in messages]
-        if image_id is not None:
-            marker = self.tokenizer.token_text(image_id)
+        if chat.image_id is not None:
+            marker = self.tokenizer.token_text(chat.image_id)
             if not template.shows_images(marker):  # as many a fine-tune's does not
                 messages = [_with_images_spelled(message, marker) for message in messages]
-        variables = self._guard.data(conversation.template_kwargs)
-        variables["add_generation_prompt"] = (
-            conversation.add_generation_prompt and not conversation.continue_final_message
-        )
+        variables = self._guard.data(chat.template_kwargs)
+        variables["add_generation_prompt"] = chat.wants_answer
 
         syntax = template.syntax or ToolSyntax.JSON
         if involves_tools and not template.shows_tools:
@@ -149,11 +136,11 @@ class TemplateFormat(ChatFormat):
         if any(message.role == "system" for message in messages) and not template.shows_system:
             messages = system_as_user(messages)
 
-        if conversation.continue_final_message:
+        if chat.continues:
             parts = join_texts([*messages[-1].parts, _CONTINUE], "")
             messages = [*messages[:-1], replace(messages[-1], parts=parts)]
         text = self._render(template, messages, variables)
-        if conversation.continue_final_message:
+        if chat.continues:
             text = _cut_after_final_message(text)
         return self.tokenizer.encode(Guard.restore(text)), syntax
 
@@ -170,20 +157,13 @@ class TemplateFormat(ChatFormat):
         def render(turns: Sequence[Message]) -> str:
             return template.render({**variables, "messages": [self._as_data(m) for m in turns]})
 
-        def broken_rule(turns: Sequence[Message]) -> str | None:
-            try:
-                render(turns)
-            except _RefusedError as error:
-                return str(error)
-            return None
-
-        rules = []
+        errors = []
         for rewrite in (list, merge_neighbours, system_as_user):
             try:
                 return render(rewrite(messages))
             except _RefusedError as error:
-                rules.append(str(error))
-        raise refusal(merge_neighbours(messages), rules[1], broken_rule)
+                errors.append(error)
+        raise refusal(merge_neighbours(messages), errors[1], render)
 
     def _as_data(self, message: Message) -> dict[str, Any]:
         calls = [

@@ -49,8 +49,10 @@ def from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
         }
         # Some converters name an ordinary token, such as a comma, as the BOS of a model with none.
         added |= {t: AddedToken(tokens[t], special=True) for t in named.values() if t in added}
-        build = _sentence_piece if kind == "llama" else _byte_pairs
-        tokenizer = build(fields, tokens, types, added)
+        if kind == "llama":
+            tokenizer = _sentence_piece(fields, tokens, types, added)
+        else:
+            tokenizer = _byte_pairs(fields, tokens, added)
         tokenizer.bos_id = named.get("bos", tokenizer.added.get("<s>"))
         tokenizer.eos_id = named.get("eos", tokenizer.added.get("</s>"))
         tokenizer.adds_bos = bool(fields.get("add_bos_token", tokenizer.adds_bos))
@@ -74,10 +76,7 @@ def _numbers(fields: Mapping[str, Any], key: str, default: int) -> list[Any]:
 
 
 def _byte_pairs(
-    fields: Mapping[str, Any],
-    tokens: Sequence[str],
-    types: Sequence[int],
-    added: Mapping[int, AddedToken],
+    fields: Mapping[str, Any], tokens: Sequence[str], added: Mapping[int, AddedToken]
 ) -> Tokenizer:
     from halfbyte.text.tokenizers.byte_pairs import SPLITTERS, build_pipeline
     from halfbyte.text.tokenizers.pipeline import PipelineTokenizer, whole_token
@@ -100,9 +99,7 @@ def _byte_pairs(
         vocabulary |= {f"<unused {t}>": t for t, text in enumerate(tokens) if vocabulary[text] != t}
     pipeline = build_pipeline(vocabulary, fields["merges"], splitter)
     pipeline.add_tokens([whole_token(entry.text, entry.special) for entry in added.values()])
-    return PipelineTokenizer(
-        pipeline, f"GGUF, {name}", bos_id=None, eos_id=None, adds_bos=splitter.adds_bos
-    )
+    return PipelineTokenizer(pipeline, f"GGUF, {name}", adds_bos=splitter.adds_bos)
 
 
 def _sentence_piece(
@@ -111,11 +108,12 @@ def _sentence_piece(
     types: Sequence[int],
     added: Mapping[int, AddedToken],
 ) -> Tokenizer:
-    from halfbyte.text.tokenizers.sentence_piece import SentencePieceTokenizer, Spacing
+    from halfbyte.text.tokenizers.sentence_piece import SentencePieceTokenizer
 
     model = _model_file(tokens, _numbers(fields, "scores", 0)[: len(tokens)], types)
-    adds_space = bool(fields.get("add_space_prefix", True))
-    return SentencePieceTokenizer(model, "GGUF", added, Spacing.IF_MISSING, adds_space=adds_space)
+    tokenizer = SentencePieceTokenizer(model, "GGUF", added)
+    tokenizer.adds_space &= bool(fields.get("add_space_prefix", True))
+    return tokenizer
 
 
 def _model_file(tokens: Sequence[str], scores: Sequence[float], types: Sequence[int]) -> bytes:
