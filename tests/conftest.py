@@ -24,6 +24,13 @@ def pytest_runtest_protocol(item):
         return (yield)
 
 
+def pytest_terminal_summary(terminalreporter):
+    if corpus.absent():
+        terminalreporter.write_line(
+            "Only the bundled checkpoints were tested: set HALFBYTE_CORPUS to test a larger set."
+        )
+
+
 @pytest.fixture(scope="session")
 def tiny_checkpoint(tmp_path_factory):
     """A random two-layer Llama with a context of 2,048. Shared: never write to it."""

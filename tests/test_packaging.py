@@ -40,7 +40,7 @@ def git_url():
     return f"git+{ROOT.as_uri()}"
 
 
-@pytest.mark.parametrize("source", ["wheel", "git_url"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git_url", marks=pytest.mark.exhaustive)])
 def test_the_base_install_answers_without_pytorch(request, source, trained_checkpoint, tmp_path):
     venv.create(tmp_path / "env", with_pip=True)
     programs = tmp_path / "env" / "bin"

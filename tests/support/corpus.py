@@ -75,6 +75,11 @@ def _cases_by_name():
     return _read_manifest(Path(whole)) | _read_manifest(BUNDLED)
 
 
+def absent():
+    """Whether only the bundled cases are present."""
+    return _cases_by_name().keys() == _read_manifest(BUNDLED).keys()
+
+
 def cases(*families):
     """Every case that is present, or those of some families. Label them with `ids=name_of`."""
     return [c for c in _cases_by_name().values() if not families or c.family in families]
@@ -87,7 +92,7 @@ def name_of(case):
 def case(name):
     """One case. Skips the calling test if it is only in the whole corpus, and that is absent."""
     if name not in _cases_by_name():
-        if _cases_by_name().keys() != _read_manifest(BUNDLED).keys():
+        if not absent():
             raise KeyError(f"The corpus has no case {name!r}")
         pytest.skip(f"{name} needs the whole corpus: set HALFBYTE_CORPUS")
     return _cases_by_name()[name]
