@@ -21,7 +21,7 @@ struct Rows {
 enum class Result { kAdded, kStored };
 
 // c[r][0, 2 * kLanes) += the sum over k of a[r][k] * b[k][0, 2 * kLanes), in the order of k; or =
-// if the result is stored. As many bytes as it reads of b are prefetched at `next`.
+// if the result is stored. As many bytes as it converts of b are prefetched at `next`.
 template <int kRows, Result kResult, class Source>
 __attribute__((noinline)) void float_tile(Rows<const float> a, const Source b, int depth,
                                           Rows<float> c, const void* next) {
@@ -37,7 +37,11 @@ __attribute__((noinline)) void float_tile(Rows<const float> a, const Source b, i
   constexpr int kLineRows = ceil_div(kCacheLine, kRowBytes);
   int k = 0;
   for (; k + kLineRows <= depth; k += kLineRows) {
-    if constexpr (Source::kElementBytes < 4) prefetch(next, k * kRowBytes);
+    if constexpr (Source::kElementBytes < 4) {
+      prefetch(next, k * kRowBytes);
+    } else {  // many rows share b, and the next tile's are too short for the hardware to foresee
+      prefetch(a.data, (a.stride + k) * kRows * sizeof(float));
+    }
     HALFBYTE_UNROLL for (int i = 0; i < kLineRows; ++i) add(k + i);
   }
   for (; k < depth; ++k) add(k);
