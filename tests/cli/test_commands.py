@@ -89,6 +89,16 @@ def test_every_command_refuses_a_line_that_cannot_be_parsed(name, line):
         declaration(name).read([*words[:1], *prompt, *words[1:]])
 
 
+@pytest.mark.parametrize("stop", ["--END--", "-h", "--raw", "--", "-1"])
+def test_a_value_may_look_like_a_flag(stop):
+    values = declaration("generate").read(["M", "Hi", "--stop", stop])
+    assert (list(values["stop"]), values.get("raw")) == ([stop], None)
+
+
+def test_a_prompt_after_a_switch_may_be_the_word_true():
+    assert declaration("generate").read(["M", "--raw", "true"])["prompt"] == "true"
+
+
 def test_a_prompt_may_look_like_a_flag_after_two_dashes():
     values = declaration("generate").read(["M", "--raw", "--", "--help"])
     assert values == {"model": "M", "raw": True, "prompt": "--help"}

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from functools import cached_property
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -19,6 +19,7 @@ from halfbyte.errors import SettingError
 from halfbyte.option_types import SWITCH, Option, boolean
 
 _FLAG = re.compile(r"(--?[a-zA-Z][\w.-]*)(=.*)?", re.DOTALL)
+_HELP = ("-h", "--help", "-help")
 _NEGATED = replace(SWITCH, parse=lambda word: not boolean(word))
 
 
@@ -68,7 +69,7 @@ class Command:
 
     @cached_property
     def names(self) -> dict[str, Given]:
-        """Every flag and variable, ours first, each as a use that has no words yet."""
+        """Maps each flag and variable, ours first, to a `Given` with no value yet."""
         ours = [
             Flag(option.flags or flag_for(name), name)
             for name, option in self.options.items()
@@ -153,7 +154,8 @@ class Command:
         return " ".join(self.synopsis.split()[:2])
 
     def _from_command_line(self, arguments: Sequence[str]) -> list[Given]:
-        if {"-h", "--help", "-help"} & set(takewhile("--".__ne__, arguments)):
+        pairs = pairwise(["", *takewhile("--".__ne__, arguments)])
+        if any(word in _HELP and not self._takes_any_word(before) for before, word in pairs):
             print_help(self)
             raise SystemExit(0)
         words, flags = self._respell(arguments)
@@ -181,22 +183,28 @@ class Command:
     def _respell(self, arguments: Sequence[str]) -> tuple[list[str], Collection[Given]]:
         """Returns the arguments with each flag under its declared name, and those flags.
 
-        A value that argparse would misread is joined to its flag with =. That is a switch's
-        optional true or false, or a value that begins with a dash, as in `--stop ---`.
+        A value that argparse would misread is joined to its flag with =. That is a value that
+        begins with a dash, as in `--stop ---`, or true or false after a switch, as TGI has it.
         """
         words, flags, rest = [], {}, deque(arguments)
         while rest and rest[0] != "--":
             if match := _FLAG.fullmatch(word := rest.popleft()):
                 use = self.look_up(match[1], match[1], UsageError)
                 value, following = match[2] or "", rest[0] if rest else ""
+                is_value = self._takes_any_word(word) or not self._is_flag(following)
                 if not value and not use.type.nargs:
-                    stated = following.lower() in ("true", "false")
+                    stated = self.compat and following.lower() in ("true", "false")
                     value = f"={rest.popleft()}" if stated else "=true"
-                elif not value and following.startswith("-") and not self._is_flag(following):
+                elif not value and following.startswith("-") and is_value:
                     value = f"={rest.popleft()}"
                 word, flags[use.spelling] = use.spelling + value, use
             words.append(word)
         return [*words, *rest], flags.values()
+
+    def _takes_any_word(self, word: str) -> bool:
+        """Whether the next word is this flag's value, even if it looks like a flag itself."""
+        use = self._find(word) if word.startswith("-") and not self.compat else None
+        return bool(use and use.type.nargs)
 
     def _is_flag(self, word: str) -> bool:
         match = _FLAG.fullmatch(word)

@@ -60,7 +60,7 @@ FLAGS: tuple[Row, ...] = (
     Ignored("--prometheus-port PROMETHEUS_PORT", "metrics are at /metrics on the main port"),
 
     Refused("ROPE_SCALING --rope-factor ROPE_FACTOR", vllm.CONFIG_STANDS, harmless=("{}",)),
-    Refused("--lora-adapters LORA_ADAPTERS", vllm.ONE_ADAPTER),
+    Refused("--lora-adapters LORA_ADAPTERS", vllm.ONE_ADAPTER, vllm.ADAPTERS),
     Refused("--tokenizer-config-path TOKENIZER_CONFIG_PATH", vllm.OWN_TOKENIZER),
     Refused("--weights-cache-override WEIGHTS_CACHE_OVERRIDE", "give that folder as the model"),
 )

@@ -30,6 +30,7 @@ NO_REPORTS = "halfbyte sends no usage reports or traces"
 NO_DRAFTS = "there is no speculative decoding, which changes only speed"
 CACHE_SIZE = "the cache is sized by --kv-cache-memory"
 CONFIG_STANDS = "the model runs as its config describes it; edit config.json"
+ADAPTERS = replace(VERBATIM, nargs="+")
 ONE_ADAPTER = "adapters are not chosen by request; serve one with --adapter"
 OWN_TOKENIZER = "the tokenizer is the checkpoint's own; for another template use --chat-template"
 _BY_FILES = "the checkpoint's files decide that"
@@ -81,7 +82,7 @@ FLAGS: tuple[Row, ...] = (
     Refused("--data-parallel-size -dp", "for several copies of a model, use --replicas",
             harmless=("1",)),
     Refused("--cpu-offload-gb", "weights stay where they are used; remove it", harmless=("0",)),
-    Refused("--lora-modules", ONE_ADAPTER, replace(VERBATIM, nargs="+")),
+    Refused("--lora-modules", ONE_ADAPTER, ADAPTERS),
     Refused("--load-format", f"{_BY_FILES}; remove it",
             harmless=("auto", "safetensors", "pt", "mistral", "gguf", "bitsandbytes")),
     Refused("--task --runner --convert", "only text generation is served; remove it",
