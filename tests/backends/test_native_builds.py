@@ -16,6 +16,7 @@ from halfbyte import _native
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
+ARM_COMPILER = "aarch64-linux-gnu-g++"
 exhaustive = pytest.mark.exhaustive
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="emulated from x86-64")
 
@@ -53,6 +54,14 @@ def test_x86_extensions_by_emulation(name):
 
 
 @on_x86
+def test_the_arm_kernels_compile():
+    source = ROOT / "csrc" / "kernels" / "table.cpp"
+    flags = "-std=c++20 -fsyntax-only -Wall -Wextra -Werror -march=armv8.2-a+dotprod"
+    neon = ["-DHALFBYTE_ISA=neon", '-DHALFBYTE_SIMD_HEADER="../simd/neon.h"']
+    subprocess.run([ARM_COMPILER, *flags.split(), *neon, source], check=True)
+
+
+@on_x86
 @exhaustive
 def test_arm_with_and_without_dot_products():
     program = build(
@@ -60,7 +69,7 @@ def test_arm_with_and_without_dot_products():
         "-O2 -static",
         "-DCMAKE_SYSTEM_NAME=Linux",
         "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
-        "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
+        f"-DCMAKE_CXX_COMPILER={ARM_COMPILER}",
     )
     assert checked_sets("qemu-aarch64", "-cpu", "neoverse-n1", program) == ["neon", "portable"]
     assert checked_sets("qemu-aarch64", "-cpu", "cortex-a72", program) == ["portable"]
