@@ -158,7 +158,7 @@ class _Run:
     def _start_engine(self, plan: LoadPlan, frontend: Frontend) -> LocalEngine:
         engine = start_engine(self._job.settings, plan, frontend.codec)
         self._stack.callback(engine.close)
-        frontend.fit(engine.capacity)
+        frontend.set_capacity(engine.capacity)
         logger.info("Running %s on %s.", plan.name, engine.capacity.device)
         wanted = self._job.decoding.sampling.max_tokens
         if wanted and wanted >= frontend.max_model_len:

@@ -172,7 +172,7 @@ class LoadPlan:
 
     @property
     def quantized(self) -> bool:
-        """Whether a quantizer has been at the layers, so that none is quantized on load."""
+        """Whether any layer's matrix is stored quantized. If so, none is quantized on load."""
         return any(matrix.quantized for layer in self.layers for matrix in layer.matrices)
 
     @property

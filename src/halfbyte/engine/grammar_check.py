@@ -32,7 +32,7 @@ def new_matcher(tokenizer: "LLTokenizer", grammar: str) -> "LLMatcher":
 
 
 def with_room(grammar: str, work: Callable[[], T]) -> T:
-    """Runs `work` on a stack in proportion to the grammar.
+    """Runs `work` in a thread whose stack is larger for a longer grammar.
 
     llguidance recurses along chains of rules or of "$ref", and a few thousand links would overflow
     an ordinary stack, killing the process. Pages that aren't touched cost nothing.

@@ -31,7 +31,7 @@ class Beam(Sequence):
         return self.search.draw(self)
 
     def fork(self) -> "Beam":
-        """Returns a copy. The pool has yet to hear that it holds the same blocks."""
+        """Returns a copy that shares the blocks. The caller must raise their reference counts."""
         fork = copy.copy(self)
         fork.tokens, fork.blocks, fork._chain = self.tokens[:], self.blocks[:], self._chain[:]
         return fork

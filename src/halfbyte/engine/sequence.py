@@ -49,7 +49,7 @@ class Sequence:
 
     @property
     def known(self) -> int:
-        """How many of the tokens are not still being drawn."""
+        """The number of tokens, not counting placeholders for those still being sampled."""
         return len(self.tokens) - sum(token < 0 for token in self.tokens[-2:])
 
     @property
@@ -101,7 +101,7 @@ class Sequence:
         return self.sampler.draw(self.tokens)
 
     def expect(self, draw: int) -> None:
-        """Stands in for the token of that draw, unless nothing will follow it."""
+        """Appends the placeholder `~draw` for a token being sampled, unless it is the last."""
         if len(self.tokens) + 1 < len(self.request.prompt) + self.request.max_tokens:
             self.tokens.append(~draw)
 

@@ -46,7 +46,7 @@ class Driver:
             raise EngineError("This LLM has been closed; make a new one.")
 
     def order(self, add: Sequence[EngineRequest], cancel: Sequence[int]) -> None:
-        """Has the next step add these requests, and cancel those with these ids."""
+        """Queues requests to add, and ids to cancel, for the next step."""
         self._orders.append((add, cancel))
 
     def step(self, unless: Callable[[], object] = lambda: False) -> None:

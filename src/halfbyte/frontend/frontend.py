@@ -49,8 +49,8 @@ class Frontend:
         self._images = codec.images
         self._request_ids = itertools.count()
 
-    def fit(self, capacity: Capacity) -> None:
-        """Takes note of what the engine, once started, turned out to hold."""
+    def set_capacity(self, capacity: Capacity) -> None:
+        """Adopts the limits of the engine, which are known once it has started."""
         self.capacity = capacity
         self.max_model_len = capacity.max_model_len
         if not isinstance(self._images, TextOnly) and not capacity.sees_images:

@@ -62,5 +62,5 @@ def start_locally(settings: Settings) -> tuple[Frontend, LocalEngine]:
     plan = open_checkpoint(settings)
     frontend = open_frontend(settings, plan)
     engine = start_engine(settings, plan, frontend.codec)
-    frontend.fit(engine.capacity)
+    frontend.set_capacity(engine.capacity)
     return frontend, LocalEngine(engine)

@@ -48,7 +48,7 @@ class Timing:
 
 
 class Stopwatch:
-    """A loaded and warmed-up model."""
+    """Loads a model, warms it up, and times workloads on it."""
 
     def __init__(self, settings: Settings) -> None:
         self._frontend, self._local = start_locally(settings)
@@ -59,7 +59,7 @@ class Stopwatch:
         self.time(_WARM_UP)
 
     def time(self, workload: Workload) -> Timing:
-        """Prompts are fresh each time, so that the prefix cache cannot help."""
+        """Times prefill and decoding on new prompts, which the prefix cache cannot help."""
         room = self._frontend.max_model_len - workload.decode_steps - 1
         workload = replace(workload, prompt_tokens=max(1, min(workload.prompt_tokens, room)))
         sampling = Sampling(temperature=0, max_tokens=workload.decode_steps + 1, ignore_eos=True)

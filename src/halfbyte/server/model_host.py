@@ -36,7 +36,7 @@ class ModelHost:
         await self.engine.receive()  # the files are here; the text side loads beside the weights
         plan, frontend = await asyncio.to_thread(self._load_text_side)
         capacity = await self.engine.receive()
-        frontend.fit(capacity)
+        frontend.set_capacity(capacity)
         self.service.dispatch(await self.engine.receive())
         gc.freeze()  # a full collection would otherwise walk the vocabulary while streams wait
         config = self.config

@@ -68,7 +68,7 @@ def _model(values: Values) -> str:
 
 
 def _find(values: Values, name: str, path: str) -> str:
-    """Also looks beside the config, since published ones hold their author's paths."""
+    """Returns the path, or that file beside the config, which may hold its author's paths."""
     if values.given[name].source == "file" and not existing(path):
         folder, file_name = values["config"].parent, re.split(r"[/\\]", path)[-1]
         for nearby in (folder / path, folder / file_name):
