@@ -6,6 +6,10 @@
 #include <simde/x86/avx512.h>
 #include <simde/x86/f16c.h>
 
+// SIMDe 0.7 gives this alias four arguments.
+#undef _mm512_madd_epi16
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
+
 // SIMDe 0.7 lacks these.
 #undef _mm512_cvtph_ps
 #undef _mm512_i32gather_epi32
