@@ -1,6 +1,7 @@
 #include "cache.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 
 namespace halfbyte {
@@ -66,19 +67,21 @@ void Cache::check(const Batch& batch, int window) const {
   }
 }
 
-void Cache::attend(Device& device, int layer, const Batch& batch, int window, const float* qkv,
-                   float* out) {
-  require(layer >= 0 && layer < layers_ && window >= 0, "no such layer or window");
-  if (window == 0) window = INT32_MAX;
+void Cache::attend(Device& device, int layer, const Batch& batch, const Attention& how,
+                   const float* qkv, float* out) {
+  require(layer >= 0 && layer < layers_ && how.window >= 0, "no such layer or window");
+  const int window = how.window ? how.window : INT32_MAX;
   check(batch, window);
   CacheLayer cache = layout_;
   const Heads heads = cache.heads;
   cache.data = pages_.data() + layer * heads.kv * cache.head_bytes;
-  const int64_t qkv_width = (heads.query + 2 * heads.kv) * heads.dim,
+  const int64_t qkv_width = (heads.query + 2 * heads.kv * how.stores) * heads.dim,
                 out_width = heads.query * heads.dim;
   const int sequences = batch.starts.size() - 1, tokens = batch.positions.size();
+  const float scale = how.scale ? how.scale : 1 / std::sqrt(static_cast<float>(heads.dim));
 
-  device.pool.for_each(tokens, int64_t{16} * tokens * heads.kv * heads.dim, [&](int64_t token) {
+  const int stored = how.stores ? tokens : 0;
+  device.pool.for_each(stored, int64_t{16} * stored * heads.kv * heads.dim, [&](int64_t token) {
     const int64_t s = std::ranges::upper_bound(batch.starts, token) - batch.starts.begin() - 1;
     const int position = batch.positions[token];
     const int block = batch.block_tables[s * batch.table_width + position / kBlockTokens];
@@ -98,11 +101,11 @@ void Cache::attend(Device& device, int layer, const Batch& batch, int window, co
       for (int token = batch.starts[s]; token < end; token += task_tokens) {
         for (int head = 0; head < sharing; head += task_heads) {
           const AttentionTask& task = tasks.emplace_back(
-              AttentionTask{qkv + token * qkv_width, out + token * out_width,
+              AttentionTask{qkv + token * qkv_width, out + token * out_width, qkv_width,
                             &batch.block_tables[s * batch.table_width], batch.positions[token],
                             std::min(task_tokens, end - token), kv_head * sharing + head,
-                            std::min(task_heads, sharing - head), window,
-                            batch.causal ? 0 : batch.positions[end - 1] + 1});
+                            std::min(task_heads, sharing - head), window, scale, how.sinks,
+                            how.causal ? 0 : batch.positions[end - 1] + 1});
           cost += int64_t{task.position + task.tokens} * task.tokens * task.head_count * heads.dim;
         }
       }

@@ -13,7 +13,15 @@ struct Batch {
   std::span<const int32_t> starts;        // [sequences + 1]
   std::span<const int32_t> block_tables;  // [sequences][table_width]
   int64_t table_width;
-  bool causal = true;  // or else each token sees the whole of its run
+};
+
+// One layer's way to attend.
+struct Attention {
+  int window = 0;                // 0 is none
+  float scale = 0;               // 0 is 1 / sqrt(dim)
+  const float* sinks = nullptr;  // [query heads]
+  bool causal = true;            // or else each token sees the whole of its run
+  bool stores = true;            // or else rows hold only queries, for what is already stored
 };
 
 class Cache {
@@ -26,9 +34,9 @@ class Cache {
   void release(int block);
   void copy(int source, int target);
 
-  // Stores the batch's keys and values, then attends. A `window` of 0 is none.
+  // Stores the batch's keys and values, then attends.
   // qkv is [tokens, (query + 2 * kv) * dim], and out [tokens, query * dim].
-  void attend(Device& device, int layer, const Batch& batch, int window, const float* qkv,
+  void attend(Device& device, int layer, const Batch& batch, const Attention& how, const float* qkv,
               float* out);
 
  private:

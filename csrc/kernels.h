@@ -142,11 +142,14 @@ struct CacheLayer {
 struct AttentionTask {
   const float* qkv;  // the first token's row
   float* out;        // likewise
+  int64_t qkv_width;
   const int32_t* block_table;
   int position, tokens;
   int first_head, head_count;
   int window;
-  int shared_end;  // if not 0, each token sees all positions below it, later ones included
+  float scale;
+  const float* sinks;  // [query heads], or null
+  int shared_end;      // if not 0, each token sees all positions below it, later ones included
 };
 
 // ---- Quantizing on load ----
@@ -161,6 +164,12 @@ struct QuantizeTask {
   uint8_t* codes;      // [rows][groups * group]
   float* scales;       // [rows][groups]
   float* offsets;      // [rows][groups]
+};
+
+// gate * sigmoid(slope * gate + cubic * gate^3) * (up + shift), after both are cut to the limit.
+struct Activation {
+  float slope = 1, cubic = 0, shift = 0, limit = __builtin_inff();
+  bool erf = false;  // the normal distribution's integral replaces the sigmoid
 };
 
 struct Kernels {
@@ -182,8 +191,8 @@ struct Kernels {
 
   void (*add)(float* x, const float* y, int count);
   void (*rms_norm)(const float* x, const float* weight, float eps, int count, float* out);
-  void (*swiglu)(const float* gate, const float* up, int count, float* out);
-  void (*gelu)(const float* gate, const float* up, int count, float* out);  // `up` may be null
+  // `up` may be null.
+  void (*activate)(const Activation&, const float* gate, const float* up, int count, float* out);
   void (*rotate)(float* head, const float* cos, const float* sin, int half);
 
   // The largest value; NaN if any is NaN.

@@ -146,14 +146,13 @@ void attend(const CacheLayer& cache, const AttentionTask& task) {
   float* queries = static_cast<float*>(scratch(Scratch::kTask, rows * row_bytes));
   float *outputs = queries + rows * padded, *scores = outputs + rows * padded;
   auto* softmax = reinterpret_cast<RunningSoftmax*>(scores + rows * kSpan);
-  const float query_scale = 1 / __builtin_sqrtf(dim);
   for (int r = 0; r < rows; ++r) {
     const int64_t token = r / task.head_count, head = task.first_head + r % task.head_count;
-    const float* query = task.qkv + (token * (query_heads + 2 * kv_heads) + head) * dim;
-    for (int i = 0; i < dim; ++i) queries[r * padded + i] = query[i] * query_scale;
+    const float* query = task.qkv + token * task.qkv_width + head * dim;
+    for (int i = 0; i < dim; ++i) queries[r * padded + i] = query[i] * task.scale;
     if constexpr (sizeof(Entry) == 1) spread(queries + r * padded, dim);
     for (int i = 0; i < padded; ++i) outputs[r * padded + i] = 0;
-    softmax[r] = {-3e38f, 0};
+    softmax[r] = task.sinks ? RunningSoftmax{task.sinks[head], 1} : RunningSoftmax{-3e38f, 0};
   }
 
   const int oldest = max(0, task.position - task.window + 1),

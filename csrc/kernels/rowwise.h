@@ -21,22 +21,25 @@ inline void rms_norm(const float* x, const float* weight, float eps, int count, 
   for (int i = 0; i < count; ++i) out[i] = x[i] * factor * weight[i];
 }
 
-inline void swiglu(const float* gate, const float* up, int count, float* out) {
-  for (int i = 0; i < count; i += kLanes) {
-    const F32 x = load_some(gate + i, count - i);
-    store_some(out + i, count - i, x / (1.0f + exp(-x)) * load_some(up + i, count - i));
-  }
+// The normal distribution's tail is Abramowitz and Stegun's 7.1.26, within 1e-7.
+HALFBYTE_INLINE F32 gelu(F32 x) {
+  constexpr float kTerms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f, 0.0f};
+  const F32 t = 1.0f / (1.0f + 0.231641888f * abs(x));
+  F32 series = splat(1.061405429f);
+  HALFBYTE_UNROLL for (const float term : kTerms) series = fma(series, t, splat(term));
+  const F32 tail = 0.5f * series * exp(-0.5f * x * x);
+  return x * (x < 0.0f ? tail : 1.0f - tail);
 }
 
-// The normal distribution's tail is Abramowitz and Stegun's 7.1.26, within 1e-7.
-inline void gelu(const float* gate, const float* up, int count, float* out) {
-  constexpr float kTerms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f, 0.0f};
+inline void activate(const Activation& given, const float* gate, const float* up, int count,
+                     float* out) {
+  const Activation how = given;  // a copy, which no store can change
+  const auto at_most = [&](F32 x) { return x > how.limit ? splat(how.limit) : x; };  // keeps NaN
   for (int i = 0; i < count; i += kLanes) {
-    const F32 x = load_some(gate + i, count - i), t = 1.0f / (1.0f + 0.231641888f * abs(x));
-    F32 series = splat(1.061405429f);
-    HALFBYTE_UNROLL for (const float term : kTerms) series = fma(series, t, splat(term));
-    const F32 tail = 0.5f * series * exp(-0.5f * x * x), y = x * (x < 0.0f ? tail : 1.0f - tail);
-    store_some(out + i, count - i, up ? y * load_some(up + i, count - i) : y);
+    const F32 x = at_most(load_some(gate + i, count - i));
+    F32 y = how.erf ? gelu(x) : x / (1.0f + exp(-x * (how.slope + how.cubic * x * x)));
+    if (up) y *= how.shift - at_most(-at_most(load_some(up + i, count - i)));
+    store_some(out + i, count - i, y);
   }
 }
 

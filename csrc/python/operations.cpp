@@ -1,14 +1,43 @@
 // Bindings for the operations of a forward pass. Each checks its shapes, then shares out its rows.
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
 
 #include "../cache.h"
 #include "../linear.h"
 #include "arrays.h"
 
+namespace nanobind::detail {
+
+// Python gives these structs as tuples of their fields.
+template <class Struct, class... Fields>
+struct from_tuple {
+  NB_TYPE_CASTER(Struct, const_name("tuple"))
+
+  bool from_python(handle source, uint8_t flags, cleanup_list* cleanup) noexcept {
+    make_caster<std::tuple<Fields...>> fields;
+    if (!fields.from_python(source, flags, cleanup)) return false;
+    value = std::apply([](Fields... each) { return Struct{each...}; },
+                       fields.operator std::tuple<Fields...>());
+    return true;
+  }
+};
+
+template <>
+struct type_caster<halfbyte::Heads> : from_tuple<halfbyte::Heads, int, int, int> {};
+template <>
+struct type_caster<halfbyte::Activation>
+    : from_tuple<halfbyte::Activation, float, float, float, float, bool> {};
+
+}  // namespace nanobind::detail
+
 namespace halfbyte {
 namespace {
 
-size_t qkv_width(Heads heads) { return int64_t{heads.query + 2 * heads.kv} * heads.dim; }
+size_t qkv_width(Heads heads) {
+  require(heads.query > 0 && heads.kv >= 0 && heads.dim > 0, "the heads are not valid");
+  return int64_t{heads.query + 2 * heads.kv} * heads.dim;
+}
 
 void linear(Device& device, const Linear& weights, const Input& x, const Output& out) {
   require_shape(x, x.shape(0), weights.inputs());
@@ -34,23 +63,15 @@ void add_rms_norm(Device& device, const std::optional<Input>& x, const Floats& w
   });
 }
 
-void swiglu(Device& device, const Input& gate_up, const Output& out) {
-  const size_t tokens = out.shape(0), width = out.shape(1);
-  require_shape(gate_up, tokens, 2 * width);
-  device.pool.for_each(tokens, 4 * tokens * width, [&](int64_t t) {
-    const float* gate = gate_up.data() + 2 * t * width;
-    device.kernels.swiglu(gate, gate + width, width, out.data() + t * width);
-  });
-}
-
 // Rows twice as wide as `out`'s are a gate and what it multiplies.
-void gelu(Device& device, const Input& x, const Output& out) {
+void activate(Device& device, const Activation& how, const Input& x, const Output& out) {
   const size_t tokens = out.shape(0), width = out.shape(1);
   const bool gated = x.shape(1) != width;
   require_shape(x, tokens, gated ? 2 * width : width);
   device.pool.for_each(tokens, 4 * tokens * width, [&](int64_t t) {
     const float* gate = x.data() + t * x.shape(1);
-    device.kernels.gelu(gate, gated ? gate + width : nullptr, width, out.data() + t * width);
+    device.kernels.activate(how, gate, gated ? gate + width : nullptr, width,
+                            out.data() + t * width);
   });
 }
 
@@ -85,13 +106,27 @@ void rope(Device& device, Heads heads, const Input& cos, const Input& sin, const
 
 void attend(Device& device, Cache& cache, int layer, const Indices& positions,
             const Indices& starts, const Array<const int32_t, 2>& block_tables, int window,
-            const Input& qkv, const Output& out, bool causal) {
+            float scale, const std::optional<Floats>& sinks, bool causal, const Input& qkv,
+            const Output& out) {
   const Heads heads = cache.heads();
-  require_shape(qkv, positions.size(), qkv_width(heads));
-  require_shape(out, positions.size(), heads.query * heads.dim);
+  const size_t queries = heads.query * heads.dim;
+  const bool stores = qkv.shape(1) != queries;
+  require_shape(qkv, positions.size(), stores ? qkv_width(heads) : queries);
+  require_shape(out, positions.size(), queries);
+  require(!sinks || std::ssize(*sinks) == heads.query, "each query head has one sink");
   const Batch batch{span_of(positions), span_of(starts), span_of(block_tables),
-                    block_tables.shape_ptr()[1], causal};
-  cache.attend(device, layer, batch, window, qkv.data(), out.data());
+                    block_tables.shape_ptr()[1]};
+  const Attention how{window, scale, sinks ? sinks->data() : nullptr, causal, stores};
+  cache.attend(device, layer, batch, how, qkv.data(), out.data());
+}
+
+void release(Cache& cache, const std::vector<int>& blocks) {
+  for (const int block : blocks) cache.release(block);
+}
+
+void copy(Cache& cache, const std::vector<int>& sources, const std::vector<int>& targets) {
+  require(sources.size() == targets.size(), "each source has one target");
+  for (size_t i = 0; i < sources.size(); ++i) cache.copy(sources[i], targets[i]);
 }
 
 }  // namespace
@@ -100,28 +135,23 @@ void bind_operations(nb::module_& module) {
   using namespace nb::literals;
   const nb::call_guard<nb::gil_scoped_release> unlocked;
 
-  nb::class_<Heads>(module, "Heads").def("__init__", [](Heads* heads, int query, int kv, int dim) {
-    require(query > 0 && kv > 0 && dim > 0, "head counts and sizes are positive");
-    new (heads) Heads{query, kv, dim};
-  });
-
   nb::class_<Cache>(module, "Cache")
       .def(nb::init<int, Heads, int, int>())
       .def_static("block_bytes", &Cache::block_bytes)
-      .def("release", &Cache::release)
-      .def("copy", &Cache::copy);
+      .def("release", release, "blocks"_a)
+      .def("copy", copy, "sources"_a, "targets"_a);
 
   module.def("linear", linear, "device"_a, "weights"_a, "x"_a, "out"_a.noconvert(), unlocked);
   module.def("embed", embed, "device"_a, "table"_a, "ids"_a, "out"_a.noconvert());
   module.def("add_rms_norm", add_rms_norm, "device"_a, "x"_a.none(), "weight"_a, "eps"_a,
              "residual"_a.noconvert(), "out"_a.noconvert());
-  module.def("swiglu", swiglu, "device"_a, "gate_up"_a, "out"_a.noconvert());
-  module.def("gelu", gelu, "device"_a, "x"_a, "out"_a.noconvert());
+  module.def("activate", activate, "device"_a, "activation"_a, "x"_a, "out"_a.noconvert());
   module.def("norm_heads", norm_heads, "device"_a, "heads"_a, "query_weight"_a, "key_weight"_a,
              "eps"_a, "qkv"_a.noconvert());
   module.def("rope", rope, "device"_a, "heads"_a, "cos"_a, "sin"_a, "qkv"_a.noconvert());
   module.def("attend", attend, "device"_a, "cache"_a, "layer"_a, "positions"_a, "starts"_a,
-             "block_tables"_a, "window"_a, "qkv"_a, "out"_a.noconvert(), "causal"_a, unlocked);
+             "block_tables"_a, "window"_a, "scale"_a, "sinks"_a.none(), "causal"_a, "qkv"_a,
+             "out"_a.noconvert(), unlocked);
 }
 
 }  // namespace halfbyte

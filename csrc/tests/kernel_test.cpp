@@ -189,7 +189,7 @@ void check_attention(Device& device, Heads heads, int window, int entry_bytes) {
   const auto attend = [&](int first, int count, Floats& result) {
     const int32_t starts[] = {0, count};
     const Batch batch{std::span(positions).subspan(first, count), starts, blocks, 5};
-    cache.attend(device, 1, batch, window, &qkv[first * width], &result[first * out]);
+    cache.attend(device, 1, batch, {window}, &qkv[first * width], &result[first * out]);
   };
   attend(0, tokens, found);
   for (int t = 0, count = 1; t < tokens; t += count++)
@@ -212,9 +212,9 @@ void check_rowwise(Device& device, int count) {
     sum.push_back(x[i] + y[i]), total += std::exp(x[i]);
     turned[i] = x[i] * x[i] - y[i] * y[i], turned[count + i] = 2 * x[i] * y[i];
   }
-  device.kernels.swiglu(x.data(), y.data(), count, found.data());
+  device.kernels.activate({}, x.data(), y.data(), count, found.data());
   check(error(found, gated) < 1e-6, device, "swiglu");
-  device.kernels.gelu(x.data(), y.data(), count, found.data());
+  device.kernels.activate({.erf = true}, x.data(), y.data(), count, found.data());
   check(error(found, smoothed) < 1e-5, device, "gelu");
   device.kernels.rms_norm(x.data(), y.data(), 0.1f, count, found.data());
   check(error(found, normed) < 1e-6, device, "rms_norm");

@@ -25,10 +25,11 @@ def reference(qkv, heads, window, causal=True):
     return (weights / weights.sum(-1, keepdims=True) @ v).transpose(1, 0, 2).reshape(TOKENS, -1)
 
 
-def attend(ops, cache, qkv, window=None, cuts=()):
-    parts, spec = [], AttentionSpec(cache.heads, window, group=0, layer=1)
+def attend(ops, heads, qkv, window=None, cuts=(), cache=None):
+    cache = cache or ops.allocate_cache(2, heads, len(TABLE))
+    parts, spec = [], AttentionSpec(heads, window, group=0, layer=1)
     for run in np.split(np.arange(TOKENS, dtype=np.int32), cuts):
-        batch = Batch(run, run, np.array([0, len(run)], np.int32), TABLE[None])
+        batch = Batch(run, run, np.array([0, len(run)], np.int32), (TABLE[None],))
         parts.append(ops.paged_attention(qkv[run], spec, None, cache, batch))
     return np.concatenate(parts)
 
@@ -40,20 +41,21 @@ def attend(ops, cache, qkv, window=None, cuts=()):
 @pytest.mark.parametrize(("precision", "bound"), [("exact", 1e-5), ("fast", 3e-4)])
 def test_attention_is_right_however_it_is_cut(backend_for, heads, window, precision, bound):
     ops, qkv = backend_for(precision), random_qkv(heads)
-    whole = attend(ops, ops.allocate_cache(2, heads, len(TABLE)), qkv, window)
+    whole = attend(ops, heads, qkv, window)
     np.testing.assert_allclose(whole, reference(qkv, heads, window), atol=bound)
 
     ops = backend_for(precision, threads=4)
     used = ops.allocate_cache(2, heads, len(TABLE))
-    attend(ops, used, np.full_like(qkv, np.nan))  # what an earlier owner left must not matter
-    assert np.array_equal(attend(ops, used, qkv, window, [1, 2, 31, 33, 127, 128, 129, 299]), whole)
+    attend(ops, heads, np.full_like(qkv, np.nan), cache=used)  # an earlier owner must not matter
+    cuts = [1, 2, 31, 33, 127, 128, 129, 299]
+    assert np.array_equal(attend(ops, heads, qkv, window, cuts, used), whole)
 
 
 def test_values_beyond_float16_survive_the_16_bit_cache(backend_for):
     ops, heads = backend_for(), Heads(2, 1, 32)
     qkv = random_qkv(heads)
     qkv[:, -heads.dim :] *= 1e7
-    found = attend(ops, ops.allocate_cache(2, heads, len(TABLE)), qkv)
+    found = attend(ops, heads, qkv)
     np.testing.assert_allclose(found / 1e7, reference(qkv, heads, None) / 1e7, atol=3e-4)
 
 
@@ -65,7 +67,7 @@ def test_nan_spoils_just_the_tokens_that_see_it(backend_for, column, precision, 
     ops, heads = backend_for(precision, cache_type=cache_type), Heads(2, 1, 32)
     qkv = random_qkv(heads)
     qkv[5, column] = np.nan
-    found = attend(ops, ops.allocate_cache(2, heads, len(TABLE)), qkv)
+    found = attend(ops, heads, qkv)
     assert np.isfinite(found[:5]).all()
     assert np.isnan(found[5:]).all()
 
@@ -73,16 +75,16 @@ def test_nan_spoils_just_the_tokens_that_see_it(backend_for, column, precision, 
 def test_a_block_outside_the_cache_is_refused(backend_for):
     ops, heads = backend_for(), Heads(2, 1, 32)
     with pytest.raises(ValueError, match="out of range"):
-        attend(ops, ops.allocate_cache(2, heads, len(TABLE) - 1), random_qkv(heads))
+        attend(ops, heads, random_qkv(heads), cache=ops.allocate_cache(2, heads, len(TABLE) - 1))
 
 
 @pytest.mark.parametrize("heads", [Heads(8, 2, 128), Heads(3, 1, 80), Heads(2, 2, 6)])
 def test_the_8_bit_cache_is_close_and_keeps_its_bits_however_it_is_cut(backend_for, heads):
     ops, qkv = backend_for(cache_type="int8"), random_qkv(heads)
-    whole = attend(ops, ops.allocate_cache(2, heads, len(TABLE)), qkv, 200)
+    whole = attend(ops, heads, qkv, 200)
     expected = reference(qkv, heads, 200)
     assert np.linalg.norm(whole - expected) < 0.012 * np.linalg.norm(expected)
-    cut = attend(ops, ops.allocate_cache(2, heads, len(TABLE)), qkv, 200, [1, 31, 33, 129, 299])
+    cut = attend(ops, heads, qkv, 200, [1, 31, 33, 129, 299])
     assert np.array_equal(cut, whole)
 
 
@@ -90,7 +92,7 @@ def test_one_large_element_of_every_key_does_not_use_up_8_bits(backend_for):
     ops, heads = backend_for(cache_type="int8"), Heads(2, 1, 128)
     qkv = random_qkv(heads)
     qkv[:, 2 * 128 + 7] += 50  # rounded as it is, the error would be 0.11
-    found = attend(ops, ops.allocate_cache(2, heads, len(TABLE)), qkv)
+    found = attend(ops, heads, qkv)
     expected = reference(qkv, heads, None)
     assert np.linalg.norm(found - expected) < 0.03 * np.linalg.norm(expected)
 
@@ -106,13 +108,13 @@ def test_the_8_bit_cache_takes_half_the_memory(backend_for):
 def test_a_copied_block_serves_and_blocks_before_the_window_are_not_read(backend_for):
     ops, heads = backend_for(), Heads(2, 1, 32)
     qkv, cache = random_qkv(heads), ops.allocate_cache(2, heads, len(TABLE) + 1)
-    whole = attend(ops, cache, qkv, window=45)
+    whole = attend(ops, heads, qkv, window=45, cache=cache)
     table = TABLE.copy()
     cache.copy([table[-2]], [len(TABLE)])
     cache.release([table[-2]])
     table[-2], table[: (TOKENS - 45) // BLOCK_TOKENS] = len(TABLE), -1
     last = np.int32([TOKENS - 1])
-    batch = Batch(last, last, np.int32([0, 1]), table[None])
+    batch = Batch(last, last, np.int32([0, 1]), (table[None],))
     spec = AttentionSpec(heads, 45, group=0, layer=1)
     assert np.array_equal(ops.paged_attention(qkv[last], spec, None, cache, batch), whole[last])
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from halfbyte.backends.protocol import Heads
+from halfbyte.backends.protocol import GELU, SILU, Heads
 
 
 def normal(*shape, seed=0):
@@ -31,7 +31,7 @@ def test_a_norm_that_overflows_gives_nan_rather_than_zeros(backend_for):
 def test_swiglu(backend_for):
     gate, up = np.linspace(-200, 200, 3 * 1001, dtype=np.float32).reshape(3, -1), normal(3, 1001)
     expected = gate / (1 + np.exp(-gate.astype(np.float64))) * up
-    found = backend_for().gated(np.hstack([gate, up]), "silu")
+    found = backend_for().gated(np.hstack([gate, up]), SILU)
     np.testing.assert_allclose(found, expected, rtol=1e-6, atol=1e-30)
 
 
@@ -39,7 +39,7 @@ def test_gelu_alone_and_gated(backend_for):
     gate, up = np.linspace(-20, 20, 3 * 1001, dtype=np.float32).reshape(3, -1), normal(3, 1001)
     expected = gate * np.vectorize(math.erfc)(-gate.astype(np.float64) / math.sqrt(2)) / 2
     ops = backend_for()
-    np.testing.assert_allclose(ops.gated(np.hstack([gate, up]), "gelu"), expected * up, 1e-6, 1e-6)
+    np.testing.assert_allclose(ops.gated(np.hstack([gate, up]), GELU), expected * up, 1e-6, 1e-6)
     np.testing.assert_allclose(ops.gelu(gate), expected, 1e-6, 1e-6)
 
 
@@ -53,5 +53,5 @@ def test_head_norms_and_rope_leave_values_alone(backend_for):
     expected = np.hstack([np.dstack([turned.real, turned.imag]), qkv[:, 6:]])
 
     found = ops.norm_heads(qkv.reshape(3, -1).copy(), heads, *norms, 1e-2)
-    found = ops.rope(found, heads, ops.rotation(frequencies, 1.2, positions))
+    found = ops.rope(found, heads, ops.rotation(frequencies, np.float32([1.2]), positions))
     np.testing.assert_allclose(found.reshape(qkv.shape), expected, atol=1e-5)

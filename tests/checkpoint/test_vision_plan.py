@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from halfbyte.backends.protocol import GELU, SILU
 from halfbyte.checkpoint.config import ImageConfig
 from halfbyte.checkpoint.declaration import Layout
 from halfbyte.checkpoint.raw_config import RawConfig
@@ -126,11 +127,11 @@ def test_a_tower_that_no_config_describes_leaves_text(folder, clean):
 @pytest.mark.parametrize(
     ("stated", "activation", "noted"),
     [
-        ({"hidden_act": "silu"}, "silu", False),
-        ({"hidden_act": "gelu"}, "silu", True),
-        ({"patch_size": 14}, "silu", True),
-        ({"hidden_act": "gelu", "num_hidden_layers": 2}, "gelu", False),
-        ({"num_hidden_layers": 2}, "gelu", False),
+        ({"hidden_act": "silu"}, SILU, False),
+        ({"hidden_act": "gelu"}, SILU, True),
+        ({"patch_size": 14}, SILU, True),
+        ({"hidden_act": "gelu", "num_hidden_layers": 2}, GELU, False),
+        ({"num_hidden_layers": 2}, GELU, False),
     ],
 )
 def test_a_released_tower_runs_with_the_activation_it_was_trained_with(

@@ -9,7 +9,7 @@ import torch
 from halfbyte.backends.cuda import attention_plan
 from halfbyte.backends.cuda.attention_plan import AttentionPlan, plan_capacity, write_plan
 from halfbyte.backends.cuda.cache import PagedCache
-from halfbyte.backends.protocol import BLOCK_TOKENS, Batch, Heads
+from halfbyte.backends.protocol import BLOCK_TOKENS, AttentionSpec, Batch, Heads
 from tests.support.cuda import card_here, typical_card
 from tests.support.cuda_layers import BOTH, ROUNDING, open_layers, relative_error, to_card
 from tests.support.matrix import exhaustive, slow
@@ -36,7 +36,7 @@ class Rig:
             if floats is not None:
                 floats.fill_(torch.nan)
 
-    def step(self, *runs, padding=0, layers=None, rotation=None):
+    def step(self, *runs, padding=0, layers=None, rotation=None, **spec):
         """Runs are (sequence, start, stop): -> the rows of each, then those of the padding."""
         positions = np.concatenate([np.arange(a, b, dtype=np.int32) for _, a, b in runs])
         counts = [stop - start for _, start, stop in runs]
@@ -44,7 +44,7 @@ class Rig:
         for table, (_, start, stop) in zip(tables, runs, strict=True):
             table[: max(start - (self.window or stop) + 1, 0) // BLOCK_TOKENS] = -1
             table[-(-stop // BLOCK_TOKENS) :] = 2**30
-        batch = Batch(positions, positions, np.cumsum([0, *counts], dtype=np.int32), tables)
+        batch = Batch(positions, positions, np.cumsum([0, *counts], dtype=np.int32), (tables,))
         tokens = len(positions) + padding
         words = np.full(plan_capacity(tokens, len(runs), positions.max() + 1), -7, np.int32)
         used = write_plan(words, batch, tokens)
@@ -53,7 +53,9 @@ class Rig:
         rows = [self.qkv[sequence][start:stop] for sequence, start, stop in runs]
         qkv = torch.cat([*rows, rows[0].new_full((padding, rows[0].shape[1]), torch.nan)])
         attend = (layers or self.layers).paged_attention
-        return attend(qkv, self.cache, 1, plan, self.window, rotation).split([*counts, padding])
+        spec = replace(AttentionSpec(self.heads, self.window, 0, 1), **spec)
+        qkv = qkv[:, : (spec.heads.query + 2 * spec.heads.kv) * spec.heads.dim].contiguous()
+        return attend(qkv, self.cache, spec, plan, rotation).split([*counts, padding])
 
     def recall(self, sequence, stop):
         """Caches a sequence's start, by the version that is quick without a GPU."""
@@ -64,15 +66,19 @@ class Rig:
         return relative_error(found, expected)
 
 
-def reference(qkv, heads, window, start, stop):
+def reference(qkv, heads, window, start, stop, scale=None, sinks=None):
     split = qkv[:stop].double().cpu().numpy().reshape(stop, -1, heads.dim).transpose(1, 0, 2)
     q, k, v = np.split(split, [heads.query, heads.query + heads.kv])
     k, v = (np.repeat(x, heads.query // heads.kv, axis=0) for x in (k, v))
     age = np.arange(start, stop)[:, None] - np.arange(stop)
-    scores = q[:, start:] @ k.transpose(0, 2, 1) / np.sqrt(heads.dim)
+    scores = q[:, start:] @ k.transpose(0, 2, 1) * (scale or heads.dim**-0.5)
     scores[:, (age < 0) | (age >= (window or stop))] = -np.inf
-    weights = np.exp(scores - scores.max(-1, keepdims=True))
-    found = weights / weights.sum(-1, keepdims=True) @ v
+    peak = scores.max(-1, keepdims=True)
+    weights, sunk = (
+        np.exp(scores - peak),
+        0 if sinks is None else np.exp(sinks[:, None, None] - peak),
+    )
+    found = weights / (weights.sum(-1, keepdims=True) + sunk) @ v
     return found.transpose(1, 0, 2).reshape(stop - start, -1)
 
 
@@ -195,6 +201,17 @@ def test_rope_on_the_way_to_the_cache_gives_the_same_bits(kind, int8):
     assert torch.equal(rig.step((0, 0, 4))[0], fused)
 
 
+@BOTH
+def test_a_layer_without_keys_has_its_own_scale_and_sinks_whole_or_split(kind):
+    rig, sinks = Rig(kind, Heads(4, 2, 32), [602]), np.array([-3.0, 5, 8, 12])
+    rig.recall(0, 602)
+    own = {"heads": Heads(4, 0, 32), "scale": 0.3, "sinks": to_card(sinks, rig.card, torch.float32)}
+    whole, split = rig.step((0, 600, 602), **own)[0], rig.step((0, 601, 602), **own)[0]
+    assert rig.lone_jobs > 1
+    expected = reference(rig.qkv[0], rig.heads, None, 600, 602, 0.3, sinks)
+    assert relative_error(torch.cat([whole, split]), expected[[0, 1, 1]]) < bound(rig)
+
+
 @pytest.mark.parametrize("int8", [False, True])
 def test_copied_blocks_serve_another_sequence(int8):
     rig = Rig("plain", SMALL, [41, 41], int8=int8)
@@ -254,7 +271,7 @@ def test_a_plan_fits_its_capacity_and_its_partial_sums(sequences):
     positions = np.full(sequences, 131_071, np.int32)
     starts, tables = np.arange(sequences + 1, dtype=np.int32), np.zeros((sequences, 4096), np.int32)
     words = np.zeros(plan_capacity(300, sequences, 131_072), np.int32)
-    assert write_plan(words, Batch(positions, positions, starts, tables), 300) <= len(words)
+    assert write_plan(words, Batch(positions, positions, starts, (tables,)), 300) <= len(words)
     jobs = words[attention_plan.HEADER + 300 :][: words[1] * attention_plan.FIELDS]
     jobs = jobs.reshape(-1, attention_plan.FIELDS)
     assert sorted(set(jobs[:, attention_plan.ROW])) == list(range(sequences))

@@ -8,7 +8,7 @@ import torch
 
 from halfbyte.backends.cuda.attention_plan import AttentionPlan
 from halfbyte.backends.cuda.cache import PagedCache
-from halfbyte.backends.protocol import Heads
+from halfbyte.backends.protocol import GELU, SILU, Activation, AttentionSpec, Heads
 from tests.support.ahead_of_time import CAPABILITIES, SHARED_BYTES, compile_launches
 from tests.support.cuda import typical_card
 from tests.support.matrix import exhaustive, sampled
@@ -42,12 +42,13 @@ def empty(*shape, dtype=torch.float32):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def attend(layers, heads, int8, tokens=1, layer=0, window=None):
+def attend(layers, heads, int8, /, tokens=1, layer=0, window=None, **more):
     dtype = layers.card.dtype
     cache = PagedCache(2, heads, 3, dtype, int8, layers.card.device)
-    qkv = empty(tokens, (heads.query + 2 * heads.kv) * heads.dim, dtype=dtype)
+    spec = replace(AttentionSpec(heads, window, 0, layer), **more)
+    qkv = empty(tokens, (heads.query + 2 * spec.heads.kv) * heads.dim, dtype=dtype)
     plan = AttentionPlan(empty(99, dtype=torch.int32), 1, None)
-    layers.paged_attention(qkv, cache, layer, plan, window, empty(tokens, 2, heads.dim // 2))
+    layers.paged_attention(qkv, cache, spec, plan, empty(tokens, 2, heads.dim // 2))
     return qkv
 
 
@@ -67,9 +68,11 @@ def step_launches(capability):
         layers.rope(qkv, MISTRAL, empty(tokens, 2, 64))
         x = empty(tokens, 5120, dtype=layers.card.dtype)
         layers.add_rms_norm(x, layers.add_rms_norm(x, None, empty(5120), 1.0)[1], empty(5120), 1e-5)
-        layers.gated(x, "silu")
-        layers.gated(x, "gelu")
+        layers.gated(x, SILU)
+        layers.gated(x, GELU)
+        layers.gated(x, Activation(slope=1.702, shift=1.0, limit=7.0))
         layers.gelu(x)
+        attend(layers, MISTRAL, False, tokens, heads=Heads(32, 0, 128), scale=1.0, sinks=empty(32))
         answers = empty(tokens, 4 + 2 * listed, dtype=torch.int32)
         draw_rows(empty(tokens, 131_072), [], empty(99, dtype=torch.int32), answers)
         yield f"{tokens} tokens"

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from halfbyte.backends.protocol import Heads
+from halfbyte.backends.protocol import GELU, SILU, Activation, Heads
 from tests.support.cuda import card_here
 from tests.support.cuda_layers import ROUNDING, open_layers, relative_error, to_card
 
@@ -68,7 +68,7 @@ def test_overflow_is_never_flushed(layers):
     x = to_card([[np.inf, 1], [-np.inf, 1], [np.nan, 1], [1, 1]], layers.card)
     ones, first_three = torch.ones(2, device=x.device), [True, True, True, False]
     assert spoiled(layers.add_rms_norm(x.clone(), None, ones, 1e-5)[0]) == first_three
-    for activate in (layers.gelu, *(partial(layers.gated, activation=a) for a in ("silu", "gelu"))):
+    for activate in (layers.gelu, *(partial(layers.gated, activation=a) for a in (SILU, GELU))):
         assert spoiled(activate(x.clone())) == spoiled(activate(x.flip(1))) == first_three
     squares_overflow = to_card([[1e30, 1]], layers.card, torch.float32)
     assert spoiled(layers.add_rms_norm(x[3:], squares_overflow, ones, 1e-5)[0]) == [True]
@@ -79,9 +79,12 @@ def test_activations(layers):
     x[0, :2] = to_card([-200, 200], layers.card)
     x64 = x.double().cpu().numpy()
     gate, up = np.split(x64, 2, axis=1)
-    assert_close(layers, layers.gated(x, "silu"), gate / (1 + np.exp(-gate)) * up)
-    assert_close(layers, layers.gated(x, "gelu"), gelu(gate) * up)
+    assert_close(layers, layers.gated(x, SILU), gate / (1 + np.exp(-gate)) * up)
+    assert_close(layers, layers.gated(x, GELU), gelu(gate) * up)
     assert_close(layers, layers.gelu(x), gelu(x64))
+    gate, up = np.minimum(gate, 0.7), np.clip(up, -0.7, 0.7)
+    expected = gate * (1 + np.tanh((1.7 * gate + 0.1 * gate**3) / 2)) / 2 * (up + 1)
+    assert_close(layers, layers.gated(x, Activation(1.7, 0.1, 1.0, 0.7)), expected)
 
 
 @pytest.mark.parametrize("heads", HEADS, ids=str)
@@ -95,15 +98,16 @@ def test_norm_heads(layers, heads):
 
 
 @pytest.mark.parametrize("heads", HEADS, ids=str)
-@pytest.mark.parametrize("by_frequency", [False, True])
-def test_rope(layers, heads, by_frequency):
+@pytest.mark.parametrize("two_axes", [False, True])
+def test_rope(layers, heads, two_axes):
     half = heads.dim // 2
     qkv, expected = random(layers, 3, heads.query + 2 * heads.kv, heads.dim)
     frequencies = np.float32(1e4 ** -np.linspace(0, 1, half))
     positions = np.int32([0, 17, 92_499])
-    if by_frequency:
-        positions = positions[:, None] + np.arange(half, dtype=np.int32) % 2
-    angles = np.float64(np.float32(positions).reshape(3, -1) * frequencies)
+    if two_axes:
+        positions = positions[:, None] + np.int32([0, 1])
+        frequencies = frequencies * (np.arange(half) % 2 == [[0], [1]])
+    angles = np.float64(np.float32(positions).reshape(3, -1) @ np.atleast_2d(frequencies))
     x, y = np.split(expected[:, : heads.query + heads.kv], 2, axis=2)
     turned = (x + 1j * y) * 1.25 * np.exp(1j * angles)[:, None]
     x[:], y[:] = turned.real, turned.imag

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from halfbyte.backends.cuda.attention_plan import HEADER
 from halfbyte.backends.cuda.plain_layers import PlainLayers
 from halfbyte.backends.cuda.steps import CudaExecutor, padded_sizes
 from halfbyte.backends.protocol import Batch, ImageRows, StepLimits
@@ -19,7 +20,7 @@ def ints(values):
 
 def decoding(ids):
     count = len(ids)
-    tables = ints(range(count))[:, None]
+    tables = (ints(range(count))[:, None],)
     return Batch(ints(ids), ints([7] * count), ints(range(count + 1)), tables), ints(range(count))
 
 
@@ -31,7 +32,7 @@ def run(card):
 
 
 def addresses(batch, rows):
-    return [t.data_ptr() for t in (batch.token_ids, batch.positions, batch.plan.words, rows)]
+    return [t.data_ptr() for t in (batch.token_ids, batch.positions, batch.plans[0].words, rows)]
 
 
 def test_steps_of_one_padded_size_lie_at_the_same_aligned_addresses(run):
@@ -48,6 +49,23 @@ def test_padding_keeps_nothing_of_the_step_before(run):
     assert batch.token_ids.tolist() == [5, 6, 7, 0]
     assert batch.positions.tolist() == [7, 7, 7, 0]
     assert rows.tolist() == [0, 1, 2, 0]
+
+
+def test_a_second_table_and_the_optional_arrays_keep_their_addresses_too(run):
+    def staged(count):
+        batch, rows = decoding(range(count))
+        pairs, tables = np.stack([rows, rows + 9], axis=1), (*batch.block_tables, rows[:, None] + 5)
+        arrays = {"rotary_positions": pairs, "adapters": rows + 1, "state_slots": pairs}
+        found, _ = run(replace(batch, block_tables=tables, **arrays), rows)
+        return [*(getattr(found, name) for name in arrays), found.plans[1].words]
+
+    first = [array.data_ptr() for array in staged(4)]
+    staged(200)
+    positions, adapters, slots, plan = arrays = staged(3)
+    assert [array.data_ptr() for array in arrays] == first
+    assert positions.tolist() == slots.tolist() == [[0, 9], [1, 10], [2, 11], [-1, -1]]
+    assert adapters.tolist() == [1, 2, 3, -1]
+    assert plan[HEADER:][:4].tolist() == [5 * 32 + 7, 6 * 32 + 7, 7 * 32 + 7, -1]
 
 
 def test_tokens_still_being_drawn_are_filled_in_on_the_device(run, card):

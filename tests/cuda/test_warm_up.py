@@ -48,9 +48,9 @@ def test_warming_up_keeps_within_tight_limits(tiny_checkpoint, limits, monkeypat
     assert len(batches) == 2
     for batch in batches:
         assert 1 <= len(batch.token_ids) <= memory.step_tokens
-        assert len(batch.block_tables) <= memory.step_sequences
+        assert len(batch.block_tables[0]) <= memory.step_sequences
         assert batch.positions.max() < memory.max_model_len
-        assert batch.block_tables.max() < memory.blocks
+        assert batch.block_tables[0].max() < memory.blocks
 
 
 def serve_without_a_card():

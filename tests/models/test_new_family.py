@@ -1,12 +1,14 @@
 """A family that exists only in this file is planned, inspected, adapted, sharded and run.
 
-Its block is unlike Llama's. Each layer has its own heads, RoPE and window. Queries, keys and values
-are stored fused. Several feed-forward networks, each stored fused, run beside attention on one
-norm. NumPy gives the reference.
+Its block is unlike Llama's. Each layer has its own heads, window, scale and rotary span, and sinks.
+One reads another's keys, and one has none. Queries, keys and values are stored fused, and norms as
+their weights less 1. Several clamped feed-forward networks, each stored as a stack, run beside
+attention on one norm. NumPy gives the reference.
 """
 
 import json
 from dataclasses import dataclass, replace
+from functools import partial, reduce
 
 import numpy as np
 import pytest
@@ -14,7 +16,7 @@ from safetensors.numpy import save_file
 
 from halfbyte import LLM, Sampling
 from halfbyte.backends.cuda.driver import interpreting
-from halfbyte.backends.protocol import BLOCK_TOKENS, BackendOptions, Heads
+from halfbyte.backends.protocol import BLOCK_TOKENS, Activation, BackendOptions, Batch, Heads
 from halfbyte.backends.select import open_backend
 from halfbyte.checkpoint.config import AttentionConfig, Rope
 from halfbyte.checkpoint.declaration import Axis, Declaration, Layout, Names, TensorSpec
@@ -22,7 +24,7 @@ from halfbyte.inspection.report import build_report
 from halfbyte.models import registry
 from halfbyte.models.family import Family
 from halfbyte.models.layers import Attention, FeedForward, Norm, Projection
-from halfbyte.models.rope import rotary_of
+from halfbyte.models.rope import rotary_of, spread_span
 from halfbyte.models.step import attention_specs
 from halfbyte.models.transformer import Transformer
 from halfbyte.options import Settings
@@ -36,18 +38,18 @@ from tests.support.tiny import write_checkpoint
 @dataclass(frozen=True)
 class ParallelLayer:
     norm: Norm
-    attention: Attention
-    output: Projection
+    attention: tuple[Attention, Projection] | None
     experts: list[FeedForward]
 
     def attend(self, ops, step, x, residual):
         x, residual = self.norm(ops, x, residual)
-        total = self.output(ops, self.attention(ops, step, x))
-        for expert in self.experts:
-            total = ops.add(total, expert(ops, x))
-        return total, residual
+        terms = [expert(ops, step, x) for expert in self.experts]
+        if self.attention:
+            attention, output = self.attention
+            terms.append(output(ops, step, attention(ops, step, x)))
+        return reduce(ops.add, terms), residual
 
-    def transform(self, ops, total, residual):
+    def transform(self, ops, step, total, residual):
         return ops.all_reduce(total), residual
 
 
@@ -62,8 +64,8 @@ class Patchwork(Family):
     def read(cls, description, notes):
         raw = description.raw
         attention = tuple(
-            AttentionConfig(heads, kv_heads, dim, Rope(theta), window)
-            for heads, kv_heads, dim, theta, window in raw.get("layers")
+            AttentionConfig(heads, kv_heads, dim, Rope(theta, span=span), window, **more)
+            for heads, kv_heads, dim, theta, span, window, more in raw.get("layers")
         )
         sizes = raw.count("width"), raw.count("expert_width")
         return cls(description.architecture, 0, *sizes, 1e-5, 256, attention, raw.count("experts"))
@@ -74,16 +76,19 @@ class Patchwork(Family):
         def layer(attention):
             queries = Axis(attention.heads * attention.head_dim, "query heads")
             keys = Axis(attention.kv_heads * attention.head_dim, "kv heads")
-            yield TensorSpec("norm", (hidden,))
-            yield TensorSpec("qkv", ((queries, keys, keys), hidden))
-            yield TensorSpec("out", (hidden, queries))
+            yield TensorSpec("norm", (hidden,), convert=lambda weight: weight + 1)
+            if not attention.recurrent:
+                rows = (queries, keys, keys) if attention.keys_from is None else queries
+                yield TensorSpec("qkv", (rows, hidden), reorder=partial(turning_first, attention))
+                yield TensorSpec("sinks", (Axis(attention.heads, "query heads"),))
+                yield TensorSpec("out", (hidden, queries))
             for expert in range(self.experts):
                 units = Axis(self.intermediate_size, "units")
-                yield TensorSpec(f"{expert}.wi", ((units, units), hidden))
+                yield TensorSpec(f"{expert}.wi", ((units, units), hidden), stack=2)
                 yield TensorSpec(f"{expert}.wo", (hidden, units))
 
         names = {"embedding": "wte", "head": "unembed", "final_norm": "ln_f", "norm": "ln"}
-        names |= {"qkv": "mixer.qkv", "out": "mixer.out"}
+        names |= {"qkv": "mixer.qkv", "out": "mixer.out", "sinks": "mixer.sinks"}
         names |= {f"{e}.{w}": f"experts.{e}.{w}" for e in range(self.experts) for w in ("wi", "wo")}
         return Declaration(
             [
@@ -97,21 +102,38 @@ class Patchwork(Family):
         )
 
     def build(self, outer, layers):
+        specs, activation = attention_specs(self), Activation(1.7, 0.1, shift=1, limit=2)
+
+        def attention(index, w, config):
+            spec = replace(specs[index], sinks=w["sinks"])
+            return Attention(w["qkv"], spec, rotary_of(config.rope, config.head_dim)), w["out"]
+
         stack = [
             ParallelLayer(
                 Norm(w["norm"], self.norm_eps),
-                Attention(w["qkv"], spec, rotary_of(config.rope, config.head_dim)),
-                w["out"],
-                [FeedForward(w[f"{e}.wi"], w[f"{e}.wo"]) for e in range(self.experts)],
+                attention(index, w, config) if index in specs else None,
+                [FeedForward(w[f"{e}.wi"], w[f"{e}.wo"], activation) for e in range(self.experts)],
             )
-            for w, config, spec in zip(layers, self.attention, attention_specs(self), strict=True)
+            for index, (w, config) in enumerate(zip(layers, self.attention, strict=True))
         ]
         final_norm = Norm(outer["final_norm"], self.norm_eps)
         return Transformer(outer["embedding"], stack, final_norm, outer["head"])
 
 
+def turning_first(attention, rows):
+    order = spread_span(attention.head_dim, attention.rope.span, rows)
+    values = (attention.heads + attention.kv_heads) * attention.head_dim
+    return np.hstack([order[:values], np.arange(values, rows)])
+
+
 WIDTH, INNER, EXPERTS = 64, 96, 2
-LAYERS = [(4, 2, 16, 1e4, 9), (3, 1, 32, 1e6, None), (4, 2, 16, 1e2, None)]
+LAYERS = [
+    (4, 2, 16, 1e4, 16, 9, {}),
+    (3, 1, 32, 1e6, 8, None, {"scale": 0.1}),
+    (4, 2, 16, 1e2, 12, None, {}),
+    (4, 4, 16, 1e4, 16, None, {"recurrent": True}),
+    (4, 2, 16, 1e4, 16, 9, {"keys_from": 0, "scale": 0.2}),
+]
 CONFIG = {
     "architectures": ["PatchWorkForCausalLM"],
     "width": WIDTH,
@@ -129,10 +151,13 @@ def registered(monkeypatch):
 
 def random_weights():
     shapes = {"wte": (512, WIDTH), "unembed": (512, WIDTH), "ln_f": (WIDTH,)}
-    for index, (heads, kv_heads, dim, _, _) in enumerate(LAYERS):
+    for index, (heads, kv_heads, dim, *_, more) in enumerate(LAYERS):
         shapes[f"h.{index}.ln"] = (WIDTH,)
-        shapes[f"h.{index}.mixer.qkv"] = (heads + 2 * kv_heads) * dim, WIDTH
-        shapes[f"h.{index}.mixer.out"] = WIDTH, heads * dim
+        if "recurrent" not in more:
+            rows = heads if "keys_from" in more else heads + 2 * kv_heads
+            shapes[f"h.{index}.mixer.qkv"] = rows * dim, WIDTH
+            shapes[f"h.{index}.mixer.sinks"] = (heads,)
+            shapes[f"h.{index}.mixer.out"] = WIDTH, heads * dim
         for expert in range(EXPERTS):
             shapes[f"h.{index}.experts.{expert}.wi"] = 2 * INNER, WIDTH
             shapes[f"h.{index}.experts.{expert}.wo"] = WIDTH, INNER
@@ -144,29 +169,57 @@ def random_weights():
 
 
 def write(folder, weights):
-    return write_checkpoint(folder, CONFIG, {f"{name}.weight": w for name, w in weights.items()})
+    def stored(name, w):
+        return w - 1 if name.endswith(".ln") else w.reshape(2, -1, WIDTH) if "wi" in name else w
+
+    tensors = {f"{name}.weight": stored(name, w) for name, w in weights.items()}
+    return write_checkpoint(folder, CONFIG, tensors)
 
 
-def reference(weights, ids):
+def hidden_states(weights, ids, positions=None):
     def norm(x, name):
         return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5) * weights[name]
 
-    x, age = np.float64(weights["wte"][ids]), np.arange(len(ids))[:, None] - np.arange(len(ids))
-    for index, (heads, kv_heads, dim, theta, window) in enumerate(LAYERS):
-        normed = norm(x, f"h.{index}.ln")
-        qkv = (normed @ weights[f"h.{index}.mixer.qkv"].T).reshape(len(ids), -1, dim).swapaxes(0, 1)
-        q, k, v = np.split(qkv, [heads, heads + kv_heads])
-        turn = np.exp(1j * np.arange(len(ids))[:, None] * theta ** -(np.arange(0, dim, 2) / dim))
-        q, k = ((t[..., : dim // 2] + 1j * t[..., dim // 2 :]) * turn for t in (q, k))
-        k, v = (t.repeat(heads // kv_heads, axis=0) for t in (k, v))
-        shares = np.exp((q @ k.conj().swapaxes(1, 2)).real / dim**0.5)
-        shares *= (age >= 0) & (age < (window or len(ids)))
-        seen = (shares / shares.sum(-1, keepdims=True) @ v).swapaxes(0, 1).reshape(len(ids), -1)
-        x = x + seen @ weights[f"h.{index}.mixer.out"].T
+    def turned(heads, theta, span):
+        angles = (order if positions is None else positions)[:, None]
+        turn = np.exp(1j * angles * theta ** -(np.arange(0, span, 2) / span))
+        first, second, rest = np.split(heads, [span // 2, span], axis=2)
+        return np.dstack([(first + 1j * second) * turn, rest])
+
+    x, order, kept = np.float64(weights["wte"][ids]), np.arange(len(ids)), {}
+    age = order[:, None] - order
+    for index, (heads, kv_heads, dim, theta, span, window, more) in enumerate(LAYERS):
+        normed, name = norm(x, f"h.{index}.ln"), f"h.{index}"
         for expert in range(EXPERTS):
-            gate, up = np.split(normed @ weights[f"h.{index}.experts.{expert}.wi"].T, 2, axis=1)
-            x += gate / (1 + np.exp(-gate)) * up @ weights[f"h.{index}.experts.{expert}.wo"].T
-    return norm(x, "ln_f") @ weights["unembed"].T
+            gate, up = np.split(normed @ weights[f"{name}.experts.{expert}.wi"].T, 2, axis=1)
+            gate, up = np.minimum(gate, 2), np.clip(up, -2, 2)
+            opened = gate * (1 + np.tanh((1.7 * gate + 0.1 * gate**3) / 2)) / 2
+            x += opened * (up + 1) @ weights[f"{name}.experts.{expert}.wo"].T
+        if "recurrent" in more:
+            continue
+        qkv = (normed @ weights[f"{name}.mixer.qkv"].T).reshape(len(ids), -1, dim).swapaxes(0, 1)
+        q, k, v = np.split(qkv, [heads, heads + kv_heads])
+        kept[index] = [t.repeat(heads // kv_heads, axis=0) for t in (turned(k, theta, span), v)]
+        k, v = kept[more.get("keys_from", index)]
+        scores = (turned(q, theta, span) @ k.conj().swapaxes(1, 2)).real
+        shares = np.exp(scores * more.get("scale", dim**-0.5))
+        shares *= (age >= 0) & (age < (window or len(ids)))
+        total = shares.sum(-1) + np.exp(weights[f"{name}.mixer.sinks"])[:, None]
+        seen = (shares / total[..., None] @ v).swapaxes(0, 1).reshape(len(ids), -1)
+        x += seen @ weights[f"{name}.mixer.out"].T
+    return norm(x, "ln_f")
+
+
+def reference(weights, ids):
+    return hidden_states(weights, ids) @ weights["unembed"].T
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request, monkeypatch):
+    if request.param == "cuda" and not interpreting():
+        pytest.skip("only tests/cuda may take a real GPU")
+    monkeypatch.setenv("HALFBYTE_CUDA_KERNELS", "plain")
+    return request.param
 
 
 @pytest.fixture(scope="module")
@@ -174,11 +227,7 @@ def model(tmp_path_factory):
     return write(tmp_path_factory.mktemp("patchwork"), random_weights())
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_it_gives_the_references_logits_and_decodes_from_its_caches(model, device, monkeypatch):
-    if device == "cuda" and not interpreting():
-        pytest.skip("only tests/cuda may take a real GPU")
-    monkeypatch.setenv("HALFBYTE_CUDA_KERNELS", "plain")
+def test_it_gives_the_references_logits_and_decodes_from_its_caches(model, device):
     options = {"precision": "exact", "threads": 1, "kv_cache_memory": "4MiB"}
     with LLM(model, device=device, max_num_batched_tokens=16, **options) as llm:
         logits = llm.logits(PROMPT)
@@ -200,7 +249,7 @@ def test_it_is_adapted_and_sharded_with_each_expert_in_its_own_order(tmp_path, t
             del tensors[f"{name}.weight"]
             tensors |= {f"{name}.{part}": t for part, t in packers.gptq(matrix, version=1).items()}
     factors = {}
-    for name in ("h.1.mixer.qkv", "h.2.experts.1.wi", "h.0.experts.0.wo"):
+    for name in ("h.0.mixer.qkv", "h.2.experts.1.wi", "h.0.experts.0.wo"):
         rows, columns = weights[name].shape
         a, b = (np.float32(rng.normal(0, 0.2, shape)) for shape in ((2, columns), (rows, 2)))
         factors |= {f"{name}.lora_A.weight": a, f"{name}.lora_B.weight": b}
@@ -213,18 +262,42 @@ def test_it_is_adapted_and_sharded_with_each_expert_in_its_own_order(tmp_path, t
     assert relative_error(found, reference(weights, PROMPT)) < ROUNDING
 
 
+@pytest.mark.parametrize(
+    ("device", "ranks"), [("cpu", 1), ("cpu", 2), ("cuda", 1)], indirect=["device"]
+)
+def test_a_step_has_a_table_for_each_group_and_rotary_positions_of_its_own(
+    model, device, ranks, thread_ranks
+):
+    options = {"precision": "exact", "threads": ranks, "tensor_parallel_size": ranks}
+    ids, order = np.int32(PROMPT), np.arange(40, dtype=np.int32)
+
+    def step(runner, start, stop, *tables):
+        part, rows = slice(start, stop), order[: stop - start]
+        batch = Batch(ids[part], order[part], np.int32([0, len(rows)]), np.int32(tables)[:, None])
+        hidden = runner.forward(replace(batch, rotary_positions=order[part, None] // 3), rows)
+        return runner.read(hidden, len(rows))
+
+    with LLM(model, device=device, kv_cache_memory="4MiB", **options) as llm:
+        runner = llm._local.engine.runner
+        first = step(runner, 0, 35, [0, 1], [1, 2])
+        runner.copy_blocks([0, 1, 2], [3, 4, 5])
+        rest = step(runner, 35, 40, [3, 1], [4, 5])
+    expected = hidden_states(random_weights(), PROMPT, order // 3)
+    assert relative_error(np.vstack([first, rest]), expected) < ROUNDING
+
+
 def test_inspect_and_the_memory_plan_follow_from_its_declaration(model):
     settings = Settings(str(model), device="cpu", precision="exact", threads=1)
     report = build_report(settings)
     matrices = [weight for weight in random_weights().values() if weight.ndim == 2]
     assert report.refusals == []
     assert report.architecture.parameters == sum(matrix.size for matrix in matrices)
-    in_layers = dict.fromkeys(["qkv", "out", "0.wi", "0.wo", "1.wi", "1.wo"], 3)
+    in_layers = {"qkv": 4, "out": 4} | dict.fromkeys(["0.wi", "0.wo", "1.wi", "1.wo"], 5)
     assert report.quantization.formats[0].parts == {"embedding": 1, **in_layers, "head": 1}
     assert report.shard_counts == [1, 2, 3]
     assert report.memory.weight_bytes == sum(matrix.nbytes for matrix in matrices)
     ops = open_backend("cpu", BackendOptions("exact", threads=1))
-    block_bytes = sum(ops.cache_block_bytes(1, Heads(*layer[:3])) for layer in LAYERS)
+    block_bytes = sum(ops.cache_block_bytes(1, Heads(*layer[:3])) for layer in LAYERS[:3])
     assert report.memory.bytes_per_token == block_bytes // BLOCK_TOKENS
     quantized = build_report(replace(settings, quantize="int8"))
     assert quantized.memory.weight_bytes < 0.6 * report.memory.weight_bytes

@@ -65,7 +65,7 @@ def test_frequencies_are_transformers_own(tmp_path, name, head_dim):
     assert rotary.frequencies.dtype == np.float32
     # Not bit for bit: PyTorch's own pow differs in the last place between instruction sets.
     np.testing.assert_array_max_ulp(rotary.frequencies, expected.inv_freq.numpy(), maxulp=4)
-    assert rotary.magnitude == pytest.approx(expected.attention_scaling)
+    assert rotary.magnitudes == pytest.approx(expected.attention_scaling)
 
 
 @pytest.mark.parametrize("name", VARIANTS)

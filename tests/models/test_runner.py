@@ -53,7 +53,7 @@ def test_rows_may_repeat_and_come_in_any_order(tiny_checkpoint):
         token_ids=np.array(first + second, dtype=np.int32),
         positions=np.array([*range(40), *range(5)], dtype=np.int32),
         starts=np.array([0, 40, 45], dtype=np.int32),
-        block_tables=np.array([[9, 2], [4, 0]], dtype=np.int32),
+        block_tables=(np.array([[9, 2], [4, 0]], dtype=np.int32),),
     )
     rows = np.array([44, 3, 39, 3], dtype=np.int32)
     drawn = runner.draw(runner.forward(batch, rows), [Draw()] * len(rows)).result()

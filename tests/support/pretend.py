@@ -85,11 +85,11 @@ class PretendRunner:
             ids[image.rows] = feature(image.key, image.first_feature + np.arange(len(image.rows)))
         self.batches.append(np.diff(batch.starts).tolist())
         owners = np.repeat(np.arange(len(batch.starts) - 1), np.diff(batch.starts))
-        blocks = batch.block_tables[owners, batch.positions // BLOCK_TOKENS]
+        blocks = batch.block_tables[0][owners, batch.positions // BLOCK_TOKENS]
         assert blocks.min() >= 0
         self.cache[blocks, batch.positions % BLOCK_TOKENS] = ids
         self.resident.update(blocks.tolist())
-        return [(batch.block_tables[owners[row]], batch.positions[row]) for row in rows]
+        return [(batch.block_tables[0][owners[row]], batch.positions[row]) for row in rows]
 
     def draw(self, hidden, draws):
         self._last = [self._draw(*row, draw) for row, draw in zip(hidden, draws, strict=True)]

@@ -1,9 +1,10 @@
 """What model code may ask of a device. Tensors are opaque to it; it does no arithmetic itself."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, Self
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,8 @@ from halfbyte.image import PlacedImage
 from halfbyte.quant.methods import Method
 from halfbyte.quant.weight import DenseWeight, QuantizedWeight, Weight
 
+Floats = NDArray[np.float32]
+Ints = NDArray[np.int32]
 Tensor = Any
 Linear = Any
 Rotation = Any
@@ -21,14 +24,12 @@ Indices = Any
 
 Precision = Literal["fast", "exact"]
 CacheType = Literal["auto", "int8"]
-Activation = Literal["silu", "gelu"]
 
 BLOCK_TOKENS = 32
 """How many tokens' keys and values one block of the cache holds."""
 
 
-@dataclass(frozen=True)
-class Heads:
+class Heads(NamedTuple):
     """How a row of a fused q/k/v tensor divides: `query` heads, then `kv` keys, `kv` values."""
 
     query: int
@@ -38,12 +39,30 @@ class Heads:
 
 @dataclass(frozen=True)
 class AttentionSpec:
-    """One layer's attention: p sees positions p - window + 1 to p, scored at dim ** -0.5."""
+    """One layer's attention, in which position p sees positions p - window + 1 to p."""
 
-    heads: Heads
+    heads: Heads  # with no `kv` heads, it reads what an earlier layer stored in the same place
     window: int | None
     group: int  # which of the model's caches holds its keys and values
     layer: int  # its place in that cache
+    scale: float | None = None  # of the scores; by default dim ** -0.5
+    sinks: Tensor | None = None  # [query heads]: one more score each, which has no value
+
+
+class Activation(NamedTuple):
+    """gate * sigmoid(slope * gate + cubic * gate ** 3) * (up + shift): SiLU, GELU by tanh, others.
+
+    Before that, the gate is cut to at most `limit`, and `up` to within `limit` of zero.
+    """
+
+    slope: float = 1.0
+    cubic: float = 0.0
+    shift: float = 0.0
+    limit: float = math.inf
+    erf: bool = False  # the normal distribution's integral replaces the sigmoid, for exact GELU
+
+
+SILU, GELU = Activation(), Activation(erf=True)
 
 
 @dataclass(frozen=True)
@@ -68,7 +87,7 @@ class ImageRows:
 
     key: bytes
     first_feature: int
-    rows: NDArray[np.int32]
+    rows: Ints
 
     @classmethod
     def within(
@@ -88,14 +107,18 @@ class ImageRows:
 class Batch:
     """One step's tokens: a run of consecutive positions from each sequence, laid end to end.
 
-    A table's entry for a block that lies wholly before the run's window is -1, and is never read.
+    A table's entry b holds positions 32b to 32b + 31, or is -1 if they lie before the run's window.
     """
 
     token_ids: Indices  # [tokens]
     positions: Indices  # [tokens]
     starts: Indices  # [sequences + 1]: where each sequence's run begins
-    block_tables: Indices  # [sequences, blocks]; entry b holds positions 32b to 32b + 31
+    block_tables: tuple[Indices, ...]  # [sequences, blocks] for each cache group, or one for all
     images: tuple[ImageRows, ...] = ()
+    # For models that need them. Rows that a device adds as padding hold -1.
+    rotary_positions: Indices | None = None  # [tokens, axes], in place of `positions` in RoPE
+    adapters: Indices | None = None  # [tokens]
+    state_slots: Indices | None = None  # [sequences, 2]: the state to read, and the one to write
 
 
 Forward = Callable[[Batch, Indices], Tensor | None]
@@ -105,7 +128,7 @@ Forward = Callable[[Batch, Indices], Tensor | None]
 class Executor(Protocol):
     """Runs a forward pass in the device's own way: staged, padded, or from a recording."""
 
-    def run(self, batch: Batch, rows: NDArray[np.int32], previous: Sampled | None) -> Tensor | None:
+    def run(self, batch: Batch, rows: Ints, previous: Sampled | None) -> Tensor | None:
         """Runs the pass. Its result lasts until the next run, and may have padding after its rows.
 
         The batch holds NumPy arrays. On a back end that `overlaps`, token id `~i` stands for the
@@ -167,14 +190,12 @@ class Backend(Budget, Protocol):
 
     def quantize(self, weight: DenseWeight, method: Method) -> QuantizedWeight: ...
 
-    def load_linear(
-        self, segments: Sequence[Weight], bias: NDArray[np.float32] | None = None
-    ) -> Linear:
+    def load_linear(self, segments: Sequence[Weight], bias: Floats | None = None) -> Linear:
         """Copies matrices that share their inputs; their outputs are laid side by side."""
 
-    def load_vector(self, values: NDArray[np.float32]) -> Tensor: ...
+    def load_vector(self, values: Floats) -> Tensor: ...
 
-    def from_numpy(self, x: NDArray[np.float32]) -> Tensor:
+    def from_numpy(self, x: Floats) -> Tensor:
         """[rows, width] -> an activation, which later operations may overwrite."""
 
     def allocate_cache(self, layers: int, heads: Heads, blocks: int) -> KVCache: ...
@@ -199,7 +220,7 @@ class Backend(Budget, Protocol):
         """x + y. May overwrite `x`."""
 
     def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
-        """[tokens, 2 * inner] -> [tokens, inner]: activation(first half) * second half."""
+        """[tokens, 2 * inner] -> [tokens, inner]. The first half is the gate."""
 
     def gelu(self, x: Tensor) -> Tensor:
         """x * (1 + erf(x / sqrt(2))) / 2. May overwrite `x`."""
@@ -212,13 +233,10 @@ class Backend(Budget, Protocol):
     ) -> Tensor:
         """RMS-normalizes each query head and each key head. May overwrite `qkv`."""
 
-    def rotation(
-        self, frequencies: NDArray[np.float32], magnitude: float, positions: Indices
-    ) -> Rotation:
-        """cos and sin of each float32 position * frequency, times `magnitude`.
+    def rotation(self, frequencies: Floats, magnitudes: Floats, positions: Indices) -> Rotation:
+        """cos and sin of float32 positions @ frequencies, times `magnitudes`.
 
-        `positions` is [tokens]; or [tokens, frequencies], where an image's rows go with some
-        frequencies and its columns with the others.
+        Those are [tokens, axes] and [axes, dim / 2]. A single axis may be left out of either.
         """
 
     def rope(self, qkv: Tensor, heads: Heads, rotation: Rotation) -> Tensor:
@@ -245,7 +263,7 @@ class Backend(Budget, Protocol):
     def slice_rows(self, x: Tensor, start: int, stop: int) -> Tensor:
         """Returns a view of these rows."""
 
-    def put_rows(self, x: Tensor, rows: NDArray[np.int32], values: Tensor) -> Tensor:
+    def put_rows(self, x: Tensor, rows: Ints, values: Tensor) -> Tensor:
         """Replaces row `rows[i]` of `x` by `values[i]`. May overwrite `x`."""
 
     def merge_rows(self, x: Tensor, count: int) -> Tensor:
@@ -254,4 +272,4 @@ class Backend(Budget, Protocol):
     def sample(self, parts: Iterable[tuple[Tensor, Sequence[Draw]]]) -> Sampled:
         """Makes one draw from each row of each [rows, vocab], and leaves the logits unchanged."""
 
-    def to_numpy(self, x: Tensor) -> NDArray[np.float32]: ...
+    def to_numpy(self, x: Tensor) -> Floats: ...

@@ -42,6 +42,7 @@ class Rope:
     theta: float
     scaling: RopeScaling | None = None
     divisors: tuple[float, ...] | None = None  # [head_dim / 2]: GGUF's rope_freqs
+    span: int | None = None  # only so many of a head's elements turn; `spread_span` orders them
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,9 @@ class AttentionConfig:
     head_dim: int
     rope: Rope
     window: int | None  # None sees everything
+    scale: float | None = None  # of the scores; by default head_dim ** -0.5
+    keys_from: int | None = None  # an earlier layer, whose keys and values it reads
+    recurrent: bool = False  # it has a state, and no keys; `heads` counts its value heads
 
 
 @dataclass(frozen=True)

@@ -66,6 +66,8 @@ class TensorSpec:
     bias: Bias = "optional"
     reorder: Callable[[int], NDArray[np.intp]] | None = None  # row count -> stored row of each row
     convolution: bool = False  # may be stored as [outputs, channels, side, side]
+    stack: int = 0  # may be stored as [stack, outputs / stack, inputs], as experts are
+    convert: Callable[[NDArray[np.float32]], NDArray[np.float32]] | None = None  # a vector's values
 
     @property
     def sizes(self) -> tuple[int | None, ...]:

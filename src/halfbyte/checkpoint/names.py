@@ -10,7 +10,7 @@ from dataclasses import replace
 from math import prod
 
 from halfbyte.checkpoint.containers.container import Tensor
-from halfbyte.checkpoint.declaration import Declaration, Layout, Slot
+from halfbyte.checkpoint.declaration import Declaration, Layout, Slot, TensorSpec
 from halfbyte.errors import CheckpointError
 
 Modules = dict[Slot, dict[str, Tensor]]
@@ -30,7 +30,7 @@ _HARMLESS = re.compile(
     r"(.*\.)?(rotary_emb\.(original_inv_freq|cos_cached|sin_cached)|rope\.freqs|rope)"
     r"|.*\.inv_freq"
     # Calibration for an 8-bit cache or attention, which are not used.
-    r"|.*\.(self_attn|attention|k_proj|v_proj)\.(k|v|q|kv|prob)_(scale|zero_point)"
+    r"|.*\.(k|v|q|kv|prob)_(scale|zero_point)"
     r"|.*_fake_quantizer\.qscale_act"
     # Settings stored as tensors, and training state.
     r"|gptq_bits|gptq_groupsize|.*\._extra_state|(optim|v_head)\..*"
@@ -92,8 +92,7 @@ class NameMap:
             if (parsed := self._parse(_bare(name, self.layout))) is None:
                 raise refusal(tensor)
             slot, part = parsed
-            if self.specs[slot].convolution:
-                tensor = _as_matrix(tensor)
+            tensor = _as_matrix(tensor, self.specs[slot])
             first = modules.setdefault(slot, {}).setdefault(part, tensor)
             if first is not tensor:
                 raise CheckpointError(
@@ -116,9 +115,11 @@ def _bare(name: str, layout: Layout) -> str:
     return re.sub(f"^({_OPTIONAL_PREFIXES.get(layout, '')})", "", name)
 
 
-def _as_matrix(tensor: Tensor) -> Tensor:
-    """Flattens a convolution whose stride is its size, or a factor of its adapter."""
+def _as_matrix(tensor: Tensor, spec: TensorSpec) -> Tensor:
+    """Flattens a stack, a convolution whose stride is its size, or a factor of its adapter."""
     shape = tensor.shape
-    if len(shape) == 4 and shape[2] == shape[3] and tensor.strides is None:
-        return replace(tensor, shape=(shape[0], prod(shape[1:])))
-    return tensor
+    if spec.convolution and len(shape) == 4 and shape[2] == shape[3]:
+        shape = shape[0], prod(shape[1:])
+    elif len(shape) > (1 if tensor.name.endswith("bias") else 2) and shape[0] == spec.stack:
+        shape = prod(shape[:2]), *shape[2:]
+    return tensor if tensor.strides else replace(tensor, shape=shape)

@@ -47,6 +47,9 @@ class RawConfig:
         """Fills in the keys that are not there at all; an explicit null stays."""
         return RawConfig({**defaults, **self.values}, self.where)
 
+    def updated(self, values: Mapping[str, Any]) -> RawConfig:
+        return RawConfig({**self.values, **values}, self.where)
+
     def section(self, key: str) -> RawConfig:
         values = self.get(key, {})
         if not isinstance(values, Mapping):

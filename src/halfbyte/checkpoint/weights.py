@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TypeVar
 
 from halfbyte.checkpoint.configs.description import Description
 from halfbyte.checkpoint.containers.container import Tensor
@@ -18,6 +19,7 @@ from halfbyte.quant.dense import read_vector
 from halfbyte.quant.planned import ExpectedShape
 from halfbyte.quant.schemes import plan_matrix
 
+Planned = TypeVar("Planned", Matrix, Vector)
 _COMPARED_AT_ONCE = 1 << 20
 
 
@@ -76,19 +78,26 @@ def plan_weights(
     weights = Weights({}, {})
     for slot, (tensor, module_notes) in zip(slots, planned, strict=True):
         notes += module_notes
-        if reorder := specs[slot].reorder:
-            count = tensor.shape[0] if isinstance(tensor, Matrix) else tensor.size
-            tensor = tensor.take_rows(count, partial(reorder, count))
         if isinstance(tensor, Matrix):
-            weights.matrices[slot] = tensor
+            weights.matrices[slot] = as_declared(tensor, specs[slot])
         else:
-            weights.vectors[slot] = tensor
+            weights.vectors[slot] = as_declared(tensor, specs[slot])
     if any(spec.bias == "declared" and "bias" not in modules[s] for s, spec in specs.items()):
         notes.append("The config declares biases that are not stored; they are taken as zero.")
     if tied:
         rows = weights.matrices[EMBEDDING].shape[0]
         weights.tie_head(plan_vector(head_bias, rows) if head_bias else None)
     return weights
+
+
+def as_declared(tensor: Planned, spec: TensorSpec) -> Planned:
+    """Reorders a stored tensor's rows, and converts its values, as the model needs them."""
+    if spec.reorder:
+        count = tensor.shape[0] if isinstance(tensor, Matrix) else tensor.size
+        tensor = tensor.take_rows(count, partial(spec.reorder, count))
+    if isinstance(tensor, Vector) and (convert := spec.convert):
+        return replace(tensor, load=lambda: convert(tensor.load()))
+    return tensor
 
 
 def plan_module(

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from halfbyte.backends.protocol import Batch, ImageRows
+from halfbyte.backends.protocol import Batch, ImageRows, Ints
 from halfbyte.backends.sampling import Draw, Sampled
 from halfbyte.engine.sequence import Sequence
 
@@ -44,7 +43,7 @@ class PendingStep:
             start += len(item.draws)
 
 
-def pack(work: list[Work]) -> tuple[Batch, NDArray[np.int32], list[Draw]]:
+def pack(work: list[Work]) -> tuple[Batch, Ints, list[Draw]]:
     """Returns the runs as one batch, its rows whose logits are wanted, and their draws."""
     token_ids, positions, starts, tables, rows = (array("i") for _ in range(5))
     images: list[ImageRows] = []
@@ -64,7 +63,7 @@ def pack(work: list[Work]) -> tuple[Batch, NDArray[np.int32], list[Draw]]:
         np.frombuffer(token_ids, np.int32),
         np.frombuffer(positions, np.int32),
         np.frombuffer(starts, np.int32),
-        np.frombuffer(tables, np.int32).reshape(len(work), width),
+        (np.frombuffer(tables, np.int32).reshape(len(work), width),),
         tuple(images),
     )
     return batch, np.array(rows, np.int32), [draw for item in work for draw in item.draws]

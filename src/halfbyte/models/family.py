@@ -8,10 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Generator, Mapping, Sequence
 from typing import Any, ClassVar, Protocol, Self
 
-import numpy as np
-from numpy.typing import NDArray
-
-from halfbyte.backends.protocol import Backend, Tensor
+from halfbyte.backends.protocol import Backend, Floats, Tensor
 from halfbyte.checkpoint.config import ModelConfig, TowerConfig
 from halfbyte.checkpoint.configs.description import Description
 from halfbyte.checkpoint.configs.hugging_face import Wrapper
@@ -29,13 +26,13 @@ Encoding = Generator[None, None, Tensor]
 class ImageEncoder(Protocol):
     """A loaded vision tower."""
 
-    def __call__(self, ops: Backend, pixels: NDArray[np.float32]) -> Encoding:
+    def __call__(self, ops: Backend, pixels: Floats) -> Encoding:
         """[3, height, width] -> [image tokens, hidden], row by row.
 
         It yields after about a step's worth of work, so that other requests go on meanwhile.
         """
 
-    def blank(self, patches: int) -> NDArray[np.float32]:
+    def blank(self, patches: int) -> Floats:
         """Returns the pixels of an image of about that many patches."""
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from halfbyte.backends.protocol import Activation, AttentionSpec, Backend, Indices, Linear, Tensor
+from halfbyte.backends.protocol import SILU, Activation, AttentionSpec, Backend, Linear, Tensor
 from halfbyte.models.rope import Rotary
 from halfbyte.models.step import Step
 
@@ -20,8 +20,8 @@ class Projection:
     weights: Linear
     update: LowRank | None = None
 
-    def __call__(self, ops: Backend, x: Tensor) -> Tensor:
-        """[tokens, inputs] -> [tokens, outputs]."""
+    def __call__(self, ops: Backend, step: Step | None, x: Tensor) -> Tensor:
+        """[tokens, inputs] -> [tokens, outputs]. The head and a vision tower have no step."""
         y = ops.linear(x, self.weights)
         if self.update is None:
             return y
@@ -33,8 +33,9 @@ class Embedding:
     table: Linear
     update: LowRank | None = None  # `a` is a table too: [vocab, rank]
 
-    def __call__(self, ops: Backend, token_ids: Indices) -> Tensor:
-        """[tokens] -> [tokens, hidden]."""
+    def __call__(self, ops: Backend, step: Step) -> Tensor:
+        """Looks up the step's tokens: -> [tokens, hidden]."""
+        token_ids = step.batch.token_ids
         x = ops.embed(self.table, token_ids)
         if self.update is None:
             return x
@@ -67,7 +68,7 @@ class Attention:
 
     def __call__(self, ops: Backend, step: Step, x: Tensor) -> Tensor:
         """[tokens, hidden] -> [tokens, query heads * dim], leaving keys and values in the cache."""
-        qkv, spec, norms = self.qkv(ops, x), self.spec, self.norms
+        qkv, spec, norms = self.qkv(ops, step, x), self.spec, self.norms
         if norms is not None:
             qkv = ops.norm_heads(qkv, spec.heads, norms.query, norms.key, norms.eps)
         rotation = step.rotation(ops, self.rotary)
@@ -78,8 +79,8 @@ class Attention:
 class FeedForward:
     gate_up: Projection
     down: Projection
-    activation: Activation = "silu"
+    activation: Activation = SILU
 
-    def __call__(self, ops: Backend, x: Tensor) -> Tensor:
+    def __call__(self, ops: Backend, step: Step | None, x: Tensor) -> Tensor:
         """[tokens, hidden] -> [tokens, hidden], not yet summed over ranks."""
-        return self.down(ops, ops.gated(self.gate_up(ops, x), self.activation))
+        return self.down(ops, step, ops.gated(self.gate_up(ops, step, x), self.activation))

@@ -16,7 +16,7 @@ from halfbyte.models.layers import Attention, FeedForward, HeadNorms, Norm, Proj
 from halfbyte.models.pixtral import Pixtral
 from halfbyte.models.rope import rotary_of, split_pairs
 from halfbyte.models.step import Step, attention_specs
-from halfbyte.models.transformer import Transformer
+from halfbyte.models.transformer import Stream, Transformer
 
 # transformers saves a nested config without the values that equal these.
 _LLAMA = {
@@ -109,15 +109,13 @@ class LlamaLayer:
     mlp_norm: Norm
     mlp: FeedForward
 
-    def attend(
-        self, ops: Backend, step: Step, x: Tensor, residual: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
+    def attend(self, ops: Backend, step: Step, x: Tensor, residual: Tensor | None) -> Stream:
         x, residual = self.attention_norm(ops, x, residual)
         return self.attention(ops, step, x), residual
 
-    def transform(self, ops: Backend, attended: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        x, residual = self.mlp_norm(ops, ops.all_reduce(self.output(ops, attended)), residual)
-        return ops.all_reduce(self.mlp(ops, x)), residual
+    def transform(self, ops: Backend, step: Step, x: Tensor, residual: Tensor) -> Stream:
+        x, residual = self.mlp_norm(ops, ops.all_reduce(self.output(ops, step, x)), residual)
+        return ops.all_reduce(self.mlp(ops, step, x)), residual
 
 
 @dataclass(frozen=True)
@@ -198,7 +196,7 @@ class Llama(Family):
                 FeedForward(w["gate_up"], w["down"]),
             )
 
-        stack = tuple(map(layer, layers, self.attention, attention_specs(self)))
+        stack = tuple(map(layer, layers, self.attention, attention_specs(self).values()))
         return Transformer(outer["embedding"], stack, Norm(outer["final_norm"], eps), outer["head"])
 
 

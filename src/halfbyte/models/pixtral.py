@@ -8,7 +8,16 @@ from typing import Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from halfbyte.backends.protocol import Activation, Backend, Heads, Rotation, Tensor
+from halfbyte.backends.protocol import (
+    GELU,
+    SILU,
+    Activation,
+    Backend,
+    Floats,
+    Heads,
+    Rotation,
+    Tensor,
+)
 from halfbyte.checkpoint.config import ImageConfig, ModelConfig
 from halfbyte.checkpoint.configs.description import MOST_LAYERS
 from halfbyte.checkpoint.configs.hugging_face import Wrapper
@@ -89,15 +98,15 @@ class VisionLayer:
     def attend(self, ops: Backend, stream: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
         """Returns the heads' outputs, and the stream."""
         x, stream = self.attention_norm(ops, stream, None)
-        qkv = ops.rope(self.qkv(ops, x), self.heads, rotation)
+        qkv = ops.rope(self.qkv(ops, None, x), self.heads, rotation)
         return ops.full_attention(qkv, self.heads), stream
 
     def transform(self, ops: Backend, attended: Tensor, stream: Tensor, patches: int) -> Tensor:
         for start in range(0, patches, SLICE_PATCHES):
             stop = min(start + SLICE_PATCHES, patches)
-            x = self.output(ops, ops.slice_rows(attended, start, stop))
+            x = self.output(ops, None, ops.slice_rows(attended, start, stop))
             x, residual = self.mlp_norm(ops, x, ops.slice_rows(stream, start, stop))
-            x = ops.add(self.mlp(ops, x), residual)
+            x = ops.add(self.mlp(ops, None, x), residual)
             stream = ops.put_rows(stream, np.arange(start, stop, dtype=np.int32), x)
         return stream
 
@@ -115,8 +124,8 @@ class Projector:
         if self.norm is not None:
             x, _ = self.norm(ops, x, None)
         if self.merger is not None:
-            x = self.merger(ops, ops.merge_rows(x, self.merged))
-        return self.second(ops, ops.gelu(self.first(ops, x)))
+            x = self.merger(ops, None, ops.merge_rows(x, self.merged))
+        return self.second(ops, None, ops.gelu(self.first(ops, None, x)))
 
 
 @dataclass(frozen=True)
@@ -133,11 +142,11 @@ class VisionTower:
     layers: tuple[VisionLayer, ...]
     projector: Projector
 
-    def __call__(self, ops: Backend, pixels: NDArray[np.float32]) -> Encoding:
+    def __call__(self, ops: Backend, pixels: Floats) -> Encoding:
         count = pixels[0].size // self.config.image.patch_size**2
         rotation = self._rotation(ops, pixels)
-        stream = self.patches(ops, ops.from_numpy(self._cut(pixels, self.config.image.patch_size)))
-        stream, _ = self.first_norm(ops, stream, None)
+        stream = ops.from_numpy(self._cut(pixels, self.config.image.patch_size))
+        stream, _ = self.first_norm(ops, self.patches(ops, None, stream), None)
         halves_a_step = -(-STEP_PATCHES // count)
         for index, layer in enumerate(self.layers):
             attended, stream = layer.attend(ops, stream, rotation)
@@ -149,7 +158,7 @@ class VisionTower:
                 yield
         return self.projector(ops, stream)
 
-    def blank(self, patches: int) -> NDArray[np.float32]:
+    def blank(self, patches: int) -> Floats:
         """Returns a strip of this many patches in whole tokens, or the most an image can have."""
         tokens = min(-(-patches // self.projector.merged), self.config.image.most_tokens)
         side = self.config.image.token_side
@@ -164,13 +173,13 @@ class VisionTower:
         by_patch = np.ascontiguousarray(grid.transpose(1, 4, 2, 5, 0, 3, 6))
         return by_patch.reshape(-1, count * size * size)
 
-    def _rotation(self, ops: Backend, pixels: NDArray[np.float32]) -> Rotation:
+    def _rotation(self, ops: Backend, pixels: Floats) -> Rotation:
         """A patch's row turns by the even frequencies, and its column by the odd ones."""
         dim, size = self.config.head_dim, self.config.image.patch_size
         exponents = np.arange(0, dim, 2).reshape(-1, 2).T.ravel() / dim
-        frequencies = (self.config.rope_theta**-exponents).astype(np.float32)
+        by_axis = np.eye(2).repeat(dim // 4, axis=1) * self.config.rope_theta**-exponents
         places = np.indices((pixels.shape[1] // size, pixels.shape[2] // size), np.int32)
-        return ops.rotation(frequencies, 1.0, self._cut(places, 1).repeat(dim // 4, axis=1))
+        return ops.rotation(by_axis.astype("f4"), np.ones(dim // 2, "f4"), self._cut(places, 1))
 
 
 @dataclass(frozen=True)
@@ -190,7 +199,7 @@ class Pixtral(Tower):
     norms: bool = False  # the projector starts with a norm
     biased: bool = False  # the projector's last two matrices have biases
     rope_theta: float = 10000.0
-    activation: Activation = "silu"
+    activation: Activation = SILU
     norm_eps: float = 1e-5
     projector_norm_eps: float = 1e-5
 
@@ -221,12 +230,12 @@ class Pixtral(Tower):
             )
         # A tower of another shape may have been trained in transformers, and is taken at its word.
         shape = tower.hidden_size, tower.intermediate_size, tower.layers
-        if tower.activation == "gelu" and shape == _RELEASED_TOWER:
+        if tower.activation == GELU and shape == _RELEASED_TOWER:
             notes.append(
                 "The vision tower's activation is given as gelu, which is transformers' default, "
                 "but Mistral's towers were trained with SiLU; SiLU is used."
             )
-            return replace(tower, activation="silu")
+            return replace(tower, activation=SILU)
         return tower
 
     def tensors(self, layout: Layout) -> Declaration:
@@ -310,7 +319,7 @@ class Pixtral(Tower):
             norms=is_mistral3,
             biased=outer.flag("multimodal_projector_bias", not is_mistral3),
             rope_theta=rope.positive("rope_theta", tower.rope_theta),
-            activation="gelu" if vision.get("hidden_act") == "gelu" else "silu",
+            activation=GELU if vision.get("hidden_act") == "gelu" else SILU,
             projector_norm_eps=text.norm_eps,
         )
 
@@ -381,7 +390,7 @@ class Pixtral(Tower):
             output_size=text.hidden_size,
             merges=merges,
             norms=merges,
-            activation="gelu" if metadata.flag("clip.use_gelu") else "silu",
+            activation=GELU if metadata.flag("clip.use_gelu") else SILU,
             norm_eps=eps,
             projector_norm_eps=eps,
         )

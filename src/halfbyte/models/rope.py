@@ -12,15 +12,14 @@ from typing import assert_never
 import numpy as np
 from numpy.typing import NDArray
 
+from halfbyte.backends.protocol import Floats
 from halfbyte.checkpoint.config import LinearScaling, Llama3Scaling, Rope, YarnScaling
-
-Floats = NDArray[np.float32]
 
 
 @dataclass(frozen=True, eq=False)
 class Rotary:
-    frequencies: Floats  # [head_dim / 2], in radians a position
-    magnitude: float = 1.0  # multiplies cos and sin
+    frequencies: Floats  # [head_dim / 2] or [axes, head_dim / 2], in radians a position
+    magnitudes: Floats  # [head_dim / 2]: they multiply cos and sin
 
 
 def split_pairs(head_dim: int, rows: int) -> NDArray[np.intp]:
@@ -28,28 +27,35 @@ def split_pairs(head_dim: int, rows: int) -> NDArray[np.intp]:
     return np.arange(rows).reshape(-1, head_dim // 2, 2).swapaxes(1, 2).ravel()
 
 
+def spread_span(head_dim: int, span: int, rows: int) -> NDArray[np.intp]:
+    """Returns the order of rows that moves the halves of a rotary span half a head apart."""
+    head = np.hstack([np.arange(span).reshape(2, -1), np.arange(span, head_dim).reshape(2, -1)])
+    return np.arange(rows).reshape(-1, head_dim)[:, head.ravel()].ravel()
+
+
 @cache
 def rotary_of(rope: Rope, head_dim: int) -> Rotary:
     """Gives one object for equal arguments, so that a step computes its rotation once."""
-    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
+    span = rope.span or head_dim
+    exponents = np.arange(0, span, 2, dtype=np.float32) / np.float32(span)
     # Rounded once from float64, so that the bits do not depend on the platform's powf.
     periods = (float(np.float32(rope.theta)) ** exponents.astype(np.float64)).astype(np.float32)
     frequencies = np.reciprocal(periods)
     if rope.divisors is not None:
         frequencies /= np.array(rope.divisors, dtype=np.float32)
 
-    match rope.scaling:
-        case None:
-            return Rotary(frequencies)
+    magnitudes = np.ones(head_dim // 2, np.float32)
+    match scaling := rope.scaling:
         case LinearScaling(factor):
-            return Rotary(_slow(frequencies, factor, share=np.ones_like(frequencies)))
-        case Llama3Scaling() as scaling:
-            return Rotary(_slow(frequencies, scaling.factor, _llama3_share(frequencies, scaling)))
-        case YarnScaling() as scaling:
-            share = _yarn_share(rope.theta, head_dim, scaling)
-            return Rotary(_slow(frequencies, scaling.factor, share), scaling.magnitude)
-        case unknown:
+            frequencies = _slow(frequencies, factor, share=np.ones_like(frequencies))
+        case Llama3Scaling(factor):
+            frequencies = _slow(frequencies, factor, _llama3_share(frequencies, scaling))
+        case YarnScaling(factor):
+            frequencies = _slow(frequencies, factor, _yarn_share(rope.theta, span, scaling))
+            magnitudes[: span // 2] = scaling.magnitude
+        case unknown if unknown is not None:
             assert_never(unknown)
+    return Rotary(np.pad(frequencies, (0, (head_dim - span) // 2)), magnitudes)
 
 
 def _slow(frequencies: Floats, factor: float, share: Floats) -> Floats:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from halfbyte.backends.protocol import (
     AttentionSpec,
@@ -33,22 +33,33 @@ class Step:
     def rotation(self, ops: Backend, rotary: Rotary) -> Rotation:
         """Returns the tokens' cosines and sines, computed once for all layers that share them."""
         if rotary not in self._rotations:
-            positions = self.batch.positions
-            self._rotations[rotary] = ops.rotation(rotary.frequencies, rotary.magnitude, positions)
+            own = self.batch.rotary_positions
+            positions = self.batch.positions if own is None else own
+            self._rotations[rotary] = ops.rotation(rotary.frequencies, rotary.magnitudes, positions)
         return self._rotations[rotary]
 
+    def of_rows(self, ops: Backend) -> "Step":
+        """Returns the step as the last layer's second half sees it, with only the wanted rows."""
+        if (adapters := self.batch.adapters) is None:
+            return self
+        return replace(self, batch=replace(self.batch, adapters=ops.take_rows(adapters, self.rows)))
 
-def attention_specs(config: ModelConfig) -> list[AttentionSpec]:
-    """Gives each layer a place in the cache group of the layers that have the same heads."""
-    specs, groups = [], Counter[Heads]()
-    for layer in config.attention:
+
+def attention_specs(config: ModelConfig) -> dict[int, AttentionSpec]:
+    """Gives each layer that has keys a place in the cache group of those with the same heads."""
+    specs, groups = dict[int, AttentionSpec](), Counter[Heads]()
+    for index, layer in enumerate(config.attention):
         heads = Heads(layer.heads, layer.kv_heads, layer.head_dim)
-        place = groups[heads]
-        groups[heads] += 1
-        specs.append(AttentionSpec(heads, layer.window, list(groups).index(heads), place))
+        if layer.keys_from is not None:
+            source, queries = specs[layer.keys_from], heads._replace(kv=0)
+            specs[index] = replace(source, heads=queries, window=layer.window, scale=layer.scale)
+        elif not layer.recurrent:
+            groups[heads] += 1
+            place = list(groups).index(heads), groups[heads] - 1
+            specs[index] = AttentionSpec(heads, layer.window, *place, layer.scale)
     return specs
 
 
 def cache_groups(config: ModelConfig) -> dict[Heads, int]:
-    """Returns each cache group's heads and its number of layers. One block spans all the groups."""
-    return Counter(spec.heads for spec in attention_specs(config))
+    """Returns each cache group's heads and its number of layers."""
+    return Counter(spec.heads for spec in attention_specs(config).values() if spec.heads.kv)

@@ -3,10 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
-from halfbyte.backends.protocol import Batch, Tensor
+from halfbyte.backends.protocol import Batch, Floats, Ints, Tensor
 from halfbyte.backends.sampling import Draw, Sampled
 from halfbyte.image import Image, PlacedImage
 from halfbyte.runtime.memory import MemoryPlan
@@ -21,13 +18,16 @@ class Model(Protocol):
     overlaps: bool  # `forward` and `draw` return while the device still works
     sees_images: bool
 
-    def forward(self, batch: Batch, rows: NDArray[np.int32]) -> Tensor | None:
+    def forward(self, batch: Batch, rows: Ints) -> Tensor | None:
         """Computes and caches the batch, and gives the hidden states of these rows for `draw`.
 
         Rows index the batch's tokens. They may repeat, come in any order, or be none at all.
         If the model `overlaps`, token id `~i` stands for draw i of the step before this one,
         whose result may be asked for before or after this call.
         """
+
+    def read(self, hidden: Tensor | None, rows: int) -> Floats:
+        """Returns the latest `forward`'s hidden states on the host: [rows, hidden]."""
 
     def draw(self, hidden: Tensor | None, draws: Sequence[Draw]) -> Sampled:
         """Makes `draws[i]` from the logits of row i of the latest `forward`'s result."""
@@ -47,9 +47,7 @@ class Model(Protocol):
     def close_image(self, key: bytes) -> None:
         """Forgets an image, complete or not."""
 
-    def logits(
-        self, token_ids: Sequence[int], images: Sequence[PlacedImage] = ()
-    ) -> NDArray[np.float32]:
+    def logits(self, token_ids: Sequence[int], images: Sequence[PlacedImage] = ()) -> Floats:
         """[tokens] -> [tokens, vocab], in a cache of its own, so that requests are undisturbed."""
 
     def measure_bandwidth(self) -> float:

@@ -4,14 +4,15 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
 from halfbyte.backends.protocol import (
     BLOCK_TOKENS,
     Backend,
     Batch,
+    Floats,
     ImageRows,
     Indices,
+    Ints,
     KVCache,
     StepLimits,
     Tensor,
@@ -44,7 +45,7 @@ class Runner:
         self.sees_images = vision is not None
         self._ops = ops
         self._model = model
-        self._cache_groups = cache_groups(config)
+        self._cache_groups = cache_groups(config).items()
         self._vision = vision
         self._features = FeatureStore(ops, vision)
         self._caches = self._allocate_caches(memory.blocks)
@@ -56,8 +57,11 @@ class Runner:
         ops.warm_up(partial(warm_up, self, vision))
         self.device = ops.description  # only now: warming up can change the kernels
 
-    def forward(self, batch: Batch, rows: NDArray[np.int32]) -> Tensor | None:
+    def forward(self, batch: Batch, rows: Ints) -> Tensor | None:
         return self._executor.run(batch, rows, self._sampled)
+
+    def read(self, hidden: Tensor | None, rows: int) -> Floats:
+        return self._ops.to_numpy(self._ops.slice_rows(hidden, 0, rows))
 
     def draw(self, hidden: Tensor | None, draws: Sequence[Draw]) -> Sampled:
         slices = self._logit_slices(hidden, len(draws))
@@ -81,9 +85,7 @@ class Runner:
     def close_image(self, key: bytes) -> None:
         self._features.close(key)
 
-    def logits(
-        self, token_ids: Sequence[int], images: Sequence[PlacedImage] = ()
-    ) -> NDArray[np.float32]:
+    def logits(self, token_ids: Sequence[int], images: Sequence[PlacedImage] = ()) -> Floats:
         ids, step = np.asarray(token_ids, dtype=np.int32), self.memory.step_tokens
         table = np.arange(-(-len(ids) // BLOCK_TOKENS), dtype=np.int32)
         features = FeatureStore(self._ops, self._vision)
@@ -101,7 +103,8 @@ class Runner:
             rows = np.arange(len(chunk), dtype=np.int32)
             starts = np.array([0, len(chunk)], dtype=np.int32)
             seen = ImageRows.within(images, start, len(chunk), first_row=0)
-            hidden = executor.run(Batch(chunk, start + rows, starts, table[None], seen), rows, None)
+            batch = Batch(chunk, start + rows, starts, (table[None],), seen)
+            hidden = executor.run(batch, rows, None)
             for part, logits in self._logit_slices(hidden, len(rows)):
                 result[start:][part] = self._ops.to_numpy(logits)
         return result
@@ -113,7 +116,7 @@ class Runner:
         """Does nothing: it started no process, and its memory goes when it does."""
 
     def _allocate_caches(self, blocks: int) -> list[KVCache]:
-        groups = self._cache_groups.items()
+        groups = self._cache_groups
         return [self._ops.allocate_cache(layers, heads, blocks) for heads, layers in groups]
 
     def _logit_slices(self, hidden: Tensor, rows: int) -> Iterator[tuple[slice, Tensor]]:
@@ -121,7 +124,7 @@ class Runner:
         for start in range(0, rows, self.memory.logit_rows):
             stop = min(start + self.memory.logit_rows, rows)
             some = self._ops.slice_rows(hidden, start, stop)
-            yield slice(start, stop), self._model.head(self._ops, some)
+            yield slice(start, stop), self._model.head(self._ops, None, some)
 
 
 def _forward(
@@ -132,7 +135,8 @@ def _forward(
     batch: Batch,
     rows: Indices,
 ) -> Tensor | None:
-    x = model.embedding(ops, batch.token_ids)
+    step = Step(batch, rows, caches)
+    x = model.embedding(ops, step)
     for image in batch.images:
         x = ops.put_rows(x, image.rows, features.rows(image))
-    return model(ops, Step(batch, rows, caches), ops.all_reduce(x))  # only the first rank embeds
+    return model(ops, step, ops.all_reduce(x))  # only the first rank embeds

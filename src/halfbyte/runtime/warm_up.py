@@ -3,9 +3,8 @@
 from itertools import pairwise
 
 import numpy as np
-from numpy.typing import NDArray
 
-from halfbyte.backends.protocol import BLOCK_TOKENS, Batch
+from halfbyte.backends.protocol import BLOCK_TOKENS, Batch, Ints
 from halfbyte.backends.sampling import Draw
 from halfbyte.image import Image
 from halfbyte.models.family import ImageEncoder
@@ -47,11 +46,11 @@ def _warm_up_text(model: Model, tokens: int) -> None:
     ids = np.random.default_rng(0).integers(model.vocab_size, size=len(rows), dtype=np.int32)
 
     draws = [Draw(logprobs=0)] * len(rows)
-    model.draw(model.forward(Batch(ids, positions, starts, tables), rows), draws).result()
+    model.draw(model.forward(Batch(ids, positions, starts, (tables,)), rows), draws).result()
     last = slice(longest - 1, longest)
-    lone = Batch(ids[last], positions[last], _count(2), tables[:1])
+    lone = Batch(ids[last], positions[last], _count(2), (tables[:1],))
     model.draw(model.forward(lone, np.zeros(len(_DRAWS), np.int32)), _DRAWS).result()
 
 
-def _count(stop: int) -> NDArray[np.int32]:
+def _count(stop: int) -> Ints:
     return np.arange(stop, dtype=np.int32)

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from halfbyte.backends.protocol import Backend, Budget, Linear
+from halfbyte.backends.protocol import Backend, Budget, Floats, Linear
 from halfbyte.checkpoint.declaration import EMBEDDING, HEAD
 from halfbyte.checkpoint.plan import LoadPlan, Lora, Matrix, TensorPlan, Vector, VisionPlan
 from halfbyte.errors import CheckpointError
@@ -125,7 +124,7 @@ def _update_bytes(matrices: Sequence[Matrix]) -> int:
     return rank * (matrices[0].shape[1] + _outputs(matrices)) * np.dtype(np.float32).itemsize
 
 
-def _joined_bias(matrices: Sequence[Matrix]) -> NDArray[np.float32] | None:
+def _joined_bias(matrices: Sequence[Matrix]) -> Floats | None:
     """Joins the matrices' biases, or gives None for all zeros, as GPTQ's writers add."""
     joined = np.zeros(_outputs(matrices), dtype=np.float32)
     for rows, matrix in _output_rows(matrices):

@@ -2,24 +2,24 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from halfbyte import _native, machine
 from halfbyte.backends.cpu.packing import pack
 from halfbyte.backends.protocol import (
     BLOCK_TOKENS,
+    GELU,
     Activation,
     AttentionSpec,
     BackendOptions,
     Batch,
     CacheType,
     Executor,
+    Floats,
     Forward,
     Heads,
+    Ints,
     KVCache,
     StepLimits,
 )
@@ -29,43 +29,13 @@ from halfbyte.quant.methods import Method
 from halfbyte.quant.on_load import quantize
 from halfbyte.quant.weight import DenseWeight, QuantizedWeight, Weight
 
-Floats = NDArray[np.float32]
-Indices = NDArray[np.int32]
-
-_GATED = {"silu": _native.swiglu, "gelu": _native.gelu}
-
-
-@dataclass(frozen=True)
-class _Cache:
-    blocks: _native.Cache
-    heads: _native.Heads
-    output_width: int
-
-    @classmethod
-    def of(cls, layers: int, heads: Heads, blocks: int, entry_bytes: int) -> Self:
-        native = _native.Cache(layers, _native_heads(heads), blocks, entry_bytes)
-        return cls(native, _native_heads(heads), heads.query * heads.dim)
-
-    def release(self, blocks: Sequence[int]) -> None:
-        for block in blocks:
-            self.blocks.release(block)
-
-    def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        for source, target in zip(sources, targets, strict=True):
-            self.blocks.copy(source, target)
-
 
 @dataclass(frozen=True)
 class _Executor:
     forward: Forward
 
-    def run(self, batch: Batch, rows: Indices, previous: Sampled | None) -> Floats | None:
+    def run(self, batch: Batch, rows: Ints, previous: Sampled | None) -> Floats | None:
         return self.forward(batch, rows)
-
-
-@cache
-def _native_heads(heads: Heads) -> _native.Heads:
-    return _native.Heads(heads.query, heads.kv, heads.dim)
 
 
 class CpuBackend:
@@ -118,17 +88,17 @@ class CpuBackend:
         self, layers: int, heads: Heads, cache_type: CacheType | None = None
     ) -> int:
         entry_bytes = self._entry_bytes[cache_type or self._cache_type]
-        return _native.Cache.block_bytes(layers, _native_heads(heads), entry_bytes)
+        return _native.Cache.block_bytes(layers, heads, entry_bytes)
 
     def allocate_cache(self, layers: int, heads: Heads, blocks: int) -> KVCache:
-        return _Cache.of(layers, heads, blocks, self._entry_bytes[self._cache_type])
+        return _native.Cache(layers, heads, blocks, self._entry_bytes[self._cache_type])
 
     def open_executor(
         self, forward: Forward, limits: StepLimits, context: int, *, reused: bool
     ) -> Executor:
         return _Executor(forward)
 
-    def embed(self, table: _native.Linear, token_ids: Indices) -> Floats:
+    def embed(self, table: _native.Linear, token_ids: Ints) -> Floats:
         out = np.empty((len(token_ids), table.inputs), np.float32)
         _native.embed(self._device, table, token_ids, out)
         return out
@@ -154,11 +124,11 @@ class CpuBackend:
 
     def gated(self, gate_up: Floats, activation: Activation) -> Floats:
         out = np.empty((len(gate_up), gate_up.shape[1] // 2), np.float32)
-        _GATED[activation](self._device, gate_up, out)
+        _native.activate(self._device, activation, gate_up, out)
         return out
 
     def gelu(self, x: Floats) -> Floats:
-        _native.gelu(self._device, x, x)
+        _native.activate(self._device, GELU, x, x)
         return x
 
     def all_reduce(self, x: Floats) -> Floats:
@@ -167,17 +137,17 @@ class CpuBackend:
     def norm_heads(
         self, qkv: Floats, heads: Heads, query_weight: Floats, key_weight: Floats, eps: float
     ) -> Floats:
-        _native.norm_heads(self._device, _native_heads(heads), query_weight, key_weight, eps, qkv)
+        _native.norm_heads(self._device, heads, query_weight, key_weight, eps, qkv)
         return qkv
 
     def rotation(
-        self, frequencies: Floats, magnitude: float, positions: Indices
+        self, frequencies: Floats, magnitudes: Floats, positions: Ints
     ) -> tuple[Floats, Floats]:
-        angles = positions.astype(np.float32).reshape(len(positions), -1) * frequencies
-        return np.cos(angles) * np.float32(magnitude), np.sin(angles) * np.float32(magnitude)
+        angles = (positions.astype(np.float32).reshape(len(positions), -1, 1) * frequencies).sum(1)
+        return np.cos(angles) * magnitudes, np.sin(angles) * magnitudes
 
     def rope(self, qkv: Floats, heads: Heads, rotation: tuple[Floats, Floats]) -> Floats:
-        _native.rope(self._device, _native_heads(heads), *rotation, qkv)
+        _native.rope(self._device, heads, *rotation, qkv)
         return qkv
 
     def paged_attention(
@@ -188,25 +158,25 @@ class CpuBackend:
         cache: KVCache,
         batch: Batch,
     ) -> Floats:
-        assert isinstance(cache, _Cache)
+        assert isinstance(cache, _native.Cache)
         if rotation is not None:
-            _native.rope(self._device, cache.heads, *rotation, qkv)
-        return self._attend(qkv, cache, spec.layer, batch, spec.window, causal=True)
+            self.rope(qkv, spec.heads, rotation)
+        return self._attend(qkv, cache, spec, batch, causal=True)
 
     def full_attention(self, qkv: Floats, heads: Heads) -> Floats:
         positions = np.arange(len(qkv), dtype=np.int32)
         table = np.arange(-(-len(qkv) // BLOCK_TOKENS), dtype=np.int32)
-        cache = _Cache.of(1, heads, len(table), self._entry_bytes["auto"])
-        batch = Batch(positions, positions, np.array([0, len(qkv)], np.int32), table[None])
-        return self._attend(qkv, cache, 0, batch, None, causal=False)
+        cache = _native.Cache(1, heads, len(table), self._entry_bytes["auto"])
+        batch = Batch(positions, positions, np.array([0, len(qkv)], np.int32), (table[None],))
+        return self._attend(qkv, cache, AttentionSpec(heads, None, 0, 0), batch, causal=False)
 
-    def take_rows(self, x: Floats, rows: Indices) -> Floats:
+    def take_rows(self, x: Floats, rows: Ints) -> Floats:
         return x.take(rows, axis=0)
 
     def slice_rows(self, x: Floats, start: int, stop: int) -> Floats:
         return x[start:stop]
 
-    def put_rows(self, x: Floats, rows: Indices, values: Floats) -> Floats:
+    def put_rows(self, x: Floats, rows: Ints, values: Floats) -> Floats:
         x[rows] = values
         return x
 
@@ -215,31 +185,18 @@ class CpuBackend:
         return np.ascontiguousarray(groups.transpose(0, 2, 1)).reshape(len(groups), -1)
 
     def sample(self, parts: Iterable[tuple[Floats, Sequence[Draw]]]) -> Sampled:
-        return Finished(
-            [
-                Drawn(*row)
-                for logits, draws in parts
-                for row in _native.sample(self._device, logits, tuple(draws))
-            ]
-        )
+        sampled = (_native.sample(self._device, logits, tuple(draws)) for logits, draws in parts)
+        return Finished([Drawn(*row) for rows in sampled for row in rows])
 
     def to_numpy(self, x: Floats) -> Floats:
         return x
 
     def _attend(
-        self, qkv: Floats, cache: _Cache, layer: int, batch: Batch, window: int | None, causal: bool
+        self, qkv: Floats, cache: _native.Cache, spec: AttentionSpec, batch: Batch, causal: bool
     ) -> Floats:
-        out = np.empty((len(qkv), cache.output_width), np.float32)
-        _native.attend(
-            self._device,
-            cache.blocks,
-            layer,
-            batch.positions,
-            batch.starts,
-            batch.block_tables,
-            min(window or 0, 2**31 - 1),
-            qkv,
-            out,
-            causal,
-        )
+        out = np.empty((len(qkv), spec.heads.query * spec.heads.dim), np.float32)
+        table = batch.block_tables[spec.group % len(batch.block_tables)]
+        where = cache, spec.layer, batch.positions, batch.starts, table
+        how = min(spec.window or 0, 2**31 - 1), spec.scale or 0, spec.sinks, causal
+        _native.attend(self._device, *where, *how, qkv, out)
         return out

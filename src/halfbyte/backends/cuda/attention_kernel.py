@@ -87,6 +87,7 @@ def _sum_span(
     KV: tl.constexpr,
     DIM: tl.constexpr,
     KEYS: tl.constexpr,
+    SCALE: tl.constexpr,
 ):
     """Each row's peak, weight and weighted values over the keys it sees from `low` to `high`."""
     peak, weight, total = _nothing(q.shape[0], q.shape[1])
@@ -108,7 +109,7 @@ def _sum_span(
         k = tl.load(at, inside, 0.0).to(q.dtype)
         v = tl.load(at + _BLOCK_TOKENS * DIM, inside, 0.0).to(q.dtype)
 
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (_LOG2_E * DIM**-0.5)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (_LOG2_E * SCALE)
         if scales is not None:
             scores *= tl.load(scales + place, read, 0.0)[None, :]
             v *= tl.load(scales + place + _BLOCK_TOKENS, read, 0.0).to(q.dtype)[:, None]
@@ -128,6 +129,7 @@ def _join_partials(
     out,
     sums,
     weights,
+    sinks,
     first,
     last,
     QUERY: tl.constexpr,
@@ -155,11 +157,15 @@ def _join_partials(
                 tl.load(sums + at[:, None] * DIM + column, inside, 0.0, cache_modifier=".cg"),
             )
     inside = (member < QUERY // KV)[:, None] & (column < DIM)
-    tl.store(out + head[:, None] * DIM + column, _mean(total, weight), inside)
+    tl.store(
+        out + head[:, None] * DIM + column, _mean(peak, weight, total, sinks, head, QUERY), inside
+    )
 
 
 @triton.jit
-def _mean(total, weight):
+def _mean(peak, weight, total, sinks, head, QUERY: tl.constexpr):
+    if sinks is not None:
+        weight += tl.exp2(tl.load(sinks + head, head < QUERY, 0.0) * _LOG2_E - peak)
     return total * (1 / weight)[:, None]
 
 
@@ -180,12 +186,15 @@ def attend(
     partial_sums,
     partial_weights,
     arrivals,
+    sinks,
     out,
     tokens,
     window,
     QUERY: tl.constexpr,
     KV: tl.constexpr,
     DIM: tl.constexpr,
+    ROW_HEADS: tl.constexpr,
+    SCALE: tl.constexpr,
     WIDTH: tl.constexpr,
     GROUP_ROWS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -211,7 +220,7 @@ def attend(
         split = own_span >= 0
         if (first_pair < count * GROUP) & (~split | (own_span >= first)):
             column = tl.arange(0, WIDTH)[None, :]
-            start, row, real = _rows(job, first_pair, QUERY + 2 * KV, GROUP, ROWS)
+            start, row, real = _rows(job, first_pair, ROW_HEADS, GROUP, ROWS)
             inside = real[:, None] & (column < DIM)
             q = tl.load(qkv + start * DIM + (row[:, None] * DIM + column), inside, 0.0)
             positions = position + (first_pair + tl.arange(0, ROWS)) // GROUP
@@ -221,7 +230,7 @@ def attend(
                 since = tl.maximum(_span_start(span), low)
                 until = tl.minimum(_span_start(span + 1), high)
                 span_peak, span_weight, span_total = _sum_span(
-                    q, positions, window, since, until, table, blocks, scales, KV, DIM, KEYS
+                    q, positions, window, since, until, table, blocks, scales, KV, DIM, KEYS, SCALE
                 )
                 peak, weight, total = _join(peak, weight, total, span_peak, span_weight, span_total)
 
@@ -242,6 +251,7 @@ def attend(
                         out + tl.load(job + _ROW).to(tl.int64) * QUERY * DIM,
                         partial_sums,
                         partial_weights,
+                        sinks,
                         partials + first,
                         partials + last,
                         QUERY,
@@ -253,6 +263,5 @@ def attend(
             else:
                 start, row, real = _rows(job, first_pair, QUERY, GROUP, ROWS)
                 inside = real[:, None] & (column < DIM)
-                tl.store(
-                    out + start * DIM + (row[:, None] * DIM + column), _mean(total, weight), inside
-                )
+                mean = _mean(peak, weight, total, sinks, (start + row) % QUERY, QUERY)
+                tl.store(out + start * DIM + (row[:, None] * DIM + column), mean, inside)

@@ -16,11 +16,8 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from halfbyte.backends.protocol import BLOCK_TOKENS, Batch
-
-Ints = NDArray[np.int32]
+from halfbyte.backends.protocol import BLOCK_TOKENS, Batch, Ints
 
 HEADER = 4
 FIELDS = 8
@@ -43,7 +40,7 @@ class AttentionPlan:
 
     words: torch.Tensor  # int32 on the device, starting with what `write_plan` wrote
     sequences: int  # at least as many as the step has; it sizes the grid, so a graph fixes it
-    host: Batch  # of NumPy arrays, unpadded; only the plain version reads it
+    host: Batch  # of NumPy arrays, unpadded, with one table; only the plain version reads it
 
 
 def plan_capacity(tokens: int, sequences: int, context: int) -> int:
@@ -53,8 +50,8 @@ def plan_capacity(tokens: int, sequences: int, context: int) -> int:
 
 
 def write_plan(out: Ints, batch: Batch, tokens: int) -> int:
-    """Plans a batch, which may be empty, padded to `tokens` rows: -> how many words it took."""
-    positions, starts, tables = batch.positions, batch.starts, batch.block_tables
+    """Plans a batch that has one table, padded to `tokens` rows: -> how many words it took."""
+    positions, starts, [tables] = batch.positions, batch.starts, batch.block_tables
     rows, counts = starts[:-1], np.diff(starts)
     owners = np.repeat(np.arange(len(counts)), counts)
     blocks = tables[owners, positions // BLOCK_TOKENS]

@@ -6,9 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from halfbyte.backends.cuda import packing
 from halfbyte.backends.cuda.budget import CudaBudget
@@ -28,9 +26,11 @@ from halfbyte.backends.protocol import (
     BackendOptions,
     Batch,
     Executor,
+    Floats,
     Forward,
     Heads,
     Indices,
+    Ints,
     KVCache,
     StepLimits,
     Tensor,
@@ -40,8 +40,6 @@ from halfbyte.errors import EngineError, SettingError
 from halfbyte.quant.methods import Method
 from halfbyte.quant.on_load import quantize
 from halfbyte.quant.weight import DenseWeight, QuantizedWeight, Weight
-
-Floats = NDArray[np.float32]
 
 _INTERPRETED_CHECK_TOKENS = 2
 _SPLIT_CONTEXT = 600  # long enough that several programs share one token's attention
@@ -58,7 +56,7 @@ class CudaBackend(CudaBudget):
         self._run = Kernels(self.card, kernel_choice())
         self._records = graphs_wanted() and Graphs.exist_on(self.card)
         self._limits = self.usual_limits
-        self._frequencies: dict[bytes, torch.Tensor] = {}
+        self._constants: dict[tuple[int, bytes], torch.Tensor] = {}
         # Or a closed model's memory would stay PyTorch's, and the next one be refused for it.
         weakref.finalize(self, self.card.release_memory).atexit = False
 
@@ -144,8 +142,7 @@ class CudaBackend(CudaBudget):
     def add_rms_norm(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
     ) -> tuple[Tensor, Tensor]:
-        normed, stream = self._run("add_rms_norm", x, residual, weight, eps)
-        return normed, stream
+        return tuple(self._run("add_rms_norm", x, residual, weight, eps))
 
     def linear(self, x: Tensor, weights: PackedLinear) -> Tensor:
         # The float32 stream may come here with no norm between, and no tiling has room for it.
@@ -168,11 +165,9 @@ class CudaBackend(CudaBudget):
     ) -> Tensor:
         return self._run("norm_heads", qkv, heads, query_weight, key_weight, eps)
 
-    def rotation(self, frequencies: Floats, magnitude: float, positions: Indices) -> Tensor:
-        # Uploaded once, since a graph cannot copy from the host.
-        if (key := frequencies.tobytes()) not in self._frequencies:
-            self._frequencies[key] = self.load_vector(frequencies)
-        return self._run("rotation", self._frequencies[key], magnitude, self._on_device(positions))
+    def rotation(self, frequencies: Floats, magnitudes: Floats, positions: Indices) -> Tensor:
+        constants = map(self._constant, (frequencies, magnitudes))
+        return self._run("rotation", *constants, self._on_device(positions))
 
     def rope(self, qkv: Tensor, heads: Heads, rotation: Tensor) -> Tensor:
         return self._run("rope", qkv, heads, rotation)
@@ -186,9 +181,8 @@ class CudaBackend(CudaBudget):
         batch: Batch,
     ) -> Tensor:
         assert isinstance(batch, StagedBatch)
-        return self._run(
-            "paged_attention", qkv, cache, spec.layer, batch.plan, spec.window, rotation
-        )
+        plan = batch.plans[spec.group % len(batch.plans)]
+        return self._run("paged_attention", qkv, cache, spec, plan, rotation)
 
     def full_attention(self, qkv: Tensor, heads: Heads) -> Tensor:
         return self._run("full_attention", qkv, heads)
@@ -199,7 +193,7 @@ class CudaBackend(CudaBudget):
     def slice_rows(self, x: Tensor, start: int, stop: int) -> Tensor:
         return x[start:stop]
 
-    def put_rows(self, x: Tensor, rows: NDArray[np.int32], values: Tensor) -> Tensor:
+    def put_rows(self, x: Tensor, rows: Ints, values: Tensor) -> Tensor:
         x[self._on_device(rows)] = values.to(x.dtype)
         return x
 
@@ -213,6 +207,12 @@ class CudaBackend(CudaBudget):
     def to_numpy(self, x: Tensor) -> Floats:
         values: Floats = x.to("cpu", torch.float32, copy=True).numpy()
         return values
+
+    def _constant(self, values: Floats) -> Tensor:
+        """Uploads each array once, since a graph cannot copy from the host."""
+        if (key := (len(values), values.tobytes())) not in self._constants:
+            self._constants[key] = self.load_vector(values)
+        return self._constants[key]
 
     def _on_device(self, indices: Indices) -> Any:
         return indices if isinstance(indices, torch.Tensor) else upload(indices, self.card.device)

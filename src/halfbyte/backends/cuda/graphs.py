@@ -2,7 +2,7 @@
 
 import gc
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -18,7 +18,7 @@ _ABANDONED: list[torch.cuda.CUDAGraph] = []
 
 
 class Graphs:
-    """CUDA graphs by step size. They share memory, so a result lasts until the next replay.
+    """A CUDA graph for each shape of step. All share memory, so a result lasts until a replay.
 
     With other ranks, no replay is tried out: each rank must sum as often as the others, whether
     or not its own recording worked.
@@ -29,30 +29,32 @@ class Graphs:
         self._alone = alone
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream(kernels.card.device)  # type: ignore[no-untyped-call]
-        self._recorded: dict[int, tuple[torch.cuda.CUDAGraph, torch.Tensor]] = {}
+        self._recorded: dict[Hashable, tuple[torch.cuda.CUDAGraph, torch.Tensor]] = {}
         self._failed = False
 
     @staticmethod
     def exist_on(card: Card) -> bool:
         return not card.interpreted
 
-    def run(self, size: int, step: Callable[[], Any]) -> Any:
+    def run(self, shape: Hashable, step: Callable[[], Any]) -> Any:
         """Replays `step`, or runs and records it. All that varies must keep its address."""
-        if size in self._recorded:
-            graph, output = self._recorded[size]
+        if shape in self._recorded:
+            graph, output = self._recorded[shape]
             graph.replay()
             return output
         # Run first, since a recording computes nothing, and nothing may compile during one.
         result = step()
         if self._failed or not self._kernels.recordable:
             return result
-        if problem := self._record(size, step, result):
+        if problem := self._record(shape, step, result):
             logger.warning("Running without CUDA graphs, which is slower: %s.", problem)
             self._failed = True
             self._recorded.clear()
         return result
 
-    def _record(self, size: int, step: Callable[[], Any], expected: torch.Tensor) -> str | None:
+    def _record(
+        self, shape: Hashable, step: Callable[[], Any], expected: torch.Tensor
+    ) -> str | None:
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize(self._kernels.card.device)
         # A graph's pool cannot use what longer steps have left, nor free it in mid-recording.
@@ -73,7 +75,7 @@ class Graphs:
             graph.replay()
             if difference := disagreement(output, expected):
                 return f"a replayed step {difference}"
-        self._recorded[size] = graph, output
+        self._recorded[shape] = graph, output
         return None
 
     def _abandon(self, graph: torch.cuda.CUDAGraph) -> None:

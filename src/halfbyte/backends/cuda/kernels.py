@@ -20,7 +20,7 @@ from halfbyte.backends.cuda.installation import kernel_obstacle
 from halfbyte.backends.cuda.layout import PackedLinear
 from halfbyte.backends.cuda.plain_layers import PlainLayers
 from halfbyte.backends.cuda.switches import KernelChoice
-from halfbyte.backends.protocol import Heads
+from halfbyte.backends.protocol import Activation, AttentionSpec, Heads
 from halfbyte.backends.sampling import Draw
 
 logger = logging.getLogger(__name__)
@@ -153,9 +153,11 @@ def _kind(argument: Any) -> Hashable:
             return tuple((m.outputs, m.format, m.input_index is None) for m in argument.matrices)
         case AttentionPlan():
             return argument.sequences, int(argument.host.positions[0])
+        case AttentionSpec():
+            return argument.heads, not argument.window, argument.scale, argument.sinks is None
         case PagedCache():
             return argument.heads
-        case str() | Heads():
+        case Activation() | Heads():
             return argument
         case list():
             return tuple(logits.shape for logits, _ in argument)

@@ -7,7 +7,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from halfbyte.backends.cuda.attention_plan import HEADER, AttentionPlan
 from halfbyte.backends.cuda.cache import LARGEST_CODE, LEAST_SCALE, PagedCache, spread
-from halfbyte.backends.protocol import BLOCK_TOKENS, Heads
+from halfbyte.backends.protocol import BLOCK_TOKENS, AttentionSpec, Heads, Indices
 
 _QUERIES = 512
 _KEYS = 512
@@ -16,19 +16,20 @@ _FULL_QUERIES = 1024
 
 
 def paged_attention(
-    qkv: Tensor, cache: PagedCache, layer: int, plan: AttentionPlan, window: int | None
+    qkv: Tensor, cache: PagedCache, spec: AttentionSpec, plan: AttentionPlan
 ) -> Tensor:
     heads, batch = cache.heads, plan.host
     split = qkv.view(len(qkv), -1, heads.dim)
     tokens = len(batch.positions)
-    _store(split[:tokens, heads.query :], plan.words[HEADER : HEADER + tokens], cache, layer)
+    if spec.heads.kv:
+        _store(split[:tokens, heads.query :], plan.words[HEADER:][:tokens], cache, spec.layer)
 
     out = qkv.new_zeros((len(qkv), heads.query, heads.dim))
     for sequences, rows in _groups(batch.starts):
-        positions, tables = batch.positions[rows], batch.block_tables[sequences]
+        positions, tables = batch.positions[rows], batch.block_tables[0][sequences]
         index = torch.from_numpy(rows).to(qkv.device)
         queries = split[index, : heads.query]
-        out[index] = _attend(queries, positions, tables, cache, layer, window).to(out.dtype)
+        out[index] = _attend(queries, positions, tables, cache, spec).to(out.dtype)
     return out.flatten(1)
 
 
@@ -83,22 +84,17 @@ def _groups(starts: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
 
 
 def _attend(
-    queries: Tensor,
-    positions: np.ndarray,
-    tables: np.ndarray,
-    cache: PagedCache,
-    layer: int,
-    window: int | None,
+    queries: Tensor, positions: Indices, tables: Indices, cache: PagedCache, spec: AttentionSpec
 ) -> Tensor:
     """[sequences, tokens, query heads, dim] -> the same, in float32."""
     heads, device = cache.heads, queries.device
-    blocks, scales = cache.layer(layer)
+    blocks, scales = cache.layer(spec.layer)
     end = int(positions.max()) + 1
-    window = min(window or end, end)
+    window = min(spec.window or end, end)
     position, table = torch.from_numpy(positions).to(device), torch.from_numpy(tables).to(device)
 
     q = (queries if scales is None else spread(queries.float()).to(queries.dtype)).float()
-    q = torch.unflatten(q, 2, (heads.kv, -1)) * heads.dim**-0.5
+    q = torch.unflatten(q, 2, (heads.kv, -1)) * (spec.scale or heads.dim**-0.5)
     peak = q.new_full((*q.shape[:-1], 1), torch.finfo(torch.float32).min)
     weight, total = torch.zeros_like(peak), torch.zeros_like(q)
     first = max(int(positions.min()) - window + 1, 0) // _KEYS * _KEYS
@@ -120,4 +116,6 @@ def _attend(
         weight = weight * fade + shares.sum(-1, keepdim=True)
         total = total * fade + torch.einsum("sthgk,skhd->sthgd", shares, v)
         peak = higher
+    if spec.sinks is not None:
+        weight += (spec.sinks.view(heads.kv, -1, 1) - peak).exp()
     return (total / weight).flatten(2, 3)

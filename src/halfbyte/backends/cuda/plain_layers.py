@@ -13,7 +13,7 @@ from halfbyte.backends.cuda.attention_plan import AttentionPlan
 from halfbyte.backends.cuda.cache import PagedCache
 from halfbyte.backends.cuda.card import Card
 from halfbyte.backends.cuda.draws import DeviceSampled, sample_with
-from halfbyte.backends.protocol import Activation, Heads
+from halfbyte.backends.protocol import Activation, AttentionSpec, Heads
 from halfbyte.backends.sampling import Draw
 
 
@@ -29,8 +29,11 @@ class PlainLayers:
 
     def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
         gate, up = gate_up.float().chunk(2, dim=1)
-        opened = _gelu(gate) if activation == "gelu" else gate / (1 + (-gate).exp())
-        return (opened * up).to(gate_up.dtype)
+        slope, cubic, shift, limit, erf = activation
+        if limit < torch.inf or shift:
+            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + shift
+        falling = gate * -(slope + cubic * gate * gate if cubic else slope)
+        return ((_gelu(gate) if erf else gate / (1 + falling.exp())) * up).to(gate_up.dtype)
 
     def gelu(self, x: Tensor) -> Tensor:
         return _gelu(x.float()).to(x.dtype)
@@ -44,11 +47,10 @@ class PlainLayers:
         k.copy_(_rms_norm(k.float(), key_weight, eps))
         return qkv
 
-    def rotation(self, frequencies: Tensor, magnitude: float, positions: Tensor) -> Tensor:
+    def rotation(self, frequencies: Tensor, magnitudes: Tensor, positions: Tensor) -> Tensor:
         """float32 [tokens, 2, frequencies]: cosines, then sines."""
-        angles = positions.view(len(positions), -1) * frequencies
-        turns = torch.stack([angles.cos(), angles.sin()], dim=1)
-        return turns if magnitude == 1 else turns.mul_(magnitude)
+        angles = (positions.view(len(positions), -1, 1) * frequencies).sum(1)
+        return torch.stack([angles.cos(), angles.sin()], dim=1).mul_(magnitudes)
 
     def rope(self, qkv: Tensor, heads: Heads, rotation: Tensor) -> Tensor:
         turned = qkv.view(len(qkv), -1, heads.dim)[:, : heads.query + heads.kv]
@@ -61,15 +63,14 @@ class PlainLayers:
         self,
         qkv: Tensor,
         cache: PagedCache,
-        layer: int,
+        spec: AttentionSpec,
         plan: AttentionPlan,
-        window: int | None,
         rotation: Tensor | None = None,
     ) -> Tensor:
         """Given a `rotation`, does `rope` first. Padding stores nothing, and gets zeros."""
         if rotation is not None:
-            qkv = self.rope(qkv, cache.heads, rotation)
-        return plain_attention.paged_attention(qkv, cache, layer, plan, window)
+            qkv = self.rope(qkv, spec.heads, rotation)
+        return plain_attention.paged_attention(qkv, cache, spec, plan)
 
     def full_attention(self, qkv: Tensor, heads: Heads) -> Tensor:
         return plain_attention.full_attention(qkv, heads)

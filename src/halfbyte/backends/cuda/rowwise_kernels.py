@@ -28,15 +28,27 @@ def add_rms_norm(x, residual, weight, out, stream, eps, HIDDEN: tl.constexpr, WI
 
 @triton.jit
 def activate(
-    x, out, INNER: tl.constexpr, GELU: tl.constexpr, GATED: tl.constexpr, WIDTH: tl.constexpr
+    x,
+    out,
+    INNER: tl.constexpr,
+    GATED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SLOPE: tl.constexpr,
+    CUBIC: tl.constexpr,
+    SHIFT: tl.constexpr,
+    LIMIT: tl.constexpr,
+    ERF: tl.constexpr,
 ):
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     inside = column < INNER
     x += row * (2 * INNER if GATED else INNER) + column
     gate = tl.load(x, inside, 0.0).to(tl.float32)
-    result = gate * 0.5 * (1 + tl.erf(gate * 0.5**0.5)) if GELU else gate / (1 + tl.exp(-gate))
+    gate = tl.where(gate > LIMIT, LIMIT, gate)  # unlike a minimum, it keeps NaN
+    steep = gate * (SLOPE + CUBIC * gate * gate)
+    result = gate * 0.5 * (1 + tl.erf(gate * 0.5**0.5)) if ERF else gate / (1 + tl.exp(-steep))
     if GATED:
-        result *= tl.load(x + INNER, inside, 0.0).to(tl.float32)
+        up = tl.load(x + INNER, inside, 0.0).to(tl.float32)
+        result *= tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + SHIFT
     tl.store(out + row * INNER + column, result, inside)
 
 

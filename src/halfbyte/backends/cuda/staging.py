@@ -1,23 +1,26 @@
-"""Puts a step's indices at fixed addresses on the device, with one copy that nobody waits for."""
+"""Puts a step's indices at fixed addresses on the device, by copies that nobody waits for."""
 
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from halfbyte.backends.cuda.attention_plan import AttentionPlan, plan_capacity, write_plan
-from halfbyte.backends.protocol import Batch, StepLimits
+from halfbyte.backends.protocol import Batch, Ints, StepLimits
 
 _ALIGNMENT = 4  # words: Triton compiles a kernel again for a pointer that is not aligned
+_OPTIONAL = ("rotary_positions", "adapters", "state_slots")
 
 
 @dataclass(frozen=True, kw_only=True)
 class StagedBatch(Batch):
-    """Token ids and positions are on the device. Kernels know the rest through `plan`."""
+    """Its arrays are on the device, but for starts and tables, which kernels know by `plans`."""
 
-    plan: AttentionPlan
+    plans: tuple[AttentionPlan, ...]  # one for each table
 
 
 def upload(values: NDArray[np.generic], device: torch.device) -> torch.Tensor:
@@ -26,22 +29,21 @@ def upload(values: NDArray[np.generic], device: torch.device) -> torch.Tensor:
 
 
 class Staging:
-    """A buffer of a step's indices, whose places depend only on the padded sizes.
+    """Buffers of a step's indices, whose places depend only on the padded sizes.
 
-    The device's buffer is overwritten in stream order, after the step before has read it. The
+    The device's buffers are overwritten in stream order, after the step before has read them. The
     host's side of each copy is a new pinned block, which PyTorch reuses only once the copy is done.
     """
 
     def __init__(self, device: torch.device, limits: StepLimits, context: int) -> None:
-        self._device = device
-        self._plan_words = plan_capacity(limits.tokens, limits.sequences, context)
+        self._device, self._most_tokens = device, limits.tokens
         self._most_rows = limits.tokens + limits.sequences
-        words = 4 * _aligned(limits.tokens) + _aligned(self._most_rows) + self._plan_words
-        self._host = np.zeros(words, np.int32)
-        self._buffer = torch.zeros(words, dtype=torch.int32, device=device)
+        self._host = np.zeros(4 * _aligned(limits.tokens) + _aligned(self._most_rows), np.int32)
+        self._plan = np.zeros(plan_capacity(limits.tokens, limits.sequences, context), np.int32)
+        self._buffers: dict[Hashable, torch.Tensor] = {}
 
     def stage(
-        self, batch: Batch, rows: NDArray[np.int32], size: int | None, drawn: torch.Tensor | None
+        self, batch: Batch, rows: Ints, size: int | None, drawn: torch.Tensor | None
     ) -> tuple[StagedBatch, torch.Tensor]:
         """Tokens and rows are padded to `size`, if given. Token id `~i` becomes `drawn[i]`."""
         tokens, row_count = size or len(batch.token_ids), size or len(rows)
@@ -54,25 +56,43 @@ class Staging:
         apart = row_count > self._most_rows
         parts = [batch.token_ids, batch.positions, waiting, draws, rows[:0] if apart else rows]
         lengths = [tokens] * 4 + [0 if apart else row_count]
-        *starts, plan_start = accumulate(map(_aligned, lengths), initial=0)
-        self._host[:plan_start] = 0
+        *starts, used = accumulate(map(_aligned, lengths), initial=0)
+        self._host[:used] = 0
         for start, part in zip(starts, parts, strict=True):
             self._host[start : start + len(part)] = part
-        used = plan_start + write_plan(self._host[plan_start:], batch, tokens)
-        self._buffer[:used].copy_(_pinned(self._host[:used], self._device), non_blocking=True)
-
+        buffer = self._place("indices", self._host[:used], len(self._host))
         token_ids, positions, targets, sources, staged_rows = (
-            self._buffer[start : start + length]
-            for start, length in zip(starts, lengths, strict=True)
+            buffer[start : start + length] for start, length in zip(starts, lengths, strict=True)
         )
         if drawn is not None and len(draws):
             token_ids[targets[: len(draws)]] = drawn.index_select(0, sources[: len(draws)])
-        words = self._buffer[plan_start : plan_start + self._plan_words]
-        plan = AttentionPlan(words, size or len(batch.starts) - 1, batch)
-        staged = StagedBatch(
-            token_ids, positions, batch.starts, batch.block_tables, batch.images, plan=plan
-        )
+
+        arrays: dict[str, Any] = vars(batch) | {"token_ids": token_ids, "positions": positions}
+        for name in _OPTIONAL:
+            if (values := arrays[name]) is not None:
+                padded = np.full((tokens, *values.shape[1:]), -1, np.int32)
+                padded[: len(values)] = values
+                arrays[name] = self._place(name, padded, self._most_tokens)[:tokens]
+        plans = []
+        for group, table in enumerate(batch.block_tables):
+            host = replace(batch, block_tables=(table,))
+            used = write_plan(self._plan, host, tokens)
+            words = self._place(group, self._plan[:used], len(self._plan))
+            plans.append(AttentionPlan(words, size or len(batch.starts) - 1, host))
+        staged = StagedBatch(**arrays, plans=tuple(plans))
         return staged, upload(rows, self._device) if apart else staged_rows
+
+    def _place(self, key: Hashable, values: Ints, most: int) -> torch.Tensor:
+        """Copies the values to the start of the key's buffer, which has `most` rows."""
+        if key not in self._buffers:
+            self._buffers[key] = upload(np.zeros((most, *values.shape[1:]), np.int32), self._device)
+        self._buffers[key][: len(values)].copy_(_pinned(values, self._device), non_blocking=True)
+        return self._buffers[key]
+
+
+def layout(batch: Batch) -> Hashable:
+    """Returns what a recorded step assumes of a batch, besides its padded size."""
+    return len(batch.block_tables), *(getattr(batch, name) is None for name in _OPTIONAL)
 
 
 def _aligned(words: int) -> int:

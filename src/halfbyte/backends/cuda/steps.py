@@ -3,15 +3,13 @@
 from bisect import bisect_left
 from functools import partial
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from halfbyte.backends.cuda.card import Card
 from halfbyte.backends.cuda.draws import DeviceSampled
 from halfbyte.backends.cuda.graphs import Graphs
-from halfbyte.backends.cuda.staging import Staging
-from halfbyte.backends.protocol import Batch, Forward, StepLimits
+from halfbyte.backends.cuda.staging import Staging, layout
+from halfbyte.backends.protocol import Batch, Forward, Ints, StepLimits
 from halfbyte.backends.sampling import Sampled
 
 _SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
@@ -34,9 +32,7 @@ class CudaExecutor:
         self._staging = Staging(card.device, limits, context)
         self._graphs = graphs
 
-    def run(
-        self, batch: Batch, rows: NDArray[np.int32], previous: Sampled | None
-    ) -> torch.Tensor | None:
+    def run(self, batch: Batch, rows: Ints, previous: Sampled | None) -> torch.Tensor | None:
         size = self._padded_size(batch, len(rows))
         drawn = previous.tokens if isinstance(previous, DeviceSampled) else None
         with self._card.current():
@@ -45,7 +41,7 @@ class CudaExecutor:
             if size is None or batch.images or self._graphs is None:
                 hidden: torch.Tensor | None = step()
             else:
-                hidden = self._graphs.run(size, step)
+                hidden = self._graphs.run((size, layout(batch)), step)
         return hidden
 
     def _padded_size(self, batch: Batch, rows: int) -> int | None:

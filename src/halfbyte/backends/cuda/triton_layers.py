@@ -17,7 +17,7 @@ from halfbyte.backends.cuda.cache import PagedCache
 from halfbyte.backends.cuda.card import Card
 from halfbyte.backends.cuda.draws import Answer, DeviceSampled, sample_with
 from halfbyte.backends.cuda.plain_layers import PlainLayers
-from halfbyte.backends.protocol import Activation, Heads
+from halfbyte.backends.protocol import GELU, Activation, AttentionSpec, Heads
 from halfbyte.backends.sampling import Draw
 
 _NO_WINDOW = 2**30
@@ -75,24 +75,24 @@ class TritonLayers(PlainLayers):
         return out, stream
 
     def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
-        return _activate(gate_up, gelu=activation == "gelu", gated=True)
+        return _activate(gate_up, activation, gated=True)
 
     def gelu(self, x: Tensor) -> Tensor:
-        return _activate(x, gelu=True, gated=False)
+        return _activate(x, GELU, gated=False)
 
     def norm_heads(
         self, qkv: Tensor, heads: Heads, query_weight: Tensor, key_weight: Tensor, eps: float
     ) -> Tensor:
         grid, width = (len(qkv), _head_programs(heads.query + heads.kv)), _padded(heads.dim)
         rowwise_kernels.norm_heads[grid](
-            qkv, query_weight, key_weight, eps, *_sizes(heads), _HEADS_AT_ONCE, width, **_FUSED
+            qkv, query_weight, key_weight, eps, *heads, _HEADS_AT_ONCE, width, **_FUSED
         )
         return qkv
 
     def rope(self, qkv: Tensor, heads: Heads, rotation: Tensor) -> Tensor:
         grid, half = (len(qkv), _head_programs(heads.query + heads.kv)), _padded(heads.dim // 2)
         rowwise_kernels.rope[grid](
-            qkv, rotation, *_sizes(heads), _HEADS_AT_ONCE, half, num_warps=2, **_UNFUSED
+            qkv, rotation, *heads, _HEADS_AT_ONCE, half, num_warps=2, **_UNFUSED
         )
         return qkv
 
@@ -100,26 +100,25 @@ class TritonLayers(PlainLayers):
         self,
         qkv: Tensor,
         cache: PagedCache,
-        layer: int,
+        spec: AttentionSpec,
         plan: AttentionPlan,
-        window: int | None,
         rotation: Tensor | None = None,
     ) -> Tensor:
         heads, tokens = cache.heads, len(qkv)
-        blocks, scales = cache.layer(layer)
+        blocks, scales = cache.layer(spec.layer)
         tiling = attention_tiling(self.card, heads, scales is not None)
         if tiling is None:
-            return super().paged_attention(qkv, cache, layer, plan, window, rotation)
+            return super().paged_attention(qkv, cache, spec, plan, rotation)
 
         out = qkv.new_empty((tokens, heads.query * heads.dim))
-        cache_kernel.store[(tokens, _head_programs(heads.query) + _head_programs(heads.kv))](
+        cache_kernel.store[(tokens, _head_programs(heads.query) + _head_programs(spec.heads.kv))](
             qkv,
             rotation,
             plan.words,
             blocks,
             scales,
             out,
-            *_sizes(heads),
+            *spec.heads,
             _HEADS_AT_ONCE,
             _padded(heads.dim // 2),
             num_warps=2,
@@ -138,10 +137,13 @@ class TritonLayers(PlainLayers):
             cache.partial_sums,
             cache.partial_weights,
             cache.arrivals,
+            spec.sinks,
             out,
             tokens,
-            min(window or _NO_WINDOW, _NO_WINDOW),
-            *_sizes(heads),
+            min(spec.window or _NO_WINDOW, _NO_WINDOW),
+            *heads,
+            ROW_HEADS=heads.query + 2 * spec.heads.kv,
+            SCALE=spec.scale or heads.dim**-0.5,
             WIDTH=max(_padded(heads.dim), 16),
             GROUP_ROWS=_padded(group),
             ROWS=tiling.rows,
@@ -156,11 +158,11 @@ class TritonLayers(PlainLayers):
         return sample_with(draw_rows, parts, self.card)
 
 
-def _activate(x: Tensor, *, gelu: bool, gated: bool) -> Tensor:
+def _activate(x: Tensor, activation: Activation, *, gated: bool) -> Tensor:
     inner = x.shape[1] // 2 if gated else x.shape[1]
     out, width = x.new_empty((len(x), inner)), min(_padded(inner), 1024)
     rowwise_kernels.activate[(len(x), -(-inner // width))](
-        x, out, inner, gelu, gated, width, **_FUSED
+        x, out, inner, gated, width, *activation, **_FUSED
     )
     return out
 
@@ -181,10 +183,6 @@ def _padded(count: int) -> int:
 def _warps(width: int) -> int:
     """Returns enough warps to give each thread eight elements, up to a limit."""
     return min(max(width // 256, 1), 16)
-
-
-def _sizes(heads: Heads) -> tuple[int, int, int]:
-    return heads.query, heads.kv, heads.dim
 
 
 def _head_programs(count: int) -> int:

@@ -39,11 +39,10 @@ def describe(files: Files, notes: list[str]) -> Description:
             "scaling. Use the Hugging Face or GGUF release of the model."
         )
     stated = params.section("quantization_config")
-    context = {"max_position_embeddings": _context(files, params, notes)}
     return Description(
         Layout.MISTRAL,
         "mistral",
-        RawConfig({**params.values, **context}, params.where),
+        params.updated({"max_position_embeddings": _context(files, params, notes)}),
         params.where,
         tied=params.flag("tied_embeddings"),
         experts=params.section("moe").count("num_experts") if params.get("moe") else 0,

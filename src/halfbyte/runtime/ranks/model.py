@@ -7,9 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from halfbyte.backends.protocol import Batch
+from halfbyte.backends.protocol import Batch, Floats, Ints
 from halfbyte.backends.sampling import Draw, Drawn, Sampled
 from halfbyte.errors import HalfbyteError, RequestError
 from halfbyte.image import Image, PlacedImage
@@ -40,11 +39,14 @@ class ParallelModel:
         self.device = describe([rank.device for rank in loaded])
         _, self.vocab_size, self.overlaps, self.sees_images, self.memory = loaded[0]
 
-    def forward(self, batch: Batch, rows: NDArray[np.int32]) -> None:
+    def forward(self, batch: Batch, rows: Ints) -> None:
         """Returns at once. The hidden states stay on the first rank, which draws from them."""
         self._ranks.check()
         blank = replace(batch, token_ids=np.zeros_like(batch.token_ids), images=())
         self._call(Call("forward", (batch, rows)), Call("forward", (blank, rows)))
+
+    def read(self, hidden: None, rows: int) -> Floats:
+        return np.asarray(self._ranks.call([Call("read", (rows,), answered=True)])[0])
 
     def draw(self, hidden: None, draws: Sequence[Draw]) -> Sampled:
         number = next(self._launches)
@@ -66,15 +68,11 @@ class ParallelModel:
     def close_image(self, key: bytes) -> None:
         self._ranks.call([Call("close_image", (key,))])
 
-    def logits(
-        self, token_ids: Sequence[int], images: Sequence[PlacedImage] = ()
-    ) -> NDArray[np.float32]:
+    def logits(self, token_ids: Sequence[int], images: Sequence[PlacedImage] = ()) -> Floats:
         if images and not self.sees_images:  # from the first rank, this would end them all
             raise RequestError(self.memory.vision_problem or "This model takes no images.")
-        [logits] = self._call(
-            Call("logits", (list(token_ids), tuple(images)), answered=True),
-            Call("logits", ([0] * len(token_ids), ())),
-        )
+        first = Call("logits", (list(token_ids), tuple(images)), answered=True)
+        [logits] = self._call(first, Call("logits", ([0] * len(token_ids), ())))
         return np.asarray(logits, np.float32)
 
     def measure_bandwidth(self) -> float:

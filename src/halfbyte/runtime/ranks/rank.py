@@ -12,9 +12,8 @@ from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
-from halfbyte.backends.protocol import Batch, Tensor
+from halfbyte.backends.protocol import Batch, Floats, Ints, Tensor
 from halfbyte.backends.sampling import Draw, Drawn, Sampled
 from halfbyte.backends.select import open_backend
 from halfbyte.errors import CheckpointError, EngineError, HalfbyteError
@@ -49,9 +48,8 @@ class Rank:
         plan = plan_model(source.settings, download=False)
         if plan.files != source.files:
             raise CheckpointError(f"{plan.name} changed while it was being loaded; try again.")
-        ops = open_backend(
-            placement.device, replace(placement.options, all_reduce=self._all_reduce)
-        )
+        options = replace(placement.options, all_reduce=self._all_reduce)
+        ops = open_backend(placement.device, options)
         method = applicable_method(plan, source.settings.quantize)
         quantize = partial(ops.quantize, method=method) if method else None
         share = rank_plan(plan, self._index, self._count, quantize)
@@ -62,11 +60,14 @@ class Rank:
             runner.device, runner.vocab_size, runner.overlaps, runner.sees_images, runner.memory
         )
 
-    def forward(self, batch: Batch, rows: NDArray[np.int32]) -> None:
+    def forward(self, batch: Batch, rows: Ints) -> None:
         if self._launches and isinstance(self._launches[-1][1], HalfbyteError):
             # Any stand-ins name draws that were never made; the engine will discard this step too.
             batch = replace(batch, token_ids=np.maximum(batch.token_ids, 0))
         self._hidden = self._runner.forward(batch, rows)
+
+    def read(self, rows: int) -> Floats:
+        return self._runner.read(self._hidden, rows)
 
     def draw(self, launch: int, draws: Sequence[Draw]) -> None:
         self._launches.append((launch, _alone(lambda: self._runner.draw(self._hidden, draws))))
