@@ -5,6 +5,8 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct --quantize int4
 
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
+# Or each of the many processes that tests start would compile the whole package.
+unexport PYTHONDONTWRITEBYTECODE
 CXX_SOURCES := $(shell find csrc -type f)
 
 .PHONY: serve test test-slow test-full lint format bench

@@ -1,5 +1,6 @@
 """Fixtures for the whole suite. Nothing here may import PyTorch, which takes seconds."""
 
+import gc
 import os
 import signal
 from contextlib import nullcontext
@@ -13,6 +14,9 @@ from tests.support.tiny import write_tiny
 # A shell starts a background job with Ctrl-C ignored, which tests and their children would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+# Tests share the cores, and matrices this small only lose by threads that spin.
+for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
+    os.environ.setdefault(variable, "1")
 interpret_unless_gpu()  # before anything can import Triton
 
 
@@ -22,6 +26,17 @@ def pytest_runtest_protocol(item):
     on_cuda = item.path.parent.name == "cuda" or item.path.name == "test_on_cuda.py"
     with nullcontext() if on_cuda else gpus_hidden():
         return (yield)
+
+
+def pytest_runtest_teardown(item, nextitem):
+    """Spares later collections the millions of objects that PyTorch and transformers define."""
+    if nextitem and nextitem.path != item.path:
+        gc.collect()
+        gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports leaks at exit
 
 
 def pytest_terminal_summary(terminalreporter):

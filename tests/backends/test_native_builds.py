@@ -16,16 +16,20 @@ from halfbyte import _native
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
-ARM_COMPILER = "aarch64-linux-gnu-g++"
+FOR_ARM = [
+    "-DCMAKE_SYSTEM_NAME=Linux",
+    "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
+    "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
+]
 exhaustive = pytest.mark.exhaustive
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="emulated from x86-64")
 
 
-def build(name, flags, *definitions):
+def build(name, flags, *definitions, target="all"):
     folder = ROOT / "build" / f"kernel-test-{name}"
     configure = ["cmake", "-S", ROOT, "-B", folder, "-DHALFBYTE_KERNEL_TEST=ON", *definitions]
     subprocess.run([*configure, f"-DCMAKE_CXX_FLAGS=-Werror {flags}"], check=True)
-    subprocess.run(["cmake", "--build", folder, "-j", str(os.cpu_count())], check=True)
+    subprocess.run(["cmake", "--build", folder, "-t", target, f"-j{os.cpu_count()}"], check=True)
     return folder / "kernel_test"
 
 
@@ -55,22 +59,13 @@ def test_x86_extensions_by_emulation(name):
 
 @on_x86
 def test_the_arm_kernels_compile():
-    source = ROOT / "csrc" / "kernels" / "table.cpp"
-    flags = "-std=c++20 -fsyntax-only -Wall -Wextra -Werror -march=armv8.2-a+dotprod"
-    neon = ["-DHALFBYTE_ISA=neon", '-DHALFBYTE_SIMD_HEADER="../simd/neon.h"']
-    subprocess.run([ARM_COMPILER, *flags.split(), *neon, source], check=True)
+    build("arm-unoptimized", "-O0", "-DCMAKE_BUILD_TYPE=None", *FOR_ARM, target="kernels_neon")
 
 
 @on_x86
 @exhaustive
 def test_arm_with_and_without_dot_products():
-    program = build(
-        "arm",
-        "-O2 -static",
-        "-DCMAKE_SYSTEM_NAME=Linux",
-        "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
-        f"-DCMAKE_CXX_COMPILER={ARM_COMPILER}",
-    )
+    program = build("arm", "-O2 -static", *FOR_ARM)
     assert checked_sets("qemu-aarch64", "-cpu", "neoverse-n1", program) == ["neon", "portable"]
     assert checked_sets("qemu-aarch64", "-cpu", "cortex-a72", program) == ["portable"]
 

@@ -69,11 +69,8 @@ def adjust(token, repetition=1, bias=0):
     return Adjustments(np.int32([token]), np.float32([repetition]), np.float32([bias]))
 
 
-@pytest.mark.parametrize(
-    "logits",
-    [LOGITS, pytest.param(LOGITS.round(), marks=pytest.mark.slow)],
-    ids=["distinct", "tied"],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("logits", [LOGITS, LOGITS.round()], ids=["distinct", "tied"])
 def test_filters_leave_the_right_distribution(sample, logits):
     draws = [replace(draw, logprobs=100, processed_logprobs=True) for draw in FILTERS]
     for draw, drawn in zip(draws, sample(logits, *draws), strict=True):

@@ -39,7 +39,7 @@ def test_fast_precision_keeps_its_bound(case):
     assert ids == expected["greedy"].tolist()[: len(ids)]
 
 
-@pytest.mark.parametrize("name", ODD_MODELS)
+@pytest.mark.parametrize("name", sampled(ODD_MODELS, list(ODD_MODELS)[::3]))
 def test_odd_shapes_on_every_count(tmp_path, name):
     folder = ODD_MODELS[name](tmp_path)
     heads = plan_checkpoint(folder).config.attention[0].heads

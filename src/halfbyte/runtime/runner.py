@@ -45,7 +45,7 @@ class Runner:
         self.sees_images = vision is not None
         self._ops = ops
         self._model = model
-        self._cache_groups = cache_groups(config).items()
+        self._groups = cache_groups(config).items()
         self._vision = vision
         self._features = FeatureStore(ops, vision)
         self._caches = self._allocate_caches(memory.blocks)
@@ -116,8 +116,7 @@ class Runner:
         """Does nothing: it started no process, and its memory goes when it does."""
 
     def _allocate_caches(self, blocks: int) -> list[KVCache]:
-        groups = self._cache_groups
-        return [self._ops.allocate_cache(layers, heads, blocks) for heads, layers in groups]
+        return [self._ops.allocate_cache(layers, heads, blocks) for heads, layers in self._groups]
 
     def _logit_slices(self, hidden: Tensor, rows: int) -> Iterator[tuple[slice, Tensor]]:
         """Yields logits a few rows at a time, so that scoring a prompt never holds them all."""

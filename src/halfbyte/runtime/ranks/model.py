@@ -54,10 +54,10 @@ class ParallelModel:
         return _PendingDraws(self._ranks, number)
 
     def copy_blocks(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        self._ranks.call([Call("copy_blocks", (list(sources), list(targets)))] * self._count)
+        self._call(Call("copy_blocks", (list(sources), list(targets))))
 
     def release(self, blocks: Sequence[int]) -> None:
-        self._ranks.call([Call("release", (list(blocks),))] * self._count)
+        self._call(Call("release", (list(blocks),)))
 
     def open_image(self, image: Image) -> None:
         self._ranks.call([Call("open_image", (image,))])
@@ -76,14 +76,13 @@ class ParallelModel:
         return np.asarray(logits, np.float32)
 
     def measure_bandwidth(self) -> float:
-        call = Call("measure_bandwidth", answered=True)
-        return float(sum(self._ranks.call([call] * self._count)))
+        return float(sum(self._call(Call("measure_bandwidth", answered=True))))
 
     def close(self) -> None:
         self._finalizer()
 
-    def _call(self, first: Call, others: Call) -> list[Any]:
-        return self._ranks.call([first, *[others] * (self._count - 1)])
+    def _call(self, first: Call, others: Call | None = None) -> list[Any]:
+        return self._ranks.call([first, *[others or first] * (self._count - 1)])
 
 
 class _PendingDraws:
