@@ -4,7 +4,7 @@ import json
 import logging
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import MISSING, dataclass, fields, replace
 from numbers import Integral, Real
 from typing import Any, Literal
@@ -137,10 +137,18 @@ def log_level(word: str) -> int:
 
 
 SWITCH = ValueType("", "true or false", boolean, nargs=0)
+OFF_SWITCH = replace(SWITCH, parse=lambda word: not boolean(word))
 VERBATIM = ValueType("TEXT", "text", str, verbatim=True)
 INTEGER = ValueType("N", "a whole number", int)
 COUNT = whole(1)
 SCALED_COUNT = replace(
     COUNT, expected=f"{COUNT.expected} (8k is 8000, and 8K 8192)", parse=_scaled_count
+)
+JSON_OBJECT = ValueType(
+    "JSON",
+    "a JSON object",
+    lambda word: from_json(word, dict),
+    lambda x: isinstance(x, Mapping),
+    takes_mapping=True,
 )
 LOG_LEVEL = ValueType("LEVEL", "debug, info, warning or error", log_level)

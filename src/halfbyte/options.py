@@ -16,6 +16,7 @@ from halfbyte.images.policy import MediaPolicy
 from halfbyte.option_types import (
     COUNT,
     INTEGER,
+    JSON_OBJECT,
     LOG_LEVEL,
     SCALED_COUNT,
     SWITCH,
@@ -82,9 +83,9 @@ def _image_count(word: str) -> int:
     return int(str(limit))
 
 
-def _origins(word: str) -> list[str]:
+def _names(word: str) -> list[str]:
     found = from_json(word, list) if word.startswith("[") else word.split(",")
-    return [trimmed(str(origin)).rstrip("/") for origin in found]
+    return [trimmed(str(name)).rstrip("/") for name in found]
 
 
 def _is_ray_address(address: str) -> bool:
@@ -105,6 +106,7 @@ _QUANTIZE = replace(choice(*METHODS),
                     expected="int4, int8 or nf4 (a quantized checkpoint needs no option)")
 _FOLDER = ValueType("FOLDER", "a path",
                     lambda word: Path(word).expanduser().absolute() if word else None)
+_FILE = ValueType("FILE", "a path", lambda word: Path(trimmed(word)).expanduser().absolute())
 _IMAGE_COUNT = replace(whole(0), parse=_image_count, takes_mapping=True,
                        expected='a whole number from 0 up, written 4, image=4 or {"image": 4}')
 _RAY_ADDRESS = ValueType("ADDRESS", "auto or the head node's HOST:PORT, like 10.0.0.1:6379, and "
@@ -123,6 +125,12 @@ class Settings:
         text("NAME"), "A branch, tag or commit on the hub.")] = None
     adapter: Annotated[str | None, Option(
         text("PATH"), "A LoRA adapter's folder or hub id.")] = None
+    tokenizer: Annotated[str | None, Option(
+        text("PATH"), "A folder or hub id whose tokenizer replaces the model's own.",
+        server_only=True)] = None
+    hf_overrides: Annotated[Mapping[str, Any] | None, Option(
+        JSON_OBJECT, 'Entries to lay over config.json, like {"rope_theta": 1e6}.',
+        server_only=True, changes_output=True)] = None
     quantize: Annotated[Method | None, Option(
         _QUANTIZE, "Quantize an unquantized model as it loads.", changes_output=True)] = None
     device: Annotated[str, Option(
@@ -156,6 +164,13 @@ class Settings:
         "--enable-prefix-caching", server_only=True)] = True
     chat_template: Annotated[str | None, Option(
         VERBATIM, "A Jinja template or its file, in place of the model's own.")] = None
+    default_chat_template_kwargs: Annotated[Mapping[str, Any] | None, Option(
+        JSON_OBJECT, 'Variables for the template, like {"enable_thinking": false}.',
+        server_only=True, changes_output=True)] = None
+    reasoning_parser: Annotated[str | None, Option(
+        replace(text("NAME"), parse=lambda word: trimmed(word).lower()),
+        "none leaves a model's thought in its answer. By default its markers are detected.",
+        server_only=True, changes_output=True)] = None
 
     def __post_init__(self) -> None:
         for name, option in SETTINGS.items():
@@ -182,6 +197,7 @@ class Limits:
     max_stop_sequences: Annotated[int, Option(whole(0), "Stop strings.")] = 64
     max_best_of: Annotated[int, Option(COUNT, "TGI's best_of.")] = 8
     max_top_n_tokens: Annotated[int, Option(whole(0), "TGI's top_n_tokens.")] = 20
+    grammars: bool = True  # whether a schema, regex or grammar may constrain the output
     max_json_depth: int = 64
     max_schema_bytes: int = 256 * 1024  # a JSON schema, regex or grammar; all tools together
     max_n: int = 128  # choices for one prompt
@@ -224,8 +240,19 @@ class ServerConfig:
         replace(text("NAME"), nargs="+"), "What requests call the model. By default, MODEL.",
         "--served-model-name")] = ()
     allowed_origins: Annotated[tuple[str, ...], Option(
-        ValueType("ORIGIN", "an origin or a JSON list of them", _origins, nargs="+", repeats=True),
+        ValueType("ORIGIN", "an origin or a JSON list of them", _names, nargs="+", repeats=True),
         "Web origins whose pages may call the server.")] = ()
+    allow_credentials: Annotated[bool, Option(
+        SWITCH, "Those pages may send cookies and HTTP authentication.")] = False
+    allowed_hosts: Annotated[tuple[str, ...], Option(
+        ValueType("HOST", "a host name or a JSON list of them", _names, nargs="+", repeats=True),
+        "Other names by which clients may reach a server that has no key.")] = ()
+    ssl_certfile: Annotated[Path | None, Option(
+        _FILE, "Serve HTTPS with this PEM certificate chain.")] = None
+    ssl_keyfile: Annotated[Path | None, Option(
+        _FILE, "The certificate's private key, if its file does not hold it.")] = None
+    log_format: Annotated[str, Option(
+        choice("text", "json"), "json writes each line of the log as an object.")] = "text"
     generation_config: Annotated[str, Option(
         text("SOURCE"),
         "Where sampling defaults come from: auto (the model), none, a folder or a hub id.",

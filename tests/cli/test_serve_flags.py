@@ -189,7 +189,7 @@ def test_each_refused_flag_is_named_unless_it_asks_for_nothing():
         ("M --gpu-memory-utilization nan", "--gpu-memory-utilization cannot be 'nan'"),
         ("M --quantize aqlm", "--quantize cannot be 'aqlm'"),
         ("M --kv-cache-dtype int4", "--kv-cache-dtype cannot be 'int4': it must be auto or int8"),
-        ("M --tokenizer other", r"--tokenizer \(other\) is not supported"),
+        ("M --ssl-keyfile key.pem", "give --ssl-certfile too"),
         ("M --max-input-tokens 9 --max-total-tokens 9", "must be less than --max-total-tokens"),
         ("M --config absent.yaml", "Cannot read --config absent.yaml"),
     ],
@@ -322,7 +322,8 @@ def test_the_help_and_the_manual_list_every_honoured_flag(capsys):
     with pytest.raises(SystemExit):
         read("--help")
     names = {name for name, _ in spellings(Flag)}
-    for text in (capsys.readouterr().out, (ROOT / "docs/serving.md").read_text()):
+    manual = "".join((ROOT / "docs" / page).read_text() for page in ("options.md", "serving.md"))
+    for text in (capsys.readouterr().out, manual):
         assert names - set(re.findall(r"[\w-]+(?:\.image)?", text)) == set()
 
 

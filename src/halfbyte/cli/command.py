@@ -5,7 +5,7 @@ import json
 import re
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cached_property
 from itertools import pairwise, takewhile
@@ -16,11 +16,10 @@ from halfbyte.cli.config_file import YAML_NULLS, read_config
 from halfbyte.cli.flags import Flag, Given, Refused, Row, UsageError, Values, flag_for
 from halfbyte.cli.help import print_help
 from halfbyte.errors import SettingError
-from halfbyte.option_types import SWITCH, Option, boolean
+from halfbyte.option_types import OFF_SWITCH, SWITCH, Option
 
 _FLAG = re.compile(r"(--?[a-zA-Z][\w.-]*)(=.*)?", re.DOTALL)
 _HELP = ("-h", "--help", "-help")
-_NEGATED = replace(SWITCH, parse=lambda word: not boolean(word))
 
 
 class Parser(argparse.ArgumentParser):
@@ -139,7 +138,7 @@ class Command:
             return self.names[name]
         switch = self.names.get(name.replace("--no-", "--", 1))
         if switch and switch.type == SWITCH and not isinstance(switch.row, Refused):
-            return switch._replace(type=_NEGATED, spelling=name)
+            return switch._replace(type=OFF_SWITCH, spelling=name)
         parent = self.names.get(name.partition(".")[0])
         if parent and not isinstance(parent.row, Flag):  # as in --compilation-config.level
             return parent._replace(spelling=name)

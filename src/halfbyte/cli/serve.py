@@ -74,8 +74,13 @@ def make_launch(values: Values, environment: Mapping[str, str]) -> Launch:
     claims = quantization.translate(values)
     if "ray_address" in values:
         values.setdefault("replicas", 1)
+    if "ssl_keyfile" in values and "ssl_certfile" not in values:
+        raise SettingError(
+            f"{values.spelling('ssl_keyfile')} needs its certificate; give --ssl-certfile too."
+        )
 
-    limits = Limits(**values.of(_LIMITS), media=MediaPolicy(**values.of(options.MEDIA)))
+    media = MediaPolicy(**values.of(options.MEDIA))
+    limits = Limits(**values.of([*_LIMITS, "grammars"]), media=media)
     config = ServerConfig(Settings(**values.of(options.SETTINGS)), limits, **values.of(_SERVER))
     variables = {
         "HF_TOKEN": values.get("hf_token"),

@@ -2,16 +2,18 @@
 
 import ipaddress
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from halfbyte.cli.compat import vllm
 from halfbyte.cli.compat.quantization import METHOD
 from halfbyte.cli.flags import Flag, Ignored, Refused, Row, Values
 from halfbyte.errors import SettingError
-from halfbyte.option_types import COUNT, INTEGER, SWITCH, ValueType
+from halfbyte.option_types import COUNT, INTEGER, OFF_SWITCH, SWITCH, ValueType, boolean
 
 # The batch sizes that get CUDA graphs. Any but 0 leave ours on, at our own sizes.
 _NO_GRAPHS = ValueType("N", "a list like 1,2,4", lambda word: not any([*map(int, word.split(","))]))
+_JSON_LOG = replace(SWITCH, parse=lambda word: "json" if boolean(word) else "text")
 
 # fmt: off
 FLAGS: tuple[Row, ...] = (
@@ -38,6 +40,9 @@ FLAGS: tuple[Row, ...] = (
     Flag("API_KEY", "api_keys"),
     Flag("--cors-allow-origin CORS_ALLOW_ORIGIN", "allowed_origins"),
     Flag("LOG_LEVEL", "log_level"),
+    Flag("--json-output JSON_OUTPUT", "log_format", _JSON_LOG),
+    Flag("--graceful-termination-timeout -g GRACEFUL_TERMINATION_TIMEOUT", "shutdown_timeout"),
+    Flag("--disable-grammar-support DISABLE_GRAMMAR_SUPPORT", "grammars", OFF_SWITCH),
     Flag("MAX_CONCURRENT_REQUESTS", "max_concurrent_requests"),
     Flag("--max-input-length MAX_INPUT_LENGTH MAX_INPUT_TOKENS", "max_input_tokens"),
     Flag("PAYLOAD_LIMIT", "max_body_bytes"),
@@ -53,7 +58,7 @@ FLAGS: tuple[Row, ...] = (
             "--max-waiting-tokens MAX_WAITING_TOKENS --shard-uds-path --master-addr --master-port "
             "--watermark-gamma --watermark-delta", vllm.OTHER_TUNING),
     Ignored("--speculate SPECULATE", vllm.NO_DRAFTS),
-    Ignored("--json-output JSON_OUTPUT --env", vllm.FIXED_LOG, SWITCH),
+    Ignored("--env", vllm.FIXED_LOG, SWITCH),
     Ignored("--otlp-endpoint OTLP_ENDPOINT --otlp-service-name --usage-stats USAGE_STATS",
             vllm.NO_REPORTS),
     Ignored("--disable-usage-stats --disable-crash-reports", vllm.NO_REPORTS, SWITCH),

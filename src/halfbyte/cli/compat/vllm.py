@@ -6,8 +6,7 @@ from pathlib import Path
 
 from halfbyte.cli.compat.quantization import VLLM_METHOD
 from halfbyte.cli.flags import Flag, Ignored, Refused, Row, Values
-from halfbyte.errors import SettingError
-from halfbyte.option_types import COUNT, SCALED_COUNT, SWITCH, VERBATIM, choice, text
+from halfbyte.option_types import COUNT, SCALED_COUNT, SWITCH, VERBATIM, choice
 from halfbyte.options import SETTINGS
 
 
@@ -40,12 +39,12 @@ _TOOLS = "tool calls are on, and their format is detected"
 FLAGS: tuple[Row, ...] = (
     Flag("--model", "model"),
     Flag("--quantization -q", "quantize", VLLM_METHOD),
-    Flag("--tokenizer", "tokenizer", text("MODEL")),
     Flag("--dtype", "dtype", DTYPE),
     Flag("-tp", "tensor_parallel_size"),
     Flag("--kv-cache-dtype", "kv_cache_dtype", CACHE_TYPE),
     Flag("--kv-cache-memory-bytes", "kv_cache_memory", SCALED_COUNT),
     Flag("VLLM_CPU_KVCACHE_SPACE", "kv_cache_memory", _GIBIBYTES),
+    Flag("--device-memory-utilization", "memory_utilization"),
     Flag("--limit-mm-per-prompt.image", "max_images"),
     Flag("VLLM_API_KEY", "api_keys"),
     Flag("VLLM_LOGGING_LEVEL", "log_level"),
@@ -76,7 +75,7 @@ FLAGS: tuple[Row, ...] = (
     Ignored("--max-log-len --uvicorn-log-level", FIXED_LOG),
     Ignored("--otlp-traces-endpoint", NO_REPORTS),
 
-    Refused("--rope-scaling --rope-theta --hf-overrides", CONFIG_STANDS, harmless=("{}",)),
+    Refused("--rope-scaling --rope-theta", CONFIG_STANDS, harmless=("{}",)),
     Refused("--pipeline-parallel-size -pp",
             "a model is not split between layers; use --tensor-parallel-size", harmless=("1",)),
     Refused("--data-parallel-size -dp", "for several copies of a model, use --replicas",
@@ -88,9 +87,8 @@ FLAGS: tuple[Row, ...] = (
     Refused("--task --runner --convert", "only text generation is served; remove it",
             harmless=("auto", "generate", "none")),
     Refused("--tokenizer-revision", OWN_TOKENIZER),
-    Refused("--reasoning-parser", "reasoning stays in the message's content; remove it"),
-    Refused("--ssl-keyfile --ssl-certfile --ssl-ca-certs --uds --root-path",
-            "the server speaks plain HTTP on a TCP port; put a reverse proxy in front of it"),
+    Refused("--ssl-ca-certs --uds --root-path",
+            "the server only listens on a TCP port; put a reverse proxy in front of it"),
     Refused("--middleware --logits-processors --tool-parser-plugin", "there are no plug-ins"),
 )
 # fmt: on
@@ -98,12 +96,8 @@ FLAGS: tuple[Row, ...] = (
 
 def translate(values: Values) -> None:
     """Turns the values that only vLLM has into ours."""
-    if Path(values.get("tokenizer", values["model"])) != Path(values["model"]):
-        raise SettingError(
-            f"{values.spelling('tokenizer')} ({values['tokenizer']}) is not supported: the "
-            "tokenizer is the checkpoint's own; remove it, or copy its files into the model's "
-            "folder."
-        )
+    if "tokenizer" in values and Path(values["tokenizer"]) == Path(values["model"]):
+        del values["tokenizer"]
     if values.get("dtype") in ("float", "float32"):
         values.setdefault("precision", "exact")
     elif "dtype" in values:
