@@ -1,7 +1,7 @@
 """What a model writes, as events. Every protocol, `LLM` and `batch` render these.
 
-Each generated token gives a `Token`, then any `Text` and pieces of a `ToolCall` that it completes.
-An output's last event is its `End`.
+Each generated token gives a `Token`, then any `Reasoning`, `Text`, `Markup` and pieces of a
+`ToolCall` that it completes. An output's last event is its `End`.
 """
 
 from collections.abc import Sequence
@@ -29,6 +29,18 @@ class Text(NamedTuple):
     text: str
 
 
+class Reasoning(NamedTuple):
+    """Part of the thought that comes before the answer in a chat."""
+
+    text: str
+
+
+class Markup(NamedTuple):
+    """Text that is neither thought nor answer: a thought's markers, and the white space by them."""
+
+    text: str
+
+
 class Candidate(NamedTuple):
     """A whole output, with the score by which it ranks among others for the same prompt."""
 
@@ -46,7 +58,7 @@ class End(NamedTuple):
     hypotheses: tuple[Candidate, ...] = ()  # of a beam search, the best first
 
 
-Event = Token | Text | ToolCall | End
+Event = Token | Reasoning | Text | Markup | ToolCall | End
 
 
 class Output(NamedTuple):
@@ -64,7 +76,17 @@ class Output(NamedTuple):
 
     @property
     def text(self) -> str:
-        return "".join([event.text for event in self.events if isinstance(event, Text)])
+        """All that the model wrote apart from calls, with any thought in its place."""
+        return self._joined(Reasoning, Text, Markup)
+
+    @property
+    def content(self) -> str:
+        """The answer alone."""
+        return self._joined(Text)
+
+    @property
+    def reasoning(self) -> str | None:
+        return self._joined(Reasoning) or None
 
     @property
     def calls(self) -> list[ToolCall]:
@@ -74,3 +96,6 @@ class Output(NamedTuple):
     def end(self) -> End | None:
         last = self.events[-1] if self.events else None
         return last if isinstance(last, End) else None
+
+    def _joined(self, *kinds: type[Reasoning | Text | Markup]) -> str:
+        return "".join([event.text for event in self.events if isinstance(event, kinds)])

@@ -1,8 +1,9 @@
 """Everything that a checkpoint says about text: its tokenizer, chat format and end tokens."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from halfbyte.checkpoint.config import ImageConfig
 from halfbyte.checkpoint.plan import LoadPlan, TokenizerSource
@@ -29,7 +30,13 @@ class Codec:
     images: ImageLayout | TextOnly
 
 
-def load_codec(plan: LoadPlan, chat_template: str | None = None) -> Codec:
+def load_codec(
+    plan: LoadPlan,
+    chat_template: str | None = None,
+    *,
+    reasoning_parser: str | None = None,
+    template_kwargs: Mapping[str, Any] | None = None,
+) -> Codec:
     """Loads a checkpoint's codec. `chat_template` is Jinja text, a file or a template's name."""
     codec = read_codec(
         plan.tokenizer,

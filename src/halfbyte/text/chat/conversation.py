@@ -1,9 +1,10 @@
 """What goes into a chat format, and what comes out."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from halfbyte.errors import RequestError
 from halfbyte.image import PlacedImage
 from halfbyte.text.tools.parser import ToolParser
 from halfbyte.text.tools.syntax import ToolUse
@@ -22,6 +23,8 @@ class Conversation:
     continue_final_message: bool = False
     """Leave the last message open. This overrides `add_generation_prompt`."""
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    reasoning_effort: str | None = None
+    """How much the model is to think before it answers; "none" makes it answer at once."""
 
 
 @dataclass(frozen=True)
@@ -45,3 +48,15 @@ class EncodedPrompt:
     def tool_parser(self) -> ToolParser | None:
         """Returns a fresh parser for one answer, if it may hold calls."""
         return ToolParser(self.tool_use) if self.tool_use else None
+
+    def output_grammar(self, answer: str | None, check: Callable[[str], str]) -> str | None:
+        """Returns the grammar of the whole output, given the one that the answer must follow.
+
+        Both are in llguidance's format, into which `check` turns a Lark grammar of tool calls.
+        """
+        if self.grammar and answer:
+            raise RequestError(
+                "tool_choice forces a call, so the output can't also have a format of its own; "
+                "give only one of the two."
+            )
+        return check(self.grammar) if self.grammar else answer
