@@ -6,7 +6,7 @@ before it reads its arguments, so it imports nothing slow.
 
 import codecs
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -107,6 +107,10 @@ _QUANTIZE = replace(choice(*METHODS),
 _FOLDER = ValueType("FOLDER", "a path",
                     lambda word: Path(word).expanduser().absolute() if word else None)
 _FILE = ValueType("FILE", "a path", lambda word: Path(trimmed(word)).expanduser().absolute())
+_KEYS = ValueType("KEY", "key names, with commas between them",
+                  lambda word: [trimmed(key) for key in word.split(",")],
+                  lambda x: isinstance(x, tuple | list) and all(isinstance(k, str) for k in x),
+                  repeats=True)
 _IMAGE_COUNT = replace(whole(0), parse=_image_count, takes_mapping=True,
                        expected='a whole number from 0 up, written 4, image=4 or {"image": 4}')
 _RAY_ADDRESS = ValueType("ADDRESS", "auto or the head node's HOST:PORT, like 10.0.0.1:6379, and "
@@ -124,7 +128,12 @@ class Settings:
     revision: Annotated[str | None, Option(
         text("NAME"), "A branch, tag or commit on the hub.")] = None
     adapter: Annotated[str | None, Option(
-        text("PATH"), "A LoRA adapter's folder or hub id.")] = None
+        text("PATH"),
+        "A LoRA adapter's folder or hub id, or none to ignore one that lies beside the weights.",
+        )] = None
+    ignore_config_keys: Annotated[Sequence[str], Option(
+        _KEYS, "Load a checkpoint although its config sets these keys, which halfbyte does not "
+        "know.", server_only=True)] = ()
     tokenizer: Annotated[str | None, Option(
         text("PATH"), "A folder or hub id whose tokenizer replaces the model's own.",
         server_only=True)] = None
