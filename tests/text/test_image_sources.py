@@ -5,6 +5,7 @@ import os
 import shutil
 import ssl
 import subprocess
+from pathlib import Path
 from urllib.parse import quote_from_bytes
 
 import pytest
@@ -257,3 +258,11 @@ def test_a_callers_own_files_are_opened_by_path_or_url(folder):
     path = folder.parent / "outside.png"
     assert read(str(path), any_file=True) == read(path.as_uri(), any_file=True) == DATA
     assert "No such file" in refusal(str(folder / "missing.png"), any_file=True)
+
+
+def test_a_path_object_needs_no_permission_and_a_string_does(folder, monkeypatch):
+    monkeypatch.chdir(folder.parent)
+    assert read(Path("outside.png")) == read(Path("outside.png"), folder=folder) == DATA
+    assert refusal("outside.png") == refusal("missing.png")
+    assert refusal("outside.png", folder=folder) == refusal("missing.png", folder=folder)
+    assert read("media/inward", folder=folder) == DATA

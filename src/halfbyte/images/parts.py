@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from halfbyte.errors import RequestError
@@ -20,7 +21,7 @@ class ImageError(Exception):
 @dataclass(frozen=True)
 class ImagePart:
     where: str  # for errors
-    source: Any = field(repr=False)  # a URL, a path, a file's bytes or a Pillow image
+    source: Any = field(repr=False)  # a URL, a `Path`, a file's bytes or a Pillow image
 
 
 @contextmanager
@@ -42,7 +43,7 @@ def parse_image(part: Mapping[str, Any], where: str) -> ImagePart:
     if isinstance(source, Mapping):
         source = source.get("url")
     if isinstance(source, os.PathLike):
-        source = os.fsdecode(source)
+        source = Path(os.fsdecode(source))
     return ImagePart(where, source)
 
 

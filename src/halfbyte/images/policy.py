@@ -23,8 +23,8 @@ class MediaPolicy:
     Attributes:
         domains: Hosts that may be fetched from: "example.com" on any port, "example.com:8080",
             "*.example.com" for its subdomains, or "*" for any host at a public address.
-        folder: `file:` URLs may name files under it.
-        any_file: The messages are the caller's own, and may name any file, by path too.
+        folder: Paths and `file:` URLs may name files under it.
+        any_file: The user typed the source, which may name any file.
 
     Raises:
         SettingError: A domain is not a host, or the folder does not exist.

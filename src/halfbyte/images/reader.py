@@ -10,7 +10,7 @@ from halfbyte.image import Image, PlacedImage
 from halfbyte.images.layout import ImageLayout, TextOnly
 from halfbyte.images.parts import ImagePart, naming
 from halfbyte.images.policy import MediaPolicy
-from halfbyte.images.sources import Sources
+from halfbyte.images.sources import Source, Sources
 
 
 class _WeightedSemaphore:
@@ -78,7 +78,7 @@ class ImageReader:
         known: dict[object, tuple[list[int], Image | None]] = {}
         ids, placed = list(marked[: marks[0]]), []
         for part, mark, end in zip(parts, marks, [*marks[1:], len(marked)], strict=True):
-            key = part.source if isinstance(part.source, str | bytes) else id(part.source)
+            key = part.source if isinstance(part.source, Source) else id(part.source)
             if key not in known:
                 with naming(f"The image at {part.where}"):
                     known[key] = self._read(part.source, sources, layout)
@@ -101,7 +101,7 @@ class ImageReader:
         from halfbyte.images.decoding import decode
         from halfbyte.images.resizing import to_pixels
 
-        if isinstance(source, str | bytes):
+        if isinstance(source, Source):
             source = sources.read(source)
         with _decoding:
             picture = decode(source, self.policy.max_pixels)

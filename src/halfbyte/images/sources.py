@@ -12,9 +12,12 @@ from urllib.parse import unquote_to_bytes
 from halfbyte.images.parts import ImageError
 from halfbyte.images.policy import MediaPolicy
 
+Source = str | bytes | Path
+"""A text may be a stranger's, so the policy governs it. Only the program can make a `Path`."""
+
 _SCHEME = re.compile(r"(data|file|https?):|[a-z][a-z0-9+.-]{0,30}://", re.ASCII | re.IGNORECASE)
 _FILE_URL = re.compile(r"file:(?://(?:localhost)?)?(/(?!/).*)", re.IGNORECASE | re.DOTALL)
-_LONGEST_PATH = 1024  # a JPEG in bare base64 begins with a slash too
+_LONGEST_PATH = 1024  # a longer text is likely an image in bare base64
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
@@ -26,10 +29,13 @@ class Sources:
         self._bytes_left = policy.max_total_bytes
         self._seconds_left = policy.fetch_seconds
 
-    def read(self, source: str | bytes) -> bytes:
+    def read(self, source: Source) -> bytes:
         policy = self._policy
         enough = min(policy.max_bytes, self._bytes_left) + 1  # to know that it is too much
-        data = source if isinstance(source, bytes) else self._follow(source, enough)
+        if isinstance(source, Path):
+            data = _read_own_file(str(source), enough)
+        else:
+            data = source if isinstance(source, bytes) else self._follow(source, enough)
         if len(data) > policy.max_bytes:
             raise ImageError(
                 f"is over the limit of {policy.max_bytes:,} bytes for an image; scale it down."
@@ -55,7 +61,7 @@ class Sources:
                 return _read_under(self._policy.folder, _path_of(url), most)
             case None if self._policy.any_file:
                 return _read_own_file(url, most)
-            case None if url.startswith("/") and len(url) < _LONGEST_PATH:
+            case None if 0 < len(url) < _LONGEST_PATH:
                 return _read_under(self._policy.folder, url, most)
         raise ImageError("has no data:, http:, https: or file: URL; send data:image/png;base64,...")
 
@@ -99,8 +105,9 @@ def _read_own_file(path: str, most: int) -> bytes:
 def _read_under(folder: Path | None, path: str, most: int) -> bytes:
     if folder is None:
         raise ImageError(
-            "names a local file, and none may be opened; send a data URL, or allow a folder with "
-            "--allowed-local-media-path."
+            "names a local file, and none may be opened; send data:image/png;base64,..., or allow "
+            "a folder with --allowed-local-media-path. In Python, pass a pathlib.Path or set "
+            "allowed_local_media_path."
         )
     try:
         with ExitStack() as opened:
@@ -109,14 +116,14 @@ def _read_under(folder: Path | None, path: str, most: int) -> bytes:
                 return file.read(most)
     except (OSError, ValueError, RuntimeError):  # one answer, which tells nothing of what exists
         raise ImageError(
-            "is not a readable file under --allowed-local-media-path; move it there, or send a "
-            "data URL."
+            "is not a readable file under --allowed-local-media-path (allowed_local_media_path in "
+            "Python); move it there, or send a data URL."
         ) from None
 
 
 def _open_under(folder: Path, path: str, opened: ExitStack) -> int:
     """Raises ValueError for a path that leads outside, or to anything but a regular file."""
-    root, named = folder.resolve(), Path(os.path.normpath(path))
+    root, named = folder.resolve(), Path(os.path.normpath(Path(path).absolute()))
     # Judged as text first, so that links outside the folder have no say in the answer.
     spelling = root if named.is_relative_to(root) else os.path.normpath(folder.absolute())
     real = (root / named.relative_to(spelling)).resolve()
