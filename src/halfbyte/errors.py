@@ -13,6 +13,19 @@ class RequestError(HalfbyteError, ValueError):
     """One request cannot be served; the model and other requests are unaffected."""
 
 
+class ContextLengthError(RequestError):
+    """A prompt does not fit. LiteLLM and LangChain know this error by its words, and fall back."""
+
+    def __init__(self, tokens: int | str, limit: int, remedy: str = "shorten it") -> None:
+        super().__init__(
+            f"The prompt is too long: it has {tokens} tokens, but this model's maximum context "
+            f"length is {limit} tokens; {remedy}."
+        )
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return BaseException.__new__, (type(self), *self.args)
+
+
 class SettingError(HalfbyteError, ValueError):
     """An option or environment variable has a value that cannot work."""
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from halfbyte.backends.protocol import CacheType, Precision
 from halfbyte.errors import RequestError, naming_prompt
-from halfbyte.frontend.events import FinishReason
+from halfbyte.frontend.events import FinishReason, Output
 from halfbyte.frontend.frontend import Frontend
 from halfbyte.frontend.generation import Choice, Generation
 from halfbyte.frontend.local import LocalEngine, start_locally
@@ -34,7 +34,7 @@ class Completion:
     """One prompt's output.
 
     Attributes:
-        text: Without special tokens or the stop string.
+        text: All that the model wrote, without special tokens or the stop string.
         token_ids: Every token that was generated, the one that ended the output included.
         logprobs: One for each of `token_ids`, from the model's own distribution, before
             temperature and penalties. None unless `Sampling.logprobs` is set.
@@ -44,6 +44,8 @@ class Completion:
             `Sampling.prompt_logprobs` is set.
         prompt_top_logprobs: Like `top_logprobs`, for the prompt.
         cached_tokens: How much of the prompt was found in the cache.
+        reasoning: The thought that came before the answer in a chat, or None if there was none.
+        content: The answer alone.
     """
 
     text: str
@@ -54,6 +56,8 @@ class Completion:
     prompt_logprobs: list[float | None] | None = field(default=None, repr=False)
     prompt_top_logprobs: list[dict[int, float]] | None = field(default=None, repr=False)
     cached_tokens: int = field(default=0, repr=False, compare=False)
+    reasoning: str | None = field(default=None, repr=False)
+    content: str = field(default="", repr=False)
 
 
 class LLM:
@@ -62,7 +66,7 @@ class LLM:
     Args:
         model: A Hugging Face hub id, a folder, or a .gguf or .pt file.
         revision: A branch, tag or commit of the hub repository.
-        adapter: A LoRA adapter's folder or hub id.
+        adapter: A LoRA adapter's folder or hub id. "none" ignores one that lies beside the weights.
         quantize: "int4", "int8" or "nf4", to quantize an unquantized checkpoint as it loads.
         device: "cpu", "cuda" or "cuda:N". "auto" takes a GPU if one can be used.
         precision: "fast", or "exact" for float32 throughout.
@@ -75,6 +79,12 @@ class LLM:
         kv_cache_memory: The cache's size, as bytes or like "2GiB". By default, what is free.
         kv_cache_dtype: "auto", or "int8" for keys and values in 8 bits, in half the memory.
         chat_template: A Jinja template or its file, in place of the checkpoint's.
+        default_chat_template_kwargs: Variables for the template, like {"enable_thinking": False}.
+        reasoning_parser: "none" leaves a model's thought in its answer.
+        tokenizer: A folder or hub id whose tokenizer replaces the model's own.
+        hf_overrides: Entries to lay over config.json.
+        ignore_config_keys: Keys of the checkpoint's config that halfbyte does not know, and that
+            you know to be harmless.
         allowed_media_domains: The hosts that images may be fetched from, by default none. "*"
             is any host at a public address.
         allowed_local_media_path: The only folder whose files messages may name as images. By
@@ -102,6 +112,11 @@ class LLM:
         kv_cache_memory: int | str | None = None,
         kv_cache_dtype: CacheType = "auto",
         chat_template: str | os.PathLike[str] | None = None,
+        default_chat_template_kwargs: Mapping[str, Any] | None = None,
+        reasoning_parser: str | None = None,
+        tokenizer: str | os.PathLike[str] | None = None,
+        hf_overrides: Mapping[str, Any] | None = None,
+        ignore_config_keys: Sequence[str] = (),
         allowed_media_domains: str | Iterable[str] | None = None,
         allowed_local_media_path: str | os.PathLike[str] | None = None,
     ) -> None:
@@ -126,6 +141,11 @@ class LLM:
             kv_cache_memory=None if kv_cache_memory is None else parse_size(kv_cache_memory),
             kv_cache_dtype=kv_cache_dtype,
             chat_template=None if chat_template is None else os.fspath(chat_template),
+            default_chat_template_kwargs=default_chat_template_kwargs,
+            reasoning_parser=reasoning_parser,
+            tokenizer=None if tokenizer is None else os.fspath(tokenizer),
+            hf_overrides=hf_overrides,
+            ignore_config_keys=ignore_config_keys,
         )
         self._frontend, self._local = start_locally(settings)
         weakref.finalize(self, _close_if_own, self._local, os.getpid())
@@ -179,7 +199,7 @@ class LLM:
         self, prompt: Prompt, sampling: Sampling | None = None
     ) -> Generator[str, None, Completion]:
         """Yields the output's text in pieces. Dropping or closing the iterator stops the work."""
-        return self._pieces(self._prepare(self._encode(prompt), sampling))
+        return _texts(stream_outputs(self, prompt, sampling))
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         """Returns the ids that the model would see."""
@@ -219,10 +239,29 @@ class LLM:
             raise RequestError(f"sampling must be a Sampling, not {type(sampling).__name__}.")
         return self._frontend.prepare(Request([prompt], sampling, greedy_by_default=True))
 
-    def _pieces(self, generation: Generation) -> Generator[str, None, Completion]:
+    def _run(self, generation: Generation) -> Generator[Output, None, Completion]:
         with closing(self._local.run([generation])) as outputs:
-            yield from filter(None, (output.text for output in outputs))
+            yield from outputs
         return _completion(generation.choices[0])
+
+
+def stream_outputs(
+    llm: LLM, prompt: Prompt, sampling: Sampling | None = None
+) -> Generator[Output, None, Completion]:
+    """Is like `LLM.stream`, but yields each step's events, which tell thought from answer."""
+    return llm._run(llm._prepare(llm._encode(prompt), sampling))
+
+
+def _texts(outputs: Generator[Output, None, Completion]) -> Generator[str, None, Completion]:
+    with closing(outputs):
+        while True:
+            try:
+                text = next(outputs).text
+            except StopIteration as end:
+                completion: Completion = end.value
+                return completion
+            if text:
+                yield text
 
 
 def request_path(llm: LLM) -> tuple[Frontend, LocalEngine]:
@@ -261,4 +300,6 @@ def _completion(choice: Choice) -> Completion:
         prompt_logprobs=None if prompt is None else [token.logprob for token in prompt],
         prompt_top_logprobs=None if prompt is None else [dict(token.top) for token in prompt],
         cached_tokens=choice.prefill.cached_tokens,
+        reasoning=output.reasoning,
+        content=output.content,
     )

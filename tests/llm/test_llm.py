@@ -89,7 +89,7 @@ def test_a_lone_prompt_is_a_list_of_one(llm):
         ([b"a"], "bytes"),
         (["\ud800"], "surrogate"),
         (["a", [5] * 2049], r"prompts\[1\].* 2049 .* 2048 "),
-        ([[5] * 2040], " 2040 .* 30 .* 2048 .* at most 8"),
+        ([[5] * 2040], " 2040 .* 2048 .* 30 .* at most 8"),
         (["word " * 3_000_000], r"at least \d+ tokens"),
         ([[{"role": "user", "content": "word " * 3_000_000}]], r"at least \d+ tokens"),
     ],

@@ -121,7 +121,7 @@ BAD_FOR_CHAT = {
     "chat_template_kwargs": [[1]],
     "functions": [[{"name": "f"}]],
     "modalities": [["audio"]],
-    "reasoning_effort": ["high"],
+    "reasoning_effort": [3],
     "store": [True],
 }
 BAD_FOR_TGI = {
@@ -190,7 +190,8 @@ def refusal(api):
         if isinstance(error, str):
             assert reply.json()["error_type"] == "validation"
             return error
-        assert error["code"] == reply.status
+        overflow = error["message"].startswith("The prompt is too long: it has ")
+        assert error["code"] == ("context_length_exceeded" if overflow else reply.status)
         return error["message"]
 
     yield post
@@ -316,7 +317,7 @@ def test_biases_are_counted_before_they_are_read(refusal):
 @pytest.mark.parametrize("fields", [{"guided_regex": "a"}, {"ignore_eos": True}])
 def test_what_a_forced_call_would_override_is_refused(refusal, fields):
     forced = {"tools": TOOLS, "tool_choice": "required", "truncate_prompt_tokens": 9}
-    assert "forces a call" in refusal(CHAT, GOOD[CHAT] | forced | fields)
+    assert "tool_choice" in refusal(CHAT, GOOD[CHAT] | forced | fields)
 
 
 @pytest.mark.parametrize(

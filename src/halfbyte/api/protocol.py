@@ -3,7 +3,7 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from typing import NamedTuple
 
@@ -31,6 +31,7 @@ class ServedModel:
     names: tuple[str, ...]  # what requests may call it; replies use the first
     root: str  # the hub id or path
     commit: str | None = None  # of a hub repository
+    tenant: str | None = None  # names the caller's API key; tenants share nothing that is cached
 
 
 class StatusError(HalfbyteError):
@@ -59,6 +60,8 @@ class Translator(ABC):
     def prepare(self) -> Generation:
         """Checks and tokenizes the request, which may take seconds. Raises `HalfbyteError`."""
         request, limits = self.request(), self.model.limits
+        if (tenant := self.model.tenant) is not None:
+            request = replace(request, cache_salt=to_json([tenant, request.cache_salt]))
         limits.check_sequences(len(request.prompts) * request.choices)
         self.generation = self.model.frontend.prepare(request)
         limits.check_input(max(len(choice.prompt_ids) for choice in self.generation.choices))

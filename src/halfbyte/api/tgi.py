@@ -31,7 +31,7 @@ from halfbyte.api.protocol import (
     floored,
     status_of,
 )
-from halfbyte.errors import HalfbyteError, RequestError
+from halfbyte.errors import ContextLengthError, HalfbyteError
 from halfbyte.frontend.events import Output, Token
 from halfbyte.frontend.generation import Choice
 from halfbyte.frontend.request import Request
@@ -341,11 +341,9 @@ TGI = Protocol(
 def _new_tokens(asked: int | None, prompt_tokens: int, context: int) -> int:
     room = context - prompt_tokens
     if min(asked or 1, _COUNTED_NEW_TOKENS) > room:
-        wanted = f" and max_new_tokens is {asked}" if asked else ""
-        raise RequestError(
-            f"inputs has {prompt_tokens} tokens{wanted}, but input and output together must fit "
-            f"in {context} tokens; shorten the input, set truncate, or ask for fewer new tokens."
-        )
+        wanted = f"inputs and max_new_tokens ({asked})" if asked else "inputs and output"
+        remedy = f"{wanted} must fit together, so shorten the input, set truncate or ask for fewer"
+        raise ContextLengthError(prompt_tokens, context, remedy)
     return min(asked or room, room)
 
 

@@ -5,13 +5,14 @@ import math
 import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 from halfbyte.backends.sampling import Draw
 from halfbyte.checkpoint.config import GenerationDefaults
 from halfbyte.engine import grammar
 from halfbyte.engine.messages import Capacity, EngineRequest, Penalties
-from halfbyte.errors import RequestError
+from halfbyte.errors import ContextLengthError, RequestError
 from halfbyte.frontend.generation import Choice, Generation
 from halfbyte.frontend.request import Prompt, Request
 from halfbyte.images.layout import TextOnly
@@ -88,7 +89,7 @@ class Frontend:
         if not ids:
             raise RequestError("The prompt is empty; give at least one token to continue from.")
         if len(ids) > self.max_model_len:
-            raise self._too_long(len(ids))
+            raise ContextLengthError(len(ids), self.max_model_len)
         self.tokenizer.check_ids(ids, self.vocab_size)
 
     def prepare(self, request: Request) -> Generation:
@@ -149,15 +150,13 @@ class Frontend:
         ids = prompt.token_ids[-request.truncate :] if request.truncate else prompt.token_ids
         self.check_prompt(ids)
         max_tokens = self._max_tokens(len(ids), sampling)
-        source = shared.grammar
-        if prompt.grammar:
-            if source or sampling.ignore_eos:
-                other = "have a format of its own" if source else "go on under ignore_eos"
-                raise RequestError(
-                    f"tool_choice forces a call, so the output can't also {other}; give only one "
-                    "of the two."
-                )
-            source = grammar.from_lark_or_gbnf(prompt.grammar, field="The tools' parameters")
+        check = partial(grammar.from_lark_or_gbnf, field="The tools' parameters")
+        source = prompt.output_grammar(shared.grammar, check)
+        if source and sampling.ignore_eos:
+            raise RequestError(
+                "tool_choice or a strict tool constrains the output, which then can't go on under "
+                "ignore_eos; give only one of the two."
+            )
         if source and not any(token < self.vocab_size for token in self.codec.stop_ids):
             raise RequestError("Structured output needs an end-of-text token; this model has none.")
         images = without_start(prompt.images, len(prompt.token_ids) - len(ids))
@@ -179,13 +178,7 @@ class Frontend:
             ids = self.tokenizer.encode(text[start : start + _SLICE_CHARACTERS])
             count += len(ids) - _TOKENS_ADDED_BY_A_CUT
             if count > self.max_model_len:
-                raise self._too_long(f"at least {count}")
-
-    def _too_long(self, count: int | str) -> RequestError:
-        return RequestError(
-            f"The prompt has {count} tokens, but the maximum context length is "
-            f"{self.max_model_len} tokens; shorten the prompt."
-        )
+                raise ContextLengthError(f"at least {count}", self.max_model_len)
 
     def _check_named_ids(self, sampling: Sampling) -> None:
         for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
@@ -199,12 +192,9 @@ class Frontend:
         room = self.max_model_len - prompt_tokens
         least = _first(sampling.max_tokens, sampling.min_tokens or 1)
         if least > room:
-            remedy = f" or ask for at most {room}" if room else ""
-            raise RequestError(
-                f"The prompt's {prompt_tokens} tokens and {least} more for the output make "
-                f"{prompt_tokens + least}, but the maximum context length is "
-                f"{self.max_model_len} tokens; shorten the prompt{remedy}."
-            )
+            fewer = f" or ask for at most {room}" if room > 0 else ""
+            remedy = f"that leaves no room for {least} of output, so shorten the prompt{fewer}"
+            raise ContextLengthError(prompt_tokens, self.max_model_len, remedy)
         default = min(self.defaults.max_new_tokens or room, room)
         return _first(sampling.max_tokens, max(default, least))
 

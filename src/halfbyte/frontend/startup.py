@@ -26,7 +26,7 @@ def open_frontend(
 ) -> Frontend:
     """Loads a model's text side. `defaults` replace the checkpoint's generation config."""
     return Frontend(
-        load_codec(plan, settings.chat_template),
+        _load_codec(settings, plan),
         defaults or plan.generation,
         plan.config.vocab_size,
         settings.max_model_len or plan.config.context,
@@ -46,10 +46,19 @@ def start_engine(
     runner = load_model(settings, plan, on_failure)
 
     def tokenizer() -> "LLTokenizer":
-        text = codec or load_codec(plan, settings.chat_template)
+        text = codec or _load_codec(settings, plan)
         return grammar_tokenizer(text.tokenizer, plan.config.vocab_size, text.stop_ids)
 
     return Engine(runner, tokenizer, _max_cached_blocks(settings, runner.memory.blocks))
+
+
+def _load_codec(settings: Settings, plan: LoadPlan) -> Codec:
+    return load_codec(
+        plan,
+        settings.chat_template,
+        reasoning_parser=settings.reasoning_parser,
+        template_kwargs=settings.default_chat_template_kwargs,
+    )
 
 
 def _max_cached_blocks(settings: Settings, blocks: int) -> int:

@@ -49,7 +49,6 @@ _NOT_FOR_CHAT: dict[str, tuple[object, ...]] = {
     "function_call": ("none",),
     "functions": ([],),
     "mm_processor_kwargs": ({},),
-    "reasoning_effort": (),
     "tool_prompt": ("",),
 }
 _NOT_FOR_GENERATION: dict[str, tuple[object, ...]] = {
@@ -184,6 +183,7 @@ class ConversationBody(Body):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: JsonObject = Field({})
+    reasoning_effort: str | None = None
 
     def conversation(self, limits: Limits) -> Conversation:
         check_size("tools", self.tools, limits.max_schema_bytes)
@@ -198,6 +198,7 @@ class ConversationBody(Body):
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
             template_kwargs=self.chat_template_kwargs,
+            reasoning_effort=self.reasoning_effort,
         )
 
 
@@ -206,7 +207,6 @@ class ChatBody(GenerationBody, ConversationBody):
         **_NOT_FOR_GENERATION,
         **_NOT_FOR_CHAT,
         "audio": (),
-        "include_reasoning": (True,),
         "modalities": (["text"],),
         "prediction": (),
         "store": (False,),
@@ -216,6 +216,7 @@ class ChatBody(GenerationBody, ConversationBody):
 
     logprobs: bool = False
     top_logprobs: Count = 0
+    include_reasoning: bool = True
 
 
 class TokenizeBody(ModelBody):

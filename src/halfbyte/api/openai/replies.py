@@ -13,7 +13,7 @@ from halfbyte.api.openai.bodies import ChatBody, CompletionBody, GenerationBody,
 from halfbyte.api.openai.logprobs import Logprobs
 from halfbyte.api.openai.requests import check_model, to_request
 from halfbyte.api.protocol import VERSION, ServedModel, Translator, event, status_of
-from halfbyte.errors import HalfbyteError
+from halfbyte.errors import ContextLengthError, HalfbyteError
 from halfbyte.frontend.events import End, Output, Token
 from halfbyte.frontend.generation import Choice
 from halfbyte.frontend.request import Request
@@ -37,7 +37,9 @@ def describe_error(error: Exception) -> tuple[int, JsonObject]:
     """Returns the status, and vLLM's shape of an error, in which `code` is the status too."""
     status = status_of(error, refused=400, failed=500)
     kind, param = _ERROR_TYPES.get(status, "BadRequestError"), getattr(error, "param", None)
-    return status, {"error": {"message": str(error), "type": kind, "param": param, "code": status}}
+    # Clients fall back on an overflow only if it has OpenAI's own code.
+    code = "context_length_exceeded" if isinstance(error, ContextLengthError) else status
+    return status, {"error": {"message": str(error), "type": kind, "param": param, "code": code}}
 
 
 class ChoicesTranslator(Translator):
@@ -113,7 +115,7 @@ class ChoicesTranslator(Translator):
 
 
 class ChatTranslator(ChoicesTranslator):
-    """Answers a conversation, with content or tool calls."""
+    """Answers a conversation, with content or tool calls, after any reasoning."""
 
     body: ChatBody
 
@@ -149,12 +151,15 @@ class ChatTranslator(ChoicesTranslator):
         if first and body.stream:
             role = {"role": "assistant", "content": ""} | self._in_every_delta
             chunks.append({"delta": role, "logprobs": None, **_finish(None)})
-        content = (self._echo() if first else "") + output.text
-        if not (content or calls or end or body.logprobs or body.return_token_ids):
+        content = (self._echo() if first else "") + output.content
+        reasoning = output.reasoning if body.include_reasoning else None
+        if not (content or reasoning or calls or end or body.logprobs or body.return_token_ids):
             return chunks
 
         message: JsonObject = {"content": content or (None if calls else "")}
         message |= self._in_every_delta if body.stream else {"role": "assistant"}
+        if reasoning:  # vLLM's name, and that of DeepSeek and llama.cpp
+            message |= {"reasoning": reasoning, "reasoning_content": reasoning}
         if calls:
             message["tool_calls"] = [_call(call, body.stream) for call in calls]
         fields = {
