@@ -4,9 +4,11 @@ import os
 import signal
 import socket
 
+import psutil
 import pytest
 
-from halfbyte.runtime.supervisor import ChildProcess
+from halfbyte.runtime.supervisor import ChildProcess, Watchdog
+from tests.support.server import wait_until
 
 CHILD = """
 import os, signal, socket, sys
@@ -54,3 +56,36 @@ def test_a_child_leaves_signals_to_its_parent(child):
     os.kill(process.pid, signal.SIGINT)
     connection.send(b"parent.send(b'alive')")
     assert connection.recv(5) == b"alive"
+
+
+def test_a_child_that_waits_for_nothing_hangs(child):
+    process, _ = child
+    watchdog = Watchdog([process])
+    assert [watchdog.check() for _ in range(14)] == [None] * 14
+    assert watchdog.check().startswith(f"The child (process {process.pid}) has made no progress")
+    watchdog.reset()
+    assert watchdog.check() is None
+
+
+@pytest.mark.parametrize("worker", ["", "os.fork() and os.wait()\n"], ids=["itself", "its child"])
+def test_a_long_computation_is_no_hang_until_the_child_is_suspended(child, worker):
+    process, connection = child
+    spin = "p = os.getppid(); parent.send(b'!')\nwhile os.getppid() == p: pass"
+    connection.send((worker + spin).encode())
+    assert connection.recv(1) == b"!"
+    root = psutil.Process(process.pid)
+    (spinner,) = root.children() or [root]
+    watchdog = Watchdog([process], checks=2)
+
+    def check_after_more_work():
+        before = sum(spinner.cpu_times()[:2])
+        wait_until(lambda: sum(spinner.cpu_times()[:2]) > before + 0.03, "more CPU time")
+        return watchdog.check()
+
+    assert [check_after_more_work() for _ in range(3)] == [None] * 3
+    root.suspend()
+    wait_until(lambda: root.status() == psutil.STATUS_STOPPED, "the suspension")
+    watchdog.check()
+    assert watchdog.check().endswith("it is suspended.")
+    root.resume()
+    assert check_after_more_work() is None

@@ -1,4 +1,4 @@
-"""Starts child processes, stops them, and explains their deaths: the engine's, and the ranks.
+"""Starts and stops child processes, such as the engine's, and explains their deaths and hangs.
 
 Each child runs this module, which calls `main()` in the module that does the work. So every child
 leaves signals to its parent, and exits when its parent does, however that ends.
@@ -13,11 +13,18 @@ import sys
 import threading
 import time
 import traceback
+from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
+import psutil
+
+CHECK_SECONDS = 1.0
+"""The time between two checks of a `Watchdog`."""
+
+_IDLE_SHARE = 0.01  # of a core; threads that only poll use less
 _WATCH_SECONDS = 0.25
 _EXIT_SECONDS = 5.0
 
@@ -49,7 +56,7 @@ class ChildProcess:
             process_group=0,  # Ctrl-C is for the parent
         )
         self.pid = self._process.pid
-        self._name = f"{name} (process {self.pid})"
+        self.name = f"{name} (process {self.pid})"
 
     def kill(self) -> None:
         """Returns at once. A child holds nothing that needs saving, so it gets no warning."""
@@ -66,16 +73,72 @@ class ChildProcess:
         try:
             status = self._process.wait(timeout=1)
         except subprocess.TimeoutExpired:
-            return f"{self._name} stopped answering."
+            return f"{self.name} stopped answering."
         if status == -signal.SIGKILL:
             return (
-                f"{self._name} was killed (SIGKILL), most often for lack of memory; if so, lower "
+                f"{self.name} was killed (SIGKILL), most often for lack of memory; if so, lower "
                 "--kv-cache-memory or --max-model-len."
             )
         how = (
             f"on a signal ({signal.strsignal(-status)})" if status < 0 else f"with status {status}"
         )
-        return f"{self._name} ended {how}; stderr has what it last said."
+        return f"{self.name} ended {how}; stderr has what it last said."
+
+
+class _Usage(NamedTuple):
+    cpu_seconds: float
+    suspended: bool
+
+
+class Watchdog:
+    """Tells a hang from a long step by the CPU time that children and their descendants use.
+
+    It counts checks and not seconds, so a pause of the whole machine or container is no hang.
+    """
+
+    def __init__(self, children: Sequence[ChildProcess], checks: int = 15) -> None:
+        self._children = children
+        self._samples: deque[dict[int, _Usage]] = deque(maxlen=checks)
+
+    def reset(self) -> None:
+        """Starts counting afresh. Call it when the children answer, or owe no answer."""
+        self._samples.clear()
+
+    def check(self) -> str | None:
+        """Returns a sentence for the user if the children hang. Call it while an answer is owed."""
+        samples = self._samples
+        samples.append(latest := self._sample())
+        if len(samples) != samples.maxlen:
+            return None
+        seconds, before = len(samples) * CHECK_SECONDS, samples[0]
+        working = {
+            pid
+            for pid, usage in latest.items()
+            if pid not in before
+            or usage.cpu_seconds - before[pid].cpu_seconds > _IDLE_SHARE * seconds
+        }
+        no_progress = f"has made no progress for {seconds:g} s"
+        for child in self._children:  # a GPU's rank spins while it waits for a suspended one
+            usages = (sample.get(child.pid) for sample in samples)
+            if child.pid not in working and all(each and each.suspended for each in usages):
+                return f"{child.name} {no_progress}: it is suspended."
+        if working:
+            return None
+        names = " or ".join(child.name for child in self._children)
+        return f"{names.capitalize()} {no_progress}, and uses no CPU time."
+
+    def _sample(self) -> dict[int, _Usage]:
+        usages = {}
+        for child in self._children:
+            with suppress(psutil.Error):  # a death is noticed by the closing of a socket
+                root = psutil.Process(child.pid)
+                for process in (root, *root.children(recursive=True)):
+                    stopped = process.status() in (
+                        psutil.STATUS_STOPPED,
+                        psutil.STATUS_TRACING_STOP,
+                    )
+                    usages[process.pid] = _Usage(sum(process.cpu_times()[:4]), stopped)
+        return usages
 
 
 def _search_path() -> str:

@@ -13,8 +13,8 @@ from halfbyte.backends.protocol import Precision, Tensor
 from halfbyte.runtime.ranks.messages import PeerError
 from halfbyte.runtime.ranks.shares import even_share
 
-# A death is noticed at once. This is for a rank that lives but is stuck, and must outlast the
-# longest that one can lag by: reading its weights, compiling kernels, encoding an image.
+# The parent notices a death, and a hang that uses no CPU time. This is for any other hang, and must
+# outlast the longest that a rank can lag by: reading weights, compiling kernels, encoding an image.
 _TIMEOUT = timedelta(minutes=10)
 _WHOLE_EXCHANGE_BYTES = 256 << 10  # up to here a second round costs more than the bytes it saves
 _GATHERED_BYTES = 32 << 20

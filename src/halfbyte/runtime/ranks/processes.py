@@ -18,10 +18,11 @@ from typing import Any, cast
 
 from halfbyte.errors import EngineError, HalfbyteError
 from halfbyte.runtime.ranks.messages import Call, CallResult, Logged, Placement
-from halfbyte.runtime.supervisor import ChildProcess
+from halfbyte.runtime.supervisor import CHECK_SECONDS, ChildProcess, Watchdog
 
 _Inbox = SimpleQueue[Any]
 _CHECK_SECONDS = 0.1
+_STUCK_CHECKS = 25  # more than a server's, whose health check fails before it exits
 _WORKER = "halfbyte.runtime.ranks.worker"
 _RELOAD = "The other ranks were stopped; load the model again."
 
@@ -121,16 +122,24 @@ class RankProcesses:
             self._end(EngineError(f"The ranks could not be reached: {error!r}. {_RELOAD}"))
 
     def _listen(self) -> HalfbyteError:
-        """Hands on the ranks' answers and log lines until one ends, and returns why it did."""
+        """Hands on the ranks' answers and log lines until one ends or hangs, and returns why."""
         logged = None
+        watchdog = Watchdog(self._processes, _STUCK_CHECKS)
+        loading = set(self._connections)  # a slow disk takes time, but no CPU time
         while True:
-            for connection in cast(list[Connection], wait(self._connections)):
+            ready = cast(list[Connection], wait(self._connections, CHECK_SECONDS))
+            if ready or loading or not any(self._awaited):
+                watchdog.reset()
+            elif hang := watchdog.check():
+                return EngineError(f"{hang} The ranks were stopped; load the model again.")
+            for connection in ready:
                 index = self._connections.index(connection)
                 try:
                     message = connection.recv()
                 except (EOFError, OSError):
                     return EngineError(f"{self._processes[index].cause_of_death()} {_RELOAD}")
                 if isinstance(message, CallResult):
+                    loading.discard(connection)
                     self._awaited[index].popleft().put(message.value)
                 elif isinstance(message, Logged):
                     if message != logged:  # ranks tend to warn of the same thing
