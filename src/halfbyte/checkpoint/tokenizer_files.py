@@ -8,6 +8,7 @@ from halfbyte.checkpoint.discovery import gguf_model_name, gguf_models
 from halfbyte.checkpoint.files import Files
 from halfbyte.checkpoint.plan import BASE_TOKENIZER_CONFIG, TokenizerSource
 from halfbyte.checkpoint.raw_config import RawConfig
+from halfbyte.errors import CheckpointError
 
 _VOCABULARY = re.compile(r"tokenizer\.json|tekken\.json|tokenizer\.model(\.v\w+)?|vocab\.json")
 _RENAMED_VOCABULARY = re.compile(r"[^/.][^/]*\.model(\.v\w+)?|[^/]*tekken[^/]*\.json")
@@ -47,6 +48,18 @@ def with_adapter(base: TokenizerSource, adapter: Files) -> TokenizerSource:
     if _vocabularies(adapter):
         return TokenizerSource(inherited | own, gguf=base.gguf)
     return replace(base, files=rest | inherited | own)
+
+
+def with_tokenizer(own: TokenizerSource, given: Files) -> TokenizerSource:
+    """Prefers the tokenizer that the user names. The model's template stays if it brings none."""
+    if not _vocabularies(given):
+        raise CheckpointError(
+            f"--tokenizer {given.name} holds none of tokenizer.json, tokenizer.model and "
+            "tekken.json. Name the model that this one was made from."
+        )
+    chosen = replace(with_adapter(own, given), onmt_vocab=own.onmt_vocab)
+    given.download()  # nothing is left to fetch, but the hub's cache learns that it is complete
+    return chosen
 
 
 def _vocabularies(files: Files) -> set[str]:
