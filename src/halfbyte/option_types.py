@@ -9,6 +9,22 @@ from dataclasses import MISSING, dataclass, fields, replace
 from numbers import Integral, Real
 from typing import Any, Literal
 
+from halfbyte.errors import SettingError
+
+# What shells, Kubernetes and template languages leave of a variable that they did not expand, or
+# of one that was empty. A random key may hold a $ or a brace, so each form must be complete.
+_UNFILLED = re.compile(
+    r"""
+    \$\{.*\} | \{\{.*\}\} | \$\([\w ./-]+\)
+    | ^["']?(
+        \$[A-Z_]{2,}[A-Z\d_]* | \$[a-z]+_[a-z_]+ | \$env:\w+ | %\w+% | <[\w -]+> | os\.environ/\w+
+        | None | null | nil | undefined
+    )["']?$
+    | ^(["'])\s*\2$
+    """,
+    re.VERBOSE,
+)
+
 
 @dataclass(frozen=True)
 class ValueType:
@@ -24,6 +40,7 @@ class ValueType:
         repeats: A second flag adds to the first, where otherwise it replaces it.
         verbatim: It keeps the white space at its ends, even in a config file.
         takes_mapping: A config file may give a mapping, which `parse` gets as JSON.
+        secret: No message repeats it.
     """
 
     metavar: str
@@ -34,6 +51,7 @@ class ValueType:
     repeats: bool = False
     verbatim: bool = False
     takes_mapping: bool = False
+    secret: bool = False
 
     @property
     def is_list(self) -> bool:
@@ -97,6 +115,27 @@ def choice(*words: str) -> ValueType:
 def text(metavar: str) -> ValueType:
     """Returns the type of a name or a path, which is trimmed and cannot be empty."""
     return ValueType(metavar, "text that is not empty", trimmed)
+
+
+def secret(metavar: str) -> ValueType:
+    """Returns the type of a key or a token. Anyone could guess one that was never filled in."""
+    return ValueType(metavar, "text that is not empty", _filled_in, secret=True)
+
+
+def names(metavar: str) -> ValueType:
+    """Returns the type of a list that is given as words, with commas, or in JSON."""
+    return ValueType(metavar, "a name or a JSON list of names", _names, nargs="+", repeats=True)
+
+
+def _filled_in(word: str) -> str:
+    if _UNFILLED.search(word := trimmed(word)):
+        raise SettingError("it is a placeholder that was never filled in; give the secret itself")
+    return word
+
+
+def _names(word: str) -> list[str]:
+    found = from_json(word, list) if re.match(r'\[\s*["\]]', word) else word.split(",")
+    return [trimmed(str(name)).rstrip("/") for name in found]
 
 
 def trimmed(word: str) -> str:

@@ -25,8 +25,10 @@ from halfbyte.option_types import (
     ValueType,
     choice,
     from_json,
+    names,
     number,
     options_of,
+    secret,
     text,
     trimmed,
     whole,
@@ -81,11 +83,6 @@ def _image_count(word: str) -> int:
     if isinstance(limit, dict):
         limit = limit.get("count", MediaPolicy.max_images)
     return int(str(limit))
-
-
-def _names(word: str) -> list[str]:
-    found = from_json(word, list) if word.startswith("[") else word.split(",")
-    return [trimmed(str(name)).rstrip("/") for name in found]
 
 
 def _is_ray_address(address: str) -> bool:
@@ -180,6 +177,12 @@ class Settings:
         replace(text("NAME"), parse=lambda word: trimmed(word).lower()),
         "none leaves a model's thought in its answer. By default its markers are detected.",
         server_only=True, changes_output=True)] = None
+    generation_config: str = "auto"
+    override_generation_config: Mapping[str, Any] | None = None
+    seed: Annotated[int | None, Option(
+        replace(whole(0), parse=lambda word: None if word == "-1" else int(word)),
+        "Requests with no seed get theirs from this, so the same series of them repeats.",
+        server_only=True)] = None
 
     def __post_init__(self) -> None:
         for name, option in SETTINGS.items():
@@ -208,6 +211,8 @@ class Limits:
     max_top_n_tokens: Annotated[int, Option(whole(0), "TGI's top_n_tokens.")] = 20
     grammars: bool = True  # whether a schema, regex or grammar may constrain the output
     max_json_depth: int = 64
+    max_json_items: int = 500_000  # a body's arrays, objects and strings, which are slow to parse
+    max_json_values: int = 3_000_000  # those and numbers
     max_schema_bytes: int = 256 * 1024  # a JSON schema, regex or grammar; all tools together
     max_n: int = 128  # choices for one prompt
     max_queued_sequences: int = 8192  # prompts times choices, over all requests
@@ -243,23 +248,32 @@ class ServerConfig:
     host: Annotated[str, Option(text("ADDRESS"), "The address to listen on.")] = "127.0.0.1"
     port: Annotated[int, Option(whole(0, 65535), "The port; 0 takes a free one.")] = 8000
     api_keys: Annotated[tuple[str, ...], Option(
-        replace(text("KEY"), nargs="+"), "Clients must send one of these as a bearer token.",
+        replace(secret("KEY"), nargs="+"), "Clients must send one of these as a bearer token.",
         "--api-key")] = field(default=(), repr=False)
     served_names: Annotated[tuple[str, ...], Option(
         replace(text("NAME"), nargs="+"), "What requests call the model. By default, MODEL.",
         "--served-model-name")] = ()
     allowed_origins: Annotated[tuple[str, ...], Option(
-        ValueType("ORIGIN", "an origin or a JSON list of them", _names, nargs="+", repeats=True),
-        "Web origins whose pages may call the server.")] = ()
+        names("ORIGIN"), "Web origins whose pages may call the server.")] = ()
     allow_credentials: Annotated[bool, Option(
         SWITCH, "Those pages may send cookies and HTTP authentication.")] = False
     allowed_hosts: Annotated[tuple[str, ...], Option(
-        ValueType("HOST", "a host name or a JSON list of them", _names, nargs="+", repeats=True),
+        names("HOST"),
         "Other names by which clients may reach a server that has no key.")] = ()
     ssl_certfile: Annotated[Path | None, Option(
         _FILE, "Serve HTTPS with this PEM certificate chain.")] = None
     ssl_keyfile: Annotated[Path | None, Option(
         _FILE, "The certificate's private key, if its file does not hold it.")] = None
+    ssl_ca_certs: Annotated[Path | None, Option(
+        _FILE, "The authorities that sign clients' certificates.")] = None
+    ssl_cert_reqs: Annotated[int, Option(
+        whole(0, 2), "Clients' certificates are ignored (0), checked if sent (1) or required (2).",
+        )] = 0
+    ssl_ciphers: Annotated[str | None, Option(
+        text("LIST"), "An OpenSSL cipher list, for TLS 1.2.")] = None
+    forwarded_allow_ips: Annotated[tuple[str, ...], Option(
+        names("ADDRESS"), "Proxies, by address or network, whose X-Forwarded-For is believed.",
+        "--forwarded-allow-ips FORWARDED_ALLOW_IPS")] = ()
     log_format: Annotated[str, Option(
         choice("text", "json"), "json writes each line of the log as an object.")] = "text"
     generation_config: Annotated[str, Option(
@@ -316,7 +330,8 @@ SERVER_PROCESS = {
     "config": Option(text("FILE"), "A YAML file of these flags."),
     "log_level": Option(LOG_LEVEL, "debug, info, warning or error.", default="info"),
     "download_dir": Option(text("FOLDER"), "Where downloads from the hub are kept."),
-    "hf_token": Option(text("TOKEN"), "For gated and private models."),
+    "api_key_file": Option(_FILE, "A file of keys, one a line, in addition to --api-key."),
+    "hf_token": Option(secret("TOKEN"), "For gated and private models."),
     "enforce_eager": Option(SWITCH, "On a GPU, use no CUDA graphs."),
     "disable_custom_kernels": Option(SWITCH, "On a GPU, use plain PyTorch in place of Triton."),
 }

@@ -72,7 +72,7 @@ def test_help_has_an_example_that_parses_and_every_flag_that_is_honoured(name, c
     example = re.search(rf"^  halfbyte {name} (.*)", shown, re.MULTILINE)[1]
     assert command.read(shlex.split(example))["model"]
     honoured = {flag for flag, use in command.names.items() if isinstance(use.row, Flag)}
-    assert honoured - set(re.findall(r"[\w-]+(?:\.image)?", shown)) == set()
+    assert honoured - set(re.findall(r"[\w-]+(?:\.[a-z-]+)?", shown)) == set()
 
 
 def test_the_help_of_serve_leads_with_ten_options(capsys):

@@ -189,7 +189,6 @@ def test_each_refused_flag_is_named_unless_it_asks_for_nothing():
         ("M --gpu-memory-utilization nan", "--gpu-memory-utilization cannot be 'nan'"),
         ("M --quantize aqlm", "--quantize cannot be 'aqlm'"),
         ("M --kv-cache-dtype int4", "--kv-cache-dtype cannot be 'int4': it must be auto or int8"),
-        ("M --ssl-keyfile key.pem", "give --ssl-certfile too"),
         ("M --max-input-tokens 9 --max-total-tokens 9", "must be less than --max-total-tokens"),
         ("M --config absent.yaml", "Cannot read --config absent.yaml"),
     ],
@@ -207,7 +206,7 @@ def test_a_mistake_is_named(line, message):
         ("M N", "'M' and 'N'"),
         ("M --model-id N", "'M' and 'N'"),
         ("M --max-modle-len 5", "--max-modle-len is not supported; did you mean --max-model-len"),
-        ("M --ngrok", "--ngrok is not supported"),
+        ("M --ngrok-edge e", "--ngrok-edge is not supported"),
         ("M -port8 1", "-port8 is not supported"),
         ("--model M ---", "'M' and '---'"),
         ("M --port", "--port: expected 1 argument"),
@@ -324,7 +323,7 @@ def test_the_help_and_the_manual_list_every_honoured_flag(capsys):
     names = {name for name, _ in spellings(Flag)}
     manual = "".join((ROOT / "docs" / page).read_text() for page in ("options.md", "serving.md"))
     for text in (capsys.readouterr().out, manual):
-        assert names - set(re.findall(r"[\w-]+(?:\.image)?", text)) == set()
+        assert names - set(re.findall(r"[\w-]+(?:\.[a-z-]+)?", text)) == set()
 
 
 def test_the_image_follows_the_conventions_of_tgi():

@@ -8,7 +8,6 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cached_property
-from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -19,6 +18,9 @@ from halfbyte.errors import SettingError
 from halfbyte.option_types import OFF_SWITCH, SWITCH, Option
 
 _FLAG = re.compile(r"(--?[a-zA-Z][\w.-]*)(=.*)?", re.DOTALL)
+_VARIABLE = re.compile(r"\$\{[^{}]+\}|\$\{\{.+\}\}")
+_NEVER_BLANK = ("api_keys", "api_key_file")  # an unfilled secret must not leave the server open
+_SWITCH_STATES = ("true", "false", "on", "off", "auto", "1", "0")
 _HELP = ("-h", "--help", "-help")
 
 
@@ -96,15 +98,20 @@ class Command:
         return values
 
     def from_environment(self, environment: Mapping[str, str]) -> Iterator[Given]:
-        for name, use in self.names.items():
-            if not name.startswith("-") and (word := environment.get(name, "").strip()):
-                yield use._replace(source="environment", words=[word])
+        """Passes over empty variables, but for a key's: it counts unless another gives a key."""
+        uses = [
+            use._replace(source="environment", words=[environment[name].strip()])
+            for name, use in self.names.items()
+            if not name.startswith("-") and name in environment
+        ]
+        yield from (use for use in uses if not use.words[0] and use.key in _NEVER_BLANK)
+        yield from (use for use in uses if use.words[0])
 
     def from_mapping(self, entries: Mapping[str, Any], where: str) -> Iterator[Given]:
         """Reads flags without their dashes. Each value is text, or a list or mapping."""
         for key, value in entries.items():
             spelling = f"{key} in {where}"
-            use = self.look_up(key.strip(), spelling, SettingError)
+            use = self.look_up(key.strip(), spelling)
             if use.key == "config":
                 raise SettingError(f"{spelling} names another file; merge the two.")
             items = value if isinstance(value, list) else [value]
@@ -115,22 +122,36 @@ class Command:
             words = [item if isinstance(item, str) else json.dumps(item) for item in items]
             if not use.type.verbatim:
                 words = [word.strip() for word in words]
+            if not use.type.secret:
+                _refuse_unexpanded(words, spelling, use.type.verbatim)
             if len(words) > 1 or (words and words[0] not in self.nulls):
                 yield use._replace(spelling=spelling, source="file", words=words)
-            elif use.key == "api_keys":  # an unfilled template must not leave the server open
+            elif use.key in _NEVER_BLANK:
                 raise SettingError(f"{spelling} needs a value; give one, or remove the line.")
 
-    def look_up(self, written: str, spelling: str, error: type[SettingError]) -> Given:
-        """Finds a flag or a key, or raises an error that suggests the nearest."""
-        if use := self._find(written):
+    def look_up(self, key: str, spelling: str) -> Given:
+        """Finds a config file's key, or raises `SettingError`."""
+        if use := self._find(key):
             return use
+        raise SettingError(self._unsupported(key, spelling))
+
+    def _unsupported(self, written: str, spelling: str) -> str:
+        """Returns the refusal of an unknown flag or key, which suggests the nearest."""
         name = flag_for(written.lower())
-        close = self._beginning_with(name)[:3] or get_close_matches(name, self.names, 1, 0.8)
+        whole = self.names.get(name.partition(".")[0])
+        if whole and whole.type.takes_mapping:
+            return f"{spelling} is not supported; give {whole.spelling} one JSON object."
+        honoured = [each for each, use in self.names.items() if isinstance(use.row, Flag)]
+        close = (
+            self._beginning_with(name)[:3]
+            or get_close_matches(name, honoured, 1, 0.8)
+            or get_close_matches(name, self.names, 1, 0.8)
+        )
         if not written.startswith("-"):  # a key is suggested as a key
             separator = "_" if "_" in written else "-"
             close = [each.lstrip("-").replace("-", separator) for each in close]
         remedy = f"did you mean {' or '.join(close)}?" if close else f"see `{self._prog} --help`."
-        raise error(f"{spelling} is not supported; {remedy}")
+        return f"{spelling} is not supported; {remedy}"
 
     def _find(self, written: str) -> Given | None:
         name = written if written.startswith("-") and written in self.names else flag_for(written)
@@ -153,10 +174,6 @@ class Command:
         return " ".join(self.synopsis.split()[:2])
 
     def _from_command_line(self, arguments: Sequence[str]) -> list[Given]:
-        pairs = pairwise(["", *takewhile("--".__ne__, arguments)])
-        if any(word in _HELP and not self._takes_any_word(before) for before, word in pairs):
-            print_help(self)
-            raise SystemExit(0)
         words, flags = self._respell(arguments)
         parser = Parser(self._prog, add_help=False, allow_abbrev=False)
         for use in flags:
@@ -182,29 +199,55 @@ class Command:
     def _respell(self, arguments: Sequence[str]) -> tuple[list[str], Collection[Given]]:
         """Returns the arguments with each flag under its declared name, and those flags.
 
-        A value that argparse would misread is joined to its flag with =. That is a value that
-        begins with a dash, as in `--stop ---`, or true or false after a switch, as TGI has it.
+        At --help it prints the help and exits, even if an unknown flag came before.
         """
-        words, flags, rest = [], {}, deque(arguments)
+        words, flags, unknown, rest = [], {}, [], deque(arguments)
         while rest and rest[0] != "--":
-            if match := _FLAG.fullmatch(word := rest.popleft()):
-                use = self.look_up(match[1], match[1], UsageError)
-                value, following = match[2] or "", rest[0] if rest else ""
-                is_value = self._takes_any_word(word) or not self._is_flag(following)
-                if not value and not use.type.nargs:
-                    stated = self.compat and following.lower() in ("true", "false")
-                    value = f"={rest.popleft()}" if stated else "=true"
-                elif not value and following.startswith("-") and is_value:
-                    value = f"={rest.popleft()}"
-                word, flags[use.spelling] = use.spelling + value, use
-            words.append(word)
+            word = rest.popleft()
+            if word in _HELP:
+                print_help(self)
+                raise SystemExit(0)
+            if not (match := _FLAG.fullmatch(word)):
+                words.append(word)
+            elif use := self._find(match[1]):
+                flags[use.spelling] = use
+                words.append(use.spelling + (match[2] or self._take_value(use, rest)))
+            else:
+                unknown.append(match[1])
+        if unknown:
+            raise UsageError(self._unsupported(unknown[0], unknown[0]))
         return [*words, *rest], flags.values()
 
-    def _takes_any_word(self, word: str) -> bool:
-        """Whether the next word is this flag's value, even if it looks like a flag itself."""
-        use = self._find(word) if word.startswith("-") and not self.compat else None
-        return bool(use and use.type.nargs)
+    def _take_value(self, use: Given, rest: deque[str]) -> str:
+        """Returns "=VALUE" for a value that argparse would misread, and removes it from `rest`.
+
+        That is a value that begins with a dash, as in `--stop ---`, or a switch's state.
+        """
+        following = rest[0] if rest else ""
+        if not use.type.nargs:
+            stated = self._reads_as_others_do and following.lower() in _SWITCH_STATES
+            return f"={rest.popleft()}" if stated else "=true"
+        missing = self._reads_as_others_do and self._is_flag(following)
+        return f"={rest.popleft()}" if following.startswith("-") and not missing else ""
+
+    @property
+    def _reads_as_others_do(self) -> bool:
+        """Whether a switch may be followed by its state, and a flag is never taken for a value.
+
+        Command lines that were written for other programs rely on both.
+        """
+        return bool(self.compat)
 
     def _is_flag(self, word: str) -> bool:
         match = _FLAG.fullmatch(word)
-        return bool(match and (word.startswith("--") or self._find(match[1])))
+        return bool(match and (word.startswith("--") or word in _HELP or self._find(match[1])))
+
+
+def _refuse_unexpanded(words: Sequence[str], spelling: str, is_prose: bool) -> None:
+    """Refuses a ${VARIABLE}. A prompt or a template may hold one, so there it must be the whole."""
+    for word in words:
+        if found := _VARIABLE.fullmatch(word.strip()) if is_prose else _VARIABLE.search(word):
+            raise SettingError(
+                f"{spelling} holds {found[0]}, and variables are not expanded there; write the "
+                "value itself, or give it on the command line."
+            )

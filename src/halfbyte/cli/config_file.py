@@ -1,7 +1,7 @@
 """Reads the YAML file that a --config names."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from halfbyte.errors import SettingError
 
@@ -12,9 +12,18 @@ def read_config(path: Path) -> dict[str, Any]:
     """Returns the file's keys and values."""
     import yaml
 
+    class Loader(yaml.BaseLoader):
+        """Keeps every value as text, so that a revision 1.10 is not read as 1.1."""
+
+    def refuse_tag(_: object, name: str, node: yaml.Node) -> NoReturn:
+        raise SettingError(  # as in `api-key: !ENV API_KEY`, whose key would be the variable's name
+            f"{path}, line {node.start_mark.line + 1}, has the tag !{name}, which is not expanded; "
+            "write the value itself, in quotes if it begins with !."
+        )
+
+    yaml.add_multi_constructor("!", refuse_tag, Loader)
     try:
-        # BaseLoader keeps every value as text, so that a revision 1.10 is not read as 1.1.
-        entries = yaml.load(path.expanduser().read_bytes(), yaml.BaseLoader) or {}
+        entries = yaml.load(path.expanduser().read_bytes(), Loader) or {}
     except OSError as error:
         raise SettingError(f"Cannot read --config {path}: {error.strerror}.") from None
     except yaml.reader.ReaderError as error:

@@ -71,7 +71,7 @@ class Given(NamedTuple):
     def value(self) -> Any:
         values = []
         for word in self.words:
-            refusal = f"{self.spelling} cannot be {word!r}"
+            refusal = f"{self.spelling} cannot be {'used' if self.type.secret else repr(word)}"
             reason = f"it must be {self.type.expected}"
             try:
                 value = self.type.parse(word)
@@ -117,6 +117,11 @@ class Values(dict[str, Any]):
 
     def _take(self, use: Given) -> None:
         row, words = use.row, " ".join(use.words).strip()
+        if use.source == "environment" and not words:
+            raise SettingError(
+                f"{use.spelling} is set but blank, which would leave the server open; fill it in, "
+                "or unset it to serve with no key."
+            )
         if isinstance(row, Flag):
             self[use.key] = use.value()
         elif words.lower() in row.idle:
@@ -124,7 +129,7 @@ class Values(dict[str, Any]):
         elif isinstance(row, Ignored):
             self.notes.append(f"{use.spelling} has no effect: {row.because}.")
         elif words.lower() in row.harmless:
-            self.notes.append(f"{use.spelling} has no effect: it is so anyway.")
+            self.notes.append(f"{use.spelling} has no effect: it asks for nothing new.")
         else:
             value = f" ({words})" if use.type.nargs else ""
             raise SettingError(f"{use.spelling}{value} is not supported: {row.because}.")

@@ -66,12 +66,12 @@ def read_args(args: Mapping[str, Any], environment: Mapping[str, str]) -> Values
 def _as_text(name: str, value: Any) -> Any:
     """Returns the value as a config file would hold it. Ray has given YAML's values their types."""
     spelling = f"{name} in {_WHERE}"
-    use = COMMAND.look_up(name, spelling, SettingError)
+    use = COMMAND.look_up(name, spelling)
     if use.key in _NOT_OURS:
         raise SettingError(f"{spelling} is not supported: {_NOT_OURS[use.key]}.")
     if isinstance(value, list | tuple):
         return [_as_text(name, item) for item in value]
-    if isinstance(value, int | float) and use.type.parse is trimmed:
+    if isinstance(value, int | float) and (use.type.parse is trimmed or use.type.secret):
         raise SettingError(f"{spelling} must be text, since YAML reads 1.10 as 1.1; quote it.")
     if isinstance(value, Mapping):
         return json.dumps(dict(value))

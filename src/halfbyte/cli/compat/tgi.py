@@ -64,9 +64,9 @@ FLAGS: tuple[Row, ...] = (
     Ignored("--disable-usage-stats --disable-crash-reports", vllm.NO_REPORTS, SWITCH),
     Ignored("--prometheus-port PROMETHEUS_PORT", "metrics are at /metrics on the main port"),
 
-    Refused("ROPE_SCALING --rope-factor ROPE_FACTOR", vllm.CONFIG_STANDS, harmless=("{}",)),
-    Refused("--lora-adapters LORA_ADAPTERS", vllm.ONE_ADAPTER, vllm.ADAPTERS),
+    Refused("--lora-adapters LORA_ADAPTERS", vllm.ONE_ADAPTER, vllm.WORDS),
     Refused("--tokenizer-config-path TOKENIZER_CONFIG_PATH", vllm.OWN_TOKENIZER),
+    Refused("--ngrok NGROK", "no tunnel is opened; run ngrok beside the server", SWITCH),
     Refused("--weights-cache-override WEIGHTS_CACHE_OVERRIDE", "give that folder as the model"),
 )
 # fmt: on

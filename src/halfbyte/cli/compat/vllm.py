@@ -6,7 +6,16 @@ from pathlib import Path
 
 from halfbyte.cli.compat.quantization import VLLM_METHOD
 from halfbyte.cli.flags import Flag, Ignored, Refused, Row, Values
-from halfbyte.option_types import COUNT, SCALED_COUNT, SWITCH, VERBATIM, choice
+from halfbyte.errors import SettingError
+from halfbyte.option_types import (
+    COUNT,
+    SCALED_COUNT,
+    SWITCH,
+    VERBATIM,
+    ValueType,
+    choice,
+    from_json,
+)
 from halfbyte.options import SETTINGS
 
 
@@ -17,6 +26,16 @@ def _cache_type(word: str) -> str:
     return "auto" if word.lower() in ("half", "float16", "bfloat16") else word.lower()
 
 
+def _reasoning_parser_in(word: str) -> str | None:
+    """Reads --structured-outputs-config, and refuses the entries that would change a grammar."""
+    for key, value in (config := from_json(word, dict)).items():
+        if key not in ("backend", "disable_fallback", "reasoning_parser") and value not in _UNSET:
+            raise SettingError(f"{key} is not supported: {_AS_WRITTEN}")
+    return str(config.get("reasoning_parser") or "").lower() or None
+
+
+_UNSET = (False, None, "")
+_STRUCTURED_OUTPUTS = ValueType("JSON", "a JSON object", _reasoning_parser_in, takes_mapping=True)
 CACHE_TYPE = replace(SETTINGS["kv_cache_dtype"].type, parse=_cache_type)
 DTYPE = choice("auto", "half", "float16", "bfloat16", "float", "float32")
 _GIBIBYTES = replace(
@@ -24,15 +43,17 @@ _GIBIBYTES = replace(
 )
 
 OTHER_TUNING = "it tunes machinery that halfbyte does not have"
-FIXED_LOG = "the log has one plain line a request, and never a prompt"
+FIXED_LOG = "the log has one line a request, and never a prompt"
 NO_REPORTS = "halfbyte sends no usage reports or traces"
 NO_DRAFTS = "there is no speculative decoding, which changes only speed"
 CACHE_SIZE = "the cache is sized by --kv-cache-memory"
-CONFIG_STANDS = "the model runs as its config describes it; edit config.json"
-ADAPTERS = replace(VERBATIM, nargs="+")
+WORDS = replace(VERBATIM, nargs="+")
 ONE_ADAPTER = "adapters are not chosen by request; serve one with --adapter"
-OWN_TOKENIZER = "the tokenizer is the checkpoint's own; for another template use --chat-template"
+OWN_TOKENIZER = "give --tokenizer a folder with those files, or --chat-template a template"
+IMAGE_SIZE = "images are sized as the checkpoint says; remove it, and resize them beforehand"
+WEIGHTS_STAY = "weights stay where they are used; remove it"
 _BY_FILES = "the checkpoint's files decide that"
+_AS_WRITTEN = "a schema is followed as it is written, after any reasoning; remove it"
 _TOOLS = "tool calls are on, and their format is detected"
 
 # fmt: off
@@ -46,48 +67,77 @@ FLAGS: tuple[Row, ...] = (
     Flag("VLLM_CPU_KVCACHE_SPACE", "kv_cache_memory", _GIBIBYTES),
     Flag("--device-memory-utilization", "memory_utilization"),
     Flag("--limit-mm-per-prompt.image", "max_images"),
+    Flag("--language-model-only", "text_only", SWITCH),
+    Flag("--structured-outputs-config", "structured_outputs_parser", _STRUCTURED_OUTPUTS),
+    Flag("--structured-outputs-config.reasoning-parser", "reasoning_parser"),
     Flag("VLLM_API_KEY", "api_keys"),
     Flag("VLLM_LOGGING_LEVEL", "log_level"),
 
     Ignored("--trust-remote-code", "a checkpoint's code never runs", SWITCH),
-    Ignored("--tokenizer-mode --config-format --chat-template-content-format --model-impl "
-            "--code-revision", _BY_FILES),
+    Ignored("--code-revision", "a checkpoint's code never runs"),
+    Ignored("--chat-template-content-format", _BY_FILES),
     Ignored("--enable-chunked-prefill", "long prompts are always read in chunks", SWITCH),
     Ignored("--enable-auto-tool-choice", _TOOLS, SWITCH),
     Ignored("--tool-call-parser", _TOOLS),
-    Ignored("--guided-decoding-backend --structured-outputs-config", "grammars use llguidance"),
+    Ignored("--structured-outputs-config.backend", "grammars use llguidance"),
     Ignored("--enable-prompt-tokens-details --enable-tokenizer-info-endpoint "
-            "--disable-fastapi-docs", "it is always so", SWITCH),
-    Ignored("--seed", "each request has its own seed"),
+            "--enable-request-id-headers --enable-reasoning", "it is always so", SWITCH),
+    Ignored("--disable-fastapi-docs", "there are no such pages, only /openapi.json", SWITCH),
     Ignored("--num-gpu-blocks-override", CACHE_SIZE),
     Ignored("--async-scheduling --disable-custom-all-reduce --disable-frontend-multiprocessing "
-            "--enable-lora --use-v2-block-manager --disable-cascade-attn", OTHER_TUNING, SWITCH),
-    Ignored("--swap-space --block-size --compilation-config --max-seq-len-to-capture "
+            "--enable-lora --use-v2-block-manager --disable-cascade-attn "
+            "--enable-expert-parallel -ep --enable-sleep-mode --skip-mm-profiling "
+            "--disable-mm-preprocessor-cache --disable-hybrid-kv-cache-manager "
+            "--disable-async-output-proc --enable-flashinfer-autotune --fully-sharded-loras "
+            "--calculate-kv-scales --use-tqdm-on-load", OTHER_TUNING, SWITCH),
+    Ignored("--swap-space --block-size --compilation-config -cc --max-seq-len-to-capture "
             "--attention-backend --num-scheduler-steps --distributed-executor-backend "
-            "--api-server-count --max-loras --max-lora-rank", OTHER_TUNING),
-    Ignored("--speculative-config", NO_DRAFTS),
+            "--api-server-count --max-loras --max-lora-rank --max-cpu-loras --moe-backend "
+            "--max-cudagraph-capture-size --optimization-level --performance-mode "
+            "--prefix-caching-hash-algo --long-prefill-token-threshold --max-num-partial-prefills "
+            "--max-parallel-loading-workers --safetensors-load-strategy --stream-interval "
+            "--mm-encoder-tp-mode --mm-processor-cache-type", OTHER_TUNING),
+    Ignored("--cudagraph-capture-sizes --cuda-graph-sizes", OTHER_TUNING, WORDS),
+    Ignored("--speculative-config -sc", NO_DRAFTS),
     Ignored("--limit-mm-per-prompt.video --limit-mm-per-prompt.audio",
             "requests hold only text and images"),
-    Ignored("--mm-processor-kwargs", "images are sized as the checkpoint says"),
     Ignored("--mm-processor-cache-gb", "what was made of an image stays in the prefix cache"),
     Ignored("--disable-log-requests --enable-log-requests --disable-log-stats "
-            "--disable-uvicorn-access-log", FIXED_LOG, SWITCH),
-    Ignored("--max-log-len --uvicorn-log-level", FIXED_LOG),
+            "--disable-uvicorn-access-log --enable-log-outputs", FIXED_LOG, SWITCH),
+    Ignored("--max-log-len --uvicorn-log-level --disable-access-log-for-endpoints", FIXED_LOG),
     Ignored("--otlp-traces-endpoint", NO_REPORTS),
 
-    Refused("--rope-scaling --rope-theta", CONFIG_STANDS, harmless=("{}",)),
+    Refused("--mm-processor-kwargs --media-io-kwargs", IMAGE_SIZE, harmless=("{}",)),
+    Refused("--tokenizer-mode", f"{_BY_FILES}; remove it",
+            harmless=("auto", "hf", "slow", "mistral")),
+    Refused("--config-format", f"{_BY_FILES}; remove it", harmless=("auto", "hf", "mistral")),
+    Refused("--model-impl", f"{_BY_FILES}; remove it", harmless=("auto", "vllm", "transformers")),
+    Refused("--guided-decoding-backend", _AS_WRITTEN,
+            harmless=("auto", "guidance", "xgrammar", "xgrammar:no-fallback", "outlines",
+                      "lm-format-enforcer")),
+    Refused("--structured-outputs-config.disable-any-whitespace "
+            "--structured-outputs-config.disable-additional-properties "
+            "--structured-outputs-config.enable-in-reasoning "
+            "--guided-decoding-disable-any-whitespace", _AS_WRITTEN, SWITCH),
+    Refused("--logprobs-mode", "OpenAI's routes report the model's own log-probabilities",
+            harmless=("raw_logprobs",)),
+    Refused("--scheduling-policy", "requests have no priorities", harmless=("fcfs",)),
+    Refused("--response-role", "replies are the assistant's", harmless=("assistant",)),
     Refused("--pipeline-parallel-size -pp",
             "a model is not split between layers; use --tensor-parallel-size", harmless=("1",)),
     Refused("--data-parallel-size -dp", "for several copies of a model, use --replicas",
             harmless=("1",)),
-    Refused("--cpu-offload-gb", "weights stay where they are used; remove it", harmless=("0",)),
-    Refused("--lora-modules", ONE_ADAPTER, ADAPTERS),
+    Refused("--cpu-offload-gb", WEIGHTS_STAY, harmless=("0",)),
+    Refused("--lora-modules", ONE_ADAPTER, WORDS),
     Refused("--load-format", f"{_BY_FILES}; remove it",
             harmless=("auto", "safetensors", "pt", "mistral", "gguf", "bitsandbytes")),
     Refused("--task --runner --convert", "only text generation is served; remove it",
             harmless=("auto", "generate", "none")),
     Refused("--tokenizer-revision", OWN_TOKENIZER),
-    Refused("--ssl-ca-certs --uds --root-path",
+    Refused("--allowed-methods --allowed-headers", "an allowed origin may use any; remove it",
+            harmless=("*", '["*"]')),
+    Refused("--enable-ssl-refresh", "restart the server for a new certificate", SWITCH),
+    Refused("--uds --root-path",
             "the server only listens on a TCP port; put a reverse proxy in front of it"),
     Refused("--middleware --logits-processors --tool-parser-plugin", "there are no plug-ins"),
 )
@@ -98,6 +148,10 @@ def translate(values: Values) -> None:
     """Turns the values that only vLLM has into ours."""
     if "tokenizer" in values and Path(values["tokenizer"]) == Path(values["model"]):
         del values["tokenizer"]
+    if values.get("text_only"):
+        values["max_images"] = 0
+    if parser := values.get("structured_outputs_parser"):
+        values.setdefault("reasoning_parser", parser)
     if values.get("dtype") in ("float", "float32"):
         values.setdefault("precision", "exact")
     elif "dtype" in values:
