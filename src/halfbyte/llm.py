@@ -87,8 +87,8 @@ class LLM:
             you know to be harmless.
         allowed_media_domains: The hosts that images may be fetched from, by default none. "*"
             is any host at a public address.
-        allowed_local_media_path: The only folder whose files messages may name as images. By
-            default they may name any file.
+        allowed_local_media_path: The folder whose files a string in a message may name as an
+            image. By default there is none; a `Path` may name any file.
 
     Raises:
         CheckpointError: The model cannot be found, read or run.
@@ -124,7 +124,6 @@ class LLM:
         media = MediaPolicy(
             domains=(domains,) if isinstance(domains, str) else tuple(domains),
             folder=Path(folder).expanduser().absolute() if folder else None,
-            any_file=folder is None,
         )
         settings = Settings(
             model=os.fspath(model),
@@ -184,7 +183,7 @@ class LLM:
         """Answers OpenAI-style messages. A string is one message from the user.
 
         An image is a part like {"type": "image_url", "image_url": {"url": URL}}, or like
-        {"type": "image", "image": X}, where X is a path, a file's bytes or a Pillow image.
+        {"type": "image", "image": X}, where X is a `Path`, a file's bytes or a Pillow image.
         """
         if isinstance(messages, str):
             messages = [{"role": "user", "content": messages}]

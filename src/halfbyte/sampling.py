@@ -11,7 +11,7 @@ from typing import Any
 from halfbyte.errors import RequestError
 
 _LARGEST_FLOAT32 = 3.4e38
-_STRUCTURES = ("json_schema", "regex", "choice", "grammar")
+STRUCTURES = ("json_schema", "regex", "choice", "grammar")
 
 Check = Callable[[str, Any], Any]
 """Takes a field's name and value. Returns the value in its plain form, or raises `RequestError`."""
@@ -187,7 +187,7 @@ class Sampling:
             raise RequestError(
                 f"min_tokens ({self.min_tokens}) must not exceed max_tokens ({self.max_tokens})."
             )
-        given = [name for name in _STRUCTURES if getattr(self, name) is not None]
+        given = [name for name in STRUCTURES if getattr(self, name) is not None]
         if len(given) > 1:
             raise RequestError(f"{' and '.join(given)} each constrain the output; give only one.")
         if given and self.ignore_eos:

@@ -41,9 +41,9 @@ def expected():
         return dict(arrays)
 
 
-def test_an_image_may_be_a_path_a_file_url_bytes_or_open(seer):
+def test_an_image_may_be_a_path_bytes_or_open(seer):
     with Image.open(PICTURE) as image:
-        for source in (PICTURE, str(PICTURE), PICTURE.as_uri(), PICTURE.read_bytes(), image):
+        for source in (PICTURE, PICTURE.read_bytes(), image):
             messages = seer_messages({"type": "image", "image": source})
             assert "".join(seer.stream(messages, SIXTEEN)) == ANSWER
 
@@ -69,12 +69,22 @@ def test_urls_are_fetched_only_from_hosts_that_the_caller_names(seer):
             assert llm.chat(messages, SIXTEEN).text == ANSWER
 
 
-def test_files_can_be_confined_to_a_folder(tmp_path):
+def test_a_string_opens_no_file_and_tells_nothing_of_any(seer):
+    refusals = set()
+    for path in (PICTURE, PICTURE.with_name("missing.png"), PICTURE.parent):
+        for name in (str(path), path.as_uri()):
+            with pytest.raises(RequestError, match="allowed_local_media_path") as refusal:
+                seer.chat(seer_messages(image_part(name)))
+            refusals.add(str(refusal.value))
+    assert len(refusals) == 1
+
+
+def test_strings_name_files_only_under_the_allowed_folder(tmp_path):
     shutil.copyfile(PICTURE, inside := tmp_path / "a.png")
     with LLM(case(SEER).path, threads=1, allowed_local_media_path=tmp_path) as llm:
         assert llm.chat(seer_messages(image_part(inside.as_uri())), SIXTEEN).text == ANSWER
-        assert llm.chat(seer_messages({"type": "image", "path": inside}), SIXTEEN).text == ANSWER
-        for outside in (PICTURE, PICTURE.as_uri()):
+        assert llm.chat(seer_messages({"type": "image", "path": PICTURE}), SIXTEEN).text == ANSWER
+        for outside in (str(PICTURE), PICTURE.as_uri()):
             with pytest.raises(RequestError, match="not a readable file under"):
                 llm.tokenize(seer_messages({"type": "image", "image": outside}))
 

@@ -40,9 +40,9 @@ BAD_FOR_BOTH = {
     "n": [0, -1, 129, HUGE, 1.5, "2", True],
     "best_of": [2],
     "stream": ["yes", 1],
-    "stream_options": [{"include_usage": True}, 5],
+    "stream_options": [5],
     "temperature": [-1, 2.1, "hot", [], 10**400],
-    "top_p": [0, 1.5],
+    "top_p": [-0.1, 1.5],
     "top_k": [-2, 0.5, HUGE],
     "min_p": [-0.1, 2],
     "repetition_penalty": [0, 1e300],
@@ -66,7 +66,6 @@ BAD_FOR_BOTH = {
         {},
         {"type": "yaml"},
         {"type": "json_schema"},
-        {"type": "json_schema", "json_schema": {"name": "no schema"}},
         {"type": "regex"},
         {"type": "regex", "value": "a" * 300_000},
     ],
@@ -122,7 +121,6 @@ BAD_FOR_CHAT = {
     "functions": [[{"name": "f"}]],
     "modalities": [["audio"]],
     "reasoning_effort": [3],
-    "store": [True],
 }
 BAD_FOR_TGI = {
     "temperature": [0, -1, "hot", 1e300],

@@ -2,12 +2,13 @@
 
 import json
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import fields
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 import numpy as np
 from pydantic import (
+    AfterValidator,
     BaseModel,
     ConfigDict,
     Field,
@@ -20,10 +21,15 @@ from pydantic_core import PydanticCustomError
 
 from halfbyte.errors import RequestError
 from halfbyte.sampling import Sampling
+from halfbyte.setting_names import SETTINGS
 
 T = TypeVar("T")
 List = Annotated[list[T], Field(fail_fast=True)]  # one error for a million wrong items
 JsonObject = dict[str, Any]
+
+# Where other servers and client libraries keep their settings.
+_NESTS = ("parameters", "generation_config", "generate_kwargs", "sampling_params", "extra_body")
+_UNLIMITED = (-1, -2)  # llama.cpp's values of n_predict for "until the context is full"
 
 _OTHER_BYTES = bytes(set(range(256)) - set(b'"[]{}'))
 _STEP = np.zeros(256, np.int8)
@@ -44,8 +50,8 @@ class Body(BaseModel):
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False, frozen=True, defer_build=True)
 
-    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {}
-    """Fields that change other servers' answers, each with the values that ask for nothing."""
+    screened: ClassVar[Collection[str]] = ()
+    """Names in `SETTINGS`. Each is a field, is renamed to a synonym that is one, or is refused."""
 
     @classmethod
     def parse(cls, data: object) -> Self:
@@ -54,7 +60,7 @@ class Body(BaseModel):
             return cls.model_validate(data)
         except ValidationError as failure:
             error = failure.errors(include_url=False)[0]
-        param = ".".join(map(str, error["loc"])) or "The body"
+        param = _as_sent(error["loc"], data) or "The body"
         if isinstance(cause := error.get("ctx", {}).get("error"), RequestError):
             raise cause
         if error["type"] == "missing":
@@ -72,11 +78,58 @@ class Body(BaseModel):
         if not isinstance(data, dict):
             return data
         given = {name: value for name, value in data.items() if value is not None}
-        for name, harmless in cls.unsupported.items():
-            if name in given and given[name] not in harmless:
-                other = f", or send {json.dumps(harmless[0])}" if harmless else ""
-                raise FieldError(name, f"is not supported by this server; leave it out{other}.")
-        return given
+        return cls._with_own_names(given) if cls.screened else given
+
+    @classmethod
+    def _with_own_names(cls, given: JsonObject) -> JsonObject:
+        own = cls.model_fields
+        for nest in _NESTS:
+            if nest not in own and isinstance(nested := given.get(nest), dict):
+                for name in filter(nested.__contains__, cls.screened):
+                    if not SETTINGS[name].asks_nothing(nested[name], nested):
+                        raise FieldError(f"{nest}.{name}", f"is not read; take it out of {nest}.")
+
+        renamed, sent_as = dict(given), {name: name for name in own if name in given}
+        for name in [name for name in cls.screened if name in given and name not in own]:
+            setting, value = SETTINGS[name], renamed.pop(name)
+            field = next(filter(own.__contains__, setting.names), None)
+            if field is None:
+                if not setting.asks_nothing(value, given):
+                    raise cls._refusal(name)
+                continue
+            value = None if name == "n_predict" and value in _UNLIMITED else value
+            if field not in renamed or setting.asks_nothing(renamed[field], given):
+                renamed[field], sent_as[field] = value, name
+            elif renamed[field] != value and not setting.asks_nothing(value, given):
+                raise FieldError(name, f"and {sent_as[field]} are one setting; give only one.")
+        return renamed
+
+    @classmethod
+    def _refusal(cls, name: str) -> FieldError:
+        neutral = SETTINGS[name].neutral
+        other = f", or send {json.dumps(neutral[0])}" if neutral else ""
+        return FieldError(name, f"is not supported on this route; leave it out{other}.")
+
+
+class Envelope(Body):
+    """A body that keeps its settings in `parameters`, so that any beside it is a slip."""
+
+    screened: ClassVar = SETTINGS
+
+    @classmethod
+    def _refusal(cls, name: str) -> FieldError:
+        return FieldError(name, "is not read there; move it into parameters.")
+
+
+def _as_sent(location: tuple[int | str, ...], data: object) -> str:
+    """Returns a field's dotted path, with any synonym as the client spelled it."""
+    path = []
+    for step in location:
+        fields = data if isinstance(data, Mapping) else {}
+        names = (step, *SETTINGS[step].names) if step in SETTINGS else (step,)
+        path.append(next((name for name in names if fields.get(name) is not None), step))
+        data = fields.get(path[-1])
+    return ".".join(map(str, path))
 
 
 if TYPE_CHECKING:
@@ -98,7 +151,21 @@ def sampling_fields(body: Body) -> JsonObject:
     """Returns those of a body's fields that have the name of a field of `Sampling`."""
     declared = type(body).model_fields
     names = (each.name for each in fields(Sampling) if each.name in declared)
-    return {name: getattr(body, name) for name in names}
+    found = {name: getattr(body, name) for name in names}
+    if found.get("seed") == -1:  # how vLLM and llama.cpp ask for none
+        found["seed"] = None
+    if found.get("top_p") == 0:  # it keeps the likeliest token alone
+        found |= {"top_p": None, "top_k": 1}
+    return found
+
+
+def temperature_for(
+    do_sample: bool | None, asked: float | None, usual: float | None
+) -> float | None:
+    """Returns the temperature under transformers' `do_sample`. `usual` is the checkpoint's."""
+    if do_sample is False:
+        return 0.0
+    return (usual or 1.0) if do_sample and asked is None else asked
 
 
 def grammar_fields(kind: str, value: JsonObject | str) -> JsonObject:
@@ -126,6 +193,18 @@ def described(expected: str) -> WrapValidator:
 
 Strings = Annotated[str | List[str], described("a string or a list of strings")]
 Schema = Annotated[JsonObject | str, described("a JSON object or a string")]
+TokenIds = Annotated[
+    int | List[int],
+    described("a token id or a list of them"),
+    AfterValidator(lambda ids: [ids] if isinstance(ids, int) else ids),
+]
+
+
+class Grammar(Body):
+    """TGI's way to ask for structured output."""
+
+    type: Literal["json", "json_object", "json_schema", "regex"]
+    value: Schema
 
 
 def check_limit(param: str, count: int | None, limit: int, unit: str = "") -> None:

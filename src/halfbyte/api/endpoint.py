@@ -1,32 +1,37 @@
 """The payloads of Hugging Face Inference Endpoints, which are the transformers pipeline's."""
 
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AliasChoices, ConfigDict, Field
 
 from halfbyte.api.bodies import (
     Body,
+    Envelope,
     FieldError,
+    Grammar,
     JsonObject,
     List,
     Strings,
+    TokenIds,
     described,
     grammar_fields,
     sampling_fields,
+    temperature_for,
 )
-from halfbyte.api.tgi import Grammar
 from halfbyte.errors import RequestError, naming_prompt
 from halfbyte.frontend.frontend import Frontend
 from halfbyte.frontend.generation import Generation
 from halfbyte.frontend.request import Request
 from halfbyte.options import Limits
 from halfbyte.sampling import Sampling
+from halfbyte.setting_names import SETTINGS
 from halfbyte.text.chat.conversation import Conversation
 
 _Input = str | list[JsonObject]
 
 _DEFAULT_NEW_TOKENS = 256  # the pipeline's
 _NESTED_PARAMETERS = ("generate_kwargs", "generation_parameters")
+_WITHOUT_EFFECT = frozenset({"pad_token_id", "use_cache"})
 
 
 class PipelineCall:
@@ -79,33 +84,24 @@ class PipelineCall:
         return [*given, {"role": "assistant", "content": text}]
 
 
-class _Payload(Body):
-    unsupported: ClassVar = {"stream": (False,)}
-
+class _Payload(Envelope):
     inputs: Annotated[
         str | List[str] | List[JsonObject] | List[List[JsonObject]],
         described("a string, a list of messages, or a list of either"),
     ] = Field(validation_alias=AliasChoices("inputs", "instances"))
     parameters: JsonObject = Field({})
+    stream: Literal[False] = False
 
 
 class _Parameters(Body):
     """The pipeline's names and TGI's. Query arguments arrive as strings, so types are lax."""
 
     model_config = ConfigDict(strict=False, extra="allow")
-    unsupported: ClassVar = {
-        "best_of": (1,),
-        "decoder_input_details": (False,),
-        "details": (False,),
-        "length_penalty": (1,),
-        "no_repeat_ngram_size": (0,),
-        "num_beams": (1,),
-        "watermark": (False,),
-    }
+    screened: ClassVar = SETTINGS
 
     max_new_tokens: int | None = Field(None, ge=1)
     max_length: int | None = None
-    min_new_tokens: int | None = None
+    min_tokens: int | None = None
     do_sample: bool | None = None
     temperature: float | None = None
     top_k: int | None = None
@@ -113,11 +109,12 @@ class _Parameters(Body):
     min_p: float | None = None
     typical_p: float | None = None
     repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
     seed: int | None = None
-    stop: Strings = Field(
-        [], validation_alias=AliasChoices("stop", "stop_sequences", "stop_sequence", "stop_strings")
-    )
-    eos_token_id: Annotated[int | List[int], described("a token id or a list of them")] = Field([])
+    stop: Strings = Field([])
+    stop_token_ids: TokenIds = Field([])
+    ignore_eos: bool = False
     grammar: Grammar | None = None
     num_return_sequences: int = Field(1, ge=1)
     return_full_text: bool = True
@@ -130,24 +127,15 @@ class _Parameters(Body):
                 raise FieldError(name, "should be a JSON object.")
             flat |= nested
         parameters = cls.parse(flat)
-        without_effect = {"pad_token_id", "use_cache", *cls.unsupported}
-        if unknown := sorted((parameters.model_extra or {}).keys() - without_effect):
+        if unknown := sorted((parameters.model_extra or {}).keys() - _WITHOUT_EFFECT):
             raise RequestError(f"These parameters are not supported: {', '.join(unknown)}.")
         return parameters
 
     def sampling(self, max_tokens: int, usual_temperature: float | None) -> Sampling:
         """Returns the settings. Without `do_sample`, the checkpoint decides whether to sample."""
-        temperature = self.temperature
-        if self.do_sample is False:
-            temperature = 0.0
-        elif self.do_sample and temperature is None:
-            temperature = usual_temperature or 1.0
-        ends = self.eos_token_id
         spelled_otherwise = {
-            "temperature": temperature,
+            "temperature": temperature_for(self.do_sample, self.temperature, usual_temperature),
             "max_tokens": max_tokens,
-            "min_tokens": self.min_new_tokens,
-            "stop_token_ids": [ends] if isinstance(ends, int) else ends,
             "grammar": None,
             **(grammar_fields(self.grammar.type, self.grammar.value) if self.grammar else {}),
         }

@@ -4,16 +4,17 @@ import re
 import time
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Literal, TypeVar
+from typing import ClassVar, TypeVar
 
 from pydantic import Field
 
 from halfbyte.api.bodies import (
     Body,
+    Envelope,
     FieldError,
+    Grammar,
     JsonObject,
     List,
-    Schema,
     check_limit,
     check_size,
     grammar_fields,
@@ -37,6 +38,7 @@ from halfbyte.frontend.generation import Choice
 from halfbyte.frontend.request import Request
 from halfbyte.options import Limits
 from halfbyte.sampling import Sampling
+from halfbyte.setting_names import SETTINGS
 from halfbyte.text.chat.conversation import EncodedPrompt
 from halfbyte.text.tokenizers.base import Span
 
@@ -54,27 +56,29 @@ _ERROR_TYPES = {  # clients pick an exception class by these
 }
 
 
-class Grammar(Body):
-    type: Literal["json", "json_object", "json_schema", "regex"]
-    value: Schema
-
-
 class Parameters(Body):
     # Parsing checks only their types, since a stream reports any other fault in an event.
+    screened: ClassVar = SETTINGS
+
     do_sample: bool = False
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
     typical_p: float | None = None
+    min_p: float | None = None
     repetition_penalty: float | None = None
     frequency_penalty: float | None = None
+    presence_penalty: float | None = None
     seed: int | None = None
     best_of: int = 1
     grammar: Grammar | None = None
 
     max_new_tokens: int | None = None
+    min_new_tokens: int | None = None
+    ignore_eos: bool = False
     stop: List[str] = Field(default=[])
     truncate: int | None = None
+    add_special_tokens: bool = True
 
     return_full_text: bool | None = None
     details: bool = False
@@ -86,7 +90,7 @@ class Parameters(Body):
 
     @property
     def samples(self) -> bool:
-        filters = (self.top_k, self.top_p, self.typical_p)
+        filters = (self.top_k, self.top_p, self.typical_p, self.min_p or None)
         filtered = any(value is not None for value in filters)
         return self.do_sample or filtered or self.temperature not in (None, 1)
 
@@ -102,7 +106,7 @@ class Parameters(Body):
         return tokens[-self.truncate :]
 
 
-class GenerateBody(Body):
+class GenerateBody(Envelope):
     inputs: str
     parameters: Parameters = Parameters(do_sample=True)  # TGI's, when there are none at all
 
@@ -141,7 +145,11 @@ class GenerateTranslator(Translator):
         _check_ranges(parameters)
         _check_limits(parameters, self.model.limits)
         _check_combinations(parameters, self.streams)
-        prompt = frontend.encode(self._inputs, any_length=parameters.truncate is not None)
+        prompt = frontend.encode(
+            self._inputs,
+            add_special_tokens=parameters.add_special_tokens,
+            any_length=parameters.truncate is not None,
+        )
         ids = parameters.truncated(prompt.token_ids)
         grammar = parameters.grammar
         scored = self.streams or parameters.detailed or parameters.best_of > 1
@@ -150,10 +158,13 @@ class GenerateTranslator(Translator):
             top_k=parameters.top_k or 0,
             top_p=parameters.top_p or 1.0,
             typical_p=parameters.typical_p or 1.0,
-            min_p=0.0,
+            min_p=parameters.min_p or 0.0,
+            presence_penalty=parameters.presence_penalty,
             repetition_penalty=parameters.repetition_penalty or 1.0,
             seed=parameters.seed,
             max_tokens=_new_tokens(parameters.max_new_tokens, len(ids), frontend.max_model_len),
+            min_tokens=parameters.min_new_tokens,
+            ignore_eos=parameters.ignore_eos,
             stop=parameters.stop,
             logprobs=parameters.top_n_tokens if scored else None,
             prompt_logprobs=0 if parameters.decoder_input_details else None,
@@ -277,7 +288,10 @@ class RootTranslator(GenerateTranslator):
 def tokenize(model: ServedModel, data: JsonObject) -> list[JsonObject]:
     """Gives the tokens of `inputs`, each with its place in the text."""
     body = GenerateBody.parse(data)
-    spans = body.parameters.truncated(model.frontend.tokenizer.spans(body.inputs))
+    spans = model.frontend.tokenizer.spans(body.inputs)
+    if not body.parameters.add_special_tokens and spans and not spans[0].stop:
+        del spans[0]  # the BOS that encoding added
+    spans = body.parameters.truncated(spans)
     return _located(spans, body.inputs.encode())
 
 
@@ -354,7 +368,7 @@ def _check_ranges(parameters: Parameters) -> None:
     for name in ("top_p", "typical_p"):
         if (value := getattr(parameters, name)) is not None and not 0 < value < 1:
             raise FieldError(name, "must be above 0 and below 1; leave it out for no filter.")
-    for name in ("seed", "top_n_tokens"):
+    for name in ("seed", "top_n_tokens", "min_new_tokens"):
         if (getattr(parameters, name) or 0) < 0:
             raise FieldError(name, "cannot be negative.")
     if abs(parameters.frequency_penalty or 0) > 2:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from halfbyte.api.endpoint import PipelineCall
@@ -19,9 +18,6 @@ class EndpointHandler:
 
     def __init__(self, path: str | os.PathLike[str] = ".", **options: Any) -> None:
         self.llm = LLM(path, **options)
-        frontend, _ = request_path(self.llm)
-        # Its callers are strangers, who may name only files under `allowed_local_media_path`.
-        frontend.media = replace(frontend.media, any_file=False)
 
     def __call__(self, data: Mapping[str, Any]) -> list[Any]:
         """Returns `[{"generated_text": ...}]` for a text or a chat, and a list of those for a list.

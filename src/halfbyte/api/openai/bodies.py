@@ -1,21 +1,25 @@
 """The bodies of the OpenAI routes, with vLLM's extra fields. `Sampling` checks most ranges."""
 
+from collections.abc import Collection
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, StringConstraints, WithJsonSchema, field_validator
 
 from halfbyte.api.bodies import (
     Body,
+    Grammar,
     JsonObject,
     List,
     SamplingBody,
     Schema,
     Strings,
+    TokenIds,
     check_limit,
     check_size,
     described,
 )
 from halfbyte.options import Limits
+from halfbyte.setting_names import SETTINGS
 from halfbyte.text.chat.conversation import Conversation
 from halfbyte.text.chat.messages import ROLES
 
@@ -43,31 +47,6 @@ Message = Annotated[
 ]
 
 _MOST_BIASES = 200_000  # above any vocabulary of these families
-_NOT_FOR_CHAT: dict[str, tuple[object, ...]] = {
-    "chat_template": (),
-    "documents": ([],),
-    "function_call": ("none",),
-    "functions": ([],),
-    "mm_processor_kwargs": ({},),
-    "tool_prompt": ("",),
-}
-_NOT_FOR_GENERATION: dict[str, tuple[object, ...]] = {
-    "guided_whitespace_pattern": (),
-    "image_data": ([],),
-    "images": ([],),
-    "kv_transfer_params": ({},),
-    "length_penalty": (1,),
-    "logits_processors": ([],),
-    "logprob_token_ids": ([],),
-    "multi_modal_data": ({},),
-    "priority": (0,),
-    "repetition_detection": (),
-    "structural_tag": (),
-    "thinking_token_budget": (),
-    "truncation_side": ("left",),
-    "use_beam_search": (False,),
-    "vllm_xargs": ({},),
-}
 
 
 class StreamOptions(Body):
@@ -75,25 +54,22 @@ class StreamOptions(Body):
     continuous_usage_stats: bool = False
 
 
-class NamedSchema(Body):
-    body: Schema = Field(alias="schema")
-
-
 class ResponseFormat(Body):
-    """OpenAI's {type, json_schema}, or TGI's {type, value}."""
+    """OpenAI's {type, json_schema}, llama.cpp's {type, schema}, or TGI's {type, value}."""
 
     type: Literal["text", "json_object", "json_schema", "json", "regex"]
-    json_schema: NamedSchema | None = None
+    json_schema: JsonObject | None = None
+    body: Schema | None = Field(None, alias="schema")
     value: Schema | None = None
 
 
 class StructuredOutputs(Body):
-    unsupported: ClassVar = {
-        "disable_additional_properties": (False,),
-        "disable_any_whitespace": (False,),
-        "structural_tag": (),
-        "whitespace_pattern": (),
-    }
+    screened: ClassVar = (
+        "disable_additional_properties",
+        "disable_any_whitespace",
+        "structural_tag",
+        "whitespace_pattern",
+    )
 
     json_schema: Schema | None = Field(None, alias="json")
     json_object: bool = False
@@ -109,6 +85,8 @@ class ModelBody(Body):
 class GenerationBody(ModelBody, SamplingBody):
     """What completions and chat have in common, besides `Sampling`'s numbers and flags."""
 
+    screened: ClassVar = SETTINGS
+
     n: int = Field(1, ge=1)
     best_of: int | None = None
     stream: bool = False
@@ -116,6 +94,7 @@ class GenerationBody(ModelBody, SamplingBody):
     echo: bool = False
     request_id: str | None = Field(None, max_length=256)
 
+    do_sample: bool | None = None
     temperature: float | None = Field(None, ge=0, le=2)
     logit_bias: Biases | None = None
     allowed_token_ids: List[int] | None = None
@@ -124,7 +103,7 @@ class GenerationBody(ModelBody, SamplingBody):
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
     stop: Strings = Field(default=[])
-    stop_token_ids: List[int] = Field([])
+    stop_token_ids: TokenIds = Field([])
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
@@ -136,31 +115,25 @@ class GenerationBody(ModelBody, SamplingBody):
 
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
-    guided_json: Schema | None = None
-    guided_regex: str | None = None
-    guided_choice: List[str] | None = None
-    guided_grammar: str | None = None
+    json_schema: Schema | None = None
+    regex: str | None = None
+    choice: List[str] | None = None
+    grammar: Annotated[str | Grammar, described("a grammar, or TGI's {type, value}")] = ""
 
     @field_validator("logit_bias", mode="before")
     @classmethod
     def _count_before_reading(cls, biases: object) -> object:
         if isinstance(biases, dict):
             check_limit("logit_bias", len(biases), _MOST_BIASES, "entries")
-        return biases
+        return None if biases == [] else biases  # llama.cpp's and TGI's are lists
 
 
 class CompletionBody(GenerationBody):
-    unsupported: ClassVar = _NOT_FOR_GENERATION | {
-        "prompt_embeds": (),
-        "suffix": ("",),
-        "tools": ([],),
-        "top_logprobs": (0,),
-    }
-
     prompt: Annotated[
         str | List[int] | List[str] | List[List[int]],
         described("a string, a list of token ids, or a list of either"),
     ]
+    max_tokens: Count | None = 16
     logprobs: Count | None = None
     add_special_tokens: bool = True
 
@@ -174,7 +147,17 @@ class CompletionBody(GenerationBody):
 class ConversationBody(Body):
     """The fields that decide a chat's prompt. The chat format checks what is inside them."""
 
-    unsupported: ClassVar = _NOT_FOR_CHAT
+    screened: ClassVar[Collection[str]] = (
+        "chat_template",
+        "documents",
+        "function_call",
+        "functions",
+        "images",
+        "media_io_kwargs",
+        "mm_processor_kwargs",
+        "system",
+        "tool_prompt",
+    )
 
     messages: List[Message] = Field(min_length=1)
     tools: List[JsonObject] | None = None
@@ -203,20 +186,12 @@ class ConversationBody(Body):
 
 
 class ChatBody(GenerationBody, ConversationBody):
-    unsupported: ClassVar = {
-        **_NOT_FOR_GENERATION,
-        **_NOT_FOR_CHAT,
-        "audio": (),
-        "modalities": (["text"],),
-        "prediction": (),
-        "store": (False,),
-        "verbosity": ("medium",),
-        "web_search_options": (),
-    }
+    screened: ClassVar = SETTINGS
 
     logprobs: bool = False
     top_logprobs: Count = 0
     include_reasoning: bool = True
+    add_special_tokens: bool = False  # either way, a model that wants a BOS gets exactly one
 
 
 class TokenizeBody(ModelBody):

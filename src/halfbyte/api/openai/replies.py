@@ -17,9 +17,9 @@ from halfbyte.errors import ContextLengthError, HalfbyteError
 from halfbyte.frontend.events import End, Output, Token
 from halfbyte.frontend.generation import Choice
 from halfbyte.frontend.request import Request
+from halfbyte.text.tools.definitions import parse_tools
 from halfbyte.text.tools.parser import ToolCall
 
-_COMPLETION_TOKENS = 16
 # The `text-generation` client fails on a stream's [DONE]. It always sends these, if only as null.
 _TEXT_GENERATION_FIELDS = frozenset(
     {"repetition_penalty", "logit_bias", "top_logprobs", "n", "seed", "tools", "tool_choice"}
@@ -133,12 +133,13 @@ class ChatTranslator(ChoicesTranslator):
         check_limit("top_logprobs", body.top_logprobs, limits.max_logprobs)
         if body.top_logprobs and not body.logprobs:
             raise FieldError("top_logprobs", "needs logprobs to be true.")
-        if body.tool_choice not in (None, "auto", "none"):  # a forced call has no content to format
-            body = body.model_copy(update={"response_format": None})
+        chat = body.conversation(limits)
+        if body.response_format and parse_tools(chat.tools, chat.tool_choice, parallel=True).forced:
+            body = body.model_copy(update={"response_format": None})  # it has no content to format
         return to_request(
             self.model,
             body,
-            [body.conversation(limits)],
+            [chat],
             logprobs=body.top_logprobs if body.logprobs else None,
             prompt_logprobs=body.prompt_logprobs,
         )
@@ -212,7 +213,6 @@ class CompletionTranslator(ChoicesTranslator):
             self._prompts,
             logprobs=body.logprobs,
             prompt_logprobs=max((count for count in counts if count is not None), default=None),
-            default_max_tokens=_COMPLETION_TOKENS,
         )
         return replace(request, add_special_tokens=body.add_special_tokens)
 

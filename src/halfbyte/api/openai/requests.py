@@ -6,22 +6,25 @@ from typing import Any
 
 from halfbyte.api.bodies import (
     FieldError,
+    Grammar,
     JsonObject,
     check_limit,
     check_size,
     grammar_fields,
     sampling_fields,
+    temperature_for,
 )
 from halfbyte.api.openai.bodies import GenerationBody, ResponseFormat, StructuredOutputs
 from halfbyte.api.protocol import ServedModel, StatusError
 from halfbyte.errors import RequestError
 from halfbyte.frontend.request import Prompt, Request
 from halfbyte.options import Limits
-from halfbyte.sampling import Sampling
+from halfbyte.sampling import STRUCTURES, Sampling
 
 _PLACEHOLDER_MODELS = (None, "", "tgi", "dummy")  # what TGI's clients send for "the one you have"
 _LARGEST_BIAS = 100.0
 _ANY_OBJECT = {"json_schema": {"type": "object"}}
+_NAMED_SCHEMA_KEYS = frozenset({"name", "description", "strict", "schema"})
 
 
 def check_model(name: str | None, model: ServedModel) -> None:
@@ -41,20 +44,22 @@ def to_request(
     *,
     logprobs: int | None,
     prompt_logprobs: int | None,
-    default_max_tokens: int | None = None,
 ) -> Request:
     """Returns the request for a body, given what each of the two routes spells in its own way."""
     _check(body, model.limits)
-    lengths = (body.max_completion_tokens, body.max_tokens, default_max_tokens)
+    lengths = (body.max_completion_tokens, body.max_tokens)
     biases = {
         int(token): max(-_LARGEST_BIAS, min(bias, _LARGEST_BIAS))
         for token, bias in (body.logit_bias or {}).items()
     }
+    usual_temperature = model.frontend.defaults.temperature
     spelled_otherwise = {
+        "temperature": temperature_for(body.do_sample, body.temperature, usual_temperature),
         "logit_bias": biases or None,
         "max_tokens": next((length for length in lengths if length is not None), None),
         "logprobs": logprobs,
         "prompt_logprobs": prompt_logprobs,
+        **dict.fromkeys(STRUCTURES),
         **_structure(body, model.limits.max_schema_bytes),
     }
     sampling = Sampling(**sampling_fields(body) | spelled_otherwise)
@@ -78,10 +83,8 @@ def _check(body: GenerationBody, limits: Limits) -> None:
     check_limit("prompt_logprobs", body.prompt_logprobs, limits.max_logprobs)
     if isinstance(body.stop, list):
         check_limit("stop", len(body.stop), limits.max_stop_sequences, "strings")
-    if body.best_of not in (None, body.n):
+    if body.best_of not in (None, 1, body.n):
         raise FieldError("best_of", "must equal n here; TGI's /generate picks the best of several.")
-    if body.stream_options is not None and not body.stream:
-        raise FieldError("stream_options", "is only for streams; set stream to true.")
     if body.prompt_logprobs is not None and body.stream:
         raise FieldError("prompt_logprobs", "cannot be streamed; set stream to false.")
     if body.truncate_prompt_tokens == 0:
@@ -89,14 +92,14 @@ def _check(body: GenerationBody, limits: Limits) -> None:
 
 
 def _structure(body: GenerationBody, max_bytes: int) -> JsonObject:
-    """Returns the field of `Sampling`, if any, for the three ways to ask for structured output."""
+    """Returns the field of `Sampling`, if any, for the ways to ask for structured output."""
     asked = {
         "response_format": _from_format(body.response_format),
         "structured_outputs": _from_outputs(body.structured_outputs),
-        "guided_json": _given(json_schema=body.guided_json),
-        "guided_regex": _given(regex=body.guided_regex),
-        "guided_choice": _given(choice=body.guided_choice),
-        "guided_grammar": _given(grammar=body.guided_grammar),
+        "json_schema (guided_json)": _from_schema(body.json_schema),
+        "regex (guided_regex)": _given(regex=body.regex),
+        "choice (guided_choice)": _given(choice=body.choice),
+        "grammar (guided_grammar)": _from_grammar(body.grammar),
     }
     asked = {param: fields for param, fields in asked.items() if fields}
     if len(asked) > 1 and asked.get("response_format") == _ANY_OBJECT:
@@ -113,14 +116,29 @@ def _structure(body: GenerationBody, max_bytes: int) -> JsonObject:
 def _from_format(format_: ResponseFormat | None) -> JsonObject:
     if format_ is None or format_.type == "text":
         return {}
-    if format_.json_schema is not None:
-        return {"json_schema": format_.json_schema.body}
+    if named := _from_schema(format_.json_schema) | _given(json_schema=format_.body):
+        return named
     if format_.value is not None:
         return grammar_fields(format_.type, format_.value)
     if format_.type == "json_object":
         return _ANY_OBJECT
     missing = "json_schema" if format_.type == "json_schema" else "value"
     raise FieldError(f"response_format.{missing}", f"is required for the type {format_.type}.")
+
+
+def _from_schema(schema: JsonObject | str | None) -> JsonObject:
+    """Reads a schema, or OpenAI's {name, schema} around one. Clients mix the two up."""
+    if isinstance(schema, dict) and schema.get("schema") is not None:
+        return {"json_schema": schema["schema"]}
+    if isinstance(schema, dict) and schema and schema.keys() <= _NAMED_SCHEMA_KEYS:
+        return _ANY_OBJECT
+    return _given(json_schema=schema)
+
+
+def _from_grammar(grammar: Grammar | str) -> JsonObject:
+    if isinstance(grammar, Grammar):
+        return grammar_fields(grammar.type, grammar.value)
+    return _given(grammar=grammar or None)
 
 
 def _from_outputs(outputs: StructuredOutputs | None) -> JsonObject:
