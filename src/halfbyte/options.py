@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from halfbyte.errors import RequestError, SettingError
+from halfbyte.errors import ContextLengthError, RequestError, SettingError
 from halfbyte.images.policy import MediaPolicy
 from halfbyte.option_types import (
     COUNT,
@@ -130,13 +130,12 @@ class Settings:
         )] = None
     ignore_config_keys: Annotated[Sequence[str], Option(
         _KEYS, "Load a checkpoint although its config sets these keys, which halfbyte does not "
-        "know.", server_only=True)] = ()
+        "know.")] = ()
     tokenizer: Annotated[str | None, Option(
-        text("PATH"), "A folder or hub id whose tokenizer replaces the model's own.",
-        server_only=True)] = None
+        text("PATH"), "A folder or hub id whose tokenizer replaces the model's own.")] = None
     hf_overrides: Annotated[Mapping[str, Any] | None, Option(
         JSON_OBJECT, 'Entries to lay over config.json, like {"rope_theta": 1e6}.',
-        server_only=True, changes_output=True)] = None
+        changes_output=True)] = None
     quantize: Annotated[Method | None, Option(
         _QUANTIZE, "Quantize an unquantized model as it loads.", changes_output=True)] = None
     device: Annotated[str, Option(
@@ -172,11 +171,11 @@ class Settings:
         VERBATIM, "A Jinja template or its file, in place of the model's own.")] = None
     default_chat_template_kwargs: Annotated[Mapping[str, Any] | None, Option(
         JSON_OBJECT, 'Variables for the template, like {"enable_thinking": false}.',
-        server_only=True, changes_output=True)] = None
+        changes_output=True)] = None
     reasoning_parser: Annotated[str | None, Option(
         replace(text("NAME"), parse=lambda word: trimmed(word).lower()),
         "none leaves a model's thought in its answer. By default its markers are detected.",
-        server_only=True, changes_output=True)] = None
+        changes_output=True)] = None
     generation_config: str = "auto"
     override_generation_config: Mapping[str, Any] | None = None
     seed: Annotated[int | None, Option(
@@ -211,8 +210,8 @@ class Limits:
     max_top_n_tokens: Annotated[int, Option(whole(0), "TGI's top_n_tokens.")] = 20
     grammars: bool = True  # whether a schema, regex or grammar may constrain the output
     max_json_depth: int = 64
-    max_json_items: int = 500_000  # a body's arrays, objects and strings, which are slow to parse
-    max_json_values: int = 3_000_000  # those and numbers
+    max_json_items: int = 300_000  # a body's arrays, objects and strings, which are slow to parse
+    max_json_values: int = 1_200_000  # those and numbers
     max_schema_bytes: int = 256 * 1024  # a JSON schema, regex or grammar; all tools together
     max_n: int = 128  # choices for one prompt
     max_queued_sequences: int = 8192  # prompts times choices, over all requests
@@ -235,10 +234,8 @@ class Limits:
 
     def check_input(self, tokens: int) -> None:
         if self.max_input_tokens is not None and tokens > self.max_input_tokens:
-            raise RequestError(
-                f"The prompt has {tokens} tokens, and this server's --max-input-tokens is "
-                f"{self.max_input_tokens}; shorten it."
-            )
+            remedy = "shorten it, or raise --max-input-tokens"
+            raise ContextLengthError(tokens, self.max_input_tokens, remedy)
 
 
 @dataclass(frozen=True)

@@ -154,7 +154,6 @@ def test_their_keys_become_settings(gpus, count, yaml, expected):
         ("src_prefix: a", "src_prefix"),
         ("transforms: [sentencepiece, filtertoolong]", "filtertoolong"),
         ("transforms: []", "transforms"),
-        ("src_subword_model: /mnt/author/tokenizer.model", "src_subword_model"),
     ],
 )
 def test_a_key_that_has_no_effect_is_named(yaml, named):
@@ -180,6 +179,10 @@ def test_a_key_that_has_no_effect_is_named(yaml, named):
         ("transforms: [normalize]", "normalize"),
         ("transforms: [sentencepiece, prefix]", "after the tokenizer"),
         ("transforms: [onmt_tokenize]\nsrc_subword_type: bpe", "converted from"),
+        ("src_subword_model: /mnt/author/tokenizer.model", "src_subword_model .* not a file"),
+        ("src_subword_model: .", "src_subword_model .* not a file"),
+        ("quant_type: bnb_NF4\nquant_layers: [w_1, w_2]", "quant_layers .* or none"),
+        ("output: ${OUT}/pred.txt", "variables are not expanded"),
         ("stop: x", "--beam-size 1"),
         ("encoding: rot13", "must be an encoding"),
         ("max_num_seqs: 2", "at least beam_size"),

@@ -1,5 +1,9 @@
 """Files as people save them."""
 
+import bz2
+import gzip
+import lzma
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -50,10 +54,16 @@ def test_the_lines_are_the_same_however_they_are_saved(content, encoding):
         ("ab\n".encode("utf-16-le"), None, "ambiguous.*--encoding.*utf-16-le"),
         ("你好\n".encode("utf-16-be"), None, "ambiguous.*--encoding"),
         ("ab\n".encode("utf-16-le"), "utf-16", "byte order mark.*--encoding"),
+        (gzip.compress(b"a\n"), None, "compressed with gzip.*zcat"),
+        (gzip.compress(b"a\n"), "cp1252", "compressed with gzip"),
+        (bz2.compress(b"a\n"), None, "compressed with bzip2"),
+        (lzma.compress(b"a\n"), None, "compressed with xz"),
+        (tarfile.TarInfo("a").tobuf(), None, "tar archive"),
+        (b"version https://git-lfs.github.com/spec/v1\n", None, "git lfs pull"),
         (b"one\rtwo\r", None, "no line feed"),
     ],
 )
-def test_an_ambiguous_file_is_refused(content, encoding, message):
+def test_a_file_that_is_ambiguous_or_no_text_is_refused(content, encoding, message):
     with pytest.raises(BatchError, match=message):
         read(content, encoding)
 

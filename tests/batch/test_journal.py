@@ -9,7 +9,7 @@ import pytest
 
 from halfbyte.batch import identity
 from halfbyte.batch.journal import Header, Journal
-from halfbyte.batch.values import Answer, BatchError
+from halfbyte.batch.values import BatchError, LineResult
 from halfbyte.runtime.runner import Runner
 
 SAMPLE = Path(__file__).parent / "data" / "version-1.halfbyte-resume"
@@ -24,7 +24,11 @@ SAMPLE_LINES = [
 SAMPLE_OPTIONS = "--chat", "--max-model-len", 64, "--max-num-seqs", 1, "--max-tokens"
 
 SAVED = Path("out.halfbyte-resume")
-ANSWERS = [Answer(2, "é\n", None, -0.5, 3), Answer(3, "\n", "Too long."), Answer(1, "a\nb\n")]
+ANSWERS = [
+    LineResult(2, "é\n", None, -0.5, 3),
+    LineResult(3, "\n", "Too long."),
+    LineResult(1, "a\nb\n"),
+]
 
 
 def open_journal():
@@ -99,7 +103,7 @@ def test_version_1_can_be_read():
         assert (header.context, header.run["format"], header.run["max_tokens"]) == (64, "text", 24)
         blank, failed, answered = journal.recover()
         assert [answer.line for answer in journal.in_order()] == [1, 2, 3]
-    assert blank == Answer(2, "\n")
+    assert blank == LineResult(2, "\n")
     assert (failed.line, failed.error[:14]) == (3, "The prompt has")
     assert answered[:3] == (1, "The capital of France is Paris.\n", None)
     assert -1 < answered.score < 0 < answered.tokens

@@ -11,6 +11,7 @@ from sentencepiece import SentencePieceProcessor
 
 from halfbyte import LLM
 from halfbyte.engine.engine import Engine
+from halfbyte.errors import HalfbyteError
 from tests.support import corpus
 
 CASE = corpus.case("onmt-awq-gemm")
@@ -164,10 +165,15 @@ def test_standard_output_holds_only_answers(batch):
 
 
 def test_another_kind_of_model_keeps_its_own_tokenizer(batch, requests, trained_checkpoint):
-    ran = batch([f"<s>{QUESTION}"], *CONFIG, "-model", trained_checkpoint, "-max_length", 1)
+    batch([f"<s>{QUESTION}"], *CONFIG, "-model", trained_checkpoint, "-max_length", 1)
     with LLM(trained_checkpoint, threads=1) as other:
         assert list(requests[0].prompt) == other.tokenize(f"<s>{QUESTION}")
-    assert "src_subword_model is not used" in ran.log
+
+
+def test_a_subword_model_that_would_not_be_used_is_refused(batch, trained_checkpoint):
+    Path("other.model").write_text("other pieces")
+    with pytest.raises(HalfbyteError, match="has its own tokenizer"):
+        batch(["a"], trained_checkpoint, "-src_subword_model", "other.model")
 
 
 @pytest.mark.parametrize("drawing", [[], ["-random_sampling_topp", 0.5]], ids=["beams", "draws"])

@@ -24,6 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 PROMPTS = [f"prompt {number} " * (number % 5) for number in range(24)] + ["word " * 3000, "last"]
 FILES = "--src", "in.txt", "--output", "out.txt"
 SAVED, OUTPUT = Path("out.txt.halfbyte-resume"), Path("out.txt")
+BESIDE = Path("out.partial.txt")  # one of the prompts fails, so an earlier output stays
 OPTIONS = "--max-tokens", 6, "--max-num-seqs", 4, "--with-score"
 
 KILL_IN_AN_ANSWER = """
@@ -84,16 +85,19 @@ def test_a_killed_run_ends_as_an_unbroken_one(batch, tiny_checkpoint, prelude, o
     unbroken = batch(PROMPTS, *arguments, output="unbroken.txt")
     OUTPUT.write_text("earlier")
     assert run_forked(*arguments, *FILES, prelude=prelude) == -signal.SIGKILL
-    assert OUTPUT.read_bytes().decode() in ("earlier", unbroken.output)
+    if BESIDE.exists():
+        assert BESIDE.read_bytes().decode() == unbroken.output
+        BESIDE.unlink()
     done = len(saved_answers())
     assert done >= 10
 
     resumed = batch(None, *arguments)
-    assert (resumed.status, resumed.output) == (3, unbroken.output)
+    assert (resumed.status, resumed.output) == (3, "earlier")
+    assert BESIDE.read_bytes().decode() == unbroken.output
     assert f"Resuming: {done} of {len(PROMPTS)} lines" in resumed.log
     assert "Line 25: " in resumed.log
     assert summary(resumed.log) == summary(unbroken.log)
-    assert sorted(path.name for path in Path().iterdir()) == ["in.txt", "out.txt", "unbroken.txt"]
+    assert set(Path().iterdir()) == {Path("in.txt"), OUTPUT, BESIDE, Path("unbroken.txt")}
 
 
 @pytest.mark.slow
@@ -248,6 +252,7 @@ def test_a_real_limit_on_size_gives_one_sentence_and_loses_nothing(batch, tiny_c
     assert full.stderr.endswith(b"Make room on the disk, and run the same command again.\n")
     assert f"answers to {len(saved_answers())} lines are kept".encode() in full.stderr
     assert (OUTPUT.read_text(), SAVED.stat().st_size) == ("earlier", 3000)
+    OUTPUT.unlink()
     assert batch(None, tiny_checkpoint, *OPTIONS).output == unbroken.output
 
 

@@ -258,6 +258,13 @@ def test_a_model_without_a_chat_template_will_load(tmp_path):
     assert "chat needs --chat-template" in words(printed)
 
 
+def test_a_prompt_is_shown_with_its_white_space(tiny_checkpoint):
+    template = "{% for m in messages %}{{ m.role + ': ' + m.content + '\\\\n\\t\\n' }}{% endfor %}"
+    arguments = tiny_checkpoint, "--chat-template", template
+    assert "assistant: Hello\\n\t\nuser: Bye" in report(*arguments)["tokenizer"]["sample_prompt"]
+    assert "assistant:␣Hello\\n\\t↵\n" in page(*arguments)[1]
+
+
 def test_names_are_shown_as_text_and_never_obeyed(tmp_path):
     status, printed = page(write_tiny(tmp_path / "[red]a\x1b[2Jb"))
     assert status == 0

@@ -268,6 +268,19 @@ def test_a_yaml_file_means_what_its_flags_mean(tmp_path, encoding):
     assert read(f"--config {tmp_path}/serve.yaml").config == read(flags).config
 
 
+def test_the_values_in_a_mapping_have_their_types(tmp_path):
+    (tmp_path / "serve.yaml").write_text(
+        "default-chat-template-kwargs: {enable_thinking: false, a: 'no', b: [1e6, 2], c: ~, d: x}"
+    )
+    assert setting(f"M --config {tmp_path}/serve.yaml", "default_chat_template_kwargs") == {
+        "enable_thinking": False,
+        "a": "no",
+        "b": [1e6, 2],
+        "c": None,
+        "d": "x",
+    }
+
+
 def test_flags_outrank_the_file_which_outranks_the_environment(tmp_path):
     (tmp_path / "serve.yaml").write_text("port: 2")
     assert setting(f"M --config {tmp_path}/serve.yaml", "port", PORT="1") == 2

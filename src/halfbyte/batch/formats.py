@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from halfbyte.batch.decoding import CandidateFinder
 from halfbyte.batch.prompts import PromptBuilder
-from halfbyte.batch.values import NEWLINE, Answer, BatchError, Line, Task
+from halfbyte.batch.values import NEWLINE, BatchError, Line, LineResult, Task
 from halfbyte.errors import HalfbyteError, RequestError
 from halfbyte.frontend.events import Candidate
 from halfbyte.frontend.request import Prompt
@@ -79,12 +79,12 @@ class _PromptLines:
     def _task(self, line: Line, prompt: Prompt, write: Callable[[list[Candidate]], str]) -> Task:
         generation = self._finder.prepare(prompt, line.number)
 
-        def conclude() -> Answer:
+        def conclude() -> LineResult:
             candidates = self._finder.candidates(generation)
             if self._verbose:
                 _log_candidates(line, candidates)
             best = candidates[0]
-            return Answer(line.number, write(candidates), score=best.score, tokens=best.tokens)
+            return LineResult(line.number, write(candidates), score=best.score, tokens=best.tokens)
 
         return Task(generation, conclude)
 

@@ -27,11 +27,15 @@ logger = logging.getLogger(__name__)
 _PROBE_TOKENS = 4
 _THREADS = re.compile(r", \d+ threads?")  # their number changes no bit
 _RELEASE = "halfbyte's version"
-_UPGRADE_MAY_CHANGE = (_RELEASE, "the device", "arithmetic", "model")
+_UPGRADE_MAY_CHANGE = (_RELEASE, "the device", "arithmetic", "model", "defaults")
+_DEFAULTS_FIRST_STORED = (
+    *("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens"),
+)
 _DIGESTS = {
     "input": "the input has changed",
     "files": "the model's files have changed",
     "model": "the model's settings or sampling defaults have changed",
+    "defaults": "the sampling defaults have changed",
     "chat_template": "the chat template has changed",
     "arithmetic": "the model computes other numbers than it did",
 }
@@ -54,11 +58,14 @@ def describe_model(plan: LoadPlan, frontend: Frontend) -> dict[str, Any]:
     digests = {path: _digest_file(path) for path in set(model_files(plan))}
     scales = sorted({matrix.lora.scale for matrix in plan.matrices() if matrix.lora})
     stop_ids = sorted(frontend.codec.stop_ids)
-    facts = _config_as_first_stored(plan.config), frontend.defaults, stop_ids, plan.bos_id, scales
+    defaults = {name: getattr(frontend.defaults, name) for name in _DEFAULTS_FIRST_STORED}
+    defaults = {name: value for name, value in defaults.items() if value is not None}
+    facts = _config_as_first_stored(plan.config), defaults, stop_ids, plan.bos_id, scales
     contents = sorted(digests[path] for path in _weights_and_tokenizer(plan))
     return {
         "files": _digest(sorted(digests.values())),
         "model": _digest([*contents, facts, plan.tokenizer.onmt_vocab]),
+        "defaults": _digest([frontend.defaults]),
         "chat_template": _digest([frontend.chat.template]),
     }
 
@@ -90,6 +97,8 @@ def differences(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
         }
     if "files" in changed:
         changed.pop("model", None)
+    if changed.keys() & {"files", "model"}:
+        changed.pop("defaults", None)
     if len(changed) > 1:
         changed.pop("arithmetic", None)  # the others are its causes
     return [

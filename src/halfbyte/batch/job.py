@@ -7,6 +7,7 @@ from typing import Any
 from halfbyte.batch.decoding import Decoding
 from halfbyte.batch.formats import FormatName
 from halfbyte.batch.prompts import Prompting
+from halfbyte.checkpoint.locate import existing
 from halfbyte.images.policy import MediaPolicy
 from halfbyte.options import SETTINGS, Settings
 
@@ -21,12 +22,28 @@ class BatchJob:
     decoding: Decoding = field(default_factory=Decoding)
     prompting: Prompting = field(default_factory=Prompting)
     media: MediaPolicy = field(default_factory=MediaPolicy)
-    config: Path | None = None  # with one, the checkpoint's own sampling defaults do not apply
+    configs: tuple[Path, ...] = ()  # with any, the checkpoint's own sampling defaults do not apply
+    log_file: Path | None = None
     subword_model: Path | None = None  # for an OpenNMT-py checkpoint, in place of the one beside it
+    subword_model_required: bool = True  # unless it came with another model, in a config
     with_score: bool = False
     report_time: bool = False
     verbose: bool = False
     restart_if_changed: bool = False  # discard another run's saved answers, rather than refuse
+
+    def named_inputs(self) -> dict[str, Path | int]:
+        """Returns what the run reads besides the model's files, by the names that its user gave."""
+        settings = self.settings
+        names = {
+            "--src": self.src,
+            "the model": settings.model,
+            "--chat-template": settings.chat_template,
+            "--generation-config": settings.generation_config,
+            "src_subword_model": self.subword_model,
+            **{f"--config {path}": path for path in self.configs},
+        }
+        paths = {name: path for name, given in names.items() if given and (path := existing(given))}
+        return paths | ({"--src": 0} if self.src == "-" else {})
 
     def identity(self) -> dict[str, Any]:
         """Returns the settings that the output depends on, under the names that are stored."""

@@ -24,7 +24,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from halfbyte.batch.order import ReorderBuffer
-from halfbyte.batch.values import Answer, BatchError
+from halfbyte.batch.values import BatchError, LineResult
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ class Journal:
         self._truncate(0)
         self._write(_MAGIC + fields[1:].encode() + b"\n")
 
-    def recover(self) -> Iterator[Answer]:
+    def recover(self) -> Iterator[LineResult]:
         """Yields every whole answer, and then cuts off a torn one so that more can be added."""
         end = 0
         for offset, line in self._lines():
@@ -91,11 +91,11 @@ class Journal:
                 yield answer
         self._truncate(end)
 
-    def add(self, answer: Answer) -> None:
+    def add(self, answer: LineResult) -> None:
         fields = json.dumps(answer._asdict()).encode()
         self._write(b"%08x %b\n" % (zlib.crc32(fields), fields))
 
-    def in_order(self) -> Iterator[Answer]:
+    def in_order(self) -> Iterator[LineResult]:
         """Yields the answers from line 1 on, up to the first that is missing."""
         places = ReorderBuffer[tuple[int, int]]()
         for offset, line in self._lines():
@@ -152,9 +152,9 @@ def cannot_write(path: Path, error: OSError) -> BatchError:
     )
 
 
-def _parse(line: bytes) -> Answer | None:
+def _parse(line: bytes) -> LineResult | None:
     checksum, _, fields = line.rstrip(b"\n").partition(b" ")
-    return Answer(**json.loads(fields)) if checksum == b"%08x" % zlib.crc32(fields) else None
+    return LineResult(**json.loads(fields)) if checksum == b"%08x" % zlib.crc32(fields) else None
 
 
 def _open_locked(path: Path, output: Path) -> int:

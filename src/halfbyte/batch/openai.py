@@ -11,7 +11,7 @@ from halfbyte.api.protocol import ServedModel
 from halfbyte.batch.decoding import Decoding, line_seed
 from halfbyte.batch.formats import JsonObject, json_line, parse_object
 from halfbyte.batch.job import BatchJob
-from halfbyte.batch.values import Answer, Line, Task
+from halfbyte.batch.values import Line, LineResult, Task
 from halfbyte.errors import HalfbyteError, RequestError, SettingError
 from halfbyte.frontend.frontend import Frontend
 from halfbyte.options import Limits
@@ -60,14 +60,14 @@ class OpenAiBatch:
         translator = _ROUTES[request["url"]](self._model, body)
         generation = translator.prepare()
 
-        def conclude() -> Answer:
+        def conclude() -> LineResult:
             response = _response(line, 200, _repeatable(translator.whole(), line))
             tokens = sum(
                 token.id not in choice.engine_request.stop_ids
                 for choice in generation.choices
                 for token in choice.output.tokens
             )
-            return Answer(line.number, _record(line, request, response, None), tokens=tokens)
+            return LineResult(line.number, _record(line, request, response, None), tokens=tokens)
 
         return Task(generation, conclude)
 

@@ -1,19 +1,22 @@
 """Where answers go: a file that appears whole or not at all, or a stream."""
 
+import codecs
 import os
 import re
 import shutil
 import stat
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from itertools import chain, count
 from pathlib import Path
 
 from halfbyte.batch.journal import SUFFIX, cannot_write
 from halfbyte.batch.order import ReorderBuffer
-from halfbyte.batch.values import Answer, BatchError
+from halfbyte.batch.values import BatchError, LineResult
 
 # These name a descriptor. Replacing the file behind one would cut off whoever opened it.
 _DESCRIPTOR = re.compile(r"/dev/(stdout|stderr|fd/\d+)|/proc/[^/]+/fd/\d+")
+_SNIFFED_BYTES = 1 << 16
 
 
 def resolve_file(output: str) -> Path | None:
@@ -37,8 +40,10 @@ def is_standard_output(output: str) -> bool:
     return output in ("-", "/dev/stdout", "/dev/fd/1")
 
 
-def refuse_overwriting(output: str, inputs: Mapping[str, str | Path | int]) -> None:
-    """Raises if the output is one of `inputs`: paths or descriptors, under the user's names."""
+def refuse_overwriting(
+    output: str, log_file: Path | None, inputs: Mapping[str, Path | int]
+) -> None:
+    """Raises if the output or the log is one of `inputs`: paths or descriptors, by their names."""
     written: list[str | Path | int] = [1 if output == "-" else Path(output).expanduser()]
     if file := resolve_file(output):
         written += [file.with_name(file.name + SUFFIX), _draft(file)]
@@ -49,24 +54,46 @@ def refuse_overwriting(output: str, inputs: Mapping[str, str | Path | int]) -> N
                 f"The output and {name} are the same file, which writing would destroy. "
                 "Give another --output."
             )
+    if log_file and _is_among(log_file, [*written, *inputs.values()]):
+        raise BatchError(f"log_file {log_file} is also read or written by the run; give another.")
 
 
-def publish(file: Path, answers: Iterable[Answer], expected: int) -> None:
-    """Replaces `file` in one step, once all of the new one is on the disk."""
-    draft, count = _draft(file), 0
+def refuse_binary(file: Path) -> None:
+    """Raises for a file that cannot hold earlier answers, such as an image that a line names."""
+    if _is_binary(file):
+        raise BatchError(
+            f"{file} is not text, so it holds no earlier answers, and writing would destroy it. "
+            "Give another file."
+        )
+
+
+def has_contents(file: Path) -> bool:
+    return file.exists() and file.stat().st_size > 0
+
+
+def unused_name_beside(file: Path) -> Path:
+    """Returns a name like out.partial.txt or out.partial-2.txt that no file has."""
+    marks = chain(["partial"], (f"partial-{number}" for number in count(2)))
+    names = (file.with_name(f"{file.stem}.{mark}{file.suffix}") for mark in marks)
+    return next(name for name in names if not os.path.lexists(name))
+
+
+def publish(file: Path, answers: Iterable[LineResult], expected: int, output: Path) -> None:
+    """Replaces `file` in one step, once all of it is on the disk. It is as private as `output`."""
+    draft, written = _draft(output), 0
     try:
         draft.unlink(missing_ok=True)
         with draft.open("xb") as out:
             with suppress(OSError):
-                shutil.copymode(file, draft)
+                shutil.copymode(output, draft)
             for answer in answers:
                 out.write(_encode(answer.output))
-                count += 1
+                written += 1
             out.flush()
             os.fsync(out.fileno())
-        if count != expected:
+        if written != expected:
             raise BatchError(
-                f"The saved answer to line {count + 1} is damaged. Run the same command again."
+                f"The saved answer to line {written + 1} is damaged. Run the same command again."
             )
         draft.replace(file)
         _sync_folder(file.parent)  # or a power cut could undo this, but not the journal's removal
@@ -95,7 +122,7 @@ class StreamWriter:
     def is_terminal(self) -> bool:
         return os.isatty(self._descriptor)
 
-    def add(self, answer: Answer) -> None:
+    def add(self, answer: LineResult) -> None:
         data = b"".join(self._order.put(answer.line, _encode(answer.output)))
         try:
             while data:
@@ -128,6 +155,27 @@ def _identify(file: str | Path | int) -> tuple[int, int] | None:
     except OSError:
         return None
     return (status.st_dev, status.st_ino) if stat.S_ISREG(status.st_mode) else None
+
+
+def _is_among(path: Path, others: Iterable[str | Path | int]) -> bool:
+    """Says whether a file, which need not exist yet, is one of the others under any name."""
+    if path.exists():
+        return _identify(path) in set(map(_identify, others)) - {None}
+    return any(not isinstance(x, int) and Path(x).resolve() == path.resolve() for x in others)
+
+
+def _is_binary(file: Path) -> bool:
+    if not file.is_file():
+        return False
+    try:
+        with file.open("rb") as opened:
+            head = opened.read(_SNIFFED_BYTES)
+        codecs.getincrementaldecoder("utf-8")().decode(head)
+    except UnicodeDecodeError:
+        return b"\0" in head and not head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    except OSError:
+        return False
+    return False
 
 
 def _sync_folder(folder: Path) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from halfbyte.batch.order import ReorderBuffer
 from halfbyte.batch.source import Input
-from halfbyte.batch.values import Answer, BatchError, Line, LineFormat, Task
+from halfbyte.batch.values import BatchError, Line, LineFormat, LineResult, Task
 from halfbyte.errors import EngineError, HalfbyteError, RequestError
 from halfbyte.frontend.driver import probe_device
 from halfbyte.frontend.local import LocalEngine
@@ -34,7 +34,7 @@ class Pipeline:
         self._done.put(number, 0)
         return not known
 
-    def steps(self) -> Iterator[list[Answer]]:
+    def steps(self) -> Iterator[list[LineResult]]:
         """Yields the answers that each step finishes, in no particular order."""
         lines = (line for line in self._source.lines() if line.number not in self._done)
         last, more, fault = 0, True, None
@@ -75,12 +75,12 @@ class Pipeline:
         while len(self._queued) > waiting:
             self._queued.popleft()
 
-    def _start(self, line: Line) -> Answer | None:
+    def _start(self, line: Line) -> LineResult | None:
         """Sends a line to the engine, or returns its answer if it needs no computing."""
         if line.fault:
             return self._failure(line, RequestError(line.fault))
         if not line.text:
-            return Answer(line.number, self._format.blank)
+            return LineResult(line.number, self._format.blank)
         try:
             task = self._format.start(line)
         except RequestError as error:
@@ -92,7 +92,7 @@ class Pipeline:
         )
         return None
 
-    def _fail(self, line: Line, error: Exception) -> Answer:
+    def _fail(self, line: Line, error: Exception) -> LineResult:
         """Returns a failed line's answer, but raises if no other line could be computed either."""
         if not isinstance(error, HalfbyteError) or (
             isinstance(error, EngineError)
@@ -101,10 +101,10 @@ class Pipeline:
             raise error
         return self._finished(self._failure(line, error))
 
-    def _failure(self, line: Line, error: HalfbyteError) -> Answer:
-        return Answer(line.number, self._format.failure(line, error), error=str(error))
+    def _failure(self, line: Line, error: HalfbyteError) -> LineResult:
+        return LineResult(line.number, self._format.failure(line, error), error=str(error))
 
-    def _finished(self, answer: Answer) -> Answer:
+    def _finished(self, answer: LineResult) -> LineResult:
         size = len(answer.output)
         self._held += size - sum(self._done.put(answer.line, size))
         return answer

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from fractions import Fraction
 
-from halfbyte.batch.values import Answer
+from halfbyte.batch.values import LineResult
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ class RunStats:
         self._scores = Fraction()  # exact, so that the order of finishing cannot matter
         self._started = time.perf_counter()
 
-    def add(self, answer: Answer, *, resumed: bool = False) -> None:
+    def add(self, answer: LineResult, *, resumed: bool = False) -> None:
         self.lines += 1
         self.resumed += resumed
         if answer.error is not None:

@@ -1,5 +1,6 @@
 """One run from start to end. Whatever can be refused is, before the model is loaded."""
 
+import filecmp
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -13,12 +14,20 @@ from halfbyte.batch.decoding import CandidateFinder
 from halfbyte.batch.formats import FormatName, JsonLines, TextLines, detect_format
 from halfbyte.batch.job import BatchJob
 from halfbyte.batch.journal import Header, Journal
-from halfbyte.batch.output import StreamWriter, publish, refuse_overwriting, resolve_file
+from halfbyte.batch.output import (
+    StreamWriter,
+    has_contents,
+    publish,
+    refuse_binary,
+    refuse_overwriting,
+    resolve_file,
+    unused_name_beside,
+)
 from halfbyte.batch.pipeline import Pipeline
 from halfbyte.batch.prompts import PromptBuilder
 from halfbyte.batch.report import RunStats, showing_progress
 from halfbyte.batch.source import FileInput, Input, StreamInput, is_regular, open_input, spool
-from halfbyte.batch.values import Answer, BatchError, LineFormat
+from halfbyte.batch.values import BatchError, LineFormat, LineResult
 from halfbyte.checkpoint.config import GenerationDefaults
 from halfbyte.checkpoint.plan import LoadPlan
 from halfbyte.frontend.frontend import Frontend
@@ -32,10 +41,13 @@ logger = logging.getLogger(__name__)
 _DEPENDABLE_SHARE = 0.9
 
 
-def run_batch(job: BatchJob) -> int:
-    """Returns how many lines failed. Raises `HalfbyteError` if the run as a whole does."""
+def run_batch(job: BatchJob, open_log: Callable[[], None] = lambda: None) -> int:
+    """Returns how many lines failed. Raises `HalfbyteError` if the run as a whole does.
+
+    `open_log` is called once `job.log_file` is known to be none of the run's other files.
+    """
     with ExitStack() as stack:
-        run = _Run(job, stack)
+        run = _Run(job, stack, open_log)
         file = resolve_file(job.output)
         stats = run.to_stream() if file is None else run.to_file(file)
     stats.log_summary(with_times=job.report_time)
@@ -45,15 +57,12 @@ def run_batch(job: BatchJob) -> int:
 
 
 class _Run:
-    def __init__(self, job: BatchJob, stack: ExitStack) -> None:
+    def __init__(self, job: BatchJob, stack: ExitStack, open_log: Callable[[], None]) -> None:
         self._job = job
         self._stack = stack
         self._name = "Standard input" if job.src == "-" else job.src
-        read: dict[str, Path | int] = {"--src": 0 if job.src == "-" else Path(job.src).expanduser()}
-        read["the model"] = Path(job.settings.model).expanduser()
-        if job.config:
-            read["--config"] = job.config
-        refuse_overwriting(job.output, read)
+        self._open_log = open_log
+        refuse_overwriting(job.output, job.log_file, job.named_inputs())
 
     def to_stream(self) -> RunStats:
         job, stack = self._job, self._stack
@@ -77,6 +86,11 @@ class _Run:
         if not is_regular(file):
             file = stack.enter_context(spool(file, output.parent))
         source = FileInput(file, self._name, job.encoding)
+        if source.is_blank and has_contents(output):
+            raise BatchError(
+                f"{self._name} holds no prompt, so the earlier {job.output} is left alone. Give "
+                "another --src, or delete that output."
+            )
         name = self._format_name(source)
         run: dict[str, Any] = {"input": source.digest, "format": name, **job.identity()}
         run["the model's name"] = job.settings.model if name == "openai" else None  # it is output
@@ -106,10 +120,7 @@ class _Run:
             journal.begin(Header(frontend.max_model_len, run))
         try:
             _answer(pipeline, journal.add, stats, bar=True)
-            if stats.failed and not stats.answered and output.exists():
-                logger.error("No line was answered, so the earlier %s is left alone.", job.output)
-            else:
-                publish(output, journal.in_order(), stats.lines)
+            _publish(output, journal, stats)
         except BaseException:
             logger.info("The answers to %d lines are kept in %s.", stats.lines, journal.path)
             raise
@@ -131,7 +142,7 @@ class _Run:
 
     def _format_name(self, source: Input) -> FormatName:
         job = self._job
-        return job.format or detect_format(job.src, source.opening, by_content=not job.config)
+        return job.format or detect_format(job.src, source.opening, by_content=not job.configs)
 
     def _open_text_side(self, name: FormatName) -> tuple[LoadPlan, Frontend, LineFormat]:
         job = self._job
@@ -140,10 +151,15 @@ class _Run:
             files = {"tokenizer.model": job.subword_model}
             plan = replace(plan, tokenizer=replace(plan.tokenizer, files=files))
         elif job.subword_model:
-            logger.warning("src_subword_model is not used: this model has its own tokenizer.")
-        refuse_overwriting(job.output, {str(path): path for path in identity.model_files(plan)})
+            _check_unused(job.subword_model, plan, required=job.subword_model_required)
+        read = identity.model_files(plan)
+        read += {index for path in read for index in path.parent.glob("*.index.json")}
+        refuse_overwriting(job.output, job.log_file, {str(path): path for path in read})
+        for written in filter(None, (resolve_file(job.output), job.log_file)):
+            refuse_binary(written)
+        self._open_log()
 
-        frontend = open_frontend(job.settings, plan, GenerationDefaults() if job.config else None)
+        frontend = open_frontend(job.settings, plan, GenerationDefaults() if job.configs else None)
         frontend.media = job.media
         if name == "openai":
             from halfbyte.batch.openai import OpenAiBatch  # pydantic is slow to import
@@ -171,6 +187,21 @@ class _Run:
         return LocalEngine(engine)
 
 
+def _publish(output: Path, journal: Journal, stats: RunStats) -> None:
+    """Writes the answers. They replace earlier ones only if no line has failed."""
+    if not (stats.failed and has_contents(output)):
+        publish(output, journal.in_order(), stats.lines, output)
+    elif stats.answered:
+        publish(spare := unused_name_beside(output), journal.in_order(), stats.lines, output)
+        logger.error(
+            "Some lines failed, so the earlier %s is left alone, and this run's answers are in %s.",
+            output,
+            spare,
+        )
+    else:
+        logger.error("No line was answered, so the earlier %s is left alone.", output)
+
+
 def _refuse_if_any(changes: list[str], journal: Journal) -> None:
     if changes:
         raise BatchError(
@@ -180,8 +211,20 @@ def _refuse_if_any(changes: list[str], journal: Journal) -> None:
         )
 
 
+def _check_unused(subword_model: Path, plan: LoadPlan, *, required: bool) -> None:
+    """Refuses a `src_subword_model` that was meant for this model and is not its own."""
+    if any(filecmp.cmp(subword_model, own, False) for own in plan.tokenizer.files.values()):
+        return
+    if required:
+        raise BatchError(
+            f"src_subword_model is for OpenNMT-py's checkpoints, and {plan.name} has its own "
+            "tokenizer. Remove it, or replace that tokenizer with --tokenizer."
+        )
+    logger.warning("src_subword_model is not used: this model has its own tokenizer.")
+
+
 def _answer(
-    pipeline: Pipeline, keep: Callable[[Answer], None], stats: RunStats, *, bar: bool
+    pipeline: Pipeline, keep: Callable[[LineResult], None], stats: RunStats, *, bar: bool
 ) -> None:
     stats.start_clock()
     with showing_progress(stats, bar=bar) as tick:

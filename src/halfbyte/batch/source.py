@@ -5,6 +5,7 @@ import io
 import itertools
 import os
 import queue
+import re
 import shutil
 import stat
 import tempfile
@@ -24,6 +25,21 @@ _MARKS = {  # UTF-32's first, since UTF-16's begins one of them
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8",
+}
+_UNPACK = "Pipe it in unpacked: {} FILE | halfbyte batch MODEL --src -"
+_EXPORT = "Save the prompts as plain text or JSON Lines, one a line."
+_NOT_TEXT = {  # how a file begins, what it then is, and the remedy
+    rb"\x1f\x8b\x08": ("is compressed with gzip", _UNPACK.format("zcat")),
+    rb"\x28\xb5\x2f\xfd": ("is compressed with zstd", _UNPACK.format("zstdcat")),
+    rb"BZh\d1AY&SY": ("is compressed with bzip2", _UNPACK.format("bzcat")),
+    rb"\xfd7zXZ\0": ("is compressed with xz", _UNPACK.format("xzcat")),
+    rb"PK\x03\x04": ("is a zip archive, as Excel and Word files are too", _EXPORT),
+    rb"(?s).{257}ustar(\0|  \0)": ("is a tar archive", "Unpack it."),
+    rb"PAR1\x15": ("is a Parquet file", _EXPORT),
+    rb"ARROW1\0|\xff{4}": ("is an Arrow file", _EXPORT),
+    rb"SQLite format 3\0": ("is an SQLite database", _EXPORT),
+    rb"%PDF-\d": ("is a PDF document", _EXPORT),
+    rb"version https://git-lfs": ("is a Git LFS pointer", "Fetch the file with git lfs pull."),
 }
 _UNDECODABLE = "\udfff"  # a lone surrogate, which no valid text decodes to
 _OPENING_LINES = 20
@@ -70,11 +86,13 @@ class FileInput:
         self._start = file.tell()
         self._state = self._stat()
         self.opening: list[str] = []  # the first lines that are not blank, cut short
+        self.is_blank = True
         count, digest = 0, xxhash.xxh3_128()
         for count, text, fault in self.lines():
             if count == 1 and "\r" in text:
                 self._refuse_old_line_ends()
             digest.update(f"{fault or ''}\0{text}\n".encode(errors="surrogatepass"))
+            self.is_blank &= not (text or fault)
             if text and len(self.opening) < _OPENING_LINES:
                 self.opening.append(text[:_CHUNK_BYTES])
         self.total = count
@@ -156,9 +174,12 @@ Input = FileInput | StreamInput
 def _decode(file: io.BufferedReader, name: str, given: str | None) -> Iterator[Line]:
     """Yields the lines, in the encoding of a byte order mark, or else `given`, or else UTF-8."""
     head = file.peek(4)
+    for beginning, (kind, remedy) in _NOT_TEXT.items():
+        if re.match(beginning, head):
+            raise BatchError(f"{name} {kind}. {remedy}")
     encoding = next((code for mark, code in _MARKS.items() if head.startswith(mark)), given)
     if encoding is None and b"\0" in head[:_CHUNK_BYTES]:
-        raise _ambiguous(name, "holds zero bytes", "utf-16-le, utf-16-be or utf-8")
+        raise _ambiguous(name, "holds NUL characters", "utf-16-le, utf-16-be or utf-8")
     reader = io.TextIOWrapper(file, encoding or "utf-8", "halfbyte.mark", newline="\n")
     try:
         for number in itertools.count(1):

@@ -22,7 +22,7 @@ class Line(NamedTuple):
     fault: str | None = None  # why it could not be read; it then has no text
 
 
-class Answer(NamedTuple):
+class LineResult(NamedTuple):
     """All that is kept of a finished line."""
 
     line: int
@@ -36,7 +36,7 @@ class Task(NamedTuple):
     """One line's work."""
 
     generation: Generation
-    conclude: Callable[[], Answer]  # once the generation has ended
+    conclude: Callable[[], LineResult]  # once the generation has ended
 
 
 class LineFormat(Protocol):

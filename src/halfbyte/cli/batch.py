@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import BinaryIO
 
 from halfbyte import options
 from halfbyte.cli.command import Command
@@ -14,9 +14,6 @@ from halfbyte.cli.compat import opennmt
 from halfbyte.cli.flags import Flag
 from halfbyte.errors import SettingError
 from halfbyte.option_types import COUNT
-
-if TYPE_CHECKING:
-    from halfbyte.batch.job import BatchJob
 
 logger = logging.getLogger(__name__)
 
@@ -52,14 +49,15 @@ def batch(arguments: Sequence[str]) -> int:
     from halfbyte.cli.compat.opennmt_job import make_job
 
     started, job = time.perf_counter(), make_job(values)
-    with _logging(job, values.get("log_file"), values.get("log_file_level", 0)):
+    log = _LogFile(job.log_file, values.get("log_file_level", 0))
+    with _logging(_StandardError(), log):
         for note in values.notes:
             logger.warning("%s", note)
         try:
-            failed = run_batch(job)
+            failed = run_batch(job, log.open)
         except BrokenPipeError:
             return _BROKEN_PIPE
-    if job.config and not is_standard_output(job.output):
+    if job.configs and not is_standard_output(job.output):
         print("Time w/o python interpreter load/terminate: ", time.perf_counter() - started)
     return _SOME_LINES_FAILED if failed else 0
 
@@ -75,39 +73,45 @@ class _StandardError(logging.Handler):
 
 
 class _LogFile(logging.Handler):
-    """Appends to a file. If that fails, it says so once and the run goes on."""
+    """Appends to a file, if one is given. If that fails, it says so once and the run goes on."""
 
-    def __init__(self, path: Path, level: int) -> None:
-        try:
-            self._file = path.open("ab", buffering=0)
-        except OSError as error:
-            raise SettingError(f"Cannot write log_file {path}: {error.strerror}.") from None
-        self._path = path
+    def __init__(self, path: Path | None, level: int) -> None:
         super().__init__(level)
+        self._path = path
+        self._file: BinaryIO | None = None
+        self._held: list[logging.LogRecord] = []
+
+    def open(self) -> None:
+        """Writes the lines that were held back while the file might have been an input."""
+        if self._path:
+            try:
+                self._file = self._path.open("ab", buffering=0)
+            except OSError as error:
+                raise SettingError(
+                    f"Cannot write log_file {self._path}: {error.strerror}."
+                ) from None
+            for record in self._held:
+                self.emit(record)
 
     def emit(self, record: logging.LogRecord) -> None:
-        try:
-            if not self._file.closed:
+        if self._file is None:
+            self._held += [record] if self._path else []
+        elif not self._file.closed:
+            try:
                 self._file.write(f"{self.format(record)}\n".encode(errors="backslashreplace"))
-        except OSError as error:
-            self.close()
-            logger.warning("The log in %s ends here: %s.", self._path, error.strerror)
+            except OSError as error:
+                self.close()
+                logger.warning("The log in %s ends here: %s.", self._path, error.strerror)
 
     def close(self) -> None:
-        self._file.close()
+        if self._file:
+            self._file.close()
         super().close()
 
 
 @contextmanager
-def _logging(job: "BatchJob", file: str | None, file_level: int) -> Iterator[None]:
+def _logging(*handlers: logging.Handler) -> Iterator[None]:
     """Logs in translate.py's format, which scripts parse."""
-    handlers: list[logging.Handler] = [_StandardError()]
-    if file:
-        path = Path(file).expanduser()
-        others = (job.src, job.output, job.config, job.settings.model)
-        if path.resolve() in {Path(each).expanduser().resolve() for each in others if each}:
-            raise SettingError(f"log_file {file} is also read or written by the run; give another.")
-        handlers.append(_LogFile(path, file_level))
     ours = logging.getLogger("halfbyte")
     level, propagate = ours.level, ours.propagate
     ours.setLevel(logging.INFO)

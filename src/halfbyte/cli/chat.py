@@ -53,6 +53,8 @@ def _converse(
     *,
     interactive: bool,
 ) -> None:
+    from halfbyte.llm import stream_outputs
+
     if interactive:
         _enable_line_editing()
         print(_HELP, file=sys.stderr)
@@ -69,11 +71,11 @@ def _converse(
                 attached = [*attached, image]
         elif line:
             question = user_message(line, attached)
-            pieces: list[str] = []
+            answer: dict[str, str] = {}
             with _surviving_mistakes(interactive, " /clear starts a new conversation."):
-                print_answer(llm.stream([*messages, question], sampling), pieces)
-            if pieces:
-                messages += [question, {"role": "assistant", "content": "".join(pieces)}]
+                print_answer(stream_outputs(llm, [*messages, question], sampling), answer)
+            if answer:
+                messages += [question, {"role": "assistant", "content": "", **answer}]
                 attached = []
 
 
@@ -93,7 +95,12 @@ def _surviving_mistakes(interactive: bool, advice: str = "") -> Iterator[None]:
 def _read_message(interactive: bool) -> str | None:
     """Returns None at the end of input."""
     if not interactive:
-        line = sys.stdin.readline()
+        try:
+            line = sys.stdin.readline()
+        except UnicodeDecodeError as error:
+            raise RequestError(
+                f"Standard input is not {error.encoding}; convert it, with iconv for example."
+            ) from None
         return line.removeprefix("\ufeff").strip() if line else None
     try:
         print(file=sys.stderr)

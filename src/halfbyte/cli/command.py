@@ -93,6 +93,8 @@ class Command:
         files = [Path(use.value()) for use in typed if use.key == "config"]
         saved = [use for file in files for use in self.from_mapping(read_config(file), str(file))]
         values = Values([*self.from_environment(environment), *saved, *typed])
+        if files:
+            values["config"] = tuple(file.expanduser() for file in files)
         if not values.get("model"):
             raise UsageError(f"No model is given; run `{self.synopsis}`, with a hub id or a path.")
         return values

@@ -6,18 +6,20 @@ import sys
 from collections.abc import Generator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
 from urllib.parse import urlsplit
 
 from halfbyte.errors import SettingError
 from halfbyte.images.policy import ANY_PUBLIC_HOST, MediaPolicy
 
 if TYPE_CHECKING:
+    from halfbyte.frontend.events import Output
     from halfbyte.llm import Completion
 
 logger = logging.getLogger(__name__)
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_DIM = "\x1b[2m{}\x1b[0m"
 _FETCH_SECONDS = 60.0  # only the user is waiting
 
 
@@ -41,21 +43,38 @@ def user_message(text: str, images: Sequence[bytes]) -> dict[str, Any]:
     return {"role": "user", "content": [*parts, {"type": "text", "text": text}] if parts else text}
 
 
-def print_answer(stream: "Generator[str, None, Completion]", pieces: list[str]) -> None:
-    """Adds what it prints to `pieces`, where the caller finds it even after Ctrl-C."""
-    terminal = sys.stdout.isatty()
+def print_answer(stream: "Generator[Output, None, Completion]", message: dict[str, str]) -> None:
+    """Prints the answer, and any thought to stderr.
+
+    Both are added to the assistant's `message`, where the caller finds them even after Ctrl-C.
+    """
+    thinking = False
     with closing(stream):
         try:
             while True:
-                pieces.append(piece := next(stream))
-                # A model's text must not be able to command the terminal.
-                print(_CONTROL_CHARACTERS.sub("", piece) if terminal else piece, end="", flush=True)
+                output = next(stream)
+                if thought := output.reasoning:
+                    message["reasoning_content"] = message.get("reasoning_content", "") + thought
+                    thinking = True
+                    _show(thought, sys.stderr, _DIM)
+                if answer := output.content:
+                    message["content"] = message.get("content", "") + answer
+                    if thinking:
+                        thinking = False
+                        print(end="\n\n", file=sys.stderr, flush=True)
+                    _show(answer, sys.stdout)
         except StopIteration as end:
             completion: Completion = end.value
         finally:
-            print(flush=True)
+            print(file=sys.stderr if thinking else sys.stdout, flush=True)
     if completion.finish_reason == "length":
         logger.warning(
             "Stopped after %d tokens, at --max-tokens or the end of the context.",
             len(completion.token_ids),
         )
+
+
+def _show(text: str, file: TextIO, style: str = "{}") -> None:
+    if file.isatty():  # a model's text must not be able to command the terminal
+        text = style.format(_CONTROL_CHARACTERS.sub("", text))
+    print(text, end="", file=file, flush=True)

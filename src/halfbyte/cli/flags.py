@@ -75,7 +75,7 @@ class Given(NamedTuple):
             reason = f"it must be {self.type.expected}"
             try:
                 value = self.type.parse(word)
-            except (ValueError, OverflowError) as error:
+            except (ValueError, OverflowError, RecursionError) as error:
                 if isinstance(error, HalfbyteError):
                     reason = str(error).removesuffix(".")
                 kind = UsageError if self.typed else SettingError

@@ -26,7 +26,7 @@ COMMAND = Command(
 
 def generate(arguments: Sequence[str]) -> int:
     values = COMMAND.read(arguments)
-    from halfbyte.llm import LLM, request_path
+    from halfbyte.llm import LLM, request_path, stream_outputs
 
     sampling = Sampling(**values.of(options.SAMPLING))
     raw, chat_options = values.get("raw"), list(values.of(options.CHAT))
@@ -39,13 +39,13 @@ def generate(arguments: Sequence[str]) -> int:
     with LLM(**values.of(options.ENGINE)) as llm:
         frontend, _ = request_path(llm)
         if raw or not (chat_options or frontend.chat.available):
-            stream = llm.stream(text, sampling)
+            stream = stream_outputs(llm, text, sampling)
         else:
             opening = (
                 [{"role": "system", "content": values["system"]}] if "system" in values else []
             )
-            stream = llm.stream([*opening, user_message(text, attached)], sampling)
-        print_answer(stream, [])
+            stream = stream_outputs(llm, [*opening, user_message(text, attached)], sampling)
+        print_answer(stream, {})
     return 0
 
 

@@ -13,7 +13,7 @@ from typing import Any
 from halfbyte.checkpoint.config import LinearScaling, Llama3Scaling, YarnScaling
 from halfbyte.checkpoint.declaration import EMBEDDING, HEAD
 from halfbyte.checkpoint.plan import LoadPlan, Matrix, VisionPlan
-from halfbyte.errors import HalfbyteError
+from halfbyte.errors import HalfbyteError, RequestError
 from halfbyte.options import Settings
 from halfbyte.runtime.loader import loading_notes
 from halfbyte.runtime.memory import MemoryPlan
@@ -21,9 +21,18 @@ from halfbyte.runtime.planner import plan_model
 from halfbyte.runtime.ranks.memory import Division
 from halfbyte.runtime.startup import divide, memory_limits, naming_workable_counts, workable_counts
 from halfbyte.runtime.weights import applicable_method
+from halfbyte.text.chat.conversation import Conversation
 from halfbyte.text.codec import Codec, load_codec
 
+logger = logging.getLogger(__name__)
+
 JSON_VERSION = 1
+_SAMPLE_CHAT = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "Hi"},
+    {"role": "assistant", "content": "Hello"},
+    {"role": "user", "content": "Bye"},
+]
 _SCALING_NAMES = {LinearScaling: "linear", Llama3Scaling: "llama3", YarnScaling: "yarn"}
 
 
@@ -76,6 +85,7 @@ class TokenizerSummary:
     tokens: int
     stop_tokens: list[str]
     chat_format: str | None
+    sample_prompt: str | None  # what the model reads for a short chat
 
 
 @dataclass(frozen=True)
@@ -151,7 +161,13 @@ def build_report(settings: Settings) -> Report:
     on_load = applicable_method(plan, method)
     report.quantization = Quantization(plan.quantization, _formats(plan), on_load)
     with _recording(report):
-        report.tokenizer = _tokenizer(load_codec(plan, settings.chat_template))
+        codec = load_codec(
+            plan,
+            settings.chat_template,
+            reasoning_parser=settings.reasoning_parser,
+            template_kwargs=settings.default_chat_template_kwargs,
+        )
+        report.tokenizer = _tokenizer(codec)
     report.vision = _vision(plan.vision) if plan.vision else None
     report.vision_problem = plan.vision_problem
     report.shard_counts = workable_counts(settings, plan) if report.loads else []
@@ -178,16 +194,16 @@ def _recording(report: Report) -> Iterator[None]:
         def emit(self, record: logging.LogRecord) -> None:
             report.notes.append(record.getMessage())
 
-    logger, recorder = logging.getLogger("halfbyte"), Recorder(logging.WARNING)
-    propagated, logger.propagate = logger.propagate, False
-    logger.addHandler(recorder)
+    ours, recorder = logging.getLogger("halfbyte"), Recorder(logging.WARNING)
+    propagated, ours.propagate = ours.propagate, False
+    ours.addHandler(recorder)
     try:
         yield
     except (HalfbyteError, OSError) as error:
         report.refusals.append(str(error))
     finally:
-        logger.removeHandler(recorder)
-        logger.propagate = propagated
+        ours.removeHandler(recorder)
+        ours.propagate = propagated
 
 
 def _architecture(plan: LoadPlan) -> Architecture:
@@ -237,7 +253,17 @@ def _tokenizer(codec: Codec) -> TokenizerSummary:
     tokenizer, chat = codec.tokenizer, codec.chat
     stops = [tokenizer.token_text(token) for token in sorted(codec.stop_ids)]
     chat_format = chat.description if chat.available else None
-    return TokenizerSummary(tokenizer.description, tokenizer.size, stops, chat_format)
+    sample = _sample_prompt(codec) if chat.available else None
+    return TokenizerSummary(tokenizer.description, tokenizer.size, stops, chat_format, sample)
+
+
+def _sample_prompt(codec: Codec) -> str | None:
+    try:
+        ids = codec.chat.encode(Conversation(_SAMPLE_CHAT)).token_ids
+    except RequestError as error:
+        logger.warning("A plain chat is refused: %s", error)
+        return None
+    return codec.tokenizer.decode(ids, skip_special_tokens=False)
 
 
 def _vision(vision: VisionPlan) -> VisionSummary:

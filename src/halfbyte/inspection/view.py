@@ -26,7 +26,7 @@ from halfbyte.runtime.ranks.placement import listed
 
 MAX_WIDTH = 100
 BAR_WIDTH = 32
-ASCII_GLYPHS = str.maketrans("·×█▓▒░✓✗•…", "|x#=+.+x*~")
+ASCII_GLYPHS = str.maketrans("·×█▓▒░✓✗•…␣↵", "|x#=+.+x*~_$")
 
 Section = tuple[str, RenderableType]
 
@@ -169,7 +169,17 @@ def _tokenizer(tokenizer: TokenizerSummary) -> Table:
     no_chat = Text("no template: completions work, and chat needs --chat-template", "yellow")
     table.add_row("chat", _text(tokenizer.chat_format) if tokenizer.chat_format else no_chat)
     table.add_row("stops at", _text("  ".join(tokenizer.stop_tokens) or "nothing"))
+    if tokenizer.sample_prompt is not None:
+        table.add_row("a prompt", _with_white_space(tokenizer.sample_prompt))
     return table
+
+
+def _with_white_space(prompt: str) -> Text:
+    """Shows a space as ␣ and a line feed as ↵. Any other white space is escaped."""
+    lines = prompt.replace(" ", "␣").replace("\n", "↵\n").removesuffix("\n").split("\n")
+    shown = Text("\n").join(map(_text, lines))
+    shown.highlight_regex("[␣↵]", "dim")
+    return shown
 
 
 def _memory(memory: Memory) -> Group:

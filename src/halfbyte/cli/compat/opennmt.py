@@ -65,6 +65,7 @@ _UNLISTED = {
     "parallel_mode": choice("data_parallel", "tensor_parallel"),
     "quant_type": choice("bnb_8bit", "bnb_fp4", "bnb_nf4", "awq_gemm", "awq_gemv", "aawq_gemm",
                          "aawq_gemv", "llm_awq"),
+    "quant_layers": _WORDS,
     "transforms": _WORDS,
     "src_subword_model": text("FILE"),
     "tgt_subword_model": text("FILE"),
@@ -81,7 +82,6 @@ FLAGS: tuple[Row, ...] = (
 
     _ignored("--max-length-ratio", "translate.py does not apply it to language models"),
     _ignored("--self-attn-type", "there is one kind of attention"),
-    _ignored("--quant-layers", "every layer's matrices are quantized", type=_WORDS),
     _ignored("--w-bit --group-size", "they are read from the tensors"),
     _ignored("--gpu-backend --gpu-verbose-level --master-ip --master-port --timeout",
              "the ranks find each other by themselves"),

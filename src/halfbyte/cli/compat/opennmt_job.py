@@ -28,6 +28,9 @@ _THEIR_DEFAULTS = {
 _OUR_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 _THEIR_SAMPLING = ("random_sampling_topk", "random_sampling_topp")
 _QUANTIZE = {"bnb_8bit": "int8", "bnb_nf4": "nf4", "bnb_fp4": "nf4"}
+_LAYER_MATRICES = {
+    *("w_1", "w_2", "w_3", "linear_query", "linear_keys", "linear_values", "final_linear"),
+}
 _TOKENIZERS = ("sentencepiece", "onmt_tokenize")
 _TRAINING_ONLY = ("switchout", "tokendrop", "tokenmask", "bart", "filtertoolong")
 _PLAIN_ONMTTOK = re.compile(r"""\{\s*(['"]mode['"]\s*:\s*['"]none['"])?\s*\}""")
@@ -41,7 +44,7 @@ def make_job(values: Values) -> BatchJob:
     if "src" not in values:
         raise UsageError("Give --src: a file of prompts, or - for standard input.")
     if "config" in values:
-        values.update(_THEIR_DEFAULTS | values, config=Path(values["config"]).expanduser())
+        values.update(_THEIR_DEFAULTS | values)
     for name, option in (BATCH | OPTIONS).items():
         if option.default is not None:
             values.setdefault(name, option.default)
@@ -52,7 +55,10 @@ def make_job(values: Values) -> BatchJob:
         prompting=_prompting(values),
         media=MediaPolicy(values.get("domains", ()), folder and folder.resolve()),
         subword_model=_subword_model(values),
-        **values.of(("src", "output", "encoding", "format", "config", "restart_if_changed")),
+        subword_model_required=values.typed("src_subword_model") or not values.typed("model"),
+        configs=values.get("config", ()),
+        log_file=Path(values["log_file"]).expanduser() if values.get("log_file") else None,
+        **values.of(("src", "output", "encoding", "format", "restart_if_changed")),
         **values.of(("with_score", "report_time", "verbose")),
     )
 
@@ -70,7 +76,7 @@ def _model(values: Values) -> str:
 def _find(values: Values, name: str, path: str) -> str:
     """Returns the path, or that file beside the config, which may hold its author's paths."""
     if values.given[name].source == "file" and not existing(path):
-        folder, file_name = values["config"].parent, re.split(r"[/\\]", path)[-1]
+        folder, file_name = values["config"][-1].parent, re.split(r"[/\\]", path)[-1]
         for nearby in (folder / path, folder / file_name):
             if file_name and nearby.is_file():
                 values.notes.append(f"{path} does not exist, so {name} is {nearby}.")
@@ -85,9 +91,10 @@ def _subword_model(values: Values) -> Path | None:
     if source is None:
         return None
     found = existing(_find(values, "src_subword_model", source))
-    if not found:
-        values.notes.append(
-            f"src_subword_model {source} does not exist, so the tokenizer beside the model is used."
+    if not (found and found.is_file()):
+        raise SettingError(
+            f"{values.spelling('src_subword_model')} names {source}, which is not a file. Correct "
+            "it, or remove it to use the tokenizer beside the model."
         )
     return found
 
@@ -173,6 +180,13 @@ def _engine(values: Values, beam_size: int) -> dict[str, Any]:
         values.notes.append("precision int8 leaves the weights as stored; see --quantize int8.")
     if method := _QUANTIZE.get(get("quant_type", "")):
         fields.setdefault("quantize", method)
+        if (layers := get("quant_layers")) and not set(layers) >= _LAYER_MATRICES:
+            raise _refusal(
+                values,
+                "quant_layers",
+                "all of a layer's matrices are quantized, or none",
+                "and they all are",
+            )
     elif get("quant_type"):
         values.notes.append("quant_type has no effect: AWQ's layout is read from the tensors.")
 
