@@ -15,7 +15,8 @@ import pytest
 
 from halfbyte import LLM
 from halfbyte.api.openai.replies import ChatTranslator
-from halfbyte.api.protocol import ServedModel, to_json
+from halfbyte.api.json_text import to_json
+from halfbyte.api.protocol import ServedModel
 from halfbyte.llm import request_path
 from halfbyte.options import Limits
 from tests.support.protocols import ANSWER, MESSAGES, PROMPT, TOOLS, fits_schema

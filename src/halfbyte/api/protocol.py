@@ -5,9 +5,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib.metadata import version
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from halfbyte.api.bodies import Body, JsonObject
+from halfbyte.api.json_text import json_pieces, to_json
 from halfbyte.errors import HalfbyteError, RequestError
 from halfbyte.frontend.events import Output
 from halfbyte.frontend.frontend import Frontend
@@ -17,9 +18,7 @@ from halfbyte.options import Limits
 
 VERSION = version("halfbyte")
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
-
-# ASCII only: some clients take a raw U+2028 for the end of an event's line.
-to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+_MOST_PROMPT_SCORES = 2**22  # each takes about 110 bytes until the reply has been sent
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ class Translator(ABC):
     """Translates one body into a `Request`, and that request's events into the reply.
 
     Its constructor takes the model and the JSON body, and checks the body's types. The caller then
-    calls `prepare` and runs the generation. It either calls `whole` at the end, or sends what
+    calls `prepare` and runs the generation. It either calls `reply` at the end, or sends what
     `stream` and `end_stream` return.
     """
 
@@ -63,7 +62,8 @@ class Translator(ABC):
         if (tenant := self.model.tenant) is not None:
             request = replace(request, cache_salt=to_json([tenant, request.cache_salt]))
         limits.check_sequences(len(request.prompts) * request.choices)
-        self.generation = self.model.frontend.prepare(request)
+        self.generation = self.model.frontend.prepare(replace(request, grammars=limits.grammars))
+        _check_prompt_scores(self.generation)
         limits.check_input(max(len(choice.prompt_ids) for choice in self.generation.choices))
         return self.generation
 
@@ -72,12 +72,20 @@ class Translator(ABC):
         """Returns what the body asks for, or raises if the protocol or a limit forbids that."""
 
     @abstractmethod
-    def whole(self) -> object:
-        """Returns the JSON value of the reply, once the generation has ended."""
+    def reply(self) -> object:
+        """Returns the reply, for `json_pieces`, once the generation has ended."""
+
+    def whole(self) -> Any:
+        """Returns the reply as plain JSON data."""
+        return json.loads("".join(json_pieces(self.reply())))
 
     @abstractmethod
     def stream(self, output: Output) -> str:
         """Returns the server-sent events, if any, for one step of one choice."""
+
+    def streams_slowly(self, output: Output) -> bool:
+        """Says whether `stream` may take so long over an output that it belongs on a thread."""
+        return False
 
     @abstractmethod
     def end_stream(self, error: HalfbyteError | None) -> str:
@@ -114,6 +122,20 @@ class Protocol(NamedTuple):
     routes: Sequence[Route]
 
 
+def _check_prompt_scores(generation: Generation) -> None:
+    requests = (choice.engine_request for choice in generation.choices)
+    scores = sum(
+        len(request.prompt) * (request.prompt_logprobs + 1)
+        for request in requests
+        if request.prompt_logprobs is not None
+    )
+    if scores > _MOST_PROMPT_SCORES:
+        raise RequestError(
+            f"The request asks for {scores} log-probabilities of its prompts, and the limit is "
+            f"{_MOST_PROMPT_SCORES}; send fewer prompts at once, or ask for fewer alternatives."
+        )
+
+
 def status_of(error: Exception, *, refused: int, failed: int) -> int:
     """Returns an error's status, given a protocol's for a bad request and a failed computation."""
     if isinstance(error, StatusError):
@@ -123,7 +145,7 @@ def status_of(error: Exception, *, refused: int, failed: int) -> int:
 
 def event(content: object) -> str:
     """Returns a server-sent event that holds a JSON value."""
-    return f"data: {to_json(content)}\n\n"
+    return f"data: {''.join(json_pieces(content))}\n\n"
 
 
 def floored(logprob: float | None) -> float | None:

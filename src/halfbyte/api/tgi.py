@@ -179,7 +179,7 @@ class GenerateTranslator(Translator):
             processed_logprobs=True,
         )
 
-    def whole(self) -> object:
+    def reply(self) -> object:
         best, *others = self._best_first()
         reply: JsonObject = {"generated_text": self._full_text(best)}
         if self._parameters.detailed:
@@ -243,16 +243,17 @@ class GenerateTranslator(Translator):
         return self._prefix + choice.output.text
 
     def _details(self, choice: Choice) -> JsonObject:
-        prompt = choice.prompt_tokens() if self._parameters.decoder_input_details else []
+        scored = self.generation.choices[0]
+        prompt = scored.prompt_tokens() if self._parameters.decoder_input_details else []
         details = _summary(choice) | {
-            "prefill": [
+            "prefill": (
                 {"id": token.id, "text": token.text, "logprob": floored(token.logprob)}
                 for token in prompt
-            ],
-            "tokens": [_token(token) for token in choice.output.tokens],
+            ),
+            "tokens": map(_token, choice.output.tokens),
         }
         if self._parameters.top_n_tokens:
-            details["top_tokens"] = [self._top(token) for token in choice.output.tokens]
+            details["top_tokens"] = map(self._top, choice.output.tokens)
         return details
 
     def _top(self, token: Token) -> list[JsonObject]:
@@ -281,8 +282,8 @@ class RootTranslator(GenerateTranslator):
         self.streams = body.stream
         return body
 
-    def whole(self) -> object:
-        return [super().whole()]
+    def reply(self) -> object:
+        return [super().reply()]
 
 
 def tokenize(model: ServedModel, data: JsonObject) -> list[JsonObject]:

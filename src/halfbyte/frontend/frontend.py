@@ -2,11 +2,11 @@
 
 import itertools
 import math
-import secrets
+import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 from halfbyte.backends.sampling import Draw
 from halfbyte.checkpoint.config import GenerationDefaults
@@ -18,7 +18,7 @@ from halfbyte.frontend.request import Prompt, Request
 from halfbyte.images.layout import TextOnly
 from halfbyte.images.policy import MediaPolicy
 from halfbyte.images.reader import ImageReader, without_start
-from halfbyte.sampling import Sampling, token_ids
+from halfbyte.sampling import STRUCTURES, Sampling, token_ids
 from halfbyte.text.chat.conversation import Conversation, EncodedPrompt
 from halfbyte.text.codec import Codec
 
@@ -38,7 +38,12 @@ class Frontend:
     capacity: Capacity  # set by `fit`
 
     def __init__(
-        self, codec: Codec, defaults: GenerationDefaults, vocab_size: int, max_model_len: int
+        self,
+        codec: Codec,
+        defaults: GenerationDefaults,
+        vocab_size: int,
+        max_model_len: int,
+        seed: int | None = None,
     ) -> None:
         self.codec = codec
         self.tokenizer = codec.tokenizer
@@ -49,6 +54,7 @@ class Frontend:
         self.media = MediaPolicy()
         self._images = codec.images
         self._request_ids = itertools.count()
+        self._seeds = random.SystemRandom() if seed is None else random.Random(seed)
 
     def set_capacity(self, capacity: Capacity) -> None:
         """Adopts the limits of the engine, which are known once it has started."""
@@ -107,12 +113,15 @@ class Frontend:
                 draw = self._draw(request, number)
                 one = replace(prompted, id=next(self._request_ids), draw=draw)
                 choices.append(Choice(len(choices), request, prompt, one, self.tokenizer))
+                prompted = replace(prompted, prompt_logprobs=None)
         return Generation(choices)
 
     def _shared_part(self, request: Request) -> EngineRequest:
         """Returns the part of the engine's requests that is alike for every prompt and choice."""
         sampling = request.sampling
         self._check_named_ids(sampling)
+        if not request.grammars and any(getattr(sampling, name) is not None for name in STRUCTURES):
+            _refuse_grammar()
         end_ids = () if sampling.ignore_eos else self.codec.stop_ids
         return EngineRequest(
             id=-1,
@@ -151,7 +160,9 @@ class Frontend:
         self.check_prompt(ids)
         max_tokens = self._max_tokens(len(ids), sampling)
         check = partial(grammar.from_lark_or_gbnf, field="The tools' parameters")
-        source = prompt.output_grammar(shared.grammar, check)
+        source = prompt.output_grammar(
+            shared.grammar, check if request.grammars else _refuse_grammar
+        )
         if source and sampling.ignore_eos:
             raise RequestError(
                 "tool_choice or a strict tool constrains the output, which then can't go on under "
@@ -204,6 +215,8 @@ class Frontend:
         greedy = request.greedy_by_default and all(hint is None for hint in hints)
         temperature = _first(sampling.temperature, _first(defaults.temperature, float(not greedy)))
         top_k = _first(sampling.top_k, defaults.top_k or 0)
+        # An invented seed is reported to clients, whose numbers may be doubles.
+        seed = self._seeds.getrandbits(52) if sampling.seed is None else sampling.seed
         return Draw(
             temperature=temperature and max(temperature, _COLDEST_TEMPERATURE),
             top_k=top_k if 0 < top_k < self.vocab_size else 0,
@@ -211,8 +224,7 @@ class Frontend:
             top_p_first=request.top_p_first,
             min_p=_first(sampling.min_p, defaults.min_p or 0.0),
             typical_p=sampling.typical_p or 1.0,
-            # An invented seed is reported to clients, whose numbers may be doubles.
-            seed=(_first(sampling.seed, secrets.randbits(52)) + choice) % 2**64,
+            seed=(seed + choice) % 2**64,
             id_limit=self._id_limit,
             logprobs=self._at_most_all(sampling.logprobs),
             processed_logprobs=request.processed_logprobs,
@@ -228,6 +240,13 @@ class Frontend:
         ]
         runs += [[self.tokenizer.added[word]] for word in bare if word in self.tokenizer.added]
         return tuple({tuple(run) for run in runs if run and max(run) < self.vocab_size})
+
+
+def _refuse_grammar(*_: object) -> NoReturn:
+    raise RequestError(
+        "This server runs with --disable-grammar-support, so it enforces no format, grammar, "
+        "strict tool or tool_choice that forces a call; leave that out."
+    )
 
 
 def _grammar(sampling: Sampling) -> str | None:

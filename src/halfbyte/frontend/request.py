@@ -15,10 +15,12 @@ class Request:
     """Prompts to answer in one way. The fields after `sampling` are those that it does not offer.
 
     Attributes:
-        choices: The number of outputs for each prompt, which differ even under one seed.
+        choices: The number of outputs for each prompt, which differ even under one seed. Only the
+            first has the prompt's scores.
         add_special_tokens: A text gets the model's BOS token, unless it starts with it.
         truncate: Only this many of each prompt's last tokens are kept.
         cache_salt: Only requests with equal salts share cached prefixes.
+        grammars: Whether the output may be constrained. An operator can forbid it.
         greedy_by_default: With no temperature from `sampling` or the checkpoint, decoding is greedy
             unless a seed or a filter is set. Otherwise that temperature is 1.
         top_p_first: Top-p measures the whole distribution, rather than what top-k leaves.
@@ -39,6 +41,7 @@ class Request:
     add_special_tokens: bool = True
     truncate: int | None = None
     cache_salt: str | None = None
+    grammars: bool = True
 
     greedy_by_default: bool = False
     top_p_first: bool = False

@@ -30,6 +30,7 @@ def open_frontend(
         defaults or plan.generation,
         plan.config.vocab_size,
         settings.max_model_len or plan.config.context,
+        settings.seed,
     )
 
 

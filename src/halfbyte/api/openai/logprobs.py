@@ -1,11 +1,16 @@
 """Log-probabilities in their three shapes: completions', chat's, and vLLM's for prompts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
 
 from halfbyte.api.bodies import JsonObject
+from halfbyte.api.json_text import Encoded
+from halfbyte.api.openai.bodies import CompletionBody
 from halfbyte.api.protocol import floored
 from halfbyte.frontend.events import Token
+from halfbyte.frontend.generation import Choice
 from halfbyte.text.tokenizers.base import Tokenizer
 
 
@@ -15,26 +20,29 @@ class Logprobs:
     as_ids: bool  # name tokens "token_id:N"
 
     def for_completion(
-        self, tokens: Sequence[Token], offsets: Sequence[int], count: int
+        self, tokens: Sequence[Token], offsets: Sequence[int], top: Iterator[object]
     ) -> JsonObject:
         """Names each token by the text that it adds, so that the names join to the whole text."""
         return {
             "tokens": [self._label(token) for token in tokens],
             "token_logprobs": [floored(token.logprob) for token in tokens],
-            "top_logprobs": [self._top_by_name(token, count) for token in tokens],
+            "top_logprobs": top,
             "text_offset": offsets,
         }
 
+    def top_for_completion(self, tokens: Sequence[Token], count: int) -> Iterator[object]:
+        return (self._top_by_name(token, count) for token in tokens)
+
     def for_chat(self, tokens: Sequence[Token]) -> JsonObject:
-        content = [
+        content = (
             self._entry(token.id, token.logprob)
             | {"top_logprobs": [self._entry(*pair) for pair in token.top]}
             for token in tokens
-        ]
+        )
         return {"content": content}
 
-    def for_prompt(self, tokens: Sequence[Token], count: int) -> list[JsonObject | None]:
-        return [None, *(self._top_by_id(token, count) for token in tokens[1:])]
+    def for_prompt(self, tokens: Sequence[Token], count: int) -> Iterator[object]:
+        return chain([None], (self._top_by_id(token, count) for token in tokens[1:]))
 
     def _top_by_name(self, token: Token, count: int) -> JsonObject | None:
         if token.logprob is None:
@@ -72,3 +80,25 @@ class Logprobs:
             return data.decode()
         except UnicodeDecodeError:  # part of a character, in OpenAI's spelling
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+@dataclass
+class ScoredPrompt:
+    """What a completion repeats of one prompt in each of its choices, worked out only once."""
+
+    first: Choice  # the one that has the scores
+    logprobs: Logprobs
+    body: CompletionBody
+
+    @cached_property
+    def tokens(self) -> list[Token]:
+        return self.first.prompt_tokens()
+
+    @cached_property
+    def top_logprobs(self) -> list[Encoded]:
+        top = self.logprobs.top_for_completion(self.tokens, self.body.logprobs or 0)
+        return list(map(Encoded.of, top))
+
+    @cached_property
+    def prompt_logprobs(self) -> Encoded:
+        return Encoded.of(self.logprobs.for_prompt(self.tokens, self.body.prompt_logprobs or 0))

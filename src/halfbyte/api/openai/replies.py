@@ -3,14 +3,14 @@
 import time
 import uuid
 from abc import abstractmethod
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, chain
 
 from halfbyte.api.bodies import FieldError, JsonObject, check_limit
 from halfbyte.api.openai.bodies import ChatBody, CompletionBody, GenerationBody, StreamOptions
-from halfbyte.api.openai.logprobs import Logprobs
+from halfbyte.api.openai.logprobs import Logprobs, ScoredPrompt
 from halfbyte.api.openai.requests import check_model, to_request
 from halfbyte.api.protocol import VERSION, ServedModel, Translator, event, status_of
 from halfbyte.errors import ContextLengthError, HalfbyteError
@@ -71,13 +71,13 @@ class ChoicesTranslator(Translator):
         """Returns the fields that stand beside the choices, or in a stream's first chunk."""
         return {}
 
-    def whole(self) -> JsonObject:
+    def reply(self) -> JsonObject:
         choices = self.generation.choices
-        written = [
+        written = (
             {"index": index, **fields}
             for index, choice in enumerate(choices)
             for fields in self._write(choice, choice.output, first=True)
-        ]
+        )
         usage = self._usage(sum(choice.token_count for choice in choices))
         return self._head | {"choices": written, "usage": usage} | self._about_the_prompt()
 
@@ -201,6 +201,8 @@ class CompletionTranslator(ChoicesTranslator):
         super().__init__(model, CompletionBody.parse(data), "cmpl", "text_completion")
         self._prompts = self.body.prompts
         self._text_lengths = Counter[int]()  # of what each choice has written
+        self._latest_prompt: ScoredPrompt | None = None
+        self._held = defaultdict[int, list[Output]](list)  # by the choice that they wait for
 
     def request(self) -> Request:
         body, limits = self.body, self.model.limits
@@ -216,6 +218,21 @@ class CompletionTranslator(ChoicesTranslator):
         )
         return replace(request, add_special_tokens=body.add_special_tokens)
 
+    def stream(self, output: Output) -> str:
+        """An echo's scores come with a prompt's first choice, so its others wait for that one."""
+        first = output.choice - output.choice % self.body.n
+        if self._echoes_scores and output.choice != first and first not in self._begun:
+            self._held[first].append(output)
+            return ""
+        return "".join(map(super().stream, [output, *self._held.pop(output.choice, ())]))
+
+    def streams_slowly(self, output: Output) -> bool:
+        return self.body.echo and output.choice not in self._begun
+
+    @property
+    def _echoes_scores(self) -> bool:
+        return self.body.echo and self.body.logprobs is not None
+
     def _write(self, choice: Choice, output: Output, first: bool) -> list[JsonObject]:
         body, text, end = self.body, output.text, output.end
         if not (first or text or end or body.logprobs is not None or body.return_token_ids):
@@ -223,12 +240,16 @@ class CompletionTranslator(ChoicesTranslator):
         echo = self._prompt_text(choice) if first and body.echo else ""
         fields: JsonObject = {"text": echo + text, "logprobs": None, **_finish(end)}
         if body.logprobs is not None:
-            echoed = choice.prompt_tokens() if first and body.echo else []
+            echoed: Sequence[Token] = ()
+            top = self._logprobs.top_for_completion(output.tokens, body.logprobs)
+            if first and body.echo:
+                prompt = self._prompt_of(choice)
+                echoed, top = prompt.tokens, chain(prompt.top_logprobs, top)
             offsets = self._offsets(echo, echoed, output)
             tokens = [*echoed, *output.tokens]
-            fields["logprobs"] = self._logprobs.for_completion(tokens, offsets, body.logprobs)
-        if (count := body.prompt_logprobs) is not None:
-            fields["prompt_logprobs"] = self._logprobs.for_prompt(choice.prompt_tokens(), count)
+            fields["logprobs"] = self._logprobs.for_completion(tokens, offsets, top)
+        if body.prompt_logprobs is not None:
+            fields["prompt_logprobs"] = self._prompt_of(choice).prompt_logprobs
         if body.return_token_ids:
             fields["token_ids"] = [token.id for token in output.tokens]
             fields["prompt_token_ids"] = choice.prompt_ids if first else None
@@ -238,7 +259,14 @@ class CompletionTranslator(ChoicesTranslator):
         prompt = self._prompts[choice.output.choice // self.body.n]
         if isinstance(prompt, str) and not choice.truncated:
             return prompt
-        return "".join(token.text for token in choice.prompt_tokens())
+        return "".join(token.text for token in self._prompt_of(choice).tokens)
+
+    def _prompt_of(self, choice: Choice) -> ScoredPrompt:
+        index = choice.output.choice
+        first = self.generation.choices[index - index % self.body.n]
+        if self._latest_prompt is None or self._latest_prompt.first is not first:
+            self._latest_prompt = ScoredPrompt(first, self._logprobs, self.body)
+        return self._latest_prompt
 
     def _offsets(self, echo: str, echoed: Sequence[Token], output: Output) -> list[int]:
         """Returns where each token begins in the choice's text. A hidden one takes no room."""
