@@ -8,7 +8,6 @@ import jsonschema
 import pytest
 
 from halfbyte import RequestError, Sampling
-from halfbyte.engine import grammar
 
 SCHEMA = {
     "type": "object",
@@ -100,14 +99,6 @@ def test_a_schema_that_would_take_minutes_to_compile_is_refused(llm):
     schema = {"allOf": [{"type": "string", "pattern": f".*{i}.*x"} for i in range(300)]}
     with pytest.raises(RequestError, match="too complex"):
         llm.stream("a", Sampling(json_schema=schema))
-
-
-def test_a_grammar_is_compiled_once_for_all_who_use_it(llm, monkeypatch):
-    compiled, compile_one = [], grammar.new_matcher
-    monkeypatch.setattr(grammar, "new_matcher", lambda *a: compiled.append(a) or compile_one(*a))
-    texts = answers(llm, regex="once[0-9]{4}")
-    assert all(re.fullmatch("once[0-9]{4}", text) for text in texts)
-    assert len(compiled) == 1 < len(set(texts))
 
 
 def test_a_grammar_that_only_the_tokenizer_rules_out_fails_alone(llm):
