@@ -1,9 +1,11 @@
 """Checks a request, fills in its defaults and tokenizes it, so that the engine can trust it."""
 
 import itertools
+import json
 import math
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import NoReturn, TypeVar
@@ -272,6 +274,18 @@ def _texts(prompt: str | Conversation) -> Iterator[str]:
         for part in content if isinstance(content, list) else [content]:
             if isinstance(text := part.get("text") if isinstance(part, Mapping) else part, str):
                 yield text
+        calls = message.get("tool_calls") if isinstance(message, Mapping) else None
+        for call in calls if isinstance(calls, list) else ():
+            match call:
+                case {"function": {"arguments": arguments}}:
+                    yield from _briefest_json(arguments)
+
+
+def _briefest_json(arguments: object) -> Iterator[str]:
+    """Yields a call's arguments without the spaces and escapes that a template may drop."""
+    with suppress(TypeError, ValueError, RecursionError):  # the chat format names the fault
+        parsed = json.loads(arguments) if isinstance(arguments, str) else arguments
+        yield json.dumps(parsed, ensure_ascii=False, separators=(",", ":"))
 
 
 def _first(value: T | None, otherwise: T) -> T:

@@ -10,6 +10,7 @@ from os.path import commonprefix
 from typing import NamedTuple
 
 from halfbyte.errors import RequestError
+from halfbyte.text.tokenizers.slices import in_slices
 
 # Unicode noncharacters. Placed inside a control token's spelling, they keep it from being
 # recognised; every tokenizer drops them before it encodes the text around them.
@@ -72,7 +73,7 @@ class Tokenizer(ABC):
         `add_special_tokens` adds BOS if the model wants one and the text doesn't start with it.
         """
         require_unicode(text)
-        ids = self._encode(text)
+        ids = in_slices(self._encode, text)
         return self._missing_bos(ids) + ids if add_special_tokens else ids
 
     def encode_fragment(self, text: str) -> list[int]:
