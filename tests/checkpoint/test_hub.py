@@ -1,9 +1,15 @@
 """Hub ids, through the real client, against a hub on loopback."""
 
+import os
 import shutil
+import ssl
+import subprocess
+import sys
+from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
+from huggingface_hub.utils import _http
 
 from halfbyte.errors import CheckpointError
 from halfbyte.runtime.planner import plan_checkpoint
@@ -39,6 +45,9 @@ def hub(tmp_path, monkeypatch):
             monkeypatch.setattr(constants, name, value)
         monkeypatch.setenv("HF_TOKEN", "anyone")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
+        hub.waits = []
+        monkeypatch.setattr(_http, "time", SimpleNamespace(sleep=hub.waits.append))
+        monkeypatch.setattr("halfbyte.checkpoint.hub.sleep", hub.waits.append)
         yield hub
 
 
@@ -178,20 +187,105 @@ def test_the_cache_serves_when_the_hub_does_not(hub, folder, tiny_checkpoint):
     hub.failure = None
     plan_checkpoint(REPO)
     hub.failure = 503
+    hub.waits.clear()
     assert_same(REPO, tiny_checkpoint, note="cached copy")
+    assert hub.waits == []
 
 
-def test_offline_mode_says_what_is_not_cached(hub, folder, monkeypatch):
-    hub.publish(REPO, folder)
-    plan_checkpoint(REPO, download=False)
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert_refused(REPO, REPO, "HF_HUB_OFFLINE")
-
-
-def test_looking_at_a_newer_commit_keeps_the_cached_one_usable(hub, folder, tmp_path, monkeypatch):
-    hub.publish(REPO, folder)
+@pytest.mark.parametrize("status", [401, 403, 429, 503])
+@pytest.mark.parametrize("failing", ["failure", "file_failure"])
+def test_a_whole_cached_copy_starts_at_once_though_the_hub_has_moved_on(
+    hub, folder, tiny_checkpoint, status, failing
+):
+    commit = hub.publish(REPO, folder)
     plan_checkpoint(REPO)
-    hub.publish(REPO, write_tiny(tmp_path / "newer", seed=1))
-    plan_checkpoint(REPO, download=False)
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    (folder / "README.md").write_text("A new commit")
+    hub.publish(REPO, folder)
+    setattr(hub, failing, status)
+    assert assert_same(REPO, tiny_checkpoint, note=f"HTTP {status}").commit == commit
+    assert hub.waits == []
+
+
+def test_what_transformers_cached_of_a_gated_model_starts_without_its_token(hub, folder):
+    (folder / "tokenizer.model").write_text("not needed beside tokenizer.json")
+    hub.publish(REPO, folder)
+    for name in (*SMALL_FILES, "model.safetensors"):
+        hf_hub_download(REPO, name)
+    hub.tokens[REPO] = "expired"
+    assert_same(REPO, folder, note="cached copy")
+
+
+@pytest.mark.parametrize("status", [429, 504])
+def test_every_request_outlasts_a_passing_failure(hub, status):
+    case = corpus.case("gptq-4bit-g32-act-order")
+    hub.publish(REPO, case.path)
+    hub.first_failure = status
+    assert_same(REPO, case.path)
+    assert hub.waits
+
+
+def test_one_cached_type_does_not_end_the_retries_for_another(hub, tmp_path):
+    clean = corpus.case("gguf-q4-k-m").path
+    (tmp_path / "repo").mkdir()
+    for kind in ("Q4_K_M", "Q8_0"):
+        shutil.copy(clean, tmp_path / "repo" / f"x-{kind}.gguf")
+    hub.publish(REPO, tmp_path / "repo")
+    plan_checkpoint(f"{REPO}:Q4_K_M")
+    hub.requests.clear()
+    hub.first_failure = 429
+    assert_same(f"{REPO}:Q8_0", clean)
+
+
+def test_netrc_does_not_replace_the_token(hub, folder, tmp_path, monkeypatch):
+    (tmp_path / "netrc").write_text("default login someone password other")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    hub.publish(REPO, folder)
+    hub.tokens[REPO] = "anyone"
     assert_same(REPO, folder)
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
+def test_ssl_cert_file_is_trusted(folder, tmp_path):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    request = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=hub -addext"
+    arguments = ["subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
+    subprocess.run([*request.split(), *arguments], check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+    with serve_hub(tls) as hub:
+        hub.publish(REPO, folder)
+        variables = {
+            **{name: value for name, value in os.environ.items() if not name.startswith("HF_")},
+            "HF_ENDPOINT": hub.url,
+            "HF_HOME": tmp_path / "home",
+            "no_proxy": "127.0.0.1",
+            "SSL_CERT_FILE": certificate,
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+        }
+        plan = f"from halfbyte.runtime.planner import plan_checkpoint as p; p({REPO!r})"
+        subprocess.run([sys.executable, "-c", plan], env=variables, check=True)
+        assert {ranged for name, _, ranged in hub.sent if "safetensors" in name} == {True, False}
+
+
+def test_damage_in_a_layer_that_was_not_sampled_is_found_after_the_download(hub, copy_case):
+    folder = copy_case("gptq-4bit-g32-act-order").path
+    with edit_tensors(folder) as tensors:
+        tensors["model.layers.1.mlp.down_proj.g_idx"][3] = 999
+    hub.publish(REPO, folder)
+    assert_refused(REPO, "layers.1.mlp.down_proj.g_idx")
+
+
+def test_an_empty_file_on_the_hub_is_called_that(hub, folder):
+    (folder / "model.safetensors").write_bytes(b"")
+    hub.publish(REPO, folder)
+    assert_refused(REPO, "model.safetensors is empty")
+
+
+def test_an_address_selects_its_revision_and_file(hub, folder):
+    gguf = corpus.case("gguf-q4-k-m")
+    hub.publish("owner/x.gguf", folder)
+    hub.publish("owner/x.gguf", gguf.folder, "v2")
+    assert_same("hf.co/owner/x.gguf", folder)
+    address = f"https://huggingface.co/owner/x.gguf/blob/v2/{gguf.path.name}"
+    assert_same(address, gguf.path)
+    assert_refused(address, "v2", "--revision is v3", revision="v3")

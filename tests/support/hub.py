@@ -10,15 +10,20 @@ from urllib.parse import unquote, urlsplit
 
 
 class MockHub(ThreadingHTTPServer):
-    def __init__(self):
+    def __init__(self, tls=None):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
         self.revisions = {}  # repo -> branch or commit -> (commit, {name: content})
         self.tokens = {}  # gated repo -> the token that opens it
         self.sent = []  # (file name, bytes, whether a range)
         self.lists_sizes = True
         self.serves_ranges = True
         self.failure = None  # a status that answers everything
+        self.file_failure = None  # one that answers every request for a file
+        self.first_failure = None  # one that answers each distinct request the first time
+        self.requests = []  # (method, path, range)
 
     def publish(self, repo, folder, revision="main"):
         paths = sorted(path for path in folder.rglob("*") if path.is_file())
@@ -37,8 +42,8 @@ class MockHub(ThreadingHTTPServer):
 
 
 @contextmanager
-def serve_hub():
-    with MockHub() as hub:
+def serve_hub(tls=None):
+    with MockHub(tls) as hub:
         thread = threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True)
         thread.start()
         try:
@@ -51,8 +56,13 @@ def serve_hub():
 class _Handler(BaseHTTPRequestHandler):
     def answer(self):
         hub, path = self.server, urlsplit(self.path).path
-        if hub.failure:
-            return self.reply(hub.failure)
+        request = self.command, path, self.headers["Range"]
+        is_first = request not in hub.requests
+        hub.requests.append(request)
+        is_file = "/resolve/" in path
+        status = hub.failure or (is_file and hub.file_failure) or (is_first and hub.first_failure)
+        if status:
+            return self.reply(status)
         match = re.fullmatch(r"/api/models/([^/]+/[^/]+)/revision/([^/]+)()", path)
         match = match or re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path)
         if not match:
@@ -84,11 +94,13 @@ class _Handler(BaseHTTPRequestHandler):
         ranged = bool(wanted) and self.server.serves_ranges
         if ranged:
             first, last = map(int, wanted.groups())
+            if first >= len(content):
+                return self.reply(416)
             headers["Content-Range"] = f"bytes {first}-{last}/{len(content)}"
             content = content[first : last + 1]
         if self.command == "GET":
             self.server.sent.append((name, len(content), ranged))
-        self.reply(206 if ranged else 200, headers, content)
+        return self.reply(206 if ranged else 200, headers, content)
 
     def reply(self, status, headers=None, body=b""):
         self.send_response(status)

@@ -30,7 +30,8 @@ _NOT_THE_NAME = re.compile(
     r"|(?<![a-z0-9])(mmproj|model|ud|i1|imat|imatrix|[it]?q\d\w*|b?fp?(16|32))(?![a-z0-9])"
 )
 _NOT_A_GGUF_MODEL = re.compile(
-    r"(^|/)\.|mmproj|^adapter_model|^(?!.*[-._/]I?Q\d_).*imatrix\.gguf", re.IGNORECASE
+    r"(^|/)(\.|(mtp|eagle3|dflash)-)|mmproj|^adapter_model|^(?!.*[-._/]I?Q\d_).*imatrix\.gguf",
+    re.IGNORECASE,
 )
 _UNFINISHED = (".aria2", ".incomplete", ".crdownload", ".part", ".partial", ".download")
 
@@ -39,6 +40,17 @@ def holds_weights(files: Files) -> bool:
     """Says whether a whole model is here, as opposed to an adapter and its training state."""
     weights = _named(files, ".safetensors", *_TORCH_SUFFIXES)
     return bool(any("/" not in n for n in gguf_models(files)) or (weights and _has_config(files)))
+
+
+def is_complete(files: Files, choice: str | None) -> bool:
+    """Says whether an adapter is here, or every file of the weights that `choice` selects."""
+    if ADAPTER_CONFIG in files.names and any(n.startswith("adapter_model.") for n in files.names):
+        return True
+    try:
+        chosen = choose_weights(files, choice, [])
+    except CheckpointError:
+        return False
+    return files.names.issuperset(part for name in chosen for part in gguf_part_names(name))
 
 
 def open_weights(files: Files, names: Sequence[str]) -> Container:
@@ -76,8 +88,12 @@ def open_file(files: Files, name: str) -> Container:
 
 
 def choose_weights(files: Files, choice: str | None, notes: list[str]) -> Sequence[str]:
+    """Returns the files to read. `choice` is a file's name or a GGUF type, in any letter case."""
     if choice is not None and choice not in files.names:
-        return [_choose_gguf(files, choice, notes)]
+        named = [n for n in files.names if f"/{n}".lower().endswith(f"/{choice}".lower())]
+        if len(named) != 1 and f"{choice}/config.json" not in files.names:
+            return [_choose_gguf(files, choice, notes)]
+        choice = named[0] if named else f"{choice}/"
     if choice is not None:
         if "/" in choice and not _GGUF.fullmatch(choice):  # it would get another folder's config
             raise CheckpointError(
@@ -220,10 +236,14 @@ def _choose_gguf(files: Files, wanted: str | None, notes: list[str]) -> str:
         return models[0]
     kind = re.escape(wanted or DEFAULT_GGUF_TYPE)
     matches = [name for name in models if re.search(rf"(?i)(^|[-._/]){kind}[-./]", name)]
+    if len(matches) > 1:  # Unsloth's own mix of a type is asked for as UD-Q4_K_M
+        matches = [name for name in matches if not re.search(rf"(?i)\bUD-{kind}", name)] or matches
     if len(matches) == 1:
         if wanted is None:
             notes.append(f"Of {len(models)} GGUF files, {matches[0]} is used; add :TYPE to choose.")
         return matches[0]
+    if wanted and wanted.endswith((".safetensors", *_TORCH_SUFFIXES)):
+        raise CheckpointError(f"{files.name} has no file {wanted}. Check its name.")
     if not models:
         raise CheckpointError(
             f"{files.name} has no GGUF files for :{wanted} to choose from. Leave it out."

@@ -4,38 +4,69 @@ import logging
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from time import sleep
+from typing import Any
+from urllib.parse import quote
 from uuid import uuid4
 
-from huggingface_hub import HfApi, constants, hf_hub_download, hf_hub_url
-from huggingface_hub.errors import OfflineModeIsEnabled
+from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
+from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
 
 from halfbyte.checkpoint.containers.source import ByteSource, FileSource
+from halfbyte.checkpoint.discovery import is_complete
 from halfbyte.checkpoint.files import Files, Folder
+from halfbyte.checkpoint.remote import PASSING_FAILURES, RemoteSource, hub_utils
 from halfbyte.errors import CheckpointError
 
 logger = logging.getLogger(__name__)
 
+_WAITS = (1, 2, 4)  # seconds
+_GATED = (".safetensors", ".gguf", ".bin", ".json", ".jinja", ".model")
 
-def open_repository(repo: str, revision: str, notes: list[str]) -> Files:
-    """Asks the hub for the file list, and falls back on the cache if it does not answer."""
+
+def open_repository(repo: str, revision: str, choice: str | None, notes: list[str]) -> Files:
+    """Asks the hub for the file list, and falls back on the cache if it does not serve the model.
+
+    A failure is retried only if the cache lacks the weights that `choice` selects.
+    """
     if revision.startswith("/") or ".." in revision or not revision.isprintable():
         raise CheckpointError(f"{revision!r} is no revision. Give a branch, a tag or a commit.")
+    snapshot = _cached_snapshot(repo, revision)
+    is_cached = snapshot is not None and is_complete(Folder(snapshot), choice)
     try:
-        info = HfApi().model_info(
-            repo, revision=revision, files_metadata=True, timeout=constants.HF_HUB_ETAG_TIMEOUT
-        )
+        repository = _list(repo, revision, retry_on=() if is_cached else PASSING_FAILURES)
+        if is_cached:
+            repository.check_access()
     except Exception as error:  # the types depend on the version's HTTP client
-        snapshot = _cached_snapshot(repo, revision)
         if snapshot is None:
             raise _explain(error, repo, revision) from error
+        reason = _reason(error)
         if not isinstance(error, OfflineModeIsEnabled):
-            notes.append(f"The hub did not serve {repo}, so its cached copy is used.")
-        return Folder(snapshot, f"The cached copy of {repo} (the hub is offline)", snapshot.name)
-    sizes = {file.rfilename: file.size for file in info.siblings or ()}
-    return Repository(repo, revision, info.sha or revision, sizes)
+            notes.append(f"The hub did not serve {repo} ({reason}), so its cached copy is used.")
+        return Folder(snapshot, f"The cached copy of {repo} ({reason})", snapshot.name)
+    return repository
+
+
+def _list(repo: str, revision: str, retry_on: tuple[int, ...]) -> "Repository":
+    """Makes the request of `HfApi.model_info`, which itself never retries."""
+    response = hub_utils.http_backoff(
+        "GET",
+        f"{constants.ENDPOINT}/api/models/{repo}/revision/{quote(revision, safe='')}",
+        params={"blobs": "true"},
+        headers=hub_utils.build_hf_headers(),
+        timeout=constants.HF_HUB_ETAG_TIMEOUT,
+        retry_on_status_codes=retry_on,
+        retry_on_exceptions=(),  # a mistyped path gets its answer at once, with no network too
+    )
+    hub_utils.hf_raise_for_status(response)
+    info = response.json()
+    sizes = {file["rfilename"]: file.get("size") for file in info.get("siblings") or ()}
+    return Repository(repo, revision, info.get("sha") or revision, sizes)
 
 
 class Repository:
+    """The `Files` of one commit, which are fetched into the cache as they are needed."""
+
     def __init__(
         self, repo: str, revision: str, commit: str, sizes: Mapping[str, int | None]
     ) -> None:
@@ -53,22 +84,26 @@ class Repository:
     def open(self, name: str) -> ByteSource:
         if (self._snapshot / name).is_file():
             return self.fetch(name)
-        from halfbyte.checkpoint.remote import RemoteSource  # not needed once all is cached
-
-        self._remote[name] = RemoteSource(
-            self.describe(name),
-            hf_hub_url(self.name, name, revision=self.commit),
-            self._sizes[name],
-            explain=lambda error: _explain(error, self.name, self._revision),
-        )
+        if name not in self._remote:
+            self._remote[name] = RemoteSource(
+                self.describe(name),
+                hf_hub_url(self.name, name, revision=self.commit),
+                self._sizes[name],
+                explain=lambda error: _explain(error, self.name, self._revision),
+            )
         return self._remote[name]
 
     def fetch(self, name: str) -> FileSource:
-        try:
-            path = hf_hub_download(self.name, name, revision=self.commit)
-        except Exception as error:
-            raise _explain(error, self.name, self._revision) from error
-        return FileSource(Path(path))
+        waits = iter(_WAITS)
+        while True:
+            try:
+                return FileSource(Path(hf_hub_download(self.name, name, revision=self.commit)))
+            except Exception as error:
+                # huggingface_hub retries its other requests, but not a 5xx for the file itself.
+                response = error.response if isinstance(error, HfHubHTTPError) else None
+                if response is None or response.status_code < 500 or not (wait := next(waits, 0)):
+                    raise _explain(error, self.name, self._revision) from error
+            sleep(wait)
 
     def leave(self, name: str) -> None:
         self._remote.pop(name, None)
@@ -80,6 +115,13 @@ class Repository:
             self.fetch(name)
         self._remember_commit()
         return bool(pending)
+
+    def check_access(self) -> None:
+        """Raises unless the hub serves what the cache lacks. Even a gated model lists its files."""
+        absent = (name for name in self.names if not (self._snapshot / name).is_file())
+        # A gated model's card and licence are open to all, so ask for a file that loading may need.
+        if name := min(absent, key=lambda name: (not name.endswith(_GATED), name), default=None):
+            get_hf_file_metadata(hf_hub_url(self.name, name, revision=self.commit))
 
     def _remember_commit(self) -> None:
         """Points the cache's name for the revision here, only now that the copy is complete."""
@@ -104,16 +146,29 @@ def _cached_snapshot(repo: str, revision: str) -> Path | None:
     return snapshot if commit and snapshot.is_dir() else None
 
 
-def _explain(error: BaseException, repo: str, revision: str) -> CheckpointError:
+def _response(error: BaseException) -> Any:
+    """Returns the HTTP response that led to the error, or None."""
     cause: BaseException | None = error
     while cause is not None and getattr(cause, "response", None) is None:
         cause = cause.__cause__
-    response = getattr(cause, "response", None)
+    return getattr(cause, "response", None)
+
+
+def _reason(error: BaseException) -> str:
+    if isinstance(error, OfflineModeIsEnabled):
+        return "HF_HUB_OFFLINE is set"
+    if (response := _response(error)) is not None:
+        return f"HTTP {response.status_code}"
+    return str(error).partition("\n")[0].rstrip(".") or type(error).__name__
+
+
+def _explain(error: BaseException, repo: str, revision: str) -> CheckpointError:
+    response = _response(error)
     status = None if response is None else response.status_code
     code = None if response is None else response.headers.get("X-Error-Code")
     if isinstance(error, OfflineModeIsEnabled):
         message = (
-            f"{repo} (revision {revision}) is not a local path or in the hub cache, and "
+            f"{repo} (revision {revision}) does not exist here or in the hub cache, and "
             "HF_HUB_OFFLINE is set. Check the name, or unset it to download the model."
         )
     elif code == "GatedRepo":
@@ -125,13 +180,12 @@ def _explain(error: BaseException, repo: str, revision: str) -> CheckpointError:
         message = f"{repo} has no revision {revision}. Give one of its branches, tags or commits."
     elif status in (401, 403, 404):
         message = (
-            f"{repo} is not a local path, and the hub has no such model that you may read "
+            f"{repo} does not exist here, and the hub has no such model that you may read "
             f"(HTTP {status}). Check the name, or set a valid HF_TOKEN if the model is private."
         )
     else:
-        reason = f"HTTP {status}" if status else str(error).partition("\n")[0].rstrip(".")
         message = (
-            f"{repo} is not a local path and could not be fetched from {constants.ENDPOINT} "
-            f"({reason or type(error).__name__}). Check the network and the disk, and try again."
+            f"{repo} does not exist here and could not be fetched from {constants.ENDPOINT} "
+            f"({_reason(error)}). Check the network and the disk, and try again."
         )
     return CheckpointError(message)

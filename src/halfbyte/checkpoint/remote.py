@@ -1,24 +1,34 @@
-"""Reads parts of a hub file by range requests, so that planning downloads no weights."""
+"""Reads parts of a hub file by range requests, so that planning downloads no weights.
 
-from collections.abc import Callable
+They go through huggingface_hub's session, so its certificates, proxies, token and retries apply.
+"""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from http import HTTPStatus
+from typing import Any
+
+import huggingface_hub.utils
 import numpy as np
-import requests
 from huggingface_hub import constants
-from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from numpy.typing import NDArray
-from requests.adapters import HTTPAdapter
-from urllib3.util import Retry
 
-from halfbyte.checkpoint.files import CONNECTIONS
 from halfbyte.errors import CheckpointError
 
-_RETRY = Retry(3, backoff_factor=0.3, status_forcelist=(429, 500, 502, 503), raise_on_status=False)
+hub_utils: Any = huggingface_hub.utils  # whose exports differ by version, and are not declared
+
+PASSING_FAILURES = (408, 429, 500, 502, 503, 504)
+"""The statuses that are worth a retry. Older versions of huggingface_hub default to fewer."""
+
+_FIRST_BYTES = 1 << 15  # which hold the whole header of most shards
 _MOST_SKIPPED = 1 << 26
+_DOWNLOAD = "Download it with `hf download` first."
 
 
 class RemoteSource:
     """A `ByteSource` over HTTP. `explain` words a failed request for the user."""
+
+    is_local = False
 
     def __init__(
         self, name: str, url: str, size: int | None, explain: Callable[[Exception], CheckpointError]
@@ -26,53 +36,61 @@ class RemoteSource:
         self.name = name
         self._url = url
         self._explain = explain
-        self._session = requests.Session()  # drops the token when redirected to another host
-        self._session.headers.update(build_hf_headers() | {"Accept-Encoding": "identity"})
-        for scheme in ("http://", "https://"):
-            self._session.mount(scheme, HTTPAdapter(pool_maxsize=CONNECTIONS, max_retries=_RETRY))
-        self.size = self._measure() if size is None else size
+        self._first, stated = self._get(0, _FIRST_BYTES)
+        if size is None and not stated.isdecimal():  # mirrors leave sizes out of their listings
+            raise CheckpointError(f"{constants.ENDPOINT} gives no size for {name}. {_DOWNLOAD}")
+        self.size = int(stated) if size is None else size
 
     def read(self, offset: int, length: int) -> bytes:
-        if length == 0:
-            return b""
-        try:
-            with self._get(offset, length) as response:
-                # A server that ignores ranges sends the file from its start.
-                skip = 0 if response.status_code == requests.codes.partial_content else offset
-                if skip > _MOST_SKIPPED:
-                    raise CheckpointError(
-                        f"{constants.ENDPOINT} does not serve parts of {self.name}. "
-                        "Download it with `hf download` first."
-                    )
-                received = bytearray()
-                for chunk in response.iter_content(1 << 16):
-                    received += chunk
-                    if response.status_code == requests.codes.ok and len(received) >= skip + length:
-                        break
-        except requests.RequestException as error:
-            raise self._explain(error) from error
-        if len(received) < skip + length:
+        data = self._first[offset : offset + length]
+        if len(data) < length:
+            data += self._get(offset + len(data), length - len(data))[0]
+        if len(data) < length:
             raise CheckpointError(f"The hub sent too little of {self.name}. Try again.")
-        return bytes(received[skip : skip + length])
+        return data
 
     def map(self, offset: int, length: int) -> NDArray[np.uint8]:
         return np.frombuffer(self.read(offset, length), np.uint8)
 
-    def _measure(self) -> int:
-        """Asks for the file's size, which mirrors of the hub leave out of their listings."""
+    def _get(self, offset: int, length: int) -> tuple[bytes, str]:
+        """Returns as much of the range as the file has, and the size stated for the whole file."""
+        wanted = {"Range": f"bytes={offset}-{offset + length - 1}", "Accept-Encoding": "identity"}
         try:
-            with self._get(0, 1) as response:
-                whole = response.headers.get("Content-Range", "").rpartition("/")[2]
-                return int(whole or response.headers.get("Content-Length", ""))
-        except (requests.RequestException, ValueError) as error:
+            with _stream(self._url, wanted) as (response, chunks):
+                if response.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+                    return b"", "0"  # an empty file
+                hub_utils.hf_raise_for_status(response)
+                # A server that ignores ranges sends the file from its start.
+                ranged = response.status_code == HTTPStatus.PARTIAL_CONTENT
+                skip = 0 if ranged else offset
+                if skip > _MOST_SKIPPED:
+                    raise CheckpointError(
+                        f"{constants.ENDPOINT} does not serve parts of {self.name}. {_DOWNLOAD}"
+                    )
+                size = response.headers.get("Content-Range" if ranged else "Content-Length", "")
+                received = bytearray()
+                for chunk in chunks:
+                    received += chunk
+                    if not ranged and len(received) >= skip + length:
+                        break
+                return bytes(received[skip : skip + length]), size.rpartition("/")[2]
+        except CheckpointError:
+            raise
+        except Exception as error:  # the types depend on the version's HTTP client
             raise self._explain(error) from error
 
-    def _get(self, offset: int, length: int) -> requests.Response:
-        response = self._session.get(
-            self._url,
-            headers={"Range": f"bytes={offset}-{offset + length - 1}"},
-            stream=True,
-            timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
-        )
-        response.raise_for_status()
-        return response
+
+@contextmanager
+def _stream(url: str, headers: dict[str, str]) -> Iterator[tuple[Any, Iterator[bytes]]]:
+    """Yields the response to a GET, and its body in pieces."""
+    options = {
+        "headers": hub_utils.build_hf_headers() | headers,
+        "timeout": constants.HF_HUB_DOWNLOAD_TIMEOUT,
+        "retry_on_status_codes": PASSING_FAILURES,
+    }
+    if hasattr(hub_utils, "http_stream_backoff"):
+        with hub_utils.http_stream_backoff("GET", url, **options) as response:
+            yield response, response.iter_bytes()
+    else:  # before 1.0, as on Inference Endpoints, whose transformers 4 allows no later one
+        with hub_utils.http_backoff("GET", url, stream=True, **options) as response:
+            yield response, response.iter_content(1 << 16)

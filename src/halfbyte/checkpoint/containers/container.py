@@ -45,6 +45,10 @@ class Tensor:
     def file(self) -> str:
         return self.source.name
 
+    @property
+    def is_local(self) -> bool:
+        return self.source.is_local
+
     def read(self) -> Array:
         """Maps this tensor alone. A block type comes as uint8 [..., bytes in a row]."""
         data = self.source.map(self.offset, self.nbytes)

@@ -22,6 +22,10 @@ class ByteSource(Protocol):
     name: str  # as messages name it; it ends with the file's own name
     size: int
 
+    @property
+    def is_local(self) -> bool:
+        """Whether reading it costs no request."""
+
     def read(self, offset: int, length: int) -> bytes:
         """Returns exactly `length` bytes."""
 
@@ -31,6 +35,8 @@ class ByteSource(Protocol):
 
 class FileSource:
     """A local file. It is open only while it is being read."""
+
+    is_local = True
 
     def __init__(self, path: Path) -> None:
         self.path = path

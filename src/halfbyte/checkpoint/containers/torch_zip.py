@@ -171,6 +171,10 @@ class _Member:
         if not 0 <= entry.header_offset <= archive.size - _LOCAL_HEADER.size - self.size:
             raise damaged(archive, f"{entry.filename[:80]!r} lies outside the archive")
 
+    @property
+    def is_local(self) -> bool:
+        return self._archive.is_local
+
     def read(self, offset: int, length: int) -> bytes:
         return self._archive.read(self._start + offset, length)
 
