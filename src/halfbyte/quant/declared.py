@@ -3,6 +3,7 @@
 Tensors outrank all of this. It settles what shapes cannot, and is otherwise only compared.
 """
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -15,7 +16,10 @@ Settings = Mapping[str, Any]
 
 _AWQ_LAYOUTS = ("gemm", "gemv", "gemv_fast")
 _GPTQ_FORMATS = ("gptq", "gptq_v2")
-_ROTATION_KEYS = ("rotation_config", "spinquant_config", "hadamard_config")
+_COMPRESSED_FORMATS = re.compile(
+    r"|dense|fakequant|mixed-precision|(int|float|naive|mxfp8|(\w+fp\d-)?pack)-quantized"
+)
+_ROTATION_KEYS = ("rotation", "rotation_config", "spinquant_config", "hadamard_config")
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ class Declared:
     gptq_version: Literal[1, 2] | None = None
     awq_layout: str | None = None  # "gemm", "gemv" or "gemv_fast"
     uncompressed: bool = False  # scales were saved beside weights that were never rounded
+    divides_by_scale: bool = False  # GPTQModel's FP8, whose `weight_scale_inv` is what it says
 
 
 def read_declared(settings: Settings, where: str) -> Declared:
@@ -39,14 +44,15 @@ def read_declared(settings: Settings, where: str) -> Declared:
 
     Refuses only what no tensor would reveal. A value of the wrong type counts as absent.
     """
-    _refuse_rotations(settings, where)
     method = _method(settings)
     # The defaults, then each tool's exceptions for some layers.
-    rules = [settings, *_children(settings, "dynamic"), *_children(settings, "extra_config")]
-    for group in _children(settings, "config_groups"):
+    rules = [settings, *subsections(settings, "dynamic"), *subsections(settings, "extra_config")]
+    for group in subsections(settings, "config_groups"):
         if isinstance(weights := group.get("weights"), Mapping):
             per_channel = weights.get("strategy") in ("channel", "tensor")
             rules.append({**weights, "group_size": PER_CHANNEL} if per_channel else weights)
+    for rule in rules:
+        refuse_rotations(rule, where)
     layout = _word(settings, "version", "checkpoint_format", "format").replace("-", "_")
     status = _word(settings, "quantization_status")
     return Declared(
@@ -59,11 +65,12 @@ def read_declared(settings: Settings, where: str) -> Declared:
         gptq_version=_gptq_version(method, settings),
         awq_layout=layout if layout in _AWQ_LAYOUTS else None,
         uncompressed=_word(settings, "format") == "dense" or status not in ("", "compressed"),
+        divides_by_scale=_divides_by_scale(settings),
     )
 
 
 def _method(settings: Settings) -> str | None:
-    method = _word(settings, "quant_method").replace("_", "-").removeprefix("intel/")
+    method = _word(settings, "quant_method", "method").replace("_", "-").removeprefix("intel/")
     if not method:
         if "w_bit" in settings:
             method = "awq"
@@ -82,7 +89,17 @@ def _method(settings: Settings) -> str | None:
             layout = "marlin"
         if layout.replace("-", "_") not in ("", "awq", "llm_awq", *_GPTQ_FORMATS, *_AWQ_LAYOUTS):
             return f"{method} in {layout} format"
+    if method == "compressed-tensors":
+        for group in (settings, *subsections(settings, "config_groups")):
+            if not _COMPRESSED_FORMATS.fullmatch(layout := _word(group, "format")):
+                return f"{method} in {layout} format"
     return method or None
+
+
+def _divides_by_scale(settings: Settings) -> bool:
+    # Only GPTQModel writes weight_scale_method, and "inverse" is its default.
+    default = "inverse" if "weight_scale_method" in settings else ""
+    return (_word(settings, "weight_scale_semantics").strip() or default) == "inverse"
 
 
 def _gptq_version(method: str | None, settings: Settings) -> Literal[1, 2] | None:
@@ -113,15 +130,20 @@ def _block_shape(rules: list[Settings]) -> tuple[int, int] | None:
     return None
 
 
-def _refuse_rotations(settings: Settings, where: str) -> None:
+def refuse_rotations(settings: Settings, where: str) -> None:
+    """Raises `CheckpointError` if the weights are right only for inputs that have been rotated."""
     keys = [key for key in _ROTATION_KEYS if settings.get(key)]
     if not _is_folded_into_weights(settings.get("transform_config")):
         keys.append("transform_config")
     if keys:
-        raise CheckpointError(
-            f"{where}: {keys[0]} asks for rotations at run time, which halfbyte does not apply. "
-            "Use a quantization of this model that was made without them."
-        )
+        raise rotations_refusal(f"{where}: {keys[0]}")
+
+
+def rotations_refusal(source: str) -> CheckpointError:
+    return CheckpointError(
+        f"{source} asks for rotations at run time, which halfbyte does not apply. "
+        "Use a quantization of this model that was made without them."
+    )
 
 
 def _is_folded_into_weights(transforms: object) -> bool:
@@ -147,7 +169,8 @@ def _word(settings: Settings, *keys: str) -> str:
     return next((v.lower() for key in keys if isinstance(v := settings.get(key), str)), "")
 
 
-def _children(settings: Settings, key: str) -> list[Settings]:
+def subsections(settings: Settings, key: str) -> list[Settings]:
+    """Returns the objects that the object under `key` holds, such as rules for some layers."""
     section = settings.get(key)
     values = section.values() if isinstance(section, Mapping) else ()
     return [value for value in values if isinstance(value, Mapping)]

@@ -32,6 +32,12 @@ def read_finite(tensor: StoredTensor) -> Array:
     return finite(tensor.read(), tensor, "values")
 
 
+def read_reciprocal(tensor: StoredTensor) -> Array:
+    """Reads divisors as the float32 scales that they stand for. A zero among them is refused."""
+    with np.errstate(divide="ignore", over="ignore"):
+        return finite(1 / read_finite(tensor).astype(np.float32), tensor)
+
+
 def negated(halves: Array) -> Array:
     """-x for 16-bit floats, by their sign bit."""
     flipped: Array = halves.view(np.uint16) ^ 0x8000

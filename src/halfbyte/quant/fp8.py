@@ -1,11 +1,12 @@
 """FP8: weight[n, k] = float8[n, k] * scale, with one scale a tensor, a row, a group or a block.
 
-Writers differ only in what they call the scale. Despite its name, `weight_scale_inv` multiplies.
+Writers differ in what they call the scale. Despite its name, `weight_scale_inv` multiplies, except
+in GPTQModel's files, whose config says `weight_scale_semantics: inverse`. There it divides.
 """
 
 import numpy as np
 
-from halfbyte.quant.factors import read_finite
+from halfbyte.quant.factors import read_finite, read_reciprocal
 from halfbyte.quant.grid import find_grid
 from halfbyte.quant.module import Module, matrix_shape, refusal
 from halfbyte.quant.packing import as_bytes
@@ -26,11 +27,12 @@ def plan(module: Module) -> PlannedMatrix:
     grid = find_grid(module, scales, shape)
     take_unused_zero_point(module)
     module.compare_method("fp8", "compressed-tensors", "fbgemm-fp8", "modelopt", "auto-round")
+    divides = module.declared.divides_by_scale
 
     def load() -> QuantizedWeight:
         table = np.arange(256, dtype=np.uint8).view(DTYPES[weight.dtype]).astype(np.float32)
         field = BitField.from_codes(weight.read().view(np.uint8), 8)
-        scale = grid.factor(read_finite(scales))
+        scale = grid.factor(read_reciprocal(scales) if divides else read_finite(scales))
         return grid.groups.apply(QuantizedWeight((field,), scale, table=table))
 
     return module.planned(
@@ -39,7 +41,7 @@ def plan(module: Module) -> PlannedMatrix:
         8,
         grid.groups.size,
         load,
-        factor_bytes=grid.nbytes(scales.dtype),
+        factor_bytes=grid.nbytes("F32" if divides else scales.dtype),
         act_order=grid.groups.act_order,
     )
 

@@ -7,7 +7,7 @@ weight_global_scale  float32        [1]
 
 import numpy as np
 
-from halfbyte.quant.factors import finite, read_finite
+from halfbyte.quant.factors import read_finite, read_reciprocal
 from halfbyte.quant.fp8 import take_unused_zero_point
 from halfbyte.quant.module import Module, check_shape, matrix_shape
 from halfbyte.quant.packing import ceil_div, row_fields
@@ -34,11 +34,9 @@ def plan(module: Module) -> PlannedMatrix:
     module.compare_sizes(4, _GROUP, inputs)
 
     def load() -> QuantizedWeight:
-        with np.errstate(divide="ignore", over="ignore"):
-            scale = finite(1 / read_finite(divisor).astype(np.float32).reshape(1, 1), divisor)
         return QuantizedWeight(
             row_fields(packed.read(), inputs, 4),
-            Factor(np.broadcast_to(scale, (outputs, 1)), inputs),
+            Factor(np.broadcast_to(read_reciprocal(divisor), (outputs, 1)), inputs),
             subscale=Factor(read_finite(scales), _GROUP),
             table=_E2M1,
         )
