@@ -33,7 +33,10 @@ _HARMLESS = (
     "velora_config",
 )
 # The others (PiSSA, OLoRA, CorDA, LoftQ...) change the base weights before training.
-_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+_PLAIN_INITS = ("true", "false", "1", "0", "gaussian", "eva", "orthogonal", "mica", "nora")
+# PEFT saved any word as the task, and LoRA computes the same under all of them. These alone mean
+# that the model was not trained to write text.
+_OTHER_TASKS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS", "FEATURE_EXTRACTION")
 
 
 @dataclass(frozen=True)
@@ -50,14 +53,15 @@ class AdapterConfig:
                 "Give the folder that PEFT's save_pretrained wrote."
             )
         settings = RawConfig.read(files, ADAPTER_CONFIG)
-        if (kind := settings.text("peft_type", "LORA")).upper() != "LORA":
+        if (kind := _enum_name(settings, "peft_type") or "LORA") != "LORA":
             raise _unsupported(settings, f"is a {kind} adapter (peft_type), not LoRA")
-        if (task := settings.text("task_type", "CAUSAL_LM")) != "CAUSAL_LM":
+        if (task := _enum_name(settings, "task_type")) in _OTHER_TASKS:
             raise CheckpointError(
                 f"{settings.where} has task_type {task}, so it does not generate text. "
                 "Use an adapter trained for CAUSAL_LM."
             )
-        if (init := settings.get("init_lora_weights", True)) not in _PLAIN_INITS:
+        init = settings.get("init_lora_weights", True)
+        if str(init).lower() not in _PLAIN_INITS:
             raise _unsupported(settings, f"needs base weights altered by init_lora_weights {init}")
         for key, value in settings.values.items():
             # PEFT switches on each new variant with such a key.
@@ -85,15 +89,30 @@ class AdapterConfig:
         """Whether training gave the module a weight of its own, no longer tied to any other."""
         return any(module.endswith(str(name)) for name in self._list("modules_to_save"))
 
+    def saves_whole(self, module: str) -> bool:
+        """Whether modules_to_save names the module or one that it is part of."""
+        return any(f".{name}." in f".{module}." for name in self._list("modules_to_save"))
+
+    def lists(self, module: str, layer: int | None) -> bool:
+        """Whether the config says that this matrix has a LoRA, where `targets` only allows one."""
+        if not self.settings.get("target_modules") or self.saves_copy_of(module):
+            return False
+        return (layer is not None or not self._targets_all) and self.targets(module, layer)
+
     def targets(self, module: str, layer: int | None) -> bool:
         if self._selects("exclude_modules", module):
             return False
-        wanted = self.settings.get("target_modules", "all-linear")
-        if wanted == "all-linear" or module in self._list("target_modules"):
+        wanted = self.settings.get("target_modules")
+        if self._targets_all or module in self._list("target_modules"):
             return True
         layers = self._list("layers_to_transform")
         in_layers = isinstance(wanted, str) or not layers or layer in layers
         return in_layers and self._selects("target_modules", module)
+
+    @property
+    def _targets_all(self) -> bool:
+        wanted = self._list("target_modules")
+        return [str(name).lower() for name in wanted] in ([], ["all-linear"])
 
     def _selects(self, key: str, module: str) -> bool:
         if isinstance(pattern := self.settings.get(key), str):
@@ -117,6 +136,11 @@ class AdapterConfig:
     def _list(self, key: str) -> list[Any]:
         value = self.settings.get(key, [])
         return value if isinstance(value, list) else [value]
+
+
+def _enum_name(settings: RawConfig, key: str) -> str:
+    """Reads "LORA", "lora" or "PeftType.LORA" as the first of these."""
+    return settings.text(key, "").rpartition(".")[2].strip().upper()
 
 
 def _unsupported(settings: RawConfig, what: str) -> CheckpointError:
