@@ -18,6 +18,7 @@ from halfbyte import LLM, CheckpointError, Sampling
 from halfbyte.backends.protocol import BackendOptions
 from halfbyte.errors import EngineError
 from halfbyte.runtime import loader
+from halfbyte.runtime.ranks import processes
 from halfbyte.runtime.ranks.messages import Call, Placement
 from halfbyte.runtime.ranks.processes import RankProcesses
 from tests.parallel.models import GREEDY, ODD_MODELS, PROMPT, outputs
@@ -136,6 +137,21 @@ def test_a_death_fails_the_requests_under_way_and_all_later_ones(tiny_checkpoint
             llm.generate([PROMPT], GREEDY)
         with pytest.raises(EngineError, match=sentence):
             llm.logits(PROMPT)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["is suspended", "uses no CPU time"])
+def test_a_stuck_rank_fails_its_request(tiny_checkpoint, monkeypatch, how):
+    monkeypatch.setattr(processes, "_STUCK_CHECKS", 4)
+    with load(tiny_checkpoint) as llm:
+        ranks, call = ranks_of(), RankProcesses.call
+        if how == "is suspended":
+            ranks[1].suspend()
+        else:  # the first waits for a sum in a step of which the second never hears
+            monkeypatch.setattr(RankProcesses, "call", lambda self, calls: call(self, calls[:1]))
+        with pytest.raises(EngineError, match=rf"ank 1 of 2 .* no progress for 4 s.* {how}\."):
+            llm.generate([PROMPT], GREEDY)
+        wait_until(lambda: all(map(is_gone, ranks)), "the ranks to end")
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from halfbyte.runtime.supervisor import ChildProcess, Watchdog
-from tests.support.server import wait_until
+from tests.support.server import is_gone, wait_until
 
 CHILD = """
 import os, signal, socket, sys
@@ -89,3 +89,16 @@ def test_a_long_computation_is_no_hang_until_the_child_is_suspended(child, worke
     assert watchdog.check().endswith("it is suspended.")
     root.resume()
     assert check_after_more_work() is None
+
+
+def test_a_child_starts_after_the_working_folder_was_deleted(tmp_path, monkeypatch):
+    (tmp_path / "quiet.py").write_text("def main(): pass")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.syspath_prepend("relative")
+    monkeypatch.setenv("PYTHONPATH", ".")
+    (tmp_path / "gone").mkdir()
+    monkeypatch.chdir(tmp_path / "gone")
+    (tmp_path / "gone").rmdir()
+    process = ChildProcess("The child", "quiet", [])
+    wait_until(lambda: is_gone(psutil.Process(process.pid)), "its end")
+    assert "with status 0" in process.cause_of_death()

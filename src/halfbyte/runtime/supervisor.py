@@ -19,8 +19,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-import psutil
-
 CHECK_SECONDS = 1.0
 """The time between two checks of a `Watchdog`."""
 
@@ -128,6 +126,8 @@ class Watchdog:
         return f"{names.capitalize()} {no_progress}, and uses no CPU time."
 
     def _sample(self) -> dict[int, _Usage]:
+        import psutil  # every child imports this module, and most never need it
+
         usages = {}
         for child in self._children:
             with suppress(psutil.Error):  # a death is noticed by the closing of a socket
@@ -148,10 +148,18 @@ def _search_path() -> str:
     `profile.py` would stand in for Python's own.
     """
     script = getattr(sys.modules.get("__main__"), "__file__", None) or "<none>"
-    own = {os.path.realpath("."), str(Path(os.path.realpath(script)).parent)}
-    own -= set(map(os.path.realpath, filter(None, os.getenv("PYTHONPATH", "").split(os.pathsep))))
+    own = {_real_path("."), str(Path(_real_path(script)).parent)}
+    own -= set(map(_real_path, filter(None, os.getenv("PYTHONPATH", "").split(os.pathsep))))
     folders = (entry for entry in sys.path if isinstance(entry, str))
-    return os.pathsep.join(entry for entry in folders if os.path.realpath(entry) not in own)
+    return os.pathsep.join(entry for entry in folders if _real_path(entry) not in {*own, ""})
+
+
+def _real_path(path: str) -> str:
+    """Returns "" for a relative path if the working folder has been deleted."""
+    try:
+        return os.path.realpath(path)
+    except FileNotFoundError:
+        return ""
 
 
 def _exit_with(parent: int, scratch: str) -> NoReturn:
