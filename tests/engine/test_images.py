@@ -1,5 +1,7 @@
 """Images in the engine: encoded once, a little at a time, and never mistaken for each other."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -99,3 +101,11 @@ def test_the_key_tells_shapes_and_pixels_apart():
     speck = black.copy()
     speck[2, 1, 3] = 1e-3
     assert len({Image.of(x) for x in (black, black.copy(), black.reshape(3, 4, 2), speck)}) == 3
+
+
+def test_only_equal_salts_share_an_images_features():
+    engine, counts = make_engine(), []
+    for number, salt in enumerate([None, "x", "y", "x", "", None]):
+        finish(engine, replace(showing(b"a", before=(number,)), cache_salt=salt))
+        counts.append(engine.runner.opened.total())
+    assert counts == [1, 2, 3, 3, 4, 4]

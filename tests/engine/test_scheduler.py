@@ -203,3 +203,23 @@ def test_with_a_window_a_prompt_waits_for_room_rather_than_being_read_over_and_o
     updates = finish(engine, *requests)
     assert tokens_of(updates[1]) == continuation(requests[1].prompt, 1, 320)
     assert sum(map(sum, engine.runner.batches)) == 330 + 199 + 300
+
+
+def test_the_figures_describe_each_step_and_each_prompt():
+    engine = make_engine(budget=64)
+    engine.add(EngineRequest(0, (1,) * 100, 3))
+    engine.add(EngineRequest(1, (2,), 5))
+    steps, updates = [], []
+    while engine.busy:
+        updates += engine.step()
+        steps.append((engine.stats().last_step, engine.stats().reserved_tokens))
+    assert [(*step[:3], reserved) for step, reserved in steps] == [
+        (True, 2, 64, 109),
+        (True, 2, 38, 109),
+        (False, 2, 2, 109),
+        (False, 2, 2, 6),
+        (False, 1, 1, 0),
+    ]
+    assert all(0 < step.forward_seconds < step.seconds for step, _ in steps)
+    (prefill,) = (update.prefill for update in updates if update.prefill and update.id == 0)
+    assert prefill.seconds > steps[0][0].forward_seconds + steps[1][0].forward_seconds

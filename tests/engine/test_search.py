@@ -11,7 +11,7 @@ import pytest
 from halfbyte import LLM
 from halfbyte.backends.sampling import Draw
 from halfbyte.engine.messages import Beams, EngineRequest, Penalties
-from halfbyte.engine.sampler import banned_ids
+from halfbyte.engine.rules import banned_ids
 from halfbyte.errors import RequestError
 from tests.support.pretend import (
     continuation,

@@ -1,13 +1,30 @@
 """Which images the model holds features of, and which it works on next."""
 
+import hashlib
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
+from dataclasses import replace
 
+from halfbyte.engine.messages import EngineRequest
 from halfbyte.engine.sequence import Sequence
 from halfbyte.image import PlacedImage
 from halfbyte.runtime.features import IDLE_FEATURE_ROWS
+from halfbyte.runtime.memory import IMAGES_IN_USE
 from halfbyte.runtime.protocol import Model
+
+
+def with_salted_images(request: EngineRequest) -> EngineRequest:
+    """Mixes a request's salt into its images' keys, so that other salts never find the features."""
+    if request.cache_salt is None or not request.images:
+        return request
+    salt = ascii(request.cache_salt).encode()
+
+    def salted(placed: PlacedImage) -> PlacedImage:
+        key = hashlib.sha256(salt + placed.image.key).digest()
+        return replace(placed, image=replace(placed.image, key=key))
+
+    return replace(request, images=tuple(map(salted, request.images)))
 
 
 class EncoderCache:
@@ -21,6 +38,7 @@ class EncoderCache:
         self._model = model
         self._ready: OrderedDict[bytes, int] = OrderedDict()  # rows, least recently wanted first
         self._started: set[bytes] = set()
+        self._turns: dict[int, None] = {}  # the groups that wait for an image, the next first
 
     def computable(self, sequence: Sequence) -> int:
         """Counts how many of its pending tokens come before the first image that is not ready."""
@@ -28,8 +46,21 @@ class EncoderCache:
             return max(0, placed.positions[0] - sequence.computed)
         return sequence.pending
 
-    def first_waiting(self, running: Iterable[Sequence]) -> Sequence | None:
-        return next((one for one in running if one.request.images and self._missing(one)), None)
+    def next_waiting(self, running: Iterable[Sequence]) -> Sequence | None:
+        """Returns the sequence to work for next. Groups take turns, a whole image each."""
+        showing = [one for one in running if one.request.images]
+        missing = {one: placed for one in showing if (placed := self._missing(one))}
+        first = {one.group: one for one in reversed(missing)}
+        turns = [*self._turns, *(one.group for one in missing)]
+        self._turns = dict.fromkeys(group for group in turns if group in first)
+        for one, placed in missing.items():
+            if placed.image.key in self._started:
+                return one
+        due = (next(_ahead_of(one), None) for one in showing)
+        unread = {placed.image.key for placed in due if placed} & self._ready.keys()
+        if not missing or len(unread) >= IMAGES_IN_USE:  # memory is planned for no more
+            return None
+        return first[next(iter(self._turns))]
 
     def advance(self, sequence: Sequence, computing: AbstractContextManager[object]) -> None:
         """Does a step's worth of work on the first image that the sequence waits for."""
@@ -44,6 +75,7 @@ class EncoderCache:
         if complete:
             self._ready[key] = len(placed.positions)
             self._started.remove(key)
+            del self._turns[sequence.group]
 
     def evict(self, running: Iterable[Sequence]) -> None:
         """Closes what nobody waits for, but for the most recent that are complete."""

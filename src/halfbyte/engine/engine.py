@@ -1,17 +1,19 @@
 """The loop's body: schedule, compute, and tell each request what came of it."""
 
 import logging
+import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import TYPE_CHECKING
 
 from halfbyte.backends.sampling import Drawn
 from halfbyte.engine.blocks import BlockPool
-from halfbyte.engine.encoder_cache import EncoderCache
-from halfbyte.engine.grammar import Compiler, Matcher
-from halfbyte.engine.messages import Capacity, EngineRequest, Stats, Update
+from halfbyte.engine.encoder_cache import EncoderCache, with_salted_images
+from halfbyte.engine.matcher import Compiler, Matcher
+from halfbyte.engine.messages import Capacity, EngineRequest, Stats, StepFigures, Update
 from halfbyte.engine.scheduler import Scheduler
 from halfbyte.engine.search import Beam, Search
 from halfbyte.engine.sequence import Sequence
@@ -25,7 +27,9 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _SPARE_BLOCKS = 64  # kept for the next requests, rather than given back and faulted in again
-_GRAMMAR_WAIT_SECONDS = 0.005
+_IDLE_WAIT_SECONDS = 0.005  # for a grammar or a mask, before the caller may bring other work
+# A step waits for masks for this share of the model's time, and no longer than these seconds.
+_MASK_WAIT_SHARE, _MASK_WAIT_SECONDS = 0.25, 0.05
 _NO_CONTEXT = nullcontext()
 
 Interruptible = AbstractContextManager[object]
@@ -57,14 +61,16 @@ class Engine:
         )
         self._pool = BlockPool(memory.blocks, max_cached_blocks)
         self._encoder_cache = EncoderCache(runner)
-        self._scheduler = Scheduler(self._pool, memory, self._encoder_cache.computable)
+        self._scheduler = Scheduler(self._pool, memory, partial(_computable, self._encoder_cache))
         self._pending: deque[PendingStep] = deque()
         self._may_run_ahead = False
         self._compiler = Compiler(grammar_tokenizer)
         self._sequences: dict[int, Sequence] = {}
-        self._compiling: dict[int, Future[Matcher]] = {}
+        self._compiling: dict[int, Matcher] = {}
         self._updates: list[Update] = []
         self._steps = self._prompt_tokens = self._generated_tokens = 0
+        self._last_step: StepFigures | None = None
+        self._forward_seconds = 0.0  # in this step
 
     @property
     def busy(self) -> bool:
@@ -74,6 +80,7 @@ class Engine:
         """Queues a request. If it is refused, the next step's updates say so."""
         try:
             self._check(request)
+            request = with_salted_images(request)
             if request.beams is None:
                 sequence = Sequence(request)
             else:
@@ -82,7 +89,8 @@ class Engine:
             if request.grammar is None:
                 self._scheduler.waiting.append(sequence)
             else:
-                self._compiling[request.id] = self._compiler.submit(request.grammar)
+                sequence.matcher = self._compiler.matcher(request.grammar, request.cache_salt)
+                self._compiling[request.id] = sequence.matcher
             self._sequences[request.id] = sequence
         except Exception as error:
             self._fail(request.id, error)
@@ -99,12 +107,14 @@ class Engine:
         The model runs inside `computing`. A KeyboardInterrupt there loses nothing: the next step
         does the same work again.
         """
+        started, self._forward_seconds = time.monotonic(), 0.0
         if self._compiling:
             self._collect_grammars()
         # A commit may free blocks, and must find its sequences as its step left them.
         if not self._may_run_ahead or self._scheduler.must_preempt():
             self._commit(computing)
-        runs = self._scheduler.schedule()
+        self._wait_for_masks()
+        runs = self._scheduler.schedule(committed=not self._pending)
         self._copy_blocks()
         work = []
         for sequence, count in runs:
@@ -115,9 +125,17 @@ class Engine:
                 self._fail(sequence.request.id, error)
         if work := [item for item in work if not item.sequence.ended]:
             self._launch(work, computing)
+            self._last_step = StepFigures(
+                any(item.end - item.tokens < len(item.sequence.request.prompt) for item in work),
+                len(work),
+                sum(item.tokens for item in work),
+                self._forward_seconds,
+                time.monotonic() - started,
+            )
         else:
             self._commit(computing)
-        self._encode_an_image(computing)
+        if not (self._encode_an_image(computing) or work or self._updates):
+            self._idle()
         updates, self._updates = self._updates, []
         return updates
 
@@ -129,12 +147,16 @@ class Engine:
             blocks_used=self._pool.held,
             blocks_cached=self._pool.cached,
             blocks_total=self._pool.total,
+            reserved_tokens=sum(
+                len(one.request.prompt) + one.request.max_tokens for one in scheduler.running
+            ),
             steps=self._steps,
             prompt_tokens=self._prompt_tokens,
             generated_tokens=self._generated_tokens,
             prefix_queries=scheduler.prefix_queries,
             prefix_hits=scheduler.prefix_hits,
             preemptions=scheduler.preemptions,
+            last_step=self._last_step,
         )
 
     def check(self) -> None:
@@ -142,7 +164,6 @@ class Engine:
         self._scheduler.check()
 
     def close(self) -> None:
-        self._compiler.close()
         self.runner.close()
 
     def _check(self, request: EngineRequest) -> None:
@@ -158,28 +179,41 @@ class Engine:
             raise RequestError("An image's tokens must all be in the prompt.")
 
     def _collect_grammars(self) -> None:
-        if len(self._compiling) == len(self._sequences):  # or the caller's loop would spin
-            wait(self._compiling.values(), _GRAMMAR_WAIT_SECONDS, FIRST_COMPLETED)
-        for request_id, future in list(self._compiling.items()):
-            if not future.done():
-                break  # they finish in order
-            if error := future.exception():
+        for request_id, matcher in list(self._compiling.items()):
+            if not matcher.next.done():
+                continue
+            if error := matcher.next.exception():
                 self._fail(request_id, error)
             else:
                 del self._compiling[request_id]
-                self._sequences[request_id].grammar = future.result()
                 self._scheduler.waiting.append(self._sequences[request_id])
+
+    def _wait_for_masks(self) -> None:
+        """Waits briefly for ordinary masks, so that their sequences need not sit out the step."""
+        masks = [matcher.next for matcher in self._running_matchers() if not matcher.slow]
+        if masks and self._last_step:
+            wait(masks, min(_MASK_WAIT_SHARE * self._last_step.forward_seconds, _MASK_WAIT_SECONDS))
+
+    def _idle(self) -> None:
+        """Waits for a grammar or a mask, or the caller's loop would spin."""
+        matchers = [*self._compiling.values(), *self._running_matchers()]
+        wait([matcher.next for matcher in matchers], _IDLE_WAIT_SECONDS, FIRST_COMPLETED)
+
+    def _running_matchers(self) -> list[Matcher]:
+        return [one.matcher for one in self._scheduler.running if one.matcher]
 
     def _launch(self, work: list[Work], computing: Interruptible) -> None:
         """Starts a step and commits the one before, and this one too unless it runs ahead."""
         self._may_run_ahead = False  # stand-ins name the draws of the very last launch
         try:
+            started = time.monotonic()
             with computing:
                 batch, rows, draws = pack(work)
                 hidden = self.runner.forward(batch, rows)
                 step = PendingStep(work, self.runner.draw(hidden, draws))
                 if not self.runner.overlaps:
                     step.sampled.result()
+            self._forward_seconds += time.monotonic() - started
         except Exception as error:
             self._commit(computing)
             for item in (item for item in work if not item.sequence.ended):
@@ -204,8 +238,10 @@ class Engine:
         """Waits for the pending steps but the last `leave`, and makes their results final."""
         while len(self._pending) > leave:
             try:
+                started = time.monotonic()
                 with computing:
                     results = self._pending[0].sampled.result()
+                self._forward_seconds += time.monotonic() - started
             except Exception as error:
                 self._abandon(error)
                 return
@@ -258,13 +294,15 @@ class Engine:
                 for request_id in {beam.request.id for beam in copies}:
                     self._fail(request_id, error)
 
-    def _encode_an_image(self, computing: Interruptible) -> None:
+    def _encode_an_image(self, computing: Interruptible) -> bool:
+        """Does a step's worth of work on an image, and says whether there was any."""
         self._encoder_cache.evict(self._scheduler.running)
-        if sequence := self._encoder_cache.first_waiting(self._scheduler.running):
+        if sequence := self._encoder_cache.next_waiting(self._scheduler.running):
             try:
                 self._encoder_cache.advance(sequence, computing)
             except Exception as error:
                 self._fail(sequence.request.id, error)
+        return sequence is not None
 
     def _fail(self, request_id: int, error: BaseException) -> None:
         # A new error, since the old one's traceback holds tensors and may not pickle.
@@ -279,10 +317,10 @@ class Engine:
     def _remove(self, request_id: int) -> None:
         if (sequence := self._sequences.pop(request_id, None)) is None:
             return
-        if future := self._compiling.pop(request_id, None):
-            future.cancel()
-        else:
+        if not self._compiling.pop(request_id, None):
             self._scheduler.remove(sequence)
+        if sequence.matcher:
+            sequence.matcher.close()
         sequence.ended = True
         if isinstance(sequence, Beam):
             sequence.search.end()
@@ -292,3 +330,9 @@ class Engine:
             self.runner.release(surplus)
         if not self._sequences and self._pool.held:
             logger.error("%d cache blocks have leaked; please report this", self._pool.held)
+
+
+def _computable(encoder_cache: EncoderCache, sequence: Sequence) -> int:
+    """Counts the pending tokens that wait for neither an image nor, if it is the last, a mask."""
+    count = encoder_cache.computable(sequence)
+    return count - 1 if sequence.awaits_mask and 0 < count == sequence.pending else count

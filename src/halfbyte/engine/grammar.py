@@ -1,131 +1,89 @@
-"""Structured output: which tokens keep the text within a grammar. llguidance does the parsing."""
+"""Structured output: checked grammars in llguidance's format, and ways to combine them.
 
-import functools
+`salt` is the request's `cache_salt`.
+"""
+
 import json
-import os
-import subprocess
-import sys
-from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from halfbyte.engine import grammar_check
-from halfbyte.engine.grammar_check import Kind, new_matcher, with_room
-from halfbyte.errors import EngineError, RequestError
+from halfbyte.engine.grammar_check import check
+from halfbyte.engine.grammar_worker import Kind
+from halfbyte.engine.messages import Grammar
+from halfbyte.errors import RequestError
 from halfbyte.json_schemas import require_finite
 
-if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+Marker = int | str
+"""A token's id, or a text for which the vocabulary has no token."""
 
 _LONGEST_REASON = 300
 _LONGEST_GRAMMAR = 1_000_000
 _HARMLESS_CHOICE = 10_000  # characters; so few literals can be neither wrong nor slow
-_REMEMBERED_GRAMMARS = 64  # clients send the same few again and again
-_REMEMBERED_MATCHERS = 8
 
 
-def from_json_schema(schema: Mapping[str, Any]) -> str:
+def from_json_schema(schema: Mapping[str, Any], *, salt: str | None = None) -> Grammar:
     require_finite(schema, "json_schema")
     # A schema's own "x-guidance" could tell the compiler to skip what it can't enforce.
     source = json.dumps({key: schema[key] for key in schema if key != "x-guidance"})
-    return _checked("json_schema", "json_schema", source)
+    return _checked("json_schema", "json_schema", source, salt)
 
 
-def from_regex(regex: str) -> str:
-    return _checked("regex", "regex", regex)
+def from_regex(regex: str, *, salt: str | None = None) -> Grammar:
+    return _checked("regex", "regex", regex, salt)
 
 
-def from_choice(choices: tuple[str, ...]) -> str:
+def from_choice(choices: tuple[str, ...], *, salt: str | None = None) -> Grammar:
     literals = " | ".join(map(json.dumps, choices))
     source = f"start: CHOICE\nCHOICE: {literals}"
-    return source if len(source) <= _HARMLESS_CHOICE else _checked("choice", "lark_or_gbnf", source)
+    if len(source) <= _HARMLESS_CHOICE:
+        return (source,)
+    return _checked("choice", "lark_or_gbnf", source, salt)
 
 
-def from_lark_or_gbnf(grammar: str, field: str = "grammar") -> str:
-    return _checked(field, "lark_or_gbnf", grammar)
+def from_lark_or_gbnf(grammar: str, field: str = "grammar", *, salt: str | None = None) -> Grammar:
+    return _checked(field, "lark_or_gbnf", grammar, salt)
 
 
-class Matcher:
-    """One output's place in its grammar."""
+def either(first: Grammar, second: Grammar) -> Grammar:
+    """Returns a grammar for outputs that follow one of the two.
 
-    def __init__(self, matcher: "LLMatcher") -> None:
-        self._matcher = matcher
-
-    @property
-    def complete(self) -> bool:
-        """Says whether nothing but an end token may follow."""
-        return self._matcher.is_stopped()
-
-    def copy(self) -> "Matcher":
-        return Matcher(self._matcher.deep_copy())
-
-    def allowed(self) -> NDArray[np.uint32]:
-        mask = self._matcher.compute_bitmask()
-        self._raise_if_failed()
-        return np.frombuffer(bytearray(mask), dtype=np.uint32)
-
-    def accept(self, token: int) -> None:
-        self._matcher.consume_token(token)
-        self._raise_if_failed()
-
-    def _raise_if_failed(self) -> None:
-        if self._matcher.is_error():
-            raise _refusal("The output's schema or grammar", self._matcher.get_error())
+    They stay apart, because in one grammar a longer lexeme of one would shut the other out.
+    """
+    return first + second
 
 
-class Compiler:
-    """Builds matchers on a thread of its own, so that a large grammar stalls no other request."""
+def after_thought(grammar: Grammar, opening: Marker | None, closing: Marker) -> Grammar:
+    """Returns a grammar that lets a thought in free text come first.
 
-    def __init__(self, tokenizer: Callable[[], "LLTokenizer"]) -> None:
-        self._compile = functools.lru_cache(_REMEMBERED_MATCHERS)(
-            functools.partial(_compile, functools.cache(tokenizer))
-        )
-        self._thread, self._process = ThreadPoolExecutor(1), os.getpid()
+    With no `opening`, the prompt has opened the thought. Otherwise the output may begin with one.
+    """
+    start = "thought GAP?" if opening is None else f"({_terminal(opening)} thought GAP?)?"
+    thought = "thought: TEXT?" if isinstance(closing, int) else "thought[lazy]: TEXT?"
+    rules = [f"start: {start} @answer", f"{thought} {_terminal(closing)}"]
+    outer = {"lark_grammar": "\n".join([*rules, "TEXT: /(?s:.+)/", r"GAP: /\n{1,2}/"])}
 
-    def submit(self, grammar: str) -> Future[Matcher]:
-        """Starts compiling. Requests with one grammar share the matcher, so each must copy it."""
-        if self._process != os.getpid():  # a fork leaves threads behind
-            self._thread, self._process = ThreadPoolExecutor(1), os.getpid()
-        return self._thread.submit(self._compile, grammar)
+    def wrapped(answer: str) -> str:
+        is_lark = not answer.startswith("{")
+        (inner,) = [{"lark_grammar": answer}] if is_lark else json.loads(answer)["grammars"]
+        return json.dumps({"grammars": [outer, inner | {"name": "answer"}]})
 
-    def close(self) -> None:
-        self._thread.shutdown(wait=False, cancel_futures=True)
-
-
-def _compile(tokenizer: Callable[[], "LLTokenizer"], grammar: str) -> Matcher:
-    vocabulary = tokenizer()
-    matcher = Matcher(with_room(grammar, lambda: new_matcher(vocabulary, grammar)))
-    matcher.allowed()  # the first mask is the slowest, and shows any error
-    return matcher
+    return tuple(map(wrapped, grammar))
 
 
-@functools.lru_cache(_REMEMBERED_GRAMMARS)
-def _checked(field: str, kind: Kind, source: str) -> str:
-    """Returns a grammar in llguidance's format, unless it is wrong or too costly to compile."""
-    if len(source) > _LONGEST_GRAMMAR:
-        raise _refusal(field, f"it is over {_LONGEST_GRAMMAR:,} characters long")
-    ended = subprocess.run(
-        # -P: the working directory may be a checkpoint, and none of it is imported.
-        [sys.executable, "-P", "-m", grammar_check.__name__],
-        input=json.dumps([kind, source]).encode(),
-        capture_output=True,
-        check=False,
-        process_group=0,  # Ctrl-C is for the caller
-    )
-    if ended.returncode < 0:
-        raise _refusal(field, "it is too complex to compile")
-    if ended.returncode:
-        cause = ended.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise EngineError(f"The grammar could not be checked: {cause}")
-    grammar, fault = json.loads(ended.stdout)
-    if fault:
-        raise _refusal(field, fault)
-    return str(grammar)
-
-
-def _refusal(subject: str, reason: str) -> RequestError:
+def refusal(subject: str, reason: str) -> RequestError:
     reason = " ".join(reason.replace("<non-verbose/>", "").split())[:_LONGEST_REASON].rstrip(".")
     return RequestError(f"{subject} cannot be enforced: {reason}. Correct or simplify it.")
+
+
+def _terminal(marker: Marker) -> str:
+    return f"<[{marker}]>" if isinstance(marker, int) else json.dumps(marker, ensure_ascii=False)
+
+
+def _checked(field: str, kind: Kind, source: str, salt: str | None) -> Grammar:
+    """Returns a source's grammar, unless it is wrong or too costly to compile."""
+    if len(source) > _LONGEST_GRAMMAR:
+        raise refusal(field, f"it is over {_LONGEST_GRAMMAR:,} characters long")
+    grammar, fault = check(kind, source, salt)
+    if fault:
+        raise refusal(field, fault)
+    return (grammar,)

@@ -1,95 +1,93 @@
-"""A program that turns a schema or grammar into llguidance's format, or says what is wrong with it.
+"""Has grammars checked by one kept worker process, which starts again after one that overran."""
 
-A few kilobytes of patterns can keep llguidance busy for minutes, and only a process can be stopped.
-It reads [kind, source] and writes [grammar, fault], as JSON. It must start quickly: import little.
-"""
+import functools
+import os
+import socket
+import weakref
+from concurrent.futures import Future
+from multiprocessing.connection import Connection
+from typing import NamedTuple
 
-import json
-import signal
-import sys
-import threading
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Literal, TypeVar
+from halfbyte.engine import grammar_worker
+from halfbyte.engine.grammar_worker import Kind
+from halfbyte.engine.shortest_first import ShortestFirst
+from halfbyte.errors import EngineError
+from halfbyte.runtime.supervisor import ChildProcess
 
-if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
-
-T = TypeVar("T")
-Kind = Literal["json_schema", "regex", "lark_or_gbnf"]
-
-_PROCESSOR_SECONDS = 1.25  # ordinary grammars take milliseconds
-# With unbounded whitespace allowed, a model can fill its whole answer with it.
-_JSON_WHITESPACE = r"[ \t]{1,2}|\n[ \t]{0,40}"
-_STACK_BYTES_PER_CHARACTER = 2048
-_stack_size_lock = threading.Lock()
+_REMEMBERED_GRAMMARS = 64  # clients send the same few again and again
 
 
-def new_matcher(tokenizer: "LLTokenizer", grammar: str) -> "LLMatcher":
-    from llguidance import LLMatcher, LLParserLimits
+class Verdict(NamedTuple):
+    grammar: str  # in llguidance's format
+    fault: str | None
 
-    return LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
 
+def check(kind: Kind, source: str, salt: str | None) -> Verdict:
+    """Returns the worker's verdict. It blocks only the calling thread, which uses no CPU meanwhile.
 
-def with_room(grammar: str, work: Callable[[], T]) -> T:
-    """Runs `work` in a thread whose stack is larger for a longer grammar.
-
-    llguidance recurses along chains of rules or of "$ref", and a few thousand links would overflow
-    an ordinary stack, killing the process. Pages that aren't touched cost nothing.
+    A verdict is remembered under its salt, since a quick answer shows that it was sent before.
     """
-    megabytes = 8 + len(grammar) * _STACK_BYTES_PER_CHARACTER // 2**20
-    with ThreadPoolExecutor(1) as thread:
-        with _stack_size_lock:
-            usual = threading.stack_size(megabytes * 2**20)
-            try:
-                future = thread.submit(work)
-            finally:
-                threading.stack_size(usual)
-        return future.result()
+    checker = _checker_of(os.getpid())
+    verdict = checker.submit(kind, source, salt)
+    if verdict.exception():  # the worker's failure says nothing about the grammar
+        checker.submit.cache_clear()
+    return verdict.result()
 
 
-def _convert(kind: Kind, source: str) -> str:
-    from llguidance import LLMatcher
+class _Checker:
+    def __init__(self) -> None:
+        self.submit = functools.lru_cache(_REMEMBERED_GRAMMARS)(self._submit)
+        self._queue = ShortestFirst[Verdict]("grammar-check")
+        self._worker: _Worker | None = None
 
-    if kind == "json_schema":
-        return LLMatcher.grammar_from_json_schema(
-            source, defaults={"whitespace_pattern": _JSON_WHITESPACE}
-        )
-    if kind == "regex":
-        return LLMatcher.grammar_from_regex(source)
-    from llguidance.gbnf_to_lark import any_to_lark
+    def _submit(self, kind: Kind, source: str, _salt: str | None) -> Future[Verdict]:
+        return self._queue.submit(len(source), functools.partial(self._ask, kind, source))
 
-    return LLMatcher.grammar_from_lark(any_to_lark(source))
-
-
-def _find_fault(grammar: str) -> str | None:
-    """Says what is wrong with the grammar whatever the tokenizer, if anything is."""
-    from llguidance import LLMatcher, LLTokenizer
-
-    matcher = new_matcher(LLTokenizer("byte"), grammar)
-    if matcher.is_error():  # perhaps only because it names tokens of the real vocabulary
-        failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
-        return messages[0] if failed else None
-    matcher.compute_bitmask()
-    return "no text can satisfy it" if matcher.get_error().startswith("NoExtension") else None
+    def _ask(self, kind: Kind, source: str) -> Verdict:
+        worker, self._worker = self._worker, None
+        if worker is None or not worker.takes(kind, source):  # it may have been killed while idle
+            worker = _Worker()
+            if not worker.takes(kind, source):
+                cause = worker.process.cause_of_death()
+                raise EngineError(f"The grammar could not be checked. {cause}")
+        try:
+            verdict = Verdict(*worker.connection.recv())
+        except (EOFError, ConnectionError):
+            return Verdict("", "it is too complex to compile")
+        self._worker = worker
+        return verdict
 
 
-def _check(kind: Kind, source: str) -> tuple[str, str | None]:
-    try:
-        grammar = _convert(kind, source)
-    except Exception as error:  # the GBNF converter raises plain Exceptions
-        return "", str(error) or type(error).__name__
-    return grammar, with_room(grammar, lambda: _find_fault(grammar))
+class _Worker:
+    """A running worker. Dropping it ends the process."""
+
+    def __init__(self) -> None:
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            for end in (ours, theirs):
+                end.setblocking(True)  # whatever `socket.setdefaulttimeout` says
+            self.process = ChildProcess(
+                "The grammar worker", grammar_worker.__name__, [theirs.fileno()]
+            )
+            self.connection = Connection(ours.detach())
+        weakref.finalize(self, _stop_if_own, self.process, os.getpid())
+
+    def takes(self, kind: Kind, source: str) -> bool:
+        """Sends a grammar, and says whether the process was alive to receive it."""
+        try:
+            self.connection.send((kind, source))
+            self.connection.recv()
+        except (EOFError, ConnectionError):
+            return False
+        return True
 
 
-def main() -> None:
-    import llguidance  # noqa: F401  # before the clock starts, and a failure here is not the grammar's
-
-    kind, source = json.load(sys.stdin)
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)  # ends the process, even inside native code
-    signal.setitimer(signal.ITIMER_PROF, _PROCESSOR_SECONDS)
-    json.dump(_check(kind, source), sys.stdout)
+def _stop_if_own(process: ChildProcess, owner: int) -> None:
+    if os.getpid() == owner:
+        process.stop()
 
 
-if __name__ == "__main__":
-    main()
+@functools.cache
+def _checker_of(_pid: int) -> _Checker:
+    """Returns a process's checker. A forked child has neither its parent's thread nor worker."""
+    return _Checker()

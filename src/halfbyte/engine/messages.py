@@ -1,12 +1,16 @@
 """What goes into the engine and what comes out: plain values, which can pass between processes."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from halfbyte.backends.sampling import Draw, Drawn
 from halfbyte.image import PlacedImage
 
 Finish = Literal["length", "stop", "error"]
+
+Grammar = tuple[str, ...]
+"""One or more alternatives in llguidance's format, of which the output must follow one."""
 
 
 @dataclass(frozen=True)
@@ -60,17 +64,20 @@ class EngineRequest:
     logit_bias: tuple[tuple[int, float], ...] = ()
     allowed_ids: tuple[int, ...] | None = None
     banned: tuple[tuple[int, ...], ...] = ()  # runs of ids that the output never completes
-    grammar: str | None = None  # in llguidance's format
+    banned_first: tuple[int, ...] = ()  # ids that the output does not begin with
+    bans_read_prompt: bool = False  # runs in `banned` and `no_repeat_ngram` may begin in the prompt
+    grammar: Grammar | None = None
     stop_ids: frozenset[int] = frozenset()
     min_tokens: int = 0  # no stop id is drawn before this many tokens
     prompt_logprobs: int | None = None  # like `Draw.logprobs`, for each prompt token but the first
-    cache_salt: str | None = None  # only requests with equal salts share cached prefixes
+    cache_salt: str | None = None  # only equal salts share prefixes, image features and grammars
     images: tuple[PlacedImage, ...] = ()  # in the order of the prompt
     no_repeat_ngram: int = 0  # no run of this many ids is in the output twice; 0 is off
     repeatable_ids: frozenset[int] = frozenset()  # a run with one of these may repeat
     beams: Beams | None = None  # then the only update is the last, which has the hypotheses
+    group: int | None = None  # requests of one group have one share of the engine; None is alone
 
-    @property
+    @cached_property
     def reads_its_output(self) -> bool:
         """Whether a draw depends on the tokens before it in any way but through the model."""
         bans = self.no_repeat_ngram or any(len(run) > 1 for run in self.banned)
@@ -83,6 +90,7 @@ class Prefill(NamedTuple):
     cached_tokens: int
     queue_seconds: float
     scores: tuple[Drawn, ...] | None  # of prompt[1:], if asked for
+    seconds: float = 0.0  # from leaving the queue to the first token
 
 
 class Update(NamedTuple):
@@ -111,17 +119,29 @@ class Capacity:
     vision_problem: str | None  # why not, if the model is meant to
 
 
+class StepFigures(NamedTuple):
+    """What one step computed, and how long it took."""
+
+    reads_prompts: bool
+    sequences: int
+    tokens: int
+    forward_seconds: float  # launching the model and waiting for its draws
+    seconds: float
+
+
 class Stats(NamedTuple):
-    """The engine's load now, and then its counts since the start."""
+    """The engine's load now, its counts since the start, and its latest step."""
 
     running: int = 0
     waiting: int = 0
     blocks_used: int = 0  # held by requests
     blocks_cached: int = 0  # held by none, kept for their prefixes
     blocks_total: int = 0
+    reserved_tokens: int = 0  # the running sequences' prompts and their longest outputs
     steps: int = 0
     prompt_tokens: int = 0
     generated_tokens: int = 0
     prefix_queries: int = 0  # tokens
     prefix_hits: int = 0  # tokens
     preemptions: int = 0
+    last_step: StepFigures | None = None

@@ -1,13 +1,14 @@
 """Decides which tokens each step computes. There are no phases, only tokens left to compute."""
 
 from array import array
-from collections import deque
+from collections import Counter
 from collections.abc import Callable
 
 from halfbyte.backends.protocol import BLOCK_TOKENS
 from halfbyte.engine.blocks import BlockPool
 from halfbyte.engine.search import Beam, Continuation, Search, search_of
 from halfbyte.engine.sequence import Sequence
+from halfbyte.engine.waiting import WaitingQueue
 from halfbyte.runtime.memory import MemoryPlan
 
 Run = tuple[Sequence, int]
@@ -17,12 +18,14 @@ _PASSED = -1
 
 
 class Scheduler:
-    """Serves sequences first come, first served, under a budget of tokens a step.
+    """Shares out places, blocks and each step's budget of tokens among groups of sequences.
 
     A sequence is admitted when all its tokens fit in the cache, or with a sliding window, as many
-    as it will hold at once. When one then needs another block and there is none, the youngest
-    gives up its blocks and is later recomputed. The oldest never does, and fits by itself, so
-    every request ends. The beams of a search are admitted, aged and preempted together.
+    as it will hold at once. The group that holds the fewest places goes first, and may preempt one
+    that holds twice as many. A sequence that is preempted gives up its blocks and is later
+    recomputed. That also happens when blocks run out, to the youngest of the largest group. The
+    oldest of all is never preempted, and fits by itself, so every request ends. The beams of a
+    search are admitted, aged and preempted together.
     """
 
     def __init__(
@@ -30,32 +33,31 @@ class Scheduler:
     ) -> None:
         """`computable` says how many of a sequence's pending tokens wait for nothing else."""
         self.pool = pool
-        self.max_seqs = memory.step_sequences
         self.running: list[Sequence] = []  # oldest first
-        self.waiting: deque[Sequence] = deque()
+        self.waiting = WaitingQueue()
         self.preemptions = 0
         self.prefix_queries = 0
         self.prefix_hits = 0
+        self._memory = memory
         self._token_budget = memory.step_tokens
         self._window = memory.window
         self._computable = computable
-        self._searches: set[Search] = set()  # those that are running
+        self._owes_a_place = False  # a newcomer waits for the pending step, to preempt
         self._copies: dict[Sequence, tuple[int, int]] = {}
 
-    def schedule(self) -> list[Run]:
-        """Returns the next step's work. Nothing counts as computed until `advance` says so."""
+    def schedule(self, *, committed: bool) -> list[Run]:
+        """Returns the next step's work. Nothing counts as computed until `advance` says so.
+
+        `committed` says that no step is pending, which it must if `must_preempt` is true.
+        """
         self._grow()
-        ready = [(one, count) for one in self.running if (count := self._computable(one))]
-        runs = [run for run in ready if run[1] == 1]
-        budget = self._token_budget - len(runs)
-        if reading := [run for run in ready if run[1] > 1]:
-            # Short prompts may take half of the step, so as not to wait out a very long one.
-            budget -= self._admit(runs, budget // 2, whole=True)
-            for sequence, count in reading:
-                if count := min(count, budget):
-                    runs.append((sequence, count))
-                    budget -= count
-        self._admit(runs, budget, whole=False)
+        self._owes_a_place = False
+        if self.waiting:
+            self._admit(may_preempt=committed)
+        ready = {one: count for one in self.running if (count := self._computable(one))}
+        runs = [run for run in ready.items() if run[1] == 1]
+        if reading := {one: count for one, count in ready.items() if count > 1}:
+            runs += _divide(self._token_budget - len(runs), reading)
         return runs
 
     def take_copies(self) -> dict[Sequence, tuple[int, int]]:
@@ -64,9 +66,9 @@ class Scheduler:
         return copies
 
     def must_preempt(self) -> bool:
-        """Says whether the running sequences need more new blocks than are available."""
+        """Says whether a newcomer, or a lack of blocks, will have the next `schedule` preempt."""
         wanted = (self._reach(one, one.computed) - len(one.blocks) for one in self.running)
-        return sum(max(count, 0) for count in wanted) > self.pool.available
+        return self._owes_a_place or sum(max(count, 0) for count in wanted) > self.pool.available
 
     def advance(self, sequence: Sequence, count: int) -> None:
         """Counts a launched run as computed, so that the next step can be planned."""
@@ -112,14 +114,13 @@ class Scheduler:
                 self._stop(one)
             else:
                 self.waiting.remove(one)
-        if search is not None:
-            self._searches.discard(search)
 
     def check(self) -> None:
         self.pool.check(sequence.held_blocks for sequence in self.running)
 
     def _stop(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
+        self.waiting.end_turn(sequence.group)
         self.pool.drop(sequence.held_blocks)
         self._copies.pop(sequence, None)
         del sequence.blocks[:]
@@ -151,55 +152,90 @@ class Scheduler:
                     self._copies[sequence] = shared, blocks[-1]
 
     def _make_room(self) -> bool:
-        """Says whether a block is available. If not, it preempts the youngest."""
+        """Says whether a block is available. If not, it preempts a sequence."""
         if self.pool.available:
             return True
-        youngest = self.running[-1]
+        self._preempt(self._surplus(share=1) or self.running[-1:])
+        return False
+
+    def _preempt(self, candidates: list[Sequence]) -> None:
+        """Sends the youngest candidate of the group with the most places back to the queue."""
+        places = _places(self.running)
+        youngest = max(reversed(candidates), key=lambda one: places[one.group])
         self.remove(youngest)
         search = search_of(youngest)
         self.waiting.appendleft(search.restart() if search else youngest)
         self.preemptions += 1
-        return False
 
-    def _admit(self, runs: list[Run], budget: int, *, whole: bool) -> int:
-        """Adds runs from the head of the queue, and returns their total length."""
-        used = 0
-        while self.waiting and used < budget and self._has_a_place(sequence := self.waiting[0]):
-            passed, found = self._find_prefix(sequence)
-            known = passed + len(found)
-            pending = len(sequence.tokens) - known * BLOCK_TOKENS
-            fresh = self._reach(sequence, known * BLOCK_TOKENS) - known
-            # A block is left for each running sequence, or the newcomer would soon be preempted.
-            needed = fresh + len(found) - self.pool.count_held(found) + len(self.running)
-            if needed > self.pool.available or (whole and pending > budget - used):
-                break
-            if self._next_block_is_coming(sequence, known):
-                break
+    def _surplus(self, share: int) -> list[Sequence]:
+        """Returns the running sequences that come after their group's first `share` places."""
+        places, surplus, beyond = Counter[int](), [], False
+        for one in self.running:
+            if one.places:  # or else it is a further beam of the search before it
+                beyond = places[one.group] >= share
+                places[one.group] += one.places
+            if beyond:
+                surplus.append(one)
+        return surplus
 
-            self.pool.share(found)
-            found += [self.pool.allocate() for _ in range(fresh)]
-            sequence.blocks += array("i", [_PASSED] * passed + found)
-            sequence.passed_blocks, sequence.published_blocks = passed, known
-            sequence.computed = known * BLOCK_TOKENS
-            if sequence.begin():
-                self.prefix_queries += len(sequence.tokens)
-                self.prefix_hits += sequence.computed
-            self.running.append(self.waiting.popleft())
-            if isinstance(sequence, Beam):
-                self._searches.add(sequence.search)
-            if count := min(self._computable(sequence), budget - used):
-                runs.append((sequence, count))
-                used += count
-        return used
+    def _admit(self, *, may_preempt: bool) -> None:
+        """Starts sequences while there is room. Past the budget, each group reads one prompt."""
+        places = _places(self.running)
+        reading = {one.group for one in self.running if one.pending > 1}
+        demand = sum(map(self._computable, self.running))
+        skipped: set[int] = set()
+        while True:
+            if demand >= self._token_budget:
+                skipped |= reading
+            if (sequence := self.waiting.head(places, skipped)) is None:
+                return
+            if self._next_block_is_coming(sequence):
+                skipped.add(sequence.group)
+            elif _has_a_place(sequence, self.running, self._memory) and self._start(sequence):
+                places[sequence.group] += sequence.places
+                demand += self._computable(sequence)
+                if sequence.pending > 1:
+                    reading.add(sequence.group)
+            elif not (candidates := self._in_the_way(sequence, places)):
+                return
+            elif not may_preempt:
+                self._owes_a_place = True
+                return
+            else:
+                self._preempt(candidates)
+                places = _places(self.running)
 
-    def _has_a_place(self, sequence: Sequence) -> bool:
-        """Says whether it may be admitted. A search reserves places and blocks for all beams."""
-        search, others = search_of(sequence), self._searches
-        taken = len(self.running) + sum(other.size - len(other.living) for other in others)
-        if search is None:
-            return taken < self.max_seqs
-        blocks = search.most_blocks + sum(other.most_blocks for other in others)
-        return taken + search.size <= self.max_seqs and blocks <= self.pool.total
+    def _start(self, sequence: Sequence) -> bool:
+        """Moves a sequence from the queue onto the model, unless its blocks would not fit."""
+        passed, found = self._find_prefix(sequence)
+        known = passed + len(found)
+        fresh = self._reach(sequence, known * BLOCK_TOKENS) - known
+        # A block is left for each running sequence, or the newcomer would soon be preempted.
+        needed = fresh + len(found) - self.pool.count_held(found) + len(self.running)
+        if needed > self.pool.available:
+            return False
+        self.pool.share(found)
+        found += [self.pool.allocate() for _ in range(fresh)]
+        sequence.blocks += array("i", [_PASSED] * passed + found)
+        sequence.passed_blocks, sequence.published_blocks = passed, known
+        sequence.computed = known * BLOCK_TOKENS
+        if sequence.begin():
+            self.prefix_queries += len(sequence.tokens)
+            self.prefix_hits += sequence.computed
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
+        return True
+
+    def _in_the_way(self, sequence: Sequence, places: Counter[int]) -> list[Sequence]:
+        """Returns what larger groups should give up for a sequence, if that would let it in."""
+        share = 2 * (places[sequence.group] + sequence.places) - 1
+        if max(places.values(), default=0) <= share:
+            return []
+        surplus = self._surplus(share)
+        kept = list(set(self.running).difference(surplus))
+        blocks = len(set().union(*(one.held_blocks for one in kept))) + len(kept)
+        fits = blocks + self._memory.blocks_for(len(sequence.tokens)) <= self.pool.total
+        return surplus if fits and _has_a_place(sequence, kept, self._memory) else []
 
     def _find_prefix(self, sequence: Sequence) -> tuple[int, list[int]]:
         """Finds the longest cached prefix: how many blocks its window has passed, and the rest."""
@@ -218,14 +254,47 @@ class Scheduler:
         passed = self._first_visible(end * BLOCK_TOKENS)
         return passed, blocks[passed:end]
 
-    def _next_block_is_coming(self, sequence: Sequence, index: int) -> bool:
-        """Says whether a running sequence is about to publish it, so that waiting saves work."""
-        if not self.pool.max_cached or index >= sequence.reusable_blocks:
-            return False
-        end = (index + 1) * BLOCK_TOKENS
+    def _next_block_is_coming(self, sequence: Sequence) -> bool:
+        """Says whether waiting saves work: a running sequence will publish a block for it."""
+        reusable = sequence.reusable_blocks if self.pool.max_cached else 0
         return any(
-            other.published_blocks <= index
-            and end <= other.known
+            (index := other.published_blocks) < reusable
+            and (index + 1) * BLOCK_TOKENS <= other.known
             and other.block_hash(index) == sequence.block_hash(index)
+            and self.pool.find(sequence.block_hash(index)) is None
             for other in self.running
         )
+
+
+def _places(running: list[Sequence]) -> Counter[int]:
+    """Returns how many places each group holds."""
+    places = Counter[int]()
+    for one in running:
+        places[one.group] += one.places
+    return places
+
+
+def _has_a_place(sequence: Sequence, running: list[Sequence], memory: MemoryPlan) -> bool:
+    """Says whether it may join these. A search reserves places and blocks for all its beams."""
+    everyone = [*running, sequence]
+    if isinstance(sequence, Beam):
+        searches = filter(None, set(map(search_of, everyone)))
+        if sum(search.most_blocks for search in searches) > memory.blocks:
+            return False
+    return sum(one.places for one in everyone) <= memory.step_sequences
+
+
+def _divide(budget: int, reading: dict[Sequence, int]) -> list[Run]:
+    """Divides a step among prompts, given oldest first with how many tokens each could take.
+
+    Half goes to the shortest, so that none waits out a much longer one. The rest goes to the
+    oldest, so that none waits forever.
+    """
+    given = dict.fromkeys(reading, 0)
+    shortest = sorted(reading, key=lambda one: one.pending)
+    for order, kept_back in ((shortest, budget - budget // 2), (reading, 0)):
+        for one in order:
+            count = min(reading[one] - given[one], budget - kept_back)
+            given[one] += count
+            budget -= count
+    return [run for run in given.items() if run[1]]

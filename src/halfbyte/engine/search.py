@@ -10,7 +10,7 @@ from typing import NamedTuple
 from halfbyte.backends.protocol import BLOCK_TOKENS
 from halfbyte.backends.sampling import Draw, Drawn
 from halfbyte.engine.messages import Beams, EngineRequest, Hypothesis, Penalties, Update
-from halfbyte.engine.sampler import banned_ids
+from halfbyte.engine.rules import banned_ids, rules_of
 from halfbyte.engine.sequence import Sequence
 from halfbyte.errors import EngineError, RequestError
 from halfbyte.runtime.memory import MemoryPlan
@@ -26,6 +26,11 @@ class Beam(Sequence):
     @property
     def can_run_ahead(self) -> bool:
         return False
+
+    @property
+    def places(self) -> int:
+        """The first beam takes the places of the whole search."""
+        return self.search.size if self is next(iter(self.search.living)) else 0
 
     def next_draw(self) -> Draw:
         return self.search.draw(self)
@@ -58,6 +63,7 @@ class Search:
         self.most_blocks = _most_blocks(request, beams.size, memory)
         _check(request, beams, memory.step_sequences, self.most_blocks, memory.blocks)
         self._beams = beams
+        self._rules = rules_of(request)  # held, so that `banned_ids` finds them made
         self._vocab_size = vocab_size
         self._id_limit = min(request.draw.id_limit or vocab_size, vocab_size)
         self.living = {Beam(request, self): 0.0}  # each with its output's log-probability
@@ -66,8 +72,8 @@ class Search:
 
     def restart(self) -> Beam:
         """Returns the one beam of a fresh start. The others must have left the scheduler."""
-        first = Beam(self._request, self)
-        first.prefill = next(iter(self.living)).prefill
+        first, former = Beam(self._request, self), next(iter(self.living))
+        first.prefill, first.arrival = former.prefill, former.arrival
         self.living, self._answers, self._hypotheses = {first: 0.0}, {}, []
         return first
 
@@ -85,6 +91,8 @@ class Search:
         """Takes a beam's draw. After the last, it returns the result or the next beams."""
         if drawn.failure:
             raise EngineError(f"No token could be chosen: {drawn.failure}.")
+        if len(beam.tokens) == len(self._request.prompt):
+            beam.end_prefill()
         self._answers[beam] = drawn
         if len(self._answers) < len(self.living):
             return []

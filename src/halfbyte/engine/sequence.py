@@ -3,11 +3,10 @@
 import hashlib
 import time
 from array import array
-from functools import cached_property
 
 from halfbyte.backends.protocol import BLOCK_TOKENS, ImageRows
 from halfbyte.backends.sampling import Draw, Drawn
-from halfbyte.engine.grammar import Matcher
+from halfbyte.engine.matcher import Matcher
 from halfbyte.engine.messages import EngineRequest, Finish, Prefill, Update
 from halfbyte.engine.sampler import Sampler
 from halfbyte.errors import EngineError, RequestError
@@ -23,24 +22,37 @@ class Sequence:
 
     def __init__(self, request: EngineRequest) -> None:
         self.request = request
+        self.group = ~request.id if request.group is None else request.group
         self.tokens = array("i", request.prompt)
         self.computed = 0
         self.blocks = array("i")  # empty unless it is running
         self.passed_blocks = 0  # the window has left these behind, and their entries are -1
         self.published_blocks = 0  # these are committed, and offered to the prefix cache
         self.ended = False
-        self.grammar: Matcher | None = None  # the engine sets it, once it has compiled
+        self.matcher: Matcher | None = None  # the engine sets it, if there is a grammar
         self.prefill: Prefill | None = None
-        self._arrival = time.monotonic()
+        self.arrival = time.monotonic()
+        self._sampler: Sampler | None = None
         self._scores: list[Drawn] = []  # entry i, from position i's logits, is of token i + 1
         self._scores_wanted = 0 if request.prompt_logprobs is None else len(request.prompt) - 1
         salt = b"" if request.cache_salt is None else ascii(request.cache_salt).encode()
         self._chain = [hashlib.sha256(b"salt" + salt).digest()]
 
-    @cached_property
+    @property
     def sampler(self) -> Sampler:
         """The sampler is made at the first draw, so that a long queue costs little."""
-        return Sampler(self.request, self.grammar.copy() if self.grammar else None)
+        if self._sampler is None:
+            self._sampler = Sampler(self.request, self.matcher)
+        return self._sampler
+
+    @property
+    def places(self) -> int:
+        """How many of a step's places it takes."""
+        return 1
+
+    @property
+    def awaits_mask(self) -> bool:
+        return self.matcher is not None and not self.matcher.next.done()
 
     @property
     def pending(self) -> int:
@@ -83,8 +95,16 @@ class Sequence:
         """Notes an admission, and says whether it is the first."""
         if self.prefill is not None:
             return False
-        self.prefill = Prefill(self.computed, time.monotonic() - self._arrival, None)
+        self.prefill = Prefill(self.computed, time.monotonic() - self.arrival, None)
         return True
+
+    def end_prefill(self) -> Prefill:
+        """Notes that the prompt has been read, and returns how."""
+        assert self.prefill is not None
+        scores = None if self.request.prompt_logprobs is None else tuple(self._scores)
+        seconds = time.monotonic() - self.arrival - self.prefill.queue_seconds
+        self.prefill = self.prefill._replace(scores=scores, seconds=seconds)
+        return self.prefill
 
     def draws(self, count: int) -> tuple[list[int], list[Draw]]:
         """Returns the positions among the next `count` whose logits are needed, and their draws."""
@@ -121,10 +141,7 @@ class Sequence:
         if length is None:
             return None
 
-        prefill = None
-        if length == len(request.prompt) and self.prefill is not None:
-            scores = None if request.prompt_logprobs is None else tuple(self._scores)
-            prefill = self.prefill._replace(scores=scores)
+        prefill = self.end_prefill() if length == len(request.prompt) else None
         if drawn is None:
             return Update(request.id, None, "length", prefill)
 

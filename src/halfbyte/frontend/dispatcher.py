@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 from halfbyte.engine.messages import Update
@@ -34,11 +35,16 @@ class Dispatcher:
         generation: Generation,
         on_end: Callable[[Exception | None], object],
         on_output: Callable[[Output], object] | None = None,
+        *,
+        group: int | None = None,
     ) -> None:
         """Sends a generation's choices to the engine.
 
         `on_output` gets each step's events for each choice. `on_end` follows once: with None after
         the last choice's end, or with the first error, which cancels the other choices.
+
+        A generation has one share of the engine, however many choices it has. Those that name the
+        same `group`, the id of any one's first choice, have one between them and run in order.
         """
         generation.started_at = time.monotonic()
         generation.unfinished = len(generation.choices)
@@ -46,13 +52,22 @@ class Dispatcher:
             self._running[choice.engine_request.id] = _Running(
                 choice, generation, on_end, on_output
             )
-        self._order(tuple(choice.engine_request for choice in generation.choices), ())
+        requests = [choice.engine_request for choice in generation.choices]
+        group = requests[0].id if group is None else group
+        self._order(tuple(replace(request, group=group) for request in requests), ())
 
     def cancel(self, generation: Generation) -> None:
         """Stops whatever is left of a generation. Its callbacks hear nothing of that."""
         ids = (choice.engine_request.id for choice in generation.choices)
         if running := tuple(each for each in ids if self._running.pop(each, None)):
             self._order((), running)
+
+    def fail_all(self, error: Exception) -> None:
+        """Ends every generation with `error`."""
+        callbacks = {one.generation: one.on_end for one in self._running.values()}
+        for generation, on_end in callbacks.items():
+            self.cancel(generation)
+            on_end(error)
 
     def dispatch(self, updates: Iterable[Update]) -> None:
         """Turns one step's updates into events, and calls their generations' callbacks."""

@@ -1,9 +1,11 @@
 """The one driver of the engine. `LLM` and `batch` run it themselves, and `serve` in a process."""
 
+import os
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +13,7 @@ from numpy.typing import NDArray
 from halfbyte.engine.engine import Engine
 from halfbyte.engine.messages import EngineRequest, Update
 from halfbyte.errors import EngineError, HalfbyteError
-from halfbyte.frontend.interrupts import holding_interrupts
+from halfbyte.frontend.interrupts import holding_interrupts, interruptible
 from halfbyte.image import PlacedImage
 
 Order = Callable[[tuple[EngineRequest, ...], tuple[int, ...]], object]
@@ -22,18 +24,18 @@ class Driver:
     """Takes orders, steps an engine, and gives each step's updates to `deliver`.
 
     Nothing runs in the background: a caller who needs a step takes it for everyone. Threads may
-    share a driver, and Ctrl-C stops a step only where that loses nothing.
+    share a driver. A signal stops a step only where that loses nothing, and a fork waits for its
+    end.
     """
 
     def __init__(self, engine: Engine, deliver: Callable[[list[Update]], object]) -> None:
         self._engine: Engine | None = engine
         self._deliver = deliver
-        self._closed = False
+        self._closed_because: str | None = None
         # Queued without a lock, since the garbage collector can end a stream in mid-step.
         self._orders: deque[tuple[Sequence[EngineRequest], Sequence[int]]] = deque()
-        self._in_use = threading.Lock()
-        self._turnstile = threading.Lock()  # lets a single call in between a busy thread's steps
-        self._stepped = threading.Condition()
+        self._make_locks()
+        _forks.watch(self)
 
     @property
     def engine(self) -> Engine:
@@ -42,13 +44,14 @@ class Driver:
         return self._engine
 
     def check_open(self) -> None:
-        if self._closed:
-            raise EngineError("This LLM has been closed; make a new one.")
+        if self._closed_because:
+            raise EngineError(f"This LLM {self._closed_because}; make a new one.")
 
     def order(self, add: Sequence[EngineRequest], cancel: Sequence[int]) -> None:
         """Queues requests to add, and ids to cancel, for the next step."""
         self._orders.append((add, cancel))
 
+    @interruptible
     def step(self, unless: Callable[[], object] = lambda: False) -> None:
         """Takes one step, or waits for the one that another thread is taking.
 
@@ -60,15 +63,17 @@ class Driver:
             if self._in_use.locked() and not unless():
                 self._stepped.wait()
                 return
-        with holding_interrupts() as interruptible:
+        with holding_interrupts() as computing:
             if unless() or not self._in_use.acquire(blocking=False):
                 return
             try:
+                self._user = threading.get_ident()
                 engine = self.engine
                 self._take_orders(engine)
-                self._deliver(engine.step(interruptible) if engine.busy else [])
+                self._deliver(engine.step(computing) if engine.busy else [])
                 self._take_orders(engine)  # a stop string frees its blocks at once
             finally:
+                self._user = None
                 self._in_use.release()
                 self._wake_others()
 
@@ -81,11 +86,30 @@ class Driver:
 
     def close(self) -> None:
         """Frees the engine. Calls that are under way in other threads fail after this step."""
-        self._closed = True
+        self._closed_because = "has been closed"
         with self._exclusive():
             if self._engine is not None:
                 self._engine.close()
             self._engine = None
+
+    def hold_for_fork(self, until: ExitStack) -> bool:
+        """Keeps the engine between two steps. That cannot be if this very thread is within one."""
+        if self._user == threading.get_ident():
+            return False
+        until.enter_context(self._exclusive())
+        return True
+
+    def resume_after_fork(self, held: bool) -> None:
+        """Readies a forked child's copy, whose other threads are gone."""
+        self._make_locks()
+        if not held:
+            self._closed_because = "was in the middle of a step when this process was forked"
+
+    def _make_locks(self) -> None:
+        self._in_use = threading.Lock()
+        self._user: int | None = None  # the thread that holds it
+        self._turnstile = threading.Lock()  # lets a single call in between a busy thread's steps
+        self._stepped = threading.Condition()
 
     def _take_orders(self, engine: Engine) -> None:
         while self._orders:
@@ -99,13 +123,55 @@ class Driver:
     def _exclusive(self) -> Iterator[None]:
         try:
             with self._turnstile, self._in_use:
-                yield
+                self._user = threading.get_ident()
+                try:
+                    yield
+                finally:
+                    self._user = None
         finally:
             self._wake_others()
 
     def _wake_others(self) -> None:
         with self._stepped:
             self._stepped.notify_all()
+
+
+class _Forks:
+    """Has a fork happen between steps, so that the child's engines are whole."""
+
+    def __init__(self) -> None:
+        self._drivers = weakref.WeakSet[Driver]()
+        self._forget()
+        os.register_at_fork(
+            before=self._before, after_in_parent=self._in_parent, after_in_child=self._in_child
+        )
+
+    def watch(self, driver: Driver) -> None:
+        with self._lock:
+            self._drivers.add(driver)
+
+    def _forget(self) -> None:
+        self._lock = threading.Lock()
+        self._holds = ExitStack()
+        self._held = weakref.WeakSet[Driver]()
+
+    def _before(self) -> None:
+        self._lock.acquire()
+        self._held.update(one for one in self._drivers if one.hold_for_fork(self._holds))
+
+    def _in_parent(self) -> None:
+        self._held.clear()
+        self._holds.close()
+        self._lock.release()
+
+    def _in_child(self) -> None:
+        for driver in self._drivers:
+            driver.resume_after_fork(driver in self._held)
+        self._holds.close()
+        self._forget()
+
+
+_forks = _Forks()
 
 
 def probe_device(engine: Engine) -> NDArray[np.float32]:

@@ -6,7 +6,7 @@ from contextlib import closing
 from functools import partial
 
 from halfbyte.engine.engine import Engine
-from halfbyte.errors import naming_prompt
+from halfbyte.errors import EngineError, naming_prompt
 from halfbyte.frontend.dispatcher import Dispatcher
 from halfbyte.frontend.driver import Driver
 from halfbyte.frontend.events import Output
@@ -24,6 +24,12 @@ class LocalEngine(Driver):
         self.dispatcher = Dispatcher(self.order)
         super().__init__(engine, self.dispatcher.dispatch)
 
+    def resume_after_fork(self, held: bool) -> None:
+        super().resume_after_fork(held)
+        self.dispatcher.fail_all(
+            EngineError("This call began before the process was forked; make it again.")
+        )
+
     def run(self, generations: Sequence[Generation]) -> Generator[Output, None, None]:
         """Runs generations together, and yields their events as they come.
 
@@ -35,9 +41,10 @@ class LocalEngine(Driver):
             inbox.append(error and naming_prompt(error, index, len(generations)))
 
         unfinished = len(generations)
+        group = generations[0].choices[0].engine_request.id if generations else None
         try:
             for index, generation in enumerate(generations):
-                self.dispatcher.start(generation, partial(on_end, index), inbox.append)
+                self.dispatcher.start(generation, partial(on_end, index), inbox.append, group=group)
             while unfinished:
                 while not inbox:
                     self.step(unless=inbox.__len__)
