@@ -17,6 +17,7 @@ from halfbyte.errors import RequestError, naming_prompt
 from halfbyte.frontend.events import FinishReason, Output
 from halfbyte.frontend.frontend import Frontend
 from halfbyte.frontend.generation import Choice, Generation
+from halfbyte.frontend.interrupts import interruptible
 from halfbyte.frontend.local import LocalEngine, start_locally
 from halfbyte.frontend.request import Request
 from halfbyte.images.policy import MediaPolicy
@@ -95,6 +96,7 @@ class LLM:
         ValueError: An option cannot work.
     """
 
+    @interruptible
     def __init__(
         self,
         model: str | os.PathLike[str],
@@ -150,6 +152,7 @@ class LLM:
         weakref.finalize(self, _close_if_own, self._local, os.getpid())
         self._frontend.media = media
 
+    @interruptible
     def generate(
         self,
         prompts: Iterable[Prompt] | Prompt,
@@ -200,10 +203,12 @@ class LLM:
         """Yields the output's text in pieces. Dropping or closing the iterator stops the work."""
         return _texts(stream_outputs(self, prompt, sampling))
 
+    @interruptible
     def tokenize(self, prompt: Prompt) -> list[int]:
         """Returns the ids that the model would see."""
         return self._encode(prompt, only_ids=True).token_ids
 
+    @interruptible
     def logits(self, prompt: Prompt) -> NDArray[np.float32]:
         """Returns [tokens, vocab], where row i holds the scores for the token after token i."""
         encoded = self._encode(prompt)
@@ -244,6 +249,7 @@ class LLM:
         return _completion(generation.choices[0])
 
 
+@interruptible
 def stream_outputs(
     llm: LLM, prompt: Prompt, sampling: Sampling | None = None
 ) -> Generator[Output, None, Completion]:

@@ -15,6 +15,8 @@ from halfbyte.engine.engine import Engine
 from halfbyte.engine.matcher import Compiler
 from halfbyte.engine.messages import EngineRequest
 from halfbyte.engine.shortest_first import ShortestFirst
+from halfbyte.frontend.request import Request
+from halfbyte.llm import request_path
 from tests.support.pretend import continuation, finish, make_engine, tokens_of
 
 END, OPEN, CLOSE, PLAIN_OPEN, PLAIN_CLOSE, ACROSS = range(256, 262)
@@ -133,6 +135,18 @@ def test_the_smallest_waiting_job_goes_first():
     go.set()
     assert [future.result() for future in futures] == [None] * 3
     assert order == [1, 5, 7]
+
+
+def test_a_requests_salt_reaches_the_check(tiny_checkpoint, monkeypatch):
+    salts = []
+    monkeypatch.setattr(grammar, "check", lambda *arguments: salts.append(arguments[2]) or ("", ""))
+    formats = {"json_schema": SCHEMA, "regex": "a", "choice": ["a" * 20_000], "grammar": AMBIGUOUS}
+    with LLM(tiny_checkpoint, threads=1) as llm:
+        for name, value in formats.items():
+            request_path(llm)[0].prepare(
+                Request(["a"], Sampling(**{name: value}), cache_salt="key")
+            )
+    assert salts == ["key"] * 4
 
 
 def test_checking_and_compiling_are_shared_only_under_one_salt(compiler, monkeypatch):

@@ -6,13 +6,13 @@ import threading
 from contextlib import contextmanager
 
 import pytest
+from jinja2 import Template
 
 from halfbyte import LLM, Sampling
 from halfbyte.engine.scheduler import Scheduler
 from halfbyte.engine.sequence import Sequence
 from halfbyte.errors import EngineError
 from halfbyte.frontend.generation import Choice
-from halfbyte.frontend.interrupts import interruptible
 from halfbyte.llm import request_path
 from halfbyte.runtime.runner import Runner
 
@@ -80,14 +80,13 @@ def test_a_handlers_exception_ends_its_call_and_no_other(llm, monkeypatch, owner
     assert request_path(llm)[1].engine.stats().blocks_used == 0
 
 
-def test_a_handlers_exception_passes_code_that_would_catch_it():
-    @interruptible
-    def careless():
-        with pytest.raises(OSError, match="never"):
-            signal.raise_signal(signal.SIGUSR1)
-
+@pytest.mark.parametrize("method", ["generate", "chat", "stream", "tokenize", "logits"])
+def test_a_handlers_exception_is_not_taken_for_a_templates_refusal(llm, monkeypatch, method):
+    after_each_call(
+        monkeypatch, Template, "new_context", lambda: signal.raise_signal(signal.SIGUSR1)
+    )
     with raising(TimeoutError("mine")), pytest.raises(TimeoutError, match="mine"):
-        careless()
+        getattr(llm, method)([{"role": "user", "content": "Hi"}])
 
 
 def test_a_handler_that_returns_runs_every_time_and_changes_nothing(llm, monkeypatch):

@@ -13,7 +13,7 @@ from typing import NoReturn, TypeVar
 from halfbyte.backends.sampling import Draw
 from halfbyte.checkpoint.config import GenerationDefaults
 from halfbyte.engine import grammar
-from halfbyte.engine.messages import Capacity, EngineRequest, Penalties
+from halfbyte.engine.messages import Capacity, EngineRequest, Grammar, Penalties
 from halfbyte.errors import ContextLengthError, RequestError
 from halfbyte.frontend.generation import Choice, Generation
 from halfbyte.frontend.request import Prompt, Request
@@ -142,7 +142,7 @@ class Frontend:
             allowed_ids=tuple(set(sampling.allowed_token_ids or ())) or None,
             banned=self._spell(sampling.bad_words)
             + tuple((token,) for token in request.banned_ids),
-            grammar=_grammar(sampling),
+            grammar=_grammar(sampling, request.cache_salt),
             stop_ids=frozenset(
                 token for token in (*end_ids, *sampling.stop_token_ids) if token < self.vocab_size
             ),
@@ -161,7 +161,9 @@ class Frontend:
         ids = prompt.token_ids[-request.truncate :] if request.truncate else prompt.token_ids
         self.check_prompt(ids)
         max_tokens = self._max_tokens(len(ids), sampling)
-        check = partial(grammar.from_lark_or_gbnf, field="The tools' parameters")
+        check = partial(
+            grammar.from_lark_or_gbnf, field="The tools' parameters", salt=request.cache_salt
+        )
         source = prompt.output_grammar(
             shared.grammar, check if request.grammars else _refuse_grammar
         )
@@ -251,15 +253,15 @@ def _refuse_grammar(*_: object) -> NoReturn:
     )
 
 
-def _grammar(sampling: Sampling) -> str | None:
+def _grammar(sampling: Sampling, salt: str | None) -> Grammar | None:
     if isinstance(sampling.json_schema, Mapping):
-        return grammar.from_json_schema(sampling.json_schema)
+        return grammar.from_json_schema(sampling.json_schema, salt=salt)
     if sampling.regex is not None:
-        return grammar.from_regex(sampling.regex)
+        return grammar.from_regex(sampling.regex, salt=salt)
     if sampling.choice is not None:
-        return grammar.from_choice(tuple(sampling.choice))
+        return grammar.from_choice(tuple(sampling.choice), salt=salt)
     if sampling.grammar is not None:
-        return grammar.from_lark_or_gbnf(sampling.grammar)
+        return grammar.from_lark_or_gbnf(sampling.grammar, salt=salt)
     return None
 
 

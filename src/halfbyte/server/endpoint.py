@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from halfbyte.api.endpoint import PipelineCall
+from halfbyte.frontend.interrupts import interruptible
 from halfbyte.llm import LLM, request_path
 
 
@@ -19,6 +20,7 @@ class EndpointHandler:
     def __init__(self, path: str | os.PathLike[str] = ".", **options: Any) -> None:
         self.llm = LLM(path, **options)
 
+    @interruptible
     def __call__(self, data: Mapping[str, Any]) -> list[Any]:
         """Returns `[{"generated_text": ...}]` for a text or a chat, and a list of those for a list.
 
