@@ -83,6 +83,9 @@ class LLM:
         default_chat_template_kwargs: Variables for the template, like {"enable_thinking": False}.
         reasoning_parser: "none" leaves a model's thought in its answer.
         tokenizer: A folder or hub id whose tokenizer replaces the model's own.
+        generation_config: Where defaults for `Sampling` come from: "auto" for the checkpoint,
+            "none", or another folder or hub id.
+        override_generation_config: Defaults to change, like {"temperature": 0.2}. None unsets one.
         hf_overrides: Entries to lay over config.json.
         ignore_config_keys: Keys of the checkpoint's config that halfbyte does not know, and that
             you know to be harmless.
@@ -117,6 +120,8 @@ class LLM:
         default_chat_template_kwargs: Mapping[str, Any] | None = None,
         reasoning_parser: str | None = None,
         tokenizer: str | os.PathLike[str] | None = None,
+        generation_config: str | os.PathLike[str] = "auto",
+        override_generation_config: Mapping[str, Any] | None = None,
         hf_overrides: Mapping[str, Any] | None = None,
         ignore_config_keys: Sequence[str] = (),
         allowed_media_domains: str | Iterable[str] | None = None,
@@ -145,6 +150,8 @@ class LLM:
             default_chat_template_kwargs=default_chat_template_kwargs,
             reasoning_parser=reasoning_parser,
             tokenizer=None if tokenizer is None else os.fspath(tokenizer),
+            generation_config=os.fspath(generation_config),
+            override_generation_config=override_generation_config,
             hf_overrides=hf_overrides,
             ignore_config_keys=ignore_config_keys,
         )

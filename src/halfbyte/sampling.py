@@ -30,7 +30,7 @@ def _number(kind: type, test: Callable[[float], bool], words: str) -> Check:
 
 
 _finite = _number(float, lambda _: True, "a finite number")
-_count = _number(int, lambda x: x >= 0, "a whole number from 0 up")
+count = _number(int, lambda x: x >= 0, "a whole number from 0 up")
 _share = _number(float, lambda x: 0 < x <= 1, "a number above 0 and at most 1")
 _penalty = _number(float, lambda x: -2 <= x <= 2, "a number from -2 to 2")
 
@@ -42,12 +42,12 @@ def token_ids(name: str, values: object) -> tuple[int, ...]:
     if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
         raise _refusal(name, "a list of token ids", values)
     return tuple(
-        value if type(value) is int and value >= 0 else _count(f"each id in {name}", value)
+        value if type(value) is int and value >= 0 else count(f"each id in {name}", value)
         for value in values
     )
 
 
-def _flag(name: str, value: object) -> bool:
+def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise _refusal(name, "True or False", value)
     return value
@@ -164,16 +164,16 @@ class Sampling:
     logit_bias: Mapping[int, float] | None = _field(_biases)
     allowed_token_ids: Sequence[int] | None = _field(_at_least_one(token_ids, "id"))
     bad_words: str | Sequence[str] = _field(_strings, ())
-    max_tokens: int | None = _field(_count)
-    min_tokens: int | None = _field(_count)
+    max_tokens: int | None = _field(count)
+    min_tokens: int | None = _field(count)
     seed: int | None = _field(
         _number(int, lambda x: -(2**63) <= x < 2**64, "a whole number that fits in 64 bits")
     )
     stop: str | Sequence[str] = _field(_strings, ())
     stop_token_ids: Sequence[int] = _field(token_ids, ())
-    ignore_eos: bool = _field(_flag, False)
-    logprobs: int | None = _field(_count)
-    prompt_logprobs: int | None = _field(_count)
+    ignore_eos: bool = _field(flag, False)
+    logprobs: int | None = _field(count)
+    prompt_logprobs: int | None = _field(count)
     json_schema: Mapping[str, Any] | str | None = _field(_schema)
     regex: str | None = _field(_text)
     choice: Sequence[str] | None = _field(_at_least_one(_strings, "string"))
@@ -194,3 +194,6 @@ class Sampling:
             raise RequestError(
                 f"{given[0]} ends the output when it is complete, so ignore_eos must be off."
             )
+
+
+CHECKS: Mapping[str, Check] = {each.name: each.metadata["check"] for each in fields(Sampling)}

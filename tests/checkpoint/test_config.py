@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 from halfbyte.checkpoint.config import GenerationDefaults, LinearScaling, Rope
 from halfbyte.checkpoint.files import Folder
-from halfbyte.checkpoint.generation import read_generation_defaults
 from halfbyte.errors import CheckpointError
 from halfbyte.models.registry import describe_hugging_face, read_config
 from halfbyte.runtime.planner import plan_checkpoint
@@ -218,20 +217,18 @@ def test_any_values_in_a_config_give_a_plan_or_a_refusal(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("saved", "defaults", "noted"),
+    ("saved", "defaults"),
     [
-        ({"temperature": 0.6, "top_p": 0.9}, {"temperature": 0.6, "top_p": 0.9}, 0),
-        ({"do_sample": False, "temperature": 0.9}, {"temperature": 0.0}, 0),
-        ({"top_k": 0, "max_length": 20, "use_cache": False}, {}, 0),
-        ({"top_p": 0, "temperature": "hot", "top_k": 20}, {"top_k": 20}, 2),
+        ({"temperature": 0.6, "top_p": 0.9}, {"temperature": 0.6, "top_p": 0.9}),
+        ({"do_sample": False, "temperature": 0.9}, {"temperature": 0.0}),
+        ({"top_k": 0, "use_cache": False}, {}),
+        ({"top_p": 0, "temperature": "0.5", "top_k": 20}, {"temperature": 0.5, "top_k": 1}),
     ],
 )
-def test_only_usable_generation_defaults_are_kept(folder, saved, defaults, noted):
+def test_generation_defaults_are_read(folder, saved, defaults):
     (folder / "generation_config.json").write_text(json.dumps(saved))
     plan = plan_checkpoint(folder)
-    assert (plan.generation, len(plan.notes)) == (GenerationDefaults(**defaults), noted)
-    assert read_generation_defaults(str(folder)) == plan.generation
-    assert read_generation_defaults(str(folder / "generation_config.json")) == plan.generation
+    assert (plan.generation, plan.notes) == (GenerationDefaults(**defaults), ())
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,8 @@ import pydantic
 import pytest
 
 from halfbyte import LLM
-from halfbyte.api.openai.replies import ChatTranslator
 from halfbyte.api.json_text import to_json
+from halfbyte.api.openai.replies import ChatTranslator
 from halfbyte.api.protocol import ServedModel
 from halfbyte.llm import request_path
 from halfbyte.options import Limits

@@ -126,7 +126,8 @@ def _as_sent(location: tuple[int | str, ...], data: object) -> str:
     path = []
     for step in location:
         fields = data if isinstance(data, Mapping) else {}
-        names = (step, *SETTINGS[step].names) if step in SETTINGS else (step,)
+        setting = SETTINGS.get(str(step))
+        names = (step, *setting.names) if setting else ()
         path.append(next((name for name in names if fields.get(name) is not None), step))
         data = fields.get(path[-1])
     return ".".join(map(str, path))

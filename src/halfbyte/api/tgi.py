@@ -32,6 +32,7 @@ from halfbyte.api.protocol import (
     floored,
     status_of,
 )
+from halfbyte.checkpoint.config import GenerationDefaults
 from halfbyte.errors import ContextLengthError, HalfbyteError
 from halfbyte.frontend.events import Output, Token
 from halfbyte.frontend.generation import Choice
@@ -155,12 +156,12 @@ class GenerateTranslator(Translator):
         scored = self.streams or parameters.detailed or parameters.best_of > 1
         sampling = Sampling(
             temperature=(parameters.temperature or 1.0) if parameters.samples else 0.0,
-            top_k=parameters.top_k or 0,
-            top_p=parameters.top_p or 1.0,
-            typical_p=parameters.typical_p or 1.0,
-            min_p=parameters.min_p or 0.0,
+            top_k=parameters.top_k,
+            top_p=parameters.top_p,
+            typical_p=parameters.typical_p,
+            min_p=parameters.min_p,
             presence_penalty=parameters.presence_penalty,
-            repetition_penalty=parameters.repetition_penalty or 1.0,
+            repetition_penalty=parameters.repetition_penalty,
             seed=parameters.seed,
             max_tokens=_new_tokens(parameters.max_new_tokens, len(ids), frontend.max_model_len),
             min_tokens=parameters.min_new_tokens,
@@ -174,6 +175,7 @@ class GenerateTranslator(Translator):
             [EncodedPrompt(ids)],
             sampling,
             choices=parameters.best_of,
+            defaults=GenerationDefaults(),
             share_penalty=parameters.frequency_penalty or 0.0,
             keep_stop_text=True,
             processed_logprobs=True,

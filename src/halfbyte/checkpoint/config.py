@@ -112,7 +112,7 @@ class TowerConfig:
 
 @dataclass(frozen=True)
 class GenerationDefaults:
-    """The checkpoint's own sampling settings; None where it has no usable opinion."""
+    """The checkpoint's own sampling settings; None where it has no opinion."""
 
     temperature: float | None = None  # 0 where the file says `do_sample: false`
     top_k: int | None = None
@@ -120,3 +120,15 @@ class GenerationDefaults:
     min_p: float | None = None
     repetition_penalty: float | None = None
     max_new_tokens: int | None = None
+    typical_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    min_new_tokens: int | None = None
+    min_length: int | None = None  # counts the prompt, and so does `max_length`
+    max_length: int | None = None
+    stop_strings: tuple[str, ...] = ()
+    skip_special_tokens: bool = True
+    no_repeat_ngram_size: int | None = None
+    suppress_tokens: tuple[int, ...] = ()
+    begin_suppress_tokens: tuple[int, ...] = ()  # never an output's first
+    bad_words_ids: tuple[tuple[int, ...], ...] = ()

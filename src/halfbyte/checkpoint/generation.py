@@ -1,41 +1,73 @@
-"""A checkpoint's sampling defaults and special token ids."""
+"""A checkpoint's generation config: its defaults for sampling, and its special token ids.
 
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+Every key by which transformers, vLLM or llama.cpp would change a text is obeyed or refused.
+"""
+
+import reprlib
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from halfbyte.checkpoint.config import GenerationDefaults
 from halfbyte.checkpoint.files import Files
 from halfbyte.checkpoint.locate import locate
-from halfbyte.checkpoint.raw_config import RawConfig, is_number
-from halfbyte.errors import CheckpointError
+from halfbyte.checkpoint.raw_config import RawConfig
+from halfbyte.errors import CheckpointError, RequestError, SettingError
+from halfbyte.sampling import CHECKS, Check, count, flag, token_ids
+from halfbyte.setting_names import SETTINGS
 
 _FILE = "generation_config.json"
-_IN_RANGE: dict[str, Callable[[Any], bool]] = {
-    "temperature": lambda value: 0 <= value < 1e38,
-    "top_k": lambda value: isinstance(value, int) and -1 <= value < 2**31,
-    "top_p": lambda value: 0 < value <= 1,
-    "min_p": lambda value: 0 <= value <= 1,
-    "repetition_penalty": lambda value: 0 < value < 1e38,
-    "max_new_tokens": lambda value: isinstance(value, int) and 1 <= value < 2**31,
+_SPECIAL_IDS = ("bos_token_id", "eos_token_id")
+_DEFAULT_MAX_LENGTH = 20  # transformers' own, which old files spell out
+_SHORTEST_CONTEXT = 2048
+
+
+def _limit(name: str, value: object) -> int:
+    if not (limit := count(name, value)):
+        raise RequestError(f"{name} must be at least 1.")
+    return int(limit)
+
+
+def _runs(name: str, runs: object) -> tuple[tuple[int, ...], ...]:
+    if not isinstance(runs, list | tuple):
+        raise RequestError(f"{name} must be a list of lists of token ids.")
+    return tuple(ids for run in runs if (ids := token_ids(f"each entry of {name}", run)))
+
+
+_PLAIN = (
+    *("temperature", "top_k", "min_p", "typical_p"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
+_OBEYED: Mapping[str, Check] = {
+    **{key: CHECKS[key] for key in _PLAIN},
+    "top_p": CHECKS["min_p"],  # its range includes 0
+    "do_sample": flag,
+    "max_new_tokens": _limit,
+    "max_length": _limit,
+    "min_new_tokens": count,
+    "min_length": count,
+    "stop_strings": CHECKS["stop"],
+    "skip_special_tokens": flag,
+    "no_repeat_ngram_size": count,
+    "suppress_tokens": token_ids,
+    "begin_suppress_tokens": token_ids,
+    "bad_words_ids": _runs,
 }
+_REFUSED = (
+    *("num_beams", "num_return_sequences", "constraints", "force_words_ids", "max_time"),
+    *("penalty_alpha", "dola_layers", "guidance_scale", "assistant_ensemble_weight"),
+    *("top_h", "epsilon_cutoff", "eta_cutoff", "mirostat", "xtc_probability"),
+    *("encoder_repetition_penalty", "encoder_no_repeat_ngram_size", "sequence_bias"),
+    *("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty"),
+    *("token_healing", "watermarking_config"),
+)
 _GGUF_KEYS = {
     "temperature": "temp",
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
     "repetition_penalty": "penalty_repeat",
+    **{key: key for key in ("top_k", "top_p", "min_p", "mirostat", "xtc_probability")},
 }
-
-
-def read_generation_defaults(source: str) -> GenerationDefaults:
-    """Reads them from a JSON file, or from a folder or hub id with a generation_config.json."""
-    files = locate(source, None, []).files
-    name = Path(source).name if source.endswith(".json") else _FILE
-    if name not in files.names:
-        raise CheckpointError(f"{files.name} has no {name}. Give a folder that has one.")
-    return sampling_defaults(RawConfig.read(files, name), [])
 
 
 def generation_settings(files: Files) -> RawConfig | None:
@@ -47,19 +79,95 @@ def gguf_generation_settings(metadata: Mapping[str, Any], where: str) -> RawConf
     return RawConfig(values, where)
 
 
-def sampling_defaults(settings: RawConfig, notes: list[str]) -> GenerationDefaults:
-    """Keeps the usable sampling keys. Those that training scripts add are not for serving."""
-    usable = {}
-    for key, in_range in _IN_RANGE.items():
-        value = settings.get(key)
-        if is_number(value) and in_range(value):
-            usable[key] = value
-        elif value is not None:
-            notes.append(f"The default {key} of {value!r} cannot work and is ignored.")
-    defaults = GenerationDefaults(**usable)
-    if usable.get("top_k", 1) < 1:  # both 0 and -1 mean off
-        defaults = replace(defaults, top_k=None)
-    return replace(defaults, temperature=0.0) if settings.get("do_sample") is False else defaults
+def as_chosen(own: RawConfig, source: str, overrides: Mapping[str, Any] | None) -> RawConfig:
+    """Returns the settings of `source` ("auto" is the checkpoint's own), with the overrides."""
+    chosen = own if source == "auto" else _read_source(source)
+    values = {key: own.get(key) for key in _SPECIAL_IDS} | dict(chosen.values)
+    # Writers copy the training context there, which is no wish to cut answers short.
+    length = values.get("max_length")
+    if isinstance(length, int) and (length == _DEFAULT_MAX_LENGTH or length >= _SHORTEST_CONTEXT):
+        del values["max_length"]
+    overrides = checked_overrides(overrides or {})
+    if overrides.get("temperature"):
+        values.pop("do_sample", None)
+    if overrides.get("do_sample") and not values.get("temperature"):
+        values["temperature"] = 1.0
+    return RawConfig(values | overrides, chosen.where)
+
+
+def checked_overrides(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns overrides under transformers' names, or raises `SettingError`. None unsets a key."""
+    checked = {}
+    for name, value in overrides.items():
+        setting = SETTINGS.get(name)
+        synonyms = setting.names if setting else ()
+        if key := next(filter(_OBEYED.__contains__, synonyms), None):
+            checked[key] = None if value is None else _read(key, value, SettingError)
+        elif "eos_token_id" in synonyms:
+            ids = value if isinstance(value, list | tuple | None) else [value]
+            checked["eos_token_id"] = list(_read(name, ids, SettingError, token_ids))
+        elif setting and setting.asks_nothing(value, overrides):
+            checked |= dict.fromkeys(synonyms)
+        else:
+            raise SettingError(
+                f"{name} is not supported as a default; it can set {', '.join(_OBEYED)} and "
+                "eos_token_id."
+            )
+    return checked
+
+
+def read_generation_defaults(source: str) -> GenerationDefaults:
+    return sampling_defaults(as_chosen(RawConfig({}, source), source, None))
+
+
+def sampling_defaults(settings: RawConfig, notes: object = None) -> GenerationDefaults:
+    """Returns what the settings ask for, or raises `CheckpointError` if that cannot be done."""
+
+    def refusal(keys: Iterable[str], fault: str) -> CheckpointError:
+        unset = ", ".join(f'"{key}": null' for key in keys)
+        return CheckpointError(
+            f"{settings.where}: {fault} Correct the file, or give --override-generation-config "
+            f"'{{{unset}}}' (override_generation_config in Python)."
+        )
+
+    given = settings.values
+    if keys := [key for key in _REFUSED if not SETTINGS[key].asks_nothing(given.get(key), given)]:
+        asked = " and ".join(f"{key} = {reprlib.repr(given[key])}" for key in keys)
+        raise refusal(keys, f"{asked} would change every answer, which is not supported.")
+    values = {
+        key: _read(key, given[key], partial(refusal, [key])) for key in _OBEYED if key in settings
+    }
+    if not values.pop("do_sample", True):
+        values["temperature"] = 0.0
+    if values.get("top_k", 1) < 1:  # both 0 and -1 mean off
+        del values["top_k"]
+    if values.get("top_p") == 0:  # it keeps the likeliest token alone
+        values |= {"top_p": None, "top_k": 1}
+    return GenerationDefaults(**values)
+
+
+def _read(
+    key: str, value: object, error: Callable[[str], Exception], check: Check | None = None
+) -> Any:
+    """Returns a checked value. A number may be text, as YAML makes of 1e-3, and 5.0 is 5."""
+    if key != "stop_strings" and isinstance(value, str | float):
+        with suppress(ValueError):
+            value = int(number) if (number := float(value)).is_integer() else number
+    try:
+        return (check or _OBEYED[key])(key, value)
+    except RequestError as fault:
+        raise error(str(fault)) from None
+
+
+def _read_source(source: str) -> RawConfig:
+    """Reads a JSON file, or a folder or hub id with a generation_config.json. "none" is empty."""
+    if source == "none":
+        return RawConfig({}, source)
+    files = locate(source, None, []).files
+    name = Path(source).name if source.endswith(".json") else _FILE
+    if name not in files.names:
+        raise CheckpointError(f"{files.name} has no {name}. Give a folder that has one.")
+    return RawConfig.read(files, name)
 
 
 def special_ids(

@@ -102,7 +102,9 @@ class Frontend:
 
     def prepare(self, request: Request) -> Generation:
         """Returns a generation that is ready to run, or raises `RequestError`."""
-        shared = self._shared_part(request)  # once, because its parts can be large
+        defaults = request.defaults or self.defaults
+        request = _with_text_defaults(request, defaults)
+        shared = self._shared_part(request, defaults)  # once, because its parts can be large
         choices: list[Choice] = []
         for given in request.prompts:
             prompt = self.encode(
@@ -110,15 +112,15 @@ class Frontend:
                 add_special_tokens=request.add_special_tokens,
                 any_length=request.truncate is not None,
             )
-            prompted = self._with_prompt(shared, prompt, request)
+            prompted = self._with_prompt(shared, prompt, request, defaults)
             for number in range(request.choices):
-                draw = self._draw(request, number)
+                draw = self._draw(request, defaults, number)
                 one = replace(prompted, id=next(self._request_ids), draw=draw)
                 choices.append(Choice(len(choices), request, prompt, one, self.tokenizer))
                 prompted = replace(prompted, prompt_logprobs=None)
         return Generation(choices)
 
-    def _shared_part(self, request: Request) -> EngineRequest:
+    def _shared_part(self, request: Request, defaults: GenerationDefaults) -> EngineRequest:
         """Returns the part of the engine's requests that is alike for every prompt and choice."""
         sampling = request.sampling
         self._check_named_ids(sampling)
@@ -130,9 +132,9 @@ class Frontend:
             prompt=(),
             max_tokens=0,
             penalties=Penalties(
-                repetition=sampling.repetition_penalty or self.defaults.repetition_penalty or 1.0,
-                presence=sampling.presence_penalty or 0.0,
-                frequency=sampling.frequency_penalty or 0.0,
+                repetition=sampling.repetition_penalty or defaults.repetition_penalty or 1.0,
+                presence=_first(sampling.presence_penalty, defaults.presence_penalty or 0.0),
+                frequency=_first(sampling.frequency_penalty, defaults.frequency_penalty or 0.0),
                 share=request.share_penalty,
             ),
             logit_bias=tuple(
@@ -141,26 +143,34 @@ class Frontend:
             ),
             allowed_ids=tuple(set(sampling.allowed_token_ids or ())) or None,
             banned=self._spell(sampling.bad_words)
-            + tuple((token,) for token in request.banned_ids),
+            + tuple((token,) for token in request.banned_ids)
+            + self._default_bans(defaults),
+            banned_first=tuple(t for t in defaults.begin_suppress_tokens if t < self.vocab_size),
+            bans_read_prompt=bool(defaults.no_repeat_ngram_size or defaults.bad_words_ids),
             grammar=_grammar(sampling, request.cache_salt),
             stop_ids=frozenset(
                 token for token in (*end_ids, *sampling.stop_token_ids) if token < self.vocab_size
             ),
-            min_tokens=sampling.min_tokens or 0,
             prompt_logprobs=self._at_most_all(sampling.prompt_logprobs),
             cache_salt=request.cache_salt,
-            no_repeat_ngram=request.no_repeat_ngram,
+            no_repeat_ngram=request.no_repeat_ngram or defaults.no_repeat_ngram_size or 0,
             repeatable_ids=request.repeatable_ids,
             beams=request.beams,
         )
 
     def _with_prompt(
-        self, shared: EngineRequest, prompt: EncodedPrompt, request: Request
+        self,
+        shared: EngineRequest,
+        prompt: EncodedPrompt,
+        request: Request,
+        defaults: GenerationDefaults,
     ) -> EngineRequest:
         sampling = request.sampling
         ids = prompt.token_ids[-request.truncate :] if request.truncate else prompt.token_ids
         self.check_prompt(ids)
-        max_tokens = self._max_tokens(len(ids), sampling)
+        max_tokens = self._max_tokens(len(ids), sampling, defaults)
+        least = max(defaults.min_new_tokens or 0, (defaults.min_length or 0) - len(ids))
+        min_tokens = _first(sampling.min_tokens, min(least, max_tokens))
         check = partial(
             grammar.from_lark_or_gbnf, field="The tools' parameters", salt=request.cache_salt
         )
@@ -176,7 +186,12 @@ class Frontend:
             raise RequestError("Structured output needs an end-of-text token; this model has none.")
         images = without_start(prompt.images, len(prompt.token_ids) - len(ids))
         return replace(
-            shared, prompt=tuple(ids), images=images, max_tokens=max_tokens, grammar=source
+            shared,
+            prompt=tuple(ids),
+            images=images,
+            min_tokens=min_tokens,
+            max_tokens=max_tokens,
+            grammar=source,
         )
 
     @property
@@ -203,18 +218,21 @@ class Frontend:
                     f"{self._id_limit - 1}; remove it."
                 )
 
-    def _max_tokens(self, prompt_tokens: int, sampling: Sampling) -> int:
+    def _max_tokens(
+        self, prompt_tokens: int, sampling: Sampling, defaults: GenerationDefaults
+    ) -> int:
         room = self.max_model_len - prompt_tokens
         least = _first(sampling.max_tokens, sampling.min_tokens or 1)
         if least > room:
             fewer = f" or ask for at most {room}" if room > 0 else ""
             remedy = f"that leaves no room for {least} of output, so shorten the prompt{fewer}"
             raise ContextLengthError(prompt_tokens, self.max_model_len, remedy)
-        default = min(self.defaults.max_new_tokens or room, room)
+        left_of_max_length = max((defaults.max_length or 0) - prompt_tokens, 0)
+        default = min(defaults.max_new_tokens or left_of_max_length or room, room)
         return _first(sampling.max_tokens, max(default, least))
 
-    def _draw(self, request: Request, choice: int) -> Draw:
-        sampling, defaults = request.sampling, self.defaults
+    def _draw(self, request: Request, defaults: GenerationDefaults, choice: int) -> Draw:
+        sampling = request.sampling
         hints = sampling.seed, sampling.top_k, sampling.top_p, sampling.min_p, sampling.typical_p
         greedy = request.greedy_by_default and all(hint is None for hint in hints)
         temperature = _first(sampling.temperature, _first(defaults.temperature, float(not greedy)))
@@ -227,7 +245,7 @@ class Frontend:
             top_p=sampling.top_p or defaults.top_p or 1.0,
             top_p_first=request.top_p_first,
             min_p=_first(sampling.min_p, defaults.min_p or 0.0),
-            typical_p=sampling.typical_p or 1.0,
+            typical_p=sampling.typical_p or defaults.typical_p or 1.0,
             seed=(seed + choice) % 2**64,
             id_limit=self._id_limit,
             logprobs=self._at_most_all(sampling.logprobs),
@@ -237,6 +255,12 @@ class Frontend:
     def _at_most_all(self, alternatives: int | None) -> int | None:
         return alternatives and min(alternatives, self._id_limit)
 
+    def _default_bans(self, defaults: GenerationDefaults) -> tuple[tuple[int, ...], ...]:
+        ends = {(token,) for token in self.codec.stop_ids}  # transformers takes none as a bad word
+        runs = [run for run in defaults.bad_words_ids if run not in ends]
+        runs += [(token,) for token in defaults.suppress_tokens]
+        return tuple(run for run in runs if max(run) < self.vocab_size)
+
     def _spell(self, words: Iterable[str]) -> tuple[tuple[int, ...], ...]:
         bare = [word.lstrip(" ") or word for word in words]
         runs = [
@@ -244,6 +268,15 @@ class Frontend:
         ]
         runs += [[self.tokenizer.added[word]] for word in bare if word in self.tokenizer.added]
         return tuple({tuple(run) for run in runs if run and max(run) < self.vocab_size})
+
+
+def _with_text_defaults(request: Request, defaults: GenerationDefaults) -> Request:
+    """Applies the defaults that act on the output's text, which the engine never sees."""
+    sampling = request.sampling
+    if defaults.stop_strings and not sampling.ignore_eos:  # they end a turn, as end tokens do
+        sampling = replace(sampling, stop=(*sampling.stop, *defaults.stop_strings))
+    skip = request.skip_special_tokens and defaults.skip_special_tokens
+    return replace(request, sampling=sampling, skip_special_tokens=skip)
 
 
 def _refuse_grammar(*_: object) -> NoReturn:

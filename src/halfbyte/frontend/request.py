@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from halfbyte.checkpoint.config import GenerationDefaults
 from halfbyte.engine.messages import Beams
 from halfbyte.sampling import Sampling
 from halfbyte.text.chat.conversation import Conversation, EncodedPrompt
@@ -21,6 +22,7 @@ class Request:
         truncate: Only this many of each prompt's last tokens are kept.
         cache_salt: Only requests with equal salts share cached prefixes.
         grammars: Whether the output may be constrained. An operator can forbid it.
+        defaults: These replace the checkpoint's generation config.
         greedy_by_default: With no temperature from `sampling` or the checkpoint, decoding is greedy
             unless a seed or a filter is set. Otherwise that temperature is 1.
         top_p_first: Top-p measures the whole distribution, rather than what top-k leaves.
@@ -43,6 +45,7 @@ class Request:
     cache_salt: str | None = None
     grammars: bool = True
 
+    defaults: GenerationDefaults | None = None
     greedy_by_default: bool = False
     top_p_first: bool = False
     share_penalty: float = 0.0

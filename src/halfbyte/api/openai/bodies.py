@@ -105,7 +105,7 @@ class GenerationBody(ModelBody, SamplingBody):
     stop: Strings = Field(default=[])
     stop_token_ids: TokenIds = Field([])
     include_stop_str_in_output: bool = False
-    skip_special_tokens: bool = True
+    skip_special_tokens: bool | None = None
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
     cache_salt: str | None = Field(None, min_length=1, max_length=1024)
 

@@ -11,7 +11,7 @@ from itertools import accumulate, chain
 from halfbyte.api.bodies import FieldError, JsonObject, check_limit
 from halfbyte.api.openai.bodies import ChatBody, CompletionBody, GenerationBody, StreamOptions
 from halfbyte.api.openai.logprobs import Logprobs, ScoredPrompt
-from halfbyte.api.openai.requests import check_model, to_request
+from halfbyte.api.openai.requests import check_model, skips_special_tokens, to_request
 from halfbyte.api.protocol import VERSION, ServedModel, Translator, event, status_of
 from halfbyte.errors import ContextLengthError, HalfbyteError
 from halfbyte.frontend.events import End, Output, Token
@@ -277,7 +277,7 @@ class CompletionTranslator(ChoicesTranslator):
         length = self._text_lengths[output.choice] + len(echo)
         for token in output.tokens:
             offsets.append(length)
-            if not (token.special and self.body.skip_special_tokens):
+            if not (token.special and skips_special_tokens(self.model, self.body)):
                 length += len(token.text)
         self._text_lengths[output.choice] = length
         return offsets

@@ -2,6 +2,7 @@
 
 import reprlib
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from halfbyte.api.bodies import (
@@ -52,9 +53,9 @@ def to_request(
         int(token): max(-_LARGEST_BIAS, min(bias, _LARGEST_BIAS))
         for token, bias in (body.logit_bias or {}).items()
     }
-    usual_temperature = model.frontend.defaults.temperature
+    defaults = model.frontend.defaults
     spelled_otherwise = {
-        "temperature": temperature_for(body.do_sample, body.temperature, usual_temperature),
+        "temperature": temperature_for(body.do_sample, body.temperature, defaults.temperature),
         "logit_bias": biases or None,
         "max_tokens": next((length for length in lengths if length is not None), None),
         "logprobs": logprobs,
@@ -73,8 +74,13 @@ def to_request(
         truncate=truncate,
         cache_salt=body.cache_salt,
         keep_stop_text=body.include_stop_str_in_output,
-        skip_special_tokens=body.skip_special_tokens,
+        defaults=replace(defaults, skip_special_tokens=skips_special_tokens(model, body)),
     )
+
+
+def skips_special_tokens(model: ServedModel, body: GenerationBody) -> bool:
+    asked = body.skip_special_tokens
+    return model.frontend.defaults.skip_special_tokens if asked is None else asked
 
 
 def _check(body: GenerationBody, limits: Limits) -> None:
