@@ -6,16 +6,17 @@ before it reads its arguments, so it imports nothing slow.
 
 import codecs
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from halfbyte.errors import RequestError, SettingError
+from halfbyte.errors import ContextLengthError, RequestError, SettingError
 from halfbyte.images.policy import MediaPolicy
 from halfbyte.option_types import (
     COUNT,
     INTEGER,
+    JSON_OBJECT,
     LOG_LEVEL,
     SCALED_COUNT,
     SWITCH,
@@ -24,8 +25,10 @@ from halfbyte.option_types import (
     ValueType,
     choice,
     from_json,
+    names,
     number,
     options_of,
+    secret,
     text,
     trimmed,
     whole,
@@ -82,11 +85,6 @@ def _image_count(word: str) -> int:
     return int(str(limit))
 
 
-def _origins(word: str) -> list[str]:
-    found = from_json(word, list) if word.startswith("[") else word.split(",")
-    return [trimmed(str(origin)).rstrip("/") for origin in found]
-
-
 def _is_ray_address(address: str) -> bool:
     match = re.fullmatch(r"auto|(?:[\w.-]+|\[[\da-fA-F:.]+\]):(\d+)", address)
     return match is not None and int(match[1] or 0) < 2**16
@@ -105,6 +103,11 @@ _QUANTIZE = replace(choice(*METHODS),
                     expected="int4, int8 or nf4 (a quantized checkpoint needs no option)")
 _FOLDER = ValueType("FOLDER", "a path",
                     lambda word: Path(word).expanduser().absolute() if word else None)
+_FILE = ValueType("FILE", "a path", lambda word: Path(trimmed(word)).expanduser().absolute())
+_KEYS = ValueType("KEY", "key names, with commas between them",
+                  lambda word: [trimmed(key) for key in word.split(",")],
+                  lambda x: isinstance(x, tuple | list) and all(isinstance(k, str) for k in x),
+                  repeats=True)
 _IMAGE_COUNT = replace(whole(0), parse=_image_count, takes_mapping=True,
                        expected='a whole number from 0 up, written 4, image=4 or {"image": 4}')
 _RAY_ADDRESS = ValueType("ADDRESS", "auto or the head node's HOST:PORT, like 10.0.0.1:6379, and "
@@ -122,7 +125,17 @@ class Settings:
     revision: Annotated[str | None, Option(
         text("NAME"), "A branch, tag or commit on the hub.")] = None
     adapter: Annotated[str | None, Option(
-        text("PATH"), "A LoRA adapter's folder or hub id.")] = None
+        text("PATH"),
+        "A LoRA adapter's folder or hub id, or none to ignore one that lies beside the weights.",
+        )] = None
+    ignore_config_keys: Annotated[Sequence[str], Option(
+        _KEYS, "Load a checkpoint although its config sets these keys, which halfbyte does not "
+        "know.")] = ()
+    tokenizer: Annotated[str | None, Option(
+        text("PATH"), "A folder or hub id whose tokenizer replaces the model's own.")] = None
+    hf_overrides: Annotated[Mapping[str, Any] | None, Option(
+        JSON_OBJECT, 'Entries to lay over config.json, like {"rope_theta": 1e6}.',
+        changes_output=True)] = None
     quantize: Annotated[Method | None, Option(
         _QUANTIZE, "Quantize an unquantized model as it loads.", changes_output=True)] = None
     device: Annotated[str, Option(
@@ -156,6 +169,19 @@ class Settings:
         "--enable-prefix-caching", server_only=True)] = True
     chat_template: Annotated[str | None, Option(
         VERBATIM, "A Jinja template or its file, in place of the model's own.")] = None
+    default_chat_template_kwargs: Annotated[Mapping[str, Any] | None, Option(
+        JSON_OBJECT, 'Variables for the template, like {"enable_thinking": false}.',
+        changes_output=True)] = None
+    reasoning_parser: Annotated[str | None, Option(
+        replace(text("NAME"), parse=lambda word: trimmed(word).lower()),
+        "none leaves a model's thought in its answer. By default its markers are detected.",
+        changes_output=True)] = None
+    generation_config: str = "auto"
+    override_generation_config: Mapping[str, Any] | None = None
+    seed: Annotated[int | None, Option(
+        replace(whole(0), parse=lambda word: None if word == "-1" else int(word)),
+        "Requests with no seed get theirs from this, so the same series of them repeats.",
+        server_only=True)] = None
 
     def __post_init__(self) -> None:
         for name, option in SETTINGS.items():
@@ -182,7 +208,10 @@ class Limits:
     max_stop_sequences: Annotated[int, Option(whole(0), "Stop strings.")] = 64
     max_best_of: Annotated[int, Option(COUNT, "TGI's best_of.")] = 8
     max_top_n_tokens: Annotated[int, Option(whole(0), "TGI's top_n_tokens.")] = 20
+    grammars: bool = True  # whether a schema, regex or grammar may constrain the output
     max_json_depth: int = 64
+    max_json_items: int = 300_000  # a body's arrays, objects and strings, which are slow to parse
+    max_json_values: int = 1_200_000  # those and numbers
     max_schema_bytes: int = 256 * 1024  # a JSON schema, regex or grammar; all tools together
     max_n: int = 128  # choices for one prompt
     max_queued_sequences: int = 8192  # prompts times choices, over all requests
@@ -205,10 +234,8 @@ class Limits:
 
     def check_input(self, tokens: int) -> None:
         if self.max_input_tokens is not None and tokens > self.max_input_tokens:
-            raise RequestError(
-                f"The prompt has {tokens} tokens, and this server's --max-input-tokens is "
-                f"{self.max_input_tokens}; shorten it."
-            )
+            remedy = "shorten it, or raise --max-input-tokens"
+            raise ContextLengthError(tokens, self.max_input_tokens, remedy)
 
 
 @dataclass(frozen=True)
@@ -218,14 +245,34 @@ class ServerConfig:
     host: Annotated[str, Option(text("ADDRESS"), "The address to listen on.")] = "127.0.0.1"
     port: Annotated[int, Option(whole(0, 65535), "The port; 0 takes a free one.")] = 8000
     api_keys: Annotated[tuple[str, ...], Option(
-        replace(text("KEY"), nargs="+"), "Clients must send one of these as a bearer token.",
+        replace(secret("KEY"), nargs="+"), "Clients must send one of these as a bearer token.",
         "--api-key")] = field(default=(), repr=False)
     served_names: Annotated[tuple[str, ...], Option(
         replace(text("NAME"), nargs="+"), "What requests call the model. By default, MODEL.",
         "--served-model-name")] = ()
     allowed_origins: Annotated[tuple[str, ...], Option(
-        ValueType("ORIGIN", "an origin or a JSON list of them", _origins, nargs="+", repeats=True),
-        "Web origins whose pages may call the server.")] = ()
+        names("ORIGIN"), "Web origins whose pages may call the server.")] = ()
+    allow_credentials: Annotated[bool, Option(
+        SWITCH, "Those pages may send cookies and HTTP authentication.")] = False
+    allowed_hosts: Annotated[tuple[str, ...], Option(
+        names("HOST"),
+        "Other names by which clients may reach a server that has no key.")] = ()
+    ssl_certfile: Annotated[Path | None, Option(
+        _FILE, "Serve HTTPS with this PEM certificate chain.")] = None
+    ssl_keyfile: Annotated[Path | None, Option(
+        _FILE, "The certificate's private key, if its file does not hold it.")] = None
+    ssl_ca_certs: Annotated[Path | None, Option(
+        _FILE, "The authorities that sign clients' certificates.")] = None
+    ssl_cert_reqs: Annotated[int, Option(
+        whole(0, 2), "Clients' certificates are ignored (0), checked if sent (1) or required (2).",
+        )] = 0
+    ssl_ciphers: Annotated[str | None, Option(
+        text("LIST"), "An OpenSSL cipher list, for TLS 1.2.")] = None
+    forwarded_allow_ips: Annotated[tuple[str, ...], Option(
+        names("ADDRESS"), "Proxies, by address or network, whose X-Forwarded-For is believed.",
+        "--forwarded-allow-ips FORWARDED_ALLOW_IPS")] = ()
+    log_format: Annotated[str, Option(
+        choice("text", "json"), "json writes each line of the log as an object.")] = "text"
     generation_config: Annotated[str, Option(
         text("SOURCE"),
         "Where sampling defaults come from: auto (the model), none, a folder or a hub id.",
@@ -280,7 +327,8 @@ SERVER_PROCESS = {
     "config": Option(text("FILE"), "A YAML file of these flags."),
     "log_level": Option(LOG_LEVEL, "debug, info, warning or error.", default="info"),
     "download_dir": Option(text("FOLDER"), "Where downloads from the hub are kept."),
-    "hf_token": Option(text("TOKEN"), "For gated and private models."),
+    "api_key_file": Option(_FILE, "A file of keys, one a line, in addition to --api-key."),
+    "hf_token": Option(secret("TOKEN"), "For gated and private models."),
     "enforce_eager": Option(SWITCH, "On a GPU, use no CUDA graphs."),
     "disable_custom_kernels": Option(SWITCH, "On a GPU, use plain PyTorch in place of Triton."),
 }

@@ -189,7 +189,6 @@ def test_each_refused_flag_is_named_unless_it_asks_for_nothing():
         ("M --gpu-memory-utilization nan", "--gpu-memory-utilization cannot be 'nan'"),
         ("M --quantize aqlm", "--quantize cannot be 'aqlm'"),
         ("M --kv-cache-dtype int4", "--kv-cache-dtype cannot be 'int4': it must be auto or int8"),
-        ("M --tokenizer other", r"--tokenizer \(other\) is not supported"),
         ("M --max-input-tokens 9 --max-total-tokens 9", "must be less than --max-total-tokens"),
         ("M --config absent.yaml", "Cannot read --config absent.yaml"),
     ],
@@ -207,7 +206,7 @@ def test_a_mistake_is_named(line, message):
         ("M N", "'M' and 'N'"),
         ("M --model-id N", "'M' and 'N'"),
         ("M --max-modle-len 5", "--max-modle-len is not supported; did you mean --max-model-len"),
-        ("M --ngrok", "--ngrok is not supported"),
+        ("M --ngrok-edge e", "--ngrok-edge is not supported"),
         ("M -port8 1", "-port8 is not supported"),
         ("--model M ---", "'M' and '---'"),
         ("M --port", "--port: expected 1 argument"),
@@ -269,6 +268,19 @@ def test_a_yaml_file_means_what_its_flags_mean(tmp_path, encoding):
     assert read(f"--config {tmp_path}/serve.yaml").config == read(flags).config
 
 
+def test_the_values_in_a_mapping_have_their_types(tmp_path):
+    (tmp_path / "serve.yaml").write_text(
+        "default-chat-template-kwargs: {enable_thinking: false, a: 'no', b: [1e6, 2], c: ~, d: x}"
+    )
+    assert setting(f"M --config {tmp_path}/serve.yaml", "default_chat_template_kwargs") == {
+        "enable_thinking": False,
+        "a": "no",
+        "b": [1e6, 2],
+        "c": None,
+        "d": "x",
+    }
+
+
 def test_flags_outrank_the_file_which_outranks_the_environment(tmp_path):
     (tmp_path / "serve.yaml").write_text("port: 2")
     assert setting(f"M --config {tmp_path}/serve.yaml", "port", PORT="1") == 2
@@ -322,8 +334,9 @@ def test_the_help_and_the_manual_list_every_honoured_flag(capsys):
     with pytest.raises(SystemExit):
         read("--help")
     names = {name for name, _ in spellings(Flag)}
-    for text in (capsys.readouterr().out, (ROOT / "docs/serving.md").read_text()):
-        assert names - set(re.findall(r"[\w-]+(?:\.image)?", text)) == set()
+    manual = "".join((ROOT / "docs" / page).read_text() for page in ("options.md", "serving.md"))
+    for text in (capsys.readouterr().out, manual):
+        assert names - set(re.findall(r"[\w-]+(?:\.[a-z-]+)?", text)) == set()
 
 
 def test_the_image_follows_the_conventions_of_tgi():

@@ -40,9 +40,9 @@ BAD_FOR_BOTH = {
     "n": [0, -1, 129, HUGE, 1.5, "2", True],
     "best_of": [2],
     "stream": ["yes", 1],
-    "stream_options": [{"include_usage": True}, 5],
+    "stream_options": [5],
     "temperature": [-1, 2.1, "hot", [], 10**400],
-    "top_p": [0, 1.5],
+    "top_p": [-0.1, 1.5],
     "top_k": [-2, 0.5, HUGE],
     "min_p": [-0.1, 2],
     "repetition_penalty": [0, 1e300],
@@ -66,7 +66,6 @@ BAD_FOR_BOTH = {
         {},
         {"type": "yaml"},
         {"type": "json_schema"},
-        {"type": "json_schema", "json_schema": {"name": "no schema"}},
         {"type": "regex"},
         {"type": "regex", "value": "a" * 300_000},
     ],
@@ -121,8 +120,7 @@ BAD_FOR_CHAT = {
     "chat_template_kwargs": [[1]],
     "functions": [[{"name": "f"}]],
     "modalities": [["audio"]],
-    "reasoning_effort": ["high"],
-    "store": [True],
+    "reasoning_effort": [3],
 }
 BAD_FOR_TGI = {
     "temperature": [0, -1, "hot", 1e300],
@@ -190,7 +188,8 @@ def refusal(api):
         if isinstance(error, str):
             assert reply.json()["error_type"] == "validation"
             return error
-        assert error["code"] == reply.status
+        overflow = error["message"].startswith("The prompt is too long: it has ")
+        assert error["code"] == ("context_length_exceeded" if overflow else reply.status)
         return error["message"]
 
     yield post
@@ -316,7 +315,7 @@ def test_biases_are_counted_before_they_are_read(refusal):
 @pytest.mark.parametrize("fields", [{"guided_regex": "a"}, {"ignore_eos": True}])
 def test_what_a_forced_call_would_override_is_refused(refusal, fields):
     forced = {"tools": TOOLS, "tool_choice": "required", "truncate_prompt_tokens": 9}
-    assert "forces a call" in refusal(CHAT, GOOD[CHAT] | forced | fields)
+    assert "tool_choice" in refusal(CHAT, GOOD[CHAT] | forced | fields)
 
 
 @pytest.mark.parametrize(

@@ -4,16 +4,17 @@ import re
 import time
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Literal, TypeVar
+from typing import ClassVar, TypeVar
 
 from pydantic import Field
 
 from halfbyte.api.bodies import (
     Body,
+    Envelope,
     FieldError,
+    Grammar,
     JsonObject,
     List,
-    Schema,
     check_limit,
     check_size,
     grammar_fields,
@@ -31,12 +32,14 @@ from halfbyte.api.protocol import (
     floored,
     status_of,
 )
-from halfbyte.errors import HalfbyteError, RequestError
+from halfbyte.checkpoint.config import GenerationDefaults
+from halfbyte.errors import ContextLengthError, HalfbyteError
 from halfbyte.frontend.events import Output, Token
 from halfbyte.frontend.generation import Choice
 from halfbyte.frontend.request import Request
 from halfbyte.options import Limits
 from halfbyte.sampling import Sampling
+from halfbyte.setting_names import SETTINGS
 from halfbyte.text.chat.conversation import EncodedPrompt
 from halfbyte.text.tokenizers.base import Span
 
@@ -54,27 +57,29 @@ _ERROR_TYPES = {  # clients pick an exception class by these
 }
 
 
-class Grammar(Body):
-    type: Literal["json", "json_object", "json_schema", "regex"]
-    value: Schema
-
-
 class Parameters(Body):
     # Parsing checks only their types, since a stream reports any other fault in an event.
+    screened: ClassVar = SETTINGS
+
     do_sample: bool = False
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
     typical_p: float | None = None
+    min_p: float | None = None
     repetition_penalty: float | None = None
     frequency_penalty: float | None = None
+    presence_penalty: float | None = None
     seed: int | None = None
     best_of: int = 1
     grammar: Grammar | None = None
 
     max_new_tokens: int | None = None
+    min_new_tokens: int | None = None
+    ignore_eos: bool = False
     stop: List[str] = Field(default=[])
     truncate: int | None = None
+    add_special_tokens: bool = True
 
     return_full_text: bool | None = None
     details: bool = False
@@ -86,7 +91,7 @@ class Parameters(Body):
 
     @property
     def samples(self) -> bool:
-        filters = (self.top_k, self.top_p, self.typical_p)
+        filters = (self.top_k, self.top_p, self.typical_p, self.min_p or None)
         filtered = any(value is not None for value in filters)
         return self.do_sample or filtered or self.temperature not in (None, 1)
 
@@ -102,7 +107,7 @@ class Parameters(Body):
         return tokens[-self.truncate :]
 
 
-class GenerateBody(Body):
+class GenerateBody(Envelope):
     inputs: str
     parameters: Parameters = Parameters(do_sample=True)  # TGI's, when there are none at all
 
@@ -141,19 +146,26 @@ class GenerateTranslator(Translator):
         _check_ranges(parameters)
         _check_limits(parameters, self.model.limits)
         _check_combinations(parameters, self.streams)
-        prompt = frontend.encode(self._inputs, any_length=parameters.truncate is not None)
+        prompt = frontend.encode(
+            self._inputs,
+            add_special_tokens=parameters.add_special_tokens,
+            any_length=parameters.truncate is not None,
+        )
         ids = parameters.truncated(prompt.token_ids)
         grammar = parameters.grammar
         scored = self.streams or parameters.detailed or parameters.best_of > 1
         sampling = Sampling(
             temperature=(parameters.temperature or 1.0) if parameters.samples else 0.0,
-            top_k=parameters.top_k or 0,
-            top_p=parameters.top_p or 1.0,
-            typical_p=parameters.typical_p or 1.0,
-            min_p=0.0,
-            repetition_penalty=parameters.repetition_penalty or 1.0,
+            top_k=parameters.top_k,
+            top_p=parameters.top_p,
+            typical_p=parameters.typical_p,
+            min_p=parameters.min_p,
+            presence_penalty=parameters.presence_penalty,
+            repetition_penalty=parameters.repetition_penalty,
             seed=parameters.seed,
             max_tokens=_new_tokens(parameters.max_new_tokens, len(ids), frontend.max_model_len),
+            min_tokens=parameters.min_new_tokens,
+            ignore_eos=parameters.ignore_eos,
             stop=parameters.stop,
             logprobs=parameters.top_n_tokens if scored else None,
             prompt_logprobs=0 if parameters.decoder_input_details else None,
@@ -163,12 +175,13 @@ class GenerateTranslator(Translator):
             [EncodedPrompt(ids)],
             sampling,
             choices=parameters.best_of,
+            defaults=GenerationDefaults(),
             share_penalty=parameters.frequency_penalty or 0.0,
             keep_stop_text=True,
             processed_logprobs=True,
         )
 
-    def whole(self) -> object:
+    def reply(self) -> object:
         best, *others = self._best_first()
         reply: JsonObject = {"generated_text": self._full_text(best)}
         if self._parameters.detailed:
@@ -232,16 +245,17 @@ class GenerateTranslator(Translator):
         return self._prefix + choice.output.text
 
     def _details(self, choice: Choice) -> JsonObject:
-        prompt = choice.prompt_tokens() if self._parameters.decoder_input_details else []
+        scored = self.generation.choices[0]
+        prompt = scored.prompt_tokens() if self._parameters.decoder_input_details else []
         details = _summary(choice) | {
-            "prefill": [
+            "prefill": (
                 {"id": token.id, "text": token.text, "logprob": floored(token.logprob)}
                 for token in prompt
-            ],
-            "tokens": [_token(token) for token in choice.output.tokens],
+            ),
+            "tokens": map(_token, choice.output.tokens),
         }
         if self._parameters.top_n_tokens:
-            details["top_tokens"] = [self._top(token) for token in choice.output.tokens]
+            details["top_tokens"] = map(self._top, choice.output.tokens)
         return details
 
     def _top(self, token: Token) -> list[JsonObject]:
@@ -270,14 +284,17 @@ class RootTranslator(GenerateTranslator):
         self.streams = body.stream
         return body
 
-    def whole(self) -> object:
-        return [super().whole()]
+    def reply(self) -> object:
+        return [super().reply()]
 
 
 def tokenize(model: ServedModel, data: JsonObject) -> list[JsonObject]:
     """Gives the tokens of `inputs`, each with its place in the text."""
     body = GenerateBody.parse(data)
-    spans = body.parameters.truncated(model.frontend.tokenizer.spans(body.inputs))
+    spans = model.frontend.tokenizer.spans(body.inputs)
+    if not body.parameters.add_special_tokens and spans and not spans[0].stop:
+        del spans[0]  # the BOS that encoding added
+    spans = body.parameters.truncated(spans)
     return _located(spans, body.inputs.encode())
 
 
@@ -341,11 +358,9 @@ TGI = Protocol(
 def _new_tokens(asked: int | None, prompt_tokens: int, context: int) -> int:
     room = context - prompt_tokens
     if min(asked or 1, _COUNTED_NEW_TOKENS) > room:
-        wanted = f" and max_new_tokens is {asked}" if asked else ""
-        raise RequestError(
-            f"inputs has {prompt_tokens} tokens{wanted}, but input and output together must fit "
-            f"in {context} tokens; shorten the input, set truncate, or ask for fewer new tokens."
-        )
+        wanted = f"inputs and max_new_tokens ({asked})" if asked else "inputs and output"
+        remedy = f"{wanted} must fit together, so shorten the input, set truncate or ask for fewer"
+        raise ContextLengthError(prompt_tokens, context, remedy)
     return min(asked or room, room)
 
 
@@ -356,7 +371,7 @@ def _check_ranges(parameters: Parameters) -> None:
     for name in ("top_p", "typical_p"):
         if (value := getattr(parameters, name)) is not None and not 0 < value < 1:
             raise FieldError(name, "must be above 0 and below 1; leave it out for no filter.")
-    for name in ("seed", "top_n_tokens"):
+    for name in ("seed", "top_n_tokens", "min_new_tokens"):
         if (getattr(parameters, name) or 0) < 0:
             raise FieldError(name, "cannot be negative.")
     if abs(parameters.frequency_penalty or 0) > 2:

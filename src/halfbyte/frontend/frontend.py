@@ -1,23 +1,26 @@
 """Checks a request, fills in its defaults and tokenizes it, so that the engine can trust it."""
 
 import itertools
+import json
 import math
-import secrets
+import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from typing import TypeVar
+from functools import partial
+from typing import NoReturn, TypeVar
 
 from halfbyte.backends.sampling import Draw
 from halfbyte.checkpoint.config import GenerationDefaults
 from halfbyte.engine import grammar
-from halfbyte.engine.messages import Capacity, EngineRequest, Penalties
-from halfbyte.errors import RequestError
+from halfbyte.engine.messages import Capacity, EngineRequest, Grammar, Penalties
+from halfbyte.errors import ContextLengthError, RequestError
 from halfbyte.frontend.generation import Choice, Generation
 from halfbyte.frontend.request import Prompt, Request
 from halfbyte.images.layout import TextOnly
 from halfbyte.images.policy import MediaPolicy
 from halfbyte.images.reader import ImageReader, without_start
-from halfbyte.sampling import Sampling, token_ids
+from halfbyte.sampling import STRUCTURES, Sampling, token_ids
 from halfbyte.text.chat.conversation import Conversation, EncodedPrompt
 from halfbyte.text.codec import Codec
 
@@ -37,7 +40,12 @@ class Frontend:
     capacity: Capacity  # set by `fit`
 
     def __init__(
-        self, codec: Codec, defaults: GenerationDefaults, vocab_size: int, max_model_len: int
+        self,
+        codec: Codec,
+        defaults: GenerationDefaults,
+        vocab_size: int,
+        max_model_len: int,
+        seed: int | None = None,
     ) -> None:
         self.codec = codec
         self.tokenizer = codec.tokenizer
@@ -48,6 +56,7 @@ class Frontend:
         self.media = MediaPolicy()
         self._images = codec.images
         self._request_ids = itertools.count()
+        self._seeds = random.SystemRandom() if seed is None else random.Random(seed)
 
     def set_capacity(self, capacity: Capacity) -> None:
         """Adopts the limits of the engine, which are known once it has started."""
@@ -88,12 +97,14 @@ class Frontend:
         if not ids:
             raise RequestError("The prompt is empty; give at least one token to continue from.")
         if len(ids) > self.max_model_len:
-            raise self._too_long(len(ids))
+            raise ContextLengthError(len(ids), self.max_model_len)
         self.tokenizer.check_ids(ids, self.vocab_size)
 
     def prepare(self, request: Request) -> Generation:
         """Returns a generation that is ready to run, or raises `RequestError`."""
-        shared = self._shared_part(request)  # once, because its parts can be large
+        defaults = request.defaults or self.defaults
+        request = _with_text_defaults(request, defaults)
+        shared = self._shared_part(request, defaults)  # once, because its parts can be large
         choices: list[Choice] = []
         for given in request.prompts:
             prompt = self.encode(
@@ -101,26 +112,29 @@ class Frontend:
                 add_special_tokens=request.add_special_tokens,
                 any_length=request.truncate is not None,
             )
-            prompted = self._with_prompt(shared, prompt, request)
+            prompted = self._with_prompt(shared, prompt, request, defaults)
             for number in range(request.choices):
-                draw = self._draw(request, number)
+                draw = self._draw(request, defaults, number)
                 one = replace(prompted, id=next(self._request_ids), draw=draw)
                 choices.append(Choice(len(choices), request, prompt, one, self.tokenizer))
+                prompted = replace(prompted, prompt_logprobs=None)
         return Generation(choices)
 
-    def _shared_part(self, request: Request) -> EngineRequest:
+    def _shared_part(self, request: Request, defaults: GenerationDefaults) -> EngineRequest:
         """Returns the part of the engine's requests that is alike for every prompt and choice."""
         sampling = request.sampling
         self._check_named_ids(sampling)
+        if not request.grammars and any(getattr(sampling, name) is not None for name in STRUCTURES):
+            _refuse_grammar()
         end_ids = () if sampling.ignore_eos else self.codec.stop_ids
         return EngineRequest(
             id=-1,
             prompt=(),
             max_tokens=0,
             penalties=Penalties(
-                repetition=sampling.repetition_penalty or self.defaults.repetition_penalty or 1.0,
-                presence=sampling.presence_penalty or 0.0,
-                frequency=sampling.frequency_penalty or 0.0,
+                repetition=sampling.repetition_penalty or defaults.repetition_penalty or 1.0,
+                presence=_first(sampling.presence_penalty, defaults.presence_penalty or 0.0),
+                frequency=_first(sampling.frequency_penalty, defaults.frequency_penalty or 0.0),
                 share=request.share_penalty,
             ),
             logit_bias=tuple(
@@ -129,40 +143,55 @@ class Frontend:
             ),
             allowed_ids=tuple(set(sampling.allowed_token_ids or ())) or None,
             banned=self._spell(sampling.bad_words)
-            + tuple((token,) for token in request.banned_ids),
-            grammar=_grammar(sampling),
+            + tuple((token,) for token in request.banned_ids)
+            + self._default_bans(defaults),
+            banned_first=tuple(t for t in defaults.begin_suppress_tokens if t < self.vocab_size),
+            bans_read_prompt=bool(defaults.no_repeat_ngram_size or defaults.bad_words_ids),
+            grammar=_grammar(sampling, request.cache_salt),
             stop_ids=frozenset(
                 token for token in (*end_ids, *sampling.stop_token_ids) if token < self.vocab_size
             ),
-            min_tokens=sampling.min_tokens or 0,
             prompt_logprobs=self._at_most_all(sampling.prompt_logprobs),
             cache_salt=request.cache_salt,
-            no_repeat_ngram=request.no_repeat_ngram,
+            no_repeat_ngram=request.no_repeat_ngram or defaults.no_repeat_ngram_size or 0,
             repeatable_ids=request.repeatable_ids,
             beams=request.beams,
         )
 
     def _with_prompt(
-        self, shared: EngineRequest, prompt: EncodedPrompt, request: Request
+        self,
+        shared: EngineRequest,
+        prompt: EncodedPrompt,
+        request: Request,
+        defaults: GenerationDefaults,
     ) -> EngineRequest:
         sampling = request.sampling
         ids = prompt.token_ids[-request.truncate :] if request.truncate else prompt.token_ids
         self.check_prompt(ids)
-        max_tokens = self._max_tokens(len(ids), sampling)
-        source = shared.grammar
-        if prompt.grammar:
-            if source or sampling.ignore_eos:
-                other = "have a format of its own" if source else "go on under ignore_eos"
-                raise RequestError(
-                    f"tool_choice forces a call, so the output can't also {other}; give only one "
-                    "of the two."
-                )
-            source = grammar.from_lark_or_gbnf(prompt.grammar, field="The tools' parameters")
+        max_tokens = self._max_tokens(len(ids), sampling, defaults)
+        least = max(defaults.min_new_tokens or 0, (defaults.min_length or 0) - len(ids))
+        min_tokens = _first(sampling.min_tokens, min(least, max_tokens))
+        check = partial(
+            grammar.from_lark_or_gbnf, field="The tools' parameters", salt=request.cache_salt
+        )
+        source = prompt.output_grammar(
+            shared.grammar, check if request.grammars else _refuse_grammar
+        )
+        if source and sampling.ignore_eos:
+            raise RequestError(
+                "tool_choice or a strict tool constrains the output, which then can't go on under "
+                "ignore_eos; give only one of the two."
+            )
         if source and not any(token < self.vocab_size for token in self.codec.stop_ids):
             raise RequestError("Structured output needs an end-of-text token; this model has none.")
         images = without_start(prompt.images, len(prompt.token_ids) - len(ids))
         return replace(
-            shared, prompt=tuple(ids), images=images, max_tokens=max_tokens, grammar=source
+            shared,
+            prompt=tuple(ids),
+            images=images,
+            min_tokens=min_tokens,
+            max_tokens=max_tokens,
+            grammar=source,
         )
 
     @property
@@ -179,13 +208,7 @@ class Frontend:
             ids = self.tokenizer.encode(text[start : start + _SLICE_CHARACTERS])
             count += len(ids) - _TOKENS_ADDED_BY_A_CUT
             if count > self.max_model_len:
-                raise self._too_long(f"at least {count}")
-
-    def _too_long(self, count: int | str) -> RequestError:
-        return RequestError(
-            f"The prompt has {count} tokens, but the maximum context length is "
-            f"{self.max_model_len} tokens; shorten the prompt."
-        )
+                raise ContextLengthError(f"at least {count}", self.max_model_len)
 
     def _check_named_ids(self, sampling: Sampling) -> None:
         for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
@@ -195,34 +218,35 @@ class Frontend:
                     f"{self._id_limit - 1}; remove it."
                 )
 
-    def _max_tokens(self, prompt_tokens: int, sampling: Sampling) -> int:
+    def _max_tokens(
+        self, prompt_tokens: int, sampling: Sampling, defaults: GenerationDefaults
+    ) -> int:
         room = self.max_model_len - prompt_tokens
         least = _first(sampling.max_tokens, sampling.min_tokens or 1)
         if least > room:
-            remedy = f" or ask for at most {room}" if room else ""
-            raise RequestError(
-                f"The prompt's {prompt_tokens} tokens and {least} more for the output make "
-                f"{prompt_tokens + least}, but the maximum context length is "
-                f"{self.max_model_len} tokens; shorten the prompt{remedy}."
-            )
-        default = min(self.defaults.max_new_tokens or room, room)
+            fewer = f" or ask for at most {room}" if room > 0 else ""
+            remedy = f"that leaves no room for {least} of output, so shorten the prompt{fewer}"
+            raise ContextLengthError(prompt_tokens, self.max_model_len, remedy)
+        left_of_max_length = max((defaults.max_length or 0) - prompt_tokens, 0)
+        default = min(defaults.max_new_tokens or left_of_max_length or room, room)
         return _first(sampling.max_tokens, max(default, least))
 
-    def _draw(self, request: Request, choice: int) -> Draw:
-        sampling, defaults = request.sampling, self.defaults
+    def _draw(self, request: Request, defaults: GenerationDefaults, choice: int) -> Draw:
+        sampling = request.sampling
         hints = sampling.seed, sampling.top_k, sampling.top_p, sampling.min_p, sampling.typical_p
         greedy = request.greedy_by_default and all(hint is None for hint in hints)
         temperature = _first(sampling.temperature, _first(defaults.temperature, float(not greedy)))
         top_k = _first(sampling.top_k, defaults.top_k or 0)
+        # An invented seed is reported to clients, whose numbers may be doubles.
+        seed = self._seeds.getrandbits(52) if sampling.seed is None else sampling.seed
         return Draw(
             temperature=temperature and max(temperature, _COLDEST_TEMPERATURE),
             top_k=top_k if 0 < top_k < self.vocab_size else 0,
             top_p=sampling.top_p or defaults.top_p or 1.0,
             top_p_first=request.top_p_first,
             min_p=_first(sampling.min_p, defaults.min_p or 0.0),
-            typical_p=sampling.typical_p or 1.0,
-            # An invented seed is reported to clients, whose numbers may be doubles.
-            seed=(_first(sampling.seed, secrets.randbits(52)) + choice) % 2**64,
+            typical_p=sampling.typical_p or defaults.typical_p or 1.0,
+            seed=(seed + choice) % 2**64,
             id_limit=self._id_limit,
             logprobs=self._at_most_all(sampling.logprobs),
             processed_logprobs=request.processed_logprobs,
@@ -230,6 +254,12 @@ class Frontend:
 
     def _at_most_all(self, alternatives: int | None) -> int | None:
         return alternatives and min(alternatives, self._id_limit)
+
+    def _default_bans(self, defaults: GenerationDefaults) -> tuple[tuple[int, ...], ...]:
+        ends = {(token,) for token in self.codec.stop_ids}  # transformers takes none as a bad word
+        runs = [run for run in defaults.bad_words_ids if run not in ends]
+        runs += [(token,) for token in defaults.suppress_tokens]
+        return tuple(run for run in runs if max(run) < self.vocab_size)
 
     def _spell(self, words: Iterable[str]) -> tuple[tuple[int, ...], ...]:
         bare = [word.lstrip(" ") or word for word in words]
@@ -240,15 +270,31 @@ class Frontend:
         return tuple({tuple(run) for run in runs if run and max(run) < self.vocab_size})
 
 
-def _grammar(sampling: Sampling) -> str | None:
+def _with_text_defaults(request: Request, defaults: GenerationDefaults) -> Request:
+    """Applies the defaults that act on the output's text, which the engine never sees."""
+    sampling = request.sampling
+    if defaults.stop_strings and not sampling.ignore_eos:  # they end a turn, as end tokens do
+        sampling = replace(sampling, stop=(*sampling.stop, *defaults.stop_strings))
+    skip = request.skip_special_tokens and defaults.skip_special_tokens
+    return replace(request, sampling=sampling, skip_special_tokens=skip)
+
+
+def _refuse_grammar(*_: object) -> NoReturn:
+    raise RequestError(
+        "This server runs with --disable-grammar-support, so it enforces no format, grammar, "
+        "strict tool or tool_choice that forces a call; leave that out."
+    )
+
+
+def _grammar(sampling: Sampling, salt: str | None) -> Grammar | None:
     if isinstance(sampling.json_schema, Mapping):
-        return grammar.from_json_schema(sampling.json_schema)
+        return grammar.from_json_schema(sampling.json_schema, salt=salt)
     if sampling.regex is not None:
-        return grammar.from_regex(sampling.regex)
+        return grammar.from_regex(sampling.regex, salt=salt)
     if sampling.choice is not None:
-        return grammar.from_choice(tuple(sampling.choice))
+        return grammar.from_choice(tuple(sampling.choice), salt=salt)
     if sampling.grammar is not None:
-        return grammar.from_lark_or_gbnf(sampling.grammar)
+        return grammar.from_lark_or_gbnf(sampling.grammar, salt=salt)
     return None
 
 
@@ -263,6 +309,18 @@ def _texts(prompt: str | Conversation) -> Iterator[str]:
         for part in content if isinstance(content, list) else [content]:
             if isinstance(text := part.get("text") if isinstance(part, Mapping) else part, str):
                 yield text
+        calls = message.get("tool_calls") if isinstance(message, Mapping) else None
+        for call in calls if isinstance(calls, list) else ():
+            match call:
+                case {"function": {"arguments": arguments}}:
+                    yield from _briefest_json(arguments)
+
+
+def _briefest_json(arguments: object) -> Iterator[str]:
+    """Yields a call's arguments without the spaces and escapes that a template may drop."""
+    with suppress(TypeError, ValueError, RecursionError):  # the chat format names the fault
+        parsed = json.loads(arguments) if isinstance(arguments, str) else arguments
+        yield json.dumps(parsed, ensure_ascii=False, separators=(",", ":"))
 
 
 def _first(value: T | None, otherwise: T) -> T:

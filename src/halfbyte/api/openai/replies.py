@@ -3,23 +3,23 @@
 import time
 import uuid
 from abc import abstractmethod
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, chain
 
 from halfbyte.api.bodies import FieldError, JsonObject, check_limit
 from halfbyte.api.openai.bodies import ChatBody, CompletionBody, GenerationBody, StreamOptions
-from halfbyte.api.openai.logprobs import Logprobs
-from halfbyte.api.openai.requests import check_model, to_request
+from halfbyte.api.openai.logprobs import Logprobs, ScoredPrompt
+from halfbyte.api.openai.requests import check_model, skips_special_tokens, to_request
 from halfbyte.api.protocol import VERSION, ServedModel, Translator, event, status_of
-from halfbyte.errors import HalfbyteError
+from halfbyte.errors import ContextLengthError, HalfbyteError
 from halfbyte.frontend.events import End, Output, Token
 from halfbyte.frontend.generation import Choice
 from halfbyte.frontend.request import Request
+from halfbyte.text.tools.definitions import parse_tools
 from halfbyte.text.tools.parser import ToolCall
 
-_COMPLETION_TOKENS = 16
 # The `text-generation` client fails on a stream's [DONE]. It always sends these, if only as null.
 _TEXT_GENERATION_FIELDS = frozenset(
     {"repetition_penalty", "logit_bias", "top_logprobs", "n", "seed", "tools", "tool_choice"}
@@ -37,7 +37,9 @@ def describe_error(error: Exception) -> tuple[int, JsonObject]:
     """Returns the status, and vLLM's shape of an error, in which `code` is the status too."""
     status = status_of(error, refused=400, failed=500)
     kind, param = _ERROR_TYPES.get(status, "BadRequestError"), getattr(error, "param", None)
-    return status, {"error": {"message": str(error), "type": kind, "param": param, "code": status}}
+    # Clients fall back on an overflow only if it has OpenAI's own code.
+    code = "context_length_exceeded" if isinstance(error, ContextLengthError) else status
+    return status, {"error": {"message": str(error), "type": kind, "param": param, "code": code}}
 
 
 class ChoicesTranslator(Translator):
@@ -69,13 +71,13 @@ class ChoicesTranslator(Translator):
         """Returns the fields that stand beside the choices, or in a stream's first chunk."""
         return {}
 
-    def whole(self) -> JsonObject:
+    def reply(self) -> JsonObject:
         choices = self.generation.choices
-        written = [
+        written = (
             {"index": index, **fields}
             for index, choice in enumerate(choices)
             for fields in self._write(choice, choice.output, first=True)
-        ]
+        )
         usage = self._usage(sum(choice.token_count for choice in choices))
         return self._head | {"choices": written, "usage": usage} | self._about_the_prompt()
 
@@ -113,7 +115,7 @@ class ChoicesTranslator(Translator):
 
 
 class ChatTranslator(ChoicesTranslator):
-    """Answers a conversation, with content or tool calls."""
+    """Answers a conversation, with content or tool calls, after any reasoning."""
 
     body: ChatBody
 
@@ -131,12 +133,13 @@ class ChatTranslator(ChoicesTranslator):
         check_limit("top_logprobs", body.top_logprobs, limits.max_logprobs)
         if body.top_logprobs and not body.logprobs:
             raise FieldError("top_logprobs", "needs logprobs to be true.")
-        if body.tool_choice not in (None, "auto", "none"):  # a forced call has no content to format
-            body = body.model_copy(update={"response_format": None})
+        chat = body.conversation(limits)
+        if body.response_format and parse_tools(chat.tools, chat.tool_choice, parallel=True).forced:
+            body = body.model_copy(update={"response_format": None})  # it has no content to format
         return to_request(
             self.model,
             body,
-            [body.conversation(limits)],
+            [chat],
             logprobs=body.top_logprobs if body.logprobs else None,
             prompt_logprobs=body.prompt_logprobs,
         )
@@ -149,12 +152,15 @@ class ChatTranslator(ChoicesTranslator):
         if first and body.stream:
             role = {"role": "assistant", "content": ""} | self._in_every_delta
             chunks.append({"delta": role, "logprobs": None, **_finish(None)})
-        content = (self._echo() if first else "") + output.text
-        if not (content or calls or end or body.logprobs or body.return_token_ids):
+        content = (self._echo() if first else "") + output.content
+        reasoning = output.reasoning if body.include_reasoning else None
+        if not (content or reasoning or calls or end or body.logprobs or body.return_token_ids):
             return chunks
 
         message: JsonObject = {"content": content or (None if calls else "")}
         message |= self._in_every_delta if body.stream else {"role": "assistant"}
+        if reasoning:  # vLLM's name, and that of DeepSeek and llama.cpp
+            message |= {"reasoning": reasoning, "reasoning_content": reasoning}
         if calls:
             message["tool_calls"] = [_call(call, body.stream) for call in calls]
         fields = {
@@ -195,6 +201,8 @@ class CompletionTranslator(ChoicesTranslator):
         super().__init__(model, CompletionBody.parse(data), "cmpl", "text_completion")
         self._prompts = self.body.prompts
         self._text_lengths = Counter[int]()  # of what each choice has written
+        self._latest_prompt: ScoredPrompt | None = None
+        self._held = defaultdict[int, list[Output]](list)  # by the choice that they wait for
 
     def request(self) -> Request:
         body, limits = self.body, self.model.limits
@@ -207,9 +215,23 @@ class CompletionTranslator(ChoicesTranslator):
             self._prompts,
             logprobs=body.logprobs,
             prompt_logprobs=max((count for count in counts if count is not None), default=None),
-            default_max_tokens=_COMPLETION_TOKENS,
         )
         return replace(request, add_special_tokens=body.add_special_tokens)
+
+    def stream(self, output: Output) -> str:
+        """An echo's scores come with a prompt's first choice, so its others wait for that one."""
+        first = output.choice - output.choice % self.body.n
+        if self._echoes_scores and output.choice != first and first not in self._begun:
+            self._held[first].append(output)
+            return ""
+        return "".join(map(super().stream, [output, *self._held.pop(output.choice, ())]))
+
+    def streams_slowly(self, output: Output) -> bool:
+        return self.body.echo and output.choice not in self._begun
+
+    @property
+    def _echoes_scores(self) -> bool:
+        return self.body.echo and self.body.logprobs is not None
 
     def _write(self, choice: Choice, output: Output, first: bool) -> list[JsonObject]:
         body, text, end = self.body, output.text, output.end
@@ -218,12 +240,16 @@ class CompletionTranslator(ChoicesTranslator):
         echo = self._prompt_text(choice) if first and body.echo else ""
         fields: JsonObject = {"text": echo + text, "logprobs": None, **_finish(end)}
         if body.logprobs is not None:
-            echoed = choice.prompt_tokens() if first and body.echo else []
+            echoed: Sequence[Token] = ()
+            top = self._logprobs.top_for_completion(output.tokens, body.logprobs)
+            if first and body.echo:
+                prompt = self._prompt_of(choice)
+                echoed, top = prompt.tokens, chain(prompt.top_logprobs, top)
             offsets = self._offsets(echo, echoed, output)
             tokens = [*echoed, *output.tokens]
-            fields["logprobs"] = self._logprobs.for_completion(tokens, offsets, body.logprobs)
-        if (count := body.prompt_logprobs) is not None:
-            fields["prompt_logprobs"] = self._logprobs.for_prompt(choice.prompt_tokens(), count)
+            fields["logprobs"] = self._logprobs.for_completion(tokens, offsets, top)
+        if body.prompt_logprobs is not None:
+            fields["prompt_logprobs"] = self._prompt_of(choice).prompt_logprobs
         if body.return_token_ids:
             fields["token_ids"] = [token.id for token in output.tokens]
             fields["prompt_token_ids"] = choice.prompt_ids if first else None
@@ -233,7 +259,14 @@ class CompletionTranslator(ChoicesTranslator):
         prompt = self._prompts[choice.output.choice // self.body.n]
         if isinstance(prompt, str) and not choice.truncated:
             return prompt
-        return "".join(token.text for token in choice.prompt_tokens())
+        return "".join(token.text for token in self._prompt_of(choice).tokens)
+
+    def _prompt_of(self, choice: Choice) -> ScoredPrompt:
+        index = choice.output.choice
+        first = self.generation.choices[index - index % self.body.n]
+        if self._latest_prompt is None or self._latest_prompt.first is not first:
+            self._latest_prompt = ScoredPrompt(first, self._logprobs, self.body)
+        return self._latest_prompt
 
     def _offsets(self, echo: str, echoed: Sequence[Token], output: Output) -> list[int]:
         """Returns where each token begins in the choice's text. A hidden one takes no room."""
@@ -244,7 +277,7 @@ class CompletionTranslator(ChoicesTranslator):
         length = self._text_lengths[output.choice] + len(echo)
         for token in output.tokens:
             offsets.append(length)
-            if not (token.special and self.body.skip_special_tokens):
+            if not (token.special and skips_special_tokens(self.model, self.body)):
                 length += len(token.text)
         self._text_lengths[output.choice] = length
         return offsets
