@@ -1,22 +1,20 @@
 """Checks each slot's tensors against its declaration, and plans how to load them."""
 
-from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
 from halfbyte.checkpoint.configs.description import Description
 from halfbyte.checkpoint.containers.container import Tensor
-from halfbyte.checkpoint.containers.source import FileSource
 from halfbyte.checkpoint.declaration import EMBEDDING, HEAD, Declaration, Slot, TensorSpec
-from halfbyte.checkpoint.files import CONNECTIONS
 from halfbyte.checkpoint.names import Modules, NameMap, unexpected
 from halfbyte.checkpoint.plan import Matrix, TensorPlan, Vector
 from halfbyte.errors import CheckpointError
+from halfbyte.quant.alike import AlikePlanner
 from halfbyte.quant.declared import Declared
 from halfbyte.quant.dense import read_vector
-from halfbyte.quant.planned import ExpectedShape
+from halfbyte.quant.planned import ExpectedShape, PlannedMatrix
 from halfbyte.quant.schemes import plan_matrix
 
 Planned = TypeVar("Planned", Matrix, Vector)
@@ -61,19 +59,18 @@ def plan_weights(
         if spec.bias == "required" and "bias" not in parts:
             raise _missing(description.where, f"{names.spell(slot)}.bias")
 
+    is_local = all(tensor.is_local for parts in modules.values() for tensor in parts.values())
+    planner = plan_matrix if is_local else AlikePlanner()
+
     def plan(slot: Slot) -> tuple[Matrix | Vector, tuple[str, ...]]:
         rows, *columns = specs[slot].sizes
         if not columns:
             return plan_norm(modules[slot], rows), ()
-        return plan_module(modules[slot], (rows, columns[0]), description.declared)
+        return plan_module(modules[slot], (rows, columns[0]), description.declared, planner)
 
     # Matrices first, since their shapes say more about a config that does not belong.
     slots = sorted(specs, key=lambda slot: -len(specs[slot].shape))
-    if all(_is_local(tensor) for parts in modules.values() for tensor in parts.values()):
-        planned = [plan(slot) for slot in slots]
-    else:  # each module may cost a round trip or two
-        with ThreadPoolExecutor(CONNECTIONS) as pool:
-            planned = list(pool.map(plan, slots))
+    planned = [plan(slot) for slot in slots]
 
     weights = Weights({}, {})
     for slot, (tensor, module_notes) in zip(slots, planned, strict=True):
@@ -101,10 +98,13 @@ def as_declared(tensor: Planned, spec: TensorSpec) -> Planned:
 
 
 def plan_module(
-    parts: Mapping[str, Tensor], shape: ExpectedShape, declared: Declared
+    parts: Mapping[str, Tensor],
+    shape: ExpectedShape,
+    declared: Declared,
+    planner: Callable[..., PlannedMatrix] = plan_matrix,
 ) -> tuple[Matrix, tuple[str, ...]]:
     """Plans one linear layer or embedding, and returns its scheme's notes too."""
-    planned = plan_matrix({k: v for k, v in parts.items() if k != "bias"}, shape, declared)
+    planned = planner({k: v for k, v in parts.items() if k != "bias"}, shape, declared)
     details = [planned.scheme]
     if planned.quantized and not planned.scheme.startswith("GGUF"):  # whose names say it all
         if str(planned.bits) not in planned.scheme:
@@ -138,7 +138,7 @@ def plan_vector(tensor: Tensor, size: int | None) -> Vector:
             f"{tensor.file}: {tensor.name} has shape {list(tensor.shape)}, but the config implies "
             f"[{size}]. Download the config and the weights from the same revision."
         )
-    if _is_local(tensor):
+    if tensor.is_local:
         read_vector(tensor)  # refuses now what loading would refuse later
     return Vector(tensor.name, tensor.shape[0], lambda: read_vector(tensor))
 
@@ -149,7 +149,7 @@ def same_weight(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> bo
     def same(a: Tensor, b: Tensor) -> bool:
         if (a.dtype, a.shape, a.strides, a.nbytes) != (b.dtype, b.shape, b.strides, b.nbytes):
             return False
-        length = a.nbytes if _is_local(a) and _is_local(b) else min(a.nbytes, 1 << 12)
+        length = a.nbytes if a.is_local and b.is_local else min(a.nbytes, 1 << 12)
         steps = range(0, length, _COMPARED_AT_ONCE)
         ranges = ((start, min(_COMPARED_AT_ONCE, length - start)) for start in steps)
         return all(
@@ -177,10 +177,6 @@ def _settle_tie(modules: Modules, description: Description, notes: list[str]) ->
         )
         return False
     return True
-
-
-def _is_local(tensor: Tensor) -> bool:
-    return isinstance(tensor.source, FileSource)
 
 
 def _missing(where: str, name: str) -> CheckpointError:
