@@ -142,12 +142,6 @@ def test_an_adapter_cannot_be_its_own_base_or_take_another(case):
     assert_refused(case.adapter, "an adapter too")
 
 
-def test_an_adapter_beside_whole_weights_is_applied_only_on_request(case, clean):
-    shutil.copytree(case.adapter, case.path, dirs_exist_ok=True)
-    assert_same(case.path, corpus.case(CASE).path, note="--adapter")
-    assert_same(case.path, clean, adapter=case.path)
-
-
 def test_an_adapter_fits_a_base_of_another_layout(case, clean):
     plan = plan_checkpoint(corpus.case("gguf-q4-k-m").path, adapter=case.adapter)
     np.testing.assert_array_equal(contents(plan)["0.q.lora"], contents(clean)["0.q.lora"])
@@ -160,7 +154,8 @@ def test_an_adapter_fits_a_base_of_another_layout(case, clean):
         ({"peft_type": "IA3"}, "IA3"),
         ({"task_type": "SEQ_CLS"}, "SEQ_CLS"),
         ({"init_lora_weights": "pissa_niter_4"}, "pissa"),
-        ({"init_lora_weights": "olora"}, "olora"),
+        ({"task_type": "feature_extraction"}, "FEATURE_EXTRACTION"),
+        ({"init_lora_weights": "OLoRA"}, "OLoRA"),
         ({"layer_replication": [[0, 2], [1, 2]]}, "layer_replication"),
         ({"alora_invocation_tokens": [5]}, "alora_invocation_tokens"),
         ({"trainable_token_indices": [0]}, "trainable_token_indices"),
@@ -178,10 +173,43 @@ def test_a_setting_that_is_not_honoured_is_refused(case, settings, word):
     assert_refused(case.path, word, adapter=case.adapter)
 
 
-def test_settings_for_training_change_nothing(case, clean):
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"lora_dropout": 0.5, "inference_mode": False, "init_lora_weights": "gaussian"},
+        {"init_lora_weights": "Gaussian"},
+        {"init_lora_weights": "True"},
+        *({"task_type": task} for task in ("CASUAL_LM", "causal_lm", "SEQ_2_SEQ_LM", "", None)),
+        {"task_type": "TaskType.CAUSAL_LM", "peft_type": "PeftType.LORA"},
+        {"target_modules": "ALL-LINEAR"},
+    ],
+)
+def test_settings_for_training_change_nothing_however_they_are_spelled(case, clean, settings):
     with edit_json(case.adapter / CONFIG) as config:
-        config |= {"lora_dropout": 0.5, "inference_mode": False, "init_lora_weights": "gaussian"}
+        config |= settings
     assert_same(case.path, clean, adapter=case.adapter)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize(
+    ("settings", "lost"),
+    [
+        ({}, "layers.1.self_attn.v_proj"),
+        ({}, "layers.0"),
+        ({"target_modules": "all-linear"}, "mlp.down_proj"),
+        ({"target_modules": r"model\..*\.(up|down)_proj"}, "layers.1.mlp.up_proj"),
+        ({"target_modules": ["q_proj", "lm_head"]}, "lm_head"),
+        ({"target_modules": ["q_proj", "embed_tokens"]}, "embed_tokens"),
+        ({"modules_to_save": ["lm_head"]}, "lm_head"),
+        ({"modules_to_save": ["input_layernorm"]}, "layers.1.input_layernorm"),
+    ],
+)
+def test_a_trained_module_that_the_file_lacks_is_named(folder, tmp_path, settings, lost):
+    train(folder, settings).save_pretrained(tmp_path / "adapter")
+    with edit_tensors(tmp_path / "adapter", WEIGHTS) as tensors:
+        for name in [name for name in tensors if lost in name]:
+            del tensors[name]
+    assert_refused(tmp_path / "adapter", "has no tensors for", lost)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """A vision part is planned from whatever describes it, or left out with a reason. Text goes on."""
 
+import json
 import shutil
 
 import numpy as np
@@ -185,7 +186,7 @@ def write_adapter(folder, modules):
         tensors[f"base_model.model.{name}.lora_A.weight"] = np.zeros((2, inputs), np.float32)
         tensors[f"base_model.model.{name}.lora_B.weight"] = np.zeros((outputs, 2), np.float32)
     save_file(tensors, folder / "adapter_model.safetensors")
-    (folder / "adapter_config.json").write_text('{"r": 2, "target_modules": ["q_proj"]}')
+    (folder / "adapter_config.json").write_text(json.dumps({"r": 2, "target_modules": [*modules]}))
     return folder
 
 

@@ -95,6 +95,33 @@ def apply_adapter(
         matrix = weights.matrices[slot]
         lora = _plan_lora(matrix, slot, parts, config, names)
         weights.matrices[slot] = replace(matrix, lora=lora)
+    if modules:  # an adapter may leave the language model, or the vision part, alone
+        _refuse_missing(weights, factors, replaced, config, names)
+
+
+def _refuse_missing(
+    weights: Weights, factors: Modules, replaced: Modules, config: AdapterConfig, names: NameMap
+) -> None:
+    """Refuses an adapter whose file lacks a module that its config says was trained."""
+    saved = {slot: next(iter(parts.values())) for slot, parts in (replaced | factors).items()}
+    slot, some = min(saved.items(), key=lambda item: item[0] == HEAD)
+    prefix = _module_name(some, slot, names).removesuffix(names.spell(slot))
+    ends = {EMBEDDING, HEAD}
+    for slot in (*weights.matrices, *weights.vectors):
+        if weights.tied and slot in ends and ends & saved.keys():
+            continue  # a tied weight is saved once, under either name
+        module = ("" if slot == HEAD else prefix) + names.spell(slot)
+        if config.saves_whole(module):
+            key, is_missing = "modules_to_save", slot not in saved
+        else:
+            is_bare = slot in weights.matrices and slot not in factors
+            key, is_missing = "target_modules", is_bare and config.lists(module, slot.layer)
+        if is_missing:
+            raise CheckpointError(
+                f"{some.file} has no tensors for {module}, though {key} in "
+                f"{config.settings.where} says that it was trained. Save the adapter again, "
+                "or use the base and the config that it was trained with."
+            )
 
 
 def _replace_module(weights: Weights, slot: Slot, parts: Mapping[str, Tensor]) -> None:
