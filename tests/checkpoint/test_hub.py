@@ -267,6 +267,21 @@ def test_ssl_cert_file_is_trusted(folder, tmp_path):
         assert {ranged for name, _, ranged in hub.sent if "safetensors" in name} == {True, False}
 
 
+@pytest.mark.parametrize("name", ["gptq-4bit-g32-act-order", "ct-w4a16-asym", "bnb-nf4-lora"])
+def test_range_requests_do_not_grow_with_the_layers(hub, copy_case, name):
+    folder, layers = copy_case(name).path, 20
+    with edit_tensors(folder) as tensors:
+        for key in [key for key in tensors if ".layers.0." in key]:
+            copies = (key.replace(".0.", f".{layer}.") for layer in range(layers))
+            tensors.update(dict.fromkeys(copies, tensors[key]))
+    with edit_json(folder / "config.json") as config:
+        config["num_hidden_layers"] = layers
+    hub.publish(REPO, folder)
+    assert plan_checkpoint(REPO, download=False).formats() == plan_checkpoint(folder).formats()
+    # Two for the header, and two for each of the four shapes of matrix.
+    assert 0 < sum(ranged for _, _, ranged in hub.sent) <= 10
+
+
 def test_damage_in_a_layer_that_was_not_sampled_is_found_after_the_download(hub, copy_case):
     folder = copy_case("gptq-4bit-g32-act-order").path
     with edit_tensors(folder) as tensors:
@@ -289,3 +304,27 @@ def test_an_address_selects_its_revision_and_file(hub, folder):
     address = f"https://huggingface.co/owner/x.gguf/blob/v2/{gguf.path.name}"
     assert_same(address, gguf.path)
     assert_refused(address, "v2", "--revision is v3", revision="v3")
+
+
+def test_an_adapter_beside_the_weights_is_judged_once_they_are_here(hub, copy_case):
+    case = copy_case("bnb-nf4-lora")
+    clean = plan_checkpoint(case.path, adapter=case.adapter)
+    hub.publish(REPO, shutil.copytree(case.adapter, case.path, dirs_exist_ok=True))
+    assert "Once they are downloaded" in plan_checkpoint(REPO, download=False).notes[0]
+    assert_same(REPO, clean, note="is applied")
+
+
+def test_offline_mode_says_what_is_not_cached(hub, folder, monkeypatch):
+    hub.publish(REPO, folder)
+    plan_checkpoint(REPO, download=False)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert_refused(REPO, REPO, "HF_HUB_OFFLINE")
+
+
+def test_looking_at_a_newer_commit_keeps_the_cached_one_usable(hub, folder, tmp_path, monkeypatch):
+    hub.publish(REPO, folder)
+    plan_checkpoint(REPO)
+    hub.publish(REPO, write_tiny(tmp_path / "newer", seed=1))
+    plan_checkpoint(REPO, download=False)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert_same(REPO, folder)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -12,6 +12,7 @@ from typing import Any
 from halfbyte.checkpoint import adapter as lora
 from halfbyte.checkpoint import generation
 from halfbyte.checkpoint.adapter_config import AdapterConfig
+from halfbyte.checkpoint.adapter_merge import NO_ADAPTER, holds_unmerged_adapter
 from halfbyte.checkpoint.configs import gguf, mistral, opennmt
 from halfbyte.checkpoint.configs.description import Description, UnknownArchitectureError
 from halfbyte.checkpoint.containers.container import Container
@@ -32,6 +33,7 @@ from halfbyte.checkpoint.tokenizer_files import (
     tokenizer_files,
     with_adapter,
 )
+from halfbyte.checkpoint.unknown_keys import refuse_unknown_keys
 from halfbyte.checkpoint.weights import Weights, plan_weights
 from halfbyte.errors import CheckpointError
 from halfbyte.models import registry
@@ -52,6 +54,7 @@ def plan_checkpoint(
     *,
     revision: str | None = None,
     adapter: str | os.PathLike[str] | None = None,
+    ignore_config_keys: Collection[str] = (),
     download: bool = True,
     before_download: Callable[[LoadPlan], None] | None = None,
 ) -> LoadPlan:
@@ -63,28 +66,36 @@ def plan_checkpoint(
     """
     name, notes = os.fspath(model), list[str]()
     base = locate(name, revision, notes)
-    adapter_files = None if adapter is None else _locate_adapter(os.fspath(adapter))
+    adapter_files = None
+    if adapter is not None and adapter != NO_ADAPTER:
+        adapter_files = _locate_adapter(os.fspath(adapter))
     if _is_adapter(base):
-        if adapter_files is not None:
+        if adapter is not None:
             raise CheckpointError(
                 f"{name} is itself a LoRA adapter. Give its base as the model, or drop --adapter."
             )
         adapter_files = base.files
         base = _locate_base(adapter_files, notes)
 
-    plan = _plan(name, base, adapter_files, list(notes))
+    make = partial(_plan, name, base, adapter_files, adapter == NO_ADAPTER, ignore_config_keys)
+    plan = make(list(notes))
     if not download:
         return plan
     if before_download is not None:
         before_download(plan)
     fetched = [files.download() for files in (base.files, adapter_files) if files is not None]
-    return _plan(name, base, adapter_files, notes) if any(fetched) else plan
+    return make(notes) if any(fetched) else plan
 
 
 def plan_model(settings: Settings, **options: Any) -> LoadPlan:
     """Plans the model that `settings` name. `options` are those of `plan_checkpoint`."""
-    revision, adapter = settings.revision, settings.adapter
-    return plan_checkpoint(settings.model, revision=revision, adapter=adapter, **options)
+    return plan_checkpoint(
+        settings.model,
+        revision=settings.revision,
+        adapter=settings.adapter,
+        ignore_config_keys=settings.ignore_config_keys,
+        **options,
+    )
 
 
 def _is_adapter(location: Location) -> bool:
@@ -129,7 +140,14 @@ def _locate_base(adapter: Files, notes: list[str]) -> Location:
     return base
 
 
-def _plan(name: str, base: Location, adapter: Files | None, notes: list[str]) -> LoadPlan:
+def _plan(
+    name: str,
+    base: Location,
+    adapter: Files | None,
+    as_stored: bool,
+    ignored_keys: Collection[str],
+    notes: list[str],
+) -> LoadPlan:
     files = base.files
     adapter_config = None if adapter is None else AdapterConfig.read(adapter)
     chosen = choose_weights(files, base.choice, notes)
@@ -149,11 +167,17 @@ def _plan(name: str, base: Location, adapter: Files | None, notes: list[str]) ->
     tensors, vision_tensors = split_off(stored.tensors, tower_prefixes)
     modules, built_in = lora.split_off_adapter(names.sort(tensors.values()))
     weights = plan_weights(modules, names, description, notes)
+    refuse_unknown_keys(description.unknown, ignored_keys, notes)  # the tensors' refusals say more
     if description.declared.method and not any(m.quantized for m in weights.matrices.values()):
         notes.append(
             f"The config declares {description.declared.method} quantization, but no tensor is "
             "quantized; the weights are used as they are."
         )
+
+    if not (adapter or built_in or as_stored) and holds_unmerged_adapter(
+        files, stored, weights, declaration, tower_prefixes, notes
+    ):
+        adapter, adapter_config = files, AdapterConfig.read(files)
 
     tokenizer = _tokenizer(files, stored)
     if stored.kind == "gguf":
@@ -174,11 +198,6 @@ def _plan(name: str, base: Location, adapter: Files | None, notes: list[str]) ->
         used += [tensor for parts in adapter_modules.values() for tensor in parts.values()]
         tokenizer = with_adapter(tokenizer, adapter)
         defaults = generation.generation_settings(adapter) or defaults
-    elif lora.has_adapter_weights(files):
-        notes.append(
-            "The LoRA adapter beside the weights is not applied, since they usually have it "
-            f"merged in; if they do not, add --adapter {files.name}."
-        )
 
     gguf_model = chosen[0] if stored.kind == "gguf" else None
     source = VisionSource(

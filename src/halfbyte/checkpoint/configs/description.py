@@ -8,6 +8,7 @@ from typing import Self
 from halfbyte.checkpoint.config import ModelConfig
 from halfbyte.checkpoint.declaration import Layout
 from halfbyte.checkpoint.raw_config import RawConfig
+from halfbyte.checkpoint.unknown_keys import UnknownKey
 from halfbyte.errors import CheckpointError
 from halfbyte.quant.declared import Declared
 
@@ -35,6 +36,7 @@ class Description:
     experts: int = 0  # where the architecture's name does not tell
     interleaved: bool = False  # the layout says that rotary pairs are neighbouring rows
     declared: Declared = field(default_factory=Declared)
+    unknown: tuple[UnknownKey, ...] = ()  # keys that are set, and neither obeyed nor harmless
     sees: bool = False  # the file describes a vision part too
     token_ids: RawConfig = field(default_factory=lambda: RawConfig({}, ""))  # bos_, eos_token_id
 

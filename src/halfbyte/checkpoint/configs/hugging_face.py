@@ -22,8 +22,8 @@ from halfbyte.checkpoint.configs.description import (
 )
 from halfbyte.checkpoint.declaration import Layout
 from halfbyte.checkpoint.files import Files
+from halfbyte.checkpoint.quantization import read_quantization
 from halfbyte.checkpoint.raw_config import RawConfig
-from halfbyte.quant.declared import Declared, read_declared
 
 _CLASS = re.compile(r"(?:fsdp)?(\w+)(?:forcausallm|forconditionalgeneration|model)")
 # Settings of related architectures, with the values at which they change nothing.
@@ -50,7 +50,6 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "scale_depth": (),
     "per_layer_config": ({}, []),
 }
-_QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json", "quantization_config.json")
 
 
 class Wrapper(NamedTuple):
@@ -84,13 +83,15 @@ def describe(
         )
 
     ties = [s.flag("tie_word_embeddings") for s in (outer, text) if "tie_word_embeddings" in s]
+    declared, unknown = read_quantization(files, (outer, text) if wrapper else (outer,), notes)
     return Description(
         Layout.HUGGING_FACE,
         text_type,
         text,
         outer.where,
         tied=wrapper.tied if wrapper and not ties else any(ties),
-        declared=_declared(files, outer, text, notes),
+        declared=declared,
+        unknown=unknown,
         sees=wrapper is not None,
         token_ids=RawConfig(
             {key: text.get(key, outer.get(key)) for key in ("bos_token_id", "eos_token_id")},
@@ -202,22 +203,3 @@ def layer_windows(text: RawConfig, key: str, first: int = 0) -> tuple[int | None
     else:
         sliding = [layer >= first for layer in range(layers)]
     return tuple(size if slides else None for size, slides in zip(windows, sliding, strict=True))
-
-
-def _declared(files: Files, outer: RawConfig, text: RawConfig, notes: list[str]) -> Declared:
-    """Reads the quantization settings of config.json, over those of the quantizer's own file."""
-    keys = ("quantization_config", "compression_config")
-    settings = next((s.section(key) for s in (outer, text) for key in keys if s.get(key)), None)
-    if name := next((name for name in _QUANTIZATION_FILES if name in files.names), None):
-        own = RawConfig.read(files, name)
-        if settings is None:
-            settings = own
-        elif own.get("quant_method") in (None, settings.get("quant_method")):
-            settings = settings.with_defaults(own.values)
-            notes.extend(
-                f"{key} is {settings.get(key)} in config.json, which comes first, but "
-                f"{own.get(key)} in {name}."
-                for key in ("bits", "group_size", "sym", "desc_act", "checkpoint_format")
-                if key in own and own.get(key) != settings.get(key)
-            )
-    return read_declared(settings.values, settings.where) if settings else Declared()

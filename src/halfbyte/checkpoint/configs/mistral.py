@@ -14,9 +14,9 @@ from halfbyte.checkpoint.configs.description import (
 from halfbyte.checkpoint.declaration import Layout
 from halfbyte.checkpoint.files import Files
 from halfbyte.checkpoint.names import unwrap
+from halfbyte.checkpoint.quantization import read_quantization
 from halfbyte.checkpoint.raw_config import RawConfig
 from halfbyte.errors import CheckpointError
-from halfbyte.quant.declared import Declared, read_declared
 
 _USUAL_CONTEXT = 128_000
 TEXT_NAME = re.compile(r"layers\.\d+\.attention\.")
@@ -38,7 +38,7 @@ def describe(files: Files, notes: list[str]) -> Description:
             f"{params.where} is in Meta's original Llama format, which does not record the RoPE "
             "scaling. Use the Hugging Face or GGUF release of the model."
         )
-    stated = params.section("quantization_config")
+    declared, unknown = read_quantization(files, (params,), notes)
     return Description(
         Layout.MISTRAL,
         "mistral",
@@ -48,7 +48,8 @@ def describe(files: Files, notes: list[str]) -> Description:
         experts=params.section("moe").count("num_experts") if params.get("moe") else 0,
         interleaved=True,
         sees="vision_encoder" in params,
-        declared=read_declared(stated.values, stated.where) if stated.values else Declared(),
+        declared=declared,
+        unknown=unknown,
     )
 
 
