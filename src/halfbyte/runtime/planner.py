@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -11,6 +11,7 @@ from typing import Any
 
 from halfbyte.checkpoint import adapter as lora
 from halfbyte.checkpoint import generation
+from halfbyte.checkpoint.adapter_base import locate_with_adapter
 from halfbyte.checkpoint.adapter_config import AdapterConfig
 from halfbyte.checkpoint.adapter_merge import NO_ADAPTER, holds_unmerged_adapter
 from halfbyte.checkpoint.configs import gguf, mistral, opennmt
@@ -20,11 +21,10 @@ from halfbyte.checkpoint.declaration import EMBEDDING, HEAD, Layout, Slot
 from halfbyte.checkpoint.discovery import (
     ADAPTER_CONFIG,
     choose_weights,
-    holds_weights,
     open_weights,
 )
-from halfbyte.checkpoint.files import Files, Folder
-from halfbyte.checkpoint.locate import Location, existing, locate
+from halfbyte.checkpoint.files import Files
+from halfbyte.checkpoint.locate import Location, locate
 from halfbyte.checkpoint.names import Modules, NameMap, split_off
 from halfbyte.checkpoint.plan import LoadPlan, TokenizerSource
 from halfbyte.checkpoint.raw_config import RawConfig
@@ -32,6 +32,7 @@ from halfbyte.checkpoint.tokenizer_files import (
     mistral_files_beside_gguf,
     tokenizer_files,
     with_adapter,
+    with_tokenizer,
 )
 from halfbyte.checkpoint.unknown_keys import refuse_unknown_keys
 from halfbyte.checkpoint.weights import Weights, plan_weights
@@ -49,12 +50,9 @@ _CONFIG_FILES = (
 )
 
 
-def plan_checkpoint(
-    model: str | os.PathLike[str],
+def plan_model(
+    settings: Settings,
     *,
-    revision: str | None = None,
-    adapter: str | os.PathLike[str] | None = None,
-    ignore_config_keys: Collection[str] = (),
     download: bool = True,
     before_download: Callable[[LoadPlan], None] | None = None,
 ) -> LoadPlan:
@@ -64,90 +62,25 @@ def plan_checkpoint(
     `before_download` sees that plan, and may refuse too. Without `download`, that plan is the
     result. Configs and tokenizer files are always fetched.
     """
-    name, notes = os.fspath(model), list[str]()
-    base = locate(name, revision, notes)
-    adapter_files = None
-    if adapter is not None and adapter != NO_ADAPTER:
-        adapter_files = _locate_adapter(os.fspath(adapter))
-    if _is_adapter(base):
-        if adapter is not None:
-            raise CheckpointError(
-                f"{name} is itself a LoRA adapter. Give its base as the model, or drop --adapter."
-            )
-        adapter_files = base.files
-        base = _locate_base(adapter_files, notes)
-
-    make = partial(_plan, name, base, adapter_files, adapter == NO_ADAPTER, ignore_config_keys)
-    plan = make(list(notes))
+    notes = list[str]()
+    base, adapter = locate_with_adapter(settings.model, settings.revision, settings.adapter, notes)
+    plan = _plan(settings, base, adapter, list(notes))
     if not download:
         return plan
     if before_download is not None:
         before_download(plan)
-    fetched = [files.download() for files in (base.files, adapter_files) if files is not None]
-    return make(notes) if any(fetched) else plan
+    fetched = [files.download() for files in (base.files, adapter) if files is not None]
+    return _plan(settings, base, adapter, notes) if any(fetched) else plan
 
 
-def plan_model(settings: Settings, **options: Any) -> LoadPlan:
-    """Plans the model that `settings` name. `options` are those of `plan_checkpoint`."""
-    return plan_checkpoint(
-        settings.model,
-        revision=settings.revision,
-        adapter=settings.adapter,
-        ignore_config_keys=settings.ignore_config_keys,
-        **options,
-    )
+def plan_checkpoint(model: str | os.PathLike[str], **options: Any) -> LoadPlan:
+    """Does `plan_model`, given its keywords and the settings by their names."""
+    own = {name: options.pop(name) for name in ("download", "before_download") if name in options}
+    paths = {name: str(value) for name, value in options.items() if isinstance(value, Path)}
+    return plan_model(Settings(os.fspath(model), **options | paths), **own)
 
 
-def _is_adapter(location: Location) -> bool:
-    if location.choice is not None:
-        return location.choice.startswith("adapter_model.")
-    files = location.files
-    has_adapter = ADAPTER_CONFIG in files.names or lora.has_adapter_weights(files)
-    return has_adapter and not holds_weights(files)
-
-
-def _locate_adapter(name: str) -> Files:
-    location = locate(name, None, [])
-    if location.choice is not None and not _is_adapter(location):
-        raise CheckpointError(
-            f"{name} is not a PEFT adapter. Give the folder or hub id that holds "
-            f"{ADAPTER_CONFIG} and adapter_model.safetensors."
-        )
-    return location.files
-
-
-def _locate_base(adapter: Files, notes: list[str]) -> Location:
-    settings = AdapterConfig.read(adapter).settings
-    name = settings.text("base_model_name_or_path", "")
-    # A relative path was relative to wherever training ran, which is often above the adapter.
-    nearby = [Path(), *adapter.path.absolute().parents[:2]] if isinstance(adapter, Folder) else []
-    path = next((folder / name for folder in nearby if name and existing(folder / name)), None)
-    problem = (
-        f"{adapter.name} is a LoRA adapter, and its base model "
-        f"(base_model_name_or_path: {name or 'not set'}) is not at hand"
-    )
-    remedy = "Give the base as the model and this as --adapter."
-    revision = settings.text("revision", "")
-    if revision == "unsloth":  # Unsloth's signature, and no branch of any repository
-        revision = ""
-    try:
-        base = locate(str(path or name), revision or None, notes)
-    except CheckpointError as error:
-        raise CheckpointError(f"{problem}: {str(error).partition('. ')[0]}. {remedy}") from error
-    if _is_adapter(base):
-        raise CheckpointError(f"{problem}: that is an adapter too. {remedy}")
-    notes.append(f"{adapter.name} is a LoRA adapter; it is applied to {base.files.name}.")
-    return base
-
-
-def _plan(
-    name: str,
-    base: Location,
-    adapter: Files | None,
-    as_stored: bool,
-    ignored_keys: Collection[str],
-    notes: list[str],
-) -> LoadPlan:
+def _plan(settings: Settings, base: Location, adapter: Files | None, notes: list[str]) -> LoadPlan:
     files = base.files
     adapter_config = None if adapter is None else AdapterConfig.read(adapter)
     chosen = choose_weights(files, base.choice, notes)
@@ -167,14 +100,15 @@ def _plan(
     tensors, vision_tensors = split_off(stored.tensors, tower_prefixes)
     modules, built_in = lora.split_off_adapter(names.sort(tensors.values()))
     weights = plan_weights(modules, names, description, notes)
-    refuse_unknown_keys(description.unknown, ignored_keys, notes)  # the tensors' refusals say more
+    # Only now, since the tensors' refusals say more.
+    refuse_unknown_keys(description.unknown, settings.ignore_config_keys, notes)
     if description.declared.method and not any(m.quantized for m in weights.matrices.values()):
         notes.append(
             f"The config declares {description.declared.method} quantization, but no tensor is "
             "quantized; the weights are used as they are."
         )
 
-    if not (adapter or built_in or as_stored) and holds_unmerged_adapter(
+    if not (adapter or built_in or settings.adapter == NO_ADAPTER) and holds_unmerged_adapter(
         files, stored, weights, declaration, tower_prefixes, notes
     ):
         adapter, adapter_config = files, AdapterConfig.read(files)
@@ -187,7 +121,8 @@ def _plan(
     used = [tensor for tensor in tensors.values() if tensor.name not in declaration.unused]
     adapter_tensors = lora.read_adapter(adapter) if adapter else {}
     adapter_text, adapter_vision = split_off(adapter_tensors, tower_prefixes)
-    adapter_names = NameMap(declaration, Layout.HUGGING_FACE)
+    trained = replace(description, layout=Layout.HUGGING_FACE, interleaved=False)
+    adapter_names = NameMap(config.tensors(trained), Layout.HUGGING_FACE)
     adapter_modules = lora.sort_adapter(adapter_text, adapter_names)
     built_in_config = partial(_built_in_config, files=files, layout=layout, adapter=adapter)
     if built_in:
@@ -198,6 +133,10 @@ def _plan(
         used += [tensor for parts in adapter_modules.values() for tensor in parts.values()]
         tokenizer = with_adapter(tokenizer, adapter)
         defaults = generation.generation_settings(adapter) or defaults
+    if settings.tokenizer is not None:
+        tokenizer = with_tokenizer(tokenizer, locate(settings.tokenizer, None, []).files)
+    overrides = settings.override_generation_config
+    defaults = generation.as_chosen(defaults, settings.generation_config, overrides)
 
     gguf_model = chosen[0] if stored.kind == "gguf" else None
     source = VisionSource(
@@ -222,7 +161,7 @@ def _plan(
     bos_id, eos_ids = generation.special_ids(defaults, description.token_ids, rows, notes)
     outer = [spec for spec in declaration.outer if Slot(spec.role) not in (EMBEDDING, HEAD)]
     return LoadPlan(
-        name=name,
+        name=settings.model,
         layout=layout,
         files={tensor.file: tensor.source.size for tensor in (*used, *vision.tensors)},
         config_files=tuple(_config_files(files, stored, adapter)),
@@ -233,7 +172,7 @@ def _plan(
         head=weights.matrices[HEAD],
         tied=weights.tied,
         tokenizer=tokenizer,
-        generation=generation.sampling_defaults(defaults, notes),
+        generation=generation.sampling_defaults(defaults),
         bos_id=bos_id,
         eos_ids=eos_ids,
         notes=tuple(dict.fromkeys(notes)),

@@ -101,7 +101,7 @@ def _plan(source: VisionSource, kind: type[Tower], mmproj: str | None, notes: li
     if built_in:
         lora.apply_adapter(weights, built_in, source.built_in_config(built_in), names)
     elif source.adapter_config:
-        adapter_names = NameMap(declaration, Layout.HUGGING_FACE)
+        adapter_names = NameMap(tower.tensors(Layout.HUGGING_FACE), Layout.HUGGING_FACE)
         adapted = lora.sort_adapter(source.adapter_tensors, adapter_names)
         lora.apply_adapter(weights, adapted, source.adapter_config, adapter_names)
     layers = weights.layers(declaration)[: tower.used_layers]
