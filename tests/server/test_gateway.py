@@ -4,13 +4,15 @@ import json
 import re
 from importlib import metadata
 
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
 from halfbyte.api.bodies import nests_deeper_than
-from tests.support.server import read_reply, start_server
+from halfbyte.server.body import JsonMeter
+from tests.support.server import error_in, read_reply, start_server
 
 KEY = {"Authorization": "Bearer sesame"}
 ORIGIN = "https://app.example"
@@ -20,7 +22,7 @@ COMPLETION = {"prompt": [5, 6, 7], "max_tokens": 4, "ignore_eos": True}
 @pytest.fixture(scope="module")
 def server(tiny_checkpoint):
     flags = ["--api-key", "sesame", "spare", "--served-model-name", "tiny", "alias"]
-    flags += ["--max-input-tokens", "100", "--cors-allow-origin", ORIGIN]
+    flags += ["--max-input-tokens", "100", "--cors-allow-origin", ORIGIN, "--allow-credentials"]
     flags += ["--override-generation-config", '{"max_new_tokens": 3}']
     with start_server(tiny_checkpoint, *flags) as running:
         yield running
@@ -64,6 +66,14 @@ def test_only_the_named_origin_may_call_from_a_browser(server):
         return reply.headers["access-control-allow-origin"]
 
     assert (allowed(ORIGIN), allowed("https://other.example")) == (ORIGIN, None)
+    headers = server.get("/v1/models", {**KEY, "Origin": ORIGIN}).headers
+    assert headers["access-control-allow-credentials"] == "true"
+    assert "x-request-id" in headers["access-control-expose-headers"]
+
+
+def test_with_a_key_a_reverse_proxy_may_pass_on_any_host(server):
+    headers = {**KEY, "Host": "chat.example", "Origin": "https://chat.example"}
+    assert server.post("/v1/completions", COMPLETION, headers).status == 200
 
 
 @pytest.mark.parametrize("chunked", [False, True])
@@ -96,7 +106,13 @@ def depth_of(value):
     return 1 + max(map(depth_of, value.values() if isinstance(value, dict) else value), default=0)
 
 
-tricky_text = st.text('[]{}"\\é\n')
+def items_in(value):
+    if isinstance(value, dict):
+        return 1 + len(value) + sum(map(items_in, value.values()))
+    return 1 + sum(map(items_in, value)) if isinstance(value, list) else 1
+
+
+tricky_text = st.text('[]{}",\\é\n')
 
 
 @settings(derandomize=True, deadline=None, database=None)
@@ -105,12 +121,56 @@ tricky_text = st.text('[]{}"\\é\n')
         tricky_text,
         lambda inner: st.lists(inner) | st.dictionaries(tricky_text, inner),
         max_leaves=10,
-    )
+    ),
+    st.integers(1, 40),
 )
-def test_nesting_is_measured_as_a_parser_would(value):
+def test_json_is_measured_as_a_parser_would_wherever_it_is_cut(value, piece):
     text, depth = json.dumps(value, ensure_ascii=False).encode(), depth_of(value)
     assert not nests_deeper_than(text, depth)
     assert nests_deeper_than(text, depth - 1)
+    meter = JsonMeter()
+    for start in range(0, len(text), piece):
+        meter.add(text[start : start + piece])
+    assert (meter.depth, meter.items) == (depth, items_in(value))
+
+
+@pytest.mark.parametrize("value", [b"[]", b"{}", b'""', b"0", b"0.5", b"null"])
+def test_15_mb_of_tiny_values_are_refused_unparsed(server, value):
+    process = psutil.Process(server.process.pid)
+    body = b'{"prompt":"a","x":[' + (value + b",") * (15_000_000 // (len(value) + 1)) + b"0]}"
+    before = sum(process.cpu_times()[:2])
+    reply = server.post("/v1/completions", body, KEY)
+    assert sum(process.cpu_times()[:2]) - before < 0.2
+    assert reply.status == 400
+    assert "The JSON has more than" in error_in(reply)
+
+
+def test_what_looks_like_json_inside_a_text_is_not_counted(server):
+    body = {**COMPLETION, "x": '[],"",' * 1_500_000}
+    assert server.post("/v1/completions", body, KEY).status == 200
+
+
+def test_keys_share_no_cached_prefix_whatever_their_salts(server):
+    def cached(key, salt):
+        body = {"prompt": [9] * 97, "max_tokens": 1, "cache_salt": salt}
+        reply = server.post("/v1/completions", body, {"Authorization": f"Bearer {key}"})
+        return reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    for salt in (None, "shared"):
+        assert [cached(key, salt) for key in ("sesame", "spare") * 2] == [0, 0, 96, 96]
+    assert cached("spare", "0") == cached("spare", '["0",null]') == 0
+
+
+@pytest.mark.parametrize("path", ["/generate", "/generate_stream", "/", "/invocations"])
+def test_keys_share_no_prefix_on_routes_that_take_no_salt(server, path):
+    body = {"inputs": f"{path} " + "ab " * 15, "parameters": {"max_new_tokens": 1}}
+
+    def hits(key):
+        before = server.metric("vllm:prefix_cache_hits_total", KEY)
+        assert server.post(path, body, {"Authorization": f"Bearer {key}"}).status == 200
+        return server.metric("vllm:prefix_cache_hits_total", KEY) > before
+
+    assert [hits(key) for key in ("sesame", "spare", "spare")] == [False, False, True]
 
 
 def test_max_input_tokens_is_enforced(server):

@@ -189,7 +189,7 @@ def test_the_pixels_that_wait_in_the_queue_are_limited():
     service = Service(lambda _: None, "m", limits)
 
     def submit(content):
-        return service.submit(frontend.prepare(Request([Conversation([user(content)])])))
+        return service.submit(frontend.prepare(Request([Conversation([user(content)])])), 0)
 
     dot = [image_part(noise(1, 1))]
     first, _ = submit(dot), submit(dot)

@@ -143,10 +143,15 @@ def environment(extra=None):
 
 
 @contextlib.contextmanager
-def start_server(*arguments, env=None, ready=True, cwd=None):
-    """Runs `halfbyte serve ARGUMENTS`, on one thread unless they say otherwise."""
+def start_server(*arguments, env=None, ready=True, cwd=None, ulimit=None):
+    """Runs `halfbyte serve ARGUMENTS`, on one thread unless they say otherwise.
+
+    `ulimit` holds the shell's arguments for a limit to start under.
+    """
     command = [*HALFBYTE, "serve", "--threads", "1", *map(str, arguments)]
     command += ["--host", "127.0.0.1", "--port", "0"]
+    if ulimit:
+        command = ["sh", "-c", f'ulimit {ulimit} && exec "$@"', "sh", *command]
     with tempfile.TemporaryDirectory() as folder:
         log_path = Path(folder, "server.log")
         with log_path.open("wb") as log:
@@ -160,7 +165,7 @@ def start_server(*arguments, env=None, ready=True, cwd=None):
             )
         server = Server(process, log_path)
         try:
-            server.port = int(server.wait_for_log(r"Listening on http://\S+:(\d+)")[1])
+            server.port = int(server.wait_for_log(r"Listening on https?://\S+:(\d+)")[1])
             if ready:
                 server.wait_until_ready()
             yield server

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
-from halfbyte.errors import RequestError
+from halfbyte.errors import ContextLengthError, RequestError
 from halfbyte.image import Image, PlacedImage
 from halfbyte.images.layout import ImageLayout, TextOnly
 from halfbyte.images.parts import ImagePart, naming
@@ -88,10 +88,11 @@ class ImageReader:
                 placed.append(PlacedImage(image, tuple(grid)))
             ids += [*tokens, *marked[mark + 1 : end]]
             if self.max_tokens is not None and len(ids) > self.max_tokens:
-                raise RequestError(
-                    f"The prompt has at least {len(ids)} tokens, of which the image at "
-                    f"{part.where} takes {len(tokens)}, but the maximum context length is "
-                    f"{self.max_tokens} tokens; send fewer or smaller images, or less text."
+                raise ContextLengthError(
+                    f"at least {len(ids)}",
+                    self.max_tokens,
+                    f"the image at {part.where} takes {len(tokens)}, so send fewer or smaller "
+                    "images, or less text",
                 )
         return ids, tuple(placed)
 

@@ -1,26 +1,37 @@
 """The ASGI application: the protocols' routes, the operational routes and the chat page."""
 
+import asyncio
 import base64
 import hashlib
 import re
 from collections.abc import Awaitable, Callable
-from functools import cache
+from functools import cache, partial
 from importlib import metadata, resources
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import HTMLResponse, JSONResponse
 
-from halfbyte.server import routes
-from halfbyte.server.gateway import Gateway
-from halfbyte.server.model_host import ModelHost
-from halfbyte.server.service import Service
+from halfbyte.options import ServerConfig
+from halfbyte.server.access_log import own_words
+from halfbyte.server.admission import Admission
+from halfbyte.server.gateway import REQUEST_ID, Gateway
+
+Scrape = Callable[[], Awaitable[bytes]]
 
 router = APIRouter(include_in_schema=False)
 
 
-def create_app(host: ModelHost, scrape: Callable[[], Awaitable[bytes]] | None = None) -> FastAPI:
-    """Returns the application. `scrape` answers /metrics in place of the service's own metrics."""
+def create_app(
+    admission: Admission,
+    config: ServerConfig,
+    mount: Callable[[FastAPI], None],
+    scrape: Scrape | None = None,
+) -> FastAPI:
+    """Returns the application, to which `mount` adds the routes that need a model.
+
+    `scrape` answers /metrics in place of `admission.metrics`.
+    """
     app = FastAPI(
         title="halfbyte",
         version=metadata.version("halfbyte"),
@@ -30,24 +41,31 @@ def create_app(host: ModelHost, scrape: Callable[[], Awaitable[bytes]] | None = 
         redoc_url=None,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    app.state.service = host.service
-    app.state.scrape = scrape
-    routes.mount(app, host.service)
+    app.state.admission = admission
+    app.state.scrape = scrape or partial(asyncio.to_thread, admission.metrics.render)
     app.include_router(router)
-    app.add_middleware(Gateway, service=host.service, api_keys=host.config.api_keys)
-    if origins := host.config.allowed_origins:  # outermost: a browser's preflight carries no key
+    mount(app)
+    app.add_middleware(Gateway, admission=admission, config=config)
+    if config.allowed_origins:  # outermost: a browser's preflight carries no key
         app.add_middleware(
-            CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
+            CORSMiddleware,
+            allow_origins=[origin.lower() for origin in config.allowed_origins],
+            allow_credentials=config.allow_credentials,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=[REQUEST_ID, "retry-after"],
         )
+    for read_files in (own_words, _chat_page):  # now, since an upgrade may replace them
+        read_files()
     return app
 
 
 @router.api_route("/health", methods=["GET", "HEAD"])
 @router.api_route("/ping", methods=["GET", "HEAD", "POST"])
 async def health(request: Request) -> Response:
-    service: Service = request.app.state.service
-    if service.closed_because:
-        return JSONResponse({"error": service.closed_because, "error_type": "healthcheck"}, 503)
+    admission: Admission = request.app.state.admission
+    if cause := admission.unavailable_because:
+        return JSONResponse({"error": cause, "error_type": "healthcheck"}, 503)
     return Response()
 
 
@@ -70,9 +88,7 @@ async def version(request: Request) -> dict[str, str]:
 
 @router.get("/metrics")
 async def metrics(request: Request) -> Response:
-    state = request.app.state
-    text = await state.scrape() if state.scrape else state.service.metrics.render()
-    return Response(text, media_type="text/plain; version=0.0.4")
+    return Response(await request.app.state.scrape(), media_type="text/plain; version=0.0.4")
 
 
 @cache

@@ -26,6 +26,7 @@ class Start(NamedTuple):
 
     settings: Settings
     log_level: int
+    log_format: str = "text"
     memory_share: int | None = None  # bytes of the machine's memory, if other engines use it too
 
 

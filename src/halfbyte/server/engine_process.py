@@ -11,8 +11,9 @@ from typing import Any
 
 from halfbyte.errors import EngineError
 from halfbyte.options import Settings
-from halfbyte.runtime.supervisor import ChildProcess
+from halfbyte.runtime.supervisor import ChildProcess, Watchdog
 from halfbyte.server.channel import LENGTH, Orders, Start, pack
+from halfbyte.server.log import current_format
 
 
 class EngineProcess:
@@ -24,10 +25,11 @@ class EngineProcess:
         with their_orders, their_reports:
             theirs = [their_orders.fileno(), their_reports.fileno()]
             self._process = ChildProcess("The engine", "halfbyte.server.engine_worker", theirs)
+        self.watchdog = Watchdog([self._process])
         self._unsent: SimpleQueue[list[bytes | memoryview]] = SimpleQueue()
         threading.Thread(target=self._keep_sending, args=(orders,), daemon=True).start()
         log_level = logging.getLogger("halfbyte").getEffectiveLevel()
-        self.send(Start(settings, log_level, memory_share))
+        self.send(Start(settings, log_level, current_format(), memory_share))
 
     async def connect(self) -> None:
         # A writer that is collected closes its socket.

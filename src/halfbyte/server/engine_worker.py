@@ -23,10 +23,12 @@ from halfbyte.options import Settings
 from halfbyte.runtime.memory import MemoryLimits
 from halfbyte.runtime.startup import open_checkpoint
 from halfbyte.server.channel import Start, StepReport, frame, unpack
-from halfbyte.server.launch import configure_logging
+from halfbyte.server.log import configure_logging
 
 
-class _Channel:
+class _ServerLink:
+    """The engine's end of the two socket pairs that `channel` describes."""
+
     def __init__(self, orders: int, reports: int) -> None:
         self._orders, self._reports = socket.socket(fileno=orders), socket.socket(fileno=reports)
         for end in (self._orders, self._reports):
@@ -64,9 +66,9 @@ class _Channel:
             os._exit(1)
 
 
-def _load(channel: _Channel) -> Engine:
+def _load(channel: _ServerLink) -> Engine:
     start: Start = channel.receive()
-    configure_logging(start.log_level)
+    configure_logging(start.log_level, start.log_format)
     plan = open_checkpoint(_within_share(start))
     channel.send(None)
     engine = start_engine(_within_share(start), plan, on_failure=channel.give_up)
@@ -83,7 +85,7 @@ def _within_share(start: Start) -> Settings:
     return replace(start.settings, memory_utilization=usable * ours)
 
 
-def _run(engine: Engine, channel: _Channel) -> None:
+def _run(engine: Engine, channel: _ServerLink) -> None:
     def report(updates: list[Update]) -> None:
         if any(isinstance(update.error, EngineError) for update in updates):
             probe_device(engine)  # a server must not go on looking healthy without one
@@ -99,7 +101,7 @@ def _run(engine: Engine, channel: _Channel) -> None:
 
 
 def main() -> None:
-    channel = _Channel(*map(int, sys.argv[1:]))
+    channel = _ServerLink(*map(int, sys.argv[1:]))
     try:
         _run(_load(channel), channel)
     except (HalfbyteError, OSError) as error:

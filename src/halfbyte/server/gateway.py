@@ -1,54 +1,53 @@
 """What every HTTP request passes through on its way to a route.
 
-The key, the server's state and the body's limits are checked here, a route is cancelled when its
-client hangs up, and each request gets its line in the log.
+The key or the origin, the server's state and the body's limits are checked here, a route is
+cancelled when its client hangs up, and each request gets its id and its line in the log.
 """
 
 import asyncio
 import contextlib
 import hmac
 import logging
-import time
-from collections.abc import Sequence
-from urllib.parse import quote
 
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from halfbyte.api.bodies import nests_deeper_than
 from halfbyte.api.protocol import StatusError
-from halfbyte.server.routes import STREAMS, error_response
-from halfbyte.server.service import Service
-from halfbyte.server.stream import OutputStream
+from halfbyte.options import ServerConfig
+from halfbyte.server.access_log import RECORD, RequestRecord
+from halfbyte.server.admission import Admission
+from halfbyte.server.body import JsonMeter
+from halfbyte.server.origins import OriginPolicy
+from halfbyte.server.routes import error_response, handler_of
 
 logger = logging.getLogger(__name__)
 
+REQUEST_ID = "x-request-id"
+RELAYED = "halfbyte.relayed"
+"""Is true in the ASGI scope of a request whose origin, id and log another gateway sees to."""
+
 _HEALTH_CHECKS = frozenset({"/", "/health", "/ping"})  # "/" is the chat page too, which is static
 _NEED_NO_MODEL = _HEALTH_CHECKS | {"/metrics", "/version"}
-_RETRY_AFTER = (b"retry-after", b"1")
-_HUNG_UP = 499  # nginx's code, for the log
 _LINGER_SECONDS = 10
-_LARGE_BODY = 256 * 1024
+_PIECE_BYTES = 2**18  # of a body, measured before other requests get the event loop
 
 
 class _Exchange:
     """One request and its reply."""
 
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self.streams: list[OutputStream] = []
         self.scope = scope
-        scope[STREAMS] = self.streams
+        self.record = scope[RECORD] = RequestRecord(scope)
+        self.relayed: bool = scope.get(RELAYED, False)
         self.headers = Headers(scope=scope)
         self.path: str = scope["path"]
-        self.status: int | None = None
-        self.replied = False
+        self.reply_begun = self.replied = False
         self.body_pending = (
             self.headers.get("content-length", "0") != "0" or "transfer-encoding" in self.headers
         )
         self.receive = receive
         self._send = send
-        self._started_at = time.monotonic()
 
     def reads(self, paths: frozenset[str]) -> bool:
         # POST / generates, but POST /ping is SageMaker's health check.
@@ -64,13 +63,17 @@ class _Exchange:
 
     async def send(self, message: Message) -> None:
         if message["type"] == "http.response.start":
-            self.status = message["status"]
-            if self.status in (429, 503) and _RETRY_AFTER[0] not in dict(message["headers"]):
-                message["headers"] = [*message["headers"], _RETRY_AFTER]
+            self.reply_begun, self.record.status = True, message["status"]
+            headers = MutableHeaders(scope=message)
+            if message["status"] in (429, 503):
+                headers.setdefault("retry-after", "1")
+            if not self.relayed:
+                headers[REQUEST_ID] = self.record.id
         await self._send(message)
         self.replied = message["type"] == "http.response.body" and not message.get("more_body")
 
     async def refuse(self, refusal: StatusError) -> None:
+        self.record.note(refusal)
         challenge = {"www-authenticate": "Bearer"} if refusal.status == 401 else None
         reply = error_response(self.path, refusal, challenge)
         if self.body_pending:
@@ -87,29 +90,15 @@ class _Exchange:
                     await self.next_piece()
         await self.send({"type": "http.response.body"})
 
-    def describe(self) -> str:
-        """Returns the line for the log, with nothing from the body, the query or the headers."""
-        client = self.scope.get("client") or ("-",)
-        words = [client[0], self.scope["method"], quote(self.path[:80]), self.status or _HUNG_UP]
-        words.append(f"{(time.monotonic() - self._started_at) * 1000:.0f}ms")
-        for stream in self.streams:
-            choices = stream.generation.choices
-            words += [
-                f"prompt_tokens={sum(len(choice.prompt_ids) for choice in choices)}",
-                f"generated_tokens={sum(choice.token_count for choice in choices)}",
-                f"queue={stream.generation.queue_seconds * 1000:.0f}ms",
-                stream.outcome,
-            ]
-        return " ".join(map(str, words))
-
 
 class Gateway:
     """The ASGI middleware that admits, limits, cancels and logs each request."""
 
-    def __init__(self, app: ASGIApp, service: Service, api_keys: Sequence[str]) -> None:
+    def __init__(self, app: ASGIApp, admission: Admission, config: ServerConfig) -> None:
         self._app = app
-        self._service = service
-        self._keys = [key.encode() for key in api_keys]
+        self._admission = admission
+        self._keys = [key.encode() for key in config.api_keys]
+        self._origins = OriginPolicy(config)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -118,59 +107,69 @@ class Gateway:
         exchange = _Exchange(scope, receive, send)
         try:
             self._admit(exchange)
-            with self._service.in_flight():
+            with self._admission.in_flight():
                 await self._handle(exchange, await self._read_body(exchange))
         except StatusError as refusal:
             await exchange.refuse(refusal)
         except (ClientDisconnect, asyncio.CancelledError):  # the second only as the server exits
             pass
         except Exception:
-            logger.exception("A request failed on a bug in the server.")
-            if exchange.status is None:
+            logger.exception("The request %s failed on a bug in the server.", exchange.record.id)
+            if not exchange.reply_begun:
                 await exchange.refuse(StatusError(500, "Internal error; see the server's log."))
         finally:
-            for stream in exchange.streams:
-                stream.close()
-            is_probe = exchange.reads(_NEED_NO_MODEL) and exchange.status != 401
-            logger.log(logging.DEBUG if is_probe else logging.INFO, "%s", exchange.describe())
+            exchange.record.close()
+            if not exchange.relayed:
+                self._report(exchange)
 
     def _admit(self, exchange: _Exchange) -> None:
+        if not (self._keys or exchange.relayed):
+            self._origins.check(exchange.headers)
         if self._keys and not exchange.reads(_HEALTH_CHECKS):
-            scheme, _, token = exchange.headers.get("authorization", "").partition(" ")
-            given = token.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
-            if not any(hmac.compare_digest(given, key) for key in self._keys):
-                raise StatusError(
-                    401, "The API key is missing or wrong; send it as 'Authorization: Bearer KEY'."
-                )
-        if self._service.closed_because and not exchange.reads(_NEED_NO_MODEL):
-            raise StatusError(503, self._service.closed_because)
+            exchange.record.tenant = self._tenant(exchange.headers.get("authorization", ""))
+        if (cause := self._admission.unavailable_because) and not exchange.reads(_NEED_NO_MODEL):
+            raise StatusError(503, cause)
+
+    def _tenant(self, authorization: str) -> str:
+        """Returns the place of the header's key among the server's, or raises a 401."""
+        scheme, _, token = authorization.partition(" ")
+        given = token.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
+        for place, key in enumerate(self._keys):
+            if hmac.compare_digest(given, key):
+                return str(place)
+        raise StatusError(
+            401, "The API key is missing or wrong; send it as 'Authorization: Bearer KEY'."
+        )
+
+    def _report(self, exchange: _Exchange) -> None:
+        record = exchange.record
+        if exchange.reads(_NEED_NO_MODEL) and record.status not in (401, 403):
+            record.log(logging.DEBUG)
+        else:
+            record.log(logging.INFO)
+            handler = handler_of(exchange.path)
+            self._admission.metrics.answered(handler, record.method, record.status, record.seconds)
 
     async def _read_body(self, exchange: _Exchange) -> bytes:
-        limits, most = self._service.limits, self._service.max_body_bytes
+        most, meter = self._admission.max_body_bytes, JsonMeter()
         pieces = []
         size = 0
         declared = int(exchange.headers.get("content-length", 0))
         while max(size, declared) <= most:
-            pieces.append(await exchange.next_piece())
-            size += len(pieces[-1])
-            if not exchange.body_pending:
-                break
-        if max(size, declared) > most:
-            raise StatusError(
-                413,
-                f"The request's body is over the limit of {most} bytes; "
-                "send less, or raise the server's --payload-limit.",
-            )
-        body = b"".join(pieces)
-        if (
-            await asyncio.to_thread(nests_deeper_than, body, limits.max_json_depth)
-            if size > _LARGE_BODY
-            else nests_deeper_than(body, limits.max_json_depth)
-        ):
-            raise StatusError(
-                400, f"The JSON nests deeper than {limits.max_json_depth} levels; flatten it."
-            )
-        return body
+            pieces.append(piece := await exchange.next_piece())
+            size += len(piece)
+            for start in range(0, len(piece), _PIECE_BYTES):
+                if start:
+                    await asyncio.sleep(0)
+                meter.add(piece[start : start + _PIECE_BYTES])
+                meter.check(self._admission.limits)
+            if size <= most and not exchange.body_pending:
+                return b"".join(pieces)
+        raise StatusError(
+            413,
+            f"The request's body is over the limit of {most} bytes; "
+            "send less, or raise the server's --payload-limit.",
+        )
 
     async def _handle(self, exchange: _Exchange, body: bytes) -> None:
         """Runs the route until it has replied or its client has gone."""

@@ -1,17 +1,21 @@
-"""What a server or its replicas are started with, and their log. Nothing here imports Ray."""
+"""What a server or its replicas are started with. Nothing here imports Ray."""
 
-import logging
 import os
+import resource
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from halfbyte.errors import SettingError
 from halfbyte.options import ServerConfig
+from halfbyte.server.log import configure_logging
 
 if TYPE_CHECKING:
     from halfbyte.checkpoint.plan import LoadPlan
+
+_OPEN_FILES = 65_536
 
 
 @dataclass(frozen=True)
@@ -25,28 +29,20 @@ class Launch:
     folder: str | None = None  # where relative paths start, on machines that have it
 
     def prepare_process(self) -> None:
-        """Sets up the log and the environment, before the hub's library is imported."""
-        configure_logging(self.log_level)
+        """Sets up the log, limits and environment, before the hub's library is imported."""
+        configure_logging(self.log_level, self.config.log_format)
+        _raise_file_limit()
         os.environ.update(self.variables)
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 
-def configure_logging(level: int) -> None:
-    """Sends our log to stderr from `level` up, and other libraries' from warnings up."""
-    logging.basicConfig(
-        format="%(asctime)s %(levelname)s %(message)s",
-        datefmt="%Y-%m-%d %H:%M:%S",
-        level=max(level, logging.WARNING),
-        force=True,
-    )
-    # asyncio warns of each event written between a client's hanging up and our hearing of it.
-    logging.getLogger("asyncio").addFilter(
-        lambda line: line.msg != "socket.send() raised exception."
-    )
-    ours = logging.getLogger("halfbyte")
-    ours.handlers.clear()
-    ours.propagate = True
-    ours.setLevel(level)
+def _raise_file_limit() -> None:
+    """Lifts the soft limit on open files, often 1,024, since each connection takes one."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):  # the system may have a lower limit of its own
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def require_ray() -> None:

@@ -4,21 +4,42 @@ import asyncio
 import contextlib
 import signal
 import socket
-import sys
+import ssl
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Protocol, cast
 
 import uvicorn
+from starlette.types import ASGIApp
+from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
 
+from halfbyte.api.protocol import StatusError
 from halfbyte.errors import HalfbyteError
-from halfbyte.server.app import create_app
+from halfbyte.options import ServerConfig
+from halfbyte.server.connections import EvictingListener
 from halfbyte.server.listener import url_of
-from halfbyte.server.model_host import SHUT_DOWN, ModelHost
-from halfbyte.server.summary import announce_drain, summarize
+from halfbyte.server.summary import announce_drain
 
-# Enough that a few slow grammars hold nobody up; each busy one takes turns with the event loop.
-_WORKER_THREADS = 8
+SHUT_DOWN = StatusError(503, "The server shut down before it could finish.")
+
 _CLOSING_SECONDS = 2  # for failed requests to send their errors before connections are closed
+
+
+class Host(Protocol):
+    """What answers a server's requests: one model, or the front of several replicas."""
+
+    config: ServerConfig
+
+    def app(self) -> ASGIApp:
+        """Returns the application, which answers 503 until `run` has loaded the model."""
+
+    async def run(self, url: str) -> None:
+        """Loads the model, announces it, and serves until it raises why it cannot go on."""
+
+    async def drain(self) -> None:
+        """Takes no more requests, and returns when there are none."""
+
+    def fail(self, error: HalfbyteError) -> None:
+        """Ends every request with `error`, and takes no more."""
 
 
 class _HttpServer(uvicorn.Server):
@@ -27,27 +48,15 @@ class _HttpServer(uvicorn.Server):
         yield  # they are ours: the port stays open during a drain, to answer 503
 
 
-async def serve(host: ModelHost, listener: socket.socket) -> None:
+async def serve(host: Host, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
     """Returns after a signal and a drain. Raises if the model won't load or the engine dies."""
     loop, signals = asyncio.get_running_loop(), asyncio.Queue[None]()
-    loop.set_default_executor(ThreadPoolExecutor(_WORKER_THREADS))
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, signals.put_nowait, None)
-    model = asyncio.create_task(_run_model(host, url_of(listener)))
+    model = asyncio.create_task(host.run(url_of(listener, secure=bool(tls))))
     drain = asyncio.create_task(_drain_on_signal(host, signals))
-    http = _HttpServer(
-        uvicorn.Config(
-            create_app(host),
-            lifespan="off",
-            ws="none",
-            workers=1,
-            log_config=None,
-            access_log=False,  # the gateway writes it, without query strings
-            server_header=False,
-            timeout_keep_alive=75,  # longer than load balancers keep idle connections
-            timeout_graceful_shutdown=_CLOSING_SECONDS,
-        )
-    )
+    listener = EvictingListener(listener)
+    http = _http_server(listener.watching(_behind_proxies(host)), tls)
     serving = asyncio.create_task(http.serve([listener]))
     reason: HalfbyteError = SHUT_DOWN
     try:
@@ -60,18 +69,36 @@ async def serve(host: ModelHost, listener: socket.socket) -> None:
     finally:
         model.cancel()
         drain.cancel()
-        host.service.fail(reason)
+        host.fail(reason)
         http.should_exit = True
         await serving
 
 
-async def _run_model(host: ModelHost, url: str) -> None:
-    facts = await host.load()
-    sys.stderr.write(summarize(host.config, facts, url))
-    await host.relay()
+def _behind_proxies(host: Host) -> ASGIApp:
+    """Returns the application, with the client's address taken from the proxies that are listed."""
+    proxies = ",".join(host.config.forwarded_allow_ips)
+    return cast(ASGIApp, ProxyHeadersMiddleware(cast(Any, host.app()), proxies))
 
 
-async def _drain_on_signal(host: ModelHost, signals: asyncio.Queue[None]) -> None:
+def _http_server(app: ASGIApp, tls: ssl.SSLContext | None) -> uvicorn.Server:
+    config = uvicorn.Config(
+        app,
+        lifespan="off",
+        ws="none",
+        workers=1,
+        log_config=None,
+        access_log=False,  # the gateway writes it, without query strings
+        proxy_headers=False,  # by default, any local client could choose its address in the log
+        server_header=False,
+        timeout_keep_alive=75,  # longer than load balancers keep idle connections
+        timeout_graceful_shutdown=_CLOSING_SECONDS,
+    )
+    config.load()
+    config.ssl = tls
+    return _HttpServer(config)
+
+
+async def _drain_on_signal(host: Host, signals: asyncio.Queue[None]) -> None:
     await signals.get()
     timeout = host.config.shutdown_timeout
     announce_drain(timeout)

@@ -27,9 +27,10 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def url_of(listener: socket.socket) -> str:
-    return url_at(*listener.getsockname()[:2])
+def url_of(listener: socket.socket, secure: bool = False) -> str:
+    host, port = listener.getsockname()[:2]
+    return url_at(host, port, secure)
 
 
-def url_at(host: str, port: int) -> str:
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+def url_at(host: str, port: int, secure: bool = False) -> str:
+    return f"http{'s' * secure}://{f'[{host}]' if ':' in host else host}:{port}"

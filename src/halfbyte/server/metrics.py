@@ -1,104 +1,152 @@
-"""Prometheus metrics under vLLM's and TGI's names, so that their dashboards keep working."""
+"""A model's metrics under vLLM's and TGI's names, so that their dashboards keep working."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from types import SimpleNamespace
+from collections.abc import Iterator
 from typing import Literal
 
-from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, generate_latest
+from prometheus_client import Histogram
 from prometheus_client.metrics_core import Metric
 
-from halfbyte.engine.messages import Stats
-from halfbyte.frontend.generation import Choice
+from halfbyte.backends.protocol import BLOCK_TOKENS
+from halfbyte.engine.messages import Capacity, Stats
+from halfbyte.frontend.generation import Choice, Generation
+from halfbyte.options import Settings
+from halfbyte.runtime.memory import MemoryLimits
+from halfbyte.server.channel import StepReport
+from halfbyte.server.server_metrics import SECONDS, ServerMetrics
 
 Outcome = Literal["finished", "cancelled", "failed"]
+Refusal = Literal["overloaded", "validation"]
 
-_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 320)
-_TOKENS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
+_COUNTS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
+
+# What each histogram measures, with its help and its names.
+# fmt: off
+_HISTOGRAMS = {
+    # Once for each sequence.
+    "first_token": ("Seconds to the first token.", "vllm:time_to_first_token_seconds"),
+    "next_token": ("Seconds between tokens.", "vllm:inter_token_latency_seconds"),
+    "duration": ("Seconds to the last token.",
+                 "vllm:e2e_request_latency_seconds", "tgi_request_duration"),
+    "queue": ("Seconds in the queue.",
+              "vllm:request_queue_time_seconds", "tgi_request_queue_duration"),
+    "inference": ("Seconds after the queue.",
+                  "vllm:request_inference_time_seconds", "tgi_request_inference_duration"),
+    "prefill": ("Seconds from the queue to the first token.", "vllm:request_prefill_time_seconds"),
+    "decode": ("Seconds from the first token to the last.", "vllm:request_decode_time_seconds"),
+    "decode_per_token": ("Seconds for each token after the first.",
+                         "vllm:request_time_per_output_token_seconds"),
+    "inference_per_token": ("Seconds after the queue, for each token.",
+                            "tgi_request_mean_time_per_token_duration"),
+    "prompt": ("Tokens in the prompt.", "vllm:request_prompt_tokens", "tgi_request_input_length"),
+    "uncached": ("Tokens of the prompt that the cache lacked.",
+                 "vllm:request_prefill_kv_computed_tokens"),
+    "generated": ("Tokens generated.",
+                  "vllm:request_generation_tokens", "tgi_request_generated_tokens"),
+    # Once for each request.
+    "validation": ("Seconds checking and tokenizing.", "tgi_request_validation_duration"),
+    "max_tokens": ("Tokens allowed.",
+                   "vllm:request_params_max_tokens", "tgi_request_max_new_tokens"),
+    "choices": ("Sequences asked for.", "vllm:request_params_n"),
+    "longest": ("Tokens generated for the longest choice.",
+                "vllm:request_max_num_generation_tokens"),
+    # Once for each step.
+    "step_tokens": ("Tokens in a step.", "vllm:iteration_tokens_total"),
+    "batch": ("Seconds to read prompts, or for a step that reads none.",
+              "tgi_batch_inference_duration"),
+    "forward": ("Seconds of a step inside the model.", "tgi_batch_forward_duration"),
+    "detokenize": ("Seconds to turn a step's tokens into text.", "tgi_batch_decode_duration"),
+}
+# fmt: on
+_METHODS = ("prefill", "decode")  # the label of each of TGI's histograms of batches
 
 
-class Metrics:
-    """A server's metrics. Histograms count sequences, and `tgi_request_count` HTTP requests."""
+class Metrics(ServerMetrics):
+    """A server's metrics. Those that count vLLM's requests count sequences, and TGI's requests."""
 
     def __init__(self, model_name: str) -> None:
-        self.stats = Stats()
+        super().__init__()
+        self._stats = Stats()
         self._model = {"model_name": model_name}
-        self._requests = 0
+        self._cache_config: dict[str, str] = {}
+        self._requests = self._cached_tokens = 0
         self._outcomes = Counter[str]()
-        self._finishes = Counter({"stop": 0, "length": 0})
-        self._registry = CollectorRegistry()
+        self._finishes = Counter({"stop": 0, "length": 0, "abort": 0, "error": 0})
         self._registry.register(self)
-        ProcessCollector(registry=self._registry)
+        self._histograms: dict[tuple[str, str], list[Histogram]] = {}
+        for measure, (meaning, *names) in _HISTOGRAMS.items():
+            for name in names:
+                self._add_histogram(measure, name, meaning)
 
-        def seconds(name: str, meaning: str) -> Histogram:
-            return self._histogram(name, f"Seconds {meaning}.", _SECONDS)
+    def observe(self, measure: str, value: float, method: str = "") -> None:
+        """Adds a value to the histograms of one entry of `_HISTOGRAMS`."""
+        for histogram in self._histograms[measure, method]:
+            histogram.observe(value)
 
-        def tokens(name: str, meaning: str) -> Histogram:
-            return self._histogram(name, f"Tokens {meaning}.", _TOKENS)
+    def describe_cache(self, settings: Settings, capacity: Capacity) -> None:
+        config = {
+            "block_size": BLOCK_TOKENS,
+            "num_gpu_blocks": self._stats.blocks_total,  # vLLM's name, on any device
+            "kv_cache_size_tokens": capacity.cache_tokens,
+            "kv_cache_memory_bytes": capacity.cache_bytes,
+            "cache_dtype": settings.kv_cache_dtype,
+            "enable_prefix_caching": settings.prefix_caching,
+            "gpu_memory_utilization": settings.memory_utilization or MemoryLimits.memory_fraction,
+        }
+        self._cache_config = {name: str(value) for name, value in config.items()}
 
-        self.first_token = seconds("vllm:time_to_first_token_seconds", "to the first token")
-        self.next_token = seconds("vllm:inter_token_latency_seconds", "between tokens")
-        self.validation = seconds("tgi_request_validation_duration", "checking and tokenizing")
-        self._inference = seconds("tgi_request_inference_duration", "after the queue")
-        self._per_token = seconds("tgi_request_mean_time_per_token_duration", "a token")
-        self._max_new = tokens("tgi_request_max_new_tokens", "allowed")
-        self._duration = (
-            seconds("vllm:e2e_request_latency_seconds", "to the last token"),
-            seconds("tgi_request_duration", "to the last token"),
-        )
-        self._queue = (
-            seconds("vllm:request_queue_time_seconds", "in the queue"),
-            seconds("tgi_request_queue_duration", "in the queue"),
-        )
-        self._prompt = (
-            tokens("vllm:request_prompt_tokens", "in the prompt"),
-            tokens("tgi_request_input_length", "in the prompt"),
-        )
-        self._generated = (
-            tokens("vllm:request_generation_tokens", "generated"),
-            tokens("tgi_request_generated_tokens", "generated"),
-        )
-
-    def submitted(self, max_tokens: int) -> None:
+    def submitted(self, generation: Generation) -> None:
         self._requests += 1
-        self._max_new.observe(max_tokens)
+        self.observe("max_tokens", generation.choices[0].engine_request.max_tokens)
+        self.observe("choices", len(generation.choices))
 
-    def overloaded(self) -> None:
+    def refused(self, cause: Refusal) -> None:
         self._requests += 1
-        self._outcomes["overloaded"] += 1
+        self._outcomes[cause] += 1
 
-    def choice_finished(self, choice: Choice, reason: str, seconds: float) -> None:
+    def stepped(self, report: StepReport, detokenize_seconds: float) -> None:
+        """Takes a report of the engine, and the time that it took to hand out its updates."""
+        before, self._stats = self._stats, report.stats
+        if prefills := [update.prefill for update in report.updates if update.prefill]:
+            self._cached_tokens += sum(prefill.cached_tokens for prefill in prefills)
+            # All of a long prompt's steps: TGI's dashboard takes this for the first token's time.
+            self.observe("batch", max(prefill.seconds for prefill in prefills), "prefill")
+        if (step := report.stats.last_step) and report.stats.steps > before.steps:
+            method = "prefill" if step.reads_prompts else "decode"
+            self.observe("step_tokens", step.tokens)
+            self.observe("forward", step.forward_seconds, method)
+            self.observe("detokenize", detokenize_seconds, method)
+            if not step.reads_prompts:
+                self.observe("batch", step.seconds + detokenize_seconds, method)
+
+    def choice_finished(self, choice: Choice, reason: str, seconds: float, decode: float) -> None:
+        """Takes the seconds since the request arrived, and since the choice's first token."""
         self._finishes[reason] += 1
-        inference = max(seconds - choice.prefill.queue_seconds, 0.0)
-        self._inference.observe(inference)
-        self._per_token.observe(inference / max(choice.token_count, 1))
-        for histograms, value in (
-            (self._duration, seconds),
-            (self._queue, choice.prefill.queue_seconds),
-            (self._prompt, len(choice.prompt_ids)),
-            (self._generated, choice.token_count),
-        ):
-            for histogram in histograms:
-                histogram.observe(value)
+        prefill, tokens = choice.prefill, choice.token_count
+        inference = prefill.seconds + decode
+        for measure, value in {
+            "duration": seconds,
+            "queue": prefill.queue_seconds,
+            "inference": inference,
+            "prefill": prefill.seconds,
+            "decode": decode,
+            "decode_per_token": decode / max(tokens - 1, 1),
+            "inference_per_token": inference / max(tokens, 1),
+            "prompt": len(choice.prompt_ids),
+            "uncached": len(choice.prompt_ids) - prefill.cached_tokens,
+            "generated": tokens,
+        }.items():
+            self.observe(measure, value)
 
-    def ended(self, outcome: Outcome) -> None:
+    def ended(self, generation: Generation, outcome: Outcome) -> None:
         self._outcomes[outcome] += 1
-
-    def render(self) -> bytes:
-        return generate_latest(self._registry)
-
-    def snapshot(self, replica: str) -> list[Metric]:
-        """Returns every metric with a replica's label, for `render_together`."""
-        families = list(self._registry.collect())
-        for family in families:
-            family.samples = [
-                sample._replace(labels={**sample.labels, "replica": replica})
-                for sample in family.samples
-            ]
-        return families
+        if outcome == "finished":
+            self.observe("longest", max(choice.token_count for choice in generation.choices))
+        else:
+            self._finishes["abort" if outcome == "cancelled" else "error"] += generation.unfinished
 
     def collect(self) -> Iterator[Metric]:
-        stats = self.stats
+        stats = self._stats
         usage = stats.blocks_used / max(stats.blocks_total, 1)
         for name, meaning, value in (
             ("vllm:num_requests_running", "Sequences in the batch.", stats.running),
@@ -106,12 +154,14 @@ class Metrics:
             ("vllm:kv_cache_usage_perc", "Share of the KV cache that requests hold.", usage),
             ("vllm:gpu_cache_usage_perc", "The same, under its earlier name.", usage),
             ("tgi_batch_current_size", "Sequences in the batch.", stats.running),
+            ("tgi_batch_current_max_tokens", "Tokens that they may reach.", stats.reserved_tokens),
             ("tgi_queue_size", "Sequences in the queue.", stats.waiting),
             ("halfbyte_kv_blocks_cached", "Blocks kept for their prefixes.", stats.blocks_cached),
         ):
             yield self._family(name, meaning, "gauge", value)
         for name, meaning, value in (
             ("vllm:prompt_tokens", "Prompt tokens read.", stats.prompt_tokens),
+            ("vllm:prompt_tokens_cached", "Those that the cache held.", self._cached_tokens),
             ("vllm:generation_tokens", "Tokens generated.", stats.generated_tokens),
             ("vllm:num_preemptions", "Sequences sent back to the queue.", stats.preemptions),
             ("vllm:prefix_cache_queries", "Tokens sought in the cache.", stats.prefix_queries),
@@ -119,8 +169,12 @@ class Metrics:
             ("halfbyte_engine_steps", "Steps that the engine has run.", stats.steps),
         ):
             yield self._family(name, meaning, "counter", value)
+        if config := self._cache_config:
+            yield self._family("vllm:cache_config_info", "The KV cache.", "gauge", 1, **config)
+            awake = "The engine is running; it never sleeps."
+            yield self._family("vllm:engine_sleep_state", awake, "gauge", 1, sleep_state="awake")
 
-        finishes = Metric("vllm:request_success", "Sequences finished.", "counter")
+        finishes = Metric("vllm:request_success", "Sequences ended.", "counter")
         for reason, count in self._finishes.items():
             labels = {**self._model, "finished_reason": reason}
             finishes.add_sample("vllm:request_success_total", labels, count)
@@ -131,29 +185,25 @@ class Metrics:
         finished = self._outcomes["finished"]
         yield self._family("tgi_request_success", "Requests finished.", "unknown", finished)
         failures = Metric("tgi_request_failure", "Requests not finished.", "unknown")
-        for cause in ("cancelled", "failed", "overloaded"):
+        for cause in ("cancelled", "failed", "overloaded", "validation"):
             failures.add_sample(failures.name, {"err": cause}, self._outcomes[cause])
         yield failures
 
-    def _family(self, name: str, meaning: str, kind: str, value: float) -> Metric:
+    def _family(self, name: str, meaning: str, kind: str, value: float, **labels: str) -> Metric:
         family = Metric(name, meaning, kind)
-        family.add_sample(f"{name}_total" if kind == "counter" else name, self._labels(name), value)
+        sample = f"{name}_total" if kind == "counter" else name
+        family.add_sample(sample, self._labels(name) | labels, value)
         return family
 
-    def _histogram(self, name: str, meaning: str, buckets: Sequence[float]) -> Histogram:
-        labels = self._labels(name)
-        histogram = Histogram(name, meaning, labels, buckets=buckets, registry=self._registry)
-        return histogram.labels(**labels) if labels else histogram
+    def _add_histogram(self, measure: str, name: str, meaning: str) -> None:
+        buckets = SECONDS if meaning.startswith("Seconds") else _COUNTS
+        by_method = name.startswith("tgi_batch_")
+        names = ["method"] if by_method else list(self._labels(name))
+        histogram = Histogram(name, meaning, names, buckets=buckets, registry=self._registry)
+        for method in _METHODS if by_method else ("",):
+            labels = {"method": method} if by_method else self._labels(name)
+            series = histogram.labels(**labels) if labels else histogram
+            self._histograms.setdefault((measure, method), []).append(series)
 
     def _labels(self, name: str) -> dict[str, str]:
         return self._model if name.startswith("vllm:") else {}
-
-
-def render_together(snapshots: Iterable[list[Metric]]) -> bytes:
-    """Renders several replicas' metrics, with each name once and all of its samples under it."""
-    merged: dict[str, Metric] = {}
-    for families in snapshots:
-        for family in families:
-            if merged.setdefault(family.name, family) is not family:
-                merged[family.name].samples += family.samples
-    return generate_latest(SimpleNamespace(collect=merged.values))

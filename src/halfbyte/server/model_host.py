@@ -3,23 +3,34 @@
 import asyncio
 import dataclasses
 import gc
+import logging
+from contextlib import suppress
+from functools import partial
 from typing import NoReturn
 
-import prometheus_client
+from starlette.types import ASGIApp
 
-from halfbyte.api.protocol import ServedModel, StatusError
+from halfbyte.api.protocol import ServedModel
 from halfbyte.checkpoint.config import GenerationDefaults
 from halfbyte.checkpoint.generation import read_generation_defaults
 from halfbyte.checkpoint.plan import LoadPlan
+from halfbyte.errors import EngineError, HalfbyteError
 from halfbyte.frontend.frontend import Frontend
 from halfbyte.frontend.startup import open_frontend
 from halfbyte.runtime.planner import plan_model
+from halfbyte.runtime.supervisor import CHECK_SECONDS
+from halfbyte.server import routes
+from halfbyte.server.app import Scrape, create_app
+from halfbyte.server.channel import Orders
 from halfbyte.server.engine_process import EngineProcess
 from halfbyte.server.launch import Launch
 from halfbyte.server.service import Service
-from halfbyte.server.summary import Facts, gather_facts
+from halfbyte.server.summary import Facts, announce_ready, gather_facts
 
-SHUT_DOWN = StatusError(503, "The server shut down before it could finish.")
+logger = logging.getLogger(__name__)
+
+_CHECKS_BEFORE_ASKING = 3
+_CHECKS_BEFORE_GIVING_UP = 120
 
 
 class ModelHost:
@@ -27,8 +38,16 @@ class ModelHost:
 
     def __init__(self, launch: Launch, engine: EngineProcess) -> None:
         self.config, self.engine, self.review_plan = launch.config, engine, launch.review_plan
-        prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
         self.service = Service(self.engine.send, self.config.names[0], self.config.limits)
+        self._silent_checks = 0  # since the engine's last report
+
+    def app(self, scrape: Scrape | None = None) -> ASGIApp:
+        mount = partial(routes.mount, service=self.service)
+        return create_app(self.service, self.config, mount, scrape)
+
+    async def run(self, url: str) -> None:
+        announce_ready(self.config, await self.load(), url)
+        await self.relay()
 
     async def load(self) -> Facts:
         """Opens the service, or raises the reason why the model cannot be served."""
@@ -38,6 +57,7 @@ class ModelHost:
         capacity = await self.engine.receive()
         frontend.set_capacity(capacity)
         self.service.dispatch(await self.engine.receive())
+        self.service.metrics.describe_cache(self.config.settings, capacity)
         gc.freeze()  # a full collection would otherwise walk the vocabulary while streams wait
         config = self.config
         self.service.open(
@@ -45,16 +65,50 @@ class ModelHost:
         )
         return gather_facts(config, plan, capacity, frontend.chat.available)
 
-    async def relay(self) -> NoReturn:
-        """Hands the engine's reports to their requests, and raises EngineError when it dies."""
-        while True:
-            self.service.dispatch(await self.engine.receive())
-            await asyncio.sleep(0)  # a backlog of reports is read without waiting; let others in
+    async def relay(self) -> None:
+        """Hands the engine's reports to their requests. Raises when it dies, or hangs for good."""
+        tasks = asyncio.create_task(self._hand_out()), asyncio.create_task(self._watch())
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
 
     async def drain(self) -> None:
-        """Takes no more requests, and returns when there are none."""
-        self.service.closed_because = "The server is shutting down."
-        await self.service.until_idle()
+        await self.service.drain()
+
+    def fail(self, error: HalfbyteError) -> None:
+        self.service.fail(error)
+
+    async def _hand_out(self) -> NoReturn:
+        while True:
+            self.service.dispatch(await self.engine.receive())
+            self._silent_checks = 0
+            self._note_stall(None)
+            await asyncio.sleep(0)  # a backlog of reports is read without waiting; let others in
+
+    async def _watch(self) -> NoReturn:
+        """Asks a silent engine for a report, and keeps `stalled_because` until one comes."""
+        stalled_checks = 0
+        while True:
+            await asyncio.sleep(CHECK_SECONDS)
+            self._silent_checks += 1
+            if self._silent_checks == _CHECKS_BEFORE_ASKING:
+                self.engine.watchdog.reset()
+                self.engine.send(Orders())
+            elif self._silent_checks > _CHECKS_BEFORE_ASKING:
+                with suppress(OSError):  # such as no file left to read /proc with
+                    self._note_stall(self.engine.watchdog.check())
+            stalled_checks = stalled_checks + 1 if self.service.stalled_because else 0
+            if stalled_checks > _CHECKS_BEFORE_GIVING_UP:
+                raise EngineError(f"{self.service.stalled_because} Start the server again.")
+
+    def _note_stall(self, cause: str | None) -> None:
+        if cause and not self.service.stalled_because:
+            logger.error("%s Requests and health checks get 503 until it goes on.", cause)
+        elif self.service.stalled_because and not cause:
+            logger.info("The engine is working again.")
+        self.service.stalled_because = cause
 
     def _load_text_side(self) -> tuple[LoadPlan, Frontend]:
         config, settings = self.config, self.config.settings

@@ -1,30 +1,41 @@
 """Serves the routes of every protocol in `api/` on one port."""
 
 import asyncio
-import codecs
 import re
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from dataclasses import replace
+from http import HTTPStatus
+from itertools import chain, islice
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
-from pydantic_core import from_json
 from starlette.exceptions import HTTPException
+from starlette.routing import compile_path
 
 from halfbyte.api.bodies import JsonObject
+from halfbyte.api.json_text import json_pieces, to_json
 from halfbyte.api.openai.routes import OPENAI
-from halfbyte.api.protocol import Protocol, Route, StatusError, Translator, to_json
+from halfbyte.api.protocol import (
+    Protocol,
+    Route,
+    ServedModel,
+    StatusError,
+    Translator,
+    status_of,
+)
 from halfbyte.api.tgi import TGI
 from halfbyte.errors import HalfbyteError
+from halfbyte.server.access_log import RECORD, RequestRecord
+from halfbyte.server.body import parse
 from halfbyte.server.service import Service
 from halfbyte.server.stream import OutputStream
 
 PROTOCOLS = (OPENAI, TGI)
-STREAMS = "halfbyte.streams"
-"""The key of a list in each request's ASGI scope. The gateway closes and logs what is put there."""
 
 _OWNERS = {route.path: each for each in PROTOCOLS for route in each.routes if not route.key}
+_HANDLERS = {route.path: compile_path(route.path)[0] for each in PROTOCOLS for route in each.routes}
 _UNBUFFERED = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 
 _Shared = Sequence[tuple[Protocol, Route]]  # the routes of one method and path
@@ -48,42 +59,68 @@ def error_response(path: str, error: Exception, headers: Mapping[str, str] | Non
     return _json_response(body, status, headers)
 
 
+def handler_of(path: str) -> str:
+    """Returns the path of the route that takes `path`, as metrics name it, or "none"."""
+    return next((name for name, pattern in _HANDLERS.items() if pattern.match(path)), "none")
+
+
 def _endpoint(service: Service, shared: _Shared) -> Callable[[Request], Any]:
     async def endpoint(request: Request) -> Response:
         protocol, route = shared[-1]
+        record: RequestRecord = request.scope[RECORD]
+        model = replace(service.model, tenant=record.tenant)
         try:
             if route.body is None:
-                return _json_response(route.handler(service.model, request.path_params))
-            data = _parse(await request.body())
+                return _json_response(route.handler(model, request.path_params))
+            content = await request.body()
+            data = await service.read(lambda: parse(content), len(content))
             protocol, route = next((pair for pair in shared if pair[1].key in data), shared[-1])
-            return await _answer(service, route, data, request.scope[STREAMS])
+            return await _answer(service, model, route, data, len(content), record)
         except HalfbyteError as error:
+            _note_failure(service, route, record, error)
             status, body = protocol.describe_error(error)
             return _json_response(body, status)
 
     return endpoint
 
 
+def _note_failure(service: Service, route: Route, record: RequestRecord, error: Exception) -> None:
+    record.note(error)
+    invalid = status_of(error, refused=400, failed=500) < 429
+    if invalid and isinstance(route.handler, type) and not record.streams:
+        service.metrics.refused("validation")
+
+
 async def _answer(
-    service: Service, route: Route, data: JsonObject, streams: list[OutputStream]
+    service: Service,
+    model: ServedModel,
+    route: Route,
+    data: JsonObject,
+    size: int,
+    record: RequestRecord,
 ) -> Response:
-    model, handler = service.model, route.handler
+    handler = route.handler
     if not isinstance(handler, type):
-        return await service.prepare(lambda: _json_response(handler(model, data)), data)
-    translator: Translator = handler(model, data)
+        return await service.prepare(lambda: _reply(handler(model, data)), data, size)
+    translator: Translator = await service.read(lambda: handler(model, data), size)
 
     async def start() -> OutputStream:
-        streams.append(service.submit(await service.prepare(translator.prepare, data)))
-        return streams[-1]
+        generation = await service.prepare(translator.prepare, data, size)
+        record.streams.append(service.submit(generation, record.received_at))
+        return record.streams[-1]
 
     async def events(stream: OutputStream | None) -> AsyncIterator[str]:
         failure = None
         try:
             async for output in stream or await start():
-                if text := translator.stream(output):
+                if translator.streams_slowly(output):
+                    text = await asyncio.to_thread(translator.stream, output)
+                else:
+                    text = translator.stream(output)
+                if text:
                     yield text
         except HalfbyteError as error:
-            failure = error
+            _note_failure(service, route, record, failure := error)
         if text := translator.end_stream(failure):
             yield text
 
@@ -93,21 +130,16 @@ async def _answer(
         return StreamingResponse(events(stream), 200, headers, "text/event-stream")
     await (await start()).wait()
     # On a thread: a million log-probabilities must not stall other streams.
-    return await asyncio.to_thread(
-        lambda: _json_response(translator.whole(), 200, translator.headers())
-    )
+    return await asyncio.to_thread(lambda: _reply(translator.reply(), translator.headers()))
 
 
-def _parse(content: bytes) -> JsonObject:
-    """Reads a body as JSON, whatever its content type says. NaN and lone surrogates are refused."""
-    try:
-        data = from_json(content.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
-    except ValueError as error:
-        hint = " (a lone surrogate is no character)" if "hex escape" in str(error) else ""
-        raise StatusError(400, f"The body is not valid JSON: {error}{hint}.") from None
-    if not isinstance(data, dict):
-        raise StatusError(400, "The body must be a JSON object.")
-    return data
+def _reply(content: object, headers: Mapping[str, str] | None = None) -> Response:
+    """Returns a JSON value as a response. A large one is encoded on threads, as it is sent."""
+    pieces = json_pieces(content)
+    first = list(islice(pieces, 2))
+    if len(first) == 1:
+        return Response(first[0], 200, headers, "application/json")
+    return StreamingResponse(chain(first, pieces), 200, headers, "application/json")
 
 
 def _json_response(
@@ -119,6 +151,7 @@ def _json_response(
 async def _no_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     refusal = StatusError(error.status_code, error.detail)
+    request.scope[RECORD].fields["reason"] = HTTPStatus(error.status_code).phrase
     return error_response(request.scope["path"], refusal, error.headers)
 
 

@@ -1,10 +1,10 @@
 """The request path, made asynchronous and limited, in front of the engine's process."""
 
 import asyncio
-import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterator
+from bisect import bisect_left
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NoReturn, TypeVar
@@ -16,6 +16,7 @@ from halfbyte.frontend.dispatcher import Dispatcher
 from halfbyte.frontend.generation import Generation
 from halfbyte.images.parts import has_images
 from halfbyte.options import Limits
+from halfbyte.server.admission import LOADING, Admission
 from halfbyte.server.channel import Orders, StepReport
 from halfbyte.server.metrics import Metrics
 from halfbyte.server.stream import OutputStream
@@ -24,51 +25,58 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_LOADING = "The model is still loading; try again shortly."
 _IMAGE_THREADS = 8
+# Bodies of each size have threads of their own, and the larger have fewer. So a body waits only for
+# those of its size, and the memory for tokenizing is bounded. A thread is made when it is needed.
+_BODY_BYTES = (2**14, 2**16, 2**18, 2**20)  # the last threads take all that are larger
+_BODY_THREADS = (1024, 64, 16, 4, 2)
 
 
-class Service:
+class Service(Admission):
     """Admits generations and runs them. All but the work in `prepare` is on the event loop."""
 
     model: ServedModel  # set by `open`, before which the gateway lets no request reach a route
+    metrics: Metrics
 
     def __init__(self, send: Callable[[Orders], None], model_name: str, limits: Limits) -> None:
-        self.limits = limits
-        self.max_body_bytes = limits.body_bytes(with_images=False)
-        self.metrics = Metrics(model_name)
-        self.closed_because: str | None = _LOADING
+        super().__init__(limits, Metrics(model_name))
         self._dispatcher = Dispatcher(lambda add, cancel: send(Orders(add, cancel)))
         self._streams: dict[OutputStream, int] = {}  # each with the bytes of its images' pixels
         self._preparing = 0
-        self._in_flight = 0
         self._failure: HalfbyteError | None = None
         self._image_threads = ThreadPoolExecutor(_IMAGE_THREADS, "images")
+        self._threads = [ThreadPoolExecutor(count, "bodies") for count in _BODY_THREADS]
 
     def open(self, model: ServedModel) -> None:
         """Begins to take requests, unless the server is already stopping."""
         self.model = model
         self.max_body_bytes = self.limits.body_bytes(with_images=model.frontend.takes_images)
-        if self.closed_because == _LOADING:
+        if self.closed_because == LOADING:
             self.closed_because = None
 
-    async def prepare(self, work: Callable[[], T], body: JsonObject) -> T:
+    async def read(self, work: Callable[[], T], size: int) -> T:
+        """Parses or checks a body of `size` bytes: at once if it is small, or else on a thread."""
+        if size <= _BODY_BYTES[0]:
+            return work()
+        return await asyncio.get_running_loop().run_in_executor(self._threads_for(size), work)
+
+    async def prepare(self, work: Callable[[], T], body: JsonObject, size: int) -> T:
         """Runs a body's blocking work (templates, tokenizing, grammars) on a thread.
 
         Bodies with images have threads of their own, so that no text waits for a download.
         """
         self._check_room(self._preparing + len(self._streams))
         slow = self.model.frontend.takes_images and has_images(body.get("messages"))
-        threads = self._image_threads if slow else None
+        threads = self._image_threads if slow else self._threads_for(size)
         self._preparing += 1
         started = time.monotonic()
         try:
             return await asyncio.get_running_loop().run_in_executor(threads, work)
         finally:
             self._preparing -= 1
-            self.metrics.validation.observe(time.monotonic() - started)
+            self.metrics.observe("validation", time.monotonic() - started)
 
-    def submit(self, generation: Generation) -> OutputStream:
+    def submit(self, generation: Generation, received_at: float) -> OutputStream:
         """Starts all of a generation's choices, or raises a 429 or a 503 and starts none."""
         if self._failure:
             raise StatusError(503, str(self._failure))
@@ -78,16 +86,19 @@ class Service:
         image_bytes = sum(image.pixels.nbytes for image in images)
         self._check_room_for_images(image_bytes)
 
-        stream = OutputStream(generation, self.metrics, self.limits.max_unread_tokens, self._retire)
+        stream = OutputStream(
+            generation, received_at, self.metrics, self.limits.max_unread_tokens, self._retire
+        )
         self._dispatcher.start(generation, partial(_end, stream), stream.deliver)
         self._streams[stream] = image_bytes
-        self.metrics.submitted(requests[0].max_tokens)
+        self.metrics.submitted(generation)
         return stream
 
     def dispatch(self, report: StepReport) -> None:
         """Hands one step's updates to their streams."""
-        self.metrics.stats = report.stats
+        started = time.monotonic()
         self._dispatcher.dispatch(report.updates)
+        self.metrics.stepped(report, time.monotonic() - started)
 
     def fail(self, error: HalfbyteError) -> None:
         """Ends every stream with `error`, and takes no more requests."""
@@ -96,18 +107,8 @@ class Service:
         for stream in list(self._streams):
             stream.end(error)
 
-    @contextlib.contextmanager
-    def in_flight(self) -> Iterator[None]:
-        """Marks an HTTP request that a drain waits for."""
-        self._in_flight += 1
-        try:
-            yield
-        finally:
-            self._in_flight -= 1
-
-    async def until_idle(self) -> None:
-        while self._in_flight:
-            await asyncio.sleep(0.02)
+    def _threads_for(self, size: int) -> ThreadPoolExecutor:
+        return self._threads[bisect_left(_BODY_BYTES, size)]
 
     def _retire(self, stream: OutputStream) -> None:
         del self._streams[stream]
@@ -126,7 +127,7 @@ class Service:
             self._refuse_holding(f"{held:,} bytes of other requests' images")
 
     def _refuse_holding(self, held: str) -> NoReturn:
-        self.metrics.overloaded()
+        self.metrics.refused("overloaded")
         raise StatusError(429, f"The server is overloaded: it holds {held}. Try again shortly.")
 
 

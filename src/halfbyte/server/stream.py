@@ -11,6 +11,16 @@ from halfbyte.frontend.events import Output
 from halfbyte.frontend.generation import Generation
 from halfbyte.server.metrics import Metrics, Outcome
 
+_TURN_SECONDS = 0.002  # of rendering a backlog, before other requests get the event loop
+
+
+def unread_error(most: int) -> RequestError:
+    """Returns the error that ends the stream of a reader who has fallen too far behind."""
+    return RequestError(
+        f"The stream was cancelled with more than {most} tokens unread; read it as it comes, or "
+        "ask for a whole reply."
+    )
+
 
 class OutputStream:
     """Iterate it for each step's events as they come, or `await stream.wait()` for the end.
@@ -21,6 +31,7 @@ class OutputStream:
     def __init__(
         self,
         generation: Generation,
+        received_at: float,
         metrics: Metrics,
         max_unread: int,
         on_end: Callable[["OutputStream"], None],
@@ -28,7 +39,9 @@ class OutputStream:
         self.generation = generation
         self.outcome: Outcome | None = None
         self._metrics = metrics
-        self._last_token_at: dict[int, float] = {}  # for each choice
+        self._received_at = received_at
+        self._token_times: dict[int, tuple[float, float]] = {}  # each choice's first and latest
+        self._turn_ends_at = 0.0
         self._unread: deque[Output] = deque()
         self._max_unread = max_unread
         self._streaming = True
@@ -47,6 +60,10 @@ class OutputStream:
                 raise StopAsyncIteration
             self._news.clear()
             await self._news.wait()
+            self._turn_ends_at = time.monotonic() + _TURN_SECONDS
+        if time.monotonic() > self._turn_ends_at:  # sending waits only while the socket is full
+            await asyncio.sleep(0)
+            self._turn_ends_at = time.monotonic() + _TURN_SECONDS
         return self._unread.popleft()
 
     async def wait(self) -> None:
@@ -62,12 +79,7 @@ class OutputStream:
             self._unread.append(output)
             self._news.set()
         if len(self._unread) > self._max_unread and self.generation.unfinished:
-            self.end(
-                RequestError(
-                    f"The stream was cancelled with more than {self._max_unread} tokens unread; "
-                    "read it as it comes, or ask for a whole reply."
-                )
-            )
+            self.end(unread_error(self._max_unread))
 
     def end(self, error: Exception | None) -> None:
         """Marks the generation as finished, or with `error` as failed."""
@@ -82,16 +94,18 @@ class OutputStream:
     def _settle(self, outcome: Outcome) -> None:
         self.outcome = outcome
         self._news.set()
-        self._metrics.ended(outcome)
+        self._metrics.ended(self.generation, outcome)
         self._on_end(self)
 
     def _measure(self, output: Output) -> None:
-        now, started_at = time.monotonic(), self.generation.started_at
-        if (last := self._last_token_at.get(output.choice)) is None:
-            self._metrics.first_token.observe(now - started_at)
+        now = time.monotonic()
+        if times := self._token_times.get(output.choice):
+            first, latest = times
+            self._metrics.observe("next_token", now - latest)
         else:
-            self._metrics.next_token.observe(now - last)
-        self._last_token_at[output.choice] = now
+            first = now
+            self._metrics.observe("first_token", now - self._received_at)
+        self._token_times[output.choice] = first, now
         if end := output.end:
             choice = self.generation.choices[output.choice]
-            self._metrics.choice_finished(choice, end.reason, now - started_at)
+            self._metrics.choice_finished(choice, end.reason, now - self._received_at, now - first)

@@ -4,6 +4,7 @@ import json
 import logging
 import shlex
 import socket
+import sys
 from dataclasses import dataclass
 from ipaddress import ip_address
 from urllib.parse import urlsplit
@@ -48,11 +49,12 @@ def gather_facts(config: ServerConfig, plan: LoadPlan, capacity: Capacity, chats
     return Facts(rows, chats)
 
 
-def summarize(config: ServerConfig, facts: Facts, url: str) -> str:
+def announce_ready(config: ServerConfig, facts: Facts, url: str) -> None:
+    """Prints the summary, which a log in JSON gets as one record."""
     address = ip_address(socket.getaddrinfo(urlsplit(url).hostname, None)[0][4][0])
     local_url = url
     if address.is_unspecified:
-        local_url = f"http://localhost:{urlsplit(url).port}"
+        local_url = f"{urlsplit(url).scheme}://localhost:{urlsplit(url).port}"
     if config.api_keys:
         url += " (needs the API key)"
     elif not address.is_loopback:
@@ -67,11 +69,13 @@ def summarize(config: ServerConfig, facts: Facts, url: str) -> str:
         route, body = "completions", {"prompt": "Once upon a time"}
     key = ' -H "Authorization: Bearer $API_KEY"' if config.api_keys else ""
     request = shlex.quote(json.dumps({"model": config.names[0], **body, "max_tokens": 64}))
-    table = "".join(f"  {label:<10} {value}\n" for label, value in rows.items())
-    return (
-        f"\nhalfbyte is ready.\n\n{table}\n"
-        f"  curl {local_url}/v1/{route} -H 'Content-Type: application/json'{key} -d {request}\n\n"
-    )
+    curl = f"curl {local_url}/v1/{route} -H 'Content-Type: application/json'{key} -d {request}"
+    if config.log_format == "json":
+        fields = {label.lower().replace(" ", "_"): value for label, value in rows.items()}
+        logger.info("halfbyte is ready.", extra={"fields": fields | {"example": curl}})
+    else:
+        table = "".join(f"  {label:<10} {value}\n" for label, value in rows.items())
+        sys.stderr.write(f"\nhalfbyte is ready.\n\n{table}\n  {curl}\n\n")
 
 
 def announce_drain(timeout: float) -> None:

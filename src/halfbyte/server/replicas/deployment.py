@@ -5,7 +5,6 @@ import logging
 import re
 import secrets
 import signal
-import sys
 import threading
 import time
 from dataclasses import replace
@@ -22,7 +21,7 @@ from halfbyte.server.listener import url_at
 from halfbyte.server.replicas import internals
 from halfbyte.server.replicas.application import DEPLOYMENT, build_application
 from halfbyte.server.replicas.shares import Resources
-from halfbyte.server.summary import announce_drain, summarize
+from halfbyte.server.summary import announce_drain, announce_ready
 
 logger = logging.getLogger(__name__)
 
@@ -98,7 +97,7 @@ class Deployment:
                     return
             facts = replicas.facts.remote().result()
             rows = facts.rows | {"Replicas": f"{count}, each as above, as {self._name} on Ray"}
-            sys.stderr.write(summarize(self._config, replace(facts, rows=rows), self._url))
+            announce_ready(self._config, replace(facts, rows=rows), self._url)
             while not self._signalled(2):
                 self._status()
         except _RAY_FAILURES as error:

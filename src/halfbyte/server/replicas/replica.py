@@ -59,9 +59,7 @@ class Replica:
         self._relaying = asyncio.create_task(self._relay())
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        from halfbyte.server.app import create_app
-
-        app = create_app(self._host, self._scrape)
+        app = self._host.app(self._scrape)
 
         async def without_route_prefix(scope: Scope, receive: Receive, send: Send) -> None:
             if prefix := scope.get("root_path"):
@@ -85,7 +83,7 @@ class Replica:
         await self._host.drain()
 
     async def end_requests(self) -> None:
-        from halfbyte.server.model_host import SHUT_DOWN
+        from halfbyte.server.lifecycle import SHUT_DOWN
 
         await self._fail_requests(SHUT_DOWN)
 
@@ -114,7 +112,7 @@ class Replica:
 
     async def _scrape(self) -> bytes:
         """Returns every replica's metrics, since a scraper cannot choose which one it reaches."""
-        from halfbyte.server.metrics import render_together
+        from halfbyte.server.server_metrics import render_together
 
         if not hasattr(self, "_replicas"):
             self._replicas: Any = serve.get_deployment_handle(
