@@ -4,18 +4,30 @@ import asyncio
 import json
 
 
-async def post(port, path, body, hang_up=False):
-    """The reply's body; or, with `hang_up`, only as much as its first line."""
-    payload = json.dumps(body).encode()
+async def exchange(port, path, body, hang_up_after=None):
+    """Returns the reply's status and body. Bytes are sent as they are, and anything else as JSON.
+
+    With `hang_up_after`, it reads only that many lines of the reply, and returns None.
+    """
+    payload = body if isinstance(body, bytes) else json.dumps(body).encode()
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     try:
         # HTTP/1.0: the reply is not chunked, and ends when the connection does.
         head = f"POST {path} HTTP/1.0\r\nContent-Type: application/json\r\n"
         writer.write(f"{head}Content-Length: {len(payload)}\r\n\r\n".encode() + payload)
-        status = (await reader.readuntil(b"\r\n\r\n")).split()[1]
-        reply = await (reader.readline() if hang_up else reader.read())
+        if hang_up_after is None:
+            status = (await reader.readuntil(b"\r\n\r\n")).split()[1]
+            return int(status), await reader.read()
+        for _ in range(hang_up_after):
+            await reader.readline()
+        return None
     finally:
         writer.close()
-    if status != b"200" or b'{"error"' in reply:
-        raise RuntimeError(f"{path} answered {status.decode()}: {reply[-500:].decode()}")
+
+
+async def post(port, path, body):
+    """Returns the body of a reply that must hold no error."""
+    status, reply = await exchange(port, path, body)
+    if status != 200 or b'{"error"' in reply:
+        raise RuntimeError(f"{path} answered {status}: {reply[-500:].decode()}")
     return reply
