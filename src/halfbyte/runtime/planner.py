@@ -76,8 +76,8 @@ def plan_model(
 def plan_checkpoint(model: str | os.PathLike[str], **options: Any) -> LoadPlan:
     """Does `plan_model`, given its keywords and the settings by their names."""
     own = {name: options.pop(name) for name in ("download", "before_download") if name in options}
-    paths = {name: str(value) for name, value in options.items() if isinstance(value, Path)}
-    return plan_model(Settings(os.fspath(model), **options | paths), **own)
+    options |= {name: str(value) for name, value in options.items() if isinstance(value, Path)}
+    return plan_model(Settings(os.fspath(model), **options), **own)
 
 
 def _plan(settings: Settings, base: Location, adapter: Files | None, notes: list[str]) -> LoadPlan:
