@@ -1,6 +1,7 @@
 """Reading the small files that come with a tokenizer."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from halfbyte.checkpoint.containers.detect import refuse_placeholder
 from halfbyte.errors import CheckpointError, HalfbyteError
 
 TOKEN_ROLES = ("bos", "eos", "unk", "pad", "sep", "cls", "mask")
+_BRACKETED = re.compile(r"[<\[〈｟◁].*[>\]〉｠▷]")
 
 
 @contextmanager
@@ -68,6 +70,7 @@ class TokenizerConfig:
     settings: Mapping[str, Any]
     named: Mapping[str, str]  # "bos_token": "<s>"
     specials: frozenset[str]
+    ordinary: frozenset[str]  # given a role such as padding, but text if the vocabulary has them
     added: Mapping[int, AddedToken]
 
     @classmethod
@@ -100,7 +103,15 @@ class TokenizerConfig:
                 for text, token in read_json(files.get("added_tokens.json")).items()
             }
         added = {token: entry for token, entry in (added | listed).items() if entry.text}
-        return cls(settings, named, frozenset(filter(can_be_special, specials)), added)
+        ends = {named.get("bos_token"), named.get("eos_token")}
+        ordinary = frozenset(filter(is_word, set(named.values()) - ends))
+        specials = set(filter(can_be_special, specials - ordinary))
+        return cls(settings, named, frozenset(specials), ordinary, added)
+
+
+def is_word(text: str) -> bool:
+    """Says whether a token looks like text that a model may write, rather than like "<pad>"."""
+    return not _BRACKETED.search(text)
 
 
 def can_be_special(text: str) -> bool:

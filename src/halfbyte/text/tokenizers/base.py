@@ -19,6 +19,8 @@ GUARD = "\ufdd0\ufdef\ufdd3\ufde7"
 # Fine-tunes often add their turn markers without marking them special.
 BARRED_MARKER = re.compile(r"<[|｜].+[|｜]>")
 _TURN_MARKER = re.compile(rf"{BARRED_MARKER.pattern}|\[/?[A-Z_]{{3,}}\]|<(?:start|end)_of_turn>")
+# The shape of any token that may give a prompt structure, such as <tool_response> or "USER:".
+_TAG = re.compile(r"[^\w\s].*\w.*[^\w\s]|\w[\w ]*:")
 
 # How SentencePiece vocabularies write a space, and a byte.
 SPACE_MARK = "▁"
@@ -81,9 +83,7 @@ class Tokenizer(ABC):
         ids: list[int] = []
         for index, part in enumerate(self._visible_added.split(text)):
             ids += (
-                [self.added[part]]
-                if index % 2
-                else self._spell_out_controls(self._encode_plain(part))
+                [self.added[part]] if index % 2 else self._spell_out_tags(self._encode_plain(part))
             )
         return ids
 
@@ -124,25 +124,39 @@ class Tokenizer(ABC):
         return {
             text: token
             for text, token in self.added.items()
-            if token in self.special_ids or _TURN_MARKER.fullmatch(text)
+            if is_control(text, special=token in self.special_ids)
         }
+
+    @cached_property
+    def tags(self) -> Mapping[str, int]:
+        """The control tokens, and the other added tokens that could mark a role or a section."""
+        shaped = {text: token for text, token in self.added.items() if _TAG.fullmatch(text)}
+        return {**shaped, **self.controls}
+
+    def specials_in(self, text: str) -> set[int]:
+        """Returns the special tokens that a text spells."""
+        return {self.added[spelling] for spelling in self._special_added.findall(text)}
+
+    @cached_property
+    def _special_added(self) -> re.Pattern[str]:
+        return any_of(text for text, token in self.added.items() if token in self.special_ids)
 
     @cached_property
     def _visible_added(self) -> re.Pattern[str]:
         return any_of(text for text, token in self.added.items() if token not in self.special_ids)
 
     @cached_property
-    def _control_spellings(self) -> Mapping[int, str]:
+    def _tag_spellings(self) -> Mapping[int, str]:
         # The unknown token stands for text that the vocabulary can't spell, and forges nothing.
-        return {token: text for text, token in self.controls.items() if text != "<unk>"}
+        return {token: text for text, token in self.tags.items() if text != "<unk>"}
 
-    def _spell_out_controls(self, ids: list[int]) -> list[int]:
-        """Spells out any control token that the vocabulary built from ordinary text."""
-        if self._control_spellings.keys().isdisjoint(ids):
+    def _spell_out_tags(self, ids: list[int]) -> list[int]:
+        """Spells out any tag that the vocabulary built from ordinary text."""
+        if self._tag_spellings.keys().isdisjoint(ids):
             return ids
         plain: list[int] = []
         for token in ids:
-            if spelling := self._control_spellings.get(token):
+            if spelling := self._tag_spellings.get(token):
                 plain += [part for letter in spelling for part in self._encode_plain(letter)]
             else:
                 plain.append(token)
@@ -167,6 +181,10 @@ class Tokenizer(ABC):
                 stop += 1
             spans.append(Span(token, start, stop))
         return spans
+
+
+def is_control(text: str, *, special: bool) -> bool:
+    return special or bool(_TURN_MARKER.fullmatch(text))
 
 
 def _continues_character(byte: int) -> bool:

@@ -11,11 +11,12 @@ from functools import cache
 from typing import Any
 
 from halfbyte.errors import CheckpointError
-from halfbyte.text.files import AddedToken, reading
-from halfbyte.text.tokenizers.base import BARRED_MARKER, BYTE_PIECE, Tokenizer
+from halfbyte.text.files import AddedToken, is_word, reading
+from halfbyte.text.tokenizers.base import BARRED_MARKER, BYTE_PIECE, SPACE_MARK, Tokenizer
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 _ADDED_TYPES = (CONTROL, UNKNOWN, USER_DEFINED)
+_ORIGIN = "The GGUF file's tokenizer.ggml metadata"
 
 # Files from before `pre` existed are known by a token at its id.
 _UNNAMED_SPLITTERS = {
@@ -25,13 +26,13 @@ _UNNAMED_SPLITTERS = {
 
 
 def from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
-    fields = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
-    with reading("The GGUF file's tokenizer.ggml metadata", "tokenizer"):
+    fields = _fields(metadata)
+    with reading(_ORIGIN, "tokenizer"):
         kind = fields["model"]
         if kind not in ("llama", "gpt2"):
             raise CheckpointError(
                 f"The GGUF file's tokenizer.ggml.model is {kind!r}, but only 'llama' and 'gpt2' "
-                "are supported. Use a safetensors version of this model."
+                "are supported. Name the model that it was converted from with --tokenizer."
             )
         count = _without_padding(fields["tokens"])
         types = _numbers(fields, "token_type", NORMAL)[:count]
@@ -41,6 +42,9 @@ def from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
             for role in ("bos", "eos", "eot", "eom", "unknown")
             if 0 <= (token := fields.get(f"{role}_token_id", -1)) < len(tokens)
         }
+        padding = fields.get("padding_token_id", -1)
+        if 0 <= padding < count and padding not in named.values() and is_word(tokens[padding]):
+            types[padding] = NORMAL  # a fine-tune padded with a word, which so became special
         added = {
             token: AddedToken(text, special=types[token] in (CONTROL, UNKNOWN))
             for token, text in enumerate(tokens)
@@ -57,6 +61,32 @@ def from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
         tokenizer.eos_id = named.get("eos", tokenizer.added.get("</s>"))
         tokenizer.adds_bos = bool(fields.get("add_bos_token", tokenizer.adds_bos))
         return tokenizer
+
+
+def require_same_tokens(metadata: Mapping[str, Any], given: Tokenizer) -> None:
+    """Refuses a tokenizer from other files unless it numbers the GGUF file's tokens alike."""
+    from halfbyte.text.tokenizers.pipeline import byte_level_bytes
+
+    fields = _fields(metadata)
+    if "tokens" not in fields:
+        return
+    with reading(_ORIGIN, "tokenizer"):
+        tokens = fields["tokens"][: _without_padding(fields["tokens"])]
+        types, named = _numbers(fields, "token_type", NORMAL), set(given.added.values())
+        for token, text in enumerate(tokens):
+            if types[token] != NORMAL or token in named or BYTE_PIECE.fullmatch(text):
+                continue
+            piece = given.token_bytes(token)
+            if piece not in (text.replace(SPACE_MARK, " ").encode(), byte_level_bytes(text)):
+                raise CheckpointError(
+                    f"The tokenizer that was given is another model's: token {token} is "
+                    f"{given.token_text(token)!r} in it, but {text!r} in the GGUF file. Give that "
+                    "of the model that the file was converted from."
+                )
+
+
+def _fields(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    return {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
 
 
 def _without_padding(tokens: Sequence[str]) -> int:
@@ -90,7 +120,7 @@ def _byte_pairs(
     if name not in SPLITTERS:
         raise CheckpointError(
             f"The GGUF file's tokenizer.ggml.pre is {name!r}, which names no text splitter that "
-            "halfbyte knows. Use a newer conversion or a safetensors version of this model."
+            "halfbyte knows. Name the model that it was converted from with --tokenizer."
         )
     splitter = SPLITTERS[name]
     vocabulary = {text: token for token, text in enumerate(tokens)}
@@ -110,7 +140,11 @@ def _sentence_piece(
 ) -> Tokenizer:
     from halfbyte.text.tokenizers.sentence_piece import SentencePieceTokenizer
 
-    model = _model_file(tokens, _numbers(fields, "scores", 0)[: len(tokens)], types)
+    scores = _numbers(fields, "scores", 0)[: len(tokens)]
+    # A converter that had only tokenizer.json gives one score to all. Ids are in merge order.
+    if len({score for score, kind in zip(scores, types, strict=True) if kind == NORMAL}) == 1:
+        scores = [-token for token in range(len(tokens))]
+    model = _model_file(tokens, scores, types)
     tokenizer = SentencePieceTokenizer(model, "GGUF", added)
     tokenizer.adds_space &= bool(fields.get("add_space_prefix", True))
     return tokenizer

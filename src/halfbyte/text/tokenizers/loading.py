@@ -8,12 +8,13 @@ from pathlib import Path
 
 from halfbyte.checkpoint.plan import TokenizerSource
 from halfbyte.errors import CheckpointError
-from halfbyte.text.files import AddedToken, TokenizerConfig, read_json, reading
+from halfbyte.text.files import AddedToken, TokenizerConfig, read_bytes, read_json, reading
 from halfbyte.text.tokenizers.base import Tokenizer
 
 logger = logging.getLogger(__name__)
 
 _VERSIONED = re.compile(r".*\.model\.v(\d+)(?:m\d+)?")
+_TEKKEN_VERSION = re.compile(rb'"version"\s*:\s*"v(\d+)"')
 
 
 def mistral_file(files: Mapping[str, Path]) -> Path | None:
@@ -29,10 +30,40 @@ def sentence_piece_version(name: str) -> int:
     return int(match[1]) if (match := _VERSIONED.fullmatch(name)) else 0
 
 
+def mistral_version(path: Path) -> int:
+    """Returns the format's version for any of Mistral's files, without parsing all of it."""
+    if path.suffix != ".json":
+        return sentence_piece_version(path.name)
+    return int(match[1]) if (match := _TEKKEN_VERSION.search(read_bytes(path))) else 0
+
+
 def load_tokenizer(
     source: TokenizerSource, config: TokenizerConfig, *, own_template: bool = False
 ) -> Tokenizer:
     """Loads the tokenizer. Under `own_template`, a fine-tune may have renamed control tokens."""
+    tokenizer = _from_files(source, config, own_template=own_template)
+    if source.gguf:
+        from halfbyte.text.tokenizers.gguf import from_gguf, require_same_tokens
+
+        if tokenizer is None:
+            return from_gguf(source.gguf)
+        require_same_tokens(source.gguf, tokenizer)
+    if tokenizer is not None:
+        return tokenizer
+    if source.onmt_vocab is not None:
+        raise CheckpointError(
+            "An OpenNMT-py checkpoint does not hold its SentencePiece model, and there is no "
+            "tokenizer.model beside it. Copy that file from the model that was converted."
+        )
+    raise CheckpointError(
+        "The checkpoint has no tokenizer: none of tokenizer.json, tokenizer.model and tekken.json. "
+        "Copy the tokenizer files from the model that it was made from."
+    )
+
+
+def _from_files(
+    source: TokenizerSource, config: TokenizerConfig, *, own_template: bool
+) -> Tokenizer | None:
     files = source.files
     mistral = mistral_file(files)
     plain = next((files[name] for name in sorted(files) if name.endswith((".model", ".v1"))), None)
@@ -58,19 +89,7 @@ def load_tokenizer(
         from halfbyte.text.tokenizers.byte_pairs import from_vocab_json
 
         return from_vocab_json(files["vocab.json"], files["merges.txt"], config)
-    if source.gguf:
-        from halfbyte.text.tokenizers.gguf import from_gguf
-
-        return from_gguf(source.gguf)
-    if source.onmt_vocab is not None:
-        raise CheckpointError(
-            "An OpenNMT-py checkpoint does not hold its SentencePiece model, and there is no "
-            "tokenizer.model beside it. Copy that file from the model that was converted."
-        )
-    raise CheckpointError(
-        "The checkpoint has no tokenizer: none of tokenizer.json, tokenizer.model and tekken.json. "
-        "Copy the tokenizer files from the model that it was made from."
-    )
+    return None
 
 
 def with_files_beside_gguf(source: TokenizerSource) -> TokenizerSource:

@@ -16,7 +16,7 @@ import tokenizers
 from tokenizers import normalizers
 
 from halfbyte.text.files import TokenizerConfig, can_be_special, read_bytes, reading
-from halfbyte.text.tokenizers.base import BYTE_PIECE, GUARD, SPACE_MARK, Span, Tokenizer
+from halfbyte.text.tokenizers.base import BYTE_PIECE, GUARD, SPACE_MARK, Span, Tokenizer, is_control
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +67,10 @@ class PipelineTokenizer(Tokenizer):
         # A token that is matched after normalizing, or that BPE can build, gets past its guard.
         ids: list[int] = []
         for token, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True):
-            ids += self._spell_out_controls([token]) if GUARD in text[start:stop] else [token]
+            if token in self._tag_spellings and GUARD in (spelled := text[start:stop]):
+                ids += self._spell_out_tags(self._encode_plain(spelled.replace(GUARD, "")))
+            else:
+                ids.append(token)
         return ids
 
     def _encode_plain(self, text: str) -> list[int]:
@@ -99,9 +102,7 @@ class PipelineTokenizer(Tokenizer):
             return added.encode()
         piece: str = added or self._model.id_to_token(token) or ""
         if self._byte_level:
-            if _BYTE_LEVEL_PIECE.fullmatch(piece):
-                return piece.translate(_LETTER_TO_BYTE).encode("latin-1")
-            return piece.encode()
+            return byte_level_bytes(piece)
         if byte := BYTE_PIECE.fullmatch(piece):
             return bytes.fromhex(byte[1])
         if self._marks_spaces:
@@ -113,6 +114,13 @@ class PipelineTokenizer(Tokenizer):
     @cached_property
     def _decoder(self) -> Any:
         return self._pipeline.decoder
+
+
+def byte_level_bytes(piece: str) -> bytes:
+    """Returns the bytes that a piece of a byte-level vocabulary stands for."""
+    if _BYTE_LEVEL_PIECE.fullmatch(piece):
+        return piece.translate(_LETTER_TO_BYTE).encode("latin-1")
+    return piece.encode()
 
 
 def _describe(step: Any) -> str:
@@ -138,6 +146,7 @@ def configured(
     pipeline: tokenizers.Tokenizer, origin: str, config: TokenizerConfig
 ) -> PipelineTokenizer:
     """Applies what the files beside a vocabulary say about it."""
+    pipeline = _with_tokens_corrected(pipeline, config)
     _add_missing_tokens(pipeline, config)
     probe = pipeline.encode("a")
     bos_id, eos_id = (
@@ -156,6 +165,35 @@ def configured(
     return tokenizer
 
 
+def _with_tokens_corrected(
+    pipeline: tokenizers.Tokenizer, config: TokenizerConfig
+) -> tokenizers.Tokenizer:
+    """Undoes what training scripts do to added tokens. The library can only do that through JSON.
+
+    A word of the vocabulary that served as padding is ordinary again. A control token is matched
+    wherever it stands, where `normalized` or `single_word` would want a space before it.
+    """
+    adds_space = '"Prepend"' in _describe(pipeline.normalizer)
+    ordinary, choosy = set(), set()
+    for token, entry in pipeline.get_added_tokens_decoder().items():
+        text = entry.content
+        if text in config.ordinary and pipeline.model.token_to_id(text) == token:
+            ordinary.add(token)
+        elif (entry.single_word or (entry.normalized and adds_space)) and is_control(
+            text, special=entry.special or text in config.specials
+        ):
+            choosy.add(token)
+    if not ordinary | choosy:
+        return pipeline
+    document = json.loads(pipeline.to_str())
+    document["added_tokens"] = [
+        entry | {"normalized": False, "single_word": False} if entry["id"] in choosy else entry
+        for entry in document["added_tokens"]
+        if entry["id"] not in ordinary
+    ]
+    return tokenizers.Tokenizer.from_str(json.dumps(document))
+
+
 def _add_missing_tokens(pipeline: tokenizers.Tokenizer, config: TokenizerConfig) -> None:
     present = pipeline.get_added_tokens_decoder()
     size = max(pipeline.get_vocab_size(False), max(present, default=-1) + 1)
@@ -166,7 +204,7 @@ def _add_missing_tokens(pipeline: tokenizers.Tokenizer, config: TokenizerConfig)
             # The library hands out consecutive ids.
             missing += [whole_token(f"<unused {gap}>", True) for gap in range(size, token)]
             size = token + 1
-        elif known != token or token in present:
+        elif known != token or token in present or entry.text in config.ordinary:
             continue
         missing.append(whole_token(entry.text, entry.special, entry.lstrip, entry.rstrip))
     if missing:
@@ -174,7 +212,7 @@ def _add_missing_tokens(pipeline: tokenizers.Tokenizer, config: TokenizerConfig)
         present = pipeline.get_added_tokens_decoder()
 
     specials = config.specials | {entry.text for entry in config.added.values() if entry.special}
-    for text in sorted(specials):
+    for text in sorted(specials - config.ordinary):
         if (known := pipeline.token_to_id(text)) is None:
             continue
         if (old := present.get(known)) is None:

@@ -33,7 +33,7 @@ class SegmentedTokenizer(Tokenizer):
             if following and self._entries[following[0]].lstrip:
                 segment = segment.rstrip()
             if segment := segment.replace(GUARD, ""):
-                ids += self._spell_out_controls(self._encode_segment(segment, first=index == 0))
+                ids += self._spell_out_tags(self._encode_segment(segment, first=index == 0))
             ids += following
         return ids
 

@@ -66,7 +66,11 @@ def from_model_file(
         model = read_bytes(path)
         bare = SentencePieceProcessor(model_proto=model)
         size = bare.get_piece_size()
-        added = {t: entry for t, entry in config.added.items() if t >= size or not mistral}
+        added = {
+            token: entry
+            for token, entry in config.added.items()
+            if token >= size or not (mistral or entry.text in config.ordinary)
+        }
         for text in config.specials:
             if bare.id_to_piece(token := bare.piece_to_id(text)) == text:
                 added.setdefault(token, AddedToken(text, special=True))

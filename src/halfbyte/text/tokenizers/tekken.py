@@ -55,7 +55,12 @@ class TekkenTokenizer(SegmentedTokenizer):
                 raise ValueError(f"it names {len(names)} special tokens for {offset} ids")
             self.special_names = names + [f"<SPECIAL_{n}>" for n in range(len(names), offset)]
             own = {n: AddedToken(name, special=True) for n, name in enumerate(self.special_names)}
-            extra = {t: e for t, e in added.items() if t >= size or (renames and t < offset)}
+            extra = {
+                token: entry
+                for token, entry in added.items()
+                # Files that were borrowed from an older version have no names for newer tokens.
+                if token >= size or (renames and token < offset and "<SPECIAL_" not in entry.text)
+            }
             super().__init__([b""] * offset + pieces, own | extra)
             self.bos_id, self.eos_id = names.index("<s>"), names.index("</s>")
         match document.get("image") or document.get("multimodal"):
