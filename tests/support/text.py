@@ -2,12 +2,14 @@
 
 import json
 import shutil
+import tempfile
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
 from halfbyte.checkpoint.plan import TokenizerSource
 from halfbyte.text.chat.conversation import Conversation
+from halfbyte.text.chat.format import ChatOptions
 from halfbyte.text.codec import read_codec
 from tests.support.corpus import case
 
@@ -16,6 +18,7 @@ MISTRAL_V1 = MISTRAL_DATA / "tokenizer.model.v1"
 MISTRAL_V3 = MISTRAL_DATA / "mistral_instruct_tokenizer_240323.model.v3"
 MISTRAL_V7 = MISTRAL_DATA / "mistral_instruct_tokenizer_241114.model.v7"
 TEKKEN = MISTRAL_DATA / "tekken_240718.json"
+TEMPLATES = Path(__file__).parents[1] / "data" / "templates"
 
 HARD_TEXTS = [
     "",
@@ -35,6 +38,11 @@ HARD_TEXTS = [
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+QWEN_TAGS = (
+    *("<think>", "</think>", "<tool_call>", "</tool_call>"),
+    *("<tool_response>", "</tool_response>"),
 )
 
 WEATHER = {
@@ -83,6 +91,19 @@ def codec_in(folder, chat_template=None, **ids):
 def codec_of(path):
     """From one tokenizer file."""
     return read_codec(TokenizerSource({path.name: path}))
+
+
+def real_template(name):
+    return (TEMPLATES / f"{name}.jinja").read_text()
+
+
+@cache
+def small_codec(template, tags=(), special=False, reasoning_parser=None, template_kwargs=()):
+    """The small trained model's tokenizer, with more tokens and another template."""
+    with tempfile.TemporaryDirectory() as name:
+        add_tokens(folder := copy_tokenizer(Path(name)), *tags, special=special)
+        options = ChatOptions(reasoning_parser, dict(template_kwargs))
+        return codec_in(folder, template, options=options)
 
 
 def chat_ids(codec, messages, **options):
@@ -152,6 +173,7 @@ def write_tekken(folder, version):
     config, vocabulary = _tekken_start()
     names = [token["token_str"].value for token in Tekkenizer.DEPRECATED_SPECIAL_TOKENS]
     names += ["[ARGS]", "[CALL_ID]"] * (version >= 11) + ["[THINK]", "[/THINK]"] * (version >= 13)
+    names += ["[MODEL_SETTINGS]", "[/MODEL_SETTINGS]"] * (version >= 15)
     sizes = {"default_vocab_size": 3100, "default_num_special_tokens": 100}
     edit_json(
         folder / "tekken.json",

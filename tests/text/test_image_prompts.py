@@ -238,7 +238,7 @@ def test_a_message_that_ends_with_an_image_can_be_continued(jinja_folder):
 
 def test_a_template_that_loses_an_image_is_not_believed(jinja_folder):
     codec = seeing(jinja_folder, "{{ messages[-1].content }}")
-    with pytest.raises(RequestError, match="0 image tokens for 1 images"):
+    with pytest.raises(RequestError, match=r"leaves out messages\[0\]"):
         encode(codec, [user([WIDE]), assistant("a"), user("b")])
 
 

@@ -1,15 +1,19 @@
 import json
 import re
+import shutil
 from functools import cache
 
 import pytest
+from mistral_common.integrations.chat_templates.chat_templates import (
+    convert_tokenizer_to_chat_template,
+)
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
 from halfbyte.errors import RequestError, SettingError
 from halfbyte.text.chat.conversation import Conversation
-from halfbyte.text.detokenizer import Detokenizer
-from halfbyte.text.tools.parser import join_calls
+from halfbyte.text.tools.parser import ToolCall
+from tests.support.scripts import written
 from tests.support.text import (
     CHATML,
     CLOCK,
@@ -26,6 +30,7 @@ from tests.support.text import (
     codec_in,
     codec_of,
     edit_json,
+    real_template,
     system,
     tool_round,
     user,
@@ -75,7 +80,10 @@ def test_ids_equal_those_of_mistral_common(path):
 )
 def test_the_other_files_in_its_wheel_give_its_ids_too(file):
     for messages, options in CONVERSATIONS:
-        if file != MISTRAL_V1 or all(message["role"] != "tool" for message in messages):
+        roles = [message["role"] for message in messages]
+        # Version 1 has no tools, and in version 2 mistral-common drops those of earlier turns.
+        lossy = file == MISTRAL_V1 or (file.suffix == ".v2" and roles[-1] != "tool")
+        if not (lossy and "tool" in roles):
             messages = [m | {"name": "get_weather"} if m["role"] == "tool" else m for m in messages]
             assert chat_ids(codec_of(file), messages, **options) == (
                 expected_ids(file, messages, **options)
@@ -108,17 +116,13 @@ def test_streamed_calls_are_read_and_taken_back_with_their_results(path):
         return [question, {"role": "assistant", "tool_calls": made}, *reversed(results)]
 
     prompt = codec.chat.encode(Conversation([question], tools))
-    written = [
-        (f"abcdefgh{n}", name, json.dumps(values)) for n, (name, values) in enumerate(wanted)
-    ]
-    ids = expected_ids(path, after(written), tools=tools)
+    made = [(f"abcdefgh{n}", name, json.dumps(values)) for n, (name, values) in enumerate(wanted)]
+    ids = expected_ids(path, after(made), tools=tools)
     answer = ids[len(prompt.token_ids) : ids.index(codec.tokenizer.eos_id)]
-    detokenizer, parser = Detokenizer(codec.tokenizer, keep=prompt.keep_ids), prompt.tool_parser()
-    pieces = [part for token in answer for part in parser.push(detokenizer.push(token))]
-    pieces += parser.push("", last=True)
-    assert not any(isinstance(piece, str) for piece in pieces)
-    calls = join_calls(pieces)
-    assert len(pieces) > len(wanted)
+    output = written(codec, prompt, answer)
+    calls = output.calls
+    assert output.content == ""
+    assert sum(isinstance(event, ToolCall) for event in output.events) > len(wanted)
     assert [(call.name, json.loads(call.arguments)) for call in calls] == wanted
 
     next_turn = after((call.id, call.name, call.arguments) for call in calls)
@@ -149,15 +153,13 @@ def test_any_call_id_becomes_one_that_the_format_takes(path, call_id):
 def test_an_answer_with_both_text_and_a_call_is_accepted_next_turn(path):
     call, result = tool_round("abcDEF123")
     text = chat_text(codec_of(path), [user("a"), call | {"content": "Let me look."}, result])
-    assert "get_weather" in text
-    assert ("Let me look." in text) == ("v3" not in codec_of(path).chat.description)
+    assert re.search(r"Let me look\.\[TOOL_CALLS\].*get_weather", text)
 
 
 @pytest.mark.parametrize(
     ("messages", "options", "complaint"),
     [
         ([user("a"), assistant("b")], {}, r"messages\[1\].*last message"),
-        ([user("a"), assistant(""), user("b"), assistant("c"), user("d")], {}, r"messages\[1\]"),
         ([user("a"), tool_round("x")[1], user("b")], {}, r"messages\[1\].*'tool' after"),
         ([user("a")], {"continue_final_message": True}, "not the assistant's"),
         ([user("a")], {"template_kwargs": {"a": 1}}, "chat_template_kwargs"),
@@ -192,6 +194,34 @@ def test_an_error_page_saved_as_the_template_is_not_the_prompt(tmp_path, caplog)
     assert "chat_template.jinja is ignored" in caplog.text
     with pytest.raises(SettingError, match="holds no Jinja"):
         codec_in(tmp_path, str(template))
+
+
+@pytest.mark.parametrize("version", [3, 7, 11, 13])
+def test_a_template_that_only_restates_the_format_yields_to_it(tmp_path, version):
+    source = convert_tokenizer_to_chat_template(write_tekken(tmp_path, version))
+    (template := tmp_path / "chat_template.jinja").write_text(source)
+    assert "mistral-common" in codec_in(tmp_path).chat.description
+
+    for change in ("[INST]", "[/AVAILABLE_TOOLS]"):
+        template.write_text(source.replace(change, f"{change}Speak like a pirate. "))
+        assert "pirate" in chat_text(codec_in(tmp_path), [user("Hi")], tools=[WEATHER])
+
+
+def test_a_templates_own_system_prompt_is_kept_beside_tekken(tmp_path):
+    write_tekken(tmp_path, 13)
+    (tmp_path / "chat_template.jinja").write_text(real_template("Ministral-3-14B-Reasoning-2512"))
+    borrowed = {"22": {"content": "<SPECIAL_22>", "special": True}}
+    edit_json(tmp_path / "tokenizer_config.json", added_tokens_decoder=borrowed)
+    codec = codec_in(tmp_path)
+    assert "HOW YOU SHOULD THINK" in chat_text(codec, [user("Hi")])
+    assert 22 in chat_ids(codec, [user("Hi")])
+
+
+def test_the_file_is_not_read_again_at_the_first_conversation(tmp_path):
+    path = shutil.copyfile(MISTRAL_V3, tmp_path / "tokenizer.model.v3")
+    codec = codec_in(tmp_path)
+    path.unlink()
+    assert chat_ids(codec, [user("Hi")]) == expected_ids(MISTRAL_V3, [user("Hi")])
 
 
 def test_a_fine_tune_keeps_its_own_template_and_tokens(tmp_path):

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from halfbyte.checkpoint.plan import TokenizerSource
@@ -136,11 +138,14 @@ def test_a_template_is_found_wherever_it_is_kept(tmp_path, place):
 
 
 def test_named_templates_are_chosen_by_tools_or_by_name(tmp_path):
-    templates = {"default": "plain", "tool_use": "<tool_call>{{ tools[0].function.name }}"}
-    named = [{"name": name, "template": text} for name, text in templates.items()]
+    templates = {"default": "plain ", "tool_use": "<tool_call>{{ tools[0].function.name }} "}
+    named = [
+        {"name": name, "template": text + "{{ messages[0].content }}"}
+        for name, text in templates.items()
+    ]
     edit_json(copy_tokenizer(tmp_path) / "tokenizer_config.json", chat_template=named)
-    assert chat_text(codec_in(tmp_path), [user("Hi")]) == "<s> plain"
-    with_tools = "<s> <tool_call>get_weather"
+    assert chat_text(codec_in(tmp_path), [user("Hi")]) == "<s> plain Hi"
+    with_tools = "<s> <tool_call>get_weather Hi"
     assert chat_text(codec_in(tmp_path), [user("Hi")], tools=[WEATHER]) == with_tools
     assert chat_text(codec_in(tmp_path, "tool_use"), [user("Hi")], tools=[WEATHER]) == with_tools
 
@@ -156,6 +161,39 @@ def test_a_template_can_be_given_as_a_file(tmp_path):
 def test_a_bad_override_is_refused_at_start(given, complaint):
     with pytest.raises(SettingError, match=complaint):
         with_template(given)
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint"),
+    [
+        (f"```jinja\n{CHATML}\n```\n", "wrapped in a code fence"),
+        (f"~~~\r\n{CHATML}\r\n~~~", "wrapped in a code fence"),
+        (f"Here it is:\n\n```jinja2\n{CHATML}\n```\nEnjoy!", "wrapped in a code fence"),
+        (f"`{CHATML}`", "wrapped in a code fence"),
+        (f'"{CHATML}"\n', "wrapped in quotes"),
+        (f"“{CHATML}”", "wrapped in quotes"),
+        (f"tokenizer.chat_template = '''{CHATML}'''", "wrapped in quotes"),
+        (json.dumps({"chat_template": CHATML}, indent=2), "wrapped in quotes"),
+        (CHATML.encode("utf-16"), "UTF-16.*Save it as UTF-8"),
+        (CHATML.encode("utf-16-le"), "UTF-16.*Save it as UTF-8"),
+        (f"é{CHATML}".encode("cp1252"), "not in UTF-8"),
+        ("", "holds no Jinja"),
+    ],
+    ids=range(12),
+)
+def test_a_template_that_was_copied_badly_is_refused_with_the_cause(tmp_path, content, complaint):
+    (path := tmp_path / "mine.jinja").write_bytes(
+        content.encode() if isinstance(content, str) else content
+    )
+    with pytest.raises(SettingError, match=complaint) as refusal:
+        with_template(str(path))
+    assert "Download" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("form", ["Sum up:\n```\nX\n```", "```\nX\n```\nWhy?", '"X" means'])
+def test_a_template_may_fence_or_quote_a_message(form):
+    codec = with_template(form.replace("X", "{{ messages[0].content }}"))
+    assert chat_text(codec, [user("X")]) == f"<s> {form}"
 
 
 @pytest.mark.parametrize(

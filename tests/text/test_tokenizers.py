@@ -11,12 +11,14 @@ from sentencepiece import SentencePieceProcessor
 from halfbyte.checkpoint.plan import TokenizerSource
 from halfbyte.errors import CheckpointError, RequestError
 from halfbyte.text.codec import read_codec
+from halfbyte.text.tokenizers.byte_pairs import SPLITTERS, build_pipeline
 from tests.support.corpus import case
 from tests.support.text import (
     HARD_TEXTS,
     MISTRAL_V1,
     MISTRAL_V3,
     TEKKEN,
+    TEMPLATES,
     add_tokens,
     codec_in,
     codec_of,
@@ -295,6 +297,80 @@ def test_a_character_that_training_padded_with_stays_text(tmp_path, name):
     if name == "tokenizer.json":
         add_tokens(tmp_path, ".")
     assert codec_in(tmp_path).tokenizer.decode(clean) == "The bay.The sea."
+
+
+@pytest.mark.parametrize("saved_again", [False, True])
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer.model"])
+def test_a_word_that_training_padded_with_stays_text(tmp_path, name, saved_again):
+    text = "On the rock"
+    clean = codec_in(copy_tokenizer(tmp_path, only=[name])).tokenizer.encode(text)
+    fields = sentence_piece_metadata(case("base-bf16").folder / "tokenizer.model")
+    token = fields["tokens"].index("▁the")
+    listed = {str(token): {"content": "▁the", "special": True}} if saved_again else {}
+    edit_json(tmp_path / "tokenizer_config.json", pad_token="▁the", added_tokens_decoder=listed)
+    if saved_again and name == "tokenizer.json":
+        add_tokens(tmp_path, "▁the")
+    fields["token_type"][token] = 3
+    for ours in (codec_in(tmp_path).tokenizer, from_gguf(fields, padding_token_id=token)):
+        assert (ours.encode(text), ours.decode(clean)) == (clean, text)
+
+
+@pytest.mark.parametrize("flag", ["normalized", "single_word"])
+def test_an_end_token_is_found_straight_after_a_word(tmp_path, flag):
+    path = copy_tokenizer(tmp_path) / "tokenizer.json"
+    steps = [
+        {"type": "Prepend", "prepend": "▁"},
+        {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+    ]
+    edit_json(path, normalizer={"type": "Sequence", "normalizers": steps}, pre_tokenizer=None)
+    text = "<s>The bay</s>The sea</s>"
+    clean = tokenizers.Tokenizer.from_file(str(path)).encode(text, add_special_tokens=False).ids
+    added = json.loads(path.read_bytes())["added_tokens"]
+    edit_json(path, added_tokens=[entry | {flag: True} for entry in added])
+    assert codec_in(tmp_path).tokenizer.encode(text) == clean
+    assert clean.count(2) == 2
+
+
+@pytest.mark.parametrize("score", [-1000.0, 0.0])
+def test_a_gguf_file_with_one_score_for_all_merges_in_id_order(score):
+    path = case("base-bf16").folder / "tokenizer.model"
+    fields, text = sentence_piece_metadata(path), (TEMPLATES.parent / "prose.txt").read_text()
+    ours = from_gguf(fields, scores=[score] * len(fields["tokens"]))
+    assert ours.encode(text[:2000])[1:] == SentencePieceProcessor(str(path)).encode(text[:2000])
+
+
+def test_a_tokenizer_given_for_a_gguf_file_must_be_its_models():
+    folder = case("base-bf16").folder
+    fields = sentence_piece_metadata(folder / "tokenizer.model") | {"model": "brand-new"}
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in fields.items()}
+    own = TokenizerSource({"tokenizer.json": folder / "tokenizer.json"}, gguf=metadata)
+    assert read_codec(own).tokenizer.encode("The bay") == codec_in(folder).tokenizer.encode(
+        "The bay"
+    )
+    with pytest.raises(CheckpointError, match="another model's: token 259"):
+        read_codec(TokenizerSource({"tokenizer.model": MISTRAL_V1}, gguf=metadata))
+
+
+@pytest.mark.parametrize(
+    ("pre", "words"),
+    [
+        ("deepseek-llm", ["It", "'", "s", " é", " ", "12345", "語", "!?", "  "]),
+        ("deepseek-v3", ["It", "'s", " é", " ", "123", "45", "語", "!?", "  "]),
+        ("falcon", ["It", "'", "s", " é", " ", "123", "45", "語", "!?", "  "]),
+        ("qwen35", ["It", "'s", " é", " ", *"12345", "語", "!?", "  "]),
+    ],
+)
+def test_a_gguf_splitter_cuts_words_as_its_model_does(pre, words):
+    splitter = build_pipeline({}, [], SPLITTERS[pre]).pre_tokenizer
+    text = "".join(words)
+    assert [text[start:stop] for _, (start, stop) in splitter.pre_tokenize_str(text)] == words
+
+
+def test_every_splitter_compiles_and_loses_no_text():
+    text = "".join(HARD_TEXTS)
+    for name, splitter in SPLITTERS.items():
+        words = build_pipeline({}, [], splitter).pre_tokenizer.pre_tokenize_str(text)
+        assert "".join(text[start:stop] for _, (start, stop) in words) == text, name
 
 
 @pytest.mark.parametrize(

@@ -11,10 +11,13 @@ from llguidance import LLMatcher
 
 from halfbyte.errors import RequestError
 from halfbyte.text.chat.conversation import Conversation
-from halfbyte.text.detokenizer import Detokenizer
+from halfbyte.text.stops import Piece
 from halfbyte.text.tokenizers.guidance import grammar_tokenizer
+from halfbyte.text.tools.definitions import parse_tools
+from halfbyte.text.tools.grammar import calls_grammar
 from halfbyte.text.tools.parser import ToolParser, join_calls
 from halfbyte.text.tools.syntax import ToolSyntax, ToolUse
+from tests.support.scripts import start, written
 from tests.support.text import (
     CHATML,
     CLOCK,
@@ -26,7 +29,7 @@ from tests.support.text import (
     codec_in,
     codec_of,
     copy_tokenizer,
-    smollm_folder,
+    small_codec,
     tool_round,
     user,
     write_tekken,
@@ -37,14 +40,20 @@ TRICKY = '{"a": "}]\\" </tool_call> [TOOL_CALLS] 🦙\\\\", "b": [{"c": 1}]}'
 
 
 def read(parser, pieces):
-    parts = [part for piece in pieces for part in parser.push(piece)] + parser.push("", last=True)
+    parts = [part for piece in pieces for part in parser.push(Piece(piece))]
+    parts += parser.push(Piece(""), last=True)
     content = "".join(part for part in parts if isinstance(part, str))
     return content, join_calls(part for part in parts if not isinstance(part, str))
 
 
+def parser_for(syntax, parallel=True):
+    """A parser for a vocabulary in which no marker is a token."""
+    tools = [{"function": {"name": name}} for name in "fg"]
+    return ToolParser(ToolUse(syntax, parse_tools(tools, None, parallel=parallel), {}))
+
+
 def parse(syntax, pieces, parallel=True):
-    use = ToolUse(syntax, frozenset({"f", "g"}), parallel=parallel)
-    content, calls = read(ToolParser(use), pieces)
+    content, calls = read(parser_for(syntax, parallel), pieces)
     return content, [(call.name, call.arguments) for call in calls]
 
 
@@ -107,10 +116,10 @@ def test_the_result_never_depends_on_how_text_is_cut(syntax, pieces):
 
 
 def test_content_and_arguments_are_streamed_as_they_come():
-    parser = ToolParser(ToolUse(HERMES, frozenset("f")))
-    assert parser.push("Hello <tool") == ["Hello"]
-    (opening,) = parser.push('_call>{"name": "f", "arguments": {"a')
-    (more,) = parser.push('": 1')
+    parser = parser_for(HERMES)
+    assert parser.push(Piece("Hello <tool")) == ["Hello"]
+    (opening,) = parser.push(Piece('_call>{"name": "f", "arguments": {"a'))
+    (more,) = parser.push(Piece('": 1'))
     assert (opening.name, opening.arguments, more.name, more.arguments) == (
         "f",
         '{"a',
@@ -153,7 +162,7 @@ def model(request, tmp_path_factory):
         add_tokens(copy_tokenizer(folder), *tokens, special=special)
         codec = codec_in(folder, template)
     elif kind == "no-tools":
-        codec = codec_in(smollm_folder())
+        codec = small_codec(CHATML)
     else:
         version = int(kind.removeprefix("mistral-"))
         codec = codec_of(MISTRAL_V3 if version == 3 else write_tekken(folder, version))
@@ -184,14 +193,14 @@ def babble(codec, guide, grammar, seed):
 def test_even_a_random_model_makes_a_valid_call_when_forced(model, choice, names):
     codec, syntax = model
     prompt = codec.chat.encode(Conversation([user("Hi")], [WEATHER, CLOCK], choice))
+    grammar = calls_grammar(prompt.tool_use)
     assert prompt.tool_use.syntax is syntax
     guide = grammar_tokenizer(codec.tokenizer, codec.tokenizer.size + 9, codec.stop_ids)
     called = set()
     for seed in range(12):
-        detokenizer = Detokenizer(codec.tokenizer, keep=prompt.keep_ids)
-        ids = babble(codec, guide, prompt.grammar, seed)
-        content, calls = read(prompt.tool_parser(), map(detokenizer.push, ids))
-        assert content == ""
+        output = written(codec, prompt, babble(codec, guide, grammar, seed))
+        calls = output.calls
+        assert output.content == ""
         assert len(calls) >= 1 if choice == "required" else len(calls) == 1
         for call in calls:
             called.add(call.name)
@@ -208,14 +217,16 @@ def test_the_grammar_takes_calls_as_mistral_common_writes_them(tmp_path, version
     prompt = codec.chat.encode(Conversation([user("Hi")], [WEATHER], "required"))
     whole = chat_ids(codec, [user("Hi"), *tool_round("abcDEF123")])
     answer = whole[whole.index(codec.tokenizer.added["[TOOL_CALLS]"]) : whole.index(2)]
-    matcher = LLMatcher(grammar_tokenizer(codec.tokenizer, 3100, [2]), prompt.grammar)
+    matcher = LLMatcher(
+        grammar_tokenizer(codec.tokenizer, 3100, [2]), calls_grammar(prompt.tool_use)
+    )
     assert matcher.consume_tokens(answer)
     assert matcher.is_accepting()
 
 
 def test_tools_are_described_to_a_model_whose_template_knows_none():
     messages = [user("Weather?"), *tool_round("call_1")]
-    text = chat_text(codec_in(smollm_folder(), CHATML), messages, tools=[WEATHER])
+    text = chat_text(small_codec(CHATML), messages, tools=[WEATHER])
     offer, _, call, result, _ = text.split("<|im_start|>")[1:]
     assert offer.startswith("system")
     assert json.dumps(WEATHER["function"], ensure_ascii=False) in offer
@@ -226,21 +237,22 @@ def test_tools_are_described_to_a_model_whose_template_knows_none():
 def test_tool_choice_none_offers_nothing(model):
     codec, _ = model
     prompt = codec.chat.encode(Conversation([user("Hi")], [WEATHER], "none"))
-    assert (prompt.token_ids, prompt.tool_parser()) == (chat_ids(codec, [user("Hi")]), None)
+    assert (prompt.token_ids, prompt.tool_use) == (chat_ids(codec, [user("Hi")]), None)
 
 
 def test_a_mistral_template_gets_ids_of_nine_characters():
     template = (
-        "{# [TOOL_CALLS] #}{{ tools or '' }}{% for m in messages %}{{ m.tool_call_id }}"
-        "{% for call in m.tool_calls %}{{ call.id }} {% endfor %}{% endfor %}"
+        "{# [TOOL_CALLS] #}{{ tools or '' }}{% for m in messages %}{{ m.content }} "
+        "{% for call in m.tool_calls %}{{ call.function }} {{ call.id }} {% endfor %}"
+        "{{ m.tool_call_id }}{% endfor %}"
     )
-    text = chat_text(codec_in(smollm_folder(), template), [user("a"), *tool_round("call_1")])
-    assert re.fullmatch(r"([a-zA-Z0-9]{9}) \1", text)
+    text = chat_text(small_codec(template), [user("a"), *tool_round("call_1")])
+    assert re.search(r" ([a-zA-Z0-9]{9}) Sunny \1$", text)
 
 
 def test_calls_in_an_unknown_syntax_can_be_forced_but_not_left_to_the_model():
-    codec = codec_in(smollm_folder(), "<tool_call><function=" + SHOWS_TOOLS)
-    assert codec.chat.encode(Conversation([user("Hi")], [WEATHER], "required")).grammar
+    codec = small_codec("<tool_call><function=" + SHOWS_TOOLS)
+    assert start(codec, Conversation([user("Hi")], [WEATHER], "required")).engine_request.grammar
     with pytest.raises(RequestError, match="syntax that halfbyte can't read"):
         chat_ids(codec, [user("Hi")], tools=[WEATHER])
 
@@ -251,4 +263,4 @@ def test_calls_in_an_unknown_syntax_can_be_forced_but_not_left_to_the_model():
 def test_parameters_that_no_call_could_have_are_refused(parameters, complaint):
     tool = {"type": "function", "function": {"name": "f", "parameters": parameters}}
     with pytest.raises(RequestError, match=complaint):
-        chat_ids(codec_of(MISTRAL_V3), [user("Hi")], tools=[tool], tool_choice="required")
+        start(codec_of(MISTRAL_V3), Conversation([user("Hi")], [tool], "required"))

@@ -48,6 +48,8 @@ class Candidate(NamedTuple):
     score: float
     finish_reason: str
     tokens: int  # without the one that ended it
+    reasoning: str | None = None  # in a chat; `text` is then the answer alone
+    calls: Sequence[ToolCall] = ()
 
 
 class End(NamedTuple):

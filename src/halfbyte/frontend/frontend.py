@@ -16,6 +16,7 @@ from halfbyte.engine import grammar
 from halfbyte.engine.messages import Capacity, EngineRequest, Grammar, Penalties
 from halfbyte.errors import ContextLengthError, RequestError
 from halfbyte.frontend.generation import Choice, Generation
+from halfbyte.frontend.output_grammar import output_grammar
 from halfbyte.frontend.request import Prompt, Request
 from halfbyte.images.layout import TextOnly
 from halfbyte.images.policy import MediaPolicy
@@ -174,8 +175,8 @@ class Frontend:
         check = partial(
             grammar.from_lark_or_gbnf, field="The tools' parameters", salt=request.cache_salt
         )
-        source = prompt.output_grammar(
-            shared.grammar, check if request.grammars else _refuse_grammar
+        source = output_grammar(
+            prompt, sampling, shared.grammar, check if request.grammars else _refuse_grammar
         )
         if source and sampling.ignore_eos:
             raise RequestError(
@@ -192,6 +193,7 @@ class Frontend:
             min_tokens=min_tokens,
             max_tokens=max_tokens,
             grammar=source,
+            banned=shared.banned + tuple((token,) for token in prompt.banned_ids),
         )
 
     @property

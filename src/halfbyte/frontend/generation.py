@@ -1,18 +1,59 @@
 """A request in progress. This is the one place where the engine's tokens are parsed into events."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from halfbyte.backends.sampling import Drawn
 from halfbyte.engine.messages import EngineRequest, Hypothesis, Prefill, Update
-from halfbyte.frontend.events import Candidate, End, Event, Output, Text, Token
+from halfbyte.frontend.events import (
+    Candidate,
+    End,
+    Event,
+    Markup,
+    Output,
+    Reasoning,
+    Text,
+    Token,
+)
 from halfbyte.frontend.request import Request
 from halfbyte.text.chat.conversation import EncodedPrompt
 from halfbyte.text.detokenizer import Detokenizer
-from halfbyte.text.stops import StopStrings
+from halfbyte.text.reasoning import Section, ThoughtParser
+from halfbyte.text.stops import Piece, StopFilter
 from halfbyte.text.tokenizers.base import Tokenizer
+from halfbyte.text.tools.parser import ToolParser
 
 _END_OF_TURN = End("stop")
+
+
+class _OutputParser:
+    """Splits one output's text into its thought, its answer and its calls."""
+
+    def __init__(self, prompt: EncodedPrompt) -> None:
+        thinking, use = prompt.thinking, prompt.tool_use
+        self._thought = ThoughtParser(thinking) if thinking else None
+        self.tools = ToolParser(use) if use else None
+        self.markers = {
+            token: text for one in (thinking, use) if one for text, token in one.tokens.items()
+        }
+
+    def push(self, pieces: Iterable[Piece], *, last: bool) -> list[Event]:
+        if self._thought:
+            parts = [part for piece in pieces for part in self._thought.push(piece)]
+            parts += self._thought.flush() if last else ()
+        else:
+            parts = [(Section.ANSWER, piece) for piece in pieces]
+        events: list[Event] = []
+        for section, piece in parts:
+            if section is Section.ANSWER:
+                events += self._answer(piece)
+            elif piece.text:
+                events.append((Reasoning if section is Section.THOUGHT else Markup)(piece.text))
+        return events + self._answer(Piece(""), last=True) if last else events
+
+    def _answer(self, piece: Piece, *, last: bool = False) -> list[Event]:
+        parts = self.tools.push(piece, last=last) if self.tools else [piece.text]
+        return [Text(part) if isinstance(part, str) else part for part in parts if part]
 
 
 class Choice:
@@ -36,21 +77,25 @@ class Choice:
         self.output = Output(index, self._events)  # all events so far
         self._request = request
         self._tokenizer = tokenizer
-        self._stops = StopStrings(request.sampling.stop, include=request.keep_stop_text)
-        self._tool_parser = prompt.tool_parser()
+        self._prompt = prompt
+        self._parser = _OutputParser(prompt)
         self._context: Sequence[int] = () if prompt.starts_text else self.prompt_ids
-        if engine_request.grammar:  # it has matched any leading space, which only mid-text keeps
+        sampling = request.sampling
+        formats = sampling.json_schema, sampling.regex, sampling.choice, sampling.grammar
+        if any(one is not None for one in formats):
+            # It has matched any leading space, which only mid-text keeps.
             self._context = tokenizer.encode_fragment(".")
+        self._stops = StopFilter(sampling.stop, include=request.keep_stop_text)
+        in_stops = {token for stop in sampling.stop for token in tokenizer.specials_in(stop)}
         self._detokenizer = Detokenizer(
-            tokenizer,
-            self._context,
-            skip_special_tokens=request.skip_special_tokens,
-            keep=prompt.keep_ids,
+            tokenizer, self._context, skip_special_tokens=request.skip_special_tokens, keep=in_stops
         )
+        shown = request.keep_stop_text or not request.skip_special_tokens
+        self._only_for_stops = set() if shown else in_stops
 
     @property
     def has_calls(self) -> bool:
-        return bool(self._tool_parser and self._tool_parser.call_count)
+        return bool(self._parser.tools and self._parser.tools.call_count)
 
     def prompt_tokens(self) -> list[Token]:
         """Returns the prompt's tokens. If scores were asked for, all but the first have them."""
@@ -76,27 +121,28 @@ class Choice:
         return Output(self.output.choice, events)
 
     def _read(self, drawn: Drawn, update: Update) -> list[Event]:
-        end = None
+        token, end = drawn.token, None
         if update.finish == "stop":
-            asked_for = drawn.token in self._request.sampling.stop_token_ids
-            piece = self._detokenizer.push(drawn.token) if asked_for else ""
-            text = self._stops.flush() + (piece if self._request.keep_stop_text else "")
-            end = End("stop", drawn.token if asked_for else None)
+            asked_for = token in self._request.sampling.stop_token_ids
+            text = self._detokenizer.push(token) if asked_for else ""
+            pieces = self._stops.flush() + [Piece(text)] * self._request.keep_stop_text
+            end = End("stop", token if asked_for else None)
         else:
-            piece = self._detokenizer.push(drawn.token)
-            too_early = self.token_count < self.engine_request.min_tokens
-            text = piece if too_early else self._stops.push(piece)
+            text = self._detokenizer.push(token)
+            pieces = self._stops.push(
+                Piece(text, self._parser.markers.get(token)),
+                hidden=token in self._only_for_stops,
+                may_stop=self.token_count >= self.engine_request.min_tokens,
+            )
             if self._stops.matched is not None:
                 end = End("stop", self._stops.matched)
             elif update.finish:
-                text += self._stops.flush()
+                pieces += self._stops.flush()
                 end = End("length")
         self.token_count += 1
 
-        events: list[Event] = [self._token(drawn, piece, ends_turn=end == _END_OF_TURN)]
-        parser = self._tool_parser
-        parts = parser.push(text, last=end is not None) if parser else [text]
-        events += [Text(part) if isinstance(part, str) else part for part in parts if part]
+        events: list[Event] = [self._token(drawn, text, ends_turn=end == _END_OF_TURN)]
+        events += self._parser.push(pieces, last=end is not None)
         return [*events, end] if end else events
 
     def _token(self, drawn: Drawn, piece: str, *, ends_turn: bool = False) -> Token:
@@ -107,8 +153,13 @@ class Choice:
     def _candidate(self, hypothesis: Hypothesis) -> Candidate:
         ids, score, reason = hypothesis
         shown = ids[:-1] if reason == "stop" else ids
-        text = "".join(map(Detokenizer(self._tokenizer, self._context).push, shown))
-        return Candidate(text, score, reason, len(shown))
+        detokenizer, parser = (
+            Detokenizer(self._tokenizer, self._context),
+            _OutputParser(self._prompt),
+        )
+        pieces = [Piece(detokenizer.push(token), parser.markers.get(token)) for token in shown]
+        output = Output(0, parser.push(pieces, last=True))
+        return Candidate(output.content, score, reason, len(shown), output.reasoning, output.calls)
 
 
 @dataclass(eq=False)

@@ -3,22 +3,29 @@
 import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from halfbyte.checkpoint.config import ImageConfig
 from halfbyte.checkpoint.plan import LoadPlan, TokenizerSource
 from halfbyte.errors import SettingError
 from halfbyte.images.layout import ImageLayout, TextOnly, find_layout
-from halfbyte.text.chat.format import ChatFormat, NoChat
-from halfbyte.text.chat.sources import Templates, choose_template, find_templates
+from halfbyte.text.chat.format import ChatFormat, ChatOptions, NoChat
+from halfbyte.text.chat.sources import Templates, choose_template, find_templates, wrapping_of
 from halfbyte.text.files import TokenizerConfig
 from halfbyte.text.tokenizers.base import Tokenizer
-from halfbyte.text.tokenizers.loading import load_tokenizer, mistral_file, with_files_beside_gguf
+from halfbyte.text.tokenizers.loading import (
+    load_tokenizer,
+    mistral_file,
+    mistral_version,
+    with_files_beside_gguf,
+)
 
 logger = logging.getLogger(__name__)
 
 # These end an answer wherever a vocabulary has them, though configs often forget to say so.
 _ENDINGS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "</s>")
+_NO_OPTIONS = ChatOptions()
 
 
 @dataclass(frozen=True)
@@ -38,16 +45,18 @@ def load_codec(
     template_kwargs: Mapping[str, Any] | None = None,
 ) -> Codec:
     """Loads a checkpoint's codec. `chat_template` is Jinja text, a file or a template's name."""
+    rows = plan.embedding.shape[0]
     codec = read_codec(
         plan.tokenizer,
         chat_template,
+        options=ChatOptions(reasoning_parser, template_kwargs or {}, rows),
         bos_id=plan.bos_id,
         eos_ids=plan.eos_ids,
         images=plan.vision.image if plan.vision else None,
     )
     if plan.vision_problem:
         codec = replace(codec, images=TextOnly(plan.vision_problem))
-    if codec.tokenizer.size > (rows := plan.embedding.shape[0]):
+    if codec.tokenizer.size > rows:
         logger.warning(
             "The tokenizer has %d tokens but the model has %d embedding rows; a prompt that holds "
             "one of the rest, such as %r, will be refused.",
@@ -62,6 +71,7 @@ def read_codec(
     source: TokenizerSource,
     chat_template: str | None = None,
     *,
+    options: ChatOptions = _NO_OPTIONS,
     bos_id: int | None = None,
     eos_ids: Iterable[int] = (),
     images: ImageConfig | None = None,
@@ -71,8 +81,7 @@ def read_codec(
     templates = find_templates(source, config)
     if chat_template:
         templates = choose_template(chat_template, templates)
-    # A fine-tune may keep Mistral's files while it was trained on another format.
-    own_template = any("[INST]" not in text for text in templates.by_name.values())
+    own_template = _is_own(templates, mistral_file({**source.beside_gguf, **source.files}))
     if not own_template:
         source = with_files_beside_gguf(source)
     tokenizer = load_tokenizer(source, config, own_template=own_template)
@@ -93,14 +102,9 @@ def read_codec(
     if native and not own_template and not chat_template:
         from halfbyte.text.chat.mistral import MistralFormat
 
-        chat = MistralFormat(tokenizer, native)
+        chat = MistralFormat(tokenizer, options, native)
     else:
-        if mistral and not chat_template:
-            logger.warning(
-                "The chat template is not in Mistral's format, so it is used in place of %s's.",
-                mistral.name,
-            )
-        chat = _template_format(tokenizer, config, templates, given=bool(chat_template))
+        chat = _template_format(tokenizer, options, config, templates, given=bool(chat_template))
 
     ends = [*eos_ids, tokenizer.eos_id, chat.end_of_turn_id()]
     ends += [
@@ -114,14 +118,34 @@ def read_codec(
     return Codec(tokenizer, chat, stop_ids, layout)
 
 
+def _is_own(templates: Templates, mistral: Path | None) -> bool:
+    """Says whether the templates are a fine-tune's own, although it kept Mistral's files."""
+    sources = templates.by_name.values()
+    if any("[INST]" not in source for source in sources):
+        return True
+    if not (sources and mistral):
+        return False
+    from halfbyte.text.chat.likeness import renders_as_mistral
+
+    version, spaced = mistral_version(mistral), mistral.suffix != ".json"
+    return not all(renders_as_mistral(source, version, spaced=spaced) for source in sources)
+
+
 def _template_format(
-    tokenizer: Tokenizer, config: TokenizerConfig, templates: Templates, *, given: bool
+    tokenizer: Tokenizer,
+    options: ChatOptions,
+    config: TokenizerConfig,
+    templates: Templates,
+    *,
+    given: bool,
 ) -> ChatFormat:
     if not templates.by_name:
-        return NoChat(tokenizer, "has no chat template")
+        return NoChat(tokenizer, options, "has no chat template")
     if templates.default is None:
         names = ", ".join(templates.by_name)
-        return NoChat(tokenizer, f"has several chat templates ({names}) and no default one")
+        return NoChat(
+            tokenizer, options, f"has several chat templates ({names}) and no default one"
+        )
 
     from jinja2 import TemplateSyntaxError
 
@@ -129,12 +153,18 @@ def _template_format(
 
     roles = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id}
     named = {role: tokenizer.token_text(t) for role, t in roles.items() if t is not None}
-    try:
-        return TemplateFormat(tokenizer, {**named, **config.named}, templates)
-    except (TemplateSyntaxError, SyntaxError, RecursionError) as error:
-        line = f"line {error.lineno}: " if isinstance(error, TemplateSyntaxError) else ""
-        fault = f"is not valid Jinja ({templates.origin}, {line}{str(error).splitlines()[0]})"
-        if given:
-            raise SettingError(f"The chat template {fault}.") from error
-        logger.warning("The chat template %s, so only plain prompts will work.", fault)
-        return NoChat(tokenizer, f"has a chat template that {fault}")
+    if wrapping := next(filter(None, map(wrapping_of, templates.by_name.values())), None):
+        fault = (
+            f"is wrapped in {wrapping} ({templates.origin}), which would go into every prompt; "
+            "keep only the Jinja inside"
+        )
+    else:
+        try:
+            return TemplateFormat(tokenizer, options, {**named, **config.named}, templates)
+        except (TemplateSyntaxError, SyntaxError, RecursionError) as error:
+            line = f"line {error.lineno}: " if isinstance(error, TemplateSyntaxError) else ""
+            fault = f"is not valid Jinja ({templates.origin}, {line}{str(error).splitlines()[0]})"
+    if given:
+        raise SettingError(f"The chat template {fault}.")
+    logger.warning("The chat template %s. Only plain prompts will work.", fault)
+    return NoChat(tokenizer, options, f"has a chat template that {fault}")

@@ -2,7 +2,8 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from halfbyte.errors import RequestError
@@ -12,12 +13,21 @@ from halfbyte.images.reader import ImageReader
 from halfbyte.text.chat.conversation import Conversation, EncodedPrompt
 from halfbyte.text.chat.messages import Message, parse_messages
 from halfbyte.text.chat.rewrites import tool_images_as_user
+from halfbyte.text.reasoning import Start, Thinking, check_effort, find_markers
 from halfbyte.text.tokenizers.base import Tokenizer, require_unicode
 from halfbyte.text.tools.definitions import ToolChoice, parse_tools
-from halfbyte.text.tools.grammar import forcing_grammar
 from halfbyte.text.tools.syntax import ToolSyntax, ToolUse
 
 _NO_IMAGES = ImageReader()
+
+
+@dataclass(frozen=True)
+class ChatOptions:
+    """What holds for all of a model's conversations."""
+
+    reasoning_parser: str | None = None
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # a request's own come first
+    rows: int | None = None  # of the model's embedding; it can't write a token past them
 
 
 class ParsedChat(NamedTuple):
@@ -29,6 +39,15 @@ class ParsedChat(NamedTuple):
     continues: bool  # the last message stays open
     wants_answer: bool  # the prompt ends by opening the assistant's turn
     image_id: int | None  # marks each image, once; None if there are no images
+    effort: str | None
+
+
+class Rendered(NamedTuple):
+    """A conversation's ids, and what they lead the model to write."""
+
+    ids: list[int]
+    syntax: ToolSyntax
+    start: Start
 
 
 class ChatFormat(ABC):
@@ -36,20 +55,27 @@ class ChatFormat(ABC):
 
     available = True
     """Whether the model can chat at all."""
-    template: str | None = None
-    """The Jinja source, for formats that have one."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, options: ChatOptions, template: str | None) -> None:
         self.tokenizer = tokenizer
+        self.template = template
+        """The Jinja source, for formats that have one."""
+        self._options = options
+        self._markers = find_markers(options.reasoning_parser, template or "", tokenizer.added)
 
     @property
-    @abstractmethod
     def description(self) -> str:
         """One line that tells people which format this is."""
+        thinking = self._thinking(Start.BEFORE)
+        thought = f"; reasoning in {' '.join(thinking.markers)}" if thinking else ""
+        return self._describe() + thought
 
     @abstractmethod
-    def _encode(self, chat: ParsedChat) -> tuple[list[int], ToolSyntax]:
-        """Returns the ids, and the syntax in which the model will call tools."""
+    def _describe(self) -> str:
+        """Names the format, and its syntax of tool calls."""
+
+    @abstractmethod
+    def _encode(self, chat: ParsedChat) -> Rendered: ...
 
     def end_of_turn_id(self) -> int | None:
         """Returns the token that closes the assistant's turn, where it may differ from EOS."""
@@ -60,6 +86,7 @@ class ChatFormat(ABC):
 
     def encode(self, conversation: Conversation, reader: ImageReader = _NO_IMAGES) -> EncodedPrompt:
         _require_json(conversation)
+        check_effort(effort := conversation.reasoning_effort)
         messages = tool_images_as_user(parse_messages(conversation.messages))
         tool_choice = parse_tools(
             conversation.tools, conversation.tool_choice, parallel=conversation.parallel_tool_calls
@@ -73,27 +100,33 @@ class ChatFormat(ABC):
             )
         parts = [part for message in messages for part in message.images]
         image_id = reader.admit(parts).image_id if parts else None
-        chat = ParsedChat(messages, tool_choice, kwargs, continues, wants_answer, image_id)
+        chat = ParsedChat(messages, tool_choice, kwargs, continues, wants_answer, image_id, effort)
         try:
-            ids, syntax = self._encode(chat)
+            ids, syntax, start = self._encode(chat)
         except RecursionError:
             raise RequestError("The messages or tools are nested too deeply.") from None
         images: tuple[PlacedImage, ...] = ()
         if parts:
             ids, images = reader.place(ids, parts)
-        if not tool_choice.offered:
-            return EncodedPrompt(ids, images=images, starts_text=not continues)
-        added = self.tokenizer.added
-        use = ToolUse(
-            syntax,
-            frozenset(tool.name for tool in tool_choice.offered),
-            frozenset(added[marker] for marker in syntax.markers if marker in added),
-            tool_choice.parallel,
-        )
-        grammar = (
-            forcing_grammar(syntax, tool_choice, self.tokenizer) if tool_choice.forced else None
-        )
-        return EncodedPrompt(ids, grammar, use, images, not continues)
+        use = None
+        if tool_choice.offered:
+            use = ToolUse(syntax, tool_choice, self._ids(syntax.markers), self.tokenizer.adds_space)
+        # Some formats can't ask for no thought, but the model can be kept from opening one.
+        opening = self._markers[:1] if self._markers and start is Start.REFUSED else ()
+        banned = frozenset(self._ids(opening).values())
+        return EncodedPrompt(ids, use, images, not continues, self._thinking(start), banned)
+
+    def _thinking(self, start: Start) -> Thinking | None:
+        if self._markers is None or self._options.reasoning_parser == "none":
+            return None
+        tokens = self._ids(self._markers)
+        special = tokens.get(self._markers.opening) in self.tokenizer.special_ids
+        return Thinking(self._markers, tokens, start, special)
+
+    def _ids(self, markers: Iterable[str]) -> dict[str, int]:
+        """Returns the ids of those markers that the model can write as one token."""
+        added, limit = self.tokenizer.added, self._options.rows or self.tokenizer.size
+        return {text: added[text] for text in markers if added.get(text, limit) < limit}
 
 
 class NoChat(ChatFormat):
@@ -101,15 +134,14 @@ class NoChat(ChatFormat):
 
     available = False
 
-    def __init__(self, tokenizer: Tokenizer, reason: str) -> None:
-        super().__init__(tokenizer)
-        self._reason = reason
+    def __init__(self, tokenizer: Tokenizer, options: ChatOptions, reason: str) -> None:
+        super().__init__(tokenizer, options, None)
+        self._reason, self._markers = reason, None
 
-    @property
-    def description(self) -> str:
+    def _describe(self) -> str:
         return f"none: the model {self._reason}"
 
-    def _encode(self, chat: ParsedChat) -> tuple[list[int], ToolSyntax]:
+    def _encode(self, chat: ParsedChat) -> Rendered:
         raise RequestError(
             f"This model {self._reason}. Send a plain prompt instead, or give it a template with "
             "--chat-template or as chat_template.jinja in its folder."

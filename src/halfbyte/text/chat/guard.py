@@ -2,7 +2,7 @@
 
 A template mixes its own text with the caller's, and the result is encoded in one piece, since
 tokens may span the seams. So the caller's strings are marked beforehand: `GUARD` goes inside every
-control token that they spell, and the tokenizer then encodes that spelling as ordinary text.
+such token that they spell, and the tokenizer then encodes that spelling as ordinary text.
 """
 
 import re
@@ -18,7 +18,7 @@ class Guard:
     def __init__(self, controls: Iterable[str]) -> None:
         # A template may complete a spelling by joining two strings or by deleting from one, so a
         # string's unfinished end is guarded, and so is every "<|". Other tokens are matched in
-        # full, since templates look for tags such as </think> in content.
+        # full, since templates look for other tags in content.
         tags = {text for text in controls if len(text) > 1}
         openings = {text[:2] if text[1] in "|｜" else text for text in tags}
         self._partial = {text[:end] for text in tags for end in range(1, len(text))}

@@ -6,6 +6,7 @@ import re
 import reprlib
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
@@ -22,14 +23,13 @@ _MISTRAL_ID = re.compile(rf"[a-zA-Z0-9]{{{ID_LENGTH}}}")
 class FunctionCall:
     id: str | None
     name: str
-    arguments: str  # JSON, unless the model that wrote it was cut short
+    arguments: Any  # JSON data, or the text of it if the model that wrote it was cut short
 
     @property
-    def parsed_arguments(self) -> Any:
-        try:
-            return json.loads(self.arguments)
-        except (ValueError, RecursionError):
+    def arguments_text(self) -> str:
+        if isinstance(self.arguments, str):
             return self.arguments
+        return json.dumps(self.arguments, ensure_ascii=False)
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,10 @@ class Message:
     @property
     def images(self) -> list[ImagePart]:
         return [part for part in self.parts if isinstance(part, ImagePart)]
+
+    @property
+    def is_empty_answer(self) -> bool:
+        return self.role == "assistant" and not (self.calls or self.text.strip())
 
 
 def join_texts(parts: Iterable[str | ImagePart], separator: str) -> tuple[str | ImagePart, ...]:
@@ -77,19 +81,25 @@ def _parse_message(index: int, message: object) -> Message:
         )
     refuse_stray_image(message, where)
     calls = message.get("tool_calls") or []
+    if not calls and message.get("function_call"):  # OpenAI's older field
+        calls = [{"function": message["function_call"]}]
     if not isinstance(calls, list | tuple) or (calls and role != "assistant"):
         raise RequestError(f"{where}.tool_calls must be a list, in an assistant's message.")
     if message.get("content") is None and role != "assistant":
         raise RequestError(f"{where} has no content. Give it a string or a list of parts.")
+    content, thought = message.get("content"), None
+    if role == "assistant":
+        content, thought = _split_off_thought(content or message.get("refusal") or content)
     parsed = Message(
         index,
         "system" if role == "developer" else role,
-        _parse_content(message.get("content"), f"{where}.content"),
+        _parse_content(content, f"{where}.content"),
         tuple(_parse_call(call, f"{where}.tool_calls[{n}]") for n, call in enumerate(calls)),
         _optional_text(message, "tool_call_id", where),
         _optional_text(message, "name", where),
         _optional_text(message, "reasoning_content", where)
-        or _optional_text(message, "reasoning", where),
+        or _optional_text(message, "reasoning", where)
+        or thought,
     )
     if parsed.images and role not in ("user", "tool"):
         raise RequestError(
@@ -97,6 +107,14 @@ def _parse_message(index: int, message: object) -> Message:
             "models take images only from the user and from tools; move it to a user's message."
         )
     return parsed
+
+
+def _split_off_thought(content: object) -> tuple[object, str | None]:
+    """Returns an assistant's content without the parts in which some clients keep its thought."""
+    match content:
+        case [{"type": "thinking", "thinking": str(thought)}, *rest]:
+            return rest, thought
+    return content, None
 
 
 def _parse_content(content: object, where: str) -> tuple[str | ImagePart, ...]:
@@ -130,9 +148,10 @@ def _parse_part(part: object, where: str) -> str | ImagePart:
 def _parse_call(call: object, where: str) -> FunctionCall:
     match call:
         case {"function": {"name": str(name), **function}, **rest}:
-            arguments = function.get("arguments") or "{}"
-            if not isinstance(arguments, str):
-                arguments = json.dumps(arguments, ensure_ascii=False)
+            arguments = function.get("arguments") or {}
+            if isinstance(arguments, str):
+                with suppress(ValueError, RecursionError):
+                    arguments = json.loads(arguments)
             return FunctionCall(_optional_text(rest, "id", where), name, arguments)
     raise RequestError(f"{where} must have a function with a name.")
 

@@ -5,63 +5,71 @@ imported on first use, which takes about a second. It would fetch any URL and op
 is shown, so it never sees an image: a blank one stands in, for which it writes a single token.
 """
 
+import tempfile
 import threading
 from base64 import b64encode
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from halfbyte.errors import RequestError
-from halfbyte.text.chat.format import ChatFormat, ParsedChat
+from halfbyte.errors import RequestError, SettingError
+from halfbyte.text.chat import rewrites
+from halfbyte.text.chat.format import ChatFormat, ChatOptions, ParsedChat, Rendered
 from halfbyte.text.chat.messages import Message, broken_rule, refusal, with_mistral_ids
-from halfbyte.text.files import reading
+from halfbyte.text.files import read_bytes, reading
+from halfbyte.text.reasoning import Start, check_effort, nearest_efforts
 from halfbyte.text.tokenizers.base import Tokenizer
 from halfbyte.text.tokenizers.loading import sentence_piece_version
 from halfbyte.text.tokenizers.tekken import TekkenTokenizer
-from halfbyte.text.tools.syntax import ToolSyntax
+from halfbyte.text.tools.syntax import TOOL_CALLS, ToolSyntax
 
 _THINK = "[THINK]"
 _SHARED_VERSIONS = (3, 7, 11, 13)  # these need nothing from tekken.json but its tokens
 
 
 class MistralFormat(ChatFormat):
-    def __init__(self, tokenizer: Tokenizer, path: Path) -> None:
-        super().__init__(tokenizer)
+    def __init__(self, tokenizer: Tokenizer, options: ChatOptions, path: Path) -> None:
+        super().__init__(tokenizer, options, None)
+        try:
+            self._default_effort = _effort_in(options.template_kwargs)
+        except RequestError as error:
+            raise SettingError(f"--default-chat-template-kwargs: {error}") from None
         self._path = path
         if isinstance(tokenizer, TekkenTokenizer):
             self._version = tokenizer.version
         else:
             self._version = sentence_piece_version(path.name)
         self._syntax = ToolSyntax.MISTRAL_ARGS if self._version >= 11 else ToolSyntax.MISTRAL_LIST
+        # It is read now, since the file may be gone or changed by the first conversation.
+        shared = isinstance(tokenizer, TekkenTokenizer) and self._version in _SHARED_VERSIONS
+        self._file = b"" if shared else read_bytes(path)
         self._lock = threading.Lock()
         self._loaded: Any = None
 
-    @property
-    def description(self) -> str:
+    def _describe(self) -> str:
         return f"Mistral v{self._version} (mistral-common); {self._syntax.value} tool calls"
 
     def warm_up(self) -> None:
+        if self._loaded is not None:
+            return
         with self._lock, reading(self._path, "Mistral tokenizer"):
             if self._loaded is None:
-                self._loaded = _open(self._path, self.tokenizer)
+                self._loaded = _open(self._path.name, self._file, self.tokenizer)
+                self._file = b""
 
-    def _encode(self, chat: ParsedChat) -> tuple[list[int], ToolSyntax]:
-        messages, tool_choice = chat.messages, chat.tool_choice
-        if chat.template_kwargs:
-            raise RequestError(
-                "This model uses Mistral's chat format, which is not a template and takes no "
-                "chat_template_kwargs. Leave them out."
-            )
+    def _encode(self, chat: ParsedChat) -> Rendered:
+        tool_choice = chat.tool_choice
+        effort = _effort_in(chat.template_kwargs) or chat.effort or self._default_effort
         if tool_choice.offered and self._version == 1:  # mistral-common would drop them in silence
             raise RequestError("Version 1 of Mistral's chat format has no tools. Leave them out.")
-        last = messages[-1]
+        last = chat.messages[-1]
         if chat.continues and last.role != "assistant":
             raise RequestError(
                 f"continue_final_message is set, but messages[{last.index}] is not the assistant's."
             )
-        if chat.wants_answer and last.role in ("assistant", "system") and len(messages) > 1:
+        if chat.wants_answer and last.role == "assistant" and len(chat.messages) > 1:
             raise RequestError(
                 f"The model's chat format refuses messages[{last.index}] ({last.role}): the last "
                 "message must be the user's or a tool's, unless continue_final_message is set."
@@ -77,21 +85,69 @@ class MistralFormat(ChatFormat):
 
         def encode(turns: Sequence[Message], continued: bool = False) -> list[int]:
             request = ChatCompletionRequest.from_openai(
-                [self._as_data(turn) for turn in turns], tools, continue_final_message=continued
+                [self._as_data(turn) for turn in turns],
+                tools,
+                continue_final_message=continued,
+                reasoning_effort=self._known_effort(effort),
             )
             for message, turn in zip(request.messages, turns, strict=True):
                 if turn.images:
                     message.content = _chunks(turn)
             return list(self._loaded.encode_chat_completion(request).tokens)
 
-        messages = with_mistral_ids(messages)
+        messages = self._fitted(chat.messages)
+        continues = chat.continues and messages[-1].role == "assistant"  # unless it was empty
         try:
-            return encode(messages, chat.continues), self._syntax
+            ids = encode(messages, continues)
         except (InvalidToolException, InvalidToolSchemaException) as error:
             rule = broken_rule(error)
             raise RequestError(f"The model's chat format refuses tools: {rule}") from error
         except Exception as error:  # it refuses by assertions and pydantic's errors as well
             raise refusal(messages, error, encode) from error
+        start = Start.REFUSED if effort == "none" else Start.AFTER if continues else Start.BEFORE
+        return Rendered(self._with_text_before_calls(ids, messages), self._syntax, start)
+
+    def _known_effort(self, effort: str | None) -> str | None:
+        """Returns the nearest of the efforts that the format can state, which few versions do."""
+        settings = self._loaded.instruct_tokenizer.tokenizer.model_settings_builder
+        if not (effort and settings and settings.reasoning_effort):
+            return None
+        known = settings.reasoning_effort.values
+        return next((other for other in nearest_efforts(effort) if other in known), None)
+
+    def _fitted(self, given: Sequence[Message]) -> list[Message]:
+        """Rewrites what mistral-common would refuse or leave out."""
+        messages = [m for m in given if not m.is_empty_answer or self._reasoning(m)] or list(given)
+        answered = next((n for n, m in enumerate(messages) if m.role == "assistant"), len(messages))
+        if any(message.role == "system" for message in messages[answered:]) or (
+            messages[-1].role == "system" and len(messages) > 1
+        ):
+            messages = rewrites.later_systems_as_user(messages)
+        if self._version == 2:  # it has calls and results only in the last turn, and one at a time
+            turn = max((n for n, m in enumerate(messages) if m.role == "user"), default=0)
+            turn = len(messages) if any(len(m.calls) > 1 for m in messages[turn:]) else turn
+            earlier = rewrites.calls_as_text(messages[:turn], ToolSyntax.JSON)
+            messages[:turn] = rewrites.results_as_text(earlier)
+        if self._version < 7:
+            messages = rewrites.merge_neighbours(messages, ("assistant",))
+        return rewrites.named_results(with_mistral_ids(messages))
+
+    def _with_text_before_calls(self, ids: list[int], messages: Sequence[Message]) -> list[int]:
+        """Puts the text beside calls where a model writes it. Before version 7 it has no place."""
+        texts = [message.text for message in messages if message.calls]
+        if self._version >= 7 or not any(texts):
+            return ids
+        encode, opening = self._loaded.instruct_tokenizer.tokenizer.encode, self._ids([TOOL_CALLS])
+        whole: list[int] = []
+        for token in ids:
+            if token in opening.values():
+                whole += encode(texts.pop(0), bos=False, eos=False)
+            whole.append(token)
+        return whole
+
+    def _reasoning(self, message: Message) -> str | None:
+        has_place = self._version >= 13 and _THINK in self.tokenizer.added
+        return message.reasoning if has_place and message.role == "assistant" else None
 
     def _as_data(self, message: Message) -> dict[str, Any]:
         data: dict[str, Any] = {"role": message.role, "content": message.text}
@@ -99,20 +155,32 @@ class MistralFormat(ChatFormat):
             data["content"] = [{"type": "text", "text": part} for part in message.parts]
         if message.role == "tool":
             data |= {"tool_call_id": message.call_id, "name": message.name}
-        if message.role == "assistant" and self._version >= 13 and _THINK in self.tokenizer.added:
-            data["reasoning_content"] = message.reasoning or None
+        if reasoning := self._reasoning(message):
+            data["reasoning_content"] = reasoning
         if message.calls:
             data["tool_calls"] = [
                 {
                     "id": c.id,
                     "type": "function",
-                    "function": {"name": c.name, "arguments": c.arguments},
+                    "function": {"name": c.name, "arguments": c.arguments_text},
                 }
                 for c in message.calls
             ]
-            if self._version < 7 or not message.text:  # older formats have no place for both
+            if self._version < 7 or not message.text:
                 data["content"] = None
         return data
+
+
+def _effort_in(template_kwargs: Mapping[str, Any]) -> str | None:
+    """Returns the reasoning effort that template variables ask for, and refuses any others."""
+    if unknown := sorted(template_kwargs.keys() - {"enable_thinking", "reasoning_effort"}):
+        raise RequestError(
+            "This model uses Mistral's chat format, which is not a template, so "
+            f"chat_template_kwargs can't set {unknown[0]!r}. Leave it out."
+        )
+    check_effort(effort := template_kwargs.get("reasoning_effort"))
+    thinks = template_kwargs.get("enable_thinking")
+    return effort or (None if thinks is None else "high" if thinks else "none")
 
 
 def _chunks(message: Message) -> list[Any]:
@@ -129,7 +197,8 @@ def _marking_with(image_id: int) -> Callable[[object], object]:
     return lambda _: ImageEncoding(tokens=[image_id], image=np.empty(0))
 
 
-def _open(path: Path, tokenizer: Tokenizer) -> Any:
+def _open(name: str, file: bytes, tokenizer: Tokenizer) -> Any:
+    """Returns mistral-common's tokenizer for a file's bytes, or if there are none for ours."""
     from mistral_common.protocol.instruct.normalize import get_normalizer
     from mistral_common.protocol.instruct.validator import ValidationMode, get_validator
     from mistral_common.tokens.tokenizers import instruct
@@ -138,8 +207,10 @@ def _open(path: Path, tokenizer: Tokenizer) -> Any:
     from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 
     mode = ValidationMode.agnostic  # we check the last message's role ourselves
-    if not isinstance(tokenizer, TekkenTokenizer) or tokenizer.version not in _SHARED_VERSIONS:
-        return MistralTokenizer.from_file(path, mode=mode)
+    if file or not isinstance(tokenizer, TekkenTokenizer):
+        with tempfile.TemporaryDirectory() as folder:  # it reads only files, and needs their names
+            (path := Path(folder, name)).write_bytes(file)
+            return MistralTokenizer.from_file(path, mode=mode)
     tekken = tokenizer
 
     class SharedTekkenizer(Tekkenizer):

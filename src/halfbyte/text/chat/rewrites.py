@@ -1,28 +1,76 @@
-"""Says a conversation in the only terms that some templates know: user and assistant, in turn."""
+"""Other ways to say a conversation, for chat formats that refuse it or leave part of it out."""
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, groupby
+from typing import Any
 
-from halfbyte.text.chat.guard import Guard
 from halfbyte.text.chat.messages import Message, join_texts
-from halfbyte.text.tools.definitions import Tool
 from halfbyte.text.tools.syntax import ToolSyntax
 
+Definition = Mapping[str, Any]  # of a tool, in OpenAI's shape
 
-def system_as_user(messages: Sequence[Message]) -> list[Message]:
-    return merge_neighbours(
-        [replace(m, role="user") if m.role == "system" else m for m in messages]
-    )
+_ASIDE = "71530948"  # digits, which no filter changes
+_OF_OBJECTS: tuple[tuple[str, object], ...] = (("properties", {}), ("required", []))
+_MAY_BE_NULL = ("default", "const")
 
 
-def merge_neighbours(messages: Sequence[Message]) -> list[Message]:
+def system_as_user(messages: Sequence[Message], *, in_last_turn: bool = False) -> list[Message]:
+    """Gives system text to the user: where it stands, or at the start of the user's last turn."""
+    moved = list(messages)
+    turns = [n for n, message in enumerate(moved) if message.role == "user"]
+    if in_last_turn and turns and moved[0].role == "system":
+        moved.insert(turns[-1] - 1, moved.pop(0))
+    return merge_neighbours([replace(m, role="user") if m.role == "system" else m for m in moved])
+
+
+def later_systems_as_user(messages: Sequence[Message]) -> list[Message]:
+    """Gives the user any system text that comes after the conversation has begun."""
+    begun = next((n for n, m in enumerate(messages) if m.role != "system"), len(messages))
+    later = (replace(m, role="user") if m.role == "system" else m for m in messages[begun:])
+    return [*messages[:begun], *later]
+
+
+def without_empty_answers(messages: Sequence[Message]) -> list[Message]:
+    return [message for message in messages if not message.is_empty_answer] or list(messages)
+
+
+def with_empty_thoughts(messages: Sequence[Message]) -> list[Message]:
+    return [
+        replace(m, reasoning=m.reasoning or "") if m.role == "assistant" else m for m in messages
+    ]
+
+
+def user_first(messages: Sequence[Message]) -> list[Message]:
+    """Puts an empty message from the user before a greeting that opens the conversation."""
+    begun = next((n for n, message in enumerate(messages) if message.role != "system"), 0)
+    if messages[begun].role != "assistant":
+        return list(messages)
+    return [*messages[:begun], Message(messages[begun].index, "user", ("",)), *messages[begun:]]
+
+
+def named_results(messages: Sequence[Message]) -> list[Message]:
+    """Gives each tool's result the name of the function that it answers."""
+    names: dict[str | None, str] = {}
+    named = []
+    for message in messages:
+        names |= {call.id: call.name for call in message.calls}
+        if message.role == "tool" and not message.name:
+            message = replace(message, name=names.get(message.call_id))
+        named.append(message)
+    return named
+
+
+def merge_neighbours(
+    messages: Sequence[Message], roles: Container[str] = ("system", "user", "assistant")
+) -> list[Message]:
     """Joins messages in a row that have one role. Tool results stay apart."""
     merged = []
     for role, group in groupby(messages, lambda message: message.role):
         run = list(group)
-        if role == "tool":
+        if role not in roles:
             merged += run
         else:
             parts = [part for m in run for part in join_texts(m.parts, "\n") if part]
@@ -45,27 +93,93 @@ def tool_images_as_user(messages: Sequence[Message]) -> list[Message]:
     return moved
 
 
-def tools_as_text(
-    messages: Sequence[Message], tools: Sequence[Tool], syntax: ToolSyntax, guard: Guard
-) -> list[Message]:
-    """Describes tools in the system prompt, and writes earlier calls and results as plain turns.
+def text_set_aside(messages: Sequence[Message]) -> tuple[list[Message], dict[str, str]]:
+    """Takes out the text beside calls. Returns it by the number that is put in the call's name."""
+    kept, aside = [], dict[str, str]()
+    for message in messages:
+        if message.calls and message.text.strip():
+            number = f"{_ASIDE}{len(aside):08}"
+            aside[number] = message.text
+            first, *rest = message.calls
+            calls = (replace(first, name=number + first.name), *rest)
+            message = replace(message, parts=(), calls=calls)
+        kept.append(message)
+    return kept, aside
 
-    The messages' text is guarded already, so that the syntax's own markers stay tokens.
-    """
+
+def with_text_put_back(rendered: str, aside: Mapping[str, str], opening: str) -> str:
+    """Puts text that was set aside before the marker that opens its call, as a model writes it."""
+    before_name = rf"({re.escape(opening)}[^\w]*(?:name\W*)?)({_ASIDE}\d{{8}})"
+    return re.sub(before_name, lambda found: aside.get(found[2], found[2]) + found[1], rendered)
+
+
+def calls_as_text(messages: Sequence[Message], syntax: ToolSyntax) -> list[Message]:
+    """Writes earlier calls into their messages' text, as the model would have written them."""
     plain = []
     for message in messages:
         if message.calls:
-            calls = [(guard.text(c.name), guard.data(c.parsed_arguments)) for c in message.calls]
-            parts = (*filter(None, message.parts), syntax.spell(calls))
+            spelled = syntax.spell([(call.name, call.arguments) for call in message.calls])
+            parts = join_texts([*filter(None, message.parts), spelled], "\n")
             message = replace(message, parts=parts, calls=())
-        elif message.role == "tool":
-            parts = (f"Tool result: {message.text}",)
-            message = replace(message, role="user", parts=parts, call_id=None)
         plain.append(message)
-    if tools:
-        functions = (guard.data(tool.definition["function"]) for tool in tools)
-        listing = "\n".join(json.dumps(function, ensure_ascii=False) for function in functions)
-        example = syntax.spell([("NAME", {"KEY": "VALUE"})])
-        offer = f"You can call these tools:\n{listing}\nTo call one, answer only with:\n{example}"
-        plain.insert(int(plain[0].role == "system"), Message(0, "system", (offer,)))
-    return merge_neighbours(plain)
+    return plain
+
+
+def results_as_text(messages: Sequence[Message]) -> list[Message]:
+    return [
+        Message(m.index, "user", (f"Tool result: {m.text}",)) if m.role == "tool" else m
+        for m in messages
+    ]
+
+
+def tools_as_text(
+    messages: Sequence[Message], tools: Sequence[Definition], syntax: ToolSyntax
+) -> list[Message]:
+    """Describes tools at the end of the system prompt."""
+    if not tools:
+        return list(messages)
+    listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    example = syntax.spell([("NAME", {"KEY": "VALUE"})])
+    offer = f"You can call these tools:\n{listing}\nTo call one, answer only with:\n{example}"
+    own = int(messages[0].role == "system")
+    return [*merge_neighbours([*messages[:own], Message(0, "system", (offer,))]), *messages[own:]]
+
+
+def filled_in(tool: Definition) -> Definition:
+    """Returns a tool's definition with every field that templates take for granted."""
+    function = _present(tool["function"])
+    parameters = _plain_schema({"type": "object", **function.get("parameters", {})})
+    function = {**function, "description": function.get("description", "")}
+    return {"type": "function", **tool, "function": {**function, "parameters": parameters}}
+
+
+def _plain_schema(given: Any) -> Any:
+    """Returns a schema in which each value has a description and, if it can, a single type."""
+    if not isinstance(given, Mapping):
+        return given
+    schema = _present(given)
+    match schema.get("anyOf"):
+        case [Mapping() as one, {"type": "null"}] | [{"type": "null"}, Mapping() as one]:
+            del schema["anyOf"]
+            schema = {**one, **schema, "nullable": True}
+    match schema.get("type"):
+        case [kind, "null"] | ["null", kind]:
+            schema |= {"type": kind, "nullable": True}
+        case [kind]:
+            schema["type"] = kind
+    if schema.get("type") == "object":
+        schema = {**schema, **{key: empty for key, empty in _OF_OBJECTS if key not in schema}}
+    if isinstance(properties := schema.get("properties"), Mapping):
+        schema["properties"] = {
+            name: {"description": ""} | _plain_schema(value)
+            if isinstance(value, Mapping)
+            else value
+            for name, value in properties.items()
+        }
+    if "items" in schema:
+        schema["items"] = _plain_schema(schema["items"])
+    return schema
+
+
+def _present(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if value is not None or key in _MAY_BE_NULL}

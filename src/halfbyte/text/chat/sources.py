@@ -1,11 +1,14 @@
 """Finds a checkpoint's chat templates, and the one that a user gives instead."""
 
+import json
 import logging
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from halfbyte.checkpoint.containers.detect import refuse_placeholder
 from halfbyte.checkpoint.plan import BASE_TOKENIZER_CONFIG, TokenizerSource
 from halfbyte.errors import CheckpointError, SettingError
 from halfbyte.text.files import TokenizerConfig, read_json, read_text, reading
@@ -13,6 +16,16 @@ from halfbyte.text.files import TokenizerConfig, read_json, read_text, reading
 logger = logging.getLogger(__name__)
 
 _GGUF_KEY = "tokenizer.chat_template"
+# What comes along when a template is copied from a web page, a program or a config file.
+_WRAPPINGS = {
+    "a code fence": re.compile(
+        r"\A(```|~~~)[^\n{]*\n.*\1\Z|\A(`+)\{.*\}\2\Z|^(```|~~~) ?(jinja|j2)", re.I | re.M | re.S
+    ),
+    "quotes": re.compile(
+        r"""\A(\{?\s*["']?[\w.]*template["']?\s*[:=]\s*)?r?["'“‘].*["'”’][,;]?(?(1)\s*\}?)\Z""",
+        re.I | re.S,
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -50,6 +63,13 @@ def find_templates(source: TokenizerSource, config: TokenizerConfig) -> Template
     return Templates("GGUF", in_gguf)
 
 
+def wrapping_of(template: str) -> str | None:
+    """Names what a template is wrapped in, if anything. It would go into every prompt."""
+    return next(
+        (name for name, shape in _WRAPPINGS.items() if shape.search(template.strip())), None
+    )
+
+
 def _is_jinja(text: str) -> bool:
     return "{{" in text or "{%" in text
 
@@ -85,10 +105,32 @@ def choose_template(override: str, own: Templates) -> Templates:
             raise SettingError(
                 f"The chat template {override!r} is not a file{names} or Jinja text."
             )
-        if path.suffix == ".json":
-            return _from_json(path.name, read_json(path).get("chat_template"))
-        if not _is_jinja(text := read_text(path)):
-            raise SettingError(f"The chat template {override!r} holds no Jinja. Download it again.")
-        return Templates(path.name, {"default": text})
+        return _read_given(path)
     except (CheckpointError, OSError) as error:
         raise SettingError(f"The chat template can't be read: {error}") from error
+
+
+def _read_given(path: Path) -> Templates:
+    """Reads a user's own file, which unlike a checkpoint's can't be downloaded again."""
+    data = path.read_bytes()
+    if b"\0" in data:
+        raise SettingError(f"The chat template {path} is in UTF-16, or no text. Save it as UTF-8.")
+    try:
+        text = data.decode("utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError:
+        raise SettingError(f"The chat template {path} is not in UTF-8. Save it so.") from None
+    if path.suffix.lower() == ".json":
+        try:
+            return _from_json(path.name, json.loads(text)["chat_template"])
+        except (ValueError, KeyError, TypeError, CheckpointError) as error:
+            raise SettingError(
+                f'The chat template {path} is not JSON with a template under "chat_template". '
+                "Give such a file, or the template itself in a .jinja file."
+            ) from error
+    if not _is_jinja(text):
+        raise SettingError(
+            f"The chat template {path} holds no Jinja, only {text[:60]!r}. Give a file with a "
+            "template in it, such as a model's chat_template.jinja."
+        )
+    refuse_placeholder(str(path), data[:1024])
+    return Templates(path.name, {"default": text})

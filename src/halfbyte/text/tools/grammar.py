@@ -1,56 +1,113 @@
-"""The Lark grammar, for llguidance, that makes an answer a tool call in the model's own syntax."""
+"""Lark grammars, for llguidance, of tool calls in the model's own syntax."""
 
 import json
+import re
 from typing import Any
 
 from halfbyte.errors import RequestError
 from halfbyte.json_schemas import require_finite
-from halfbyte.text.tokenizers.base import Tokenizer
-from halfbyte.text.tools.definitions import Tool, ToolChoice
+from halfbyte.text.tools.definitions import Tool
 from halfbyte.text.tools.parser import ID_LENGTH
-from halfbyte.text.tools.syntax import ARGS, CALL_ID, CLOSE_TAG, OPEN_TAG, TOOL_CALLS, ToolSyntax
+from halfbyte.text.tools.syntax import (
+    ARGS,
+    CALL_ID,
+    CLOSE_TAG,
+    PYTHON_TAG,
+    ToolSyntax,
+    ToolUse,
+)
 
 # The spacing of `json.dumps`, which models are trained on. Free white space lets a weak one stall.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# A call that the model chose to make keeps its own spacing, within bounds.
+_GAP = r"(?:[ \t]{0,2}|\n[ \t]{0,40})"
+_OWN_SPACING = {"whitespace_pattern": r"[ \t]{1,2}|\n[ \t]{0,40}"}
 _COMPOSING = ("$ref", "allOf", "anyOf", "oneOf", "minProperties")
+_ANY = "(?s:.*)"
 
 
-def forcing_grammar(syntax: ToolSyntax, tool_choice: ToolChoice, tokenizer: Tokenizer) -> str:
-    def marker(text: str) -> str:
-        token = tokenizer.added.get(text)
-        return f"<[{token}]>" if token in tokenizer.special_ids else _literal(text)
+def calls_grammar(use: ToolUse) -> str:
+    """Returns the grammar of an answer that is nothing but calls."""
+    opening = _marker(use, use.syntax.markers[0]) if use.syntax.markers else ""
+    if use.syntax.is_bare:
+        tag = f"{opening}? " if PYTHON_TAG in use.tokens and not use.choice.forced else ""
+        return _with_calls(use, f"start: {tag}calls")
+    more = ""
+    if use.choice.parallel and use.syntax is not ToolSyntax.MISTRAL_LIST:
+        separator = _space(use, "\n") if use.syntax is ToolSyntax.HERMES else ""
+        more = f"({separator} {opening} calls)*"
+    return _with_calls(use, f"start: {opening} calls {more}")
 
-    def call(tool: Tool, arguments: str) -> str:
-        if syntax is ToolSyntax.MISTRAL_ARGS:
-            call_id = f"({marker(CALL_ID)} /[a-zA-Z0-9]{{{ID_LENGTH}}}/)?"
-            call_id = call_id if CALL_ID in tokenizer.added else ""
-            return f"{_literal(tool.name)} {call_id} {marker(ARGS)} {arguments}"
-        opening = f'{{"name": {_literal(tool.name)}, "{syntax.arguments_key}": '
-        return f'{_literal(opening)} {arguments} "}}"'
 
-    def several(item: str, separator: str = "") -> str:
-        return f"{item} ({separator} {item})*" if tool_choice.parallel else item
+def text_or_calls_grammar(use: ToolUse) -> str:
+    """Returns the grammar of any answer in which the calls, if there are any, are valid."""
+    if use.syntax.is_bare:
+        names = "|".join(_pattern(tool.name) for tool in use.choice.allowed)
+        like_a_call = rf'\s*\{{{_ANY}"name"\s*:\s*"({names})"{_ANY}'
+        tag = f"{_marker(use, PYTHON_TAG)}? " if PYTHON_TAG in use.tokens else ""
+        text = f"TEXT: /{_ANY}/ & ~/{like_a_call}/"
+        return _with_calls(use, f"start: {tag}(calls | TEXT)", text)
+    opening = use.syntax.markers[0]
+    if opening in use.tokens:
+        lead = f"lead: TEXT? {_marker(use, opening)}"
+    else:
+        lead = f"lead[lazy]: /{_ANY}/ {_literal(opening)}"
+    start = "start: (lead calls)* TEXT?" if use.choice.parallel else "start: lead calls | TEXT?"
+    return _with_calls(use, start, lead, "TEXT: /(?s:.+)/")
 
-    match syntax:
+
+def _with_calls(use: ToolUse, *rules: str) -> str:
+    """Adds the rule `calls`, which is what follows one opening marker."""
+    newline, parallel = _space(use, "\n"), use.choice.parallel
+    match use.syntax:
         case ToolSyntax.MISTRAL_LIST:
-            opening = _literal(" [" if tokenizer.adds_space else "[")
-            start = f'{marker(TOOL_CALLS)} {opening} {several("call", _literal(", "))} "]"'
-        case ToolSyntax.MISTRAL_ARGS:
-            start = several(f"{marker(TOOL_CALLS)} call")
+            more = f'("," {_space(use, " ")} call)*' if parallel else ""
+            calls = f'{_space(use, " " * use.adds_space)} "[" call {more} "]"'
         case ToolSyntax.HERMES:
-            newline = _literal("\n")
-            tagged = f"{marker(OPEN_TAG)} {newline} call {newline} {marker(CLOSE_TAG)}"
-            start = several(tagged, newline)
+            calls = f"{newline} call {newline} {_marker(use, CLOSE_TAG)}"
+        case ToolSyntax.MISTRAL_ARGS:
+            calls = "call"
         case ToolSyntax.LLAMA | ToolSyntax.JSON:
-            start = "call"
-    tools = list(enumerate(tool_choice.forced))
-    calls = " | ".join(call(tool, f"arguments_{n}") for n, tool in tools)
-    schemas = (f"arguments_{n}: %json {json.dumps(_schema(tool))}" for n, tool in tools)
-    return "\n".join([f"start: {start}", f"call: {calls}", *schemas])
+            calls = "call (/;?[ \\n]/ call)*" if parallel and not use.choice.forced else "call"
+    tools = list(enumerate(use.choice.allowed))
+    call = " | ".join(_call(use, tool, f"arguments_{n}") for n, tool in tools)
+    schemas = (f"arguments_{n}: %json {json.dumps(_arguments(use, tool))}" for n, tool in tools)
+    return "\n".join([*rules, f"calls: {calls}", f"call: {call}", *schemas])
+
+
+def _call(use: ToolUse, tool: Tool, arguments: str) -> str:
+    if use.syntax is ToolSyntax.MISTRAL_ARGS:
+        call_id = f"({_marker(use, CALL_ID)} /[a-zA-Z0-9]{{{ID_LENGTH}}}/)?"
+        call_id = call_id if CALL_ID in use.tokens else ""
+        return f"{_literal(tool.name)} {call_id} {_marker(use, ARGS)} {arguments}"
+    if use.choice.forced:
+        opening = f'{{"name": {_literal(tool.name)}, "{use.syntax.arguments_key}": '
+        return f'{_literal(opening)} {arguments} "}}"'
+    kind, name = rf'("type": ?"function",{_GAP})?', _pattern(tool.name)
+    opening = rf' ?\{{{_GAP}{kind}"name": ?"{name}",{_GAP}"(arguments|parameters)": ?'
+    return rf"/{opening}/ {arguments} /{_GAP}\}}/"
+
+
+def _marker(use: ToolUse, text: str) -> str:
+    return f"<[{use.tokens[text]}]>" if text in use.tokens else _literal(text)
+
+
+def _space(use: ToolUse, usual: str) -> str:
+    """Returns white space between the parts of calls: in a forced one, only the usual."""
+    if use.choice.forced:
+        return _literal(usual) if usual else ""
+    return r"/[ \n]{1,2}/?"
+
+
+def _arguments(use: ToolUse, tool: Tool) -> dict[str, Any]:
+    if use.choice.forced:
+        return _schema(tool) | {"x-guidance": _SPACING}
+    schema = _schema(tool) if tool.strict else {"type": "object"}
+    return schema | {"x-guidance": _OWN_SPACING}
 
 
 def _schema(tool: Tool) -> dict[str, Any]:
-    schema = {"type": "object", **tool.parameters, "x-guidance": _SPACING}
+    schema = {"type": "object", **tool.parameters}
     if schema["type"] != "object":
         raise RequestError(f'The parameters of the tool {tool.name!r} must have the type "object".')
     # JSON Schema allows keys that it doesn't list, but a function has no use for invented ones.
@@ -68,3 +125,7 @@ def _schema(tool: Tool) -> dict[str, Any]:
 
 def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
+
+
+def _pattern(text: str) -> str:
+    return re.escape(text).replace("/", r"\/")

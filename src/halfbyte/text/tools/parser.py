@@ -1,8 +1,9 @@
 """Splits an answer into content and tool calls, the same way however it is cut into pieces.
 
-The grammar is written as generators that ask for one character at a time. Text that opens like a
-call is held back until the function's name and the start of its arguments have been read. From
-there on the arguments are streamed; if the text turns out to be no call, it is content after all.
+The grammar is written as generators that ask for one character, or one marker token, at a time.
+Text that opens like a call is held back until the function's name and the start of its arguments
+have been read. From there on the arguments are streamed; if the text turns out to be no call, it is
+content after all. Where the vocabulary has a token to open a call, its letters open none.
 """
 
 import json
@@ -14,13 +15,12 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any, TypeVar
 
+from halfbyte.text.stops import Piece
 from halfbyte.text.tools.syntax import (
     ARGS,
     CALL_ID,
     CLOSE_TAG,
-    OPEN_TAG,
     PYTHON_TAG,
-    TOOL_CALLS,
     ToolSyntax,
     ToolUse,
 )
@@ -31,6 +31,7 @@ Reader = Generator[None, None, T]  # yields when it needs more text
 ID_ALPHABET = string.ascii_letters + string.digits
 ID_LENGTH = 9  # the only length that Mistral's models take
 _END = ""
+_OTHER_KEYS = ("id", "type")  # that models write in a call, beside its name and arguments
 
 
 @dataclass(frozen=True)
@@ -63,16 +64,18 @@ class ToolParser:
     def __init__(self, use: ToolUse) -> None:
         self.call_count = 0
         self._use = use
-        self._bare = use.syntax in (ToolSyntax.LLAMA, ToolSyntax.JSON)
+        self._bare = use.syntax.is_bare
+        self._names = {tool.name for tool in use.choice.allowed}
         self._unread: deque[str] = deque()
         self._held: list[str] = []  # read, but not yet known to belong to a call
         self._ended = False
         self._parsed: list[str | ToolCall] = []
         self._reader = self._answer()
 
-    def push(self, text: str, *, last: bool = False) -> list[str | ToolCall]:
+    def push(self, piece: Piece, *, last: bool = False) -> list[str | ToolCall]:
         """Returns the content and the pieces of calls that are now certain, in their order."""
-        self._unread.extend(text)
+        text, marker = piece
+        self._unread.extend([marker] if marker and marker in self._use.tokens else text)
         self._ended = last
         next(self._reader, None)
         parsed: list[str | ToolCall] = []
@@ -87,7 +90,7 @@ class ToolParser:
             yield from self._attempt(self._bare_calls)
         while (yield from self._peek()) != _END:
             if self._bare:
-                if not (yield from self._accept(PYTHON_TAG)):
+                if not (yield from self._drop_python_tag()):
                     self._add_content(self._unread.popleft())
             elif not (yield from self._attempt(self._marked_calls)):
                 return
@@ -100,26 +103,32 @@ class ToolParser:
         except _NotACallError:
             if not self._held and self._unread and not self._bare:
                 self._held.append(self._unread.popleft())
-            self._add_content("".join(self._held).replace(PYTHON_TAG, ""))
+            self._add_content("".join(self._held))
         return bool(self._unread) or not self._ended
 
     def _bare_calls(self) -> Reader[None]:
         yield from self._skip()
-        yield from self._accept(PYTHON_TAG)
+        yield from self._drop_python_tag()
         yield from self._call_object()
         while (yield from self._skip(";,")) != _END:
             yield from self._call_object()
 
+    def _drop_python_tag(self) -> Reader[bool]:
+        held = len(self._held)
+        found = self._use.syntax is ToolSyntax.LLAMA and (yield from self._opening(PYTHON_TAG))
+        del self._held[held:]
+        return found
+
     def _marked_calls(self) -> Reader[None]:
         if (yield from self._skip()) == _END and self.call_count:
             return
+        if not (yield from self._opening(self._use.syntax.markers[0])):
+            raise _NotACallError
         if self._use.syntax is ToolSyntax.HERMES:
-            yield from self._expect(OPEN_TAG)
             yield from self._call_object()
             yield from self._skip()
             yield from self._accept(CLOSE_TAG)
             return
-        yield from self._expect(TOOL_CALLS)
         first = yield from self._skip()
         if first == "{":
             yield from self._call_object()
@@ -145,7 +154,8 @@ class ToolParser:
     def _call_object(self) -> Reader[None]:
         """{"name": ..., "arguments": ...}, with the keys in any order."""
         yield from self._skip()
-        yield from self._expect("{")
+        if not (yield from self._accept("{")):
+            raise _NotACallError
         name: object = None
         arguments: object = None
         streamed = False
@@ -161,6 +171,8 @@ class ToolParser:
                 arguments = yield from self._json()
             elif key == "name":
                 name = yield from self._json()
+            elif self._bare and not streamed and key not in _OTHER_KEYS:
+                raise _NotACallError  # such as a tool's description, which has its name too
             else:
                 yield from self._json()
         closed = yield from self._accept("}")
@@ -174,8 +186,7 @@ class ToolParser:
         self._held.clear()
 
     def _open_call(self, name: object) -> None:
-        # With no marker, only its name tells a call from an answer that happens to be JSON.
-        if not isinstance(name, str) or not name or (self._bare and name not in self._use.names):
+        if not isinstance(name, str) or name not in self._names:
             raise _NotACallError
         call_id = "".join(secrets.choice(ID_ALPHABET) for _ in range(ID_LENGTH))
         self._add_piece(ToolCall(self.call_count, call_id, name, ""))
@@ -186,7 +197,7 @@ class ToolParser:
         self._held.clear()
 
     def _add_piece(self, piece: ToolCall) -> None:
-        if self._use.parallel or piece.index == 0:
+        if self._use.choice.parallel or piece.index == 0:
             self._parsed.append(piece)
 
     def _add_content(self, text: str) -> None:
@@ -221,7 +232,7 @@ class ToolParser:
 
     def _word(self) -> Reader[str]:
         word = ""
-        while (character := (yield from self._peek())) not in (_END, "[", "{", "\n"):
+        while (character := (yield from self._peek()))[:1] not in (_END, "[", "{", "\n"):
             word += character
             self._take()
         return word.strip()
@@ -234,11 +245,17 @@ class ToolParser:
             self._take()
         return character
 
-    def _expect(self, text: str) -> Reader[None]:
-        if not (yield from self._accept(text)):
-            raise _NotACallError
+    def _opening(self, marker: str) -> Reader[bool]:
+        """Passes a marker that opens a call, but not the letters of one that is a token."""
+        if marker in self._use.tokens and (yield from self._peek()) != marker:
+            return False
+        return (yield from self._accept(marker))
 
     def _accept(self, text: str) -> Reader[bool]:
+        """Passes `text`, as one token or in letters, if it comes next."""
+        if (yield from self._peek()) == text:
+            self._take()
+            return True
         for ahead, character in enumerate(text):
             if (yield from self._peek(ahead)) != character:
                 return False

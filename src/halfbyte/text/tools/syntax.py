@@ -1,13 +1,16 @@
 """How each model family spells a tool call."""
 
 import json
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
+
+from halfbyte.text.tools.definitions import ToolChoice
 
 TOOL_CALLS, CALL_ID, ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 OPEN_TAG, CLOSE_TAG = "<tool_call>", "</tool_call>"
 PYTHON_TAG = "<|python_tag|>"
+TOOL_TAGS = (TOOL_CALLS, CALL_ID, ARGS, OPEN_TAG, CLOSE_TAG, "<tool_response>", "</tool_response>")
 
 
 class ToolSyntax(Enum):
@@ -36,6 +39,15 @@ class ToolSyntax(Enum):
                 return ()
 
     @property
+    def is_bare(self) -> bool:
+        """Whether a call is plain JSON, which needs no marker before it."""
+        return self in (ToolSyntax.LLAMA, ToolSyntax.JSON)
+
+    @property
+    def is_mistral(self) -> bool:
+        return self in (ToolSyntax.MISTRAL_LIST, ToolSyntax.MISTRAL_ARGS)
+
+    @property
     def arguments_key(self) -> str:
         return "parameters" if self is ToolSyntax.LLAMA else "arguments"
 
@@ -55,12 +67,12 @@ class ToolSyntax(Enum):
 
 @dataclass(frozen=True)
 class ToolUse:
-    """What a parser must know about one request."""
+    """What the parser and the grammar must know about one request's tools."""
 
     syntax: ToolSyntax
-    names: frozenset[str]
-    marker_ids: frozenset[int] = frozenset()
-    parallel: bool = True
+    choice: ToolChoice
+    tokens: Mapping[str, int]  # the ids of those of the syntax's markers that are tokens
+    adds_space: bool = False  # whether the tokenizer puts a space before the text after a token
 
 
 def syntax_of_template(template: str) -> ToolSyntax | None:

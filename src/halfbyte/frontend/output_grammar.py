@@ -1,0 +1,59 @@
+"""The grammar of a whole output: any thought, then calls or an answer in the caller's format."""
+
+from collections.abc import Callable, Iterable, Mapping
+
+from halfbyte.engine import grammar
+from halfbyte.engine.messages import Grammar
+from halfbyte.errors import RequestError
+from halfbyte.sampling import Sampling
+from halfbyte.text.chat.conversation import EncodedPrompt
+from halfbyte.text.reasoning import Start
+from halfbyte.text.tools.grammar import calls_grammar, text_or_calls_grammar
+from halfbyte.text.tools.syntax import ToolUse
+
+
+def output_grammar(
+    prompt: EncodedPrompt,
+    sampling: Sampling,
+    answer: Grammar | None,
+    check: Callable[[str], Grammar],
+) -> Grammar | None:
+    """Returns the grammar for a prompt's output, given `answer`, the one that `sampling` asks for.
+
+    `check` makes a grammar of the Lark for tool calls. A caller's grammar that spells a thought's
+    or a call's markers has provided for it, so none is added.
+    """
+    use, thinking = prompt.tool_use, prompt.thinking
+    if use and use.choice.forced and answer:
+        raise RequestError(
+            "tool_choice forces a call, so the output can't also have a format of its own; give "
+            "only one of the two."
+        )
+    if thinking and _spells(sampling, thinking.markers, thinking.tokens):
+        return answer
+    whole = _with_calls(use, sampling, answer, check) if use and use.choice.allowed else answer
+    if not (whole and thinking) or thinking.start in (Start.AFTER, Start.REFUSED):
+        return whole
+    opening, closing = (thinking.tokens.get(marker, marker) for marker in thinking.markers)
+    return grammar.after_thought(whole, None if thinking.is_open else opening, closing)
+
+
+def _with_calls(
+    use: ToolUse, sampling: Sampling, answer: Grammar | None, check: Callable[[str], Grammar]
+) -> Grammar | None:
+    if use.choice.forced:
+        return check(calls_grammar(use))
+    if answer is None:
+        is_strict = any(tool.strict for tool in use.choice.allowed)
+        return check(text_or_calls_grammar(use)) if is_strict else None
+    markers = (*use.syntax.markers[:1], *['"name"'] * use.syntax.is_bare)
+    if _spells(sampling, markers, use.tokens):
+        return answer
+    return grammar.either(check(calls_grammar(use)), answer)
+
+
+def _spells(sampling: Sampling, markers: Iterable[str], tokens: Mapping[str, int]) -> bool:
+    """Says whether a caller's regex, choices or grammar name a marker, in letters or by its id."""
+    sources = (sampling.regex or "", sampling.grammar or "", *(sampling.choice or ()))
+    text = "\n".join(sources).replace("\\", "")
+    return any(name in text for name in (*markers, *(f"<[{token}]>" for token in tokens.values())))

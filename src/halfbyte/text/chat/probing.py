@@ -1,0 +1,188 @@
+"""One Jinja template, and what it does with each kind of message, which is found by trying."""
+
+import re
+import traceback
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from itertools import product
+from typing import Any, NamedTuple
+
+from jinja2.exceptions import SecurityError, TemplateError, UndefinedError
+
+from halfbyte.images.parts import ImagePart
+from halfbyte.text.chat.messages import FunctionCall, Message
+from halfbyte.text.chat.sandbox import compile_template
+from halfbyte.text.reasoning import EFFORTS, nearest_efforts
+from halfbyte.text.tools.syntax import syntax_of_template
+
+PROBE = "halfbyte_probe"  # a word to look for in what a template renders
+QUESTION = Message(0, "user", ("Hello",))
+ANSWER = Message(0, "assistant", ("Hello",))
+CALL = Message(0, "assistant", (), (FunctionCall("abcDEF123", "tool", {"text": PROBE}),))
+RESULT = Message(0, "tool", ("Hello",), call_id="abcDEF123", name="tool")
+TOOL = {
+    "type": "function",
+    "function": {
+        "name": f"{PROBE}_tool",
+        "description": "A tool",
+        "parameters": {
+            "type": "object",
+            "properties": {"text": {"type": "string", "description": "A text"}},
+            "required": ["text"],
+        },
+    },
+}
+
+
+class RefusedError(Exception):
+    """A template did not render a conversation. The text is fit to show a client."""
+
+
+class _Shape(NamedTuple):
+    """The form in which a template wants its messages. The defaults are transformers'."""
+
+    content_as_parts: bool = False
+    arguments_as_text: bool = False
+    content_of_calls: str | None = ""  # in a message that has calls and no text
+
+
+class Template:
+    def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
+        self.source = source
+        self.syntax = syntax_of_template(source)
+        self._compiled = compile_template(source)
+        self._defaults = {"tools": None, "documents": None, **named_tokens}
+
+    def render(self, *messages: Message, variables: Mapping[str, Any]) -> str:
+        shape = self._call_shape if any(message.calls for message in messages) else self._text_shape
+        return self._render(messages, shape, variables)
+
+    def probe(self, *messages: Message, **variables: Any) -> str:
+        """Renders a conversation with no prompt for an answer, or returns "" if that fails."""
+        for no_tools in (None, list[object]()):
+            with suppress(RefusedError):
+                defaults = {"add_generation_prompt": False, "tools": no_tools}
+                return self.render(*messages, variables=defaults | variables)
+        return ""
+
+    def _render(
+        self, messages: Sequence[Message], shape: _Shape, variables: Mapping[str, Any]
+    ) -> str:
+        data = [_as_data(message, shape) for message in messages]
+        try:
+            return self._compiled.render({**self._defaults, **variables, "messages": data})
+        except Exception as error:  # a template can raise anything
+            raise RefusedError(_reason(error)) from error
+
+    @cached_property
+    def shows_tools(self) -> bool:
+        return PROBE in self.probe(QUESTION, tools=[TOOL])
+
+    def shows_images(self, marker: str) -> bool:
+        rendered = self.probe(Message(0, "user", (ImagePart("", None), PROBE)))
+        return marker in rendered and PROBE in rendered
+
+    @cached_property
+    def puts_system_last(self) -> bool:
+        """Whether system text goes into the user's last turn, as in Mistral's older formats."""
+        system = Message(0, "system", (PROBE,))
+        _, shown, rest = self.probe(system, QUESTION, ANSWER, QUESTION).partition(PROBE)
+        return bool(shown) and rest.count(QUESTION.text) == 1
+
+    @cached_property
+    def own_text(self) -> str:
+        """The template's source, and a rendering to show any tags that it pieces together."""
+        turns = self.probe(QUESTION, ANSWER, QUESTION, add_generation_prompt=True)
+        return self.source + turns + self.probe(QUESTION, CALL, RESULT, tools=[TOOL])
+
+    @cached_property
+    def has_thinking_switch(self) -> bool:
+        on, off = (
+            self.probe(QUESTION, add_generation_prompt=True, **self.effort_variables(effort))
+            for effort in ("high", "none")
+        )
+        return on != off
+
+    def effort_variables(self, effort: str) -> dict[str, Any]:
+        """Returns the variables that ask for an effort, or for the nearest that is accepted."""
+        known = [other for other in nearest_efforts(effort) if other in self._efforts]
+        switches = dict.fromkeys(("enable_thinking", "thinking"), effort != "none")
+        return switches | ({"reasoning_effort": known[0]} if known else {})
+
+    @cached_property
+    def _efforts(self) -> list[str]:
+        return [
+            effort
+            for effort in EFFORTS
+            if self.probe(QUESTION, add_generation_prompt=True, reasoning_effort=effort)
+        ]
+
+    @cached_property
+    def _text_shape(self) -> _Shape:
+        shapes = _Shape(), _Shape(content_as_parts=True)
+        return self._first_to_show([Message(0, "user", (PROBE,))], shapes) or _Shape()
+
+    @cached_property
+    def _call_shape(self) -> _Shape:
+        as_parts = self._text_shape.content_as_parts
+        shapes = (_Shape(as_parts, *rest) for rest in product((False, True), ("", None)))
+        return self._first_to_show([QUESTION, CALL, RESULT], shapes) or self._text_shape
+
+    def _first_to_show(
+        self, messages: Sequence[Message], shapes: Iterable[_Shape]
+    ) -> _Shape | None:
+        """Returns the first shape in which the probe is shown, and not as part of a Python repr."""
+        for shape, tools in product(shapes, (None, [TOOL])):
+            with suppress(RefusedError):
+                variables = {"tools": tools, "add_generation_prompt": False}
+                rendered = self._render(messages, shape, variables).replace(f"{PROBE}_tool", "")
+                if PROBE in rendered and f"'text': '{PROBE}'" not in rendered:
+                    return shape
+        return None
+
+
+def _reason(error: Exception) -> str:
+    """Returns the rule of the template or the sandbox. Jinja's own words help no client."""
+    if type(error) in (TemplateError, SecurityError, OverflowError) and str(error):
+        return str(error)
+    if isinstance(error, UndefinedError) and (
+        name := re.fullmatch(r"('\w+') is undefined", str(error))
+    ):
+        return f"its template needs the variable {name[1]}. Set it in chat_template_kwargs"
+    frames = traceback.walk_tb(error.__traceback__)
+    lines = [line for frame, line in frames if frame.f_code.co_filename == "<template>"]
+    place = f" at line {lines[-1]}" if lines else ""
+    return f"its template fails{place}. Give the model another with --chat-template"
+
+
+def _as_data(message: Message, shape: _Shape) -> dict[str, Any]:
+    calls = [
+        {
+            **({"id": call.id} if call.id else {}),
+            "type": "function",
+            "function": {
+                "name": call.name,
+                "arguments": call.arguments_text if shape.arguments_as_text else call.arguments,
+            },
+        }
+        for call in message.calls
+    ]
+    content: object = message.text or (shape.content_of_calls if calls else "")
+    if message.images or shape.content_as_parts:
+        content = list(map(_as_block, message.parts))
+    optional = {
+        "tool_calls": calls or None,
+        "tool_call_id": message.call_id or None,
+        "name": message.name or None,
+        **dict.fromkeys(("reasoning_content", "reasoning", "thinking"), message.reasoning),
+    }
+    present = {key: value for key, value in optional.items() if value is not None}
+    return {"role": message.role, "content": content, **present}
+
+
+def _as_block(part: str | ImagePart) -> dict[str, str]:
+    """Returns a part as templates read it. Pixtral's first reads `content`, later ones `text`."""
+    if isinstance(part, str):
+        return {"type": "text", "text": part, "content": part}
+    return {"type": "image"}

@@ -1,0 +1,61 @@
+"""Finds out which parts of a conversation a template leaves out.
+
+Looking for the text itself would not do, since templates trim and escape it, and a short text is
+found anywhere. So a copy is rendered in which each part ends with a number of its own.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from halfbyte.text.chat.messages import FunctionCall, Message, join_texts
+from halfbyte.text.chat.rewrites import Definition
+
+_PREFIX = "90417356"  # digits, which no filter changes
+_TAG = re.compile(rf"{_PREFIX}\d{{8}}")
+
+
+class Trace:
+    """A tagged copy of a conversation. The text of a message that is left open gets no tag."""
+
+    def __init__(
+        self, messages: Sequence[Message], tools: Sequence[Definition], *, continues: bool
+    ) -> None:
+        self._places: dict[str, str] = {}
+        closed = len(messages) - continues
+        self.messages = [*map(self._message, messages[:closed]), *messages[closed:]]
+        self.tools = [self._tool(tool, f"tools[{n}]") for n, tool in enumerate(tools)]
+
+    def missing(self, rendered: str) -> str | None:
+        """Names the first part that the rendered copy lacks."""
+        shown = set(_TAG.findall(rendered))
+        return next((place for tag, place in self._places.items() if tag not in shown), None)
+
+    @staticmethod
+    def last_turn(rendered: str) -> str:
+        """Returns the end of the rendered copy, where the model's own turn begins."""
+        return rendered.rpartition(_PREFIX)[2]
+
+    def _tag(self, place: str) -> str:
+        tag = f"{_PREFIX}{len(self._places):08}"
+        self._places[tag] = place
+        return tag
+
+    def _message(self, message: Message) -> Message:
+        place, parts = f"messages[{message.index}] ({message.role})", message.parts
+        if message.text.strip():
+            parts = join_texts([*parts, self._tag(place)], "")
+        calls = tuple(self._call(call, f"the tool calls of {place}") for call in message.calls)
+        return replace(message, parts=parts, calls=calls)
+
+    def _call(self, call: FunctionCall, place: str) -> FunctionCall:
+        tag = self._tag(place)
+        if not call.arguments:
+            return replace(call, name=call.name + tag)
+        if isinstance(call.arguments, dict):
+            return replace(call, arguments={**call.arguments, "tag": tag})
+        return replace(call, arguments=call.arguments_text + tag)
+
+    def _tool(self, tool: Definition, place: str) -> Definition:
+        function = tool["function"]
+        return {**tool, "function": {**function, "name": function["name"] + self._tag(place)}}
