@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from halfbyte.checkpoint.config import GenerationDefaults, LinearScaling, Rope
+from halfbyte.checkpoint.configs.overrides import Overrides
 from halfbyte.checkpoint.files import Folder
 from halfbyte.errors import CheckpointError
 from halfbyte.models.registry import describe_hugging_face, read_config
@@ -22,7 +23,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 def read(folder, config):
     (folder / "config.json").write_text(json.dumps(config))
     notes = []
-    return read_config(describe_hugging_face(Folder(folder), notes), notes), notes
+    return read_config(describe_hugging_face(Folder(folder), Overrides(None), notes), notes), notes
 
 
 @pytest.mark.parametrize(
@@ -42,7 +43,7 @@ def test_absent_keys_have_transformers_defaults(tmp_path, model_type):
     assert layer.rope.theta == theirs.rope_parameters["rope_theta"]
     assert set(ours.windows) == {getattr(theirs, "sliding_window", None)}
     theirs.save_pretrained(tmp_path)
-    assert read_config(describe_hugging_face(Folder(tmp_path), []), []) == ours
+    assert read_config(describe_hugging_face(Folder(tmp_path), Overrides(None), []), []) == ours
 
 
 @pytest.mark.parametrize(
@@ -109,11 +110,18 @@ def test_a_llama_has_no_window_whatever_its_config_says(folder, tiny_checkpoint)
     assert_same(folder, tiny_checkpoint, note="sliding_window")
 
 
-def test_code_in_a_checkpoint_is_passed_over_with_a_warning(folder, tiny_checkpoint):
+def test_a_copy_of_a_known_models_code_is_never_run(folder, tiny_checkpoint):
     with edit_json(folder / "config.json") as config:
         config["auto_map"] = {"AutoModelForCausalLM": "modelling_llama.LlamaForCausalLM"}
     (folder / "modelling_llama.py").write_text("raise SystemExit")
-    assert_same(folder, tiny_checkpoint, note="runs as plain llama")
+    assert_same(folder, tiny_checkpoint)
+
+
+def test_a_model_with_code_of_its_own_runs_plainly_only_if_asked(folder, tiny_checkpoint):
+    with edit_json(folder / "config.json") as config:
+        config["auto_map"] = {"AutoModelForCausalLM": "modeling_loop.LoopedLlamaForCausalLM"}
+    assert_refused(folder, "--ignore-config-keys auto_map")
+    assert_same(folder, tiny_checkpoint, note="auto_map", ignore_config_keys=("auto_map",))
 
 
 def test_the_class_name_stands_in_for_the_model_type(folder, tiny_checkpoint):

@@ -168,10 +168,39 @@ def test_experts_are_refused_as_experts(tmp_path, clean, name, metadata):
         ({"llama.rope.dimension_count": 32}, "rope.dimension_count"),
         ({"llama.attention.causal": False}, "attention.causal"),
         ({"llama.attention.head_count_kv": [2, 1]}, "head_count_kv"),
+        ({"llama.attention.value_scale": 0.7}, "--ignore-config-keys llama.attention.value_scale"),
+        ({"llama.rope.pattern": [True, False]}, "rope.pattern"),
+        ({"llama.rope.freq_base_swa": 50.0}, "freq_base_swa"),
+        ({"prism.hadamard.version": 1}, "rotated inputs"),
     ],
 )
 def test_metadata_that_would_change_the_result_is_refused(tmp_path, clean, metadata, word):
     assert_refused(rewrite_gguf(clean, tmp_path / "x.gguf", metadata), word)
+
+
+def test_keys_that_are_unset_harmless_or_overruled_change_nothing(tmp_path, clean):
+    metadata = {
+        "llama.attention.value_scale": 0.0,
+        "llama.use_parallel_residual": True,
+        "llama.rope.scaling.finetuned": True,
+        "llama.pooling_type": 3,
+        "llama.novel": 2,
+        "publisher.convert_type": "hf",
+    }
+    model = rewrite_gguf(clean, tmp_path / "x.gguf", metadata)
+    assert_same(model, clean, note="llama.novel", ignore_config_keys=("llama.novel",))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen2"])
+@pytest.mark.parametrize("quantized", [False, True])
+def test_joined_queries_keys_and_values_are_taken_apart(tmp_path, architecture, quantized):
+    source = write_tiny(tmp_path / "source", architecture)
+    apart = write_gguf(source, tmp_path / "apart.gguf", architecture, quantized=quantized)
+    joined = write_gguf(source, tmp_path / "x.gguf", architecture, quantized=quantized, join=True)
+    assert "blk.1.attn_qkv.weight" in [tensor.name for tensor in gguf.GGUFReader(joined).tensors]
+    assert_same(joined, apart)
+    fewer = {"general.architecture": architecture, f"{architecture}.attention.head_count_kv": 1}
+    assert_refused(rewrite_gguf(joined, tmp_path / "y.gguf", fewer), "attn_qkv", "rows")
 
 
 def test_an_unknown_tensor_type_is_refused_with_its_tensor(tmp_path, clean):

@@ -180,10 +180,28 @@ def test_a_head_with_too_few_rows_is_refused(folder):
     assert_refused(folder, HEAD, 500, 512)
 
 
-def test_declared_biases_that_are_absent_are_reported(folder, tiny_checkpoint):
+@pytest.mark.parametrize(
+    ("architecture", "key", "name"),
+    [
+        ("llama", "attention_bias", "q_proj"),
+        ("llama", "mlp_bias", "gate_proj"),
+        ("qwen3", "attention_bias", "q_proj"),
+    ],
+)
+def test_declared_biases_that_are_absent_are_refused(tmp_path, architecture, key, name):
+    clean, folder = (write_tiny(tmp_path / side, architecture) for side in "ab")
     with edit_json(folder / "config.json") as config:
-        config["attention_bias"] = True
-    assert_same(folder, tiny_checkpoint, note="biases")
+        config[key] = True
+    assert_refused(folder, f"{name}.bias")
+    assert_same(folder, clean, hf_overrides={key: False})
+
+
+@pytest.mark.parametrize("architecture", ["mistral", "qwen2"])
+def test_bias_keys_that_transformers_does_not_read_declare_nothing(tmp_path, architecture):
+    clean, folder = (write_tiny(tmp_path / side, architecture) for side in "ab")
+    with edit_json(folder / "config.json") as config:
+        config |= {"attention_bias": True, "mlp_bias": True}
+    assert_same(folder, clean)
 
 
 def test_a_stored_bias_outranks_the_config(tmp_path):

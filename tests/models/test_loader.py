@@ -3,6 +3,7 @@
 import io
 import sys
 
+import ml_dtypes
 import numpy as np
 import psutil
 import pytest
@@ -41,12 +42,22 @@ def test_quantize_leaves_a_quantized_checkpoint_as_it_is_and_says_so(trained_che
     np.testing.assert_array_equal(asked, our_logits(trained_checkpoint, PROMPT))
 
 
-def test_a_weight_that_cannot_be_quantized_is_named(tmp_path):
+@pytest.mark.parametrize(
+    ("name", "value", "dtype", "options"),
+    [
+        ("model.layers.1.mlp.down_proj", np.nan, np.float32, {"quantize": "int4"}),
+        ("model.layers.1.mlp.down_proj", -np.nan, np.float32, {}),
+        ("model.layers.0.self_attn.k_proj", np.inf, ml_dtypes.bfloat16, {}),
+        ("model.embed_tokens", -np.inf, np.float16, {}),
+        ("lm_head", np.nan, ml_dtypes.bfloat16, {"precision": "exact"}),
+    ],
+)
+def test_a_weight_that_is_no_number_is_named_at_load(tmp_path, name, value, dtype, options):
     config = tiny_config()
-    tensors = tiny_tensors(config)
-    tensors["model.layers.1.mlp.down_proj.weight"][3, 5] = np.nan
-    with pytest.raises(CheckpointError, match=r"model\.layers\.1\.mlp\.down_proj.*NaN"):
-        LLM(write_checkpoint(tmp_path, config, tensors), quantize="int4", threads=1)
+    tensors = {key: values.astype(dtype) for key, values in tiny_tensors(config).items()}
+    tensors[f"{name}.weight"][-1, 5] = value
+    with pytest.raises(CheckpointError, match=f"{name}.*NaN"):
+        LLM(write_checkpoint(tmp_path, config, tensors), threads=1, **options)
 
 
 def test_a_tied_head_and_embedding_are_one_matrix(tmp_path, spy_on_backend):

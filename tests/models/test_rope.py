@@ -42,6 +42,7 @@ VARIANTS = {
     "yarn-betas": {"rope_scaling": YARN | {"beta_fast": 16.0, "beta_slow": 2.0}},
     "yarn-untruncated": {"rope_scaling": YARN | {"truncate": False}},
     "yarn-attention-factor": {"rope_scaling": YARN | {"attention_factor": 0.8}},
+    "yarn-attn-factor": {"rope_scaling": YARN | {"attn_factor": 0.88}},
     "yarn-mscale": {"rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 0.5}},
 }
 SMALL = {
@@ -95,13 +96,16 @@ def test_llama3_scaling_applies_past_8192_from_a_config_or_from_rope_freqs(tmp_p
         assert relative_error(our_logits(model, PAST_8192)[LAST], expected) < ERROR_BOUNDS["exact"]
 
 
-@pytest.mark.parametrize("name", ["linear", "yarn"])
+@pytest.mark.parametrize("name", ["linear", "yarn", "yarn-attn-factor", "yarn-untruncated"])
 def test_scaling_in_gguf_metadata_matches_transformers(tmp_path, name):
     def describe(writer):
-        writer.add_string("llama.rope.scaling.type", name)
-        writer.add_rope_scaling_factor(VARIANTS[name]["rope_scaling"]["factor"])
-        if name == "yarn":
+        scaling = VARIANTS[name]["rope_scaling"]
+        writer.add_string("llama.rope.scaling.type", scaling["rope_type"])
+        writer.add_rope_scaling_factor(scaling["factor"])
+        if name != "linear":
             writer.add_rope_scaling_orig_ctx_len(YARN["original_max_position_embeddings"])
+            writer.add_rope_scaling_yarn_attn_factor(scaling.get("attn_factor", 1.0))
+            writer.add_bool("llama.rope.scaling.yarn_truncate", scaling.get("truncate", True))
 
     folder = write_tiny(tmp_path / "source", **SMALL, **VARIANTS[name])
     twin = write_gguf(folder, tmp_path / "twin.gguf", describe=describe)

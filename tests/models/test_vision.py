@@ -9,7 +9,6 @@ from halfbyte.backends.protocol import BackendOptions
 from halfbyte.backends.select import open_backend
 from halfbyte.image import Image, PlacedImage
 from halfbyte.models import pixtral
-from halfbyte.runtime.features import encode
 from halfbyte.runtime.loader import load_runner, load_tower
 from halfbyte.runtime.planner import plan_checkpoint
 from halfbyte.runtime.weights import WeightLoader
@@ -24,6 +23,13 @@ PICTURES = [
     np.random.default_rng(rows).normal(size=(3, rows * PATCH, columns * PATCH)).astype(np.float32)
     for rows, columns in ((6, 12), (18, 6))
 ]
+
+
+def encode(tower, ops, pixels):
+    def steps():
+        yield (yield from tower(ops, pixels))
+
+    return ops.to_numpy(list(steps())[-1])
 
 
 def backend(precision="exact"):

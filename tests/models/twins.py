@@ -4,6 +4,7 @@ import json
 import shutil
 
 import gguf
+import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from tests.support import corpus
@@ -21,8 +22,10 @@ MISTRAL_NAMES = {
 } | {f"self_attn.{part}_proj": f"attention.w{part}" for part in "qkvo"}
 
 
-def write_gguf(source, path, architecture="llama", describe=lambda writer: None):
-    """`describe(writer)` adds whatever records the RoPE scaling."""
+def write_gguf(
+    source, path, architecture="llama", describe=lambda writer: None, quantized=False, join=False
+):
+    """`describe(writer)` adds whatever records the RoPE scaling. `join` is --fuse-qkv."""
     config, tensors = _read(source, interleave=architecture == "llama")
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_block_count(config["num_hidden_layers"])
@@ -41,8 +44,13 @@ def write_gguf(source, path, architecture="llama", describe=lambda writer: None)
             writer.add_key_value(key, field.contents(), *field.types)
     kind = gguf.MODEL_ARCH[architecture.upper()]
     names = gguf.get_tensor_name_map(kind, config["num_hidden_layers"])
+    tensors = {names.get_name(n, try_suffixes=(".weight", ".bias")): v for n, v in tensors.items()}
+    for query in [name for name in tensors if join and ".attn_q." in name]:
+        parts = [tensors.pop(query.replace("attn_q", f"attn_{part}")) for part in "qkv"]
+        tensors[query.replace("attn_q", "attn_qkv")] = np.concatenate(parts)
     for name, values in tensors.items():
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")), values)
+        kind = gguf.GGMLQuantizationType["Q4_0" if quantized and values.ndim == 2 else "F32"]
+        writer.add_tensor(name, gguf.quantize(values, kind), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

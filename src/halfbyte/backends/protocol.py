@@ -182,6 +182,10 @@ class Backend(Budget, Protocol):
     def overlaps(self) -> bool:
         """Whether operations return before they are done, so that the caller can plan ahead."""
 
+    @property
+    def rounds_inputs(self) -> bool:
+        """Whether a quantized matrix takes its inputs in 8 bits, a block of them to one scale."""
+
     def warm_up(self, run: Callable[[int], None]) -> None:
         """Compiles and records what it must. `run(n)` does all that a request of n tokens may."""
 
@@ -194,6 +198,8 @@ class Backend(Budget, Protocol):
         """Copies matrices that share their inputs; their outputs are laid side by side."""
 
     def load_vector(self, values: Floats) -> Tensor: ...
+
+    def load_indices(self, values: Ints) -> Indices: ...
 
     def from_numpy(self, x: Floats) -> Tensor:
         """[rows, width] -> an activation, which later operations may overwrite."""
@@ -262,6 +268,9 @@ class Backend(Budget, Protocol):
 
     def slice_rows(self, x: Tensor, start: int, stop: int) -> Tensor:
         """Returns a view of these rows."""
+
+    def split_columns(self, x: Tensor, columns: Indices) -> tuple[Tensor, Tensor]:
+        """Returns a copy of `x` with zeros in these columns, and the columns."""
 
     def put_rows(self, x: Tensor, rows: Ints, values: Tensor) -> Tensor:
         """Replaces row `rows[i]` of `x` by `values[i]`. May overwrite `x`."""

@@ -1,6 +1,6 @@
 """What a checkpoint says about its model, in the same terms whatever file it came from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,7 @@ class ModelConfig:
     norm_eps: float
     context: int  # the longest sequence that the model may be given
     attention: tuple[AttentionConfig, ...]  # one for each layer
+    context_limit: int | None = field(default=None, kw_only=True)  # no override may pass it
 
     @property
     def layers(self) -> int:

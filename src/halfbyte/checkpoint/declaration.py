@@ -24,7 +24,7 @@ class Layout(StrEnum):
 class Names(NamedTuple):
     """What each layout calls one thing; None where a layout never stores it."""
 
-    hugging_face: str
+    hugging_face: str | None
     gguf: str | None = None
     mistral: str | None = None
     opennmt: str | None = None
@@ -51,9 +51,6 @@ Size = int | Axis | tuple[Axis, ...] | None
 """Every rank holds all of an int. A tuple is the rows of a tensor that is stored fused, part after
 part. None leaves the size to the file, as for a vocabulary."""
 
-Bias = Literal["optional", "declared", "required"]
-"""A stored bias is always applied. One that is missing is ignored, noted or refused."""
-
 
 @dataclass(frozen=True)
 class TensorSpec:
@@ -63,7 +60,8 @@ class TensorSpec:
     shape: tuple[Size] | tuple[Size, int | Axis]
     _: KW_ONLY
     fuse: str | None = None  # matrices with the same name here load as one, outputs side by side
-    bias: Bias = "optional"
+    biased: bool = False  # it must have a bias; one that is stored is applied in any case
+    feeds: str | None = None  # of a norm's weight: the matrix that reads it, by role or `fuse`
     reorder: Callable[[int], NDArray[np.intp]] | None = None  # row count -> stored row of each row
     convolution: bool = False  # may be stored as [outputs, channels, side, side]
     stack: int = 0  # may be stored as [stack, outputs / stack, inputs], as experts are
@@ -90,7 +88,10 @@ EMBEDDING, HEAD = Slot("embedding"), Slot("head")
 
 @dataclass(frozen=True)
 class Declaration:
-    """Every tensor of a language model, or of a vision tower."""
+    """Every tensor of a language model, or of a vision tower.
+
+    A name to `fuse` under may be among the `names`, for GGUF files that store the matrices joined.
+    """
 
     outer: Sequence[TensorSpec]  # those outside the layers
     layers: Sequence[Sequence[TensorSpec]]

@@ -5,12 +5,12 @@ A tensor's name is a module, which fills a slot, and then a part of that module:
 """
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from math import prod
 
 from halfbyte.checkpoint.containers.container import Tensor
-from halfbyte.checkpoint.declaration import Declaration, Layout, Slot, TensorSpec
+from halfbyte.checkpoint.declaration import Declaration, Layout, Names, Slot, TensorSpec
 from halfbyte.errors import CheckpointError
 
 Modules = dict[Slot, dict[str, Tensor]]
@@ -74,6 +74,11 @@ class NameMap:
         self.declaration, self.layout = declaration, layout
         self.specs = declaration.slots()
         self._slots = {self.spell(s): s for s in self.specs if declaration.names[s.role].of(layout)}
+        self._joined: dict[Slot, list[Slot]] = {}
+        for slot, spec in self.specs.items():
+            if spec.fuse and declaration.names.get(spec.fuse, Names(None)).of(layout):
+                self._joined.setdefault(Slot(spec.fuse, slot.layer), []).append(slot)
+        self._slots |= {self.spell(slot): slot for slot in self._joined}
 
     def spell(self, slot: Slot) -> str:
         module = self.declaration.names[slot.role].of(self.layout) or slot.role
@@ -91,15 +96,32 @@ class NameMap:
                 continue
             if (parsed := self._parse(_bare(name, self.layout))) is None:
                 raise refusal(tensor)
-            slot, part = parsed
-            tensor = _as_matrix(tensor, self.specs[slot])
-            first = modules.setdefault(slot, {}).setdefault(part, tensor)
-            if first is not tensor:
-                raise CheckpointError(
-                    f"{tensor.file}: {first.name} and {tensor.name} are the same weight under two "
-                    "names. Save the model again with one of them."
-                )
+            whole, part = parsed
+            for slot, piece in self._pieces(whole, tensor):
+                first = modules.setdefault(slot, {}).setdefault(part, piece)
+                if first is not piece:
+                    raise CheckpointError(
+                        f"{tensor.file}: {first.name} and {tensor.name} are the same weight under "
+                        "two names. Save the model again with one of them."
+                    )
         return modules
+
+    def _pieces(self, slot: Slot, tensor: Tensor) -> Iterator[tuple[Slot, Tensor]]:
+        """Yields a tensor with its slot, or each run of a joined tensor's rows with its own."""
+        if slot not in self._joined:
+            yield slot, _as_matrix(tensor, self.specs[slot])
+            return
+        rows = {part: self.specs[part].sizes[0] or 0 for part in self._joined[slot]}
+        if tensor.shape[:1] != (total := sum(rows.values()),):
+            raise CheckpointError(
+                f"{tensor.file}: {tensor.name} has shape {list(tensor.shape)}, but the config "
+                f"implies {total} rows. Convert the model again."
+            )
+        offset = tensor.offset
+        for part, count in rows.items():
+            size, shape = tensor.nbytes // total * count, (count, *tensor.shape[1:])
+            yield part, replace(tensor, shape=shape, offset=offset, nbytes=size)
+            offset += size
 
     def _parse(self, name: str) -> tuple[Slot, str] | None:
         """Finds the longest module that begins the name. A bare parameter is its own weight."""

@@ -88,6 +88,11 @@ class TensorPlan:
         assert isinstance(tensor, Matrix)
         return tensor
 
+    def norms(self, product: str | None = None) -> list[Vector]:
+        """Returns the weights of the norms that feed this one of the `products`, or any matrix."""
+        roles = [spec.role for spec in self.specs if spec.feeds and product in (None, spec.feeds)]
+        return [norm for role in roles if isinstance(norm := self.by_role[role], Vector)]
+
     def products(self) -> dict[str, list[Matrix]]:
         """Groups the matrices as they are loaded: by the name they fuse under, or their role."""
         groups: dict[str, list[Matrix]] = {}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import reprlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 from halfbyte.checkpoint.containers.detect import refuse_placeholder
@@ -21,6 +21,7 @@ class RawConfig:
 
     values: Mapping[str, Any]
     where: str
+    asked: set[str] = field(default_factory=set, compare=False)  # by it, or by copies made of it
 
     @classmethod
     def read(cls, files: Files, name: str) -> RawConfig:
@@ -38,6 +39,7 @@ class RawConfig:
         return cls(values, where)
 
     def __contains__(self, key: str) -> bool:
+        self.asked.add(key)
         return self.values.get(key) is not None
 
     def get(self, key: str, default: Any = None) -> Any:
@@ -45,10 +47,10 @@ class RawConfig:
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> RawConfig:
         """Fills in the keys that are not there at all; an explicit null stays."""
-        return RawConfig({**defaults, **self.values}, self.where)
+        return replace(self, values={**defaults, **self.values})
 
     def updated(self, values: Mapping[str, Any]) -> RawConfig:
-        return RawConfig({**self.values, **values}, self.where)
+        return replace(self, values={**self.values, **values})
 
     def section(self, key: str) -> RawConfig:
         values = self.get(key, {})

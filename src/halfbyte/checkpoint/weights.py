@@ -56,7 +56,7 @@ def plan_weights(
         parts = modules.get(slot, {})
         if parts.keys() <= {"bias"}:
             raise _missing(description.where, f"{names.spell(slot)}.weight")
-        if spec.bias == "required" and "bias" not in parts:
+        if spec.biased and "bias" not in parts:
             raise _missing(description.where, f"{names.spell(slot)}.bias")
 
     is_local = all(tensor.is_local for parts in modules.values() for tensor in parts.values())
@@ -79,8 +79,6 @@ def plan_weights(
             weights.matrices[slot] = as_declared(tensor, specs[slot])
         else:
             weights.vectors[slot] = as_declared(tensor, specs[slot])
-    if any(spec.bias == "declared" and "bias" not in modules[s] for s, spec in specs.items()):
-        notes.append("The config declares biases that are not stored; they are taken as zero.")
     if tied:
         rows = weights.matrices[EMBEDDING].shape[0]
         weights.tie_head(plan_vector(head_bias, rows) if head_bias else None)

@@ -2,7 +2,15 @@
 
 from dataclasses import dataclass
 
-from halfbyte.backends.protocol import SILU, Activation, AttentionSpec, Backend, Linear, Tensor
+from halfbyte.backends.protocol import (
+    SILU,
+    Activation,
+    AttentionSpec,
+    Backend,
+    Indices,
+    Linear,
+    Tensor,
+)
 from halfbyte.models.rope import Rotary
 from halfbyte.models.step import Step
 
@@ -16,13 +24,26 @@ class LowRank:
 
 
 @dataclass(frozen=True)
+class Outliers:
+    """A matrix's columns for a few large inputs, which bypass its quantized product."""
+
+    channels: Indices
+    columns: Linear
+
+
+@dataclass(frozen=True)
 class Projection:
     weights: Linear
     update: LowRank | None = None
+    outliers: Outliers | None = None
 
     def __call__(self, ops: Backend, step: Step | None, x: Tensor) -> Tensor:
         """[tokens, inputs] -> [tokens, outputs]. The head and a vision tower have no step."""
-        y = ops.linear(x, self.weights)
+        if self.outliers is None:
+            y = ops.linear(x, self.weights)
+        else:
+            rest, large = ops.split_columns(x, self.outliers.channels)
+            y = ops.add(ops.linear(rest, self.weights), ops.linear(large, self.outliers.columns))
         if self.update is None:
             return y
         return ops.add(y, ops.linear(ops.linear(x, self.update.a), self.update.b))
@@ -31,15 +52,15 @@ class Projection:
 @dataclass(frozen=True)
 class Embedding:
     table: Linear
-    update: LowRank | None = None  # `a` is a table too: [vocab, rank]
+    updates: tuple[LowRank, ...] = ()  # each `a` is a table too: [vocab, rank]
 
     def __call__(self, ops: Backend, step: Step) -> Tensor:
         """Looks up the step's tokens: -> [tokens, hidden]."""
         token_ids = step.batch.token_ids
         x = ops.embed(self.table, token_ids)
-        if self.update is None:
-            return x
-        return ops.add(x, ops.linear(ops.embed(self.update.a, token_ids), self.update.b))
+        for update in self.updates:
+            x = ops.add(x, ops.linear(ops.embed(update.a, token_ids), update.b))
+        return x
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from halfbyte.backends.protocol import AttentionSpec, Backend, Tensor
 from halfbyte.checkpoint.config import AttentionConfig
 from halfbyte.checkpoint.configs import gguf, hugging_face, mistral, opennmt
 from halfbyte.checkpoint.configs.description import MOST_LAYERS, Description
-from halfbyte.checkpoint.declaration import Axis, Bias, Declaration, Layout, Names, TensorSpec
+from halfbyte.checkpoint.declaration import Axis, Declaration, Layout, Names, TensorSpec
 from halfbyte.checkpoint.raw_config import RawConfig
 from halfbyte.models.family import Family, Loaded
 from halfbyte.models.layers import Attention, FeedForward, HeadNorms, Norm, Projection
@@ -87,6 +87,7 @@ _NAMES = {
     "q": Names("self_attn.q_proj", "attn_q", "attention.wq", "self_attn.linear_query"),
     "k": Names("self_attn.k_proj", "attn_k", "attention.wk", "self_attn.linear_keys"),
     "v": Names("self_attn.v_proj", "attn_v", "attention.wv", "self_attn.linear_values"),
+    "qkv": Names(None, "attn_qkv"),
     "q_norm": Names("self_attn.q_norm", "attn_q_norm"),
     "k_norm": Names("self_attn.k_norm", "attn_k_norm"),
     "o": Names("self_attn.o_proj", "attn_output", "attention.wo", "self_attn.final_linear"),
@@ -148,7 +149,7 @@ class Llama(Family):
         hidden = self.hidden_size
         outer = [
             TensorSpec("embedding", (None, hidden)),
-            TensorSpec("final_norm", (hidden,)),
+            TensorSpec("final_norm", (hidden,), feeds="head"),
             TensorSpec("head", (None, hidden)),
         ]
         return Declaration(
@@ -166,21 +167,19 @@ class Llama(Family):
         units = Axis(self.intermediate_size, "units")
         converted = stored.layout is Layout.GGUF and self.architecture in _INTERLEAVED_IN_GGUF
         pairs = partial(split_pairs, dim) if stored.interleaved or converted else None
-        o_bias: Bias = "declared" if stored.raw.flag("attention_bias") else "optional"
-        qkv_bias: Bias = "required" if self.architecture == "qwen2" else o_bias
-        mlp_bias: Bias = "declared" if stored.raw.flag("mlp_bias") else "optional"
+        qkv_bias, o_bias, mlp_bias = _biases(stored)
         head_norms = ("q_norm", "k_norm") if self.architecture == "qwen3" else ()
         return [
-            TensorSpec("attention_norm", (hidden,)),
-            TensorSpec("q", (queries, hidden), fuse="qkv", bias=qkv_bias, reorder=pairs),
-            TensorSpec("k", (keys, hidden), fuse="qkv", bias=qkv_bias, reorder=pairs),
-            TensorSpec("v", (keys, hidden), fuse="qkv", bias=qkv_bias),
+            TensorSpec("attention_norm", (hidden,), feeds="qkv"),
+            TensorSpec("q", (queries, hidden), fuse="qkv", biased=qkv_bias, reorder=pairs),
+            TensorSpec("k", (keys, hidden), fuse="qkv", biased=qkv_bias, reorder=pairs),
+            TensorSpec("v", (keys, hidden), fuse="qkv", biased=qkv_bias),
             *(TensorSpec(role, (dim,)) for role in head_norms),
-            TensorSpec("o", (hidden, queries), bias=o_bias),
-            TensorSpec("mlp_norm", (hidden,)),
-            TensorSpec("gate", (units, hidden), fuse="gate_up", bias=mlp_bias),
-            TensorSpec("up", (units, hidden), fuse="gate_up", bias=mlp_bias),
-            TensorSpec("down", (hidden, units), bias=mlp_bias),
+            TensorSpec("o", (hidden, queries), biased=o_bias),
+            TensorSpec("mlp_norm", (hidden,), feeds="gate_up"),
+            TensorSpec("gate", (units, hidden), fuse="gate_up", biased=mlp_bias),
+            TensorSpec("up", (units, hidden), fuse="gate_up", biased=mlp_bias),
+            TensorSpec("down", (hidden, units), biased=mlp_bias),
         ]
 
     def build(self, outer: Loaded, layers: Sequence[Loaded]) -> Transformer:
@@ -198,6 +197,15 @@ class Llama(Family):
 
         stack = tuple(map(layer, layers, self.attention, attention_specs(self).values()))
         return Transformer(outer["embedding"], stack, Norm(outer["final_norm"], eps), outer["head"])
+
+
+def _biases(stored: Description) -> tuple[bool, bool, bool]:
+    """Says which must have biases: queries, keys and values; attention's output; the MLP."""
+    kind, raw = stored.architecture, stored.raw
+    if stored.layout is Layout.OPENNMT:
+        return raw.flag("add_qkvbias"), False, raw.flag("add_ffnbias")
+    attention = kind in ("llama", "qwen3") and raw.flag("attention_bias")
+    return attention or kind == "qwen2", attention, kind == "llama" and raw.flag("mlp_bias")
 
 
 def _windows(model_type: str, text: RawConfig, notes: list[str]) -> tuple[int | None, ...]:

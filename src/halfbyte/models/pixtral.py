@@ -21,7 +21,7 @@ from halfbyte.backends.protocol import (
 from halfbyte.checkpoint.config import ImageConfig, ModelConfig
 from halfbyte.checkpoint.configs.description import MOST_LAYERS
 from halfbyte.checkpoint.configs.hugging_face import Wrapper
-from halfbyte.checkpoint.declaration import Bias, Declaration, Layout, Names, TensorSpec
+from halfbyte.checkpoint.declaration import Declaration, Layout, Names, TensorSpec
 from halfbyte.checkpoint.processor import channel_values
 from halfbyte.checkpoint.raw_config import RawConfig
 from halfbyte.errors import CheckpointError
@@ -240,7 +240,6 @@ class Pixtral(Tower):
 
     def tensors(self, layout: Layout) -> Declaration:
         hidden, inner, out = self.hidden_size, self.intermediate_size, self.output_size
-        bias: Bias = "declared" if self.biased else "optional"
         pairs = None if layout is Layout.HUGGING_FACE else partial(split_pairs, self.head_dim)
         merger = TensorSpec("merger", (hidden, hidden * self.image.merge_size**2))  # channel-major
         outer = [
@@ -248,16 +247,16 @@ class Pixtral(Tower):
             TensorSpec("first_norm", (hidden,)),
             *([TensorSpec("projector_norm", (hidden,))] if self.norms else []),
             *([merger] if self.merges else []),
-            TensorSpec("projector_in", (out, hidden), bias=bias),
-            TensorSpec("projector_out", (out, out), bias=bias),
+            TensorSpec("projector_in", (out, hidden), biased=self.biased),
+            TensorSpec("projector_out", (out, out), biased=self.biased),
         ]
         layer = [
-            TensorSpec("attention_norm", (hidden,)),
+            TensorSpec("attention_norm", (hidden,), feeds="qkv"),
             TensorSpec("q", (hidden, hidden), fuse="qkv", reorder=pairs),
             TensorSpec("k", (hidden, hidden), fuse="qkv", reorder=pairs),
             TensorSpec("v", (hidden, hidden), fuse="qkv"),
             TensorSpec("o", (hidden, hidden)),
-            TensorSpec("mlp_norm", (hidden,)),
+            TensorSpec("mlp_norm", (hidden,), feeds="gate_up"),
             TensorSpec("gate", (inner, hidden), fuse="gate_up"),
             TensorSpec("up", (inner, hidden), fuse="gate_up"),
             TensorSpec("down", (hidden, inner)),

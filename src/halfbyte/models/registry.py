@@ -6,6 +6,7 @@ from halfbyte.checkpoint.configs.description import (
     UnknownArchitectureError,
     check_heads,
 )
+from halfbyte.checkpoint.configs.overrides import Overrides
 from halfbyte.checkpoint.declaration import Layout
 from halfbyte.checkpoint.files import Files
 from halfbyte.models.family import Family
@@ -14,11 +15,11 @@ from halfbyte.models.llama import Llama
 FAMILIES: list[type[Family]] = [Llama]
 
 
-def describe_hugging_face(files: Files, notes: list[str]) -> Description:
+def describe_hugging_face(files: Files, overrides: Overrides, notes: list[str]) -> Description:
     """Reads config.json, whose model types and classes must be those of some family."""
     types = [name for f in FAMILIES for name in f.architectures.get(Layout.HUGGING_FACE, ())]
     wrappers = {name: w for f in FAMILIES if f.tower for name, w in f.tower.wrappers.items()}
-    return hugging_face.describe(files, types, wrappers, notes)
+    return hugging_face.describe(files, overrides, types, wrappers, notes)
 
 
 def read_config(description: Description, notes: list[str]) -> Family:

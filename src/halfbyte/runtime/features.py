@@ -1,22 +1,12 @@
 """The features of the images that a model has been shown, made a little at a time."""
 
-from halfbyte.backends.protocol import Backend, Floats, ImageRows, Tensor
+from halfbyte.backends.protocol import Backend, ImageRows, Tensor
 from halfbyte.errors import RequestError
 from halfbyte.image import Image
 from halfbyte.models.family import Encoding, ImageEncoder
 
 IDLE_FEATURE_ROWS = 12_320
 """How many rows are kept for images that may come again: four of Mistral Small's largest."""
-
-
-def encode(encoder: ImageEncoder, ops: Backend, pixels: Floats) -> Floats:
-    """Returns an image's features, computed in one go."""
-    encoding = encoder(ops, pixels)
-    while True:
-        try:
-            next(encoding)
-        except StopIteration as end:
-            return ops.to_numpy(end.value)
 
 
 class FeatureStore:

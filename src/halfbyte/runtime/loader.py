@@ -7,15 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 
-import numpy as np
-
 from halfbyte.backends.protocol import Backend
 from halfbyte.checkpoint.plan import LoadPlan, VisionPlan, text_only
 from halfbyte.errors import CheckpointError
 from halfbyte.models.family import Family, ImageEncoder, Tower
 from halfbyte.models.transformer import Transformer
 from halfbyte.quant.methods import Method
-from halfbyte.runtime.features import encode
 from halfbyte.runtime.memory import MemoryLimits, MemoryPlan, format_bytes, plan_memory
 from halfbyte.runtime.runner import Runner
 from halfbyte.runtime.weights import WeightLoader, applicable_method
@@ -86,13 +83,7 @@ def loading_notes(
 def load_tower(plan: VisionPlan, loader: WeightLoader) -> ImageEncoder:
     """Raises CheckpointError if the weights are damaged. They are never quantized on load."""
     assert isinstance(plan.config, Tower)
-    tower = plan.config.build(loader.load(plan.outer), [*map(loader.load, plan.layers)])
-    if not np.isfinite(encode(tower, loader.ops, tower.blank(4))).all():  # 0 * infinity is NaN too
-        raise CheckpointError(
-            "The vision tower's weights hold NaN or infinity. The file is damaged or its "
-            "quantizer failed: download it again, or use another."
-        )
-    return tower
+    return plan.config.build(loader.load(plan.outer), [*map(loader.load, plan.layers)])
 
 
 def _load_transformer(plan: LoadPlan, loader: WeightLoader, method: Method | None) -> Transformer:

@@ -1,7 +1,6 @@
 """From a model's name to its load plan."""
 
 import os
-import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -14,14 +13,12 @@ from halfbyte.checkpoint import generation
 from halfbyte.checkpoint.adapter_base import locate_with_adapter
 from halfbyte.checkpoint.adapter_config import AdapterConfig
 from halfbyte.checkpoint.adapter_merge import NO_ADAPTER, holds_unmerged_adapter
-from halfbyte.checkpoint.configs import gguf, mistral, opennmt
-from halfbyte.checkpoint.configs.description import Description, UnknownArchitectureError
+from halfbyte.checkpoint.configs.overrides import Overrides
 from halfbyte.checkpoint.containers.container import Container
 from halfbyte.checkpoint.declaration import EMBEDDING, HEAD, Layout, Slot
 from halfbyte.checkpoint.discovery import (
     ADAPTER_CONFIG,
     choose_weights,
-    open_weights,
 )
 from halfbyte.checkpoint.files import Files
 from halfbyte.checkpoint.locate import Location, locate
@@ -37,11 +34,10 @@ from halfbyte.checkpoint.tokenizer_files import (
 from halfbyte.checkpoint.unknown_keys import refuse_unknown_keys
 from halfbyte.checkpoint.weights import Weights, plan_weights
 from halfbyte.errors import CheckpointError
-from halfbyte.models import registry
 from halfbyte.options import Settings
+from halfbyte.runtime.describe import describe
 from halfbyte.runtime.vision import VisionSource, plan_vision
 
-_USUAL_WEIGHTS = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)")
 # A stopped batch job holds a digest of these, so a name added here would disown it.
 _CONFIG_FILES = (
     *("config.json", "params.json", "generation_config.json", ADAPTER_CONFIG),
@@ -84,17 +80,8 @@ def _plan(settings: Settings, base: Location, adapter: Files | None, notes: list
     files = base.files
     adapter_config = None if adapter is None else AdapterConfig.read(adapter)
     chosen = choose_weights(files, base.choice, notes)
-    try:
-        if _USUAL_WEIGHTS.fullmatch(chosen[0]) and "config.json" in files.names:
-            # The better reason to refuse, and the cheaper.
-            registry.read_config(registry.describe_hugging_face(files, []), [])
-        stored = open_weights(files, chosen)
-        layout = _tensor_layout(stored)
-        description = _describe(files, stored, layout, notes)
-        config = registry.read_config(description, notes)
-    except UnknownArchitectureError as error:
-        raise CheckpointError(f"{error} {registry.advice()}") from None
-    declaration = config.tensors(description)
+    overrides = Overrides(settings.hf_overrides)
+    stored, layout, description, config, declaration = describe(files, chosen, overrides, notes)
     names = NameMap(declaration, layout)
     tower_prefixes = config.tower.prefixes if config.tower else ()
     tensors, vision_tensors = split_off(stored.tensors, tower_prefixes)
@@ -135,8 +122,8 @@ def _plan(settings: Settings, base: Location, adapter: Files | None, notes: list
         defaults = generation.generation_settings(adapter) or defaults
     if settings.tokenizer is not None:
         tokenizer = with_tokenizer(tokenizer, locate(settings.tokenizer, None, []).files)
-    overrides = settings.override_generation_config
-    defaults = generation.as_chosen(defaults, settings.generation_config, overrides)
+    changes = settings.override_generation_config
+    defaults = generation.as_chosen(defaults, settings.generation_config, changes)
 
     gguf_model = chosen[0] if stored.kind == "gguf" else None
     source = VisionSource(
@@ -193,34 +180,6 @@ def _built_in_config(
             f"{ADAPTER_CONFIG} beside them and no other adapter. Add it, or merge them."
         )
     return AdapterConfig.read(files)
-
-
-def _tensor_layout(stored: Container) -> Layout:
-    if stored.kind == "gguf":
-        return Layout.GGUF
-    if stored.kind == "torch" and "opt" in stored.metadata:
-        return Layout.OPENNMT
-    return mistral.layout_of(stored.tensors, mistral.TEXT_NAME)
-
-
-def _describe(files: Files, stored: Container, layout: Layout, notes: list[str]) -> Description:
-    """Reads the config that goes with the tensors' layout. Mistral's may have only config.json."""
-    if layout is Layout.GGUF:
-        return gguf.describe(stored)
-    if layout is Layout.OPENNMT:
-        return opennmt.describe(stored)
-    native = layout is Layout.MISTRAL
-    if native and "params.json" in files.names:
-        return mistral.describe(files, notes)
-    if "config.json" not in files.names:
-        wanted = "params.json" if native else "config.json"
-        if opennmt.has_own_names(stored.tensors):
-            wanted = "the .pt file of OpenNMT-py's options"
-        raise CheckpointError(
-            f"{stored.file} cannot be read without {wanted}, which describes the model. "
-            "Put that file beside it."
-        )
-    return replace(registry.describe_hugging_face(files, notes), interleaved=native)
 
 
 def _config_files(files: Files, stored: Container, adapter: Files | None) -> Iterator[Path]:

@@ -1,12 +1,13 @@
 """Moves a load plan's matrices into a back end, and says beforehand how much room they take."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from halfbyte.backends.protocol import Backend, Budget, Floats, Linear
+from halfbyte.backends.protocol import Backend, Budget, Floats, Ints
 from halfbyte.checkpoint.declaration import EMBEDDING, HEAD
 from halfbyte.checkpoint.plan import LoadPlan, Lora, Matrix, TensorPlan, Vector, VisionPlan
 from halfbyte.errors import CheckpointError
@@ -14,7 +15,10 @@ from halfbyte.models.family import Loaded
 from halfbyte.models.layers import Embedding, LowRank, Projection
 from halfbyte.quant.methods import Method
 from halfbyte.quant.on_load import quantized_bytes
-from halfbyte.quant.weight import DenseWeight
+from halfbyte.quant.weight import Array, DenseWeight, QuantizedWeight, Weight
+from halfbyte.runtime.outliers import columns_of, load_outliers, outlier_channels, table_correction
+
+_CHECKED_AT_ONCE = 1 << 17  # weights: the second pass over them finds them in the cache
 
 
 def applicable_method(plan: LoadPlan, method: Method | None) -> Method | None:
@@ -48,10 +52,10 @@ class WeightLoader:
 
     def load(self, tensors: TensorPlan, method: Method | None = None) -> Loaded:
         """Loads the vectors and the fused matrices, quantizing dense ones by `method`."""
-        loaded: dict[str, Any] = {
-            name: Projection(self._linear(matrices, method), self._update(matrices))
-            for name, matrices in tensors.products().items()
-        }
+        loaded: dict[str, Any] = {}
+        for name, matrices in tensors.products().items():
+            channels = outlier_channels(tensors.norms(name))
+            loaded[name] = self._projection(matrices, method, channels)[0]
         for role, tensor in tensors.by_role.items():
             if isinstance(tensor, Vector):
                 loaded[role] = self.ops.load_vector(tensor.load())
@@ -59,26 +63,44 @@ class WeightLoader:
 
     def load_ends(self, plan: LoadPlan) -> Loaded:
         """Loads the embedding and the head, which share one packed matrix if they are tied."""
-        head = self._linear([plan.head], self.ops.head_method)
-        table = head if plan.tied else self._linear([plan.embedding], None)
-        return {
-            EMBEDDING.role: Embedding(table, self._table_update(plan.embedding.lora)),
-            HEAD.role: Projection(head, self._update([plan.head])),
-        }
+        # The first layer's norms magnify what rounding does to a tied embedding.
+        norms = [*plan.outer.norms(HEAD.role), *(plan.layers[0].norms() if plan.tied else ())]
+        channels = outlier_channels(norms)
+        head, errors = self._projection([plan.head], self.ops.head_method, channels)
+        lookup = replace(plan.embedding, lora=None)
+        updates = [self._table_update(plan.embedding.lora)] if plan.embedding.lora else []
+        if plan.tied and errors is not None:
+            updates.append(table_correction(self.ops, channels, errors, plan.head.shape[1]))
+        table = head if plan.tied else self._projection([lookup], None, channels[:0])[0]
+        return {EMBEDDING.role: Embedding(table.weights, tuple(updates)), HEAD.role: head}
 
-    def _linear(self, matrices: Sequence[Matrix], method: Method | None) -> Linear:
-        weights = [matrix.load() for matrix in matrices]
-        bias = _joined_bias(matrices)
-        try:
-            for index, weight in enumerate(weights):
-                if method and isinstance(weight, DenseWeight):
-                    weights[index] = self.ops.quantize(weight, method)
-            linear = self.ops.load_linear(weights, bias)
-        except CheckpointError as error:  # a back end knows no names
-            names = " or ".join(matrix.name for matrix in matrices)
-            raise CheckpointError(f"{names}: {error}") from None
+    def _projection(
+        self, matrices: Sequence[Matrix], method: Method | None, channels: Ints
+    ) -> tuple[Projection, Floats | None]:
+        """Also returns what quantizing on load took from the outliers' columns, if anything."""
+        stored = [matrix.load() for matrix in matrices]
+        with _naming(matrices):
+            weights = [self._as_run(weight, method) for weight in stored]
+            linear = self.ops.load_linear(weights, _joined_bias(matrices))
+        outliers = errors = None
+        if len(channels) and any(isinstance(weight, QuantizedWeight) for weight in weights):
+            columns = np.concatenate([columns_of(weight, channels) for weight in weights])
+            # NF4 stays as bitsandbytes has it, since adapters were trained against its errors.
+            if method in ("int4", "int8") and not all(matrix.quantized for matrix in matrices):
+                rounded, columns = (
+                    columns,
+                    np.concatenate([columns_of(w, channels) for w in stored]),
+                )
+                errors = columns - rounded
+            if errors is not None or self.ops.rounds_inputs:
+                outliers = load_outliers(self.ops, channels, columns)
         self.advance(sum(matrix.nbytes for matrix in matrices))
-        return linear
+        return Projection(linear, self._update(matrices), outliers), errors
+
+    def _as_run(self, weight: Weight, method: Method | None) -> Weight:
+        if not isinstance(weight, DenseWeight):
+            return weight
+        return self.ops.quantize(weight, method) if method else _finite(weight.values)
 
     def _update(self, matrices: Sequence[Matrix]) -> LowRank | None:
         """Fuses a group's adapters: their `a` stacked, and their `b` along a diagonal."""
@@ -96,16 +118,39 @@ class WeightLoader:
                 if lora.b.bias:
                     bias[rows] = lora.scale * lora.b.bias.load()
                 column += rank
-        load = self.ops.load_linear
-        return LowRank(load([DenseWeight(a)]), load([DenseWeight(b)], bias if bias.any() else None))
+        return self._low_rank(loras, a, b, bias if bias.any() else None)
 
-    def _table_update(self, lora: Lora | None) -> LowRank | None:
-        if lora is None:
-            return None
+    def _table_update(self, lora: Lora) -> LowRank:
         a = np.ascontiguousarray(lora.a.load().dequantize().T)
-        b = lora.scale * lora.b.load().dequantize()
+        return self._low_rank([lora], a, lora.scale * lora.b.load().dequantize(), None)
+
+    def _low_rank(self, loras: list[Lora], a: Floats, b: Floats, bias: Floats | None) -> LowRank:
         load = self.ops.load_linear
-        return LowRank(load([DenseWeight(a)]), load([DenseWeight(b)]))
+        with _naming([factor for lora in loras for factor in (lora.a, lora.b)]):
+            return LowRank(load([_finite(a)]), load([_finite(b)], bias))
+
+
+def _finite(values: Array) -> DenseWeight:
+    """Refuses NaN and infinity. Their bits are the largest integers, which is far faster to see."""
+    signed, unsigned = f"i{values.itemsize}", f"u{values.itemsize}"
+    infinity, minus_infinity = np.array([np.inf, -np.inf]).astype(values.dtype).view(unsigned)
+    rows = max(1, _CHECKED_AT_ONCE // values.shape[1])
+    for part in (values[start : start + rows] for start in range(0, len(values), rows)):
+        if part.view(signed).max() >= infinity or part.view(unsigned).max() >= minus_infinity:
+            raise CheckpointError(
+                "A weight is NaN or infinity, so the checkpoint is damaged or its training "
+                "diverged; download it again, or use an earlier save."
+            )
+    return DenseWeight(values)
+
+
+@contextmanager
+def _naming(matrices: Sequence[Matrix]) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError as error:  # a weight or a back end knows no names
+        names = " or ".join(matrix.name for matrix in matrices)
+        raise CheckpointError(f"{names}: {error}") from None
 
 
 def _tensors_bytes(tensors: TensorPlan, method: Method | None = None) -> int:

@@ -45,6 +45,7 @@ class CpuBackend:
 
     def __init__(self, options: BackendOptions) -> None:
         self._exact = options.precision == "exact"
+        self.rounds_inputs = not self._exact
         self._entry_bytes = {"auto": 4 if self._exact else 2, "int8": 1}
         self._cache_type = options.cache_type
         self._all_reduce = options.all_reduce
@@ -80,6 +81,9 @@ class CpuBackend:
 
     def load_vector(self, values: Floats) -> Floats:
         return np.array(values, np.float32, order="C")
+
+    def load_indices(self, values: Ints) -> Ints:
+        return values
 
     def from_numpy(self, x: Floats) -> Floats:
         return np.array(x, np.float32, order="C")
@@ -175,6 +179,11 @@ class CpuBackend:
 
     def slice_rows(self, x: Floats, start: int, stop: int) -> Floats:
         return x[start:stop]
+
+    def split_columns(self, x: Floats, columns: Ints) -> tuple[Floats, Floats]:
+        rest = x.copy()
+        rest[:, columns] = 0
+        return rest, x.take(columns, axis=1)
 
     def put_rows(self, x: Floats, rows: Ints, values: Floats) -> Floats:
         x[rows] = values

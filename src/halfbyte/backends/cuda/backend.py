@@ -48,6 +48,7 @@ _ANY_CARDS_LIMITS = StepLimits(2048, 256)  # not this card's own: ranks' cards m
 
 class CudaBackend(CudaBudget):
     overlaps = True
+    rounds_inputs = False
 
     def __init__(self, index: int, options: BackendOptions) -> None:
         super().__init__(index, options)
@@ -94,6 +95,9 @@ class CudaBackend(CudaBudget):
 
     def load_vector(self, values: Floats) -> Tensor:
         return torch.tensor(values, dtype=torch.float32, device=self.card.device)
+
+    def load_indices(self, values: Ints) -> Indices:
+        return torch.tensor(values, dtype=torch.int64, device=self.card.device)
 
     def from_numpy(self, x: Floats) -> Tensor:
         return upload(x, self.card.device).to(self.card.dtype)
@@ -192,6 +196,9 @@ class CudaBackend(CudaBudget):
 
     def slice_rows(self, x: Tensor, start: int, stop: int) -> Tensor:
         return x[start:stop]
+
+    def split_columns(self, x: Tensor, columns: Indices) -> tuple[Tensor, Tensor]:
+        return x.index_fill(1, columns, 0), x.index_select(1, columns)
 
     def put_rows(self, x: Tensor, rows: Ints, values: Tensor) -> Tensor:
         x[self._on_device(rows)] = values.to(x.dtype)

@@ -67,6 +67,7 @@ def yarn_magnitude(factor: float, weight: float = 1.0) -> float:
 
 def limit_context(config: ModelConfig, limit: int, feature: str, notes: list[str]) -> ModelConfig:
     """Cuts the context to `limit`, past which a feature that we lack would take effect."""
+    config = replace(config, context_limit=limit)
     if config.context <= limit:
         return config
     notes.append(

@@ -1,6 +1,10 @@
 """A GGUF file's metadata, as llama.cpp writes and reads it."""
 
+import re
+from collections.abc import Iterator
 from typing import Any
+
+import numpy as np
 
 from halfbyte.checkpoint.config import (
     AttentionConfig,
@@ -19,6 +23,7 @@ from halfbyte.checkpoint.configs.description import (
 from halfbyte.checkpoint.containers.container import Container
 from halfbyte.checkpoint.declaration import Layout
 from halfbyte.checkpoint.raw_config import RawConfig
+from halfbyte.checkpoint.unknown_keys import UnknownKey
 from halfbyte.errors import CheckpointError
 from halfbyte.quant.dense import read_vector
 
@@ -37,7 +42,18 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "logit_scale": (0, 1),
     "rope.scaling.alpha": (0,),
     "rope.scaling.yarn_ext_factor": (-1, 1),
+    "rope.freq_scale": (1,),
 }
+_HARMLESS = re.compile(
+    # Of no effect without the scaling, the experts or the kind of norm that they belong to.
+    r"rope\.scaling\.(finetuned|original_context_length|yarn_(beta_fast|beta_slow|truncate))"
+    r"|rope\.scaling\.yarn_log_multiplier|expert_\w+|attention\.layer_norm_epsilon"
+    # llama.cpp writes these for any model, and never reads them.
+    r"|rope\.scaling\.yarn_attn_factor|use_parallel_residual|tensor_data_layout"
+    # For embeddings and images.
+    r"|pooling_type|classifier\.output_labels|(vision|mm)\..*"
+)
+_ROTATION = re.compile(r"prism\.|(?!general\.|tokenizer\.).*(hadamard|rotation)")
 
 
 def describe(stored: Container) -> Description:
@@ -48,7 +64,10 @@ def describe(stored: Container) -> Description:
             "Give its base as the model and the PEFT original as --adapter."
         )
     architecture = general.text("general.architecture")
-    own = {key.removeprefix(f"{architecture}."): value for key, value in stored.metadata.items()}
+    if rotation := next(filter(_ROTATION.match, stored.metadata), None):
+        general.refuse(rotation, "which means that the weights expect rotated inputs,")
+    prefix = f"{architecture}."
+    own = {k.removeprefix(prefix): v for k, v in stored.metadata.items() if k.startswith(prefix)}
     own[ROPE_DIVISORS] = stored.tensors.get(ROPE_DIVISORS)  # a setting, though stored as a tensor
     model = RawConfig(own, stored.file)
     ends = [general.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom")]
@@ -77,6 +96,7 @@ def read_config(architecture: str, model: RawConfig, notes: list[str]) -> ModelC
         context = max(context, int(scaling.original_context * scaling.factor))
     kv_heads = model.count("attention.head_count_kv", heads)
     rope = Rope(model.positive("rope.freq_base", 10000), scaling, _divisors(model, head_dim))
+    model.require({"rope.freq_base_swa": (rope.theta,)})
     windows = read_windows(model, "attention.sliding_window", "block_count")
     config = ModelConfig(
         architecture=architecture,
@@ -93,6 +113,15 @@ def read_config(architecture: str, model: RawConfig, notes: list[str]) -> ModelC
     return config
 
 
+def unread_keys(description: Description) -> Iterator[UnknownKey]:
+    """Yields the architecture's keys that are set, and that its family has not asked for."""
+    model = description.raw
+    for key, value in model.values.items():
+        is_set = value.any() if isinstance(value, np.ndarray) else value
+        if is_set and key not in model.asked and not _HARMLESS.fullmatch(key):
+            yield UnknownKey(model.where, f"{description.architecture}.{key}", value)
+
+
 def _nonzero(model: RawConfig, key: str) -> float | None:
     """Reads a positive number, or None for the 0 that llama.cpp writes when it is not set."""
     value = model.get(key, 0)
@@ -101,7 +130,8 @@ def _nonzero(model: RawConfig, key: str) -> float | None:
 
 def _scaling(model: RawConfig, context: int) -> RopeScaling | None:
     kind = model.text("rope.scaling.type", "linear")
-    factor = _nonzero(model, "rope.scaling.factor") or _nonzero(model, "rope.scale_linear") or 1.0
+    older = _nonzero(model, "rope.scale_linear")
+    factor = _nonzero(model, "rope.scaling.factor") or older or 1.0
     if kind in ("none", "linear"):
         model.require({"rope.scaling.attn_factor": (1,)})
         return LinearScaling(factor) if kind == "linear" and factor != 1 else None
@@ -109,13 +139,13 @@ def _scaling(model: RawConfig, context: int) -> RopeScaling | None:
         model.refuse("rope.scaling.type", "a RoPE scaling other than linear or yarn,")
     magnitude = yarn_magnitude(factor)
     magnitude /= yarn_magnitude(factor, _nonzero(model, "rope.scaling.yarn_log_multiplier") or 0)
-    magnitude = model.positive("rope.scaling.yarn_attn_factor", magnitude)
     return YarnScaling(
         factor,
         model.count("rope.scaling.original_context_length", context),
         magnitude * model.positive("rope.scaling.attn_factor", 1),
         model.positive("rope.scaling.yarn_beta_fast", 32),
         model.positive("rope.scaling.yarn_beta_slow", 1),
+        model.flag("rope.scaling.yarn_truncate", True),
     )
 
 

@@ -20,10 +20,12 @@ from halfbyte.checkpoint.configs.description import (
     read_windows,
     yarn_magnitude,
 )
+from halfbyte.checkpoint.configs.overrides import Overrides
 from halfbyte.checkpoint.declaration import Layout
 from halfbyte.checkpoint.files import Files
 from halfbyte.checkpoint.quantization import read_quantization
 from halfbyte.checkpoint.raw_config import RawConfig
+from halfbyte.checkpoint.unknown_keys import UnknownKey
 
 _CLASS = re.compile(r"(?:fsdp)?(\w+)(?:forcausallm|forconditionalgeneration|model)")
 # Settings of related architectures, with the values at which they change nothing.
@@ -61,29 +63,29 @@ class Wrapper(NamedTuple):
 
 
 def describe(
-    files: Files, text_types: Collection[str], wrappers: Mapping[str, Wrapper], notes: list[str]
+    files: Files,
+    overrides: Overrides,
+    text_types: Collection[str],
+    wrappers: Mapping[str, Wrapper],
+    notes: list[str],
 ) -> Description:
     """Refuses a config that names any model type or class besides those that are given."""
-    outer = RawConfig.read(files, "config.json")
+    outer = overrides.laid_over(RawConfig.read(files, "config.json"))
     known = [*text_types, *wrappers]
     outer_type = _model_type(outer, known)
     text, text_type = outer, outer_type
     if wrapper := wrappers.get(outer_type):
         if "text_config" not in outer:
             outer.reject("text_config", "an object")
-        text = outer.section("text_config")
+        text = overrides.laid_over_text(outer.section("text_config"))
         text_type = _model_type(text, known, wrapper.text_type)
         vision_type = outer.section("vision_config").get("model_type")
         if text_type not in text_types or wrapper.vision_type not in (None, vision_type):
             raise UnknownArchitectureError.of(outer.where, outer_type)
-    if "auto_map" in outer:
-        notes.append(
-            "config.json names code of its own (auto_map), which is never run; the model runs as "
-            f"plain {text_type}, and answers differently if that code changes the computation."
-        )
-
     ties = [s.flag("tie_word_embeddings") for s in (outer, text) if "tie_word_embeddings" in s]
     declared, unknown = read_quantization(files, (outer, text) if wrapper else (outer,), notes)
+    if code := _own_code(outer, known):
+        unknown += (UnknownKey(outer.where, "auto_map", code),)
     return Description(
         Layout.HUGGING_FACE,
         text_type,
@@ -105,9 +107,7 @@ def _model_type(settings: RawConfig, known: Collection[str], default: str = "") 
     if not isinstance(classes, list):
         settings.reject("architectures", "a list")
     model_type = settings.text("model_type", "")
-    by_stem = {name.replace("_", ""): name for name in known}
-    matches = (_CLASS.fullmatch(str(name).lower().replace("_", "")) for name in classes)
-    of_classes = [by_stem.get(match[1], "") if match else "" for match in matches]
+    of_classes = [_type_of_class(str(name), known) for name in classes]
     if not all(of_classes) or (model_type and model_type not in known):
         name = " ".join([*map(str, classes), *([f"({model_type})"] if model_type else [])])
         experts = "num_local_experts" in settings or "num_experts" in settings
@@ -115,6 +115,17 @@ def _model_type(settings: RawConfig, known: Collection[str], default: str = "") 
             settings.where, name if classes else model_type, experts=experts
         )
     return model_type or next(iter(of_classes), default) or settings.text("model_type")
+
+
+def _type_of_class(name: str, known: Collection[str]) -> str:
+    match = _CLASS.fullmatch(name.lower().replace("_", ""))
+    return next((kind for kind in known if match and kind.replace("_", "") == match[1]), "")
+
+
+def _own_code(settings: RawConfig, known: Collection[str]) -> str | None:
+    """Returns the class that would generate under remote code, unless it copies a known one."""
+    name = settings.section("auto_map").text("AutoModelForCausalLM", "")
+    return name if name and not _type_of_class(name.rpartition(".")[2], known) else None
 
 
 def read_config(
@@ -125,13 +136,7 @@ def read_config(
     hidden, heads = text.count("hidden_size"), text.count("num_attention_heads")
     context = text.count("max_position_embeddings")
     rope = text.section("rope_scaling" if text.get("rope_scaling") else "rope_parameters")
-    rope.require({"partial_rotary_factor": (1,), "mrope_section": ()})
-    scaling = _scaling(rope, text, context)
-    match scaling:
-        case LinearScaling(factor):
-            context = max(context, int(context * factor))
-        case YarnScaling(factor, original_context):
-            context = max(context, int(original_context * factor))
+    scaling, context = read_scaling(rope, text, context)
     holders = (rope, text.section("rope_parameters"), text)
     theta = next((s.positive("rope_theta") for s in holders if "rope_theta" in s), 10000.0)
     if text.positive("rope_theta", theta) != theta:
@@ -156,6 +161,17 @@ def read_config(
     return config
 
 
+def read_scaling(rope: RawConfig, text: RawConfig, context: int) -> tuple[RopeScaling | None, int]:
+    """Returns the scaling that a config's section describes, and the context that it allows."""
+    rope.require({"partial_rotary_factor": (1,), "mrope_section": ()})
+    match scaling := _scaling(rope, text, context):
+        case LinearScaling(factor):
+            return scaling, max(context, int(context * factor))
+        case YarnScaling(factor, original_context):
+            return scaling, max(context, int(original_context * factor))
+    return scaling, context
+
+
 def _scaling(rope: RawConfig, text: RawConfig, context: int) -> RopeScaling | None:
     for key, value in rope.values.items():
         if isinstance(value, dict):
@@ -173,7 +189,7 @@ def _scaling(rope: RawConfig, text: RawConfig, context: int) -> RopeScaling | No
         return Llama3Scaling(rope.positive("factor"), low, high, original)
     if kind != "yarn":
         rope.refuse(kind_key, "a RoPE scaling other than linear, llama3 or yarn,")
-    rope.require({"extrapolation_factor": (1,), "attn_factor": (1,)})
+    rope.require({"extrapolation_factor": (1,)})
     factor = rope.positive("factor", context / original)
     magnitude = yarn_magnitude(factor) if rope.flag("apply_yarn_scaling", True) else 1.0
     if rope.get("mscale") and rope.get("mscale_all_dim"):
