@@ -125,7 +125,7 @@ _ROWS = (
     _row("force_words_ids", []),
     # Structured output
     _row("response_format", {"type": "text"}),
-    _row("structured_outputs"),
+    _row("structured_outputs guided_decoding"),
     _row("json_schema guided_json"),
     _row("regex guided_regex"),
     _row("choice guided_choice"),
@@ -166,7 +166,8 @@ _ROWS = (
     _row("reasoning_effort"),
     _row("include_reasoning", True),
     _row("reasoning_format", "auto", "deepseek"),
-    _row("thinking_token_budget thinking_budget_tokens reasoning_budget_tokens", -1),
+    _row("thinking_token_budget thinking_budget_tokens", -1),
+    _row("reasoning_budget_tokens reasoning_budget", -1),
     _row("verbosity", "medium"),
     _row("modalities", ["text"]),
     _row("audio"),

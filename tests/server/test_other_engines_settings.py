@@ -133,6 +133,7 @@ def test_defaults_and_unknown_fields_pass(ask, route):
         "prediction": {"type": "content", "content": "x"},
         "stream_options": {"include_usage": True},
         "watermarking": False,
+        "top_k": 40.0,
         "metadata": {"temperature": "warm"},
         "no_such_field": [1],
     }

@@ -77,7 +77,7 @@ class Body(BaseModel):
     def _screen(cls, data: object) -> object:
         if not isinstance(data, dict):
             return data
-        given = {name: value for name, value in data.items() if value is not None}
+        given = {name: _as_whole(value) for name, value in data.items() if value is not None}
         return cls._with_own_names(given) if cls.screened else given
 
     @classmethod
@@ -119,6 +119,13 @@ class Envelope(Body):
     @classmethod
     def _refusal(cls, name: str) -> FieldError:
         return FieldError(name, "is not read there; move it into parameters.")
+
+
+def _as_whole(value: object) -> object:
+    """Returns 40.0 as 40, since JSON has one type of number and sliders give floats."""
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        return int(value)
+    return value
 
 
 def _as_sent(location: tuple[int | str, ...], data: object) -> str:

@@ -73,7 +73,8 @@ class PipelineCall:
             raise FieldError(
                 "max_length", f"counts the input, which has {used} tokens; use max_new_tokens."
             )
-        wanted = _DEFAULT_NEW_TOKENS if max_length is None else max_length - used
+        usual = self._frontend.defaults.max_new_tokens or _DEFAULT_NEW_TOKENS
+        wanted = usual if max_length is None else max_length - used
         return max(min(wanted, self._frontend.max_model_len - used), 1)
 
     def _shown(self, given: _Input, text: str) -> object:

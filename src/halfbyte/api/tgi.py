@@ -1,10 +1,14 @@
 """The API of Text Generation Inference, with TGI's rules and defaults and not the checkpoint's."""
 
 import re
+import sys
 import time
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator
+from functools import cache, lru_cache
+from itertools import accumulate, chain, dropwhile, pairwise
 from statistics import fmean
-from typing import ClassVar, TypeVar
+from typing import ClassVar
 
 from pydantic import Field
 
@@ -41,9 +45,8 @@ from halfbyte.options import Limits
 from halfbyte.sampling import Sampling
 from halfbyte.setting_names import SETTINGS
 from halfbyte.text.chat.conversation import EncodedPrompt
-from halfbyte.text.tokenizers.base import Span
-
-T = TypeVar("T")
+from halfbyte.text.tokenizers.base import Span, Tokenizer
+from halfbyte.text.tokenizers.slices import slices
 
 _COUNTED_NEW_TOKENS = 1024  # TGI 3 asks for no more room than this, whatever `max_new_tokens` is
 _INLINE_IMAGE = re.compile(r"!\[\]\((?:data:image/|https?://)")  # TGI shows a model these
@@ -99,13 +102,6 @@ class Parameters(Body):
     def detailed(self) -> bool:
         return self.details or self.decoder_input_details
 
-    def truncated(self, tokens: list[T]) -> list[T]:
-        if self.truncate is None:
-            return tokens
-        if self.truncate < 1:
-            raise FieldError("truncate", "must be strictly positive.")
-        return tokens[-self.truncate :]
-
 
 class GenerateBody(Envelope):
     inputs: str
@@ -151,7 +147,7 @@ class GenerateTranslator(Translator):
             add_special_tokens=parameters.add_special_tokens,
             any_length=parameters.truncate is not None,
         )
-        ids = parameters.truncated(prompt.token_ids)
+        ids = prompt.token_ids[-(parameters.truncate or 0) :]
         grammar = parameters.grammar
         scored = self.streams or parameters.detailed or parameters.best_of > 1
         sampling = Sampling(
@@ -288,25 +284,27 @@ class RootTranslator(GenerateTranslator):
         return [super().reply()]
 
 
-def tokenize(model: ServedModel, data: JsonObject) -> list[JsonObject]:
+def tokenize(model: ServedModel, data: JsonObject) -> Iterator[JsonObject]:
     """Gives the tokens of `inputs`, each with its place in the text."""
     body = GenerateBody.parse(data)
-    spans = model.frontend.tokenizer.spans(body.inputs)
-    if not body.parameters.add_special_tokens and spans and not spans[0].stop:
-        del spans[0]  # the BOS that encoding added
-    spans = body.parameters.truncated(spans)
-    return _located(spans, body.inputs.encode())
+    parameters, text = body.parameters, body.inputs.encode()
+    spans: Iterable[Span] = _spans_of_text(model.frontend.tokenizer, body.inputs)
+    if not parameters.add_special_tokens:
+        spans = dropwhile(lambda span: not span.stop, spans)  # the BOS that encoding added
+    if parameters.truncate is not None:
+        _check_positive(parameters, "truncate")
+        spans = deque(spans, min(parameters.truncate, sys.maxsize))
+    return _located(spans, text)
 
 
 def chat_tokenize(model: ServedModel, data: JsonObject) -> JsonObject:
     """Gives the text and tokens that the model sees for a conversation."""
     # From the ids, since some chat formats have no text: encoding it again could give others.
-    spans, text = [], bytearray()
-    for token in conversation_ids(model, data):
-        start = len(text)
-        text += model.frontend.tokenizer.token_bytes(token)
-        spans.append(Span(token, start, len(text)))
-    tokens = _located(spans, bytes(text))
+    ids, piece = conversation_ids(model, data), cache(model.frontend.tokenizer.token_bytes)
+    text = bytes(chain.from_iterable(map(piece, ids)))
+    places = pairwise(accumulate((len(piece(token)) for token in ids), initial=0))
+    spans = (Span(token, *place) for token, place in zip(ids, places, strict=True))
+    tokens = _located(spans, text)
     return {"tokenize_response": tokens, "templated_text": text.decode(errors="replace")}
 
 
@@ -364,10 +362,15 @@ def _new_tokens(asked: int | None, prompt_tokens: int, context: int) -> int:
     return min(asked or room, room)
 
 
-def _check_ranges(parameters: Parameters) -> None:
-    for name in ("temperature", "repetition_penalty", "top_k", "max_new_tokens", "best_of"):
+def _check_positive(parameters: Parameters, *names: str) -> None:
+    for name in names:
         if (value := getattr(parameters, name)) is not None and value <= 0:
             raise FieldError(name, "must be strictly positive.")
+
+
+def _check_ranges(parameters: Parameters) -> None:
+    _check_positive(parameters, "temperature", "repetition_penalty", "top_k")
+    _check_positive(parameters, "max_new_tokens", "best_of", "truncate")
     for name in ("top_p", "typical_p"):
         if (value := getattr(parameters, name)) is not None and not 0 < value < 1:
             raise FieldError(name, "must be above 0 and below 1; leave it out for no filter.")
@@ -420,8 +423,19 @@ def _device_type(model: ServedModel) -> str:
     return "cuda" if "cuda" in model.frontend.capacity.device.lower() else "cpu"
 
 
-def _located(spans: Sequence[Span], text: bytes) -> list[JsonObject]:
-    return [
+def _spans_of_text(tokenizer: Tokenizer, text: str) -> Iterator[Span]:
+    """Yields what `Tokenizer.spans` returns, with only a slice of a long text in memory at once."""
+    spans_of = lru_cache(4)(tokenizer.spans)  # a slice, and the overlaps tried after it
+    position = offset = 0  # in characters, and in bytes
+    for each in slices(lambda part: [span.id for span in spans_of(part)], text):
+        offset += len(text[position : each.start].encode())
+        position = each.start
+        for id_, start, stop in spans_of(text[each.start : each.stop])[each.kept]:
+            yield Span(id_, offset + start, offset + stop)
+
+
+def _located(spans: Iterable[Span], text: bytes) -> Iterator[JsonObject]:
+    return (
         {"id": id_, "text": text[start:stop].decode(errors="replace"), "start": start, "stop": stop}
         for id_, start, stop in spans
-    ]
+    )

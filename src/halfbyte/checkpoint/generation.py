@@ -120,7 +120,7 @@ def read_generation_defaults(source: str) -> GenerationDefaults:
     return sampling_defaults(as_chosen(RawConfig({}, source), source, None))
 
 
-def sampling_defaults(settings: RawConfig, notes: object = None) -> GenerationDefaults:
+def sampling_defaults(settings: RawConfig) -> GenerationDefaults:
     """Returns what the settings ask for, or raises `CheckpointError` if that cannot be done."""
 
     def refusal(keys: Iterable[str], fault: str) -> CheckpointError:

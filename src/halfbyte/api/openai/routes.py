@@ -53,8 +53,8 @@ def tokenize(model: ServedModel, data: JsonObject) -> JsonObject:
     return {
         "count": len(ids),
         "max_model_len": model.frontend.max_model_len,
-        "tokens": ids,
-        "token_strs": list(map(tokenizer.token_text, ids)) if body.return_token_strs else None,
+        "tokens": iter(ids),
+        "token_strs": map(tokenizer.token_text, ids) if body.return_token_strs else None,
     }
 
 
