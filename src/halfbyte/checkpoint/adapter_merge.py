@@ -28,10 +28,10 @@ _ADAPTER_FILES = (
     *("adapter_model.safetensors", "adapter_model.bin"),
     *("adapter_model.gguf", "adapters.safetensors"),  # llama.cpp's and MLX's, which are not read
 )
-_MATRICES, _ROWS = 16, 256  # in the sample
+_MATRICES, _ROWS = 24, 256  # in the sample
 # Quantizers that rescale channels shrink a merged update, so 0 gets the narrower margin.
 _MERGED_WITHIN, _UNMERGED_WITHIN = 0.3, 0.1
-_LARGEST_ERROR = 0.1
+_LARGEST_ERROR = 0.05  # a barely trained update can land anywhere, but its matrices disagree
 
 
 def holds_unmerged_adapter(
@@ -85,7 +85,8 @@ def holds_unmerged_adapter(
 
 def merged_share(pairs: Sequence[tuple[Matrix, Lora]]) -> tuple[float, float]:
     """Estimates how much of their updates the matrices hold, and that figure's standard error."""
-    chosen = np.unique(np.linspace(0, len(pairs) - 1, _MATRICES, dtype=int)) if pairs else ()
+    # An even stride could take the same role from every layer, and each role has its own lean.
+    chosen = np.random.default_rng(0).permutation(len(pairs))[:_MATRICES]
     samples = [_project(*pairs[index]) for index in chosen]
     total = sum(norms.sum() for _, norms in samples)
     if not total > 0:
