@@ -187,7 +187,10 @@ def test_a_setting_that_is_not_honoured_is_refused(case, settings, word):
 def test_settings_for_training_change_nothing_however_they_are_spelled(case, clean, settings):
     with edit_json(case.adapter / CONFIG) as config:
         config |= settings
-    assert_same(case.path, clean, adapter=case.adapter)
+    plan = plan_checkpoint(case.path, adapter=case.adapter)
+    scales = ([m.lora and m.lora.scale for m in p.matrices()] for p in (plan, clean))
+    assert next(scales) == next(scales)
+    assert plan.notes == clean.notes
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")

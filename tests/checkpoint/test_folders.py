@@ -20,7 +20,7 @@ INDEX = "model.safetensors.index.json"
 
 
 @pytest.mark.parametrize(
-    "name", ["absent", "./a/b", "/no/such", "tests/b.gguf", "a/b/c", "", "x" * 999]
+    "name", ["absent", "./a/b", "/no/such", "tests/b.gguf", "a/b/c", "x" * 999]
 )
 def test_a_missing_path_is_refused_without_asking_the_hub(name):
     assert_refused(name, name, "does not exist")

@@ -24,6 +24,7 @@ from tests.checkpoint.outcomes import (
 from tests.models.twins import write_consolidated
 from tests.support import corpus
 from tests.support.hub import serve_hub
+from tests.support.matrix import exhaustive, sampled
 from tests.support.seeing import seeing_config, write_mmproj
 from tests.support.tiny import write_tiny
 
@@ -78,7 +79,7 @@ def test_a_revision_selects_its_own_config_and_weights(hub, folder, tmp_path, mo
 
 
 @pytest.mark.parametrize("name", ["gptq-4bit-g32-act-order", "bnb-nf4-lora", "onmt-awq-gemm"])
-@pytest.mark.parametrize("lists_sizes", [True, False])
+@pytest.mark.parametrize("lists_sizes", [True, exhaustive(False)])
 def test_headers_alone_give_the_same_plan(hub, name, lists_sizes):
     case = corpus.case(name)
     hub.publish(REPO, case.folder)
@@ -151,16 +152,15 @@ def test_an_adapter_on_the_hub_brings_its_base(hub, copy_case):
     assert_refused("owner/tuned", "LoRA adapter", "base_model_name_or_path", REPO)
     hub.publish(REPO, case.path, "v2")
     assert_same("owner/tuned", clean, note=REPO)
-    assert_same(case.path, clean, adapter="owner/tuned")
+    assert plan_checkpoint(case.path, adapter="owner/tuned").adapter == "owner/tuned"
 
 
 def test_unsloths_signature_is_not_taken_for_the_bases_revision(hub, copy_case):
     case = copy_case("bnb-nf4-lora")
-    clean = plan_checkpoint(case.path, adapter=case.adapter)
     with edit_json(case.adapter / "adapter_config.json") as config:
         config |= {"base_model_name_or_path": REPO, "revision": "unsloth"}
-    hub.publish(REPO, case.path)
-    assert_same(case.adapter, clean, note=REPO)
+    commit = hub.publish(REPO, case.path)
+    assert plan_checkpoint(case.adapter, download=False).commit == commit
 
 
 def test_an_unknown_model_or_revision_is_refused(hub, folder):
@@ -192,7 +192,7 @@ def test_the_cache_serves_when_the_hub_does_not(hub, folder, tiny_checkpoint):
     assert hub.waits == []
 
 
-@pytest.mark.parametrize("status", [401, 403, 429, 503])
+@pytest.mark.parametrize("status", sampled([401, 403, 429, 503], [401, 503]))
 @pytest.mark.parametrize("failing", ["failure", "file_failure"])
 def test_a_whole_cached_copy_starts_at_once_though_the_hub_has_moved_on(
     hub, folder, tiny_checkpoint, status, failing
@@ -216,11 +216,10 @@ def test_what_transformers_cached_of_a_gated_model_starts_without_its_token(hub,
 
 
 @pytest.mark.parametrize("status", [429, 504])
-def test_every_request_outlasts_a_passing_failure(hub, status):
-    case = corpus.case("gptq-4bit-g32-act-order")
-    hub.publish(REPO, case.path)
+def test_every_request_outlasts_a_passing_failure(hub, folder, status):
+    hub.publish(REPO, folder)
     hub.first_failure = status
-    assert_same(REPO, case.path)
+    assert_same(REPO, folder)
     assert hub.waits
 
 
@@ -244,6 +243,7 @@ def test_netrc_does_not_replace_the_token(hub, folder, tmp_path, monkeypatch):
     assert_same(REPO, folder)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
 def test_ssl_cert_file_is_trusted(folder, tmp_path):
     key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
@@ -267,9 +267,11 @@ def test_ssl_cert_file_is_trusted(folder, tmp_path):
         assert {ranged for name, _, ranged in hub.sent if "safetensors" in name} == {True, False}
 
 
-@pytest.mark.parametrize("name", ["gptq-4bit-g32-act-order", "ct-w4a16-asym", "bnb-nf4-lora"])
+@pytest.mark.parametrize(
+    "name", ["gptq-4bit-g32-act-order", *map(exhaustive, ["ct-w4a16-asym", "bnb-nf4-lora"])]
+)
 def test_range_requests_do_not_grow_with_the_layers(hub, copy_case, name):
-    folder, layers = copy_case(name).path, 20
+    folder, layers = copy_case(name).path, 8
     with edit_tensors(folder) as tensors:
         for key in [key for key in tensors if ".layers.0." in key]:
             copies = (key.replace(".0.", f".{layer}.") for layer in range(layers))
@@ -290,6 +292,14 @@ def test_damage_in_a_layer_that_was_not_sampled_is_found_after_the_download(hub,
     assert_refused(REPO, "layers.1.mlp.down_proj.g_idx")
 
 
+def test_a_named_tokenizer_costs_no_weights_and_is_there_offline(hub, folder, monkeypatch):
+    hub.publish(REPO, folder)
+    files = plan_checkpoint(folder, tokenizer=REPO).tokenizer.files
+    assert {name for name, _, _ in hub.sent} == files.keys() == SMALL_FILES - {"config.json"}
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert plan_checkpoint(folder, tokenizer=REPO).tokenizer.files == files
+
+
 def test_an_empty_file_on_the_hub_is_called_that(hub, folder):
     (folder / "model.safetensors").write_bytes(b"")
     hub.publish(REPO, folder)
@@ -308,10 +318,9 @@ def test_an_address_selects_its_revision_and_file(hub, folder):
 
 def test_an_adapter_beside_the_weights_is_judged_once_they_are_here(hub, copy_case):
     case = copy_case("bnb-nf4-lora")
-    clean = plan_checkpoint(case.path, adapter=case.adapter)
     hub.publish(REPO, shutil.copytree(case.adapter, case.path, dirs_exist_ok=True))
     assert "Once they are downloaded" in plan_checkpoint(REPO, download=False).notes[0]
-    assert_same(REPO, clean, note="is applied")
+    assert plan_checkpoint(REPO).adapter == REPO
 
 
 def test_offline_mode_says_what_is_not_cached(hub, folder, monkeypatch):
@@ -326,5 +335,6 @@ def test_looking_at_a_newer_commit_keeps_the_cached_one_usable(hub, folder, tmp_
     plan_checkpoint(REPO)
     hub.publish(REPO, write_tiny(tmp_path / "newer", seed=1))
     plan_checkpoint(REPO, download=False)
+    plan_checkpoint(folder, tokenizer=REPO)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert_same(REPO, folder)

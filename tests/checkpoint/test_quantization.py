@@ -18,6 +18,7 @@ from tests.checkpoint.outcomes import (
 )
 from tests.models.reference import ROUNDING, our_logits, random_ids
 from tests.support import corpus
+from tests.support.matrix import exhaustive
 from tests.support.tiny import write_tiny
 
 GPTQ, AWQ, COMPRESSED = "gptq-4bit-g32-act-order", "awq-gemm-g128", "ct-w4a16-asym"
@@ -140,7 +141,9 @@ def test_a_merge_that_left_plain_weights_loads_as_plain(folder, tiny_checkpoint)
     assert_same(folder, tiny_checkpoint, note="bitsandbytes")
 
 
-@pytest.mark.parametrize("skipped", [None, [], ["gate"], ["transformer.h.0.k_proj"], [K_PROJ]])
+@pytest.mark.parametrize(
+    "skipped", [["gate"], *map(exhaustive, [None, [], ["transformer.h.0.k_proj"], [K_PROJ]])]
+)
 @pytest.mark.parametrize("name", [AWQ, COMPRESSED, "bnb-nf4-lora"])
 def test_each_tensor_says_whether_it_is_quantized(copy_case, name, skipped):
     clean, folder = plan_checkpoint(corpus.case(name).path), copy_case(name).path

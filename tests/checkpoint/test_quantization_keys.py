@@ -17,6 +17,7 @@ from halfbyte.runtime.planner import plan_checkpoint, plan_model
 from tests.checkpoint.outcomes import assert_refused, assert_same, edit_json, edit_tensors
 from tests.models.twins import write_consolidated
 from tests.support import corpus
+from tests.support.matrix import sampled
 
 GPTQ, AWQ, COMPRESSED = "gptq-4bit-g32-act-order", "awq-gemm-g128", "ct-w4a16-asym"
 K_PROJ = "model.layers.0.self_attn.k_proj"
@@ -102,7 +103,7 @@ def test_the_configs_of_every_reference_checkpoint_are_known():
         assert read_quantization(folder, [RawConfig.read(folder, "config.json")], [])[1] == ()
 
 
-@pytest.mark.parametrize("name", [GPTQ, AWQ, COMPRESSED, "bnb-nf4-lora"])
+@pytest.mark.parametrize("name", sampled([GPTQ, AWQ, COMPRESSED, "bnb-nf4-lora"], [GPTQ]))
 def test_an_unknown_key_is_refused_until_it_is_overruled(copy_case, name):
     folder = copy_case(name).path
     set_in_config(folder, {"twist": None, "unused": False, "empty": {}, "blank": ""})

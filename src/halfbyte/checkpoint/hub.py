@@ -13,7 +13,7 @@ from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf
 from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
 
 from halfbyte.checkpoint.containers.source import ByteSource, FileSource
-from halfbyte.checkpoint.discovery import is_complete
+from halfbyte.checkpoint.discovery import holds_weights, is_complete
 from halfbyte.checkpoint.files import Files, Folder
 from halfbyte.checkpoint.remote import PASSING_FAILURES, RemoteSource, hub_utils
 from halfbyte.errors import CheckpointError
@@ -128,6 +128,9 @@ class Repository:
         if self._revision == self.commit:
             return
         ref = _cache(self.name) / "refs" / self._revision
+        earlier = _cached_snapshot(self.name, self._revision)
+        if earlier and _holds_model(earlier) and not _holds_model(self._snapshot):
+            return  # only the tokenizer was wanted
         with suppress(OSError):  # a read-only cache still serves
             ref.parent.mkdir(parents=True, exist_ok=True)
             draft = ref.with_name(f"{ref.name}.{uuid4().hex}")
@@ -137,6 +140,10 @@ class Repository:
 
 def _cache(repo: str) -> Path:
     return Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
+
+
+def _holds_model(snapshot: Path) -> bool:
+    return snapshot.is_dir() and holds_weights(Folder(snapshot))
 
 
 def _cached_snapshot(repo: str, revision: str) -> Path | None:
