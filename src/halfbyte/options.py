@@ -34,14 +34,12 @@ from halfbyte.option_types import (
     whole,
 )
 from halfbyte.quant.methods import METHODS, Method
-from halfbyte.sampling import Sampling
 
 if TYPE_CHECKING:
     from halfbyte.backends.protocol import CacheType, Precision
 
 _TEXT_BODY_BYTES = 16 * 2**20
 _SIZE = re.compile(r"(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
-_OVERRIDABLE = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens")
 
 
 def parse_size(size: int | str) -> int:
@@ -57,16 +55,9 @@ def parse_size(size: int | str) -> int:
 
 
 def _generation_overrides(word: str) -> dict[str, Any]:
-    overrides: dict[str, Any] = {}
-    for name, given in from_json(word, dict).items():
-        if name not in _OVERRIDABLE:
-            raise SettingError(f"it can set {', '.join(_OVERRIDABLE)}")
-        ours = "max_tokens" if name == "max_new_tokens" else name
-        value: Any = float(given) if isinstance(given, str) else given  # text, from YAML
-        if isinstance(value, float) and value.is_integer():
-            value = int(value)
-        overrides[name] = getattr(Sampling(**{ours: value}), ours)
-    return overrides
+    from halfbyte.checkpoint.generation import checked_overrides  # slow to import
+
+    return checked_overrides(from_json(word, dict))
 
 
 def _image_count(word: str) -> int:
@@ -176,8 +167,13 @@ class Settings:
         replace(text("NAME"), parse=lambda word: trimmed(word).lower()),
         "none leaves a model's thought in its answer. By default its markers are detected.",
         changes_output=True)] = None
-    generation_config: str = "auto"
-    override_generation_config: Mapping[str, Any] | None = None
+    generation_config: Annotated[str, Option(
+        text("SOURCE"),
+        "Where sampling defaults come from: auto (the model), none, a folder or a hub id.",
+        changes_output=True)] = "auto"
+    override_generation_config: Annotated[Mapping[str, Any] | None, Option(
+        replace(JSON_OBJECT, parse=_generation_overrides),
+        'Sampling defaults to change, like {"temperature": 0.2}.', changes_output=True)] = None
     seed: Annotated[int | None, Option(
         replace(whole(0), parse=lambda word: None if word == "-1" else int(word)),
         "Requests with no seed get theirs from this, so the same series of them repeats.",
@@ -273,14 +269,6 @@ class ServerConfig:
         "--forwarded-allow-ips FORWARDED_ALLOW_IPS")] = ()
     log_format: Annotated[str, Option(
         choice("text", "json"), "json writes each line of the log as an object.")] = "text"
-    generation_config: Annotated[str, Option(
-        text("SOURCE"),
-        "Where sampling defaults come from: auto (the model), none, a folder or a hub id.",
-        )] = "auto"
-    generation_overrides: Annotated[Mapping[str, Any], Option(
-        ValueType("JSON", "a JSON object of numbers", _generation_overrides, takes_mapping=True),
-        'Sampling defaults to change, like {"temperature": 0.2}.',
-        "--override-generation-config")] = field(default_factory=dict)
     # The default is within the 30 s that Kubernetes allows before SIGKILL.
     shutdown_timeout: Annotated[float, Option(
         number("from 0 up", lambda x: x >= 0),

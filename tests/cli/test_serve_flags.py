@@ -66,7 +66,8 @@ def setting(line, name, **environment):
         ("""--allowed-origins '["a", "b"]'""", "allowed_origins", ("a", "b")),
         ("--cors-allow-origin a --cors-allow-origin b", "allowed_origins", ("a", "b")),
         ("--generation-config vllm", "generation_config", "none"),
-        ("""--override-generation-config '{"top_k": 5}'""", "generation_overrides", {"top_k": 5}),
+        ("--generation-config M", "generation_config", "auto"),
+        ("--top-k 5", "override_generation_config", {"top_k": 5}),
         ("--tokenizer M -tp 1 --limit-mm-per-prompt.video 0 --sharded false", "model", "M"),
         ("-tp 4", "tensor_parallel_size", 4),
         ("--sharded true --num-shard 2", "tensor_parallel_size", 2),
@@ -218,7 +219,7 @@ def test_a_mistake_is_named(line, message):
         ("M --limit-mm-per-prompt images=2", "it limits 'image', not 'images'"),
         ("M --cuda-graphs 1,many", "--cuda-graphs cannot be"),
         ("""M --override-generation-config '{"top_p": 2}'""", "top_p must be"),
-        ("""M --override-generation-config '{"num_beams": 2}'""", "it can set temperature"),
+        ("""M --override-generation-config '{"num_beams": 2}'""", "num_beams is not supported"),
     ],
 )
 def test_a_line_that_cannot_be_parsed_is_a_usage_error(line, message):

@@ -21,6 +21,7 @@ from halfbyte.checkpoint.config import ModelConfig
 from halfbyte.checkpoint.plan import LoadPlan
 from halfbyte.engine.engine import Engine
 from halfbyte.frontend.frontend import Frontend
+from halfbyte.options import SETTINGS
 
 logger = logging.getLogger(__name__)
 
@@ -93,7 +94,7 @@ def differences(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
         changed = {
             name: value
             for name, value in changed.items()
-            if name not in _UPGRADE_MAY_CHANGE and (value or name in stored)
+            if name not in _UPGRADE_MAY_CHANGE and (name in stored or _is_set(name, value))
         }
     if "files" in changed:
         changed.pop("model", None)
@@ -115,6 +116,10 @@ def note_upgrade(stored: Mapping[str, Any], now: Mapping[str, Any]) -> None:
             stored.get(_RELEASE),
             now[_RELEASE],
         )
+
+
+def _is_set(name: str, value: object) -> bool:
+    return bool(value) and not (name in SETTINGS and value == SETTINGS[name].default)
 
 
 def _weights_and_tokenizer(plan: LoadPlan) -> list[Path]:

@@ -28,7 +28,6 @@ from halfbyte.batch.prompts import PromptBuilder
 from halfbyte.batch.report import RunStats, showing_progress
 from halfbyte.batch.source import FileInput, Input, StreamInput, is_regular, open_input, spool
 from halfbyte.batch.values import BatchError, LineFormat, LineResult
-from halfbyte.checkpoint.config import GenerationDefaults
 from halfbyte.checkpoint.plan import LoadPlan
 from halfbyte.frontend.frontend import Frontend
 from halfbyte.frontend.local import LocalEngine
@@ -146,7 +145,12 @@ class _Run:
 
     def _open_text_side(self, name: FormatName) -> tuple[LoadPlan, Frontend, LineFormat]:
         job = self._job
-        plan = open_checkpoint(job.settings)
+        settings = job.settings
+        if (
+            job.configs and settings.generation_config == "auto"
+        ):  # translate.py has its own defaults
+            settings = replace(settings, generation_config="none")
+        plan = open_checkpoint(settings)
         if job.subword_model and plan.tokenizer.onmt_vocab is not None:
             files = {"tokenizer.model": job.subword_model}
             plan = replace(plan, tokenizer=replace(plan.tokenizer, files=files))
@@ -159,7 +163,7 @@ class _Run:
             refuse_binary(written)
         self._open_log()
 
-        frontend = open_frontend(job.settings, plan, GenerationDefaults() if job.configs else None)
+        frontend = open_frontend(settings, plan)
         frontend.media = job.media
         if name == "openai":
             from halfbyte.batch.openai import OpenAiBatch  # pydantic is slow to import

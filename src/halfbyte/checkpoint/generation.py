@@ -116,10 +116,6 @@ def checked_overrides(overrides: Mapping[str, Any]) -> dict[str, Any]:
     return checked
 
 
-def read_generation_defaults(source: str) -> GenerationDefaults:
-    return sampling_defaults(as_chosen(RawConfig({}, source), source, None))
-
-
 def sampling_defaults(settings: RawConfig) -> GenerationDefaults:
     """Returns what the settings ask for, or raises `CheckpointError` if that cannot be done."""
 

@@ -1,7 +1,6 @@
 """One model behind HTTP: what a lone server and a replica on Ray have in common."""
 
 import asyncio
-import dataclasses
 import gc
 import logging
 from contextlib import suppress
@@ -11,8 +10,6 @@ from typing import NoReturn
 from starlette.types import ASGIApp
 
 from halfbyte.api.protocol import ServedModel
-from halfbyte.checkpoint.config import GenerationDefaults
-from halfbyte.checkpoint.generation import read_generation_defaults
 from halfbyte.checkpoint.plan import LoadPlan
 from halfbyte.errors import EngineError, HalfbyteError
 from halfbyte.frontend.frontend import Frontend
@@ -114,14 +111,7 @@ class ModelHost:
         config, settings = self.config, self.config.settings
         plan = plan_model(settings)
         self.review_plan(plan)
-        if config.generation_config in ("auto", settings.model):
-            defaults = plan.generation
-        elif config.generation_config == "none":
-            defaults = GenerationDefaults()
-        else:
-            defaults = read_generation_defaults(config.generation_config)
-        defaults = dataclasses.replace(defaults, **config.generation_overrides)
-        frontend = open_frontend(settings, plan, defaults)
+        frontend = open_frontend(settings, plan)
         frontend.media = config.limits.media
         frontend.chat.warm_up()
         return plan, frontend

@@ -19,11 +19,10 @@ from halfbyte.option_types import (
     log_level,
     names,
     number,
-    options_of,
     secret,
     text,
 )
-from halfbyte.options import ServerConfig
+from halfbyte.options import SETTINGS
 
 if TYPE_CHECKING:
     from halfbyte.checkpoint.plan import LoadPlan
@@ -35,15 +34,17 @@ _KEYS = replace(secret("KEY"), parse=lambda word: [*map(secret("").parse, word.s
 _LAYERS = ValueType("N", "a number, auto or all", lambda x: x in ("auto", "all") or int(x) != 0)
 _DEBUG = replace(SWITCH, parse=lambda word: log_level("debug" if boolean(word) else "info"))
 _BUDGET = ValueType("N", "0 or -1", lambda x: {0: "off", -1: "auto"}.get(int(x), ""), bool)
-_OVERRIDES = options_of(ServerConfig)["generation_overrides"].type
+_OVERRIDES = SETTINGS["override_generation_config"].type
 _DEFAULTS = {  # the flags of each key in generation_config.json
     "temperature": "--temp --temperature",
     "top_k": "--top-k",
     "top_p": "--top-p",
     "min_p": "--min-p",
     "repetition_penalty": "--repeat-penalty",
+    "presence_penalty": "--presence-penalty",
+    "frequency_penalty": "--frequency-penalty",
+    "typical_p": "--typical --typical-p",
 }
-_BY_REQUEST = "send it in each request"
 _NO_SAMPLER = "halfbyte has no such sampler; remove it"
 
 # fmt: off
@@ -100,8 +101,7 @@ FLAGS: tuple[Row, ...] = (
     Refused("--embedding --embeddings --rerank --reranking", "only text generation is served",
             SWITCH),
     Refused("--image-min-tokens --image-max-tokens", vllm.IMAGE_SIZE),
-    Refused("--presence-penalty --frequency-penalty", _BY_REQUEST, harmless=("0", "0.0")),
-    Refused("--grammar --grammar-file -j --json-schema -l --logit-bias", _BY_REQUEST),
+    Refused("--grammar --grammar-file -j --json-schema -l --logit-bias", "send it in each request"),
     Refused("--mirostat --dry-multiplier --xtc-probability --dynatemp-range", _NO_SAMPLER,
             harmless=("0", "0.0")),
     Refused("--samplers --sampling-seq --repeat-last-n", _NO_SAMPLER),
@@ -138,7 +138,7 @@ def translate(values: Values) -> None:
     defaults = {key: get(key) for key in (*_DEFAULTS, "max_new_tokens") if get(key) is not None}
     for key, value in defaults.items():  # each is checked under the flag that gave it
         use = values.given[key]._replace(type=_OVERRIDES, words=[json.dumps({key: value})])
-        _add_under(values, "generation_overrides", use.value())
+        _add_under(values, "override_generation_config", use.value())
 
 
 def _add_under(values: Values, name: str, entries: dict[str, Any]) -> None:

@@ -166,3 +166,5 @@ def translate(values: Values) -> None:
             )
     if values.get("generation_config") == "vllm":
         values["generation_config"] = "none"
+    elif values.get("generation_config") == values["model"]:
+        values["generation_config"] = "auto"  # at the model's own revision
