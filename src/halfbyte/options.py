@@ -340,6 +340,8 @@ BATCH = {
                        "The input's, if it is not UTF-8 and has no byte order mark."),
     "chat": Option(SWITCH, "Put each prompt through the chat template, as a user's message."),
     "system": Option(VERBATIM, "A system message, for conversations that have none."),
+    "ignore_fields": Option(replace(names("NAME"), nargs=1), "Fields of JSON Lines that are your "
+                            "data, although they are named like settings. Takes commas."),
     "config": Option(text("FILE"), "A YAML file of these flags. Brings translate.py's defaults."),
     "restart_if_changed": Option(SWITCH, "Discard saved answers that belong to a different run."),
 }

@@ -68,11 +68,6 @@ def test_a_field_that_the_answer_needs_is_kept_under_another_name(batch, tiny_ch
     assert isinstance(record["generated_text"], str)
 
 
-def test_settings_in_a_line_are_named_since_they_are_not_applied(batch, tiny_checkpoint):
-    ran = batch([{"prompt": "a", "temperature": 1}] * 2, tiny_checkpoint, "--max-tokens", 1)
-    assert ran.log.count("temperature: carried through, but not applied") == 1
-
-
 def test_alternatives_are_ranked_by_score(batch, tiny_checkpoint):
     options = "--n-best", 3, "--with-score", "--max-tokens", 4
     [record] = batch([{"prompt": "a"}], tiny_checkpoint, *options).records
@@ -160,6 +155,17 @@ def test_one_json_document_is_refused(batch, tiny_checkpoint, indent):
         batch(json.dumps([{"prompt": "a"}] * 2, indent=indent), tiny_checkpoint, src="in.json")
 
 
-def test_json_that_is_read_as_text_is_pointed_out(batch, tiny_checkpoint):
+def test_json_is_read_as_text_only_on_request(batch, tiny_checkpoint):
     ran = batch(["a", "b", {"prompt": "c"}, {"prompt": "d"}], tiny_checkpoint, "--max-tokens", 1)
-    assert ran.log.count("looks like JSON") == 1
+    assert (ran.status, ran.log.count("looks like JSON")) == (3, 2)
+    assert batch(None, tiny_checkpoint, "--max-tokens", 1, "--format", "text").status == 0
+
+
+@pytest.mark.parametrize("format", ["jsonl", "openai"])
+def test_a_deeply_nested_line_fails_alone_at_any_depth(batch, tiny_checkpoint, format):
+    good = {"prompt": "a", "custom_id": "a", "url": "/v1/completions", "body": {"prompt": "a"}}
+    depths = [201, *range(850, 1010), 100_000]
+    lines = [f'{{"error": 0, "custom_id": {"[" * n + "]" * n}, "prompt": "a"}}' for n in depths]
+    ran = batch([*lines, good], tiny_checkpoint, "--max-tokens", 1, "--format", format)
+    assert ran.status == 3
+    assert [bool(record.get("error")) for record in ran.records] == [True] * len(depths) + [False]

@@ -49,9 +49,18 @@ def test_the_output_depends_on_neither_the_cache_nor_chance(batch, trained_check
 
 def test_flags_fill_in_what_a_request_leaves_out(batch, tiny_checkpoint):
     lines = [request(CHAT | {"max_tokens": None}), request(CHAT | {"max_completion_tokens": 4})]
+    lines.append(request(CHAT | {"n_predict": 3}))
     ran = batch(lines, tiny_checkpoint, "--max-tokens", 2, "--temperature", 0, "--stop", "zzz")
     usages = [record["response"]["body"]["usage"] for record in ran.records]
-    assert [usage["completion_tokens"] for usage in usages] == [2, 4]
+    assert [usage["completion_tokens"] for usage in usages] == [2, 4, 3]
+
+
+def test_other_providers_urls_are_understood(batch, tiny_checkpoint):
+    urls = ["/chat/completions", "https://api.openai.com/v1/chat/completions/", None]
+    lines = [*(request(CHAT, url) for url in urls), request({"prompt": "a"}, "/completions")]
+    ran = batch(lines, tiny_checkpoint, "--max-tokens", 1)
+    kinds = [record["response"]["body"]["object"] for record in ran.records]
+    assert kinds == ["chat.completion"] * 3 + ["text_completion"]
 
 
 def test_bad_requests_get_error_objects(batch, tiny_checkpoint):

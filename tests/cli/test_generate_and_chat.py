@@ -10,10 +10,11 @@ import sys
 
 import pytest
 
-from halfbyte import LLM, Sampling
+from halfbyte import LLM, Sampling, llm
 from halfbyte.cli.chat import chat
 from halfbyte.cli.generate import generate
 from halfbyte.errors import HalfbyteError
+from tests.support.batch import THINKS, THOUGHT
 from tests.support.tiny import tiny_config, tiny_tensors, write_checkpoint, write_tiny
 
 QUESTION = "What is the capital of France?"
@@ -51,6 +52,23 @@ def test_generate_uses_the_chat_template(run, trained_checkpoint):
 def test_generate_reads_standard_input_as_windows_saves_it(run, trained_checkpoint):
     stdin = f"{QUESTION}\r\n".encode("utf-8-sig")
     assert run(generate, trained_checkpoint, "-", stdin=stdin) == ANSWER
+
+
+def test_a_thought_goes_to_stderr_and_back_to_the_model(tiny_checkpoint, monkeypatch, capsys):
+    asked, stream_outputs = [], llm.stream_outputs
+
+    def thinking(model, messages, _):
+        asked.append(messages)
+        return stream_outputs(model, messages, Sampling(choice=[THOUGHT]))
+
+    monkeypatch.setattr(llm, "stream_outputs", thinking)
+    monkeypatch.setattr(sys, "stdin", io.StringIO("a\nb\n"))
+    arguments = [str(tiny_checkpoint), "--chat-template", THINKS, "--threads", "1"]
+    chat(arguments)
+    assert tuple(capsys.readouterr()) == ("7\n" * 2, "maybe 5\n\n" * 2)
+    assert asked[1][1] == {"role": "assistant", "content": "7", "reasoning_content": "maybe 5"}
+    generate([*arguments, "a", "--reasoning-parser", "none"])
+    assert capsys.readouterr().out == THOUGHT + "\n"
 
 
 def test_text_is_continued_with_raw_or_without_a_template(run, tiny_checkpoint, base_model, caplog):

@@ -10,6 +10,12 @@ from halfbyte.cli.main import main
 # A suite that was started in the background hands down an ignored SIGINT.
 _START = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
 
+THINKS = (
+    "{% for m in messages %}{{ m.reasoning_content }}<think></think>{{ m.content }}{% endfor %}"
+)
+"""A template whose model reasons. With `THOUGHT` as its only choice, any model does."""
+THOUGHT = "<think>maybe 5</think>7"
+
 
 def command(*arguments, prelude=""):
     """`prelude` is Python that runs first, in the same process."""

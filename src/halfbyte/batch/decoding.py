@@ -42,9 +42,11 @@ class Decoding:
         return Beams(self.beam_size, self.n_best, exponent, offset, unit)
 
 
-def line_seed(seed: int, number: int) -> int:
-    """Returns a line's own seed, so that equal prompts differ. The first has `seed` itself."""
-    return (seed + (number - 1) * _SEED_STRIDE) % 2**64
+def for_line(sampling: Sampling, number: int) -> Sampling:
+    """Gives a line a seed of its own, so that equal prompts differ. The first keeps the run's."""
+    if sampling.seed is None:
+        return sampling
+    return replace(sampling, seed=(sampling.seed + (number - 1) * _SEED_STRIDE) % 2**64)
 
 
 class CandidateFinder:
@@ -52,33 +54,40 @@ class CandidateFinder:
 
     def __init__(self, frontend: Frontend, decoding: Decoding) -> None:
         self.decoding = decoding
-        self._frontend = frontend
-        sampling, unknown = decoding.sampling, frontend.tokenizer.added.get("<unk>")
-        banned = [unknown] if decoding.ban_unk_token and unknown is not None else []
-        self._greedy = sampling.temperature == 0 or sampling.top_k == 1
-        self._template = Request(
-            prompts=[],
+        self.frontend = frontend
+        unknown = frontend.tokenizer.added.get("<unk>")
+        self._banned = frozenset(
+            [unknown] if decoding.ban_unk_token and unknown is not None else []
+        )
+        self._repeatable = _ids_of(decoding.ignore_when_blocking, frontend.tokenizer)
+
+    def request(self, prompt: Prompt, line_number: int) -> Request:
+        """Returns the request of a line that has no settings of its own."""
+        return Request([prompt], for_line(self.decoding.sampling, line_number))
+
+    def prepare(self, request: Request) -> Generation:
+        decoding, sampling = self.decoding, request.sampling
+        greedy = sampling.temperature == 0 or sampling.top_k == 1
+        request = replace(
+            request,
             sampling=sampling if decoding.search else replace(sampling, logprobs=0),
-            choices=1 if decoding.search or self._greedy else decoding.beam_size,
+            choices=1 if decoding.search or greedy else decoding.beam_size,
             greedy_by_default=True,
             top_p_first=decoding.top_p_first,
-            banned_ids=frozenset(banned),
-            no_repeat_ngram=decoding.block_ngram_repeat,
-            repeatable_ids=_ids_of(decoding.ignore_when_blocking, frontend.tokenizer),
+            banned_ids=request.banned_ids | self._banned,
+            no_repeat_ngram=request.no_repeat_ngram or decoding.block_ngram_repeat,
+            repeatable_ids=self._repeatable,
             beams=decoding.beams if decoding.search else None,
         )
-
-    def prepare(self, prompt: Prompt, line_number: int) -> Generation:
-        sampling = self._template.sampling
-        if sampling.seed is not None:
-            sampling = replace(sampling, seed=line_seed(sampling.seed, line_number))
-        return self._frontend.prepare(replace(self._template, prompts=[prompt], sampling=sampling))
+        return self.frontend.prepare(request)
 
     def candidates(self, generation: Generation) -> list[Candidate]:
         """Returns the `n_best` candidates of a generation that has ended, the best first."""
         found = [each for choice in generation.choices for each in self._scored(choice)]
         ranked, count = sorted(found, key=lambda each: -each.score), self.decoding.n_best
-        return ranked * count if self._greedy and not self.decoding.search else ranked[:count]
+        if not self.decoding.search:
+            ranked *= count  # a greedy answer is drawn once, and stands for all
+        return ranked[:count]
 
     def _scored(self, choice: Choice) -> Sequence[Candidate]:
         tokens, end = choice.output.tokens, choice.output.end
@@ -87,8 +96,9 @@ class CandidateFinder:
             return end.hypotheses
         logprob = sum(token.logprob or 0.0 for token in tokens) / self.decoding.score_temperature
         score = self.decoding.beams.score(logprob, len(tokens))
-        stopped = tokens[-1].id in choice.engine_request.stop_ids
-        return [Candidate(choice.output.text, score, end.reason, len(tokens) - stopped)]
+        count = sum(token.id not in choice.engine_request.stop_ids for token in tokens)
+        output = choice.output
+        return [Candidate(output.content, score, end.reason, count, output.reasoning, output.calls)]
 
 
 def _ids_of(pieces: Sequence[str], tokenizer: Tokenizer) -> frozenset[int]:

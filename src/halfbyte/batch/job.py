@@ -26,6 +26,7 @@ class BatchJob:
     log_file: Path | None = None
     subword_model: Path | None = None  # for an OpenNMT-py checkpoint, in place of the one beside it
     subword_model_required: bool = True  # unless it came with another model, in a config
+    ignore_fields: tuple[str, ...] = ()  # of JSON Lines, which are not read as settings
     with_score: bool = False
     report_time: bool = False
     verbose: bool = False
@@ -54,6 +55,7 @@ class BatchJob:
             **decoding.pop("sampling"),
             **decoding,
             **asdict(self.prompting),
+            "ignore_fields": sorted(self.ignore_fields),
             "with_score": self.with_score,
             "allowed_media_domains": sorted(media.domains),
             "allowed_local_media_path": media.folder and str(media.folder),

@@ -19,7 +19,7 @@ import logging
 import os
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,6 +47,7 @@ class Journal:
         self.path = output.with_name(output.name + SUFFIX)
         self._descriptor = _open_locked(self.path, output)
         self._synced_at = time.monotonic()
+        self._passed_over: dict[int, int] = {}  # the offsets of answers to redo, by line
         if not _MAGIC.startswith(os.pread(self._descriptor, len(_MAGIC), 0)):
             os.close(self._descriptor)
             raise BatchError(
@@ -82,13 +83,21 @@ class Journal:
         self._truncate(0)
         self._write(_MAGIC + fields[1:].encode() + b"\n")
 
-    def recover(self) -> Iterator[LineResult]:
-        """Yields every whole answer, and then cuts off a torn one so that more can be added."""
+    def recover(
+        self, needs_redoing: Callable[[LineResult], bool] = lambda _: False
+    ) -> Iterator[LineResult]:
+        """Yields every whole answer, and then cuts off a torn one so that more can be added.
+
+        A line's first answer is passed over if it `needs_redoing`. Its second is the redone one.
+        """
         end = 0
         for offset, line in self._lines():
             end = offset + len(line)
             if offset and (answer := _parse(line)):
-                yield answer
+                if answer.line not in self._passed_over and needs_redoing(answer):
+                    self._passed_over[answer.line] = offset
+                else:
+                    yield answer
         self._truncate(end)
 
     def add(self, answer: LineResult) -> None:
@@ -99,7 +108,7 @@ class Journal:
         """Yields the answers from line 1 on, up to the first that is missing."""
         places = ReorderBuffer[tuple[int, int]]()
         for offset, line in self._lines():
-            if offset and (answer := _parse(line)):
+            if offset and (answer := _parse(line)) and self._passed_over.get(answer.line) != offset:
                 for start, size in places.put(answer.line, (offset, len(line))):
                     due = answer if start == offset else _parse(self._read(start, size))
                     if due is None:

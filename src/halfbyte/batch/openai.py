@@ -1,15 +1,16 @@
 """OpenAI's batch format: the server's own requests and replies, one a line."""
 
-import hashlib
 import json
+import re
 import reprlib
 from dataclasses import asdict, replace
 
 from halfbyte.api.bodies import nests_deeper_than
 from halfbyte.api.openai.replies import ChatTranslator, CompletionTranslator, describe_error
 from halfbyte.api.protocol import ServedModel
-from halfbyte.batch.decoding import Decoding, line_seed
-from halfbyte.batch.formats import JsonObject, json_line, parse_object
+from halfbyte.batch.bodies import with_defaults
+from halfbyte.batch.decoding import Decoding, for_line
+from halfbyte.batch.formats import JsonObject, identifier, json_line, parse_object
 from halfbyte.batch.job import BatchJob
 from halfbyte.batch.values import Line, LineResult, Task
 from halfbyte.errors import HalfbyteError, RequestError, SettingError
@@ -18,10 +19,7 @@ from halfbyte.options import Limits
 from halfbyte.text.tokenizers.base import require_unicode
 from halfbyte.text.tools.parser import ID_LENGTH
 
-_ROUTES: dict[str, type[ChatTranslator | CompletionTranslator]] = {
-    "/v1/chat/completions": ChatTranslator,
-    "/v1/completions": CompletionTranslator,
-}
+_URL = re.compile(r"(?:^|/)(chat/)?completions/?$")  # providers differ in what comes before
 
 
 class _EnvelopeError(RequestError):
@@ -41,13 +39,7 @@ class OpenAiBatch:
         _refuse_other_settings(job)
         name = job.settings.model
         self._model = ServedModel(frontend, Limits(media=job.media), (name,), name)
-        sampling = asdict(job.decoding.sampling)
-        self._seed: int | None = sampling.pop("seed")
-        self._defaults = {
-            name: list(value) if isinstance(value, tuple) else value
-            for name, value in sampling.items()
-            if value not in (None, ()) and value is not False
-        }
+        self._flags = job.decoding.sampling
 
     def start(self, line: Line) -> Task:
         request = self._read(line)
@@ -55,9 +47,8 @@ class OpenAiBatch:
         given = {k: v for k, v in request["body"].items() if v is not None and k != "model"}
         if given.get("stream"):
             raise RequestError("stream must be false in a batch.")
-        seed = {} if self._seed is None else {"seed": line_seed(self._seed, line.number)}
-        body = {"request_id": _identifier(line)} | seed | self._defaults | given
-        translator = _ROUTES[request["url"]](self._model, body)
+        body = with_defaults(given, for_line(self._flags, line.number))
+        translator = _route(request)(self._model, {"request_id": identifier(line)} | body)
         generation = translator.prepare()
 
         def conclude() -> LineResult:
@@ -93,13 +84,21 @@ class OpenAiBatch:
                 raise _EnvelopeError("invalid_request", f"{name} must be {words}.", name)
         if request.get("method", "POST") != "POST":
             raise _EnvelopeError("invalid_request", "method must be POST.", "method")
-        if not isinstance(url := request.get("url"), str) or url not in _ROUTES:
-            message = f"url must be {' or '.join(_ROUTES)}, not {reprlib.repr(url)}."
-            raise _EnvelopeError("invalid_url", message, "url")
         if nests_deeper_than(line.text.encode(), depth := self._model.limits.max_json_depth):
             raise RequestError(f"The body nests over {depth} levels deep.")
         require_unicode(json.dumps(request["body"], ensure_ascii=False))
         return request
+
+
+def _route(request: JsonObject) -> type[ChatTranslator | CompletionTranslator]:
+    """Returns the translator for a line's url. Mistral's batch files have none."""
+    url = request.get("url")
+    if url is None:
+        return ChatTranslator if "messages" in request["body"] else CompletionTranslator
+    if not (isinstance(url, str) and (match := _URL.search(url))):
+        message = f"url must be /v1/chat/completions or /v1/completions, not {reprlib.repr(url)}."
+        raise _EnvelopeError("invalid_url", message, "url")
+    return ChatTranslator if match[1] else CompletionTranslator
 
 
 def _repeatable(reply: JsonObject, line: Line) -> JsonObject:
@@ -107,7 +106,7 @@ def _repeatable(reply: JsonObject, line: Line) -> JsonObject:
     del reply["usage"]["prompt_tokens_details"]
     for choice in reply["choices"]:
         for index, call in enumerate(choice.get("message", {}).get("tool_calls") or ()):
-            call["id"] = _identifier(line, f"{choice['index']} {index}")[:ID_LENGTH]
+            call["id"] = identifier(line, f"{choice['index']} {index}")[:ID_LENGTH]
     return reply | {"created": 0}
 
 
@@ -116,6 +115,7 @@ def _refuse_other_settings(job: BatchJob) -> None:
     asked = asdict(replace(job.decoding, search=False, score_temperature=0))
     prompting = {"system": job.prompting.system is not None, "with_score": job.with_score}
     prompting |= {
+        "ignore_fields": bool(job.ignore_fields),
         "src_prefix": bool(job.prompting.prefix),
         "src_suffix": bool(job.prompting.suffix),
     }
@@ -127,16 +127,12 @@ def _refuse_other_settings(job: BatchJob) -> None:
         )
 
 
-def _identifier(line: Line, salt: str = "") -> str:
-    return hashlib.sha256(f"{salt} {line.number} {line.text}".encode()).hexdigest()[:32]
-
-
 def _response(line: Line, status: int, body: JsonObject) -> JsonObject:
-    return {"status_code": status, "request_id": _identifier(line), "body": body}
+    return {"status_code": status, "request_id": identifier(line), "body": body}
 
 
 def _record(
     line: Line, request: JsonObject, response: JsonObject | None, error: JsonObject | None
 ) -> str:
-    head = {"id": f"batch_req_{_identifier(line)}", "custom_id": request.get("custom_id")}
+    head = {"id": f"batch_req_{identifier(line)}", "custom_id": request.get("custom_id")}
     return json_line(head | {"response": response, "error": error})

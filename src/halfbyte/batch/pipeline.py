@@ -85,10 +85,14 @@ class Pipeline:
             task = self._format.start(line)
         except RequestError as error:
             return self._failure(line, error)
+        except RecursionError:  # templates and schemas take several frames for each level
+            return self._failure(line, RequestError("The line is nested too deeply."))
         self._held += len(line.text)
         self._queued += (len(choice.prompt_ids) for choice in task.generation.choices)
         self._local.dispatcher.start(
-            task.generation, lambda error: self._ended.append((line, task, error))
+            task.generation,
+            lambda error: self._ended.append((line, task, error)),
+            group=0,  # lines do not compete for places, but run in order
         )
         return None
 

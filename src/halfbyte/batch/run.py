@@ -11,9 +11,10 @@ from typing import Any
 
 from halfbyte.batch import identity
 from halfbyte.batch.decoding import CandidateFinder
-from halfbyte.batch.formats import FormatName, JsonLines, TextLines, detect_format
+from halfbyte.batch.formats import FormatName, TextLines, detect_format
 from halfbyte.batch.job import BatchJob
 from halfbyte.batch.journal import Header, Journal
+from halfbyte.batch.json_lines import JsonLines
 from halfbyte.batch.output import (
     StreamWriter,
     has_contents,
@@ -38,6 +39,7 @@ logger = logging.getLogger(__name__)
 
 # Of a context that free memory decided. The rest lets a run resume with a little less.
 _DEPENDABLE_SHARE = 0.9
+_REMEDIES = ("ignore_fields", "override_generation_config")
 
 
 def run_batch(job: BatchJob, open_log: Callable[[], None] = lambda: None) -> int:
@@ -94,8 +96,15 @@ class _Run:
         run: dict[str, Any] = {"input": source.digest, "format": name, **job.identity()}
         run["the model's name"] = job.settings.model if name == "openai" else None  # it is output
         run |= identity.describe_release()
-        if (earlier := journal.header()) and not job.restart_if_changed:
+        earlier = journal.header()
+        from_first_release = earlier is not None and "ignore_fields" not in earlier.run
+        if earlier and from_first_release:
+            # These two may be needed now, to get past what that release passed over.
+            earlier.run.update({key: run[key] for key in _REMEDIES})
+        if earlier and not job.restart_if_changed:
             _refuse_if_any(identity.differences(earlier.run, run), journal)
+            if from_first_release:  # its answers hold the model's thoughts, and so must the rest
+                self._job = replace(job, settings=replace(job.settings, reasoning_parser="none"))
 
         plan, frontend, format = self._open_text_side(name)
         with ThreadPoolExecutor(1) as pool:  # while the files are in the page cache
@@ -107,7 +116,11 @@ class _Run:
         if earlier and self._continues(earlier, Header(frontend.max_model_len, run), journal):
             identity.note_upgrade(earlier.run, run)
             frontend.max_model_len = earlier.context
-            for answer in journal.recover():
+            if from_first_release and isinstance(format, JsonLines):
+                saved = journal.recover(format.needs_redoing)
+            else:
+                saved = journal.recover()
+            for answer in saved:
                 if pipeline.skip(answer.line):
                     stats.add(answer, resumed=True)
             logger.info("Resuming: %d of %d lines are done.", stats.lines, stats.total)
@@ -172,8 +185,9 @@ class _Run:
         if name == "text" and job.prompting.system is not None and not job.prompting.chat:
             raise BatchError("--system needs the chat template; add --chat.")
         parts = PromptBuilder(frontend, job.prompting), CandidateFinder(frontend, job.decoding)
-        kind = TextLines if name == "text" else JsonLines
-        return plan, frontend, kind(*parts, job.with_score, job.verbose)
+        if name == "text":
+            return plan, frontend, TextLines(*parts, job.with_score, job.verbose, not job.format)
+        return plan, frontend, JsonLines(*parts, job.with_score, job.verbose, job.ignore_fields)
 
     def _start_engine(self, plan: LoadPlan, frontend: Frontend) -> LocalEngine:
         engine = start_engine(self._job.settings, plan, frontend.codec)

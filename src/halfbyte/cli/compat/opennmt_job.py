@@ -59,7 +59,7 @@ def make_job(values: Values) -> BatchJob:
         configs=values.get("config", ()),
         log_file=Path(values["log_file"]).expanduser() if values.get("log_file") else None,
         **values.of(("src", "output", "encoding", "format", "restart_if_changed")),
-        **values.of(("with_score", "report_time", "verbose")),
+        **values.of(("ignore_fields", "with_score", "report_time", "verbose")),
     )
 
 
