@@ -101,7 +101,7 @@ def test_two_megabytes_of_text_take_under_a_hundred(api, path, body, status):
     assert mebibytes < 100
 
 
-@pytest.mark.parametrize("count", [0, 1, 32, 33, 30_000])
+@pytest.mark.parametrize("count", [0, 1, 3, 4, 30_000])
 def test_pieces_join_to_the_value_s_json(count):
     plain = {"a": [{"é": [index, None]} for index in range(count)], "b": [[], {}, "x", [1]]}
     lazy = {"a": iter(plain["a"]), "b": [iter([]), {}, Encoded.of("x"), iter([Encoded.of(1)])]}

@@ -13,7 +13,7 @@ from typing import Any, Self
 # ASCII only: some clients take a raw U+2028 for the end of an event's line.
 to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
-_ITEMS_AT_ONCE = 32
+_MOST_ITEMS_AT_ONCE = 256
 _PIECE_CHARACTERS = 2**18
 
 
@@ -55,14 +55,16 @@ def _fragments(value: Any) -> Iterator[str]:
 
 
 def _array(items: Iterator[object]) -> Iterator[str]:
-    separator = ""
+    separator, count = "", 1
     yield "["
-    while some := list(islice(items, _ITEMS_AT_ONCE)):
+    while some := list(islice(items, count)):
         text = _if_plain(some)
         for fragments in [[text[1:-1]]] if text else map(_fragments, some):
             yield separator
             yield from fragments
             separator = ","
+        small = text is not None and len(text) < _PIECE_CHARACTERS
+        count = min(2 * count, _MOST_ITEMS_AT_ONCE) if small else 1
     yield "]"
 
 

@@ -1,7 +1,7 @@
 """Log-probabilities in their three shapes: completions', chat's, and vLLM's for prompts."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
 
@@ -18,6 +18,7 @@ from halfbyte.text.tokenizers.base import Tokenizer
 class Logprobs:
     tokenizer: Tokenizer
     as_ids: bool  # name tokens "token_id:N"
+    _names: dict[int, str] = field(default_factory=dict)
 
     def for_completion(
         self, tokens: Sequence[Token], offsets: Sequence[int], top: Iterator[object]
@@ -73,6 +74,9 @@ class Logprobs:
         return self._name(token.id) if self.as_ids else token.text
 
     def _name(self, token: int) -> str:
+        return self._names.get(token) or self._names.setdefault(token, self._spell(token))
+
+    def _spell(self, token: int) -> str:
         if self.as_ids:
             return f"token_id:{token}"
         data = self.tokenizer.token_bytes(token)
