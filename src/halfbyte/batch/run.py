@@ -11,9 +11,10 @@ from typing import Any
 
 from halfbyte.batch import identity
 from halfbyte.batch.decoding import CandidateFinder
-from halfbyte.batch.formats import FormatName, JsonLines, TextLines, detect_format
+from halfbyte.batch.formats import FormatName, TextLines, detect_format
 from halfbyte.batch.job import BatchJob
 from halfbyte.batch.journal import Header, Journal
+from halfbyte.batch.json_lines import JsonLines
 from halfbyte.batch.output import (
     StreamWriter,
     has_contents,
@@ -28,7 +29,6 @@ from halfbyte.batch.prompts import PromptBuilder
 from halfbyte.batch.report import RunStats, showing_progress
 from halfbyte.batch.source import FileInput, Input, StreamInput, is_regular, open_input, spool
 from halfbyte.batch.values import BatchError, LineFormat, LineResult
-from halfbyte.checkpoint.config import GenerationDefaults
 from halfbyte.checkpoint.plan import LoadPlan
 from halfbyte.frontend.frontend import Frontend
 from halfbyte.frontend.local import LocalEngine
@@ -39,6 +39,7 @@ logger = logging.getLogger(__name__)
 
 # Of a context that free memory decided. The rest lets a run resume with a little less.
 _DEPENDABLE_SHARE = 0.9
+_REMEDIES = ("ignore_fields", "override_generation_config")
 
 
 def run_batch(job: BatchJob, open_log: Callable[[], None] = lambda: None) -> int:
@@ -95,8 +96,15 @@ class _Run:
         run: dict[str, Any] = {"input": source.digest, "format": name, **job.identity()}
         run["the model's name"] = job.settings.model if name == "openai" else None  # it is output
         run |= identity.describe_release()
-        if (earlier := journal.header()) and not job.restart_if_changed:
+        earlier = journal.header()
+        from_first_release = earlier is not None and "ignore_fields" not in earlier.run
+        if earlier and from_first_release:
+            # These two may be needed now, to get past what that release passed over.
+            earlier.run.update({key: run[key] for key in _REMEDIES})
+        if earlier and not job.restart_if_changed:
             _refuse_if_any(identity.differences(earlier.run, run), journal)
+            if from_first_release:  # its answers hold the model's thoughts, and so must the rest
+                self._job = replace(job, settings=replace(job.settings, reasoning_parser="none"))
 
         plan, frontend, format = self._open_text_side(name)
         with ThreadPoolExecutor(1) as pool:  # while the files are in the page cache
@@ -108,7 +116,11 @@ class _Run:
         if earlier and self._continues(earlier, Header(frontend.max_model_len, run), journal):
             identity.note_upgrade(earlier.run, run)
             frontend.max_model_len = earlier.context
-            for answer in journal.recover():
+            if from_first_release and isinstance(format, JsonLines):
+                saved = journal.recover(format.needs_redoing)
+            else:
+                saved = journal.recover()
+            for answer in saved:
                 if pipeline.skip(answer.line):
                     stats.add(answer, resumed=True)
             logger.info("Resuming: %d of %d lines are done.", stats.lines, stats.total)
@@ -146,7 +158,12 @@ class _Run:
 
     def _open_text_side(self, name: FormatName) -> tuple[LoadPlan, Frontend, LineFormat]:
         job = self._job
-        plan = open_checkpoint(job.settings)
+        settings = job.settings
+        if (
+            job.configs and settings.generation_config == "auto"
+        ):  # translate.py has its own defaults
+            settings = replace(settings, generation_config="none")
+        plan = open_checkpoint(settings)
         if job.subword_model and plan.tokenizer.onmt_vocab is not None:
             files = {"tokenizer.model": job.subword_model}
             plan = replace(plan, tokenizer=replace(plan.tokenizer, files=files))
@@ -159,7 +176,7 @@ class _Run:
             refuse_binary(written)
         self._open_log()
 
-        frontend = open_frontend(job.settings, plan, GenerationDefaults() if job.configs else None)
+        frontend = open_frontend(settings, plan)
         frontend.media = job.media
         if name == "openai":
             from halfbyte.batch.openai import OpenAiBatch  # pydantic is slow to import
@@ -168,8 +185,9 @@ class _Run:
         if name == "text" and job.prompting.system is not None and not job.prompting.chat:
             raise BatchError("--system needs the chat template; add --chat.")
         parts = PromptBuilder(frontend, job.prompting), CandidateFinder(frontend, job.decoding)
-        kind = TextLines if name == "text" else JsonLines
-        return plan, frontend, kind(*parts, job.with_score, job.verbose)
+        if name == "text":
+            return plan, frontend, TextLines(*parts, job.with_score, job.verbose, not job.format)
+        return plan, frontend, JsonLines(*parts, job.with_score, job.verbose, job.ignore_fields)
 
     def _start_engine(self, plan: LoadPlan, frontend: Frontend) -> LocalEngine:
         engine = start_engine(self._job.settings, plan, frontend.codec)
