@@ -9,6 +9,7 @@ from halfbyte.runtime.planner import plan_checkpoint
 from tests.checkpoint.outcomes import assert_refused, assert_same, edit_json, edit_tensors
 from tests.checkpoint.test_adapters import CASE, CONFIG, PROMPT, WEIGHTS, train
 from tests.models.reference import ROUNDING, logits_of, our_logits
+from tests.models.twins import write_consolidated
 from tests.support import corpus
 
 
@@ -41,9 +42,19 @@ def test_a_quantized_base_gets_its_adapter_unless_the_user_says_none(case):
     assert_refused(case.adapter, "itself a LoRA adapter", adapter="none")
 
 
-def test_a_gguf_file_is_examined_too(case, tmp_path):
+def test_a_gguf_file_is_examined_too(case):
     gguf = shutil.copy(corpus.case("gguf-q4-k-m").path, case.adapter)
     assert plan_checkpoint(gguf).layers[0].matrix("q").lora
+
+
+def test_a_merge_is_seen_in_rows_that_a_converter_reordered(folder, tmp_path):
+    model = train(folder, {"target_modules": ["q_proj", "k_proj"]})
+    model.save_pretrained(tmp_path / "adapter")
+    model.merge_and_unload().save_pretrained(tmp_path / "merged")
+    shutil.copy(tmp_path / "merged" / "model.safetensors", folder)
+    native = write_consolidated(folder, tmp_path / "native")
+    shutil.copytree(tmp_path / "adapter", native, dirs_exist_ok=True)
+    assert "not applied again" in plan_checkpoint(native).notes[-1]
 
 
 @pytest.mark.parametrize("share", [0.5, 2])

@@ -249,7 +249,7 @@ def test_it_is_adapted_and_sharded_with_each_expert_in_its_own_order(tmp_path, t
             del tensors[f"{name}.weight"]
             tensors |= {f"{name}.{part}": t for part, t in packers.gptq(matrix, version=1).items()}
     factors = {}
-    for name in ("h.0.mixer.qkv", "h.2.experts.1.wi", "h.0.experts.0.wo"):
+    for name in ("h.1.mixer.qkv", "h.2.experts.1.wi", "h.0.experts.0.wo"):
         rows, columns = weights[name].shape
         a, b = (np.float32(rng.normal(0, 0.2, shape)) for shape in ((2, columns), (rows, 2)))
         factors |= {f"{name}.lora_A.weight": a, f"{name}.lora_B.weight": b}

@@ -5,7 +5,8 @@ lora_B.weight     [outputs, rank]    lora_embedding_B  [hidden, rank]
 lora_B.bias       [outputs], scaled along with the product
 weight, bias      replace the base's: modules_to_save, resized embeddings, trained biases
 
-Rows are in Hugging Face's order, as the plan's are, so an adapter fits a base of any layout.
+Rows are in Hugging Face's order, and are reordered as a base of that layout would be. So an
+adapter fits a base of any layout.
 """
 
 import re
@@ -14,12 +15,19 @@ from dataclasses import replace
 
 from halfbyte.checkpoint.adapter_config import AdapterConfig
 from halfbyte.checkpoint.containers.container import Tensor
-from halfbyte.checkpoint.declaration import EMBEDDING, HEAD, Slot
+from halfbyte.checkpoint.declaration import EMBEDDING, HEAD, Slot, TensorSpec
 from halfbyte.checkpoint.discovery import open_file
 from halfbyte.checkpoint.files import Files
 from halfbyte.checkpoint.names import Modules, NameMap, unexpected, unwrap
 from halfbyte.checkpoint.plan import Lora, Matrix
-from halfbyte.checkpoint.weights import Weights, plan_module, plan_norm, plan_vector, same_weight
+from halfbyte.checkpoint.weights import (
+    Weights,
+    as_declared,
+    plan_module,
+    plan_norm,
+    plan_vector,
+    same_weight,
+)
 from halfbyte.errors import CheckpointError
 from halfbyte.quant.declared import Declared
 
@@ -86,7 +94,7 @@ def apply_adapter(
 
     was_tied = weights.tied
     for slot, parts in replaced.items():
-        _replace_module(weights, slot, parts)
+        _replace_module(weights, slot, parts, names.specs[slot])
     if was_tied:
         _retie(weights, replaced, config, names)
     for slot, parts in factors.items():
@@ -124,17 +132,20 @@ def _refuse_missing(
             )
 
 
-def _replace_module(weights: Weights, slot: Slot, parts: Mapping[str, Tensor]) -> None:
+def _replace_module(
+    weights: Weights, slot: Slot, parts: Mapping[str, Tensor], spec: TensorSpec
+) -> None:
     if slot in weights.vectors:
-        weights.vectors[slot] = plan_norm(parts, weights.vectors[slot].size)
+        weights.vectors[slot] = as_declared(plan_norm(parts, weights.vectors[slot].size), spec)
         return
     old = weights.matrices[slot]
     outputs, inputs = old.shape
     if parts.keys() == {"bias"}:
-        weights.matrices[slot] = replace(old, bias=plan_vector(parts["bias"], outputs))
+        stored = replace(old, bias=plan_vector(parts["bias"], outputs))
+        weights.matrices[slot] = replace(old, bias=as_declared(stored, spec).bias)
         return
     rows = None if slot in (EMBEDDING, HEAD) else outputs
-    new, _ = plan_module(parts, (rows, inputs), Declared())
+    new = as_declared(plan_module(parts, (rows, inputs), Declared())[0], spec)
     keeps_bias = new.bias is None and new.shape == old.shape
     weights.matrices[slot] = replace(new, bias=old.bias) if keeps_bias else new
 
@@ -191,7 +202,9 @@ def _plan_lora(
     b_bias = {"bias": parts["lora_B.bias"]} if "lora_B.bias" in parts else {}
     a, _ = plan_module({"weight": parts[a_name]}, (rank, inputs), Declared())
     b, _ = plan_module({"weight": parts[b_name], **b_bias}, (outputs, rank), Declared())
-    return Lora(a, b, config.scale(module))
+    return Lora(
+        a, b if slot == EMBEDDING else as_declared(b, names.specs[slot]), config.scale(module)
+    )
 
 
 def _module_name(tensor: Tensor, slot: Slot, names: NameMap) -> str:

@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from halfbyte.checkpoint.adapter import apply_adapter, read_adapter, sort_adapter
 from halfbyte.checkpoint.adapter_config import AdapterConfig
 from halfbyte.checkpoint.containers.container import Container
-from halfbyte.checkpoint.declaration import Declaration, Layout
 from halfbyte.checkpoint.files import Files
 from halfbyte.checkpoint.names import NameMap, split_off
 from halfbyte.checkpoint.plan import Lora, Matrix
@@ -38,7 +37,7 @@ def holds_unmerged_adapter(
     files: Files,
     stored: Container,
     weights: Weights,
-    declaration: Declaration,
+    names: NameMap,
     tower_prefixes: tuple[str, ...],
     notes: list[str],
 ) -> bool:
@@ -48,7 +47,6 @@ def holds_unmerged_adapter(
     adapted = replace(weights, matrices=dict(weights.matrices), vectors=dict(weights.vectors))
     try:
         config, tensors = AdapterConfig.read(files), read_adapter(files)
-        names = NameMap(declaration, Layout.HUGGING_FACE)
         modules = sort_adapter(split_off(tensors, tower_prefixes)[0], names)
         apply_adapter(adapted, modules, config, names)
     except CheckpointError as error:

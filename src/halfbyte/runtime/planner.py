@@ -95,8 +95,10 @@ def _plan(settings: Settings, base: Location, adapter: Files | None, notes: list
             "quantized; the weights are used as they are."
         )
 
+    trained = replace(description, layout=Layout.HUGGING_FACE, interleaved=False)
+    adapter_names = NameMap(config.tensors(trained), Layout.HUGGING_FACE)
     if not (adapter or built_in or settings.adapter == NO_ADAPTER) and holds_unmerged_adapter(
-        files, stored, weights, declaration, tower_prefixes, notes
+        files, stored, weights, adapter_names, tower_prefixes, notes
     ):
         adapter, adapter_config = files, AdapterConfig.read(files)
 
@@ -108,8 +110,6 @@ def _plan(settings: Settings, base: Location, adapter: Files | None, notes: list
     used = [tensor for tensor in tensors.values() if tensor.name not in declaration.unused]
     adapter_tensors = lora.read_adapter(adapter) if adapter else {}
     adapter_text, adapter_vision = split_off(adapter_tensors, tower_prefixes)
-    trained = replace(description, layout=Layout.HUGGING_FACE, interleaved=False)
-    adapter_names = NameMap(config.tensors(trained), Layout.HUGGING_FACE)
     adapter_modules = lora.sort_adapter(adapter_text, adapter_names)
     built_in_config = partial(_built_in_config, files=files, layout=layout, adapter=adapter)
     if built_in:
