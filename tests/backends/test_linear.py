@@ -3,10 +3,12 @@
 from dataclasses import replace
 from functools import partial
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 from halfbyte import CheckpointError
+from halfbyte.errors import CheckpointError
 from halfbyte.quant.on_load import NF4
 from halfbyte.quant.weight import BitField, Factor, QuantizedWeight
 from tests.support.weights import KINDS, float8, uniform
@@ -127,3 +129,14 @@ def test_descriptions_that_point_outside_their_arrays_are_refused(backend_for):
         ops.embed(ops.load_linear([good]), np.array([ROWS], np.int32))
     with pytest.raises(ValueError, match="wrong shape"):
         ops.linear(inputs(1, COLUMNS - 1), ops.load_linear([good]))
+
+
+@pytest.mark.parametrize(("kind", "code"), [("e5m2", 0x7C), ("e5m2", 0xFF), ("e4m3fnuz", 0x80)])
+def test_other_float8_codes_that_are_no_number_are_refused(backend_for, kind, code):
+    table = np.arange(256, dtype=np.uint8).view(getattr(ml_dtypes, f"float8_{kind}"))
+    codes, one = np.ones((70, 32), np.uint8), Factor.constant(1, (70, 32))
+    weight = QuantizedWeight((BitField.from_codes(codes, 8),), one, table=np.float32(table))
+    backend_for().load_linear([weight])
+    codes[69, 3] = code
+    with pytest.raises(CheckpointError, match="NaN"):
+        backend_for().load_linear([weight])

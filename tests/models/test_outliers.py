@@ -45,7 +45,7 @@ def test_fast_stays_close_to_exact(model, quantize):
     fast, exact = (
         our_logits(model, PROMPT, precision=p, quantize=quantize) for p in ("fast", "exact")
     )
-    assert relative_error(fast, exact) < 0.02
+    assert relative_error(fast, exact) < ERROR_BOUNDS["fast"]
 
 
 @pytest.mark.parametrize(("count", "gain"), [(2, 3), (2, 16), (2, 4096), (40, 128)])
@@ -69,7 +69,8 @@ def test_quantizing_on_load_loses_no_more_than_without_them(
 
 
 def test_a_tied_embedding_keeps_its_small_columns(tmp_path):
-    folder = with_outliers(write_tiny(tmp_path, tie_word_embeddings=True), readers=["embed_tokens"])
+    folder = write_tiny(tmp_path, tie_word_embeddings=True, num_hidden_layers=1)
+    with_outliers(folder, readers=["embed_tokens", "gate_proj", "up_proj"])
     fast, exact = (our_logits(folder, PROMPT, precision=p) for p in ("fast", "exact"))
     assert relative_error(fast, exact) < 0.02
 

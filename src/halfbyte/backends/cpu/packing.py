@@ -1,11 +1,15 @@
 """Copies a weight into the native kernels' layout."""
 
+import numpy as np
+
 from halfbyte import _native
 from halfbyte.errors import CheckpointError
 from halfbyte.native import typed
-from halfbyte.quant.weight import FACTOR_NAMES, DenseWeight, Weight
+from halfbyte.quant.weight import FACTOR_NAMES, DenseWeight, QuantizedWeight, Weight
 
 _MOST_CODE_BYTES = 2**31 - 16
+_E4M3_NANS = [0x7F, 0xFF]  # which packing looks for
+_ROWS_AT_ONCE = 64
 
 
 def pack(device: _native.Device, weight: Weight) -> _native.Matrix:
@@ -28,9 +32,18 @@ def pack(device: _native.Device, weight: Weight) -> _native.Matrix:
         weight.table,
         weight.input_index,
     )
-    if matrix.has_nan:
+    if matrix.has_nan or _has_no_number(weight):
         raise CheckpointError(
             f"A matrix of {rows} x {columns} float8 weights holds NaN, so the checkpoint is "
             "damaged; download or quantize it again."
         )
     return matrix
+
+
+def _has_no_number(weight: QuantizedWeight) -> bool:
+    """Looks for the codes that the rarer kinds of float8 keep for NaN and infinity."""
+    bad = ~np.isfinite(() if weight.table is None else weight.table)
+    if np.flatnonzero(bad).tolist() in ([], _E4M3_NANS):
+        return False
+    starts = range(0, weight.shape[0], _ROWS_AT_ONCE)
+    return any(bad[weight.take_rows(slice(at, at + _ROWS_AT_ONCE)).codes()].any() for at in starts)

@@ -16,6 +16,7 @@ class Overrides:
     def __init__(self, entries: Mapping[str, Any] | None) -> None:
         self.entries = RawConfig(entries or {}, "--hf-overrides")
         self._nested = self.entries.section("text_config").values
+        self._nests = False
 
     def laid_over(self, config: RawConfig) -> RawConfig:
         entries = {key: v for key, v in self.entries.values.items() if key != "text_config"}
@@ -23,13 +24,14 @@ class Overrides:
 
     def laid_over_text(self, config: RawConfig) -> RawConfig:
         entries = {key: v for key, v in self.entries.values.items() if key not in _WRAPPERS_OWN}
-        self.entries.asked.add("text_config")
+        self._nests = True
         return self._apply(config, entries | dict(self._nested))
 
     def refuse_unread(self, where: str) -> None:
         """Comes after all the reading, and raises `SettingError` for an entry that nothing read."""
-        read = self.entries.asked - {"vision_config"}  # a tower reads the file itself
-        if unread := sorted({*self.entries.values, *self._nested} - read):
+        # A tower reads the file itself.
+        read = self.entries.asked - {"vision_config", None if self._nests else "text_config"}
+        if unread := [key for key in (*self.entries.values, *self._nested) if key not in read]:
             raise SettingError(
                 f"--hf-overrides sets {unread[0]}, which would have no effect on {where}; "
                 "correct its name or remove it."
