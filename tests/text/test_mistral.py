@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+import tracemalloc
 from functools import cache
 
 import pytest
@@ -215,6 +216,17 @@ def test_a_templates_own_system_prompt_is_kept_beside_tekken(tmp_path):
     codec = codec_in(tmp_path)
     assert "HOW YOU SHOULD THINK" in chat_text(codec, [user("Hi")])
     assert 22 in chat_ids(codec, [user("Hi")])
+
+
+def test_a_long_message_takes_little_memory_beside_its_ids(tmp_path):
+    codec = codec_of(write_tekken(tmp_path, 11))
+    codec.chat.warm_up()
+    tracemalloc.start()
+    try:
+        count = len(chat_ids(codec, [user("The old lighthouse. " * 15_000)]))
+        assert tracemalloc.get_traced_memory()[1] < 60 * count
+    finally:
+        tracemalloc.stop()
 
 
 def test_the_file_is_not_read_again_at_the_first_conversation(tmp_path):

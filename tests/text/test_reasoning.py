@@ -86,6 +86,18 @@ def test_a_marker_that_is_quoted_changes_nothing():
 def test_a_marker_in_a_message_opens_no_thought(make):
     for messages in ([user("What is <think>")], [system("Start with <think>"), user("Hi")]):
         assert parts(written(make(QWEN3), Conversation(messages), "7")) == (None, "7")
+    hinting = CHATML.replace("<|im_end|>", " Use <think> if need be.</s>")
+    assert parts(written(make(hinting), ASK, "7")) == (None, "7")
+
+
+def test_mistrals_system_prompt_shows_a_thought_in_its_real_markers(magistral):
+    thought = {"type": "thinking", "thinking": "b", "closed": True}
+    content = [{"type": "text", "text": "a"}, thought, {"type": "text", "text": "c"}]
+    for prompt in (content, "a[THINK]b[/THINK]c"):
+        ids = chat_ids(magistral, [system(prompt), user("Hi")])
+        assert ids == magistral.tokenizer.encode(
+            "[SYSTEM_PROMPT]a[THINK]b[/THINK]c[/SYSTEM_PROMPT][INST]Hi[/INST]"
+        )
 
 
 def test_a_thought_that_the_caller_began_goes_on(make):

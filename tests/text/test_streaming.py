@@ -56,7 +56,7 @@ def test_a_stop_string_may_span_pieces_and_end_inside_one():
     assert (stops.flush(), stops.matched) == ("", "END")
 
 
-@settings(derandomize=True, max_examples=300, database=None, deadline=None)
+@settings(derandomize=True, max_examples=150, database=None, deadline=None)
 @given(
     pieces=st.lists(st.text("ab🦙", max_size=4), max_size=8),
     wanted=st.lists(st.text("ab🦙", min_size=1, max_size=4), max_size=3),

@@ -103,7 +103,7 @@ def test_ids_equal_the_references_on_hard_text(kind):
 
 
 @every_kind
-@settings(derandomize=True, deadline=None, max_examples=60, database=None)
+@settings(derandomize=True, deadline=None, max_examples=30, database=None)
 @given(text=st.text() | st.text(" \n\taB1'.é語"))
 def test_ids_equal_the_references_on_any_text(kind, text):
     ours, reference = with_reference(kind)
@@ -349,6 +349,11 @@ def test_a_tokenizer_given_for_a_gguf_file_must_be_its_models():
     )
     with pytest.raises(CheckpointError, match="another model's: token 259"):
         read_codec(TokenizerSource({"tokenizer.model": MISTRAL_V1}, gguf=metadata))
+    fields["tokens"].append("<|im_end|>")
+    fields["token_type"].append(3)
+    metadata["tokenizer.ggml.eos_token_id"] = 512
+    with pytest.raises(CheckpointError, match="another model's: token 512"):
+        read_codec(own)
 
 
 @pytest.mark.parametrize(

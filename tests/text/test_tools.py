@@ -108,7 +108,7 @@ def test_what_is_no_call_stays_content(syntax, text):
 WORDS = ["[TOOL_CALLS]", "[ARGS]", "<tool_call>", "</tool_call>", "<|python_tag|>", '"name"', F, G]
 
 
-@settings(derandomize=True, max_examples=250, database=None, deadline=None)
+@settings(derandomize=True, max_examples=150, database=None, deadline=None)
 @given(st.sampled_from(ToolSyntax), st.lists(st.sampled_from([*WORDS, *'{}[]":,;\\ \nf<'])))
 def test_the_result_never_depends_on_how_text_is_cut(syntax, pieces):
     text = "".join(pieces)

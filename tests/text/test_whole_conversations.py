@@ -159,6 +159,7 @@ def test_what_cannot_be_shown_is_refused_by_name(template, complaint):
 @pytest.mark.parametrize(
     "fields",
     [
+        calling(None, '{"a": "NoX \\ud83d"}'),
         {"content": None, "refusal": "NoX"},
         {"content": None, "function_call": {"name": "find", "arguments": '{"a": "NoX"}'}},
         {"content": [{"type": "thinking", "thinking": "Hm"}, {"type": "text", "text": "NoX"}]},

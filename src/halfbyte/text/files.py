@@ -12,7 +12,7 @@ from halfbyte.checkpoint.containers.detect import refuse_placeholder
 from halfbyte.errors import CheckpointError, HalfbyteError
 
 TOKEN_ROLES = ("bos", "eos", "unk", "pad", "sep", "cls", "mask")
-_BRACKETED = re.compile(r"[<\[〈｟◁].*[>\]〉｠▷]")
+_BRACKETED = re.compile(r"[<\[〈｟◁].*\w.*[>\]〉｠▷]")
 
 
 @contextmanager

@@ -36,6 +36,8 @@ class Guard:
         """Guards every string in JSON data."""
         if isinstance(value, str):
             return self.text(value)
+        if not value:  # a copy of each of a million empty lists would add up
+            return value
         if isinstance(value, Mapping):
             return {self.data(key): self.data(item) for key, item in value.items()}
         if isinstance(value, list | tuple):

@@ -90,6 +90,8 @@ def _parse_message(index: int, message: object) -> Message:
     content, thought = message.get("content"), None
     if role == "assistant":
         content, thought = _split_off_thought(content or message.get("refusal") or content)
+    elif role in ("system", "developer"):
+        content = _with_thought_spelled(content)
     parsed = Message(
         index,
         "system" if role == "developer" else role,
@@ -115,6 +117,14 @@ def _split_off_thought(content: object) -> tuple[object, str | None]:
         case [{"type": "thinking", "thinking": str(thought)}, *rest]:
             return rest, thought
     return content, None
+
+
+def _with_thought_spelled(content: object) -> object:
+    """Returns a system prompt as one text, if it has the parts that Mistral's model cards show."""
+    match content:
+        case [{"text": str(before)}, {"thinking": str(thought)}, {"text": str(after)}]:
+            return f"{before}[THINK]{thought}[/THINK]{after}"
+    return content
 
 
 def _parse_content(content: object, where: str) -> tuple[str | ImagePart, ...]:
@@ -151,7 +161,9 @@ def _parse_call(call: object, where: str) -> FunctionCall:
             arguments = function.get("arguments") or {}
             if isinstance(arguments, str):
                 with suppress(ValueError, RecursionError):
-                    arguments = json.loads(arguments)
+                    parsed = json.loads(arguments)
+                    json.dumps(parsed, ensure_ascii=False).encode()  # fails on a lone surrogate
+                    arguments = parsed
             return FunctionCall(_optional_text(rest, "id", where), name, arguments)
     raise RequestError(f"{where} must have a function with a name.")
 

@@ -9,6 +9,7 @@ import tempfile
 import threading
 from base64 import b64encode
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from halfbyte.text.files import read_bytes, reading
 from halfbyte.text.reasoning import Start, check_effort, nearest_efforts
 from halfbyte.text.tokenizers.base import Tokenizer
 from halfbyte.text.tokenizers.loading import sentence_piece_version
+from halfbyte.text.tokenizers.slices import in_slices
 from halfbyte.text.tokenizers.tekken import TekkenTokenizer
 from halfbyte.text.tools.syntax import TOOL_CALLS, ToolSyntax
 
@@ -56,8 +58,9 @@ class MistralFormat(ChatFormat):
             return
         with self._lock, reading(self._path, "Mistral tokenizer"):
             if self._loaded is None:
-                self._loaded = _open(self._path.name, self._file, self.tokenizer)
-                self._file = b""
+                loaded = _open(self._path.name, self._file, self.tokenizer)
+                _bound_memory(loaded.instruct_tokenizer.tokenizer)
+                self._loaded, self._file = loaded, b""
 
     def _encode(self, chat: ParsedChat) -> Rendered:
         tool_choice = chat.tool_choice
@@ -153,6 +156,8 @@ class MistralFormat(ChatFormat):
         data: dict[str, Any] = {"role": message.role, "content": message.text}
         if len(message.parts) > 1 and not message.images:
             data["content"] = [{"type": "text", "text": part} for part in message.parts]
+        if message.role == "system" and self._version == 13 and _THINK in self.tokenizer.added:
+            data["content"] = _with_thoughts(message.text) or data["content"]
         if message.role == "tool":
             data |= {"tool_call_id": message.call_id, "name": message.name}
         if reasoning := self._reasoning(message):
@@ -183,6 +188,14 @@ def _effort_in(template_kwargs: Mapping[str, Any]) -> str | None:
     return effort or (None if thinks is None else "high" if thinks else "none")
 
 
+def _with_thoughts(text: str) -> list[dict[str, str]] | None:
+    """Returns a system prompt in parts, if it shows the model a thought in its markers."""
+    before, _, rest = text.partition(_THINK)
+    thought, closed, after = rest.partition("[/THINK]")
+    parts = ("text", before), ("thinking", thought), ("text", after)
+    return [{"type": kind, kind: part} for kind, part in parts if part] if closed else None
+
+
 def _chunks(message: Message) -> list[Any]:
     from mistral_common.protocol.instruct.chunk import ImageChunk, TextChunk
     from PIL import Image
@@ -197,12 +210,22 @@ def _marking_with(image_id: int) -> Callable[[object], object]:
     return lambda _: ImageEncoding(tokens=[image_id], image=np.empty(0))
 
 
+def _bound_memory(theirs: Any) -> None:
+    """Makes mistral-common encode a long message in slices, and not decode each prompt again."""
+    whole = partial(theirs.encode, bos=False, eos=False)
+
+    def encode(s: str, bos: bool, eos: bool) -> list[int]:
+        return [theirs.bos_id] * bos + in_slices(whole, s) + [theirs.eos_id] * eos
+
+    theirs.encode, theirs.decode = encode, lambda *_, **__: ""
+
+
 def _open(name: str, file: bytes, tokenizer: Tokenizer) -> Any:
     """Returns mistral-common's tokenizer for a file's bytes, or if there are none for ours."""
     from mistral_common.protocol.instruct.normalize import get_normalizer
     from mistral_common.protocol.instruct.validator import ValidationMode, get_validator
     from mistral_common.tokens.tokenizers import instruct
-    from mistral_common.tokens.tokenizers.base import SpecialTokenPolicy, TokenizerVersion
+    from mistral_common.tokens.tokenizers.base import TokenizerVersion
     from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
     from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 
@@ -218,14 +241,6 @@ def _open(name: str, file: bytes, tokenizer: Tokenizer) -> Any:
 
         def encode(self, s: str, bos: bool, eos: bool) -> list[int]:
             return [self.bos_id] * bos + tekken.encode_content(s) + [self.eos_id] * eos
-
-        def decode(
-            self,
-            tokens: list[int],
-            special_token_policy: SpecialTokenPolicy = SpecialTokenPolicy.IGNORE,
-        ) -> str:
-            skip = special_token_policy != SpecialTokenPolicy.KEEP
-            return tekken.decode(tokens, skip_special_tokens=skip)
 
     version = TokenizerVersion(f"v{tekken.version}")
     names = tekken.special_names

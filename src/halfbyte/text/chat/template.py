@@ -1,5 +1,6 @@
 """Chat through a Jinja template, rendered as transformers renders it."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -13,7 +14,7 @@ from halfbyte.text.chat.messages import FunctionCall, Message, join_texts, with_
 from halfbyte.text.chat.probing import PROBE, QUESTION, Template
 from halfbyte.text.chat.sources import Templates
 from halfbyte.text.reasoning import Start, start_after
-from halfbyte.text.tokenizers.base import Tokenizer
+from halfbyte.text.tokenizers.base import Tokenizer, any_of
 from halfbyte.text.tools.syntax import TOOL_TAGS, ToolSyntax, syntax_of_vocabulary
 
 _CONTINUE = "\ufdd1continue\ufdd1 "  # with a space, to show whether the template trims
@@ -57,16 +58,25 @@ class TemplateFormat(ChatFormat):
         return self.tokenizer.controls[max(closers, key=len)] if closers else None
 
     @cached_property
+    def _turn_markers(self) -> re.Pattern[str]:
+        return any_of(self._controls)
+
+    @cached_property
+    def _controls(self) -> set[str]:
+        """The control tokens, other than a thought's markers."""
+        return self.tokenizer.controls.keys() - set(self._markers or ())
+
+    @cached_property
     def _guard(self) -> Guard:
         """Guards the operator's and the model's own text, which may hold a thought."""
-        return Guard(self.tokenizer.controls.keys() - set(self._markers or ()))
+        return Guard(self._controls)
 
     @cached_property
     def _strict_guard(self) -> Guard:
         """Guards text from users and tools, in which no tag of the template's has any force."""
         written = self._plain.own_text + self._with_tools.own_text
         tags = [tag for tag in self.tokenizer.tags if tag in written or tag in TOOL_TAGS]
-        return Guard([*self.tokenizer.controls, *tags, *(self._markers or ())])
+        return Guard([*self._controls, *tags, *(self._markers or ())])
 
     def _encode(self, chat: ParsedChat) -> Rendered:
         messages, tool_choice = [self._guarded(m) for m in chat.messages], chat.tool_choice
@@ -101,6 +111,7 @@ class TemplateFormat(ChatFormat):
         )
         if chat.continues:
             text, turn = _cut_after_final_message(text), turn.partition(_CONTINUE.strip())[0]
+        turn = self._turn_markers.split(turn)[-1]  # a template may mention a thought before that
         start = start_after(turn, self._markers) if self._markers else Start.BEFORE
         if chat.effort == "none" and chat.wants_answer and not variables["enable_thinking"]:
             text, start = text + self._empty_thought(template, start), Start.REFUSED

@@ -73,8 +73,12 @@ def require_same_tokens(metadata: Mapping[str, Any], given: Tokenizer) -> None:
     with reading(_ORIGIN, "tokenizer"):
         tokens = fields["tokens"][: _without_padding(fields["tokens"])]
         types, named = _numbers(fields, "token_type", NORMAL), set(given.added.values())
+        template, end = str(metadata.get("tokenizer.chat_template")), fields.get("eos_token_id")
         for token, text in enumerate(tokens):
-            if types[token] != NORMAL or token in named or BYTE_PIECE.fullmatch(text):
+            # Special tokens may have other names, but those that the model uses must be there.
+            lacking = token >= given.size and (token == end or text in template)
+            special = types[token] != NORMAL or token in named or BYTE_PIECE.fullmatch(text)
+            if special and not lacking:
                 continue
             piece = given.token_bytes(token)
             if piece not in (text.replace(SPACE_MARK, " ").encode(), byte_level_bytes(text)):
@@ -142,7 +146,8 @@ def _sentence_piece(
 
     scores = _numbers(fields, "scores", 0)[: len(tokens)]
     # A converter that had only tokenizer.json gives one score to all. Ids are in merge order.
-    if len({score for score, kind in zip(scores, types, strict=True) if kind == NORMAL}) == 1:
+    distinct = {score for score, kind in zip(scores, types, strict=True) if kind == NORMAL}
+    if len(distinct) <= 1 + len(tokens) // 100:  # added tokens may have another
         scores = [-token for token in range(len(tokens))]
     model = _model_file(tokens, scores, types)
     tokenizer = SentencePieceTokenizer(model, "GGUF", added)
