@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from halfbyte import CheckpointError
-from halfbyte.errors import CheckpointError
 from halfbyte.quant.on_load import NF4
 from halfbyte.quant.weight import BitField, Factor, QuantizedWeight
 from tests.support.weights import KINDS, float8, uniform
