@@ -43,8 +43,11 @@ def whole():
     return SAVED.read_bytes()
 
 
-def test_a_later_release_finishes_the_first_ones_run(batch, trained_checkpoint, monkeypatch):
-    monkeypatch.setattr(identity, "version", lambda _: "99.0")
+@pytest.mark.parametrize("version", ["99.0", "0.1.0"])  # an editable install keeps its old number
+def test_a_later_release_finishes_the_first_ones_run(
+    batch, trained_checkpoint, monkeypatch, version
+):
+    monkeypatch.setattr(identity, "version", lambda _: version)
     logits = Runner.logits
     monkeypatch.setattr(Runner, "logits", lambda *arguments: logits(*arguments) * 1.000001)
     shutil.copy(SAMPLE, SAVED)
@@ -53,7 +56,7 @@ def test_a_later_release_finishes_the_first_ones_run(batch, trained_checkpoint, 
 
     ran = batch(SAMPLE_LINES, trained_checkpoint, *SAMPLE_OPTIONS, 24, output="out")
     assert "Resuming: 3 of 4" in ran.log
-    assert "0.1.0 began this run, and 99.0 rounds differently" in ran.log
+    assert f"0.1.0 began this run, and {version} rounds differently" in ran.log
     answer = "The capital of France is Paris."
     assert ran.lines == [answer, "", "", answer]
 

@@ -175,7 +175,7 @@ def test_answers_that_the_first_release_gave_without_their_settings_are_redone(
     expected = batch(lines, *options, "--ignore-fields", "n", output="expected").output
     assert stopped(None, *options, "--ignore-fields", "n,max_tokens").output != expected
     saved = Path("out.txt.halfbyte-resume")
-    saved.write_text(saved.read_text().replace('"ignore_fields": ["max_tokens", "n"], ', ""))
+    saved.write_text(re.sub(r'"(ignore_fields|files)": (\[.*?\]|"\w+"), ', "", saved.read_text()))
     for done in (2, 3):
         ran = stopped(None, *options)
         assert (ran.output, f"Resuming: {done} of 3" in ran.log) == (expected, True)

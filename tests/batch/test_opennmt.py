@@ -76,6 +76,11 @@ def test_prefix_and_suffix_are_joined_with_spaces(batch):
     assert batch(["What is the capital of France?"], *CONFIG, *options).lines == [ANSWER]
 
 
+def test_a_line_of_pieces_is_not_taken_for_text(batch):
+    ran = batch([" ".join(PIECES.encode(QUESTION, out_type=str))], *CONFIG)
+    assert (ran.status, "already split into pieces" in ran.log) == (3, True)
+
+
 def test_the_subword_model_may_be_anywhere(batch, tmp_path):
     copy = CASE.copy_to(tmp_path)
     shutil.move(copy.folder / "tokenizer.model", "pieces.spm")

@@ -27,6 +27,7 @@ def test_the_input_is_never_the_output(batch, tiny_checkpoint, link):
     assert Path("in.txt").read_text() == "a\n"
 
 
+@pytest.mark.slow
 def test_nor_is_it_through_the_shell(tiny_checkpoint):
     Path("in.txt").write_text("a\n")
     with Path("in.txt").open() as source, Path("in.txt").open("a") as sink:
@@ -110,6 +111,7 @@ def test_a_pipe_that_turns_ambiguous_is_answered_up_to_there(batch, tiny_checkpo
     assert (status, "--encoding" in stderr) == (1, True)
 
 
+@pytest.mark.slow
 def test_a_terminal_shows_a_bar_with_the_rate_and_the_time_left(tiny_checkpoint):
     Path("in.txt").write_text("a\nb\n")
     controller, device = pty.openpty()

@@ -17,6 +17,7 @@ from halfbyte.batch.values import BatchError
 from halfbyte.errors import EngineError
 from halfbyte.runtime.runner import Runner
 from tests.support.batch import command, run_forked
+from tests.support.matrix import exhaustive
 from tests.support.tiny import write_tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -134,6 +135,7 @@ def test_a_run_from_a_pipe_resumes_too(batch, tiny_checkpoint, capfd):
     assert OUTPUT.read_bytes().decode() == unbroken.output
 
 
+@pytest.mark.slow
 def test_a_second_run_on_one_output_is_refused(batch, tiny_checkpoint):
     announce = (
         "import fcntl; lock = fcntl.flock; fcntl.flock = lambda *a: (lock(*a), print(flush=1))"
@@ -167,14 +169,14 @@ def edit_config(model):
     [
         (edit_input, "the input has changed"),
         (edit_weight, "the model's files have changed"),
-        (edit_config, "the model's files have changed"),
+        exhaustive(edit_config, "the model's files have changed"),
         (["--max-tokens", 5], "max_tokens was 6 and is now 5"),
-        (["--seed", 1], "seed was unset and is now 1"),
-        (["--chat"], "chat was false and is now true"),
+        exhaustive(["--seed", 1], "seed was unset and is now 1"),
+        exhaustive(["--chat"], "chat was false and is now true"),
         (["--chat-template", "{{ messages[0].content }}"], "the chat template has changed"),
         (["--precision", "exact"], 'precision was "fast"'),
-        (["--quantize", "int8"], "quantize was unset"),
-        (["--kv-cache-dtype", "int8"], "kv_cache_dtype was"),
+        exhaustive(["--quantize", "int8"], "quantize was unset"),
+        exhaustive(["--kv-cache-dtype", "int8"], "kv_cache_dtype was"),
         (["--kv-cache-memory", "200KiB"], "the cache has shrunk"),
     ],
 )
@@ -241,6 +243,7 @@ def test_a_device_that_dies_fails_the_run_and_not_its_lines(batch, tiny_checkpoi
     assert batch(None, tiny_checkpoint, *OPTIONS)[:2] == (0, unbroken.output)
 
 
+@pytest.mark.slow
 def test_a_real_limit_on_size_gives_one_sentence_and_loses_nothing(batch, tiny_checkpoint):
     unbroken = batch(PROMPTS, tiny_checkpoint, *OPTIONS, output="unbroken.txt")
     OUTPUT.write_text("earlier")

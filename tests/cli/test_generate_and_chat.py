@@ -62,7 +62,7 @@ def test_a_thought_goes_to_stderr_and_back_to_the_model(tiny_checkpoint, monkeyp
         return stream_outputs(model, messages, Sampling(choice=[THOUGHT]))
 
     monkeypatch.setattr(llm, "stream_outputs", thinking)
-    monkeypatch.setattr(sys, "stdin", io.StringIO("a\nb\n"))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"a\nb\n")))
     arguments = [str(tiny_checkpoint), "--chat-template", THINKS, "--threads", "1"]
     chat(arguments)
     assert tuple(capsys.readouterr()) == ("7\n" * 2, "maybe 5\n\n" * 2)
@@ -108,6 +108,7 @@ def test_chat_remembers_until_cleared(run, tiny_checkpoint):
     assert second != third
 
 
+@pytest.mark.slow
 def test_chat_in_a_terminal_survives_an_over_long_message(trained_checkpoint):
     ours, theirs = pty.openpty()
     command = [*COMMAND, "chat", trained_checkpoint, "--threads", "1", "--max-model-len", "80"]
@@ -119,6 +120,7 @@ def test_chat_in_a_terminal_survives_an_over_long_message(trained_checkpoint):
 
 
 @pytest.mark.parametrize("how", ["Ctrl-C", "closed pipe"])
+@pytest.mark.slow
 def test_generate_ends_quietly_when_cut_short(tmp_path, how):
     config = tiny_config(max_position_embeddings=100_000)
     tensors = tiny_tensors(config)

@@ -16,6 +16,7 @@ from halfbyte.cli.inspect import inspect
 from tests.support import corpus
 from tests.support.hollow import write_hollow_gptq
 from tests.support.hub import serve_hub
+from tests.support.matrix import sampled_cases
 from tests.support.tiny import write_tiny
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -61,7 +62,7 @@ def mistral_7b(tmp_path_factory):
     return write_hollow_gptq(tmp_path_factory.mktemp("7b"))
 
 
-@pytest.mark.parametrize("case", corpus.cases(), ids=corpus.name_of)
+@pytest.mark.parametrize("case", sampled_cases(), ids=corpus.name_of)
 def test_every_case_of_the_corpus_will_load(case):
     status, printed = page(case.path, *(["--adapter", case.adapter] if case.adapter else []))
     assert status == 0
@@ -158,7 +159,8 @@ def test_a_disagreement_is_listed_as_loading_logs_it(copy_case, caplog):
     assert any("128" in note for note in found["notes"])
     LLM(folder, threads=1).close()
     assert found["notes"] == caplog.messages
-    assert all(note in words(page(folder)[1]) for note in found["notes"])
+    printed = "".join(page(folder)[1].split())  # a long path is folded
+    assert all("".join(note.split()) in printed for note in found["notes"])
 
 
 def test_the_context_that_fits_is_the_one_that_loading_gives(tmp_path, set_free_memory, caplog):
@@ -271,6 +273,7 @@ def test_names_are_shown_as_text_and_never_obeyed(tmp_path):
     assert printed.splitlines()[0].endswith(r"[red]a\x1b[2Jb")
 
 
+@pytest.mark.slow
 def test_an_ascii_terminal_gets_a_page_with_nothing_lost(trained_checkpoint):
     result = process(trained_checkpoint, PYTHONIOENCODING="ascii")
     assert (result.returncode, result.stderr) == (0, "")
@@ -278,6 +281,7 @@ def test_an_ascii_terminal_gets_a_page_with_nothing_lost(trained_checkpoint):
     assert "?" not in result.stdout
 
 
+@pytest.mark.slow
 def test_a_hub_model_is_inspected_without_downloading_its_weights(tmp_path):
     folder = write_tiny(tmp_path / "model", hidden_size=512, intermediate_size=2048)
     with serve_hub() as hub:

@@ -151,7 +151,7 @@ def spellings(kind):
 
 
 def read_alone(name, value):
-    return read("M", **{name: value}) if name.isupper() else read(f"M {name}={value}")
+    return read("M", **{name: value}) if name[0] != "-" else read(f"M {name}={value}")
 
 
 def test_each_harmless_flag_gets_one_line_and_changes_nothing():

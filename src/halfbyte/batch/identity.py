@@ -80,22 +80,23 @@ def describe_engine(engine: Engine) -> dict[str, Any]:
     }
 
 
+def is_first_release(stored: Mapping[str, Any]) -> bool:
+    """Says whether halfbyte 0.1.0 began the stored run."""
+    return "files" not in stored
+
+
 def differences(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """Says in words which entries of `now` keep it from finishing the stored run."""
     changed = {
         name: value
         for name, value in json.loads(json.dumps(now)).items()
         if value != stored.get(name)
+        if name in stored or _is_set(name, value)  # the other release may have lacked a flag
     }
-    if "files" not in stored and "model" not in changed:
-        changed.pop("files", None)  # 0.1.0 began the run, and "model" vouches for the files
-    if _RELEASE in changed:
-        # A flag that the other release lacked counts only if it is set.
-        changed = {
-            name: value
-            for name, value in changed.items()
-            if name not in _UPGRADE_MAY_CHANGE and (name in stored or _is_set(name, value))
-        }
+    if is_first_release(stored) and "model" not in changed:
+        changed.pop("files", None)  # "model" vouches for them
+    if is_first_release(stored) or _RELEASE in changed:
+        changed = {name: each for name, each in changed.items() if name not in _UPGRADE_MAY_CHANGE}
     if "files" in changed:
         changed.pop("model", None)
     if changed.keys() & {"files", "model"}:

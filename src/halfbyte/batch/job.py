@@ -40,6 +40,7 @@ class BatchJob:
             "the model": settings.model,
             "--chat-template": settings.chat_template,
             "--generation-config": settings.generation_config,
+            "the generation config": Path(settings.generation_config, "generation_config.json"),
             "src_subword_model": self.subword_model,
             **{f"--config {path}": path for path in self.configs},
         }

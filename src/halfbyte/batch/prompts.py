@@ -11,6 +11,7 @@ from halfbyte.frontend.request import Prompt
 from halfbyte.images.parts import has_images, is_image, parse_image
 from halfbyte.text.chat.conversation import Conversation, EncodedPrompt
 from halfbyte.text.chat.guard import Guard
+from halfbyte.text.tokenizers.base import SPACE_MARK
 from halfbyte.text.tokenizers.opennmt import OpenNmtTokenizer
 
 _END = "</s>"
@@ -46,6 +47,8 @@ class PromptBuilder:
             return self.messages([self.user_message(text)])
         if self.prompting.system is not None:
             raise RequestError("--system needs the chat template; add --chat.")
+        if self.prompting.opennmt and text.startswith(SPACE_MARK):
+            raise RequestError("The line is already split into pieces; give it as plain text.")
         text = self._with_affixes(text)
         if self._guard:
             return EncodedPrompt(self._opennmt_ids(text, self._guard), starts_text=True)

@@ -39,6 +39,7 @@ logger = logging.getLogger(__name__)
 
 # Of a context that free memory decided. The rest lets a run resume with a little less.
 _DEPENDABLE_SHARE = 0.9
+_ALSO_READ = ("*.index.json", "*_config.json")  # beside the files that decide the answers
 _REMEDIES = ("ignore_fields", "override_generation_config")
 
 
@@ -63,6 +64,9 @@ class _Run:
         self._stack = stack
         self._name = "Standard input" if job.src == "-" else job.src
         self._open_log = open_log
+        self._settings = job.settings
+        if job.configs and job.settings.generation_config == "auto":
+            self._settings = replace(job.settings, generation_config="none")
         refuse_overwriting(job.output, job.log_file, job.named_inputs())
 
     def to_stream(self) -> RunStats:
@@ -97,14 +101,14 @@ class _Run:
         run["the model's name"] = job.settings.model if name == "openai" else None  # it is output
         run |= identity.describe_release()
         earlier = journal.header()
-        from_first_release = earlier is not None and "ignore_fields" not in earlier.run
+        from_first_release = earlier is not None and identity.is_first_release(earlier.run)
         if earlier and from_first_release:
             # These two may be needed now, to get past what that release passed over.
             earlier.run.update({key: run[key] for key in _REMEDIES})
         if earlier and not job.restart_if_changed:
             _refuse_if_any(identity.differences(earlier.run, run), journal)
             if from_first_release:  # its answers hold the model's thoughts, and so must the rest
-                self._job = replace(job, settings=replace(job.settings, reasoning_parser="none"))
+                self._settings = replace(self._settings, reasoning_parser="none")
 
         plan, frontend, format = self._open_text_side(name)
         with ThreadPoolExecutor(1) as pool:  # while the files are in the page cache
@@ -158,25 +162,16 @@ class _Run:
 
     def _open_text_side(self, name: FormatName) -> tuple[LoadPlan, Frontend, LineFormat]:
         job = self._job
-        settings = job.settings
-        if (
-            job.configs and settings.generation_config == "auto"
-        ):  # translate.py has its own defaults
-            settings = replace(settings, generation_config="none")
-        plan = open_checkpoint(settings)
+        plan = open_checkpoint(self._settings)
         if job.subword_model and plan.tokenizer.onmt_vocab is not None:
             files = {"tokenizer.model": job.subword_model}
             plan = replace(plan, tokenizer=replace(plan.tokenizer, files=files))
         elif job.subword_model:
             _check_unused(job.subword_model, plan, required=job.subword_model_required)
-        read = identity.model_files(plan)
-        read += {index for path in read for index in path.parent.glob("*.index.json")}
-        refuse_overwriting(job.output, job.log_file, {str(path): path for path in read})
-        for written in filter(None, (resolve_file(job.output), job.log_file)):
-            refuse_binary(written)
+        self._protect(identity.model_files(plan))
         self._open_log()
 
-        frontend = open_frontend(settings, plan)
+        frontend = open_frontend(self._settings, plan)
         frontend.media = job.media
         if name == "openai":
             from halfbyte.batch.openai import OpenAiBatch  # pydantic is slow to import
@@ -189,8 +184,16 @@ class _Run:
             return plan, frontend, TextLines(*parts, job.with_score, job.verbose, not job.format)
         return plan, frontend, JsonLines(*parts, job.with_score, job.verbose, job.ignore_fields)
 
+    def _protect(self, model_files: list[Path]) -> None:
+        """Refuses an output or a log that would destroy one of the model's files, or an image."""
+        job, folders = self._job, {path.parent for path in model_files}
+        beside = [path for folder in folders for kind in _ALSO_READ for path in folder.glob(kind)]
+        refuse_overwriting(job.output, job.log_file, {str(x): x for x in model_files + beside})
+        for written in filter(None, (resolve_file(job.output), job.log_file)):
+            refuse_binary(written)
+
     def _start_engine(self, plan: LoadPlan, frontend: Frontend) -> LocalEngine:
-        engine = start_engine(self._job.settings, plan, frontend.codec)
+        engine = start_engine(self._settings, plan, frontend.codec)
         self._stack.callback(engine.close)
         frontend.set_capacity(engine.capacity)
         logger.info("Running %s on %s.", plan.name, engine.capacity.device)

@@ -96,12 +96,12 @@ def _read_message(interactive: bool) -> str | None:
     """Returns None at the end of input."""
     if not interactive:
         try:
-            line = sys.stdin.readline()
-        except UnicodeDecodeError as error:
+            line = sys.stdin.buffer.readline().decode("utf-8-sig")
+        except UnicodeDecodeError:
             raise RequestError(
-                f"Standard input is not {error.encoding}; convert it, with iconv for example."
+                "Standard input is not UTF-8; convert it, with iconv for example."
             ) from None
-        return line.removeprefix("\ufeff").strip() if line else None
+        return line.strip() if line else None
     try:
         print(file=sys.stderr)
         if sys.stdout.isatty():

@@ -89,7 +89,7 @@ FLAGS: tuple[Row, ...] = (
             "--enable-expert-parallel -ep --enable-sleep-mode --skip-mm-profiling "
             "--disable-mm-preprocessor-cache --disable-hybrid-kv-cache-manager "
             "--disable-async-output-proc --enable-flashinfer-autotune --fully-sharded-loras "
-            "--calculate-kv-scales --use-tqdm-on-load", OTHER_TUNING, SWITCH),
+            "--calculate-kv-scales --use-tqdm-on-load -O0 -O1 -O2 -O3", OTHER_TUNING, SWITCH),
     Ignored("--swap-space --block-size --compilation-config -cc --max-seq-len-to-capture "
             "--attention-backend --num-scheduler-steps --distributed-executor-backend "
             "--api-server-count --max-loras --max-lora-rank --max-cpu-loras --moe-backend "
@@ -130,7 +130,8 @@ FLAGS: tuple[Row, ...] = (
     Refused("--cpu-offload-gb", WEIGHTS_STAY, harmless=("0",)),
     Refused("--lora-modules", ONE_ADAPTER, WORDS),
     Refused("--load-format", f"{_BY_FILES}; remove it",
-            harmless=("auto", "safetensors", "pt", "mistral", "gguf", "bitsandbytes")),
+            harmless=("auto", "safetensors", "pt", "mistral", "gguf", "bitsandbytes", "hf",
+                      "fastsafetensors", "runai_streamer")),
     Refused("--task --runner --convert", "only text generation is served; remove it",
             harmless=("auto", "generate", "none")),
     Refused("--tokenizer-revision", OWN_TOKENIZER),
