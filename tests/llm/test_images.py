@@ -149,6 +149,7 @@ def test_chat_attaches_an_image_to_the_next_message_only(seer):
     )
 
 
+@pytest.mark.slow
 def test_a_file_that_is_no_image_is_one_line_and_a_failure():
     result = run("generate", "a", "--image", __file__)
     (line,) = result.stderr.splitlines()

@@ -95,6 +95,7 @@ def test_thousands_of_chained_references_do_not_crash_the_process(llm):
     assert json.loads(llm.chat(QUESTION, Sampling(json_schema=schema)).text) == 7
 
 
+@pytest.mark.exhaustive
 def test_a_schema_that_would_take_minutes_to_compile_is_refused(llm):
     schema = {"allOf": [{"type": "string", "pattern": f".*{i}.*x"} for i in range(300)]}
     with pytest.raises(RequestError, match="too complex"):

@@ -308,8 +308,8 @@ def test_other_bad_requests(refusal, path, body):
 
 
 def test_biases_are_counted_before_they_are_read(refusal):
-    biases = dict.fromkeys(range(300_000), 1.0)
-    assert "300000 entries" in refusal(CHAT, GOOD[CHAT] | {"logit_bias": biases})
+    biases = dict.fromkeys(range(200_001), 1.0)
+    assert "200001 entries" in refusal(CHAT, GOOD[CHAT] | {"logit_bias": biases})
 
 
 @pytest.mark.parametrize("fields", [{"guided_regex": "a"}, {"ignore_eos": True}])

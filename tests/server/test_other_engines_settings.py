@@ -6,12 +6,14 @@ import pytest
 
 from halfbyte import EndpointHandler, RequestError
 from halfbyte.setting_names import SETTINGS
+from tests.support.matrix import sampled
 from tests.support.protocols import (
     ANSWER,
     CONTEXT,
     MESSAGES,
     PROMPT,
     SCHEMA,
+    TOOLS,
     chat,
     complete,
     fits_schema,
@@ -105,14 +107,13 @@ def test_what_cannot_be_obeyed_is_refused_as_it_was_spelled(ask, route):
         ask(route, max_new_tokens=2, n_predict=3)
 
 
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("route", sampled(ROUTES, ["chat", "handler"]))
 def test_no_setting_goes_unread(ask, route):
     for name in SETTINGS.keys() - {"return_full_text"}:
         with pytest.raises(RequestError, match=SETTINGS[name].names[0] + "|" + name):
             ask(route, **{name: [[{"nonsense": 1}]]})
 
 
-@pytest.mark.slow
 def test_the_table_has_all_that_transformers_lets_change_a_text():
     from transformers import GenerationConfig
 
@@ -192,6 +193,23 @@ def test_a_named_format_without_a_schema_is_any_object(api):
 
 def test_a_gbnf_grammar(api):
     assert complete(api, grammar='root ::= "yes" | "no"')["choices"][0]["text"] in ("yes", "no")
+
+
+def test_tgi_s_name_for_a_tool_s_parameters(api):
+    tools = [{"type": "function", "function": {"name": "f", "arguments": SCHEMA}}]
+    reply = chat(api, tools=tools, tool_choice="f", truncate_prompt_tokens=50)
+    (call,) = reply["choices"][0]["message"]["tool_calls"]
+    assert fits_schema(call["function"]["arguments"])
+
+
+@pytest.mark.parametrize(("mode", "status"), [("auto", 400), ("required", 200)])
+def test_allowed_tools_leave_a_format_in_force_unless_they_force_a_call(api, mode, status):
+    allowed = {"mode": mode, "tools": [{"type": "function", "function": {"name": "get_time"}}]}
+    body = {"tools": TOOLS, "tool_choice": {"type": "allowed_tools", "allowed_tools": allowed}}
+    body |= {"messages": MESSAGES, "truncate_prompt_tokens": 12, "max_tokens": 1}
+    broken = {"response_format": {"type": "regex", "value": "("}}
+    assert api.post("/v1/chat/completions", body).status == 200
+    assert api.post("/v1/chat/completions", body | broken).status == status
 
 
 def test_tgi_can_leave_out_the_start_token(api):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.matrix import exhaustive
 from tests.support.protocols import MESSAGES, PROMPT, chat, complete, generate
 
 # A grammar makes the model write this. Its tokenizer spells the wide characters a byte at a time.
@@ -22,9 +23,9 @@ def from_chat(api, stream, **fields):
     return text, choices[-1]["finish_reason"]
 
 
-@pytest.fixture(scope="module")
-def lengths(api):
-    return range(1, chat(api, **FORCED)["usage"]["completion_tokens"] + 1)
+@pytest.fixture(scope="module", params=[3, exhaustive(1)], ids="every {}".format)
+def lengths(request, api):
+    return range(chat(api, **FORCED)["usage"]["completion_tokens"], 0, -request.param)[::-1]
 
 
 HIT = ["STOP", "🙂京"], "a🙂東 ST STO\u2028the "

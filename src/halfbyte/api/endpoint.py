@@ -18,7 +18,9 @@ from halfbyte.api.bodies import (
     sampling_fields,
     temperature_for,
 )
+from halfbyte.api.openai.replies import reasoning_fields
 from halfbyte.errors import RequestError, naming_prompt
+from halfbyte.frontend.events import Output
 from halfbyte.frontend.frontend import Frontend
 from halfbyte.frontend.generation import Generation
 from halfbyte.frontend.request import Request
@@ -55,7 +57,7 @@ class PipelineCall:
     def reply(self) -> list[Any]:
         """Returns the pipeline's reply, once the generations have ended."""
         results = [
-            [{"generated_text": self._shown(given, each.output.text)} for each in one.choices]
+            [{"generated_text": self._shown(given, each.output)} for each in one.choices]
             for given, one in zip(self._inputs, self.generations, strict=True)
         ]
         return results if self._is_batch else results[0]
@@ -77,12 +79,13 @@ class PipelineCall:
         wanted = usual if max_length is None else max_length - used
         return max(min(wanted, self._frontend.max_model_len - used), 1)
 
-    def _shown(self, given: _Input, text: str) -> object:
+    def _shown(self, given: _Input, output: Output) -> object:
         if not self._parameters.return_full_text:
-            return text
+            return output.content
         if isinstance(given, str):
-            return given + text
-        return [*given, {"role": "assistant", "content": text}]
+            return given + output.content
+        answer = {"role": "assistant", "content": output.content}
+        return [*given, answer | reasoning_fields(output.reasoning)]
 
 
 class _Payload(Envelope):

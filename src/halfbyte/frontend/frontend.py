@@ -1,11 +1,9 @@
 """Checks a request, fills in its defaults and tokenizes it, so that the engine can trust it."""
 
 import itertools
-import json
 import math
 import random
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NoReturn, TypeVar
@@ -16,6 +14,7 @@ from halfbyte.engine import grammar
 from halfbyte.engine.messages import Capacity, EngineRequest, Grammar, Penalties
 from halfbyte.errors import ContextLengthError, RequestError
 from halfbyte.frontend.generation import Choice, Generation
+from halfbyte.frontend.huge_prompts import refuse_if_huge
 from halfbyte.frontend.output_grammar import output_grammar
 from halfbyte.frontend.request import Prompt, Request
 from halfbyte.images.layout import TextOnly
@@ -30,15 +29,12 @@ T = TypeVar("T")
 # Past these, nothing changes but the risk of overflow in float32.
 _COLDEST_TEMPERATURE = 1e-5
 _STRONGEST_BIAS = 1e9
-_HUGE_CHARACTERS = 500_000
-_SLICE_CHARACTERS = 50_000
-_TOKENS_ADDED_BY_A_CUT = 32
 
 
 class Frontend:
     """The text side of a model. It needs no weights, and any thread may call it."""
 
-    capacity: Capacity  # set by `fit`
+    capacity: Capacity  # set by `set_capacity`
 
     def __init__(
         self,
@@ -87,7 +83,7 @@ class Frontend:
         if not isinstance(prompt, str | Conversation):
             return EncodedPrompt(list(token_ids("the prompt", prompt)))
         if not any_length:
-            self._refuse_if_huge("".join(_texts(prompt)))
+            refuse_if_huge(prompt, self.tokenizer, self.max_model_len)
         if isinstance(prompt, str):
             ids = self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
             return EncodedPrompt(ids)
@@ -201,17 +197,6 @@ class Frontend:
         """One more than the highest id to draw. Rows past the tokenizer's last are padding."""
         return min(self.vocab_size, self.tokenizer.size)
 
-    def _refuse_if_huge(self, text: str) -> None:
-        """Refuses a far too long text early, since all of it would take seconds and gigabytes."""
-        if len(text) <= _HUGE_CHARACTERS:
-            return
-        count = 0
-        for start in range(0, len(text), _SLICE_CHARACTERS):
-            ids = self.tokenizer.encode(text[start : start + _SLICE_CHARACTERS])
-            count += len(ids) - _TOKENS_ADDED_BY_A_CUT
-            if count > self.max_model_len:
-                raise ContextLengthError(f"at least {count}", self.max_model_len)
-
     def _check_named_ids(self, sampling: Sampling) -> None:
         for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
             if (highest := max(getattr(sampling, name) or [0])) >= self._id_limit:
@@ -298,31 +283,6 @@ def _grammar(sampling: Sampling, salt: str | None) -> Grammar | None:
     if sampling.grammar is not None:
         return grammar.from_lark_or_gbnf(sampling.grammar, salt=salt)
     return None
-
-
-def _texts(prompt: str | Conversation) -> Iterator[str]:
-    """Yields a prompt's texts. Its messages have not been checked yet, and may be anything."""
-    if isinstance(prompt, str):
-        yield prompt
-        return
-    messages: object = prompt.messages
-    for message in messages if isinstance(messages, Sequence) else ():
-        content = message.get("content") if isinstance(message, Mapping) else None
-        for part in content if isinstance(content, list) else [content]:
-            if isinstance(text := part.get("text") if isinstance(part, Mapping) else part, str):
-                yield text
-        calls = message.get("tool_calls") if isinstance(message, Mapping) else None
-        for call in calls if isinstance(calls, list) else ():
-            match call:
-                case {"function": {"arguments": arguments}}:
-                    yield from _briefest_json(arguments)
-
-
-def _briefest_json(arguments: object) -> Iterator[str]:
-    """Yields a call's arguments without the spaces and escapes that a template may drop."""
-    with suppress(TypeError, ValueError, RecursionError):  # the chat format names the fault
-        parsed = json.loads(arguments) if isinstance(arguments, str) else arguments
-        yield json.dumps(parsed, ensure_ascii=False, separators=(",", ":"))
 
 
 def _first(value: T | None, otherwise: T) -> T:

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 
 from halfbyte.backends.protocol import BLOCK_TOKENS
 from halfbyte.backends.select import resolve_device
-from halfbyte.checkpoint.config import GenerationDefaults
 from halfbyte.checkpoint.plan import LoadPlan
 from halfbyte.engine.engine import Engine
 from halfbyte.errors import HalfbyteError
@@ -21,13 +20,11 @@ if TYPE_CHECKING:
 _CACHED_PREFIX_TOKENS = 32_768
 
 
-def open_frontend(
-    settings: Settings, plan: LoadPlan, defaults: GenerationDefaults | None = None
-) -> Frontend:
-    """Loads a model's text side. `defaults` replace the checkpoint's generation config."""
+def open_frontend(settings: Settings, plan: LoadPlan) -> Frontend:
+    """Loads a model's text side."""
     return Frontend(
         _load_codec(settings, plan),
-        defaults or plan.generation,
+        plan.generation,
         plan.config.vocab_size,
         settings.max_model_len or plan.config.context,
         settings.seed,

@@ -159,8 +159,7 @@ class ChatTranslator(ChoicesTranslator):
 
         message: JsonObject = {"content": content or (None if calls else "")}
         message |= self._in_every_delta if body.stream else {"role": "assistant"}
-        if reasoning:  # vLLM's name, and that of DeepSeek and llama.cpp
-            message |= {"reasoning": reasoning, "reasoning_content": reasoning}
+        message |= reasoning_fields(reasoning)
         if calls:
             message["tool_calls"] = [_call(call, body.stream) for call in calls]
         fields = {
@@ -281,6 +280,11 @@ class CompletionTranslator(ChoicesTranslator):
                 length += len(token.text)
         self._text_lengths[output.choice] = length
         return offsets
+
+
+def reasoning_fields(reasoning: str | None) -> JsonObject:
+    """Returns a message's thought under vLLM's name, and under that of DeepSeek and llama.cpp."""
+    return {"reasoning": reasoning, "reasoning_content": reasoning} if reasoning else {}
 
 
 def _finish(end: End | None) -> JsonObject:
