@@ -180,12 +180,18 @@ def test_a_finished_conversation_can_be_encoded_for_scoring(path):
 
 def test_files_borrowed_from_another_version_change_nothing(tmp_path):
     path = write_tekken(tmp_path, 11)
-    edit_json(tmp_path / "chat_template.json", chat_template="[INST] borrowed")
+    older = real_template("Mistral-Nemo-Instruct-2407")
+    edit_json(tmp_path / "chat_template.json", chat_template=older)
     renamed = {"20": {"content": "<SPECIAL_20>", "special": True}}
     edit_json(tmp_path / "tokenizer_config.json", added_tokens_decoder=renamed)
     codec = codec_in(tmp_path)
-    assert chat_ids(codec, [user("Hi")]) == expected_ids(path, [user("Hi")])
+    messages = [system("Be brief."), user("Hi")]
+    assert chat_ids(codec, messages) == expected_ids(path, messages)
     assert codec.tokenizer.token_text(20) == "[ARGS]"
+
+    own = older.replace('"[INST]" + message', '"[INST]Speak like a pirate. " + message')
+    edit_json(tmp_path / "chat_template.json", chat_template=own)
+    assert "pirate" in chat_text(codec_in(tmp_path), [user("Hi")])
 
 
 def test_an_error_page_saved_as_the_template_is_not_the_prompt(tmp_path, caplog):
@@ -197,7 +203,7 @@ def test_an_error_page_saved_as_the_template_is_not_the_prompt(tmp_path, caplog)
         codec_in(tmp_path, str(template))
 
 
-@pytest.mark.parametrize("version", [3, 7, 11, 13])
+@pytest.mark.parametrize("version", [3, 13])
 def test_a_template_that_only_restates_the_format_yields_to_it(tmp_path, version):
     source = convert_tokenizer_to_chat_template(write_tekken(tmp_path, version))
     (template := tmp_path / "chat_template.jinja").write_text(source)

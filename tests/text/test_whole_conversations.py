@@ -61,6 +61,7 @@ CHATS = {
     "two systems": ([RULES, system("MoreX"), ASK], None),
     "system between": ([RULES, ASK, assistant("SoX"), system("MoreX"), NEXT], None),
     "system last": ([ASK, RULES], None),
+    "only a system": ([RULES], FIND),
     "type list": ([ASK], [tool(CityX={"type": ["string", "null"]})]),
     "no type": ([ASK], [tool(CityX={"anyOf": [{"type": "string"}, {"enum": [1]}]})]),
     "no parameters": ([ASK], [{"type": "function", "function": {"name": "FindX"}}]),
@@ -167,3 +168,8 @@ def test_what_cannot_be_shown_is_refused_by_name(template, complaint):
 )
 def test_other_forms_of_an_answer_are_shown(fields):
     assert "NoX" in chat_text(small_codec(CHATML), [ASK, assistant("") | fields, NEXT])
+
+
+def test_a_template_may_drop_a_thought_that_was_cut_short():
+    codec = small_codec(CHATML.replace("m.content", "m.content.split('<think>')[0]"))
+    assert "NextX" in chat_text(codec, [ASK, assistant("<think>Hm"), NEXT])

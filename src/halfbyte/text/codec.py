@@ -128,7 +128,11 @@ def _is_own(templates: Templates, mistral: Path | None) -> bool:
     from halfbyte.text.chat.likeness import renders_as_mistral
 
     version, spaced = mistral_version(mistral), mistral.suffix != ".json"
-    return not all(renders_as_mistral(source, version, spaced=spaced) for source in sources)
+    # That file is an image processor's, which quantizers often copy from Pixtral.
+    borrowed = templates.origin == "chat_template.json"
+    return not all(
+        renders_as_mistral(source, version, spaced=spaced, borrowed=borrowed) for source in sources
+    )
 
 
 def _template_format(

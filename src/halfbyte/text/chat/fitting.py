@@ -11,6 +11,7 @@ from halfbyte.text.chat.messages import Message, refusal
 from halfbyte.text.chat.probing import RefusedError, Template
 from halfbyte.text.chat.rewrites import Definition
 from halfbyte.text.chat.tracing import Trace
+from halfbyte.text.reasoning import Markers
 from halfbyte.text.tools.syntax import ToolSyntax
 
 
@@ -58,12 +59,13 @@ class Fitter:
     messages: Sequence[Message]
     tools: Sequence[Definition]
     syntax: ToolSyntax
+    markers: Markers | None
     variables: Mapping[str, Any]
     continues: bool
 
     def fit(self, needed: Rewrite) -> Fit:
         """Adds rewrites to `needed` until nothing is missing, then takes back those it can."""
-        trace = Trace(self.messages, self.tools, continues=self.continues)
+        trace = Trace(self.messages, self.tools, self.markers, continues=self.continues)
         tried: list[tuple[_Draft, Fit | str | RefusedError]] = []
 
         def attempt(chosen: Rewrite) -> Fit | str | RefusedError:

@@ -12,22 +12,25 @@ _SYSTEM = Message(0, "system", ("{system}",))
 _FIRST, _SECOND = Message(0, "user", ("{first}",)), Message(0, "user", ("{second}",))
 _ANSWER = Message(0, "assistant", ("{answer}",))
 _WORD = re.compile(r"\w+")
-_WORDS_OF_TOOL_USE = (
-    "s INST AVAILABLE_TOOLS TOOL_CALLS CALL_ID ARGS TOOL_RESULTS TOOL_CONTENT "
-    "name arguments id call_id content"
+_MISTRALS_WORDS = (
+    "s INST SYSTEM_PROMPT AVAILABLE_TOOLS TOOL_CALLS CALL_ID ARGS TOOL_RESULTS TOOL_CONTENT "
+    "role user name arguments id call_id content"
 )
 
 
-def renders_as_mistral(source: str, version: int, *, spaced: bool) -> bool:
+def renders_as_mistral(source: str, version: int, *, spaced: bool, borrowed: bool) -> bool:
     """Says whether the template gives Mistral's prompt for each conversation that it can render.
 
     It is compared as text, since importing mistral-common would add a second to every start.
     `spaced` is for SentencePiece, around whose control tokens Mistral's own templates differ.
+    One that may be `borrowed` from another version of the format need only add no words.
     """
     try:
         template = Template(source, {"bos_token": "<s>", "eos_token": "</s>"})
     except (TemplateSyntaxError, SyntaxError, RecursionError):
         return True
+    if borrowed:
+        return not _adds_words(template.probe(QUESTION, add_generation_prompt=True))
     turns = "[INST]{first}[/INST]{answer}</s>[INST]{second}[/INST]"
     if version >= 7:
         with_system = "[SYSTEM_PROMPT]{system}[/SYSTEM_PROMPT]" + turns
@@ -46,6 +49,9 @@ def renders_as_mistral(source: str, version: int, *, spaced: bool) -> bool:
                 return False
 
     text = template.probe(QUESTION, CALL, RESULT, tools=[TOOL], add_generation_prompt=True)
+    return not (template.shows_tools and _adds_words(text))
+
+
+def _adds_words(rendered: str) -> bool:
     given = json.dumps([TOOL, QUESTION.text, RESULT.call_id, CALL.calls[0].arguments])
-    own_words = set(_WORD.findall(text)) - set(_WORD.findall(f"{given} {_WORDS_OF_TOOL_USE}"))
-    return not (own_words and template.shows_tools)
+    return not set(_WORD.findall(rendered)) <= set(_WORD.findall(f"{given} {_MISTRALS_WORDS}"))

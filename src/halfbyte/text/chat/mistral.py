@@ -99,6 +99,8 @@ class MistralFormat(ChatFormat):
             return list(self._loaded.encode_chat_completion(request).tokens)
 
         messages = self._fitted(chat.messages)
+        if tools and all(message.role == "system" for message in messages):
+            messages = rewrites.system_as_user(messages)  # tools stand before a user's message
         continues = chat.continues and messages[-1].role == "assistant"  # unless it was empty
         try:
             ids = encode(messages, continues)

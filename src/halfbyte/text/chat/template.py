@@ -106,9 +106,8 @@ class TemplateFormat(ChatFormat):
 
         tools = [self._strict_guard.data(tool.definition) for tool in tool_choice.offered]
         variables = self._variables(template, chat)
-        text, turn = Fitter(template, messages, tools, syntax, variables, chat.continues).fit(
-            needed
-        )
+        fitter = Fitter(template, messages, tools, syntax, self._markers, variables, chat.continues)
+        text, turn = fitter.fit(needed)
         if chat.continues:
             text, turn = _cut_after_final_message(text), turn.partition(_CONTINUE.strip())[0]
         turn = self._turn_markers.split(turn)[-1]  # a template may mention a thought before that

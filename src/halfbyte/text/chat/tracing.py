@@ -10,17 +10,27 @@ from dataclasses import replace
 
 from halfbyte.text.chat.messages import FunctionCall, Message, join_texts
 from halfbyte.text.chat.rewrites import Definition
+from halfbyte.text.reasoning import Markers, Start, start_after
 
 _PREFIX = "90417356"  # digits, which no filter changes
 _TAG = re.compile(rf"{_PREFIX}\d{{8}}")
 
 
 class Trace:
-    """A tagged copy of a conversation. The text of a message that is left open gets no tag."""
+    """A tagged copy of a conversation.
+
+    A message that is left open gets no tag, nor does an answer that never got past its thought.
+    """
 
     def __init__(
-        self, messages: Sequence[Message], tools: Sequence[Definition], *, continues: bool
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Definition],
+        markers: Markers | None,
+        *,
+        continues: bool,
     ) -> None:
+        self._markers = markers
         self._places: dict[str, str] = {}
         closed = len(messages) - continues
         self.messages = [*map(self._message, messages[:closed]), *messages[closed:]]
@@ -43,7 +53,12 @@ class Trace:
 
     def _message(self, message: Message) -> Message:
         place, parts = f"messages[{message.index}] ({message.role})", message.parts
-        if message.text.strip():
+        is_thought = (
+            message.role == "assistant"
+            and self._markers is not None
+            and start_after(message.text, self._markers) in (Start.OPENED, Start.INSIDE)
+        )
+        if message.text.strip() and not is_thought:
             parts = join_texts([*parts, self._tag(place)], "")
         calls = tuple(self._call(call, f"the tool calls of {place}") for call in message.calls)
         return replace(message, parts=parts, calls=calls)
