@@ -108,12 +108,17 @@ def test_a_key_that_cannot_be_obeyed_is_refused_with_a_remedy_that_works(folder,
 
 
 def test_overrides_outrank_the_file_under_any_of_their_names(folder, usual):
-    overrides = {"max_tokens": 30, "temperature": 50, "top_k": "0", "min_tokens": 30}
+    overrides = {"max_tokens": 30, "temperature": 50, "min_tokens": 30}
+    overrides |= {"top_k": "0", "do_sample": "True", "suppress_tokens": ["9"], "num_beams": "1"}
     with load(folder, {"do_sample": False}, override_generation_config=overrides) as llm:
         first, second = llm.generate([PROMPT, PROMPT])
     assert len(first.token_ids) == 30
     assert first.token_ids != second.token_ids
     with load(folder, {}, override_generation_config={"eos_token_id": usual[1][2]}) as llm:
+        assert llm.generate(PROMPT)[0].token_ids == usual[1][:3]
+    with load(
+        folder, {"eos_token_id": usual[1][2]}, override_generation_config={"eos_token_id": 9}
+    ) as llm:
         assert llm.generate(PROMPT)[0].token_ids == usual[1][:3]
 
 

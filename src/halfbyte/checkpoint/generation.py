@@ -22,6 +22,7 @@ _FILE = "generation_config.json"
 _SPECIAL_IDS = ("bos_token_id", "eos_token_id")
 _DEFAULT_MAX_LENGTH = 20  # transformers' own, which old files spell out
 _SHORTEST_CONTEXT = 2048
+_WORDS = {"true": True, "false": False, "null": None}
 
 
 def _limit(name: str, value: object) -> int:
@@ -92,20 +93,21 @@ def as_chosen(own: RawConfig, source: str, overrides: Mapping[str, Any] | None) 
         values.pop("do_sample", None)
     if overrides.get("do_sample") and not values.get("temperature"):
         values["temperature"] = 1.0
+    if "eos_token_id" in overrides:
+        overrides["eos_token_id"] += _listed(values["eos_token_id"])
     return RawConfig(values | overrides, chosen.where)
 
 
 def checked_overrides(overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Returns overrides under transformers' names, or raises `SettingError`. None unsets a key."""
-    checked = {}
+    checked, overrides = {}, _typed(overrides)
     for name, value in overrides.items():
         setting = SETTINGS.get(name)
         synonyms = setting.names if setting else ()
         if key := next(filter(_OBEYED.__contains__, synonyms), None):
             checked[key] = None if value is None else _read(key, value, SettingError)
         elif "eos_token_id" in synonyms:
-            ids = value if isinstance(value, list | tuple | None) else [value]
-            checked["eos_token_id"] = list(_read(name, ids, SettingError, token_ids))
+            checked["eos_token_id"] = list(_read(name, _listed(value), SettingError, token_ids))
         elif setting and setting.asks_nothing(value, overrides):
             checked |= dict.fromkeys(synonyms)
         else:
@@ -126,12 +128,16 @@ def sampling_defaults(settings: RawConfig) -> GenerationDefaults:
             f"'{{{unset}}}' (override_generation_config in Python)."
         )
 
-    given = settings.values
-    if keys := [key for key in _REFUSED if not SETTINGS[key].asks_nothing(given.get(key), given)]:
+    given = _typed({key: settings.get(key) for key in (*_OBEYED, *_REFUSED)})
+    if given["do_sample"]:
+        given["penalty_alpha"] = None  # transformers searches with it only in place of sampling
+    if keys := [key for key in _REFUSED if not SETTINGS[key].asks_nothing(given[key], given)]:
         asked = " and ".join(f"{key} = {reprlib.repr(given[key])}" for key in keys)
         raise refusal(keys, f"{asked} would change every answer, which is not supported.")
     values = {
-        key: _read(key, given[key], partial(refusal, [key])) for key in _OBEYED if key in settings
+        key: _read(key, given[key], partial(refusal, [key]))
+        for key in _OBEYED
+        if given[key] is not None
     }
     if not values.pop("do_sample", True):
         values["temperature"] = 0.0
@@ -145,14 +151,33 @@ def sampling_defaults(settings: RawConfig) -> GenerationDefaults:
 def _read(
     key: str, value: object, error: Callable[[str], Exception], check: Check | None = None
 ) -> Any:
-    """Returns a checked value. A number may be text, as YAML makes of 1e-3, and 5.0 is 5."""
-    if key != "stop_strings" and isinstance(value, str | float):
-        with suppress(ValueError):
-            value = int(number) if (number := float(value)).is_integer() else number
     try:
         return (check or _OBEYED[key])(key, value)
     except RequestError as fault:
         raise error(str(fault)) from None
+
+
+def _listed(ids: object) -> list[Any]:
+    if ids is None:
+        return []
+    return ids if isinstance(ids, list) else [ids]
+
+
+def _typed(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Reads numbers, flags and nulls that are text, as all are in a YAML config, and 5.0 as 5."""
+
+    def typed(value: object) -> object:
+        if isinstance(value, list | tuple):
+            return list(map(typed, value))
+        if isinstance(value, str) and value.lower() in _WORDS:
+            return _WORDS[value.lower()]
+        if isinstance(value, str | float):
+            with suppress(ValueError):
+                return int(number) if (number := float(value)).is_integer() else number
+        return value
+
+    texts = SETTINGS["stop"].names
+    return {key: value if key in texts else typed(value) for key, value in values.items()}
 
 
 def _read_source(source: str) -> RawConfig:
@@ -160,7 +185,7 @@ def _read_source(source: str) -> RawConfig:
     if source == "none":
         return RawConfig({}, source)
     files = locate(source, None, []).files
-    name = Path(source).name if source.endswith(".json") else _FILE
+    name = Path(source).name if source.lower().endswith(".json") else _FILE
     if name not in files.names:
         raise CheckpointError(f"{files.name} has no {name}. Give a folder that has one.")
     return RawConfig.read(files, name)
@@ -172,8 +197,7 @@ def special_ids(
     """Returns the BOS id and the EOS ids."""
 
     def ids(settings: RawConfig, key: str) -> list[int]:
-        value = settings.get(key, [])
-        listed = value if isinstance(value, list) else [value]
+        listed = _listed(value := settings.get(key))
         valid = [token for token in listed if type(token) is int and 0 <= token < rows]
         if len(valid) < len(listed):
             notes.append(f"Ids in {key} = {value!r} that are not among {rows} tokens are ignored.")
