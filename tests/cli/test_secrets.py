@@ -70,6 +70,7 @@ def test_a_refusal_does_not_repeat_the_secret():
         ("api-key: ${API_KEY}", "api-key in .* placeholder"),
         ("api-key: !ENV API_KEY", "line 1, has the tag !ENV"),
         ("api-key-file:", "needs a value"),
+        ("ssl-certfile:", "needs a value"),
         ("served-model-name: [a, 'b-${STAGE}']", r"served-model-name in .* holds \${STAGE}"),
         ("chat-template: ${TEMPLATE}", r"holds \${TEMPLATE}"),
     ],

@@ -128,7 +128,7 @@ class Command:
                 _refuse_unexpanded(words, spelling, use.type.verbatim)
             if len(words) > 1 or (words and words[0] not in self.nulls):
                 yield use._replace(spelling=spelling, source="file", words=words)
-            elif use.key in _NEVER_BLANK:
+            elif use.key in _NEVER_BLANK or (use.key.startswith("ssl_") and words == [""]):
                 raise SettingError(f"{spelling} needs a value; give one, or remove the line.")
 
     def look_up(self, key: str, spelling: str) -> Given:
