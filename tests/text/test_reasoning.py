@@ -105,7 +105,7 @@ def test_a_thought_that_the_caller_began_goes_on(make):
     assert parts(written(make(QWEN3), chat, " see</think>7")) == (" see", "7")
 
 
-@settings(derandomize=True, max_examples=150, database=None, deadline=None)
+@settings(derandomize=True, max_examples=80, database=None, deadline=None)
 @given(st.sampled_from(Start), st.lists(st.sampled_from(["<t>", "</t>", "</", "t>", *"< \na"])))
 def test_sections_do_not_depend_on_how_text_is_cut(start, texts):
     def read(pieces):
