@@ -73,10 +73,11 @@ def test_the_server_answers_from_a_hub_model(command, tmp_path):
             deltas = (event["choices"][0]["delta"] for event in chat(seeing, stream=True))
             assert "".join(delta.get("content") or "" for delta in deltas) == seen
 
-            schema = {"name": "city", "schema": {"enum": ["Paris", "Rome"]}}
+            schema = {"name": "nothing", "schema": {"type": "array", "maxItems": 0}}
             shape = {"type": "json_schema", "json_schema": schema}
-            city = json.loads(chat([user(QUESTION)], response_format=shape)["content"])
-            assert city in ("Paris", "Rome")
+            space = running.post("/tokenize", {"inputs": " "}).json()[-1]["id"]
+            spaced = chat([user(QUESTION)], response_format=shape, logit_bias={space: 100})
+            assert json.loads(spaced["content"]) == []
             [call] = chat([user(QUESTION)], tools=[WEATHER], tool_choice="required")["tool_calls"]
             assert call["function"]["name"] == "get_weather"
 

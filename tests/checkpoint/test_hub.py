@@ -8,7 +8,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import constants, hf_hub_download
+from huggingface_hub import constants, file_download, hf_hub_download, hf_hub_url
 from huggingface_hub.utils import _http
 
 from halfbyte.errors import CheckpointError
@@ -44,6 +44,9 @@ def hub(tmp_path, monkeypatch):
             "HF_HUB_DISABLE_TELEMETRY": True,
         }.items():
             monkeypatch.setattr(constants, name, value)
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE  # of which older clients keep a copy
+        monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
+        assert hf_hub_url(REPO, "config.json").startswith(hub.url)
         monkeypatch.setenv("HF_TOKEN", "anyone")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         hub.waits = []
@@ -241,6 +244,16 @@ def test_netrc_does_not_replace_the_token(hub, folder, tmp_path, monkeypatch):
     hub.publish(REPO, folder)
     hub.tokens[REPO] = "anyone"
     assert_same(REPO, folder)
+
+
+def test_a_redirect_to_storage_keeps_the_range_and_drops_the_token(hub, folder):
+    with serve_hub() as hub.storage:
+        for host in (hub, hub.storage):
+            host.publish(REPO, folder)
+        assert plan_checkpoint(REPO, download=False).config.layers == 2
+    assert hub.storage.downloaded() == SMALL_FILES
+    assert hub.storage.bytes_sent("model.safetensors") > 0
+    assert (hub.credentials, hub.storage.credentials) == ({"Bearer anyone"}, {None})
 
 
 @pytest.mark.slow

@@ -24,6 +24,8 @@ class MockHub(ThreadingHTTPServer):
         self.file_failure = None  # one that answers every request for a file
         self.first_failure = None  # one that answers each distinct request the first time
         self.requests = []  # (method, path, range)
+        self.credentials = set()  # every Authorization header
+        self.storage = None  # another hub, to which requests for a file's bytes are redirected
 
     def publish(self, repo, folder, revision="main"):
         paths = sorted(path for path in folder.rglob("*") if path.is_file())
@@ -59,6 +61,7 @@ class _Handler(BaseHTTPRequestHandler):
         request = self.command, path, self.headers["Range"]
         is_first = request not in hub.requests
         hub.requests.append(request)
+        hub.credentials.add(self.headers["Authorization"])
         is_file = "/resolve/" in path
         status = hub.failure or (is_file and hub.file_failure) or (is_first and hub.first_failure)
         if status:
@@ -84,6 +87,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self.reply(401, {"X-Error-Code": "GatedRepo"})
         if name not in files:
             return self.reply(404, {"X-Error-Code": "EntryNotFound"})
+        if hub.storage and self.command == "GET":
+            return self.reply(302, {"Location": hub.storage.url + path})
         return self.send_file(name, files[name], commit)
 
     do_GET = do_HEAD = answer  # noqa: N815
