@@ -182,6 +182,7 @@ def test_a_setting_that_is_not_honoured_is_refused(case, settings, word):
         *({"task_type": task} for task in ("CASUAL_LM", "causal_lm", "SEQ_2_SEQ_LM", "", None)),
         {"task_type": "TaskType.CAUSAL_LM", "peft_type": "PeftType.LORA"},
         {"target_modules": "ALL-LINEAR"},
+        {"unsloth_training_method": "qlora", "unsloth_load_in_4bit": True},
     ],
 )
 def test_settings_for_training_change_nothing_however_they_are_spelled(case, clean, settings):

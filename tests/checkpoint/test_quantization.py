@@ -17,7 +17,7 @@ from tests.checkpoint.outcomes import (
     edit_tensors,
 )
 from tests.models.reference import ROUNDING, our_logits, random_ids
-from tests.support import corpus
+from tests.support import corpus, packers
 from tests.support.matrix import exhaustive
 from tests.support.tiny import write_tiny
 
@@ -107,6 +107,20 @@ def test_the_two_files_of_settings_disagreeing_is_reported(copy_case):
     with edit_json(folder / "quantize_config.json") as settings:
         settings["checkpoint_format"] = "gptq_v2"
     assert_same(folder, corpus.case(GPTQ).path, note="gptq_v2 in quantize_config.json")
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("formats", [("gptq", "gptq_v2"), ("gptq_v2", "gptq")])
+def test_the_weights_settle_a_disagreement_on_the_zero_format(folder, version, formats):
+    matrix = packers.rounded(64, 128, 4, 32)
+    with edit_tensors(folder) as tensors:
+        del tensors[f"{K_PROJ}.weight"]
+        tensors |= {f"{K_PROJ}.{p}": t for p, t in packers.gptq(matrix, version=version).items()}
+    settings = [{"quant_method": "gptq", "sym": False, "checkpoint_format": f} for f in formats]
+    declare(folder, settings[0])
+    (folder / "quantize_config.json").write_text(json.dumps(settings[1]))
+    found = plan_checkpoint(folder).layers[0].matrix("k").load().dequantize()
+    np.testing.assert_array_equal(found, matrix.weight)
 
 
 @pytest.mark.parametrize("name", [GPTQ, AWQ, COMPRESSED, "awq-gemv-g128", "gptq-3bit-g64"])

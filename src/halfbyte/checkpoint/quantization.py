@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from halfbyte.checkpoint.files import Files
 from halfbyte.checkpoint.raw_config import RawConfig
@@ -44,8 +45,8 @@ def read_quantization(
     copies = [*stated, *beside.values()]
     if not copies:
         return Declared(), ()
-    for copy in copies:
-        read_declared(copy.values, copy.where)  # for its refusals
+    each = [(copy, read_declared(copy.values, copy.where)) for copy in copies]  # any may refuse
+    versions = {own.gptq_version for copy, own in each if "checkpoint_format" in copy} - {None}
     unknown = (UnknownKey(c.where, *entry) for c in copies for entry in unknown_settings(c.values))
 
     settings = copies[0]
@@ -53,12 +54,15 @@ def read_quantization(
         if own.get("quant_method") in (None, settings.get("quant_method")):
             settings = settings.with_defaults(own.values)
             notes.extend(
-                f"{key} is {settings.get(key)} in {settings.where}, which comes first, but "
-                f"{own.get(key)} in {name}."
+                f"{key} is {settings.get(key)} in {settings.where}, but {own.get(key)} in {name}; "
+                "following the tensors."
                 for key in ("bits", "group_size", "sym", "desc_act", "checkpoint_format")
                 if key in own and own.get(key) != settings.get(key)
             )
-    return read_declared(settings.values, settings.where), tuple(unknown)
+    declared = read_declared(settings.values, settings.where)
+    if len(versions) > 1:  # the zero points themselves must then show how they are stored
+        declared = replace(declared, gptq_version=None)
+    return declared, tuple(unknown)
 
 
 def _flattened(settings: RawConfig) -> RawConfig:
