@@ -89,6 +89,19 @@ def test_a_handlers_exception_is_not_taken_for_a_templates_refusal(llm, monkeypa
         getattr(llm, method)([{"role": "user", "content": "Hi"}])
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_a_handlers_exception_is_not_lost_in_a_finalizer(llm, monkeypatch):
+    class Garbage:
+        def __del__(self):
+            signal.raise_signal(signal.SIGUSR1)
+
+    after_each_call(monkeypatch, Runner, "forward", Garbage)
+    before = request_path(llm)[1].engine.stats().steps
+    with raising(TimeoutError()), pytest.raises(TimeoutError):
+        llm.generate("a", SHORT)
+    assert request_path(llm)[1].engine.stats().steps - before <= 1
+
+
 def test_a_handler_that_returns_runs_every_time_and_changes_nothing(llm, monkeypatch):
     expected, calls = llm.generate("a", SHORT), []
     after_each_call(monkeypatch, Scheduler, "commit", lambda: signal.raise_signal(signal.SIGUSR1))

@@ -3,7 +3,8 @@
 import itertools
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from queue import PriorityQueue
+from contextlib import suppress
+from queue import Empty, PriorityQueue
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -24,9 +25,10 @@ class ShortestFirst(Generic[T]):
         return future
 
     def _run_all(self) -> None:
-        while not self._jobs.empty():
-            _, _, job, future = self._jobs.get()
-            try:
-                future.set_result(job())
-            except BaseException as error:  # a panic in Rust is no Exception
-                future.set_exception(error)
+        with suppress(Empty):
+            while True:
+                _, _, job, future = self._jobs.get_nowait()
+                try:
+                    future.set_result(job())
+                except BaseException as error:  # a panic in Rust is no Exception
+                    future.set_exception(error)

@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import numpy as np
 from numpy.typing import NDArray
@@ -64,7 +64,8 @@ class Driver:
                 self._stepped.wait()
                 return
         with holding_interrupts() as computing:
-            if unless() or not self._in_use.acquire(blocking=False):
+            in_use = self._in_use  # a fork within this step replaces it
+            if unless() or not in_use.acquire(blocking=False):
                 return
             try:
                 self._user = threading.get_ident()
@@ -74,7 +75,7 @@ class Driver:
                 self._take_orders(engine)  # a stop string frees its blocks at once
             finally:
                 self._user = None
-                self._in_use.release()
+                in_use.release()
                 self._wake_others()
 
     def logits(
@@ -87,10 +88,11 @@ class Driver:
     def close(self) -> None:
         """Frees the engine. Calls that are under way in other threads fail after this step."""
         self._closed_because = "has been closed"
-        with self._exclusive():
-            if self._engine is not None:
-                self._engine.close()
-            self._engine = None
+        # The garbage collector may call this from a thread that the fork is waiting for.
+        with nullcontext() if _forks.holds(self) else self._exclusive():
+            engine, self._engine = self._engine, None
+            if engine is not None:
+                engine.close()
 
     def hold_for_fork(self, until: ExitStack) -> bool:
         """Keeps the engine between two steps. That cannot be if this very thread is within one."""
@@ -150,6 +152,9 @@ class _Forks:
         with self._lock:
             self._drivers.add(driver)
 
+    def holds(self, driver: Driver) -> bool:
+        return driver in self._held
+
     def _forget(self) -> None:
         self._lock = threading.Lock()
         self._holds = ExitStack()
@@ -166,7 +171,7 @@ class _Forks:
 
     def _in_child(self) -> None:
         for driver in self._drivers:
-            driver.resume_after_fork(driver in self._held)
+            driver.resume_after_fork(self.holds(driver))
         self._holds.close()
         self._forget()
 

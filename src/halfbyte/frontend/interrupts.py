@@ -20,7 +20,7 @@ _SIGNALS = tuple(map(int, signal.valid_signals()))
 
 
 class _Interruption(BaseException):
-    """Carries a handler's exception past every `except Exception`."""
+    """Ends a call in place of a handler's exception, and passes every `except Exception`."""
 
 
 class _Relay:
@@ -30,6 +30,7 @@ class _Relay:
 
     def __init__(self) -> None:
         self.holding = False
+        self.error: BaseException | None = None  # that a handler raised
         self._handlers: dict[int, Callable[[int, FrameType | None], object]] = {}
         self._held: dict[int, FrameType | None] = {}
 
@@ -57,18 +58,33 @@ class _Relay:
         for number, handler in self._handlers.items():
             if signal.getsignal(number) is self:  # or else a handler has set another
                 signal.signal(number, handler)
-        while self._held:
-            self(*self._held.popitem())
 
-    def release(self) -> None:
-        """Runs the handlers of the held signals. If one raises, later signals stay held."""
-        self.holding = True  # nothing may break into the clean-up
+    def finish(self) -> None:
+        """Runs the handlers of the held signals, and raises what a handler has raised, if any."""
+        self._run_held()
+        try:
+            if self.error is not None:
+                raise self.error from self.error.__cause__
+        finally:
+            self.error = None  # its traceback leads back here, and holds the call's sequences
+
+    def _run_held(self) -> None:
         while self._held:
             number, frame = self._held.popitem()
             try:
                 self._handlers[number](number, frame)
-            except Exception as error:
-                raise _Interruption(error) from None
+            except BaseException as error:
+                self.error = error
+
+    def release(self) -> None:
+        """Runs the handlers of the held signals, and ends the call if a handler has ever raised.
+
+        So it tries again if Python swallowed the first attempt, as it does within a finalizer.
+        """
+        self.holding = True  # nothing may break into the clean-up
+        self._run_held()
+        if self.error is not None:
+            raise _Interruption
         self.holding = False
 
 
@@ -94,11 +110,12 @@ def interruptible(function: Callable[P, T]) -> Callable[P, T]:
                 relay.install()
                 return function(*arguments, **keywords)
             finally:
-                _Relay.current = None
+                relay.holding = True
                 relay.uninstall()
-        except _Interruption as interruption:
-            (error,) = interruption.args
-        raise error
+        finally:
+            _Relay.current = None
+            relay.uninstall()  # a handler that was back in place may have cut the first one short
+            relay.finish()
 
     return relaying
 
@@ -116,5 +133,5 @@ def holding_interrupts() -> Iterator[AbstractContextManager[None]]:
     try:
         yield relay
     finally:
-        relay.holding = False
+        relay.holding = relay.error is not None
     relay.release()
