@@ -7,9 +7,11 @@ from dataclasses import replace
 
 import pytest
 
+from halfbyte.engine import scheduler
 from halfbyte.engine.messages import Beams, EngineRequest, Penalties
 from halfbyte.errors import EngineError
 from halfbyte.image import Image, PlacedImage
+from tests.support.matrix import sampled
 from tests.support.pretend import (
     POISON,
     continuation,
@@ -38,8 +40,9 @@ def random_request(rng, number, stem):
         {"penalties": Penalties(presence=1)},
         {"prompt": (*request.prompt, POISON)},
         {"prompt_logprobs": 0},
+        {"prompt": request.prompt + stem + stem[:40]},
     ]
-    return replace(request, **rng.choice([search, *others]))
+    return replace(request, group=rng.choice([None, number // 6]), **rng.choice([search, *others]))
 
 
 class Interrupting:
@@ -53,9 +56,10 @@ class Interrupting:
     __exit__ = __enter__
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_every_request_ends_as_it_would_alone(seed):
+@pytest.mark.parametrize("seed", sampled(range(60), range(12)))
+def test_every_request_ends_as_it_would_alone(seed, monkeypatch):
     rng = random.Random(seed)
+    monkeypatch.setattr(scheduler, "_PATIENCE_STEPS", rng.choice([1, 32]))
     window, budget = rng.choice([None, 1, 40]), rng.choice([5, 64, 512])
     blocks, seqs = rng.choice([9, 12, 100]), rng.choice([3, 16])
     engine = make_engine(blocks, seqs, budget, rng.choice([0, 2, blocks]), window, seed % 2)

@@ -1,6 +1,5 @@
 """However much one request asks for, a newcomer gets its place, its blocks and its tokens."""
 
-import random
 from collections import defaultdict
 from dataclasses import replace
 
@@ -15,7 +14,6 @@ from halfbyte.llm import request_path
 from halfbyte.runtime.memory import IMAGES_IN_USE
 from tests.support.pretend import (
     ENCODING_STEPS,
-    POISON,
     continuation,
     embedded,
     finish,
@@ -87,6 +85,31 @@ def test_nobody_is_preempted_for_a_newcomer_that_still_would_not_fit():
     engine = make_engine(blocks=20)
     steps_of(engine, crowd(3, max_tokens=20), replace(NEWCOMER, prompt=(5,) * 630))
     assert engine.stats().preemptions == 0
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+@pytest.mark.parametrize(
+    "large",
+    [EngineRequest(1, (2,) * 600, 5), EngineRequest(1, (2,), 5, beams=Beams(8, 1, 1, 1, 1))],
+    ids=["needs every block", "needs every place"],
+)
+def test_a_newcomer_overtakes_a_request_that_must_wait_long_and_costs_it_nothing(large, overlaps):
+    def engine():
+        return make_engine(blocks=20, seqs=8, budget=1024, overlaps=overlaps)
+
+    first, endless = EngineRequest(0, (1,), 100), EngineRequest(2, (3,), 300)
+    assert steps_of(engine(), [first, large], head_start=40) == 2 + overlaps
+
+    def waits(*behind):
+        running, steps = engine(), 0
+        for request in (first, large, *behind):
+            running.add(request)
+        while large.id not in [update.id for update in running.step()]:
+            steps += 1
+        finish(running)
+        return steps
+
+    assert waits(endless) <= waits() + overlaps
 
 
 def test_when_blocks_run_out_the_largest_request_gives_way():
@@ -166,28 +189,3 @@ def test_the_choices_and_prompts_of_a_request_are_one_group(tiny_checkpoint, pro
         before = local.engine.stats().steps
         assert llm.generate("z", short) == alone
         assert local.engine.stats().steps - before == 2
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_random_groups_get_the_answers_that_they_would_alone(seed):
-    rng = random.Random(seed)
-    window = rng.choice([None, None, 40])
-    engine = make_engine(
-        rng.choice([9, 14]), rng.choice([3, 8]), rng.choice([8, 64]), 4, window, seed % 2
-    )
-    stem, requests, updates = tuple(rng.choices(range(POISON), k=100)), [], defaultdict(list)
-    while len(requests) < 30 or engine.busy:
-        if len(requests) < 30 and rng.random() < 0.2:
-            group, beams = len(requests), rng.choice([None, None, Beams(2, 1, 1, 1, 1)])
-            for number in range(group, group + rng.choice([1, 1, 6])):
-                prompt = stem[: rng.choice([1, 33, 100])]
-                requests.append(EngineRequest(number, prompt, 35, beams=beams, group=group))
-                engine.add(requests[-1])
-        for update in engine.step():
-            updates[update.id].append(update)
-        engine.check()
-    for request in requests:
-        if request.beams:
-            assert found_by(updates[request.id]) == plain_search(request, window)
-        else:
-            assert tokens_of(updates[request.id]) == continuation(request.prompt, 35, window)

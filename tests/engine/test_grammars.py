@@ -101,6 +101,7 @@ def workers():
     return [child for child in children if child.is_running() and "grammar" in str(child.cmdline())]
 
 
+@pytest.mark.slow
 def test_one_worker_checks_every_schema_until_one_overruns():
     def check(number):
         return grammar.from_json_schema({"const": f"kept {number}"})

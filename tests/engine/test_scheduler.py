@@ -1,5 +1,6 @@
 """The scheduler, over a pretend model."""
 
+import math
 import pickle
 import random
 from collections import defaultdict
@@ -7,7 +8,8 @@ from collections import defaultdict
 import pytest
 
 from halfbyte.backends.protocol import BLOCK_TOKENS
-from halfbyte.engine.messages import EngineRequest
+from halfbyte.backends.sampling import Drawn
+from halfbyte.engine.messages import EngineRequest, PromptScores
 from halfbyte.errors import EngineError, RequestError
 from tests.support.matrix import sampled
 from tests.support.pretend import (
@@ -35,7 +37,7 @@ def random_request(rng, number, stems, context):
     )
 
 
-@pytest.mark.parametrize("seed", sampled(range(90), range(40)))
+@pytest.mark.parametrize("seed", sampled(range(90), range(12)))
 def test_random_traffic_gives_right_tokens_and_leaks_nothing(seed):
     rng = random.Random(seed)
     blocks, seqs = rng.choice([2, 5, 8, 12, 100]), rng.choice([1, 3, 16])
@@ -203,6 +205,14 @@ def test_with_a_window_a_prompt_waits_for_room_rather_than_being_read_over_and_o
     updates = finish(engine, *requests)
     assert tokens_of(updates[1]) == continuation(requests[1].prompt, 1, 320)
     assert sum(map(sum, engine.runner.batches)) == 330 + 199 + 300
+
+
+def test_packed_scores_come_out_as_they_went_in():
+    scores = [Drawn(7, -0.1, 2, ((3, -0.05), (7, -0.1))), Drawn(1, -math.inf, 9), Drawn(0, 0.0, 1)]
+    packed = PromptScores()
+    packed.extend(scores[:1])
+    packed.extend(scores[1:])
+    assert list(pickle.loads(pickle.dumps(packed))) == scores
 
 
 def test_the_figures_describe_each_step_and_each_prompt():

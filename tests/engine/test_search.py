@@ -13,6 +13,7 @@ from halfbyte.backends.sampling import Draw
 from halfbyte.engine.messages import Beams, EngineRequest, Penalties
 from halfbyte.engine.rules import banned_ids
 from halfbyte.errors import RequestError
+from tests.support.matrix import sampled
 from tests.support.pretend import (
     continuation,
     finish,
@@ -25,7 +26,7 @@ from tests.support.pretend import (
 STOP = frozenset({0})
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", sampled(range(16), range(4)))
 def test_searches_among_other_requests_in_a_small_cache(seed):
     rng = random.Random(seed)
     window = rng.choice([None, None, 20])

@@ -1,7 +1,10 @@
 """What goes into the engine and what comes out: plain values, which can pass between processes."""
 
+from array import array
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import Literal, NamedTuple
 
 from halfbyte.backends.sampling import Draw, Drawn
@@ -84,12 +87,39 @@ class EngineRequest:
         return bool(bans or self.grammar or self.penalties != _NO_PENALTIES)
 
 
+class PromptScores:
+    """A list of `Drawn`s with log-probabilities, packed into a tenth of their memory."""
+
+    def __init__(self) -> None:
+        self._tokens, self._logprobs, self._ranks = array("i"), array("d"), array("i")
+        self._top_counts, self._top_ids, self._top_logprobs = array("i"), array("i"), array("d")
+
+    def __len__(self) -> int:
+        return len(self._tokens)
+
+    def __iter__(self) -> Iterator[Drawn]:
+        top = zip(self._top_ids, self._top_logprobs, strict=True)
+        rows = zip(self._tokens, self._logprobs, self._ranks, self._top_counts, strict=True)
+        for token, logprob, rank, count in rows:
+            yield Drawn(token, logprob, rank or None, tuple(islice(top, count)))
+
+    def extend(self, scores: Iterable[Drawn]) -> None:
+        for score in scores:
+            assert score.logprob is not None
+            self._tokens.append(score.token)
+            self._logprobs.append(score.logprob)
+            self._ranks.append(score.rank or 0)
+            self._top_counts.append(len(score.top))
+            self._top_ids.extend(token for token, _ in score.top)
+            self._top_logprobs.extend(logprob for _, logprob in score.top)
+
+
 class Prefill(NamedTuple):
     """How a prompt was read."""
 
     cached_tokens: int
     queue_seconds: float
-    scores: tuple[Drawn, ...] | None  # of prompt[1:], if asked for
+    scores: PromptScores | None  # of prompt[1:], if asked for
     seconds: float = 0.0  # from leaving the queue to the first token
 
 

@@ -15,6 +15,7 @@ Run = tuple[Sequence, int]
 """A sequence, and how many of its pending tokens to compute."""
 
 _PASSED = -1
+_PATIENCE_STEPS = 32  # a shorter wait is not worth the work that overtaking may waste
 
 
 class Scheduler:
@@ -22,10 +23,12 @@ class Scheduler:
 
     A sequence is admitted when all its tokens fit in the cache, or with a sliding window, as many
     as it will hold at once. The group that holds the fewest places goes first, and may preempt one
-    that holds twice as many. A sequence that is preempted gives up its blocks and is later
-    recomputed. That also happens when blocks run out, to the youngest of the largest group. The
-    oldest of all is never preempted, and fits by itself, so every request ends. The beams of a
-    search are admitted, aged and preempted together.
+    that holds twice as many. If it must wait long all the same, smaller ones overtake it, and it
+    may preempt those too. When blocks run out, the youngest of the largest group is preempted.
+
+    A preempted sequence gives up its blocks and is later recomputed. Any fits by itself, and none
+    gives way to a younger one while it is its group's oldest, so every request ends. The beams of
+    a search are admitted, aged and preempted together.
     """
 
     def __init__(
@@ -42,6 +45,7 @@ class Scheduler:
         self._token_budget = memory.step_tokens
         self._window = memory.window
         self._computable = computable
+        self._steps = 0
         self._owes_a_place = False  # a newcomer waits for the pending step, to preempt
         self._copies: dict[Sequence, tuple[int, int]] = {}
 
@@ -50,6 +54,7 @@ class Scheduler:
 
         `committed` says that no step is pending, which it must if `must_preempt` is true.
         """
+        self._steps += 1
         self._grow()
         self._owes_a_place = False
         if self.waiting:
@@ -191,22 +196,38 @@ class Scheduler:
                 return
             if self._next_block_is_coming(sequence):
                 skipped.add(sequence.group)
-            elif _has_a_place(sequence, self.running, self._memory) and self._start(sequence):
-                places[sequence.group] += sequence.places
-                demand += self._computable(sequence)
-                if sequence.pending > 1:
-                    reading.add(sequence.group)
-            elif not (candidates := self._in_the_way(sequence, places)):
-                return
-            elif not may_preempt:
-                self._owes_a_place = True
-                return
-            else:
+                continue
+            while not self._start(sequence):
+                if not (candidates := self._in_the_way(sequence, places)):
+                    self._overtake(sequence, places)
+                    return
+                if not may_preempt:
+                    self._owes_a_place = True
+                    return
                 self._preempt(candidates)
                 places = _places(self.running)
+            places[sequence.group] += sequence.places
+            demand += self._computable(sequence)
+            if sequence.pending > 1:
+                reading.add(sequence.group)
+
+    def _overtake(self, blocked: Sequence, places: Counter[int]) -> None:
+        """Starts one sequence of each idle group that fits, if the head has waited long enough."""
+        if places[blocked.group] or places.total() == self._memory.step_sequences:
+            return
+        if blocked.blocked_since is None:
+            blocked.blocked_since = self._steps
+        if self._steps - blocked.blocked_since < _PATIENCE_STEPS:
+            return
+        for one in self.waiting.heads():
+            small = self._memory.blocks_for(len(one.tokens)) <= self.pool.available
+            if small and not places[one.group] and not self._next_block_is_coming(one):
+                self._start(one)
 
     def _start(self, sequence: Sequence) -> bool:
-        """Moves a sequence from the queue onto the model, unless its blocks would not fit."""
+        """Moves a sequence from the queue onto the model, unless it would not fit."""
+        if not _has_a_place(sequence, self.running, self._memory):
+            return False
         passed, found = self._find_prefix(sequence)
         known = passed + len(found)
         fresh = self._reach(sequence, known * BLOCK_TOKENS) - known
@@ -222,20 +243,26 @@ class Scheduler:
         if sequence.begin():
             self.prefix_queries += len(sequence.tokens)
             self.prefix_hits += sequence.computed
+            sequence.first_step = self._steps
+        sequence.blocked_since = None
         self.waiting.remove(sequence)
         self.running.append(sequence)
         return True
 
     def _in_the_way(self, sequence: Sequence, places: Counter[int]) -> list[Sequence]:
-        """Returns what larger groups should give up for a sequence, if that would let it in."""
+        """Returns the sequences that should give way to this one, if that would let it in."""
         share = 2 * (places[sequence.group] + sequence.places) - 1
-        if max(places.values(), default=0) <= share:
+        candidates = set(self._surplus(share))
+        if (since := sequence.blocked_since) is not None:
+            candidates.update(one for one in self.running if one.first_step > since)
+        if not candidates:
             return []
-        surplus = self._surplus(share)
-        kept = list(set(self.running).difference(surplus))
+        kept = [one for one in self.running if one not in candidates]
         blocks = len(set().union(*(one.held_blocks for one in kept))) + len(kept)
         fits = blocks + self._memory.blocks_for(len(sequence.tokens)) <= self.pool.total
-        return surplus if fits and _has_a_place(sequence, kept, self._memory) else []
+        if not (fits and _has_a_place(sequence, kept, self._memory)):
+            return []
+        return [one for one in self.running if one in candidates]
 
     def _find_prefix(self, sequence: Sequence) -> tuple[int, list[int]]:
         """Finds the longest cached prefix: how many blocks its window has passed, and the rest."""

@@ -7,7 +7,7 @@ from array import array
 from halfbyte.backends.protocol import BLOCK_TOKENS, ImageRows
 from halfbyte.backends.sampling import Draw, Drawn
 from halfbyte.engine.matcher import Matcher
-from halfbyte.engine.messages import EngineRequest, Finish, Prefill, Update
+from halfbyte.engine.messages import EngineRequest, Finish, Prefill, PromptScores, Update
 from halfbyte.engine.sampler import Sampler
 from halfbyte.errors import EngineError, RequestError
 
@@ -28,12 +28,14 @@ class Sequence:
         self.blocks = array("i")  # empty unless it is running
         self.passed_blocks = 0  # the window has left these behind, and their entries are -1
         self.published_blocks = 0  # these are committed, and offered to the prefix cache
+        self.first_step = 0  # the scheduler's step that first admitted it
+        self.blocked_since: int | None = None  # the step since which it has led the queue in vain
         self.ended = False
         self.matcher: Matcher | None = None  # the engine sets it, if there is a grammar
         self.prefill: Prefill | None = None
         self.arrival = time.monotonic()
         self._sampler: Sampler | None = None
-        self._scores: list[Drawn] = []  # entry i, from position i's logits, is of token i + 1
+        self._scores = PromptScores()  # entry i, from position i's logits, is of token i + 1
         self._scores_wanted = 0 if request.prompt_logprobs is None else len(request.prompt) - 1
         salt = b"" if request.cache_salt is None else ascii(request.cache_salt).encode()
         self._chain = [hashlib.sha256(b"salt" + salt).digest()]
@@ -101,7 +103,7 @@ class Sequence:
     def end_prefill(self) -> Prefill:
         """Notes that the prompt has been read, and returns how."""
         assert self.prefill is not None
-        scores = None if self.request.prompt_logprobs is None else tuple(self._scores)
+        scores = None if self.request.prompt_logprobs is None else self._scores
         seconds = time.monotonic() - self.arrival - self.prefill.queue_seconds
         self.prefill = self.prefill._replace(scores=scores, seconds=seconds)
         return self.prefill
@@ -137,7 +139,7 @@ class Sequence:
                     )
                 raise EngineError(f"No token could be chosen: {result.failure}.")
         drawn = results.pop() if length and request.max_tokens else None
-        self._scores += results
+        self._scores.extend(results)
         if length is None:
             return None
 

@@ -37,6 +37,10 @@ class WaitingQueue:
         if group in self._groups:
             self._groups.move_to_end(group)
 
+    def heads(self) -> list[Sequence]:
+        """Returns each group's next sequence, in the order of the queue."""
+        return [own[0] for own in self._groups.values()]
+
     def head(self, places: Counter[int], skipped: Container[int]) -> Sequence | None:
         """Returns the next sequence of the first group among those that hold the fewest places."""
         best = None
