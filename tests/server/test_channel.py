@@ -45,6 +45,7 @@ def test_streams_go_on_while_an_order_is_on_its_way(tiny_checkpoint):
 
     async def run(engine):
         await engine.connect()
+        engine.send(b"")  # no grammar will need the vocabulary
         await engine.receive()
         await engine.receive()
         head, array = pack(with_image(1540, 2)[1])

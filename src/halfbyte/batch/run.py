@@ -193,7 +193,7 @@ class _Run:
             refuse_binary(written)
 
     def _start_engine(self, plan: LoadPlan, frontend: Frontend) -> LocalEngine:
-        engine = start_engine(self._settings, plan, frontend.codec)
+        engine = start_engine(self._settings, plan, lambda: frontend.codec)
         self._stack.callback(engine.close)
         frontend.set_capacity(engine.capacity)
         logger.info("Running %s on %s.", plan.name, engine.capacity.device)

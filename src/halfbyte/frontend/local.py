@@ -68,6 +68,6 @@ class LocalEngine(Driver):
 def start_locally(settings: Settings) -> tuple[Frontend, LocalEngine]:
     plan = open_checkpoint(settings)
     frontend = open_frontend(settings, plan)
-    engine = start_engine(settings, plan, frontend.codec)
+    engine = start_engine(settings, plan, lambda: frontend.codec)
     frontend.set_capacity(engine.capacity)
     return frontend, LocalEngine(engine)

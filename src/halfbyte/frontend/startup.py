@@ -1,7 +1,9 @@
 """From settings to the two halves of a running model, which may live in different processes."""
 
+import pickle
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Protocol
 
 from halfbyte.backends.protocol import BLOCK_TOKENS
 from halfbyte.backends.select import resolve_device
@@ -12,6 +14,7 @@ from halfbyte.frontend.frontend import Frontend
 from halfbyte.options import Settings
 from halfbyte.runtime.startup import load_model
 from halfbyte.text.codec import Codec, load_codec
+from halfbyte.text.tokenizers.base import Tokenizer
 from halfbyte.text.tokenizers.guidance import grammar_tokenizer
 
 if TYPE_CHECKING:
@@ -20,10 +23,31 @@ if TYPE_CHECKING:
 _CACHED_PREFIX_TOKENS = 32_768
 
 
+class Vocabulary(Protocol):
+    """The part of a `Codec` that the engine's grammars need."""
+
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+
+    @property
+    def stop_ids(self) -> frozenset[int]: ...
+
+
+def pickled_vocabulary(codec: Codec) -> bytes:
+    """Returns a `Vocabulary` for another process. Until it is unpickled, it takes little memory."""
+    return pickle.dumps(SimpleNamespace(tokenizer=codec.tokenizer, stop_ids=codec.stop_ids))
+
+
 def open_frontend(settings: Settings, plan: LoadPlan) -> Frontend:
     """Loads a model's text side."""
+    codec = load_codec(
+        plan,
+        settings.chat_template,
+        reasoning_parser=settings.reasoning_parser,
+        template_kwargs=settings.default_chat_template_kwargs,
+    )
     return Frontend(
-        _load_codec(settings, plan),
+        codec,
         plan.generation,
         plan.config.vocab_size,
         settings.max_model_len or plan.config.context,
@@ -34,29 +58,20 @@ def open_frontend(settings: Settings, plan: LoadPlan) -> Frontend:
 def start_engine(
     settings: Settings,
     plan: LoadPlan,
-    codec: Codec | None = None,
+    vocabulary: Callable[[], Vocabulary],
     on_failure: Callable[[HalfbyteError], None] | None = None,
 ) -> Engine:
-    """Loads the weights. Without `codec`, the tokenizer is read if a grammar ever needs it.
+    """Loads the weights. `vocabulary` is called at the first grammar, and must read no file.
 
     If a rank dies, a background thread calls `on_failure`, and then every request fails.
     """
     runner = load_model(settings, plan, on_failure)
 
     def tokenizer() -> "LLTokenizer":
-        text = codec or _load_codec(settings, plan)
+        text = vocabulary()
         return grammar_tokenizer(text.tokenizer, plan.config.vocab_size, text.stop_ids)
 
     return Engine(runner, tokenizer, _max_cached_blocks(settings, runner.memory.blocks))
-
-
-def _load_codec(settings: Settings, plan: LoadPlan) -> Codec:
-    return load_codec(
-        plan,
-        settings.chat_template,
-        reasoning_parser=settings.reasoning_parser,
-        template_kwargs=settings.default_chat_template_kwargs,
-    )
 
 
 def _max_cached_blocks(settings: Settings, blocks: int) -> int:

@@ -4,6 +4,9 @@ Both ends are ours, and the sockets have no address. From the engine, a message 
 and a pickle. Orders may hold tens of megabytes of pixels, so their arrays follow the pickle
 uncopied, and a thread at either end moves them while streams go on.
 
+The server sends `Start`, then its pickled vocabulary, so that the engine never reads the model's
+files again, and then `Orders`.
+
 The engine sends None once the checkpoint's files are on this machine, its `Capacity` once the
 weights are loaded, and then a `StepReport` after each step. If it cannot go on, it sends the error.
 """
@@ -49,7 +52,7 @@ def frame(message: object) -> bytes:
     return LENGTH.pack(len(payload)) + payload
 
 
-def pack(message: Start | Orders) -> list[bytes | memoryview]:
+def pack(message: Start | bytes | Orders) -> list[bytes | memoryview]:
     """Returns what to send: the number of parts, their lengths, the pickle, and its arrays."""
     arrays: list[pickle.PickleBuffer] = []
     payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL, buffer_callback=arrays.append)

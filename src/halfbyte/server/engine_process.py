@@ -35,7 +35,7 @@ class EngineProcess:
         # A writer that is collected closes its socket.
         self._reader, self._writer = await asyncio.open_unix_connection(sock=self._reports)
 
-    def send(self, orders: Start | Orders) -> None:
+    def send(self, orders: Start | bytes | Orders) -> None:
         """Queues a message for the engine, and returns at once."""
         self._unsent.put(pack(orders))
 

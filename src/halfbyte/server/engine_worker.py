@@ -5,6 +5,7 @@ when it returns: beside a thread that is busy with HTTP, a step would mostly wai
 """
 
 import os
+import pickle
 import socket
 import sys
 import threading
@@ -71,7 +72,8 @@ def _load(channel: _ServerLink) -> Engine:
     configure_logging(start.log_level, start.log_format)
     plan = open_checkpoint(_within_share(start))
     channel.send(None)
-    engine = start_engine(_within_share(start), plan, on_failure=channel.give_up)
+    engine = start_engine(_within_share(start), plan, lambda: pickle.loads(text), channel.give_up)
+    text: bytes = channel.receive()
     channel.send(engine.capacity)
     return engine
 

@@ -13,7 +13,7 @@ from halfbyte.api.protocol import ServedModel
 from halfbyte.checkpoint.plan import LoadPlan
 from halfbyte.errors import EngineError, HalfbyteError
 from halfbyte.frontend.frontend import Frontend
-from halfbyte.frontend.startup import open_frontend
+from halfbyte.frontend.startup import open_frontend, pickled_vocabulary
 from halfbyte.runtime.planner import plan_model
 from halfbyte.runtime.supervisor import CHECK_SECONDS
 from halfbyte.server import routes
@@ -51,6 +51,7 @@ class ModelHost:
         await self.engine.connect()
         await self.engine.receive()  # the files are here; the text side loads beside the weights
         plan, frontend = await asyncio.to_thread(self._load_text_side)
+        self.engine.send(await asyncio.to_thread(pickled_vocabulary, frontend.codec))
         capacity = await self.engine.receive()
         frontend.set_capacity(capacity)
         self.service.dispatch(await self.engine.receive())
