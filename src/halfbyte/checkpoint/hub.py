@@ -1,7 +1,7 @@
 """A repository on the Hugging Face Hub, pinned to one commit, or its cached copy."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from contextlib import suppress
 from pathlib import Path
 from time import sleep
@@ -21,7 +21,6 @@ from halfbyte.errors import CheckpointError
 logger = logging.getLogger(__name__)
 
 _WAITS = (1, 2, 4)  # seconds
-_GATED = (".safetensors", ".gguf", ".bin", ".json", ".jinja", ".model")
 
 
 def open_repository(repo: str, revision: str, choice: str | None, notes: list[str]) -> Files:
@@ -35,8 +34,8 @@ def open_repository(repo: str, revision: str, choice: str | None, notes: list[st
     is_cached = snapshot is not None and is_complete(Folder(snapshot), choice)
     try:
         repository = _list(repo, revision, retry_on=() if is_cached else PASSING_FAILURES)
-        if is_cached:
-            repository.check_access()
+        if snapshot and is_cached:
+            repository.check_access(Folder(snapshot).names)
     except Exception as error:  # the types depend on the version's HTTP client
         if snapshot is None:
             raise _explain(error, repo, revision) from error
@@ -116,11 +115,10 @@ class Repository:
         self._remember_commit()
         return bool(pending)
 
-    def check_access(self) -> None:
-        """Raises unless the hub serves what the cache lacks. Even a gated model lists its files."""
-        absent = (name for name in self.names if not (self._snapshot / name).is_file())
-        # A gated model's card and licence are open to all, so ask for a file that loading may need.
-        if name := min(absent, key=lambda name: (not name.endswith(_GATED), name), default=None):
+    def check_access(self, needed: Set[str]) -> None:
+        """Raises unless the hub serves the largest of these files. A gated model only lists it."""
+        listed = sorted(self.names & needed)
+        if name := max(listed, key=lambda name: self._sizes[name] or 0, default=None):
             get_hf_file_metadata(hf_hub_url(self.name, name, revision=self.commit))
 
     def _remember_commit(self) -> None:
