@@ -6,15 +6,16 @@ import pytest
 
 from halfbyte.errors import CheckpointError
 from halfbyte.runtime.planner import plan_checkpoint
+from tests.support.matrix import exhaustive
 
 
 @pytest.mark.parametrize(
     ("name", "pattern", "first", "last"),
     [
         ("gguf-q4-k-m", "*.gguf", b"general.architecture", b"tokenizer.ggml.model"),
-        ("gguf-q4-k-m", "*.gguf", b"output.weight", b"blk.1.ffn_up.weight"),
+        exhaustive("gguf-q4-k-m", "*.gguf", b"output.weight", b"blk.1.ffn_up.weight"),
         ("gptq-4bit-g32-act-order", "*.safetensors", b"{", b"layers.1.self_attn.v_proj.scales"),
-        ("bnb-nf4-lora", "*.safetensors", b"{", b"layers.1.self_attn.v_proj.weight"),
+        exhaustive("bnb-nf4-lora", "*.safetensors", b"{", b"layers.1.self_attn.v_proj.weight"),
         ("onmt-awq-gemm", "*.pt", b"model_task", b"num_experts_per_tok"),
     ],
 )

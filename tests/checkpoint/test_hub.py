@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import ssl
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -27,6 +26,7 @@ from tests.support.hub import serve_hub
 from tests.support.matrix import exhaustive, sampled
 from tests.support.seeing import seeing_config, write_mmproj
 from tests.support.tiny import write_tiny
+from tests.support.tls import loopback_tls
 
 REPO = "owner/model"
 SMALL_FILES = {"config.json", "tokenizer.json", "tokenizer_config.json"}
@@ -135,7 +135,9 @@ def test_a_type_picks_one_gguf_model_and_fetches_only_that(hub, tmp_path):
     assert {name for name, _, _ in hub.sent} == parts
 
 
-@pytest.mark.parametrize(("kind", "fetched"), [("pixtral", {"mmproj-F16.gguf"}), ("mlp", set())])
+@pytest.mark.parametrize(
+    ("kind", "fetched"), [exhaustive("pixtral", {"mmproj-F16.gguf"}), ("mlp", set())]
+)
 def test_an_mmproj_file_is_fetched_only_if_it_is_of_use(hub, copy_case, kind, fetched):
     case, config = copy_case("gguf-q4-k-m"), seeing_config()
     config["text_config"]["hidden_size"] = 256
@@ -173,7 +175,7 @@ def test_an_unknown_model_or_revision_is_refused(hub, folder):
     assert_refused(REPO, "is no revision", revision="../main")
 
 
-@pytest.mark.parametrize("name", ["base-bf16", "gguf-q4-k-m"])
+@pytest.mark.parametrize("name", [exhaustive("base-bf16"), "gguf-q4-k-m"])
 def test_a_gated_model_needs_its_token(hub, monkeypatch, name):
     case = corpus.case(name)
     hub.publish(REPO, case.folder)
@@ -257,14 +259,8 @@ def test_a_redirect_to_storage_keeps_the_range_and_drops_the_token(hub, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
 def test_ssl_cert_file_is_trusted(folder, tmp_path):
-    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
-    request = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=hub -addext"
-    arguments = ["subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
-    subprocess.run([*request.split(), *arguments], check=True, capture_output=True)
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(certificate, key)
+    tls, certificate = loopback_tls(tmp_path)
     with serve_hub(tls) as hub:
         hub.publish(REPO, folder)
         variables = {
