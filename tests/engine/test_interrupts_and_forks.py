@@ -13,6 +13,7 @@ from halfbyte.engine.scheduler import Scheduler
 from halfbyte.engine.sequence import Sequence
 from halfbyte.errors import EngineError
 from halfbyte.frontend.generation import Choice
+from halfbyte.frontend.interrupts import interruptible
 from halfbyte.llm import request_path
 from halfbyte.runtime.runner import Runner
 
@@ -100,6 +101,23 @@ def test_a_handlers_exception_is_not_lost_in_a_finalizer(llm, monkeypatch):
     with raising(TimeoutError()), pytest.raises(TimeoutError):
         llm.generate("a", SHORT)
     assert request_path(llm)[1].engine.stats().steps - before <= 1
+
+
+def test_a_second_ctrl_c_ends_a_clean_up_outside_a_step():
+    reached = []
+
+    @interruptible
+    def stubborn():
+        try:
+            signal.raise_signal(signal.SIGUSR1)
+        except KeyboardInterrupt:
+            reached.append("clean-up")
+            signal.raise_signal(signal.SIGUSR1)
+            reached.append("its end")
+
+    with raising(KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        stubborn()
+    assert reached == ["clean-up"]
 
 
 def test_a_handler_that_returns_runs_every_time_and_changes_nothing(llm, monkeypatch):

@@ -34,9 +34,7 @@ class Mask(NamedTuple):
 
     allowed: Bitmask
     complete: bool  # nothing but an end token may follow
-    parsers: list[
-        tuple["LLMatcher", Bitmask]
-    ]  # one for each alternative that the output still fits
+    parsers: list[tuple["LLMatcher", Bitmask]]  # of the alternatives that the output still fits
     slow: bool = False
 
 

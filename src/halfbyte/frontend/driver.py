@@ -1,8 +1,6 @@
 """The one driver of the engine. `LLM` and `batch` run it themselves, and `serve` in a process."""
 
-import os
 import threading
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -13,6 +11,7 @@ from numpy.typing import NDArray
 from halfbyte.engine.engine import Engine
 from halfbyte.engine.messages import EngineRequest, Update
 from halfbyte.errors import EngineError, HalfbyteError
+from halfbyte.frontend.forks import FORKS
 from halfbyte.frontend.interrupts import holding_interrupts, interruptible
 from halfbyte.image import PlacedImage
 
@@ -23,7 +22,7 @@ Order = Callable[[tuple[EngineRequest, ...], tuple[int, ...]], object]
 class Driver:
     """Takes orders, steps an engine, and gives each step's updates to `deliver`.
 
-    Nothing runs in the background: a caller who needs a step takes it for everyone. Threads may
+    No step runs in the background: a caller who needs a step takes it for everyone. Threads may
     share a driver. A signal stops a step only where that loses nothing, and a fork waits for its
     end.
     """
@@ -35,7 +34,13 @@ class Driver:
         # Queued without a lock, since the garbage collector can end a stream in mid-step.
         self._orders: deque[tuple[Sequence[EngineRequest], Sequence[int]]] = deque()
         self._make_locks()
-        _forks.watch(self)
+        FORKS.watch(self)
+
+    def _make_locks(self) -> None:
+        self._in_use = threading.Lock()
+        self._user: int | None = None  # the thread that holds it
+        self._turnstile = threading.Lock()  # lets a single call in between a busy thread's steps
+        self._stepped = threading.Condition()
 
     @property
     def engine(self) -> Engine:
@@ -89,7 +94,7 @@ class Driver:
         """Frees the engine. Calls that are under way in other threads fail after this step."""
         self._closed_because = "has been closed"
         # The garbage collector may call this from a thread that the fork is waiting for.
-        with nullcontext() if _forks.holds(self) else self._exclusive():
+        with nullcontext() if FORKS.holds(self) else self._exclusive():
             engine, self._engine = self._engine, None
             if engine is not None:
                 engine.close()
@@ -102,16 +107,9 @@ class Driver:
         return True
 
     def resume_after_fork(self, held: bool) -> None:
-        """Readies a forked child's copy, whose other threads are gone."""
         self._make_locks()
         if not held:
             self._closed_because = "was in the middle of a step when this process was forked"
-
-    def _make_locks(self) -> None:
-        self._in_use = threading.Lock()
-        self._user: int | None = None  # the thread that holds it
-        self._turnstile = threading.Lock()  # lets a single call in between a busy thread's steps
-        self._stepped = threading.Condition()
 
     def _take_orders(self, engine: Engine) -> None:
         while self._orders:
@@ -136,47 +134,6 @@ class Driver:
     def _wake_others(self) -> None:
         with self._stepped:
             self._stepped.notify_all()
-
-
-class _Forks:
-    """Has a fork happen between steps, so that the child's engines are whole."""
-
-    def __init__(self) -> None:
-        self._drivers = weakref.WeakSet[Driver]()
-        self._forget()
-        os.register_at_fork(
-            before=self._before, after_in_parent=self._in_parent, after_in_child=self._in_child
-        )
-
-    def watch(self, driver: Driver) -> None:
-        with self._lock:
-            self._drivers.add(driver)
-
-    def holds(self, driver: Driver) -> bool:
-        return driver in self._held
-
-    def _forget(self) -> None:
-        self._lock = threading.Lock()
-        self._holds = ExitStack()
-        self._held = weakref.WeakSet[Driver]()
-
-    def _before(self) -> None:
-        self._lock.acquire()
-        self._held.update(one for one in self._drivers if one.hold_for_fork(self._holds))
-
-    def _in_parent(self) -> None:
-        self._held.clear()
-        self._holds.close()
-        self._lock.release()
-
-    def _in_child(self) -> None:
-        for driver in self._drivers:
-            driver.resume_after_fork(self.holds(driver))
-        self._holds.close()
-        self._forget()
-
-
-_forks = _Forks()
 
 
 def probe_device(engine: Engine) -> NDArray[np.float32]:

@@ -30,6 +30,7 @@ class _Relay:
 
     def __init__(self) -> None:
         self.holding = False
+        self.stepping = False
         self.error: BaseException | None = None  # that a handler raised
         self._handlers: dict[int, Callable[[int, FrameType | None], object]] = {}
         self._held: dict[int, FrameType | None] = {}
@@ -81,11 +82,11 @@ class _Relay:
 
         So it tries again if Python swallowed the first attempt, as it does within a finalizer.
         """
-        self.holding = True  # nothing may break into the clean-up
+        self.holding = True
         self._run_held()
+        self.holding = self.stepping and self.error is not None  # nothing breaks into its clean-up
         if self.error is not None:
-            raise _Interruption
-        self.holding = False
+            raise _Interruption if isinstance(self.error, Exception) else self.error
 
 
 # A child that another thread forks never returns from the main thread's call.
@@ -129,9 +130,9 @@ def holding_interrupts() -> Iterator[AbstractContextManager[None]]:
     if (relay := _Relay.current) is None or not _in_main_thread():
         yield nullcontext()
         return
-    relay.holding = True
+    relay.holding = relay.stepping = True
     try:
         yield relay
     finally:
-        relay.holding = relay.error is not None
+        relay.holding = relay.stepping = False
     relay.release()
