@@ -6,6 +6,11 @@ import shutil
 import pytest
 
 from halfbyte import LLM, CheckpointError, Sampling
+from halfbyte.api.openai.replies import CompletionTranslator
+from halfbyte.api.protocol import ServedModel
+from halfbyte.api.tgi import GenerateTranslator
+from halfbyte.llm import request_path
+from halfbyte.options import Limits
 from tests.support.corpus import case
 from tests.support.protocols import ANSWER, EOS, MESSAGES, PROMPT
 
@@ -79,6 +84,21 @@ def test_a_default_acts_as_the_request_s_field_does(folder, key, value, off):
 
     with load(folder, {}) as plain, load(folder, {key: value}) as llm:
         assert text(llm) == text(plain, **{key: value}) != text(llm, **{key: off})
+
+
+def test_each_protocol_takes_the_defaults_that_it_should(folder):
+    def ids(translator, body):
+        generation = translator(ServedModel(frontend, Limits(), ("a",), "a"), body).prepare()
+        local.complete([generation])
+        return generation.choices[0].output.tokens
+
+    with load(folder, {"max_new_tokens": 3}) as llm:
+        frontend, local = request_path(llm)
+        assert len(ids(CompletionTranslator, {"prompt": PROMPT})) == 3
+        assert len(ids(CompletionTranslator, {"prompt": PROMPT, "max_tokens": 5})) == 5
+    with load(folder, {"stop_strings": ["France"], "suppress_tokens": [EOS]}) as llm:
+        frontend, local = request_path(llm)
+        assert ids(GenerateTranslator, {"inputs": PROMPT, "parameters": {}})[-1].id == EOS
 
 
 def test_special_tokens_can_be_shown_by_default(folder):

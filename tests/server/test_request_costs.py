@@ -64,9 +64,9 @@ def test_a_streamed_echo_waits_for_the_choice_that_has_the_scores(trained_checkp
 
 
 def test_too_many_scores_are_refused_before_any_is_computed(api):
-    reply = api.post("/v1/completions", {"prompt": [PROMPT] * 400, **SCORED})
+    reply = api.post("/v1/completions", {"prompt": [PROMPT] * 800, **SCORED})
     assert reply.status == 400
-    assert "4200000 log-probabilities" in reply.text
+    assert "8400000 log-probabilities" in reply.text
 
 
 def test_a_long_text_is_cut_where_its_tokens_are(api):

@@ -18,7 +18,7 @@ from halfbyte.options import Limits
 
 VERSION = version("halfbyte")
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
-_MOST_PROMPT_SCORES = 2**22  # each takes about 110 bytes until the reply has been sent
+_MOST_PROMPT_SCORES = 2**23  # each takes 12 bytes until the reply has been sent
 
 
 @dataclass(frozen=True)

@@ -356,8 +356,9 @@ TGI = Protocol(
 def _new_tokens(asked: int | None, prompt_tokens: int, context: int) -> int:
     room = context - prompt_tokens
     if min(asked or 1, _COUNTED_NEW_TOKENS) > room:
-        wanted = f"inputs and max_new_tokens ({asked})" if asked else "inputs and output"
-        remedy = f"{wanted} must fit together, so shorten the input, set truncate or ask for fewer"
+        remedy = "shorten the input or set truncate"
+        if asked:
+            remedy = f"max_new_tokens is {asked} and must fit too, so ask for fewer, {remedy}"
         raise ContextLengthError(prompt_tokens, context, remedy)
     return min(asked or room, room)
 

@@ -207,6 +207,9 @@ class CompletionTranslator(ChoicesTranslator):
         body, limits = self.body, self.model.limits
         check_limit("logprobs", body.logprobs, limits.max_logprobs)
         check_limit("prompt", len(self._prompts), limits.max_prompts, "entries")
+        usual = self.model.frontend.defaults.max_new_tokens
+        if usual and body.max_tokens and "max_tokens" not in body.model_fields_set:
+            body = body.model_copy(update={"max_tokens": min(body.max_tokens, usual)})
         counts = (body.prompt_logprobs, body.logprobs if body.echo else None)
         request = to_request(
             self.model,
