@@ -112,7 +112,9 @@ class Frontend:
             prompted = self._with_prompt(shared, prompt, request, defaults)
             for number in range(request.choices):
                 draw = self._draw(request, defaults, number)
-                one = replace(prompted, id=next(self._request_ids), draw=draw)
+                id_ = next(self._request_ids)
+                group = choices[0].engine_request.id if choices else id_
+                one = replace(prompted, id=id_, group=group, draw=draw)
                 choices.append(Choice(len(choices), request, prompt, one, self.tokenizer))
                 prompted = replace(prompted, prompt_logprobs=None)
         return Generation(choices)
