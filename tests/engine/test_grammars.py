@@ -209,5 +209,31 @@ def test_slow_masks_give_the_same_tokens_beside_others_as_alone(tiny_checkpoint,
         slow = Sampling(grammar=AMBIGUOUS, max_tokens=12, seed=1, logprobs=0, logit_bias=bias)
         plain = Sampling(max_tokens=30, ignore_eos=True, logprobs=0)
         alone = llm.generate("a", slow) * 2 + llm.generate("b", plain)
-        monkeypatch.setattr(matcher, "_SLOW_MASK_SECONDS", 0)
+        monkeypatch.setattr(matcher, "_SLOW_MASK_SECONDS", (0,))
         assert llm.generate(["a", "a", "b"], [slow, slow, plain]) == alone
+
+
+def test_a_slow_token_is_consumed_while_python_goes_on(compiler):
+    ((parser, _),) = compiler.matcher((AMBIGUOUS,), None).next.result().parsers
+    parser = parser.deep_copy()
+    parser.consume_tokens([ord("a")] * 100)
+
+    def is_being_consumed():
+        try:
+            parser.is_stopped()
+        except RuntimeError:  # llguidance lends a parser to one thread at a time
+            return True
+        return False
+
+    def consume():
+        for _ in range(50):
+            if not seen.is_set():
+                matcher._consume_beside_python(parser, ord("a"))
+
+    seen, thread = threading.Event(), threading.Thread(target=consume)
+    thread.start()
+    while thread.is_alive() and not seen.is_set():
+        if is_being_consumed():
+            seen.set()
+    thread.join()
+    assert seen.is_set()

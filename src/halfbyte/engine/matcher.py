@@ -7,7 +7,8 @@ import functools
 import os
 import threading
 import time
-from collections.abc import Callable
+from bisect import bisect
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, NamedTuple
@@ -24,7 +25,9 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 _REMEMBERED_GRAMMARS = 16
-_SLOW_MASK_SECONDS = 0.005  # of CPU time; most take well under a millisecond
+# Masks past each of these CPU times take turns with their like. So any number of them take few
+# cores, and none waits for a far slower one. Most take well under a millisecond.
+_SLOW_MASK_SECONDS = (0.005, 0.05, 0.5)
 
 Bitmask = NDArray[np.uint32]
 
@@ -35,7 +38,7 @@ class Mask(NamedTuple):
     allowed: Bitmask
     complete: bool  # nothing but an end token may follow
     parsers: list[tuple["LLMatcher", Bitmask]]  # of the alternatives that the output still fits
-    slow: bool = False
+    slowness: int = 0  # how many of `_SLOW_MASK_SECONDS` it passed
 
 
 class _Compiled(NamedTuple):
@@ -43,7 +46,7 @@ class _Compiled(NamedTuple):
 
     first: Future[Mask]
     thread: ThreadPoolExecutor  # only one, since copies of a parser take turns at its lexer
-    slow_turn: threading.Lock  # all grammars share it, so that slow masks take only one core
+    slow_turns: Sequence[threading.Lock]  # which all grammars share
 
 
 class Matcher:
@@ -59,7 +62,7 @@ class Matcher:
     def accept(self, token: int) -> None:
         """Starts on the mask that follows this token."""
         last, shared = self.next.result(), self.next is self._compiled.first
-        self.slow = last.slow
+        self.slow = last.slowness > 0
         self.next = self._compiled.thread.submit(self._advance, last, token, shared)
 
     def close(self) -> None:
@@ -71,7 +74,7 @@ class Matcher:
             self.next.cancel()
 
     def _advance(self, last: Mask, token: int, shared: bool) -> Mask:
-        with self._compiled.slow_turn if last.slow else nullcontext():
+        with self._compiled.slow_turns[last.slowness - 1] if last.slowness else nullcontext():
             started = time.thread_time()
             parsers = [
                 parser.deep_copy() if shared else parser
@@ -79,12 +82,12 @@ class Matcher:
                 if allowed[token // 32] >> token % 32 & 1
             ]
             for parser in parsers:
-                if last.slow:
+                if last.slowness:
                     _consume_beside_python(parser, token)
                 else:
                     parser.consume_token(token)
             mask = _mask_of(parsers)
-            return mask._replace(slow=time.thread_time() - started > _SLOW_MASK_SECONDS)
+            return mask._replace(slowness=bisect(_SLOW_MASK_SECONDS, time.thread_time() - started))
 
 
 class Compiler:
@@ -101,15 +104,16 @@ class Compiler:
 
             self._process = os.getpid()
             queue = ShortestFirst[Mask]("grammar-compiler")
+            slow_turns = [threading.Lock() for _ in _SLOW_MASK_SECONDS]
             self._compiled = functools.lru_cache(_REMEMBERED_GRAMMARS)(
-                functools.partial(_start_compiling, queue, threading.Lock(), self._tokenizer)
+                functools.partial(_start_compiling, queue, slow_turns, self._tokenizer)
             )
         return Matcher(self._compiled(grammar, salt), self._compiled.cache_clear)
 
 
 def _start_compiling(
     queue: ShortestFirst[Mask],
-    slow_turn: threading.Lock,
+    slow_turns: Sequence[threading.Lock],
     tokenizer: Callable[[], "LLTokenizer"],
     grammar: Grammar,
     _salt: str | None,
@@ -118,7 +122,7 @@ def _start_compiling(
         return with_room(source, functools.partial(new_matcher, tokenizer(), source))
 
     first = queue.submit(sum(map(len, grammar)), lambda: _mask_of([*map(compile_one, grammar)]))
-    return _Compiled(first, ThreadPoolExecutor(1, "grammar-masks"), slow_turn)
+    return _Compiled(first, ThreadPoolExecutor(1, "grammar-masks"), slow_turns)
 
 
 def _mask_of(parsers: list["LLMatcher"]) -> Mask:
@@ -137,5 +141,5 @@ def _consume_beside_python(parser: "LLMatcher", token: int) -> None:
     """Consumes a token without the interpreter's lock, which llguidance frees only for a batch."""
     from llguidance import LLExecutor, LLMatcher, LLTokenizer
 
-    filler = LLMatcher(LLTokenizer("byte"), 'start: "a"')
+    filler = LLMatcher(LLTokenizer("byte", slices=[]), 'start: "a"')
     LLExecutor(1).consume_token_par([(parser, token), (filler, ord("a"))])

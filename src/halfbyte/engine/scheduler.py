@@ -252,7 +252,7 @@ class Scheduler:
     def _in_the_way(self, sequence: Sequence, places: Counter[int]) -> list[Sequence]:
         """Returns the sequences that should give way to this one, if that would let it in."""
         share = 2 * (places[sequence.group] + sequence.places) - 1
-        candidates = set(self._surplus(share))
+        candidates = set(self._surplus(share) if max(places.values(), default=0) > share else ())
         if (since := sequence.blocked_since) is not None:
             candidates.update(one for one in self.running if one.first_step > since)
         if not candidates:
