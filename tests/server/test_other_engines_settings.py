@@ -185,8 +185,9 @@ def test_a_schema_is_obeyed_wherever_it_is_put(api, fields):
     assert fits_schema(chat(api, **fields)["choices"][0]["message"]["content"])
 
 
-def test_a_named_format_without_a_schema_is_any_object(api):
-    format_ = {"type": "json_schema", "json_schema": {"name": "x"}}
+@pytest.mark.parametrize("named", [{"name": "x"}, {}])
+def test_a_format_without_a_schema_is_any_object(api, named):
+    format_ = {"type": "json_schema", "json_schema": named}
     reply = chat(api, response_format=format_, max_tokens=3)
     assert reply["choices"][0]["message"]["content"].startswith("{")
 

@@ -123,7 +123,7 @@ def _from_format(format_: ResponseFormat | None) -> JsonObject:
     if format_ is None or format_.type == "text":
         return {}
     if named := _from_schema(format_.json_schema) | _given(json_schema=format_.body):
-        return named
+        return named if named["json_schema"] != {} else _ANY_OBJECT
     if format_.value is not None:
         return grammar_fields(format_.type, format_.value)
     if format_.type == "json_object":
