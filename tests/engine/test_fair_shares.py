@@ -1,5 +1,6 @@
 """However much one request asks for, a newcomer gets its place, its blocks and its tokens."""
 
+import tracemalloc
 from collections import defaultdict
 from dataclasses import replace
 
@@ -151,6 +152,25 @@ def test_a_long_prompt_is_not_starved_by_short_ones():
         engine.add(EngineRequest(number, (number + 1,) * 64, 1))
         ended += [update.id for update in engine.step()]
     assert 0 in ended
+
+
+def test_choices_that_wait_hold_their_prompt_once():
+    engine, prompt = make_engine(blocks=1000, seqs=2, budget=512), (1,) * 20_000
+    requests = crowd(128, lambda _: prompt, max_tokens=1)
+    tracemalloc.start()
+    for request in requests:
+        engine.add(request)
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < 8 * 4 * len(prompt)
+
+
+def test_one_prompt_under_two_salts_shares_nothing_although_they_come_together():
+    prompt, salts = (1,) * 100, ["a", "b", "b"]
+    requests = [EngineRequest(n, prompt, 40, cache_salt=salt) for n, salt in enumerate(salts)]
+    updates = finish(make_engine(), *requests)
+    assert [updates[number][0].prefill.cached_tokens for number in range(3)] == [0, 0, 96]
+    assert all(tokens_of(own) == continuation(prompt, 40) for own in updates.values())
 
 
 def showing(keys, number, text=1):

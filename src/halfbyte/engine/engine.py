@@ -66,6 +66,7 @@ class Engine:
         self._may_run_ahead = False
         self._compiler = Compiler(grammar_tokenizer)
         self._sequences: dict[int, Sequence] = {}
+        self._last_added: Sequence | None = None  # since the last step
         self._compiling: dict[int, Matcher] = {}
         self._updates: list[Update] = []
         self._steps = self._prompt_tokens = self._generated_tokens = 0
@@ -79,10 +80,11 @@ class Engine:
     def add(self, request: EngineRequest) -> None:
         """Queues a request. If it is refused, the next step's updates say so."""
         try:
-            self._check(request)
-            request = with_salted_images(request)
+            request, last = with_salted_images(request), self._last_added
+            like = last if last and last.has_prompt_of(request) else None
+            self._check(request, known_ids=like is not None)
             if request.beams is None:
-                sequence = Sequence(request)
+                sequence = self._last_added = Sequence(request, like)
             else:
                 search = Search(request, request.beams, self.runner.vocab_size, self.runner.memory)
                 sequence = next(iter(search.living))
@@ -108,6 +110,7 @@ class Engine:
         does the same work again.
         """
         started, self._forward_seconds = time.monotonic(), 0.0
+        self._last_added = None
         if self._compiling:
             self._collect_grammars()
         # A commit may free blocks, and must find its sequences as its step left them.
@@ -166,10 +169,10 @@ class Engine:
     def close(self) -> None:
         self.runner.close()
 
-    def _check(self, request: EngineRequest) -> None:
+    def _check(self, request: EngineRequest, *, known_ids: bool) -> None:
         """Refuses the mistakes that would harm others: reading out of bounds, and never fitting."""
         prompt, capacity = request.prompt, self.capacity
-        if not prompt or min(prompt) < 0 or max(prompt) >= capacity.vocab_size:
+        if not known_ids and (not prompt or min(prompt) < 0 or max(prompt) >= capacity.vocab_size):
             raise RequestError(f"A prompt must be one or more ids below {capacity.vocab_size}.")
         if (length := len(prompt) + request.max_tokens) > capacity.max_model_len:
             raise RequestError(f"{length} tokens exceed the context of {capacity.max_model_len}.")

@@ -20,10 +20,11 @@ class Sequence:
     negative: draws that are still under way.
     """
 
-    def __init__(self, request: EngineRequest) -> None:
+    def __init__(self, request: EngineRequest, like: "Sequence | None" = None) -> None:
+        """`like` is waiting with the same prompt. They share tokens and hashes until `begin`."""
         self.request = request
         self.group = ~request.id if request.group is None else request.group
-        self.tokens = array("i", request.prompt)
+        self.tokens: array[int] = like.tokens if like else array("i", request.prompt)
         self.computed = 0
         self.blocks = array("i")  # empty unless it is running
         self.passed_blocks = 0  # the window has left these behind, and their entries are -1
@@ -38,7 +39,9 @@ class Sequence:
         self._scores = PromptScores()  # entry i, from position i's logits, is of token i + 1
         self._scores_wanted = 0 if request.prompt_logprobs is None else len(request.prompt) - 1
         salt = b"" if request.cache_salt is None else ascii(request.cache_salt).encode()
-        self._chain = [hashlib.sha256(b"salt" + salt).digest()]
+        self._chain: list[bytes] = (
+            like._chain if like else [hashlib.sha256(b"salt" + salt).digest()]
+        )
 
     @property
     def sampler(self) -> Sampler:
@@ -82,6 +85,12 @@ class Sequence:
         scoring = len(self._scores) < self._scores_wanted
         return not (scoring or self.request.reads_its_output)
 
+    def has_prompt_of(self, request: EngineRequest) -> bool:
+        """Says whether a request is another choice for this prompt, without reading the prompt."""
+        own = self.request
+        alike = own.images == request.images and own.cache_salt == request.cache_salt
+        return own.prompt is request.prompt and alike
+
     def block_hash(self, index: int) -> bytes:
         """Names a full block by the salt, and all tokens and images up to its end."""
         chain = self._chain
@@ -97,6 +106,7 @@ class Sequence:
         """Notes an admission, and says whether it is the first."""
         if self.prefill is not None:
             return False
+        self.tokens, self._chain = self.tokens[:], self._chain[:]
         self.prefill = Prefill(self.computed, time.monotonic() - self.arrival, None)
         return True
 

@@ -52,9 +52,10 @@ class Dispatcher:
             self._running[choice.engine_request.id] = _Running(
                 choice, generation, on_end, on_output
             )
-        requests = [choice.engine_request for choice in generation.choices]
-        group = requests[0].id if group is None else group
-        self._order(tuple(replace(request, group=group) for request in requests), ())
+        requests = tuple(choice.engine_request for choice in generation.choices)
+        if group is not None:
+            requests = tuple(replace(request, group=group) for request in requests)
+        self._order(requests, ())
 
     def cancel(self, generation: Generation) -> None:
         """Stops whatever is left of a generation. Its callbacks hear nothing of that."""
