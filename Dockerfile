@@ -3,6 +3,7 @@
 #
 #   docker build -t halfbyte .
 #   docker build -t halfbyte:cuda --target cuda .
+#   docker build -t halfbyte:cuda --target cuda --build-arg CUDA=12.6 .   # drivers before 580
 
 FROM python:3.12-slim-bookworm AS wheel
 RUN apt-get update \
@@ -29,6 +30,11 @@ FROM base AS cuda
 RUN apt-get update \
     && apt-get install -y --no-install-recommends gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*
+# The CUDA version of PyTorch's build. Without one, it is PyPI's.
+ARG CUDA
+RUN if [ -n "$CUDA" ]; then \
+      pip install --no-cache-dir torch --index-url "https://download.pytorch.org/whl/cu$(echo "$CUDA" | tr -d .)"; \
+    fi
 RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-cache-dir "$(ls /wheel/*.whl)[cuda]"
 ENV NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
