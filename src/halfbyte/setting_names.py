@@ -27,7 +27,7 @@ class Setting(NamedTuple):
             return True
         if self.tunes is None:
             return False
-        tuned = SETTINGS[self.tunes]
+        tuned = GENERATION_SETTINGS[self.tunes]
         switches = [beside[name] for name in tuned.names if beside.get(name) is not None]
         return bool(switches) and all(switch in tuned.neutral for switch in switches)
 
@@ -206,4 +206,4 @@ _ROWS = (
     _row("vllm_xargs extra_args", {}),
 )
 
-SETTINGS: Mapping[str, Setting] = {name: row for row in _ROWS for name in row.names}
+GENERATION_SETTINGS: Mapping[str, Setting] = {name: row for row in _ROWS for name in row.names}

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from halfbyte import EndpointHandler, RequestError
-from halfbyte.setting_names import SETTINGS
+from halfbyte.setting_names import GENERATION_SETTINGS
 from tests.support.matrix import sampled
 from tests.support.protocols import (
     ANSWER,
@@ -109,8 +109,8 @@ def test_what_cannot_be_obeyed_is_refused_as_it_was_spelled(ask, route):
 
 @pytest.mark.parametrize("route", sampled(ROUTES, ["chat", "handler"]))
 def test_no_setting_goes_unread(ask, route):
-    for name in SETTINGS.keys() - {"return_full_text"}:
-        with pytest.raises(RequestError, match=SETTINGS[name].names[0] + "|" + name):
+    for name in GENERATION_SETTINGS.keys() - {"return_full_text"}:
+        with pytest.raises(RequestError, match=GENERATION_SETTINGS[name].names[0] + "|" + name):
             ask(route, **{name: [[{"nonsense": 1}]]})
 
 
@@ -123,7 +123,7 @@ def test_the_table_has_all_that_transformers_lets_change_a_text():
         *("prompt_lookup_", "max_matching_", "target_", "speculation_", "transformers_"),
         *("pad_", "bos_", "decoder_start_", "renormalize_", "remove_invalid_", "return_dict_"),
     )
-    unlisted = vars(GenerationConfig()).keys() - SETTINGS.keys()
+    unlisted = vars(GenerationConfig()).keys() - GENERATION_SETTINGS.keys()
     assert [name for name in unlisted if not name.startswith(how_it_is_computed)] == []
 
 

@@ -21,7 +21,7 @@ from pydantic_core import PydanticCustomError
 
 from halfbyte.errors import RequestError
 from halfbyte.sampling import Sampling
-from halfbyte.setting_names import SETTINGS
+from halfbyte.setting_names import GENERATION_SETTINGS
 
 T = TypeVar("T")
 List = Annotated[list[T], Field(fail_fast=True)]  # one error for a million wrong items
@@ -51,7 +51,7 @@ class Body(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False, frozen=True, defer_build=True)
 
     screened: ClassVar[Collection[str]] = ()
-    """Names in `SETTINGS`. Each is a field, is renamed to a synonym that is one, or is refused."""
+    """Names of settings. Each is a field, is renamed to a synonym that is one, or is refused."""
 
     @classmethod
     def parse(cls, data: object) -> Self:
@@ -86,12 +86,12 @@ class Body(BaseModel):
         for nest in _NESTS:
             if nest not in own and isinstance(nested := given.get(nest), dict):
                 for name in filter(nested.__contains__, cls.screened):
-                    if not SETTINGS[name].asks_nothing(nested[name], nested):
+                    if not GENERATION_SETTINGS[name].asks_nothing(nested[name], nested):
                         raise FieldError(f"{nest}.{name}", f"is not read; take it out of {nest}.")
 
         renamed, sent_as = dict(given), {name: name for name in own if name in given}
         for name in [name for name in cls.screened if name in given and name not in own]:
-            setting, value = SETTINGS[name], renamed.pop(name)
+            setting, value = GENERATION_SETTINGS[name], renamed.pop(name)
             field = next(filter(own.__contains__, setting.names), None)
             if field is None:
                 if not setting.asks_nothing(value, given):
@@ -106,7 +106,7 @@ class Body(BaseModel):
 
     @classmethod
     def _refusal(cls, name: str) -> FieldError:
-        neutral = SETTINGS[name].neutral
+        neutral = GENERATION_SETTINGS[name].neutral
         other = f", or send {json.dumps(neutral[0])}" if neutral else ""
         return FieldError(name, f"is not supported on this route; leave it out{other}.")
 
@@ -114,7 +114,7 @@ class Body(BaseModel):
 class Envelope(Body):
     """A body that keeps its settings in `parameters`, so that any beside it is a slip."""
 
-    screened: ClassVar = SETTINGS
+    screened: ClassVar = GENERATION_SETTINGS
 
     @classmethod
     def _refusal(cls, name: str) -> FieldError:
@@ -133,7 +133,7 @@ def _as_sent(location: tuple[int | str, ...], data: object) -> str:
     path = []
     for step in location:
         fields = data if isinstance(data, Mapping) else {}
-        setting = SETTINGS.get(str(step))
+        setting = GENERATION_SETTINGS.get(str(step))
         names = (step, *setting.names) if setting else ()
         path.append(next((name for name in names if fields.get(name) is not None), step))
         data = fields.get(path[-1])

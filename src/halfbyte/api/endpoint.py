@@ -26,7 +26,7 @@ from halfbyte.frontend.generation import Generation
 from halfbyte.frontend.request import Request
 from halfbyte.options import Limits
 from halfbyte.sampling import Sampling
-from halfbyte.setting_names import SETTINGS
+from halfbyte.setting_names import GENERATION_SETTINGS
 from halfbyte.text.chat.conversation import Conversation
 
 _Input = str | list[JsonObject]
@@ -101,7 +101,7 @@ class _Parameters(Body):
     """The pipeline's names and TGI's. Query arguments arrive as strings, so types are lax."""
 
     model_config = ConfigDict(strict=False, extra="allow")
-    screened: ClassVar = SETTINGS
+    screened: ClassVar = GENERATION_SETTINGS
 
     max_new_tokens: int | None = Field(None, ge=1)
     max_length: int | None = None

@@ -43,7 +43,7 @@ from halfbyte.frontend.generation import Choice
 from halfbyte.frontend.request import Request
 from halfbyte.options import Limits
 from halfbyte.sampling import Sampling
-from halfbyte.setting_names import SETTINGS
+from halfbyte.setting_names import GENERATION_SETTINGS
 from halfbyte.text.chat.conversation import EncodedPrompt
 from halfbyte.text.tokenizers.base import Span, Tokenizer
 from halfbyte.text.tokenizers.slices import slices
@@ -62,7 +62,7 @@ _ERROR_TYPES = {  # clients pick an exception class by these
 
 class Parameters(Body):
     # Parsing checks only their types, since a stream reports any other fault in an event.
-    screened: ClassVar = SETTINGS
+    screened: ClassVar = GENERATION_SETTINGS
 
     do_sample: bool = False
     temperature: float | None = None

@@ -10,7 +10,7 @@ from halfbyte.batch.formats import JsonObject
 from halfbyte.frontend.request import Prompt, Request
 from halfbyte.options import Limits
 from halfbyte.sampling import Sampling
-from halfbyte.setting_names import SETTINGS
+from halfbyte.setting_names import GENERATION_SETTINGS
 from halfbyte.text.chat.conversation import Conversation
 
 # The server has these, but a line's answer has no place for what they ask.
@@ -30,7 +30,7 @@ def with_defaults(given: JsonObject, flags: Sampling) -> JsonObject:
         name: list(value) if isinstance(value, tuple) else value
         for name, value in asdict(flags).items()
         if value not in (None, ()) and value is not False
-        if given.keys().isdisjoint(SETTINGS[name].names)
+        if given.keys().isdisjoint(GENERATION_SETTINGS[name].names)
     }
     if given.get("do_sample") is True and defaults.get("temperature") == 0:
         del defaults["temperature"]
@@ -56,9 +56,9 @@ class LineSettings:
         return replace(translator.request(), prompts=[prompt])
 
     def _check(self, fields: JsonObject, *, is_chat: bool) -> None:
-        for name in filter(SETTINGS.__contains__, fields):
-            ours, value = SETTINGS[name].names[0], fields[name]
-            if SETTINGS[name].asks_nothing(value, fields):
+        for name in filter(GENERATION_SETTINGS.__contains__, fields):
+            ours, value = GENERATION_SETTINGS[name].names[0], fields[name]
+            if GENERATION_SETTINGS[name].asks_nothing(value, fields):
                 continue
             if ours in _ONLY_IN_REPLIES:
                 raise FieldError(name, "is for OpenAI's batch format, whose replies can show it.")

@@ -18,14 +18,14 @@ from halfbyte.batch.values import Line, LineResult, Task
 from halfbyte.errors import HalfbyteError, RequestError
 from halfbyte.frontend.events import Candidate
 from halfbyte.frontend.request import Prompt, Request
-from halfbyte.setting_names import SETTINGS
+from halfbyte.setting_names import GENERATION_SETTINGS
 from halfbyte.text.tools.parser import ID_LENGTH
 
 if TYPE_CHECKING:
     from halfbyte.batch.bodies import LineSettings
 
-_SYSTEM = SETTINGS["system"].names
-_IMAGES = (*SETTINGS["images"].names, "image", "image_url")
+_SYSTEM = GENERATION_SETTINGS["system"].names
+_IMAGES = (*GENERATION_SETTINGS["images"].names, "image", "image_url")
 _CHAT_SWITCHES = ("add_generation_prompt", "continue_final_message", "parallel_tool_calls")
 # These are common names of columns, and as fields of a request they change no answer.
 _DATA = ("model", "request_id", "stream", "stream_options", "priority", "details")
@@ -138,7 +138,9 @@ class JsonLines(PromptLines):
 def _has_settings(data: JsonObject) -> bool:
     """Also looks into objects, since some programs keep a request's settings in one."""
     names = {*data, *(key for each in data.values() if isinstance(each, dict) for key in each)}
-    return not (names.isdisjoint(SETTINGS) and names.isdisjoint((*_IMAGES, *_CHAT_SWITCHES)))
+    return not (
+        names.isdisjoint(GENERATION_SETTINGS) and names.isdisjoint((*_IMAGES, *_CHAT_SWITCHES))
+    )
 
 
 def _pop_given(data: JsonObject, names: Collection[str]) -> dict[str, Any]:

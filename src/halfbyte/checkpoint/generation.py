@@ -16,7 +16,7 @@ from halfbyte.checkpoint.locate import locate
 from halfbyte.checkpoint.raw_config import RawConfig
 from halfbyte.errors import CheckpointError, RequestError, SettingError
 from halfbyte.sampling import CHECKS, Check, count, flag, token_ids
-from halfbyte.setting_names import SETTINGS
+from halfbyte.setting_names import GENERATION_SETTINGS
 
 _FILE = "generation_config.json"
 _SPECIAL_IDS = ("bos_token_id", "eos_token_id")
@@ -102,7 +102,7 @@ def checked_overrides(overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Returns overrides under transformers' names, or raises `SettingError`. None unsets a key."""
     checked, overrides = {}, _typed(overrides)
     for name, value in overrides.items():
-        setting = SETTINGS.get(name)
+        setting = GENERATION_SETTINGS.get(name)
         synonyms = setting.names if setting else ()
         if key := next(filter(_OBEYED.__contains__, synonyms), None):
             checked[key] = None if value is None else _read(key, value, SettingError)
@@ -131,7 +131,9 @@ def sampling_defaults(settings: RawConfig) -> GenerationDefaults:
     given = _typed({key: settings.get(key) for key in (*_OBEYED, *_REFUSED)})
     if given["do_sample"]:
         given["penalty_alpha"] = None  # transformers searches with it only in place of sampling
-    if keys := [key for key in _REFUSED if not SETTINGS[key].asks_nothing(given[key], given)]:
+    if keys := [
+        key for key in _REFUSED if not GENERATION_SETTINGS[key].asks_nothing(given[key], given)
+    ]:
         asked = " and ".join(f"{key} = {reprlib.repr(given[key])}" for key in keys)
         raise refusal(keys, f"{asked} would change every answer, which is not supported.")
     values = {
@@ -176,7 +178,7 @@ def _typed(values: Mapping[str, Any]) -> dict[str, Any]:
                 return int(number) if (number := float(value)).is_integer() else number
         return value
 
-    texts = SETTINGS["stop"].names
+    texts = GENERATION_SETTINGS["stop"].names
     return {key: value if key in texts else typed(value) for key, value in values.items()}
 
 

@@ -19,7 +19,7 @@ from halfbyte.api.bodies import (
     described,
 )
 from halfbyte.options import Limits
-from halfbyte.setting_names import SETTINGS
+from halfbyte.setting_names import GENERATION_SETTINGS
 from halfbyte.text.chat.conversation import Conversation
 from halfbyte.text.chat.messages import ROLES
 
@@ -85,7 +85,7 @@ class ModelBody(Body):
 class GenerationBody(ModelBody, SamplingBody):
     """What completions and chat have in common, besides `Sampling`'s numbers and flags."""
 
-    screened: ClassVar = SETTINGS
+    screened: ClassVar = GENERATION_SETTINGS
 
     n: int = Field(1, ge=1)
     best_of: int | None = None
@@ -186,7 +186,7 @@ class ConversationBody(Body):
 
 
 class ChatBody(GenerationBody, ConversationBody):
-    screened: ClassVar = SETTINGS
+    screened: ClassVar = GENERATION_SETTINGS
 
     logprobs: bool = False
     top_logprobs: Count = 0
