@@ -75,7 +75,7 @@ def test_a_chat_gets_its_format_and_its_tools(batch, trained_checkpoint):
             [],
             {"num_beams": 4, "mirostat": 2, "n": 3, "logprobs": 2, "max_tokens": "many"}
             | {"tools": [{}], "system": "Be brief.", "images": ["a.png"]}
-            | {"parameters": {"max_new_tokens": 2}},
+            | {"parameters": {"max_new_tokens": 2}, "videos": ["a.mp4"]},
         ),
         (["--beam-size", 2], {"stop": "a", "temperature": 1, "regex": "a"}),
     ],

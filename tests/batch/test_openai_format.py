@@ -70,6 +70,7 @@ def test_bad_requests_get_error_objects(batch, tiny_checkpoint):
         (request(CHAT, []), "invalid_url", "url", None),
         (request(CHAT, method="GET"), "invalid_request", "method", None),
         (request(CHAT, custom_id=None), "invalid_request", "custom_id", None),
+        (request(CHAT, max_tokens=5), "invalid_request", "max_tokens", None),
         (request(None), "invalid_request", "body", None),
         (request(CHAT | {"temperature": 9}), "invalid_request", "temperature", 400),
         (request(CHAT | {"stream": True}), "invalid_request", None, 400),

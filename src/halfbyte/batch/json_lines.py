@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 _SYSTEM = GENERATION_SETTINGS["system"].names
 _IMAGES = (*GENERATION_SETTINGS["images"].names, "image", "image_url")
+_UNREADABLE = ("video", "videos", "audios", "history")  # parts of a prompt in some data sets
 _CHAT_SWITCHES = ("add_generation_prompt", "continue_final_message", "parallel_tool_calls")
 # These are common names of columns, and as fields of a request they change no answer.
 _DATA = ("model", "request_id", "stream", "stream_options", "priority", "details")
@@ -88,6 +89,11 @@ class JsonLines(PromptLines):
         """Removes the fields that make up the prompt from `data`, and returns that prompt."""
         text, messages = data.pop("prompt", None), data.pop("messages", None)
         systems, images = _pop_given(data, _SYSTEM), _pop_given(data, _IMAGES)
+        if name := next(filter(data.get, _UNREADABLE), None):
+            raise RequestError(
+                f'"{name}" would not reach the model, which reads only messages of text and '
+                f"images; put it in those, or give --ignore-fields {name}."
+            )
         if (text is None) == (messages is None):
             raise RequestError('The object must have either "prompt" or "messages".')
         if messages is None:

@@ -16,6 +16,7 @@ from halfbyte.batch.values import Line, LineResult, Task
 from halfbyte.errors import HalfbyteError, RequestError, SettingError
 from halfbyte.frontend.frontend import Frontend
 from halfbyte.options import Limits
+from halfbyte.setting_names import GENERATION_SETTINGS
 from halfbyte.text.tokenizers.base import require_unicode
 from halfbyte.text.tools.parser import ID_LENGTH
 
@@ -84,6 +85,9 @@ class OpenAiBatch:
                 raise _EnvelopeError("invalid_request", f"{name} must be {words}.", name)
         if request.get("method", "POST") != "POST":
             raise _EnvelopeError("invalid_request", "method must be POST.", "method")
+        for name in filter(GENERATION_SETTINGS.__contains__, request):
+            if not GENERATION_SETTINGS[name].asks_nothing(request[name], request):
+                raise _EnvelopeError("invalid_request", f"{name} must be inside body.", name)
         if nests_deeper_than(line.text.encode(), depth := self._model.limits.max_json_depth):
             raise RequestError(f"The body nests over {depth} levels deep.")
         require_unicode(json.dumps(request["body"], ensure_ascii=False))
