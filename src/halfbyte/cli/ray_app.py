@@ -12,6 +12,7 @@ from halfbyte.cli.serve import COMMAND, make_launch
 from halfbyte.errors import SettingError
 from halfbyte.option_types import trimmed
 from halfbyte.server.launch import require_ray
+from halfbyte.server.replicas.address import Address, refuse_proxy_settings
 
 if TYPE_CHECKING:
     from ray.serve import Application
@@ -20,7 +21,6 @@ logger = logging.getLogger(__name__)
 
 _WHERE = "the application's args"
 _NOT_OURS = {
-    "host": "Ray's proxy does the listening; set http_options.host",
     "port": "Ray's proxy does the listening; set http_options.port",
     "ray_address": "the application runs where it is deployed; use `serve run --address`",
     "config": "put that file's lines in the args themselves",
@@ -45,18 +45,19 @@ def ray_app(args: Mapping[str, Any]) -> "Application":
     launch = make_launch(values, os.environ)
     if autoscaling is not None and launch.config.replicas is not None:
         raise SettingError(f"Both replicas and autoscaling_config are in {_WHERE}; keep one.")
+    refuse_proxy_settings(launch.config)
     for note in values.notes:
         logger.warning("%s", note)  # whoever builds this shows nothing less
     require_ray()
     from halfbyte.server.replicas.application import build_application
 
-    return build_application(launch, autoscaling)
+    return build_application(launch, Address(values.get("host")), autoscaling)
 
 
 def read_args(args: Mapping[str, Any], environment: Mapping[str, str]) -> Values:
     entries = {str(name): _as_text(str(name), value) for name, value in args.items()}
     variables = COMMAND.from_environment(tgi.meant_for_us(environment))
-    ours = [use for use in variables if use.key not in _NOT_OURS]
+    ours = [use for use in variables if use.key not in (*_NOT_OURS, "host")]
     values = Values([*ours, *COMMAND.from_mapping(entries, _WHERE)])
     if "model" not in values:
         raise SettingError(f"No model is given; put model in {_WHERE}, with a hub id or a path.")

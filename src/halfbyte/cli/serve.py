@@ -54,7 +54,7 @@ def serve(arguments: Sequence[str]) -> int:
     for note in values.notes:
         logger.info("%s", note)
     try:
-        _run(launch)
+        _run(launch, values)
     except (HalfbyteError, OSError) as error:
         if launch.config.log_format != "json":
             raise
@@ -63,15 +63,16 @@ def serve(arguments: Sequence[str]) -> int:
     return 0
 
 
-def _run(launch: Launch) -> None:
+def _run(launch: Launch, values: Values) -> None:
     if launch.config.replicas is None:
         from halfbyte.server.run import run_server
 
         run_server(launch)
     else:
+        from halfbyte.server.replicas.address import Address
         from halfbyte.server.replicas.run import run_replicas
 
-        run_replicas(launch)
+        run_replicas(launch, Address(values.get("host"), values.get("port")))
 
 
 def make_launch(values: Values, environment: Mapping[str, str]) -> Launch:

@@ -17,7 +17,7 @@ from halfbyte.frontend.startup import open_frontend, pickled_vocabulary
 from halfbyte.runtime.planner import plan_model
 from halfbyte.runtime.supervisor import CHECK_SECONDS
 from halfbyte.server import routes
-from halfbyte.server.app import Scrape, create_app
+from halfbyte.server.app import create_app
 from halfbyte.server.channel import Orders
 from halfbyte.server.engine_process import EngineProcess
 from halfbyte.server.launch import Launch
@@ -38,9 +38,9 @@ class ModelHost:
         self.service = Service(self.engine.send, self.config.names[0], self.config.limits)
         self._silent_checks = 0  # since the engine's last report
 
-    def app(self, scrape: Scrape | None = None) -> ASGIApp:
+    def app(self) -> ASGIApp:
         mount = partial(routes.mount, service=self.service)
-        return create_app(self.service, self.config, mount, scrape)
+        return create_app(self.service, self.config, mount)
 
     async def run(self, url: str) -> None:
         announce_ready(self.config, await self.load(), url)

@@ -34,13 +34,15 @@ pytestmark = pytest.mark.slow
 SERVE = Path(sys.executable).with_name("serve")
 SHORT = {"prompt": [5, 6, 7], "max_tokens": 4, "ignore_eos": True}
 HOLD_A_CLUSTER = """
-import sys
-from halfbyte.server.replicas.local import local_ray, prepare_environment
+import contextlib, sys
+from halfbyte.server.replicas.local_ray import LocalRay, prepare_environment
 prepare_environment()
-with local_ray({"CPU": 3, "GPU": 0, "memory": 3 * 2**30}, log_to_driver=False):
+with contextlib.closing(LocalRay()) as local:
+    local.start({"CPU": 3, "GPU": 0, "memory": 3 * 2**30}, log_to_driver=False)
     import ray
     print(ray.get_runtime_context().gcs_address, flush=True)
     sys.stdin.read()
+    local.stop()
 """
 
 
@@ -80,7 +82,8 @@ def cluster(tiny_checkpoint, tmp_path_factory):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     config = documented_config()
-    config["http_options"] = {"host": "127.0.0.1", "port": port}
+    assert config["http_options"] == {"host": "127.0.0.1"}
+    config["http_options"]["port"] = port
     (application,) = config["applications"]
     application |= {"name": "other", "route_prefix": "/other"}
     application["args"] |= {"model": str(tiny_checkpoint), "threads": 1, "max_model_len": 64}
@@ -108,6 +111,22 @@ def test_a_config_file_serves_under_its_route_prefix(cluster):
     assert proxy.post("/other/v1/completions", SHORT, key).json()["usage"]["total_tokens"] == 7
     assert "API key" in error_in(proxy.post("/other/v1/completions", SHORT))
     assert "<title>" in proxy.get("/other/", {"Accept": "text/html"}).text
+    assert len(proxy.get("/other/info", key).headers.get_all("x-request-id")) == 1
+
+
+def test_no_replica_has_a_port_of_its_own(cluster):
+    processes = [each for each in cluster.process.children(recursive=True) if not is_gone(each)]
+    replicas = [each for each in processes if "ServeReplica" in each.cmdline()[0]]
+    assert len(replicas) == 2  # the ingress and the model
+    for replica in replicas:
+        ports = [each for each in replica.net_connections() if each.status == psutil.CONN_LISTEN]
+        assert [port.laddr.ip.removeprefix("::ffff:") for port in ports] == ["127.0.0.1"]  # Ray's
+
+
+def test_the_proxys_address_never_stands_in_for_the_one_asked_for(cluster, tiny_checkpoint):
+    flags = ["--ray-address", cluster.address, "--host", "127.0.0.2"]
+    assert "not on 127.0.0.2" in refusal(tiny_checkpoint, *flags, env=cluster.env)
+    assert cluster.routes() == {"/other": "other"}
 
 
 def test_the_command_comes_and_goes_beside_another_application(cluster, tiny_checkpoint):
@@ -174,6 +193,16 @@ def test_serve_run_autoscales_and_its_route_is_never_taken(cluster, tiny_checkpo
 def test_a_mistake_in_the_autoscaling_config_is_named(config, message):
     with pytest.raises(ValueError, match=message):
         halfbyte.ray_app({"model": "M", "autoscaling_config": config})
+
+
+@pytest.mark.exhaustive
+def test_with_no_replica_ready_requests_get_503(cluster):
+    for engine in cluster.engines():
+        engine.parent().kill()
+    wait_until(lambda: cluster.proxy.get("/other/health").status == 503, "the health check")
+    reply = cluster.proxy.post("/other/v1/completions", SHORT, {"Authorization": "Bearer sesame"})
+    assert (reply.status, error_in(reply)) == (503, "No replica is ready; try again shortly.")
+    wait_until(lambda: cluster.proxy.get("/other/health").status == 200, "a new replica")
 
 
 def test_no_server_outlives_the_process_that_started_ray(cluster):

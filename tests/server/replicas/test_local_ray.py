@@ -1,8 +1,8 @@
-"""`halfbyte serve --replicas 2`, on the Ray that it starts. The last test stops it."""
+"""`halfbyte serve --replicas 2`, on the Ray that it starts. The last tests stop it."""
 
 import contextlib
-import http.client
 import ipaddress
+import json
 import re
 import threading
 import time
@@ -60,8 +60,8 @@ def server(hub, site, tmp_path_factory):
     folder = tmp_path_factory.mktemp("cwd")  # as if it were a checkpoint's
     (folder / "halfbyte.py").write_text("raise SystemExit('the working directory was imported')")
     (folder / "jinja2.py").write_text("raise SystemExit('the working directory was imported')")
-    flags = ["--replicas", 2, "--api-key", "sesame", "--download-dir", "downloads"]
-    flags += ["--max-concurrent-requests", 24, "--shutdown-timeout", PATIENCE]
+    flags = ["--replicas", 2, "--api-key", "sesame", "other", "--download-dir", "downloads"]
+    flags += ["--max-concurrent-requests", 12, "--shutdown-timeout", PATIENCE]
     env = {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "PYTHONPATH": str(site)}
     env["RAY_ADDRESS"] = "127.0.0.1:1"  # a cluster that is not to be joined
     with start_server("org/tiny", *flags, env=env, cwd=folder) as running:
@@ -117,6 +117,10 @@ def hold(server, count):
     return connections
 
 
+def listening_ports(process):
+    return [each for each in process.net_connections() if each.status == psutil.CONN_LISTEN]
+
+
 def finished(reply):
     last = (reply.events() or [reply.json()])[-1]
     return "choices" in last and last["choices"][0]["finish_reason"] == "length"
@@ -132,6 +136,8 @@ def test_every_process_listens_on_loopback_only(server):
     assert ("127.0.0.1", server.port) in listeners
     assert {"gcs_server", "raylet"} <= set(listeners.values())
     assert [each for each in listeners if not ipaddress.ip_address(each[0]).is_loopback] == []
+    for engine in named(server, "engine_worker"):
+        assert len(listening_ports(engine.parent())) == 1  # that of Ray's core, with its token
 
 
 def test_nothing_is_reported_or_probed(server, site):
@@ -176,6 +182,31 @@ def test_the_other_routes_are_there(server):
     assert "<title>halfbyte</title>" in server.get("/", {"Accept": "text/html"}).text
     assert (server.get("/health").status, server.get("/metrics").status) == (200, 401)
     assert server.post("/generate", b" " * 20_000_000, KEY).status == 413
+    assert "/generate" in server.get("/openapi.json", KEY).json()["paths"]
+    assert (server.get("/absent", KEY).status, server.get("/generate", KEY).status) == (404, 405)
+
+
+def test_a_request_has_one_id_and_one_line_in_the_log(server):
+    reply = server.post("/v1/completions", {"prompt": 1}, KEY | {"X-Request-Id": "mine-1"})
+    assert reply.headers.get_all("x-request-id") == ["mine-1"]
+    server.wait_for_log(' 400 .* id=mine-1 reason="prompt')
+    assert server.log.count("mine-1") == 1
+    (other,) = server.get("/info", KEY | {"X-Request-Id": "<b>"}).headers.get_all("x-request-id")
+    assert other.isalnum()
+
+
+def test_second_turns_find_their_prefix_but_not_under_another_key(server):
+    def cached(index, turn, key=KEY):
+        body = {**SHORT, "prompt": [10 + index, *range(10, 80 + turn)], "max_tokens": 1}
+        usage = server.post("/v1/completions", body, key).json()["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    with ThreadPoolExecutor(12) as pool:
+        assert set(pool.map(cached, range(12), [0] * 12)) == {0}
+        assert set(pool.map(cached, reversed(range(12)), [9] * 12)) == {64}
+    assert {(cached(index, 0), cached(index, 9)) for index in range(12, 20)} == {(0, 64)}
+    assert {cached(index, 9, {"Authorization": "Bearer other"}) for index in range(4)} == {0}
+    assert all(by_replica(server, "vllm:prefix_cache_hits").values())
 
 
 def test_a_stream_arrives_as_it_is_made_and_hanging_up_cancels(server):
@@ -189,11 +220,23 @@ def test_a_stream_arrives_as_it_is_made_and_hanging_up_cancels(server):
     wait_until(lambda: server.metric("vllm:num_requests_running", KEY) == 0, "idle engines")
 
 
-def test_replicas_batch_far_more_requests_than_rays_default(server):
+def test_hanging_up_at_once_leaves_no_work_and_no_traceback(server):
+    with engines_suspended(server):
+        for index in range(20):
+            connection = server.send("POST", "/v1/completions", SHORT, KEY)
+            time.sleep(index / 2000)
+            connection.close()
+        assert server.get("/v1/models", KEY).status == 200
+        wait_until(lambda: not any(held(server).values()), "cancelling")
+    assert "Traceback" not in server.log
+
+
+def test_a_burst_fills_every_place_and_is_batched(server):
     steps = server.metric("halfbyte_engine_steps_total", KEY)
     with engines_suspended(server):
         connections = hold(server, 24)
-        assert min(held(server).values()) > 0
+        assert list(held(server).values()) == [12, 12]
+        assert server.post("/v1/completions", SHORT, KEY).status == 429
     assert all(finished(read_reply(each)) for each in connections)
     assert server.metric("halfbyte_engine_steps_total", KEY) - steps < 24 * 20 / 4
 
@@ -206,12 +249,9 @@ def test_a_death_under_load_fails_only_the_requests_held_there(server, victim):
 
     def keep_asking(index):
         while not stop.is_set():
-            try:
-                reply = server.post("/v1/completions", {**SHORT, "stream": bool(index % 2)}, KEY)
-                if reply.status != 200 or not finished(reply):
-                    failures.append(reply)
-            except http.client.IncompleteRead as error:  # a stream that was cut does not end well
-                failures.append(error)
+            reply = server.post("/v1/completions", {**SHORT, "stream": bool(index % 2)}, KEY)
+            if reply.status != 200 or not finished(reply):
+                failures.append(reply)
             time.sleep(0.05)
 
     def settled():
@@ -241,14 +281,26 @@ def test_a_death_under_load_fails_only_the_requests_held_there(server, victim):
             each.result()
     (dead,) = before.keys() - after.keys()
     assert len(failures) == before[dead] > 0
-    if victim == "engine":
-        assert all("killed" in error_in(reply) for reply in failures)
+    assert all(("killed" if victim == "engine" else "died") in error_in(each) for each in failures)
 
 
-def test_sigterm_drains_and_leaves_nothing(server):
+@pytest.mark.exhaustive
+def test_with_every_engine_hanging_requests_get_503_until_one_goes_on(server):
+    with engines_suspended(server) as (first, _):
+        wait_until(lambda: server.get("/health").status == 503, "the health check to fail")
+        assert "suspended" in error_in(server.post("/v1/completions", SHORT, KEY))
+        first.resume()
+        wait_until(lambda: server.get("/health").status == 200, "the health check to pass")
+        assert all(finished(server.post("/v1/completions", SHORT, KEY)) for _ in range(4))
+    wait_until(lambda: server.log.count("working again") == 2, "the second to go on")
+
+
+def test_sigterm_drains_while_a_replica_is_starting_and_leaves_nothing(server):
     processes = server.children()
     folder = Path(named(server, "raylet/raylet")[0].cwd())
-    with engines_suspended(server):
+    with engines_suspended(server) as (engine, _):
+        engine.parent().kill()
+        wait_until(lambda: len(held(server)) == 1, "one replica to be left")
         connections = hold(server, 4)
         server.process.terminate()
         wait_until(lambda: {server.get("/health").status for _ in range(8)} == {503}, "the drain")
@@ -256,4 +308,25 @@ def test_sigterm_drains_and_leaves_nothing(server):
     assert all(finished(read_reply(each)) for each in connections)
     assert server.process.wait(PATIENCE) == 0
     assert [process for process in processes if not is_gone(process)] == []
+    assert not folder.exists()
+
+
+def test_when_ray_dies_requests_get_an_error_and_the_server_exits(tiny_checkpoint):
+    with start_server(tiny_checkpoint, "--replicas", 1, "--log-format", "json", ready=False) as own:
+        assert own.get("/health").status == own.post("/v1/completions", SHORT).status == 503
+        own.wait_until_ready()
+        for header in ({"Origin": "https://example.com"}, {"Host": "example.com"}):
+            assert own.post("/v1/completions", SHORT, header).status == 403
+        processes, (engine,) = own.children(), named(own, "engine_worker")
+        (raylet,) = named(own, "raylet/raylet")
+        folder = Path(raylet.cwd())
+        engine.suspend()
+        connection = own.send("POST", "/v1/completions", {**SHORT, "stream": True})
+        wait_until(lambda: own.metric("tgi_request_count") == 1, "the request")
+        assert all(json.loads(line)["message"] for line in own.log.splitlines())
+        raylet.kill()
+        assert "died" in error_in(read_reply(connection))
+        assert own.process.wait(PATIENCE) == 1
+        assert re.search('"ERROR", "message": "Ray.s raylet .* has died', own.log)
+    wait_until(lambda: all(map(is_gone, processes)), "every process to end")
     assert not folder.exists()

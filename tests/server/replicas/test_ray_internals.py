@@ -1,14 +1,12 @@
-"""One test for each function of `internals.py`, which fails when Ray changes what that relies on.
+"""Tests that fail when Ray changes what `internals.py` relies on, unless every request needs it.
 
 No Ray is started. Where a failure says that a patch is no longer needed, delete the patch.
 """
 
-import asyncio
 import inspect
 from importlib.util import find_spec
 from pathlib import Path
-from types import SimpleNamespace
-from unittest.mock import Mock, create_autospec
+from unittest.mock import MagicMock, Mock, create_autospec
 
 import pytest
 
@@ -52,32 +50,38 @@ def test_start_no_dashboard():
 
 
 @pytest.mark.parametrize(
-    ("node", "bound"), [("127.0.0.1", "127.0.0.1:0"), ("::1", "[::1]:0"), ("192.0.2.1", "[::]:0")]
+    ("is_ingress", "proxies_use_grpc", "node", "bound"),
+    [
+        (False, True, "192.0.2.1", []),
+        (True, False, "192.0.2.1", []),
+        (True, True, "192.0.2.1", ["192.0.2.1:0"]),
+        (True, True, "::1", ["[::1]:0"]),
+    ],
 )
-def test_keep_replica_on_loopback(monkeypatch, node, bound):
-    from ray.serve._private import replica
+def test_close_replica_port(monkeypatch, is_ingress, proxies_use_grpc, node, bound):
+    from ray.serve._private import constants, replica
 
     call = 'add_port_to_grpc_server(self._server, "[::]:0")'
     assert call in inspect.getsource(replica.Replica._on_initialized)
     monkeypatch.setattr("ray.util.get_node_ip_address", lambda: node)
+    monkeypatch.setattr(constants, "RAY_SERVE_PROXY_USE_GRPC", proxies_use_grpc)
     monkeypatch.delenv("RAY_USE_TLS", raising=False)
-    internals.keep_replica_on_loopback()
-    replica.add_port_to_grpc_server(server := Mock(), "[::]:0")
-    server.add_insecure_port.assert_called_once_with(bound)
+    internals.close_replica_port(is_ingress=is_ingress)
+    replica.add_port_to_grpc_server(server := MagicMock(), "[::]:0")
+    assert [each.args[0] for each in server.add_insecure_port.call_args_list] == bound
 
 
-def test_send_new_requests_elsewhere():
-    from ray.serve._private.replica import Replica
+def test_log_rays_notices(caplog, capsys):
+    from ray._private import worker
 
-    replica = object.__new__(Replica)
-    replica._quiescing, replica.get_num_ongoing_requests = False, lambda: 0
-    request = SimpleNamespace(request_id="1", is_direct_ingress=False)
-
-    async def answers():
-        return [each async for each in replica.handle_request_with_rejection(request)]
-
-    internals.send_new_requests_elsewhere()
-    assert [answer.accepted for answer in asyncio.run(answers())] == [False]
+    assert '"pid": "raylet"' in inspect.getsource(worker.listen_error_messages)
+    assert "print_to_stdstream(" in inspect.getsource(worker.listen_error_messages)
+    internals.log_rays_notices()
+    for pid in ("raylet", 7):
+        lines = {"lines": ["It died.\nA dump"], "pid": pid, "is_err": True}
+        worker.print_to_stdstream(lines, ignore_prefix=True)
+    assert caplog.messages == ["Ray says: It died."]
+    assert capsys.readouterr().err == "It died.\nA dump\n"
 
 
 def test_application_at(client):

@@ -12,6 +12,7 @@ from halfbyte.options import Settings
 from halfbyte.server import engine_worker
 from halfbyte.server.channel import Start
 from halfbyte.server.replicas import run, shares
+from halfbyte.server.replicas.address import Address, check_proxy
 from tests.support.server import refusal
 
 GIB = 2**30
@@ -98,6 +99,7 @@ def test_the_builders_arguments_mean_what_flags_mean():
         ({"max_modle_len": 5}, "did you mean max_model_len"),
         ({"replicas": 0}, "replicas in the application's args cannot be '0'"),
         ({"port": 80}, "set http_options.port"),
+        ({"ssl_certfile": "a.pem"}, "--ssl-certfile cannot be used on a Ray cluster"),
         ({"revision": 1.10}, "revision .* quote it"),
         ({"api_key": [123]}, "api_key .* quote it"),
         ({"api_key": None}, "needs a value"),
@@ -110,16 +112,47 @@ def test_a_mistake_in_the_builders_arguments_is_named(args, message):
         halfbyte.ray_app({"model": "M", **args})
 
 
+@pytest.mark.parametrize(
+    ("asked", "host", "has_key", "refusal"),
+    [
+        (Address(), "127.0.0.1", False, None),
+        (Address(), "::1", False, None),
+        (Address(), "0.0.0.0", True, None),
+        (Address("0.0.0.0", 8000), "0.0.0.0", False, None),
+        (Address("localhost", 0), "127.0.0.1", False, None),
+        (Address(), "0.0.0.0", False, "where anyone could use the model"),
+        (Address(), "::", False, "where anyone could use the model"),
+        (Address(), "192.0.2.1", False, "where anyone could use the model"),
+        (Address("127.0.0.1"), "0.0.0.0", True, "not on 127.0.0.1"),
+        (Address("192.0.2.1"), "0.0.0.0", True, "not on 192.0.2.1"),
+        (Address("0.0.0.0"), "127.0.0.1", True, "not on 0.0.0.0"),
+        (Address(port=9000), "127.0.0.1", True, "not on port 9000"),
+        (Address(), None, True, "no HTTP proxy"),
+    ],
+)
+def test_rays_proxy_must_listen_where_the_user_asked(asked, host, has_key, refusal):
+    if refusal:
+        with pytest.raises(SettingError, match=refusal):
+            check_proxy(asked, host, 8000, has_key)
+    else:
+        assert check_proxy(asked, host, 8000, has_key) == host
+
+
+def test_the_builder_takes_no_host_from_the_environment():
+    assert "host" not in read_args({"model": "M"}, {"HOSTNAME": "0.0.0.0", "MODEL_ID": "M"})
+
+
 def test_without_ray_one_sentence_says_how_to_install_it(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['ray'] = None")
     assert '".[ray]"' in refusal("M", "--replicas", 2, env={"PYTHONPATH": str(tmp_path)})
 
 
+@pytest.mark.slow
 def test_a_missing_model_is_one_sentence(tmp_path):
     assert str(tmp_path / "absent") in refusal(tmp_path / "absent", "--replicas", 1, "--port", 0)
 
 
-def test_a_port_that_rays_proxy_would_share_is_refused():
+def test_a_taken_port_is_refused():
     with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
         port = taken.getsockname()[1]
         assert "already in use" in refusal("M", "--replicas", 1, "--port", port)

@@ -1,108 +1,93 @@
-"""The life of the command's application on Ray Serve: deploy, watch, drain, delete."""
+"""The command's application on Ray Serve: how it is deployed, watched and deleted."""
 
+import asyncio
 import contextlib
 import logging
 import re
 import secrets
-import signal
-import threading
-import time
+from collections.abc import Iterator
 from dataclasses import replace
-from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, NoReturn
 
 from ray import serve
-from ray.exceptions import RayError
-from ray.serve.exceptions import RayServeException
 
 from halfbyte.errors import EngineError, HalfbyteError, SettingError
 from halfbyte.server.launch import Launch
-from halfbyte.server.listener import url_at
+from halfbyte.server.listener import listen
 from halfbyte.server.replicas import internals
-from halfbyte.server.replicas.application import DEPLOYMENT, build_application
+from halfbyte.server.replicas.address import Address, check_proxy
+from halfbyte.server.replicas.pool import RAY_FAILURES
+from halfbyte.server.replicas.ray_thread import RayThread
 from halfbyte.server.replicas.shares import Resources
-from halfbyte.server.summary import announce_drain, announce_ready
+from halfbyte.server.summary import announce_ready
 
 logger = logging.getLogger(__name__)
 
 _REFUSAL = re.compile(r"^halfbyte\.errors\.HalfbyteError: (.*)", re.MULTILINE | re.DOTALL)
-_RAY_FAILURES = (RayError, RayServeException, TimeoutError)
-_ANSWER_SECONDS = 10
 
 
 class Deployment:
-    """Serves until a signal. Raises if the model is refused or the application is lost."""
+    """Its plain methods block, and so belong on the `RayThread`."""
 
     def __init__(self, launch: Launch, each: Resources) -> None:
-        self._launch, self._config, self._each = launch, launch.config, each
+        self._config, self._each = launch.config, each
         self._name = f"halfbyte-{secrets.token_hex(4)}"  # deploying a name again replaces it
-        self._said_why_waiting = False
-        self._signals: SimpleQueue[int] = SimpleQueue()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda number, _: self._signals.put(number))
+        self._deployed = self._said_why_waiting = False
         self._rays_level = "INFO" if launch.log_level <= logging.DEBUG else "CRITICAL"
         logging.getLogger("ray.serve").setLevel(self._rays_level)
 
-    def serve_on_our_own(self, host: str, port: int) -> None:
+    def start_without_proxy(self) -> None:
         # Its controller would log a refusal as a traceback, once for each replica and attempt.
-        self._start_proxy(host, port, logging_config={"log_level": self._rays_level})
-        self._serve()
+        _start_serve(proxy_location="Disabled", logging_config={"log_level": self._rays_level})
 
-    def serve_beside_others(self) -> None:
-        """Serves on a shared cluster. It touches no other application, and leaves Ray Serve up."""
+    def start_beside_others(self, asked: Address) -> tuple[str, int]:
+        """Starts Ray Serve on a cluster unless it runs, and returns its proxy's host and port."""
         if name := internals.application_at("/"):
             raise SettingError(
                 f"The cluster's application {name!r} has the route /; delete it, or deploy "
                 "halfbyte:ray_app under another route prefix."
             )
-        self._start_proxy(self._config.host, self._config.port)
-        try:
-            self._serve()
-        finally:
-            with contextlib.suppress(*_RAY_FAILURES):
-                serve.delete(self._name)
+        if not internals.serve_is_running():
+            with listen(self._config.host, self._config.port) as free:  # Ray would share a port
+                options = {"host": self._config.host, "port": free.getsockname()[1]}
+            _start_serve(http_options=options)
+        host, port = internals.proxy_address()
+        return check_proxy(asked, host, port, bool(self._config.api_keys)), port
 
-    def _start_proxy(self, host: str, port: int, **options: Any) -> None:
-        """Starts Ray Serve. If it runs already, its own address stands."""
-        try:
-            serve.start(http_options={"host": host, "port": port}, **options)
-        except _RAY_FAILURES as error:
-            raise SettingError(
-                f"Ray Serve did not start on {host}, port {port}: {_last_line(str(error))}"
-            ) from None
-        actual_host, actual_port = internals.proxy_address()
-        if not actual_host:
-            raise SettingError("The cluster's Ray Serve has no HTTP proxy; set its proxy_location.")
-        if (actual_host, actual_port) != (host, port):
-            logger.info("Ray Serve is running already, so --host and --port have no effect.")
-        self._url = url_at(actual_host, actual_port)
-
-    def _serve(self) -> None:
-        count, cpus, gpus = self._config.replicas, self._each["CPU"], self._each["GPU"]
+    def deploy(self, application: serve.Application, route: str | None) -> Any:
+        """Returns the handle of the application's outermost deployment, before it runs."""
+        cpus, gpus = self._each["CPU"], self._each["GPU"]
         share = f"{cpus:g} CPU{'s' * (cpus != 1)}"
         if gpus:
             share += f" and {gpus:g} GPU{'s' * (gpus != 1)}"
-        logger.info(
-            "Listening on %s; replicas to start: %d, with %s each.", self._url, count, share
-        )
-        application = build_application(self._launch, resources=self._each)
-        try:
-            (replicas,) = serve.run_many(
-                [serve.RunTarget(application, self._name)],
-                wait_for_ingress_deployment_creation=False,
+        logger.info("Replicas to start: %d, with %s each.", self._config.replicas, share)
+        self._deployed = True
+        with _explaining_failures():
+            (handle,) = serve.run_many(
+                [serve.RunTarget(application, self._name, route)],
                 wait_for_applications_running=False,
             )
-            while not self._is_running():
-                if self._signalled(0.2):
-                    return
-            facts = replicas.facts.remote().result()
+        # Only ever this one: a second handle in one process can miss its config, and never route.
+        self._handle = internals.through_actor_calls(handle)
+        return self._handle
+
+    async def watch(self, ray: RayThread, url: str) -> NoReturn:
+        """Prints the summary once all replicas run. Raises if they cannot, or if Ray is lost."""
+        with _explaining_failures():
+            while not await ray.call(self._is_running):
+                await asyncio.sleep(0.2)
+            facts = await ray.call(lambda: self._handle.facts.remote().result())
+            count = self._config.replicas
             rows = facts.rows | {"Replicas": f"{count}, each as above, as {self._name} on Ray"}
-            announce_ready(self._config, replace(facts, rows=rows), self._url)
-            while not self._signalled(2):
-                self._status()
-        except _RAY_FAILURES as error:
-            raise EngineError(f"Ray Serve failed: {_last_line(str(error))}") from None
-        self._drain(replicas)
+            announce_ready(self._config, replace(facts, rows=rows), url)
+            while True:
+                await asyncio.sleep(2)
+                await ray.call(self._status)
+
+    def delete(self) -> None:
+        with contextlib.suppress(*RAY_FAILURES):
+            if self._deployed:
+                serve.delete(self._name)
 
     def _status(self) -> Any:
         if not (status := serve.status().applications.get(self._name)):
@@ -111,38 +96,31 @@ class Deployment:
 
     def _is_running(self) -> bool:
         status = self._status()
-        deployment = status.deployments.get(DEPLOYMENT)
-        message = deployment.message if deployment else status.message
-        if refusal := _REFUSAL.search(message):
-            raise HalfbyteError(refusal[1].strip())
+        messages = [each.message for each in status.deployments.values() if each.message]
+        for message in messages or [status.message]:
+            if refusal := _REFUSAL.search(message):
+                raise HalfbyteError(refusal[1].strip())
+            if "to be scheduled" in message and not self._said_why_waiting:
+                self._said_why_waiting = True
+                logger.warning("%s", message)
         if status.status == "DEPLOY_FAILED":
             raise EngineError(f"Ray could not start the replicas: {_last_line(message)}")
-        if "to be scheduled" in message and not self._said_why_waiting:
-            self._said_why_waiting = True
-            logger.warning("%s", message)
         return bool(status.status == "RUNNING")
 
-    def _drain(self, replicas: Any) -> None:
-        """Tells the replicas to drain. Deleting them would answer 404, and cut streams."""
-        announce_drain(self._config.shutdown_timeout)
 
-        def tell_all(method: str, seconds: float | None) -> None:
-            with contextlib.suppress(*_RAY_FAILURES):
-                replicas.broadcast(method).results(timeout_s=seconds, return_exceptions=True)
+def _start_serve(**options: Any) -> None:
+    try:
+        serve.start(**options)
+    except RAY_FAILURES as error:
+        raise SettingError(f"Ray Serve did not start: {_last_line(str(error))}") from None
 
-        draining = threading.Thread(target=tell_all, args=("drain", None), daemon=True)
-        draining.start()
-        deadline = time.monotonic() + self._config.shutdown_timeout
-        while draining.is_alive() and time.monotonic() < deadline and not self._signalled(0.05):
-            pass
-        tell_all("end_requests", _ANSWER_SECONDS)
 
-    def _signalled(self, seconds: float) -> bool:
-        try:
-            self._signals.get(timeout=seconds)
-        except Empty:
-            return False
-        return True
+@contextlib.contextmanager
+def _explaining_failures() -> Iterator[None]:
+    try:
+        yield
+    except RAY_FAILURES as error:
+        raise EngineError(f"Ray Serve failed: {_last_line(str(error))}") from None
 
 
 def _last_line(message: str) -> str:

@@ -1,11 +1,14 @@
 """Every use of Ray's private functions. Ray has no public option for any of them.
 
-Its version is pinned, and each function here has a test that fails when Ray changes what it uses.
+Its version is pinned, and for each function here some test fails when Ray changes what it uses.
 """
 
 # mypy: allow-untyped-calls
 
+import logging
 from typing import Any
+
+logger = logging.getLogger(__name__)
 
 
 def start_no_dashboard() -> None:
@@ -19,22 +22,60 @@ def start_no_dashboard() -> None:
     _replace(Node, "start_api_server", lambda *_, **__: None)
 
 
-def keep_replica_on_loopback() -> None:
-    """Makes this replica's gRPC server bind loopback if the rest of Ray does, not every address."""
+def log_rays_notices() -> None:
+    """Makes each of Ray's notices, as of a worker's death, one record of our log and not a dump."""
+    from ray._private import worker
+
+    print_lines = vars(worker)["print_to_stdstream"]
+
+    def log_or_print(data: dict[str, Any], ignore_prefix: bool) -> None:
+        if data.get("pid") != "raylet":  # a replica's own log
+            print_lines(data, ignore_prefix)
+        elif notice := "\n".join(data["lines"]).strip():
+            logger.warning("Ray says: %s", notice.partition("\n")[0])
+
+    _replace(worker, "print_to_stdstream", log_or_print)
+
+
+def close_replica_port(*, is_ingress: bool) -> None:
+    """Keeps this replica from opening a gRPC port on every interface, which would need no key.
+
+    Only an ingress needs one, and only if the cluster has told its proxies to use gRPC. It then
+    binds the node's own address, as the rest of Ray does.
+    """
     import ray
-    from ray.serve._private import replica
+    from ray.serve._private import constants, replica
 
-    host, add_port = ray.util.get_node_ip_address(), vars(replica)["add_port_to_grpc_server"]
-    if host in ("localhost", "127.0.0.1", "::1"):
-        address = "[::1]:0" if host == "::1" else f"{host}:0"
-        _replace(replica, "add_port_to_grpc_server", lambda server, _: add_port(server, address))
+    add_port = vars(replica)["add_port_to_grpc_server"]
+
+    def add_port_if_needed(server: object, _: str) -> int | None:
+        if not (is_ingress and constants.RAY_SERVE_PROXY_USE_GRPC):
+            return None
+        host = ray.util.get_node_ip_address()
+        return int(add_port(server, f"[{host}]:0" if ":" in host else f"{host}:0"))
+
+    _replace(replica, "add_port_to_grpc_server", add_port_if_needed)
 
 
-def send_new_requests_elsewhere() -> None:
-    """Makes this replica decline requests from now on, so Ray's router takes them to another."""
-    from ray.serve._private.replica import Replica
+def through_actor_calls(handle: Any) -> Any:
+    """Returns a handle that never uses the replicas' gRPC ports, whatever the cluster's default."""
+    return handle.options(_by_reference=True)
 
-    _replace(Replica, "_is_replica_quiescing", lambda *_: True)
+
+def running_replicas(handle: Any) -> list[Any]:
+    """Returns the `RunningReplica`s that the handle's router knows of, without asking Ray."""
+    router = handle._router._asyncio_router._request_router
+    return list(router.curr_replicas.values()) if router else []
+
+
+def scales_to_zero(handle: Any) -> bool:
+    """Says whether the deployment may have no replica until a request comes."""
+    autoscaling = handle._router._asyncio_router._metrics_manager.autoscaling_config
+    return autoscaling is not None and autoscaling.min_replicas == 0
+
+
+def serve_is_running() -> bool:
+    return _serve_client() is not None
 
 
 def application_at(route: str) -> str | None:

@@ -6,17 +6,19 @@ import asyncio
 import contextlib
 import logging
 import os
+from collections.abc import AsyncIterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import ray
 from ray import serve
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Message
 
 from halfbyte.errors import EngineError, HalfbyteError
 from halfbyte.server.engine_process import EngineProcess
 from halfbyte.server.launch import Launch
 from halfbyte.server.replicas import internals
+from halfbyte.server.replicas.messages import LOG_MESSAGE, RelayedRequest
 from halfbyte.server.replicas.shares import replica_settings
 
 if TYPE_CHECKING:
@@ -26,15 +28,15 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_ERROR_DELIVERY_SECONDS = 0.25  # for failed requests' errors to reach the proxy
-_SCRAPE_SECONDS = 5
+# Between batches, of all replies together. Ray is slow to send one, and would queue any number.
+_SECONDS_A_BATCH = 0.001
 
 
 class Replica:
     """The class that Ray Serve deploys. It imports slow modules while the engine loads."""
 
     async def __init__(self, launch: Launch) -> None:  # type: ignore[misc]
-        internals.keep_replica_on_loopback()
+        internals.close_replica_port(is_ingress=False)
         launch.prepare_process()
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         if launch.folder:
@@ -56,36 +58,56 @@ class Replica:
         except (HalfbyteError, OSError) as error:
             self._engine.close()
             raise HalfbyteError(error) from None  # the last line of the deployment's status
+        self._app = self._host.app()
+        self._replies = 0
         self._relaying = asyncio.create_task(self._relay())
 
-    def __serve_build_asgi_app__(self) -> ASGIApp:
-        app = self._host.app(self._scrape)
+    async def answer(self, request: RelayedRequest) -> AsyncIterator[list[Message]]:
+        """Yields an empty batch at once, then the reply's ASGI messages, then its log's fields."""
+        from halfbyte.server.access_log import LOG_FIELDS
+        from halfbyte.server.gateway import RELAYED
 
-        async def without_route_prefix(scope: Scope, receive: Receive, send: Send) -> None:
-            if prefix := scope.get("root_path"):
-                path = scope["path"].removeprefix(prefix) or "/"
-                scope = {**scope, "path": path, "root_path": ""}
-            await app(scope, receive, send)
+        scope = {**request.scope, RELAYED: True, LOG_FIELDS: {}}
+        incoming, news = asyncio.Queue[Message](), asyncio.Event()
+        incoming.put_nowait({"type": "http.request", "body": request.body})
+        unsent: list[Message] = []
 
-        return without_route_prefix
+        async def send(message: Message) -> None:
+            unsent.append(message)
+            news.set()
+
+        replying = asyncio.ensure_future(self._app(scope, incoming.get, send))
+        replying.add_done_callback(lambda _: news.set())
+        self._replies += 1
+        try:
+            yield []
+            while await news.wait() and not replying.done():
+                news.clear()
+                batch, unsent = unsent, []
+                yield batch
+                await asyncio.sleep(_SECONDS_A_BATCH * self._replies)
+            yield [*unsent, {"type": LOG_MESSAGE, "fields": scope[LOG_FIELDS]}]
+        finally:
+            self._replies -= 1
+            replying.cancel()
 
     async def check_health(self) -> None:
+        """Ray replaces a replica that fails this, and lets its last replies leave first."""
         if self._failure:
             raise self._failure
+
+    async def record_routing_stats(self) -> dict[str, str | None]:
+        return {"unready_because": self._host.service.unavailable_because}
+
+    async def record_replica_metadata(self) -> dict[str, int]:
+        return {"max_body_bytes": self._host.service.max_body_bytes}
 
     async def facts(self) -> "Facts":
         return self._facts
 
     async def metrics(self) -> "list[Metric]":
-        return self._host.service.metrics.snapshot(serve.get_replica_context().replica_id.unique_id)
-
-    async def drain(self) -> None:
-        await self._host.drain()
-
-    async def end_requests(self) -> None:
-        from halfbyte.server.lifecycle import SHUT_DOWN
-
-        await self._fail_requests(SHUT_DOWN)
+        name = serve.get_replica_context().replica_id.unique_id
+        return await asyncio.to_thread(self._host.service.metrics.snapshot, name)
 
     async def __del__(self) -> None:
         if hasattr(self, "_relaying"):
@@ -98,30 +120,4 @@ class Replica:
         except Exception as error:
             logger.error("%s", error, exc_info=not isinstance(error, HalfbyteError))
             self._failure = EngineError(error)
-            # Until three health checks had failed, Ray would go on sending requests, and most of
-            # them here, where the queue is shortest.
-            try:
-                internals.send_new_requests_elsewhere()
-                await self._fail_requests(self._failure)
-            finally:
-                os._exit(1)
-
-    async def _fail_requests(self, error: HalfbyteError) -> None:
-        self._host.service.fail(error)
-        await asyncio.sleep(_ERROR_DELIVERY_SECONDS)
-
-    async def _scrape(self) -> bytes:
-        """Returns every replica's metrics, since a scraper cannot choose which one it reaches."""
-        from halfbyte.server.server_metrics import render_together
-
-        if not hasattr(self, "_replicas"):
-            self._replicas: Any = serve.get_deployment_handle(
-                serve.get_replica_context().deployment
-            )
-        try:
-            answers = await self._replicas.broadcast("metrics").results_async(
-                timeout_s=_SCRAPE_SECONDS, return_exceptions=True
-            )
-        except (TimeoutError, serve.exceptions.RayServeException):
-            answers = [await self.metrics()]
-        return render_together(each for each in answers if isinstance(each, list))
+            self._host.fail(self._failure)

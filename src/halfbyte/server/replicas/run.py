@@ -1,68 +1,65 @@
 """`halfbyte serve --replicas`: finds or starts a Ray, and keeps an application on it."""
 
 import asyncio
-import contextlib
 import logging
 import os
 import signal
-import socket
-import sys
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from halfbyte.backends.select import resolve_device
 from halfbyte.errors import SettingError
 from halfbyte.machine import free_memory
 from halfbyte.options import Settings
-from halfbyte.server.engine_process import EngineProcess
 from halfbyte.server.launch import Launch, require_ray
-from halfbyte.server.listener import listen
-from halfbyte.server.replicas.local import first_sentence, local_ray, prepare_environment
-from halfbyte.server.replicas.shares import (
-    Resources,
-    replica_settings,
-    resources_per_replica,
-    this_machine,
-)
+from halfbyte.server.listener import listen, url_of
+from halfbyte.server.replicas.address import Address
+from halfbyte.server.replicas.local_ray import prepare_environment
+from halfbyte.server.replicas.shares import Resources, resources_per_replica, this_machine
+from halfbyte.server.tls import context_for
 
 logger = logging.getLogger(__name__)
 
 _RAYS_OWN_BYTES = 2**30
-_CONNECT_SECONDS = 10
 
 
-def run_replicas(launch: Launch) -> None:
+def run_replicas(launch: Launch, asked: Address) -> None:
     require_ray()
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # it would take requests' lines for repeats
+    # Until the event loop takes it over, which it does before anything has been started.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"  # it would report SIGTERM as a crash
+    os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # it would hide one replica's lines as repeats
     os.environ.setdefault("RAY_COLOR_PREFIX", "0")
+    if launch.config.log_format == "json":
+        os.environ["RAY_DISABLE_WORKER_LOG_PREFIX"] = "1"
     launch = replace(launch, folder=str(Path.cwd()))
-    try:
-        if launch.config.ray_address is None:
-            _on_our_own_ray(launch)
-        else:
-            _on_a_cluster(launch, launch.config.ray_address)
-    except SystemExit as stop:
-        if stop.code != signal.SIGTERM:  # from the handler that Ray installs as it starts
-            raise
+    debugging = launch.log_level <= logging.DEBUG
+    options = {
+        "namespace": "serve",
+        "logging_level": logging.INFO if debugging else logging.ERROR,
+        # From a cluster that is not ours it would be every application's log.
+        "log_to_driver": debugging or launch.config.ray_address is None,
+    }
+    if launch.config.ray_address is None:
+        _serve_on_this_machine(launch, options)
+    else:
+        from halfbyte.server.replicas.cluster import serve_on_a_cluster
+
+        serve_on_a_cluster(launch, asked, options)
 
 
-def _on_our_own_ray(launch: Launch) -> None:
-    config = launch.config
-    count = config.replicas or 1
-    with listen(config.host, config.port) as listener:  # Ray's proxy would share a taken port
-        host, port = listener.getsockname()[:2]
-    each, node = _divide_this_machine(config.settings, count)
-    logger.info("Starting a local Ray; loading %s.", config.settings.model)
-    asyncio.run(_locate_model(*replica_settings(config.settings, each, node)))
-    prepare_environment()
-    with local_ray(node, **_driver_options(launch)):
-        from halfbyte.server.replicas.deployment import Deployment
+def _serve_on_this_machine(launch: Launch, options: dict[str, Any]) -> None:
+    config, tls = launch.config, context_for(launch.config)
+    with listen(config.host, config.port) as listener:
+        each, node = _divide_this_machine(config.settings, config.replicas or 1)
+        url = url_of(listener, secure=bool(tls))
+        logger.info("Listening on %s; loading %s on a local Ray.", url, config.settings.model)
+        prepare_environment()
+        from halfbyte.server.replicas.local_front import LocalFront  # slow, so refusals come first
 
-        Deployment(launch, each).serve_on_our_own(host, port)
+        asyncio.run(LocalFront(launch, each, node, options).serve(listener, tls))
 
 
 def _divide_this_machine(settings: Settings, count: int) -> tuple[Resources, Resources]:
@@ -84,63 +81,3 @@ def _divide_this_machine(settings: Settings, count: int) -> tuple[Resources, Res
     free = free_memory()
     memory = max(free - _RAYS_OWN_BYTES, free // 2)
     return each, {"CPU": count * each["CPU"], "GPU": count * each["GPU"], "memory": memory}
-
-
-async def _locate_model(settings: Settings, memory: int | None) -> None:
-    """Downloads the model once for all replicas, or refuses it before Ray has been started."""
-    with contextlib.closing(EngineProcess(settings, memory)) as engine:
-        await engine.connect()
-        await engine.receive()
-
-
-def _on_a_cluster(launch: Launch, address: str) -> None:
-    with _connection(address, launch):
-        from halfbyte.server.replicas.deployment import Deployment
-
-        Deployment(launch, _divide_the_cluster(launch)).serve_beside_others()
-
-
-@contextlib.contextmanager
-def _connection(address: str, launch: Launch) -> Iterator[None]:
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    import ray
-
-    try:
-        if address != "auto":  # Ray would go on trying for minutes
-            head = urlsplit(f"//{address}")
-            socket.create_connection((head.hostname, head.port or 0), _CONNECT_SECONDS).close()
-        with contextlib.chdir("/"):  # Ray's workers import from the working directory
-            ray.init(address, **_driver_options(launch))
-    except (OSError, RuntimeError, ray.exceptions.RayError) as error:
-        raise SettingError(
-            f"Cannot join the Ray cluster at {address}: {first_sentence(error)}. Run this on one "
-            "of its nodes, or leave out --ray-address for a local Ray."
-        ) from None
-    try:
-        yield
-    finally:
-        ray.shutdown()  # only disconnects
-
-
-def _divide_the_cluster(launch: Launch) -> Resources:
-    import ray
-
-    from halfbyte.server.replicas.application import nodes
-
-    settings, count = launch.config.settings, launch.config.replicas or 1
-    unclaimed = {"CPU": ray.available_resources().get("CPU", 0)}
-    each = resources_per_replica(settings, count, nodes())
-    return {
-        **each,
-        "CPU": min(each["CPU"], resources_per_replica(settings, count, [unclaimed])["CPU"]),
-    }
-
-
-def _driver_options(launch: Launch) -> dict[str, Any]:
-    debugging = launch.log_level <= logging.DEBUG
-    return {
-        "namespace": "serve",
-        "logging_level": logging.INFO if debugging else logging.ERROR,
-        # From a cluster that is not ours it would be every application's log.
-        "log_to_driver": debugging or launch.config.ray_address is None,
-    }
