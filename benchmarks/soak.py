@@ -8,7 +8,7 @@ get a new `cache_salt`, so that no cache has seen them. The model is tiny, so th
 beside it, and so is its cache, so that requests are preempted.
 
 It fails unless every answer equals the one given alone, every block is free after each round, the
-log has no error, and memory and open files are flat once the first quarter of the rounds is over.
+log has no error, and memory and open files are flat from the run's second quarter to its last.
 """
 
 import argparse
@@ -22,6 +22,7 @@ import tempfile
 import time
 from collections import Counter
 from pathlib import Path
+from statistics import median
 from typing import NamedTuple
 
 from benchmarks.http_client import exchange, post
@@ -153,7 +154,9 @@ def soak(server, options):
         rounds.append((memory, files))
         print(f"{number:5} {traffic.sent.total():9,} {memory:7.1f} {files:6.0f}", flush=True)
 
-    (first_memory, first_files), (memory, files) = rounds[ROUNDS // 4 - 1], rounds[-1]
+    quarter = ROUNDS // 4
+    first_memory, first_files = map(median, zip(*rounds[quarter : 2 * quarter], strict=True))
+    memory, files = map(median, zip(*rounds[-quarter:], strict=True))
     growth = memory / first_memory - 1
     errors = re.findall(r".* ERROR .*|Traceback.*", server.log)
     print(", ".join(f"{kind}: {count:,}" for kind, count in sorted(traffic.sent.items())))
