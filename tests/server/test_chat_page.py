@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 
+from tests.support.images import image_host
 from tests.support.server import start_server, wait_until
 from tests.support.tiny import write_tiny
 
@@ -102,6 +103,24 @@ def test_markup_from_the_user_or_the_model_stays_text(page, server):
     assert page.locator("pre").inner_text() == page.locator(".user").inner_text() == MARKUP
     assert page.locator("#turns :is(img, script)").count() == 0
     assert page.title() == "halfbyte"
+
+
+def test_reasoning_is_shown_apart_from_the_answer(page, server):
+    mock_stream(page, {"choices": [{"delta": {"reasoning": MARKUP}}]}, piece("Seven."))
+    page.goto(server.url)
+    say(page, QUESTION)
+    assert answer(page) == "Seven."
+    page.get_by_text("Reasoning").click()
+    assert page.locator(".thought div").inner_text() == MARKUP
+
+
+def test_another_sites_page_cannot_generate(page, server):
+    with image_host() as other:
+        other.pages["/"] = b"<html></html>"
+        page.goto(f"{other.url}/")
+        send = "url => fetch(url, {method: 'POST', mode: 'no-cors', body: '{\"inputs\": \"a\"}'})"
+        page.evaluate(send, f"{server.url}/generate")
+    assert server.wait_for_log(r"POST /generate (\d+)")[1] == "403"
 
 
 def test_a_refused_message_is_handed_back_with_the_reason(page, server):
