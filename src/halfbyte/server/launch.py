@@ -34,6 +34,8 @@ class Launch:
         _raise_file_limit()
         os.environ.update(self.variables)
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+        if self.config.log_format == "json":
+            os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
 def _raise_file_limit() -> None:

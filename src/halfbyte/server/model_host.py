@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import sys
 from contextlib import suppress
 from functools import partial
 from typing import NoReturn
@@ -28,6 +29,8 @@ logger = logging.getLogger(__name__)
 
 _CHECKS_BEFORE_ASKING = 3
 _CHECKS_BEFORE_GIVING_UP = 120
+# The event loop waits this long for each busy thread, after every read and write; Python's is 5 ms.
+_SWITCH_SECONDS = 0.001
 
 
 class ModelHost:
@@ -57,6 +60,7 @@ class ModelHost:
         self.service.dispatch(await self.engine.receive())
         self.service.metrics.describe_cache(self.config.settings, capacity)
         gc.freeze()  # a full collection would otherwise walk the vocabulary while streams wait
+        sys.setswitchinterval(_SWITCH_SECONDS)
         config = self.config
         self.service.open(
             ServedModel(frontend, config.limits, config.names, config.settings.model, plan.commit)
