@@ -4,33 +4,19 @@ import time
 
 import psutil
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.server import wait_until
 
 TOKENS = 20
 
 
-def scrape(server):
-    """Returns a function that sums the samples of a name that have some labels."""
-    families = text_string_to_metric_families(server.get("/metrics").text)
-    samples = [sample for family in families for sample in family.samples]
-
-    def total(name, **labels):
-        found = [s.value for s in samples if s.name == name and labels.items() <= s.labels.items()]
-        return sum(found) if found else None
-
-    total.samples = samples
-    return total
-
-
 def growth(server, *requests):
     """Sends requests, and returns a function that gives what a metric grew by."""
-    before = scrape(server)
+    before = server.scrape()
     for path, body in requests:
         reply = server.post(path, body)
         server.wait_for_log(f"id={reply.headers['x-request-id']}")
-    after = scrape(server)
+    after = server.scrape()
     return lambda name, **labels: after(name, **labels) - (before(name, **labels) or 0)
 
 
@@ -84,7 +70,7 @@ def test_requests_are_counted_by_route_and_status(api):
 
 def test_the_cache_is_described_as_the_summary_gives_it(api):
     wait_until(lambda: not api.metric("vllm:num_requests_running"), "an idle server")
-    metrics = scrape(api)
+    metrics = api.scrape()
     (info,) = (sample for sample in metrics.samples if sample.name == "vllm:cache_config_info")
     tokens = int(info.labels["block_size"]) * int(info.labels["num_gpu_blocks"])
     assert f"up to {tokens:,} tokens" in api.log
@@ -94,7 +80,7 @@ def test_the_cache_is_described_as_the_summary_gives_it(api):
 
 def test_process_metrics_include_the_engine(api):
     processes = [psutil.Process(api.process.pid), *api.children()]
-    metrics = scrape(api)
+    metrics = api.scrape()
     resident = sum(process.memory_info().rss for process in processes)
     assert metrics("process_resident_memory_bytes") == pytest.approx(resident, rel=0.05)
     seconds = sum(sum(process.cpu_times()[:4]) for process in processes)

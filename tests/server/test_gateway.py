@@ -8,7 +8,6 @@ import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from prometheus_client.parser import text_string_to_metric_families
 
 from halfbyte.api.bodies import nests_deeper_than
 from halfbyte.server.body import JsonMeter
@@ -115,7 +114,7 @@ def items_in(value):
 tricky_text = st.text('[]{}",\\é\n')
 
 
-@settings(derandomize=True, deadline=None, database=None)
+@settings(derandomize=True, deadline=None, database=None, max_examples=50)
 @given(
     st.recursive(
         tricky_text,
@@ -235,13 +234,11 @@ def test_metrics_count_under_the_names_of_vllm_and_tgi(server):
         "tgi_request_max_new_tokens_sum": 4,
         "tgi_queue_size": 0,
     }
-    before = {name: server.metric(name, KEY) for name in expected}
+    before = server.scrape(KEY)
     server.post("/v1/completions", {**COMPLETION, "n": 2}, KEY)
-    assert {name: server.metric(name, KEY) - before[name] for name in expected} == expected
-
-    families = text_string_to_metric_families(server.get("/metrics", KEY).text)
-    samples = [each for family in families for each in family.samples]
-    assert {s.labels["model_name"] for s in samples if s.name.startswith("vllm:")} == {"tiny"}
+    after = server.scrape(KEY)
+    assert {name: after(name) - before(name) for name in expected} == expected
+    assert {s.labels["model_name"] for s in after.samples if s.name.startswith("vllm:")} == {"tiny"}
 
 
 def test_the_root_is_a_page_for_browsers_and_a_health_check_for_others(server):

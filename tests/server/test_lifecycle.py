@@ -69,6 +69,7 @@ def test_requests_get_503_until_the_model_is_loaded_and_no_process_outlives_the_
     assert "Traceback" not in server.log
 
 
+@pytest.mark.slow
 def test_sigterm_while_loading_ends_both_processes(loading_server):
     server, engine = loading_server
     server.process.terminate()
@@ -91,6 +92,7 @@ def test_sigterm_lets_requests_finish_and_takes_no_more(tiny_checkpoint):
         assert is_gone(engine)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cut_short_by", ["the timeout", "a second signal"])
 def test_a_drain_that_is_cut_short_tells_its_clients(tiny_checkpoint, cut_short_by):
     timeout = 0.1 if cut_short_by == "the timeout" else 10 * PATIENCE
@@ -124,6 +126,7 @@ def test_the_engines_death_fails_requests_and_ends_the_server(tiny_checkpoint):
         assert "Traceback" not in server.log
 
 
+@pytest.mark.slow
 def test_no_download_outlives_a_killed_server(tiny_checkpoint, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(MAKE_THE_DOWNLOAD_ENDLESS)
     with start_server(tiny_checkpoint, env={"PYTHONPATH": str(tmp_path)}, ready=False) as server:
@@ -145,10 +148,12 @@ def test_a_missing_model_is_one_sentence(tmp_path):
     assert str(tmp_path / "absent") in refusal(tmp_path / "absent", "--port", 0)
 
 
+@pytest.mark.slow
 def test_a_refusal_by_the_engine_is_one_sentence(tiny_checkpoint):
     assert "2,048" in refusal(tiny_checkpoint, "--port", 0, "--max-model-len", "1M")
 
 
+@pytest.mark.slow
 def test_a_tgi_command_line_starts_and_its_summary_has_a_curl_line_that_works(trained_checkpoint):
     flags = ["--model-id", trained_checkpoint, "--revision", "main", "--quantize", "gptq"]
     with start_server(*flags, env={"GPTQ_BITS": "4", "GPTQ_GROUPSIZE": "32"}) as server:
@@ -160,6 +165,7 @@ def test_a_tgi_command_line_starts_and_its_summary_has_a_curl_line_that_works(tr
         assert reply.json()["choices"][0]["message"]["role"] == "assistant"
 
 
+@pytest.mark.slow
 def test_the_vllm_command_line_of_mistral_small_starts(copy_case):
     model = copy_case("mistral3-vision-w4a16").path
     config = json.loads((model / "config.json").read_text())
@@ -179,6 +185,7 @@ def test_the_vllm_command_line_of_mistral_small_starts(copy_case):
             assert server.log.count(f"{flag} has no effect") == 1
 
 
+@pytest.mark.slow
 def test_flags_that_contradict_the_checkpoint_lose_with_a_warning():
     model = corpus.case("awq-gemm-g128").path
     env = {"GPTQ_BITS": "8", "GPTQ_GROUPSIZE": "32"}

@@ -14,6 +14,7 @@ from email.message import Message
 from pathlib import Path
 
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 HALFBYTE = [sys.executable, "-P", "-c", "from halfbyte.cli.main import main; main()"]
 PATIENCE = 120  # seconds; only a hang should ever reach it
@@ -56,6 +57,20 @@ class Reply:
         return [json.loads(item) for item in data if item != "[DONE]"]
 
 
+class Metrics:
+    """One scrape, as Prometheus's own parser reads it."""
+
+    def __init__(self, text):
+        families = text_string_to_metric_families(text)
+        self.samples = [sample for family in families for sample in family.samples]
+
+    def __call__(self, name, **labels):
+        """The sum of the samples that have this name and these labels, or None if none has."""
+        named = (sample for sample in self.samples if sample.name == name)
+        found = [sample.value for sample in named if labels.items() <= sample.labels.items()]
+        return sum(found) if found else None
+
+
 @dataclass
 class Server:
     process: subprocess.Popen
@@ -94,6 +109,9 @@ class Server:
 
     def post(self, path, body, headers=None):
         return self.request("POST", path, body, headers)
+
+    def scrape(self, headers=None):
+        return Metrics(self.get("/metrics", headers).text)
 
     def metric(self, name, headers=None):
         """The sum of a Prometheus sample over its labels."""
