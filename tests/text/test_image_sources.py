@@ -5,6 +5,7 @@ import os
 import shutil
 import ssl
 import subprocess
+import tracemalloc
 from pathlib import Path
 from urllib.parse import quote_from_bytes
 
@@ -71,6 +72,17 @@ def test_a_data_url_with_anything_else_in_it_is_refused(payload):
 @pytest.mark.parametrize("url", ["", "a.png", BASE64, "other://a.png"], ids=range(4))
 def test_what_is_no_url_is_refused(url):
     assert "data:image/png;base64," in refusal(url)
+
+
+@pytest.mark.parametrize("start", ["", "a", "ab"])
+def test_a_data_url_of_escapes_takes_little_more_memory_than_its_text(start):
+    url = f"data:,{start}" + "%41" * 30_000
+    tracemalloc.start()
+    try:
+        assert read(url) == start.encode() + b"A" * 30_000
+        assert tracemalloc.get_traced_memory()[1] < 8 * len(url)
+    finally:
+        tracemalloc.stop()
 
 
 def test_bytes_are_limited_for_each_image_and_for_all():

@@ -18,6 +18,7 @@ Source = str | bytes | Path
 _SCHEME = re.compile(r"(data|file|https?):|[a-z][a-z0-9+.-]{0,30}://", re.ASCII | re.IGNORECASE)
 _FILE_URL = re.compile(r"file:(?://(?:localhost)?)?(/(?!/).*)", re.IGNORECASE | re.DOTALL)
 _LONGEST_PATH = 1024  # a longer text is likely an image in bare base64
+_PIECE = re.compile(r".{1,4096}[^%]{0,2}", re.DOTALL)  # never ends inside an escape
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
@@ -52,7 +53,7 @@ class Sources:
         found = _SCHEME.match(url)
         match found[0].lower() if found else None:
             case "data:":
-                return _from_data_url(url)
+                return _from_data_url(url, most)
             case "http:" | "https:":
                 return self._download(url, most)
             case "file:" if self._policy.any_file:
@@ -74,14 +75,15 @@ class Sources:
         return data
 
 
-def _from_data_url(url: str) -> bytes:
-    """Decodes a data URL. Its declared type is often wrong, and is not used."""
+def _from_data_url(url: str, most: int) -> bytes:
+    """Decodes a data URL, or at least `most` bytes. Its declared type is often wrong, and unused."""
     head, _, payload = url.partition(",")
     try:
-        data = unquote_to_bytes(payload)
+        # In pieces, since millions of escapes at once would take hundreds of megabytes.
+        data = b"".join(unquote_to_bytes(piece[0]) for piece in _PIECE.finditer(payload))
         if "base64" not in map(str.strip, head.lower().split(";")):
             return data
-        digits = data.translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
+        digits = data.translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")[: (most // 3 + 1) * 4]
         return binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)
     except ValueError:
         raise ImageError("has a data URL that is not valid base64; encode it again.") from None
