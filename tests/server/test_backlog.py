@@ -1,11 +1,17 @@
-"""A stream's backlog is rendered in turns, between which the server answers others."""
+"""A reader who falls behind holds up nobody else, and does not hold memory for ever."""
 
 import asyncio
+import socket
+import sys
 import time
 from unittest.mock import Mock
 
+import pytest
+
 from halfbyte.frontend.events import Output, Text
+from halfbyte.server import listener
 from halfbyte.server.stream import OutputStream
+from tests.support.server import PATIENCE
 
 
 def test_others_get_the_event_loop_while_a_backlog_is_read():
@@ -30,3 +36,17 @@ def test_others_get_the_event_loop_while_a_backlog_is_read():
     read, at_once = asyncio.run(longest_run())
     assert read == 100
     assert at_once <= 3
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="needs TCP_USER_TIMEOUT")
+def test_the_connection_of_a_client_that_never_reads_ends(monkeypatch):
+    monkeypatch.setattr(listener, "_UNREAD_SECONDS", 1)
+    with (
+        listener.listen("127.0.0.1", 0) as port,
+        socket.create_connection(port.getsockname()),
+        port.accept()[0] as connection,
+    ):
+        connection.settimeout(PATIENCE)
+        with pytest.raises(OSError, match="Connection timed out"):
+            connection.sendall(bytes(50_000_000))

@@ -2,9 +2,11 @@
 
 import errno
 import socket
+import sys
 
 from halfbyte.errors import SettingError
 
+_UNREAD_SECONDS = 600
 _REASONS = {
     errno.EADDRINUSE: "the port is already in use; stop what holds it, or choose another --port",
     errno.EACCES: "this user may not open that port; choose a --port from 1024 up",
@@ -24,6 +26,8 @@ def listen(host: str, port: int) -> socket.socket:
         raise SettingError(f"Cannot listen on {host}, port {port}: {reason}.") from None
     # Connections inherit this. Without it, a token waits for the last one's acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if sys.platform == "linux":  # or a client that never reads would keep its reply in memory
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_SECONDS * 1000)
     return listener
 
 
