@@ -76,7 +76,7 @@ class Sources:
 
 
 def _from_data_url(url: str, most: int) -> bytes:
-    """Decodes a data URL, or at least `most` bytes. Its declared type is often wrong, and unused."""
+    """Decodes a data URL, or at least `most` bytes. Its declared type, often wrong, is unused."""
     head, _, payload = url.partition(",")
     try:
         # In pieces, since millions of escapes at once would take hundreds of megabytes.
