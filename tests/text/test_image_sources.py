@@ -2,9 +2,6 @@
 
 import base64
 import os
-import shutil
-import ssl
-import subprocess
 import tracemalloc
 from pathlib import Path
 from urllib.parse import quote_from_bytes
@@ -17,6 +14,7 @@ from halfbyte.images.parts import ImageError
 from halfbyte.images.policy import MediaPolicy
 from halfbyte.images.sources import Sources
 from tests.support.images import data_url, image_host
+from tests.support.tls import loopback_tls
 
 DATA = bytes(range(256))
 BASE64 = base64.b64encode(DATA).decode()
@@ -203,14 +201,8 @@ def test_a_failure_is_named_without_quoting_the_host(host):
     assert "private" not in refusal(f"{host.url}/other", host.name)
 
 
-@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
 def test_https_checks_the_certificate_and_its_name(tmp_path, monkeypatch):
-    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
-    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=mock -addext"
-    arguments = ["subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
-    subprocess.run([*command.split(), *arguments], check=True, capture_output=True)
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(certificate, key)
+    tls, certificate = loopback_tls(tmp_path)
     with image_host(tls) as host:
         host.pages["/a"] = DATA
         assert "CERTIFICATE_VERIFY_FAILED" in refusal(f"{host.url}/a", host.name)
