@@ -31,6 +31,17 @@ if "halfbyte.server.engine_worker" in sys.orig_argv:
     from halfbyte.runtime import startup
     startup.open_checkpoint = lambda _: print("Downloading", flush=True) or time.sleep(300)
 """
+SHRINK_THE_SOCKETS_BUFFER = """
+import socket, sys
+if "serve" in sys.orig_argv:
+    from halfbyte.server import lifecycle
+    lifecycle._CLOSING_SECONDS = 0
+    def create_server(*arguments, create=socket.create_server, **options):
+        listener = create(*arguments, **options)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        return listener
+    socket.create_server = create_server
+"""
 
 
 def hold_two_requests(server):
@@ -90,6 +101,20 @@ def test_sigterm_lets_requests_finish_and_takes_no_more(tiny_checkpoint):
         assert read_reply(streamed).events()[-1]["choices"][0]["finish_reason"] == "length"
         assert server.process.wait(PATIENCE) == 0
         assert is_gone(engine)
+
+
+@pytest.mark.slow
+def test_a_drain_waits_until_a_slow_reader_has_the_end_of_its_reply(tiny_checkpoint, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(SHRINK_THE_SOCKETS_BUFFER)
+    flags = ("--shutdown-timeout", PATIENCE)
+    with start_server(tiny_checkpoint, *flags, env={"PYTHONPATH": str(tmp_path)}) as server:
+        slow = server.send("POST", "/tokenize", {"prompt": "a b " * 30_000})
+        server.wait_for_log("POST /tokenize 200")
+        server.process.terminate()
+        server.wait_for_log("Shutting down")
+        assert {server.get("/health").status for _ in range(300)} == {503}
+        assert len(read_reply(slow).json()["tokens"]) > 60_000
+        assert server.process.wait(PATIENCE) == 0
 
 
 @pytest.mark.slow

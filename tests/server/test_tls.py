@@ -1,6 +1,8 @@
 """HTTPS, with certificates that OpenSSL's own command makes."""
 
+import contextlib
 import http.client
+import re
 import shutil
 import ssl
 import subprocess
@@ -39,12 +41,14 @@ def test_it_serves_https_to_clients_with_a_certificate_and_nothing_else(tiny_che
     with start_server(tiny_checkpoint, *flags, cwd=folder) as server:
         context = ssl.create_default_context(cafile=folder / "server.crt")
 
-        def stream():
-            secure = http.client.HTTPSConnection(
+        def connect():
+            return http.client.HTTPSConnection(
                 "127.0.0.1", server.port, context=context, timeout=PATIENCE
             )
+
+        def stream():
             body = {"prompt": [5], "max_tokens": 3, "ignore_eos": True, "stream": True}
-            return read_reply(server.send("POST", "/v1/completions", body, on=secure))
+            return read_reply(server.send("POST", "/v1/completions", body, on=connect()))
 
         for refused in (stream, lambda: server.get("/health")):
             with pytest.raises((OSError, http.client.HTTPException)):
@@ -52,7 +56,11 @@ def test_it_serves_https_to_clients_with_a_certificate_and_nothing_else(tiny_che
         context.load_cert_chain(folder / "client.crt", folder / "client.key")
         assert stream().events()[-1]["choices"][0]["finish_reason"] == "length"
         assert f"curl https://127.0.0.1:{server.port}/" in server.log
-        assert "Traceback" not in server.log
+        with contextlib.closing(connect()) as kept_open:
+            server.send("GET", "/health", on=kept_open).getresponse().read()
+            server.process.terminate()
+            assert server.process.wait(PATIENCE) == 0
+        assert not re.search("Traceback|ERROR", server.log)
 
 
 @pytest.mark.parametrize(

@@ -61,6 +61,13 @@ class EvictingListener(socket.socket):
         self._note(peer, idle=True)
         return connection, address
 
+    def close(self) -> None:
+        """Stops listening, and stops waiting for idle clients, which TLS would do as it closes."""
+        for peer in self._idle:
+            with suppress(OSError):
+                self._open[peer].shutdown(socket.SHUT_RD)
+        super().close()
+
     def watching(self, app: ASGIApp) -> ASGIApp:
         """Returns the application, wrapped so that this knows which connections are idle."""
 

@@ -54,10 +54,10 @@ async def serve(host: Host, listener: socket.socket, tls: ssl.SSLContext | None)
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, signals.put_nowait, None)
     model = asyncio.create_task(host.run(url_of(listener, secure=bool(tls))))
-    drain = asyncio.create_task(_drain_on_signal(host, signals))
     listener = EvictingListener(listener)
     http = _http_server(listener.watching(_behind_proxies(host)), tls)
     serving = asyncio.create_task(http.serve([listener]))
+    drain = asyncio.create_task(_drain_on_signal(host, http, signals))
     reason: HalfbyteError = SHUT_DOWN
     try:
         done, _ = await asyncio.wait((model, drain, serving), return_when=asyncio.FIRST_COMPLETED)
@@ -98,9 +98,16 @@ def _http_server(app: ASGIApp, tls: ssl.SSLContext | None) -> uvicorn.Server:
     return _HttpServer(config)
 
 
-async def _drain_on_signal(host: Host, signals: asyncio.Queue[None]) -> None:
+async def _drain(host: Host, http: uvicorn.Server) -> None:
+    """Returns when every request has been answered, and the system has taken each reply's end."""
+    await host.drain()
+    while any(each.transport.get_write_buffer_size() for each in http.server_state.connections):
+        await asyncio.sleep(0.02)
+
+
+async def _drain_on_signal(host: Host, http: uvicorn.Server, signals: asyncio.Queue[None]) -> None:
     await signals.get()
     timeout = host.config.shutdown_timeout
     announce_drain(timeout)
-    idle, again = asyncio.create_task(host.drain()), asyncio.create_task(signals.get())
+    idle, again = asyncio.create_task(_drain(host, http)), asyncio.create_task(signals.get())
     await asyncio.wait((idle, again), timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
