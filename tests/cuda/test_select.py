@@ -17,6 +17,9 @@ from halfbyte.errors import SettingError
 from tests.support.corpus import REPOSITORY
 
 GIB = 1 << 30
+REMOVE = "pip uninstall -y torch"
+FROM_PYPI = f'{REMOVE} && pip install ".[cuda]"'
+CU = "pip install torch --index-url https://download.pytorch.org/whl/cu"
 
 # Compiled against NVIDIA's header, which checks the names, signatures and attribute numbers.
 DRIVER = """
@@ -122,10 +125,16 @@ def test_other_names_are_refused(name):
     ("setup", "remedy"),
     [
         ({"torch": None}, 'not installed. Run pip install ".[cuda]"'),
-        ({"torch": "2.5.1+cu121", "built_for": "12.1"}, '2.5 is too old. Run pip install ".[cuda]'),
-        ({"built_for": None}, 'pip uninstall torch, then pip install ".[cuda]"'),
-        ({"cuda": 12040}, "needs CUDA 13.0, and the driver has 12.4"),
-        ({"capability": 70}, "no code for compute capability 7.0"),
+        ({"torch": "2.5.1+cu121", "built_for": "12.1"}, f"2.5 is too old. Run {FROM_PYPI}"),
+        ({"built_for": None}, f"without CUDA. Run {FROM_PYPI}"),
+        ({"cuda": 12040}, f"needs CUDA 13.0, and the driver has 12.4. Run {REMOVE} && {CU}126 &&"),
+        ({"cuda": 12040}, "or build the Docker image with --build-arg CUDA=12.6."),
+        ({"cuda": 12040, "torch": None}, f"not installed. Run {CU}126 && pip install"),
+        ({"cuda": 12080, "built_for": None}, f"{CU}126"),
+        ({"cuda": 12080, "capability": 120}, f"{CU}128"),
+        ({"cuda": 11080}, "update it to 580 or later"),
+        ({"capability": 70}, f"no code for compute capability 7.0. Run {REMOVE} && {CU}126"),
+        ({"capability": 120, "built_for": "12.6"}, f"capability 12.0. Run {FROM_PYPI}"),
     ],
 )
 def test_a_gpu_that_cannot_be_used_gets_one_line_with_the_remedy(machine, caplog, setup, remedy):
@@ -144,7 +153,9 @@ def test_a_gpu_that_cannot_be_used_gets_one_line_with_the_remedy(machine, caplog
     [
         ({}, "fast", "Card 0, Triton kernels, bfloat16"),
         ({}, "exact", "Card 0, Triton kernels, float32"),
-        ({"capability": 75}, "fast", "Card 0, plain PyTorch, float16"),
+        ({"capability": 75}, "fast", "Card 0, Triton kernels, float16"),
+        ({"capability": 70, "built_for": "12.6"}, "fast", "Card 0, Triton kernels, float16"),
+        ({"capability": 61, "built_for": "12.6"}, "fast", "Card 0, plain PyTorch, float16"),
         ({"triton": False}, "fast", "Card 0, plain PyTorch, bfloat16"),
     ],
 )
