@@ -2,6 +2,9 @@
 
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct --quantize int4
+# The Triton that PyTorch's latest release installs, and all that are supported.
+TRITON ?= 3.8.0
+EVERY_TRITON := 3.6.0 3.7.1 3.8.0 3.9.0
 
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
@@ -9,7 +12,7 @@ export PATH := $(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 CXX_SOURCES := $(shell find csrc -type f)
 
-.PHONY: serve test test-slow test-full lint format bench
+.PHONY: serve test test-slow test-full check-cuda lint format bench
 
 serve: .venv/installed
 	"$(BIN)/halfbyte" serve $(MODEL) $(ARGS)
@@ -22,6 +25,11 @@ test-slow: .venv/extra-test
 
 test-full: .venv/extra-test
 	"$(BIN)/pytest" -m "" $(ARGS)
+	$(MAKE) check-cuda TRITON="$(EVERY_TRITON)" ARGS="-m ''"
+
+check-cuda: export TRITON_CACHE_DIR ?= $(CURDIR)/build/triton
+check-cuda: .venv/extra-test
+	TRITON="$(TRITON)" "$(BIN)/pytest" tests/cuda/check_compiled.py --numprocesses 2 --dist loadgroup $(ARGS)
 
 # mypy reads the types of PyTorch, Triton and Ray, which come with the tests.
 lint: .venv/extra-lint .venv/extra-test

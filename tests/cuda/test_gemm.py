@@ -10,8 +10,8 @@ import torch
 
 from halfbyte import CheckpointError
 from halfbyte.backends.cuda import gemm, packing, plain_gemm
-from halfbyte.backends.cuda.gemm_tiles import LONG_BATCH, tiles_in_part
-from halfbyte.quant.weight import BitField, Factor, QuantizedWeight
+from halfbyte.backends.cuda.gemm_tiles import FEW_TOKENS, LONG_BATCH, tiles_in_part
+from halfbyte.quant.weight import BitField, DenseWeight, Factor, QuantizedWeight
 from halfbyte.runtime.planner import plan_checkpoint
 from tests.support import corpus, weights
 from tests.support.bfloat16 import lend_bfloat16
@@ -54,11 +54,13 @@ def assert_right(found, x, weight, bias=0):
 
 @pytest.fixture
 def any_card(dtype, monkeypatch):
-    card = replace(card_here(), dtype=getattr(torch, dtype))
+    card = replace(
+        card_here("exact" if dtype == "float32" else "fast"), dtype=getattr(torch, dtype)
+    )
     if card.interpreted:
         lend_bfloat16(monkeypatch)
-    elif card.capability < 80:
-        pytest.skip("This card takes the plain path")
+    elif card.capability < 80 and dtype == "bfloat16":
+        pytest.skip("This card has no bfloat16")
     return card
 
 
@@ -92,8 +94,8 @@ def test_product_and_rows_are_right(any_card, kind, path):
 )
 def test_both_orders_of_codes_are_read(card, kind, path):
     weight, x = make(kind), inputs(card, 3, SHAPE[1])
-    for capability in (80, 90):
-        packed = packing.load_linear([weight], None, replace(card, capability=capability))
+    for wgmma in (False, True):
+        packed = packing.load_linear([weight], None, replace(card, wgmma=wgmma))
         assert_right(path.linear(x, packed, card), x, weight)
 
 
@@ -125,12 +127,33 @@ def test_bits_do_not_depend_on_the_batch(card, kind, products_in_one_order):
 
 @pytest.mark.parametrize("prefill", [pytest.param("fused", marks=pytest.mark.slow), "cublas"])
 def test_other_ways_with_long_batches(card, prefill, monkeypatch):
-    monkeypatch.setattr(gemm, "_SLAB_WEIGHTS", 1100)
+    monkeypatch.setattr(gemm, "_SLAB_BYTES", 2200)
     segments = [make("uneven act-order", (20, 1100)), make("float16", (270, 1100))]
     bias, x = bias_for(290), inputs(card, LONG_BATCH + 1, 1100)
     found = gemm.linear(x, packing.load_linear(segments, bias, card), card, prefill)
     assert_right(found[:, :20], x, segments[0], bias[:20])
     assert_right(found[:, 20:], x, segments[1], bias[20:])
+
+
+@pytest.mark.parametrize("tokens", [1, 7, FEW_TOKENS + 1])
+@pytest.mark.parametrize("kind", sampled(KINDS, ["4 bits in groups of 128", "uneven act-order"]))
+def test_a_card_without_tensor_cores_multiplies_rightly(card, kind, tokens):
+    card, shape = replace(card, tensor_cores=False), (130, 1100)  # in two parts
+    weight, bias, x = make(kind, shape), bias_for(shape[0]), inputs(card, tokens, shape[1])
+    assert_right(gemm.linear(x, packing.load_linear([weight], bias, card), card), x, weight, bias)
+
+
+@pytest.mark.parametrize(
+    ("path", "tensor_cores", "tokens"),
+    [(gemm, True, 2), (gemm, False, 2), (gemm, False, FEW_TOKENS + 1), (plain_gemm, True, 2)],
+)
+def test_float32_outputs_are_never_rounded_to_16_bits(card, path, tensor_cores, tokens):
+    card = replace(card, tensor_cores=tensor_cores and card.tensor_cores)
+    weight = DenseWeight(on_host(inputs(card, *SHAPE)).astype(np.float32))
+    packed = replace(packing.load_linear([weight], None, card), float32_outputs=True)
+    x = inputs(card, tokens, SHAPE[1])
+    found = on_host(path.linear(x, packed, card))
+    assert relative_error(found, on_host(x) @ weight.values.T) < 1e-5
 
 
 @paths

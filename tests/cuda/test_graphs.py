@@ -1,11 +1,22 @@
 """Graphs against no graphs: real ones on a GPU, and a strict recorder in the interpreter."""
 
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 import torch
 
+from benchmarks.gpu.checkpoint import TOY
+from benchmarks.gpu.checkpoint import write as checkpoint_in_awq
 from halfbyte import Sampling
+from halfbyte.backends.cuda import gemm
 from halfbyte.backends.cuda.backend import CudaBackend
+from halfbyte.backends.cuda.card import Card
 from halfbyte.backends.cuda.driver import interpreting
+from halfbyte.backends.cuda.gemm_tiles import FEW_TOKENS
+from halfbyte.backends.cuda.triton_layers import TritonLayers
+from halfbyte.backends.protocol import BackendOptions, Batch, StepLimits
 from tests.support import graph_recorder
 from tests.support.cuda import cuda_llm, fallbacks
 from tests.support.tiny import write_tiny
@@ -55,6 +66,34 @@ def test_graphs_give_the_same_bits(checkpoint, without_graphs, replays, caplog):
     assert len(replays) >= len(set(replays)) + 3  # beyond trying each one out
 
 
+def test_graphs_go_on_when_every_kernel_but_attention_has_failed(
+    trained_checkpoint, replays, monkeypatch, caplog
+):
+    def fail(*_, **__):
+        raise RuntimeError("broken")
+
+    for name in ("linear", "embed"):
+        monkeypatch.setattr(gemm, name, fail)
+    for name in ("add_rms_norm", "gated", "sample"):
+        monkeypatch.setattr(TritonLayers, name, fail)
+    with cuda_llm(trained_checkpoint) as llm:
+        llm.generate(PROMPTS[2:3], SAMPLINGS[2])
+    assert ["kernel failed" in line for line in fallbacks(caplog)] == [True] * 5
+    assert len(replays) > len(set(replays))
+
+
+def test_a_card_without_tensor_cores_has_graphs_of_few_tokens_and_of_many(
+    tmp_path, quick_start, replays, monkeypatch, caplog
+):
+    of = Card.of
+    monkeypatch.setattr(Card, "of", lambda *args: replace(of(*args), tensor_cores=False))
+    path, prompt = checkpoint_in_awq(tmp_path, TOY), list(range(3, 4 + FEW_TOKENS))
+    with cuda_llm(path) as llm:
+        first, replayed = (llm.generate([prompt], SAMPLINGS[3]) for _ in range(2))
+    assert (replayed, fallbacks(caplog)) == (first, [])
+    assert len(set(replays[-2:])) == 2
+
+
 def test_a_step_that_cannot_be_recorded_runs_without(
     checkpoint, without_graphs, replays, monkeypatch, caplog
 ):
@@ -90,6 +129,24 @@ def test_a_graph_that_replays_wrongly_is_not_used(
         assert llm.generate(PROMPTS[1:2], SAMPLINGS[1]) == without_graphs[1:2]
     [line] = fallbacks(caplog)
     assert "a replayed step is off by" in line
+
+
+@pytest.mark.parametrize(("gibibytes", "largest"), [(24, 256), (80, 1024)])
+def test_a_large_card_records_longer_steps(gibibytes, largest):
+    ops, warmed_up = CudaBackend(0, BackendOptions()), []
+    ops.gpu = replace(ops.gpu, total_bytes=gibibytes << 30)
+    steps = ops.open_executor(lambda batch, _: batch, StepLimits(2048, 256), 2048, reused=True)
+    steps._graphs = SimpleNamespace(run=lambda shape, _: shape[0])
+
+    def recorded_size(tokens):
+        ids = np.arange(tokens, dtype=np.int32)
+        batch = Batch(ids, ids, np.array([0, tokens], np.int32), (ids[None, :64],))
+        return size if isinstance(size := steps.run(batch, ids[:1], None), int) else None
+
+    assert (recorded_size(largest - 1), recorded_size(largest + 1)) == (largest, None)
+    ops.card = replace(ops.card, device=torch.device("meta"))  # as if not interpreted
+    ops.warm_up(warmed_up.append)
+    assert {recorded_size(tokens) for tokens in range(1, largest, 7)} <= set(warmed_up)
 
 
 @pytest.mark.skipif(interpreting(), reason="the interpreter compiles nothing")

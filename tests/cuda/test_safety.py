@@ -4,21 +4,27 @@ import gc
 import sys
 import weakref
 from dataclasses import replace
+from itertools import count
 
+import numpy as np
 import pytest
 import torch
 
 from halfbyte import Sampling
-from halfbyte.backends.cuda import backend, driver, gemm, kernels, plain_gemm
+from halfbyte.backends.cuda import backend, driver, gemm, kernels, packing, plain_gemm
 from halfbyte.backends.cuda.card import Card
 from halfbyte.backends.cuda.check import disagreement
 from halfbyte.backends.cuda.plain_layers import PlainLayers
+from halfbyte.backends.cuda.switches import PLAIN, TRITON
 from halfbyte.backends.cuda.triton_layers import TritonLayers
 from halfbyte.backends.protocol import BackendOptions, Heads
 from halfbyte.backends.select import open_backend
 from halfbyte.errors import EngineError, SettingError
+from halfbyte.quant.weight import DenseWeight
+from halfbyte.runtime.warm_up import warm_up
 from tests.support import corpus
 from tests.support.cuda import card_here, cuda_llm, fallbacks
+from tests.support.matrix import slow
 from tests.support.seeing import seeing_config, write_seeing
 from tests.support.tiny import tiny_config, tiny_tensors, write_checkpoint, write_tiny
 
@@ -26,41 +32,117 @@ CASE = corpus.case("awq-gemm-g128")
 GREEDY = Sampling(temperature=0, max_tokens=3, ignore_eos=True)
 
 
-def the_one_warning_of_a_correct_run(caplog):
-    with cuda_llm(CASE.path) as llm:
-        [completion] = llm.generate([CASE.expected["input_ids"].tolist()], GREEDY)
-        assert "plain PyTorch" in llm._local.engine.runner.device
-    assert list(completion.token_ids) == CASE.expected["greedy"][:3].tolist()
-    [line] = fallbacks(caplog)
-    assert line.startswith("Using plain PyTorch operations, which are slower: ")
-    assert "\n" not in line
-    return line
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    """A checkpoint that the interpreter runs quickly, and its answer by the plain versions."""
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    path = write_tiny(tmp_path_factory.mktemp("small"), num_hidden_layers=1, **heads)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HALFBYTE_CUDA_KERNELS", "plain")
+        return path, answer(path)[0]
+
+
+def answer(path):
+    """Gives the tokens of a short answer, and what the description says of the kernels."""
+    with cuda_llm(path) as llm:
+        [completion] = llm.generate([[1, 5]], replace(GREEDY, max_tokens=2))
+        return completion.token_ids, llm._local.engine.runner.device.split(", ")[1:-1]
+
+
+@pytest.fixture
+def warning_of_a_correct_run(small, caplog):
+    """Takes what the description must say of the kernels, and gives the one warning."""
+
+    def run(*kernels):
+        path, expected = small
+        assert answer(path) == (expected, list(kernels))
+        [line] = fallbacks(caplog)
+        assert "\n" not in line
+        return line
+
+    return run
 
 
 @pytest.mark.parametrize(
     ("owner", "name", "spoil", "complaint"),
     [
-        (gemm, "embed", lambda x: x * 1.1, "embed kernel is off by 10"),
+        slow(gemm, "embed", lambda x: x * 1.1, "embed kernel is off by 10"),
         (gemm, "linear", lambda x: x * torch.nan, "linear kernel is not finite"),
-        (TritonLayers, "paged_attention", lambda x: x.roll(1, 1), "paged_attention kernel is off"),
+        slow(TritonLayers, "paged_attention", lambda x: x.roll(1, 1), "and no CUDA graphs"),
     ],
     ids=["embed", "linear", "attention"],
 )
-def test_a_wrong_kernel_is_caught_at_start_up(monkeypatch, caplog, owner, name, spoil, complaint):
+def test_a_wrong_kernel_is_caught_at_start_up_and_alone_given_up(
+    monkeypatch, warning_of_a_correct_run, owner, name, spoil, complaint
+):
     right = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *args, **options: spoil(right(*args, **options)))
-    assert complaint in the_one_warning_of_a_correct_run(caplog)
+    assert complaint in warning_of_a_correct_run(TRITON, f"{name} by plain PyTorch")
+
+
+def test_a_race_that_changes_one_bit_now_and_then_is_caught(card, monkeypatch, caplog):
+    calls = count()
+
+    def racing(x, weights, **_):
+        out = plain_gemm.linear(x, weights, card)
+        out.view(torch.int16)[0, 0] ^= next(calls) == 5
+        return out
+
+    monkeypatch.setattr(gemm, "linear", racing)
+    run = kernels.Kernels(card, "triton")
+    run.repeats = kernels.REPEATS  # as on a card
+    weights = packing.load_linear([DenseWeight(np.eye(16, dtype=np.float16))], None, card)
+    run("linear", torch.ones((1, 16), dtype=card.dtype, device=card.device), weights)
+    assert "linear kernel gives other bits in 1 of 8 repeats" in fallbacks(caplog)[0]
+    assert run.description.endswith("linear by plain PyTorch")
+
+
+@pytest.fixture
+def on_a_t4(monkeypatch):
+    of = Card.of
+    monkeypatch.setattr(Card, "of", lambda *args: replace(of(*args), capability=75))
 
 
 @pytest.mark.slow
-def test_a_wrong_sampler_is_caught_at_start_up(monkeypatch, caplog):
+@pytest.mark.skipif(not driver.interpreting(), reason="the card is not a T4")
+@pytest.mark.parametrize("name", ["linear", "paged_attention"])
+def test_a_t4_whose_tensor_cores_fail_goes_on_without_them(
+    on_a_t4, monkeypatch, warning_of_a_correct_run, name
+):
+    owner = gemm if name == "linear" else TritonLayers
+    right = getattr(owner, name)
+
+    def wrong_on_tensor_cores(first, *rest, **options):
+        card = options.get("card") or first.card
+        return right(first, *rest, **options) * (2 if card.tensor_cores else 1)
+
+    monkeypatch.setattr(owner, name, wrong_on_tensor_cores)
+    line = warning_of_a_correct_run(TRITON, f"{name} by a kernel without tensor cores")
+    assert "graphs" not in line
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not driver.interpreting(), reason="the card is not a T4")
+def test_a_kernel_that_takes_over_late_is_checked_from_the_start(on_a_t4, small, monkeypatch):
+    def linear(x, weights, card, **_):
+        """The first fails only on the head, which comes last, the spare only on the others."""
+        wrong = weights.float32_outputs == card.tensor_cores
+        return plain_gemm.linear(x, weights, card) * (2 if wrong else 1)
+
+    monkeypatch.setattr(gemm, "linear", linear)
+    path, expected = small
+    assert answer(path) == (expected, [TRITON, "linear by plain PyTorch"])
+
+
+@pytest.mark.slow
+def test_a_wrong_sampler_is_caught_at_start_up(monkeypatch, warning_of_a_correct_run):
     right = TritonLayers.sample
 
     def wrong(layers, parts):
         return right(layers, [(logits.roll(1, 1), draws) for logits, draws in parts])
 
     monkeypatch.setattr(TritonLayers, "sample", wrong)
-    assert "sample kernel draws" in the_one_warning_of_a_correct_run(caplog)
+    assert "sample kernel draws" in warning_of_a_correct_run(TRITON, "sample by plain PyTorch")
 
 
 @pytest.mark.slow
@@ -79,30 +161,40 @@ def test_products_get_only_the_type_that_their_tilings_fit(tmp_path, monkeypatch
     )
     monkeypatch.setenv("HALFBYTE_CUDA_KERNELS", "plain")
     with cuda_llm(write_seeing(tmp_path, seeing_config("pixtral"))) as llm:
-        assert llm._local.engine.runner.sees_images
+        runner = llm._local.engine.runner
+        assert runner.sees_images
+        warm_up(runner, runner._vision, 2)
     assert types == {card_here().dtype}
 
 
-def test_a_kernel_that_does_not_compile_is_replaced(monkeypatch, caplog):
+def test_a_kernel_that_does_not_compile_is_replaced(monkeypatch, warning_of_a_correct_run):
     from triton.runtime.errors import OutOfResources
 
     def fail(*_, **__):
         raise OutOfResources(200_000, 101_376, "shared memory")
 
     monkeypatch.setattr(gemm, "linear", fail)
-    line = the_one_warning_of_a_correct_run(caplog)
+    line = warning_of_a_correct_run(TRITON, "linear by plain PyTorch")
     assert "linear kernel failed (OutOfResources: out of resource: shared memory" in line
 
 
-def test_a_triton_that_does_not_load_is_done_without(monkeypatch, caplog):
+def test_a_triton_that_does_not_load_is_done_without(monkeypatch, warning_of_a_correct_run):
     monkeypatch.setitem(sys.modules, "halfbyte.backends.cuda.triton_layers", None)
-    assert "Triton does not load" in the_one_warning_of_a_correct_run(caplog)
+    assert "Triton does not load" in warning_of_a_correct_run(PLAIN)
 
 
-def test_an_old_card_takes_the_plain_path(monkeypatch, caplog):
+def test_an_old_card_takes_the_plain_path(monkeypatch, warning_of_a_correct_run):
     of = Card.of
-    monkeypatch.setattr(Card, "of", lambda *args: replace(of(*args), capability=75))
-    assert "this card has 7.5" in the_one_warning_of_a_correct_run(caplog)
+    monkeypatch.setattr(Card, "of", lambda *args: replace(of(*args), capability=61))
+    assert "this card has 6.1" in warning_of_a_correct_run(PLAIN)
+
+
+@pytest.mark.parametrize("choice", ["plain", slow("triton")])
+def test_logits_are_not_rounded_to_16_bits(small, quick_start, monkeypatch, choice):
+    monkeypatch.setenv("HALFBYTE_CUDA_KERNELS", choice)
+    with cuda_llm(small[0]) as llm:
+        logits = llm.logits([1])
+    assert np.mean(logits == logits.astype(np.float16)) < 0.05
 
 
 def test_the_check_sees_one_wrong_row_but_not_rounding_or_overflow():

@@ -7,7 +7,6 @@ made up, its tensors are the processor's, and each launch stops where compiling 
 import subprocess
 import sys
 from dataclasses import replace
-from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -15,13 +14,16 @@ import pytest
 from halfbyte import LLM, Sampling
 from halfbyte.backends.cuda import driver
 from tests.support import corpus
+from tests.support.ahead_of_time import pretend_to_have
 from tests.support.cuda import compiling_environment, cuda_llm, typical_card
 from tests.support.images import SEER, image_part, noise, text_part
+from tests.support.matrix import sampled
 
 
 @pytest.mark.slow
-def test_no_request_needs_a_kernel_that_the_start_up_did_not():
-    program = f"import runpy; runpy.run_path({__file__!r})['serve_without_a_card']()"
+@pytest.mark.parametrize("capability", sampled([70, 75, 86, 90], [90]))
+def test_no_request_needs_a_kernel_that_the_start_up_did_not(capability):
+    program = f"import runpy; runpy.run_path({__file__!r})['serve_without_a_card']({capability})"
     command = [sys.executable, "-c", program]
     subprocess.run(command, env=compiling_environment(), cwd=corpus.REPOSITORY, check=True)
 
@@ -53,8 +55,8 @@ def test_warming_up_keeps_within_tight_limits(tiny_checkpoint, limits, monkeypat
         assert batch.block_tables[0].max() < memory.blocks
 
 
-def serve_without_a_card():
-    asked = pretend_to_have_an_h100()
+def serve_without_a_card(capability):
+    asked = compilations_on(capability)
     for name, options in [
         ("gptq-4bit-g32-act-order", {}),
         ("gguf-q4-k-m", {"kv_cache_dtype": "int8", "max_num_batched_tokens": 100}),
@@ -62,7 +64,7 @@ def serve_without_a_card():
     ]:
         asked.clear()
         with cuda_llm(corpus.case(name).path, **options) as llm:
-            assert llm._local.engine.runner.device.endswith("Triton kernels, bfloat16")
+            assert llm._local.engine.runner.device.split(", ")[1:-1] == ["Triton kernels"]
             warmed = set(asked)
             assert len(warmed) > 10
             make_requests(llm, with_images=name == SEER)
@@ -83,35 +85,26 @@ def make_requests(llm: LLM, *, with_images):
         llm.chat([{"role": "user", "content": content}], samplings[0])
 
 
-def pretend_to_have_an_h100():
+def compilations_on(capability):
     """Gives a set that gains the key of each compilation that is asked for."""
     import torch
     import triton
-    from triton.backends.compiler import GPUTarget
 
     from halfbyte.backends.cuda import backend, kernels
     from halfbyte.backends.cuda.card import Card
 
     asked = set()
-    triton.runtime.driver.set_active(
-        SimpleNamespace(
-            get_current_device=lambda: 0,
-            get_current_stream=lambda device: 0,
-            get_current_target=lambda: GPUTarget("cuda", 90, 32),
-        )
-    )
-    card = replace(typical_card(90), device=torch.device("cpu"))
-    torch.set_num_threads(1)
+    pretend_to_have(capability, (13, 0))
+    card = replace(typical_card(capability), device=torch.device("cpu"))
     for owner, name, value in [
         (triton.JITFunction, "_do_compile", lambda fn, key, *_: asked.add((fn.__name__, key))),
         (driver, "interpreting", lambda: True),
-        (driver.Gpu, "activation_type", lambda *_: "bfloat16"),
         (Card, "of", lambda *_: card),
-        (Card, "interpreted", False),
         (backend.CudaBackend, "free_memory", lambda _: 1 << 30),
         (backend, "graphs_wanted", lambda: False),
         # No kernel runs, so every result is zeros.
         (kernels, "disagreement", lambda *_: None),
+        (kernels, "REPEATS", 0),
         (torch, "empty", torch.zeros),
         (torch, "empty_like", torch.zeros_like),
         (torch.Tensor, "new_empty", torch.Tensor.new_zeros),

@@ -1,128 +1,152 @@
-"""Compiles Triton kernels for cards that are not here, just as a real launch would.
+"""Compiles Triton kernels for cards that are not here, just as start-up and a launch would.
 
-    def launches(capability):  # at the top level of its file
-        my_operation(torch.empty((1, 4096), device="meta"), card_of(capability))
+    def launches(card, versions):  # at the top level of a module
+        versions["gelu"][0].run(torch.empty((1, 4096), dtype=card.dtype))
         yield "one token"  # labels the launches since the last label
 
-    for kernel in compile_launches(launches):
-        assert kernel.shared_bytes <= SHARED_BYTES[kernel.capability]
+    for kernel in compile_launches(launches, Machine(86, "3.8.0")):
+        assert not kernel.spilled_bytes
 
-The product's own launch code runs, so arguments are specialized as they would be on the card, but
-no kernel does. It all happens in a new process, since Triton cannot both interpret and compile.
+The product's own code sets up the compiler and launches, so arguments are specialized as they would
+be on the card, but no kernel runs. Each machine has a process of its own, with its own Triton.
 """
 
-import inspect
+import fcntl
 import os
 import pickle
 import re
-import runpy
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from importlib.metadata import version
 from pathlib import Path
 from types import SimpleNamespace
+from typing import NamedTuple
 from unittest.mock import patch
 
-REPOSITORY = Path(__file__).resolve().parents[2]
-
-# The most that one block may ask for, from the CUDA programming guide's table.
-SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
-# Those of the A100, RTX 3090, RTX 4090, H100 and RTX 5090.
-MULTIPROCESSORS = {80: 108, 86: 82, 89: 128, 90: 132, 120: 170}
-CAPABILITIES = tuple(SHARED_BYTES)
+from tests.support.corpus import REPOSITORY
+from tests.support.cuda import compiling_environment, typical_card
+from tests.support.environments import environment
+from tests.support.machine_code import instructions
 
 
-@dataclass(frozen=True)
-class Compiled:
-    label: str
-    name: str
+class Machine(NamedTuple):
     capability: int
+    triton: str
+    driver: tuple[int, int] = (13, 0)  # the newest CUDA that it runs
+    precision: str = "fast"
+
+    def __str__(self):
+        cuda = ".".join(map(str, self.driver))
+        return f"sm_{self.capability}-triton{self.triton}-cuda{cuda}-{self.precision}"
+
+
+@dataclass(frozen=True, repr=False)
+class Compiled:
+    label: object
+    name: str
     key: str  # equal for launches that share one compilation
+    assembler: tuple[int, int]
     shared_bytes: int
-    registers: int
-    spilled_bytes: int  # a thread's stack and local memory
     ir: str  # Triton's own, with layouts
     ptx: str
     cubin: bytes
 
     @property
     def uses_tensor_cores(self):
-        return bool(re.search(r"\b(mma\.sync|wgmma\.mma_async)", self.ptx))
+        return bool(re.search(r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)", self.ptx))
 
-    @property
-    def sass(self):
-        return _dump(self.cubin, "-sass")
+    @cached_property
+    def spilled_bytes(self):
+        """A thread's stack and local memory."""
+        usage = dict(re.findall(r"(\w+):(\d+)", _dump(self.cubin, "-res-usage")))
+        return int(usage["STACK"]) + int(usage["LOCAL"])
+
+    @cached_property
+    def code(self):
+        return disassemble(self.cubin)
 
     def __repr__(self):
-        return f"{self.name} for sm_{self.capability} ({self.label})"
+        return f"{self.name} ({self.label})"
 
 
-def compile_launches(launches, *arguments, capabilities=CAPABILITIES):
-    """A `Compiled` for each launch that `launches(capability, *arguments)` makes on each card."""
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    job = inspect.getfile(launches), launches.__name__, arguments, capabilities
+def compile_launches(launches, machine):
+    """A `Compiled` for each launch that `launches(card, versions)` makes."""
+    python = _python_with(machine.triton)
+    paths = filter(None, [str(REPOSITORY / "src"), os.getenv("PYTHONPATH")])
+    variables = compiling_environment() | {"PYTHONPATH": os.pathsep.join(paths)}
     with tempfile.TemporaryDirectory() as folder:
         exchange = Path(folder) / "exchange"
-        exchange.write_bytes(pickle.dumps(job))
+        exchange.write_bytes(pickle.dumps((launches, machine)))
         program = f"from {__name__} import _serve; _serve({str(exchange)!r})"
-        subprocess.run([sys.executable, "-c", program], env=environment, cwd=REPOSITORY, check=True)
+        subprocess.run([python, "-c", program], env=variables, cwd=REPOSITORY, check=True)
         return pickle.loads(exchange.read_bytes())
 
 
-def _serve(exchange):
-    file, name, arguments, capabilities = pickle.loads(Path(exchange).read_bytes())
-    launches = runpy.run_path(file)[name]
-    found = []
-    for capability in capabilities:
-        with compiling_for(capability) as kernels:
-            for label in launches(capability, *arguments):
-                found += [describe(kernel, label, capability) for kernel in kernels]
-                kernels.clear()
-            assert not kernels, "The last launches have no label"
-    Path(exchange).write_bytes(pickle.dumps(found))
+def disassemble(cubin):
+    return instructions(_dump(cubin, "-sass"))
 
 
-@contextmanager
-def compiling_for(capability):
-    """Launches compile and stop there. Yields the list that Triton's kernels are added to."""
+def pretend_to_have(capability, cuda):
+    """Gives this process a made-up card and driver for good."""
+    import torch
+    import triton
     from triton.backends.compiler import GPUTarget
-    from triton.runtime import driver
-    from triton.runtime.jit import JITFunction
 
-    kernels, run = [], JITFunction.run
+    from halfbyte.backends.cuda import driver
+    from halfbyte.backends.cuda.card import Card
+
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        )
+    )
+    patch.object(driver, "cuda_version", lambda: cuda).start()
+    patch.object(Card, "interpreted", False).start()
+    torch.set_num_threads(1)
+
+
+def _python_with(triton):
+    if triton == version("triton"):
+        return sys.executable
+    with Path(__file__).open() as lock:  # or pytest's workers would each make it
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        return environment("triton", f"triton=={triton}", inherit=True)
+
+
+def _serve(exchange):
+    import torch
+    import triton
+
+    from halfbyte.backends.cuda import toolchain
+    from halfbyte.backends.cuda.kernels import Kernels
+
+    launches, machine = pickle.loads(Path(exchange).read_bytes())
+    assert triton.__version__ == machine.triton
+    pretend_to_have(machine.capability, machine.driver)
+    card = typical_card(machine.capability, machine.precision)
+    started = Kernels(replace(card, device=torch.device("cpu")), "triton")
+    assert not started.plain
+    assembler = toolchain.release(toolchain.assembler(machine.capability))
+
+    found, kernels, run = [], [], triton.JITFunction.run
 
     def compile_only(self, *arguments, **options):
         kernels.append(run(self, *arguments, **options | {"warmup": True}))
 
-    absent_card = SimpleNamespace(
-        get_current_device=lambda: capability,  # Triton keeps its kernels by device
-        get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", capability, 32),
-    )
-    with (
-        patch.object(driver, "_active", absent_card),
-        patch.object(JITFunction, "run", compile_only),
-    ):
-        yield kernels
-
-
-def describe(kernel, label, capability):
-    cubin = kernel.asm["cubin"]
-    usage = {name: int(n) for name, n in re.findall(r"(\w+):(\d+)", _dump(cubin, "-res-usage"))}
-    return Compiled(
-        label,
-        kernel.name,
-        capability,
-        kernel.hash,
-        kernel.metadata.shared,
-        usage["REG"],
-        usage["STACK"] + usage["LOCAL"],
-        kernel.asm["ttgir"],
-        kernel.asm["ptx"],
-        cubin,
-    )
+    with patch.object(triton.JITFunction, "run", compile_only):
+        for label in launches(started.card, started._versions):
+            for kernel in kernels:
+                stages = (kernel.asm[stage] for stage in ("ttgir", "ptx", "cubin"))
+                facts = kernel.name, kernel.hash, assembler, kernel.metadata.shared
+                found.append(Compiled(label, *facts, *stages))
+            kernels.clear()
+    assert not kernels, "The last launches have no label"
+    Path(exchange).write_bytes(pickle.dumps(found))
 
 
 def _dump(cubin, option):
@@ -130,4 +154,5 @@ def _dump(cubin, option):
 
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(cubin)
-        return subprocess.check_output([knobs.nvidia.cuobjdump.path, option, file.name], text=True)
+        command = [knobs.nvidia.cuobjdump.path, option, file.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout

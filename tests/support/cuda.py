@@ -8,6 +8,7 @@ import pytest
 from halfbyte.backends.cuda import driver
 
 TYPICAL = {
+    70: ("V100", 98_304, 80),
     75: ("T4", 65_536, 40),
     80: ("A100", 166_912, 108),
     86: ("RTX 3090", 101_376, 82),
@@ -47,7 +48,9 @@ def card_here(precision="fast"):
 
     if driver.interpreting():
         return Card.of(driver.INTERPRETER, precision)
-    return Card.of(driver.visible_gpus()[0], precision)
+    from halfbyte.backends.cuda import toolchain
+
+    return toolchain.set_up(Card.of(driver.visible_gpus()[0], precision))
 
 
 def typical_card(capability, precision="fast"):
@@ -66,5 +69,5 @@ def cuda_llm(path, **options):
 
 
 def fallbacks(caplog):
-    """What the back end has said of giving up its kernels or its graphs."""
+    """What the back end has said of giving up a kernel or its graphs."""
     return [r.getMessage() for r in caplog.records if r.name.startswith("halfbyte.backends.cuda")]

@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 from triton.runtime.interpreter import InterpretedFunction
 
 from halfbyte.backends.cuda.graphs import Graphs
@@ -41,9 +41,11 @@ class _Operators(TorchDispatchMode):
         if operator._schema.is_mutable:
             self.graph.work.append(lambda: operator(*args, **kwargs))
         elif not operator.is_view and name != "_unsafe_view":
-            self.graph.pool.append(result)
+            self.graph.pool.extend(tree_leaves(result))
             if "empty" not in name:
-                self.graph.work.append(lambda: result.copy_(operator(*args, **kwargs)))
+                self.graph.work.append(
+                    lambda: tree_map(torch.Tensor.copy_, result, operator(*args, **kwargs))
+                )
         return result
 
 

@@ -197,6 +197,9 @@ class Backend(Budget, Protocol):
     def load_linear(self, segments: Sequence[Weight], bias: Floats | None = None) -> Linear:
         """Copies matrices that share their inputs; their outputs are laid side by side."""
 
+    def with_float32_outputs(self, weights: Linear) -> Linear:
+        """Returns the same matrices, whose products are then never rounded to 16 bits."""
+
     def load_vector(self, values: Floats) -> Tensor: ...
 
     def load_indices(self, values: Ints) -> Indices: ...

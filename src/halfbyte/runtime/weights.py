@@ -72,6 +72,7 @@ class WeightLoader:
         if plan.tied and errors is not None:
             updates.append(table_correction(self.ops, channels, errors, plan.head.shape[1]))
         table = head if plan.tied else self._projection([lookup], None, channels[:0])[0]
+        head = _with_float32_outputs(self.ops, head)
         return {EMBEDDING.role: Embedding(table.weights, tuple(updates)), HEAD.role: head}
 
     def _projection(
@@ -188,3 +189,13 @@ def _output_rows(matrices: Sequence[Matrix]) -> Iterator[tuple[slice, Matrix]]:
     for matrix in matrices:
         yield slice(start, start + matrix.shape[0]), matrix
         start += matrix.shape[0]
+
+
+def _with_float32_outputs(ops: Backend, head: Projection) -> Projection:
+    """Keeps every term of the logits in float32. In bfloat16, close candidates would tie."""
+    wide, update, outliers = ops.with_float32_outputs, head.update, head.outliers
+    return Projection(
+        wide(head.weights),
+        update and replace(update, b=wide(update.b)),
+        outliers and replace(outliers, columns=wide(outliers.columns)),
+    )

@@ -79,6 +79,9 @@ class CpuBackend:
         matrices = [pack(self._device, weight) for weight in segments]
         return _native.Linear(matrices, [] if bias is None else bias.tolist(), self._exact)
 
+    def with_float32_outputs(self, weights: _native.Linear) -> _native.Linear:
+        return weights
+
     def load_vector(self, values: Floats) -> Floats:
         return np.array(values, np.float32, order="C")
 

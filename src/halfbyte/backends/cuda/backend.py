@@ -4,6 +4,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -52,9 +53,10 @@ class CudaBackend(CudaBudget):
 
     def __init__(self, index: int, options: BackendOptions) -> None:
         super().__init__(index, options)
-        self.card = Card.of(self.gpu, options.precision)
-        _try_out(self.card)
-        self._run = Kernels(self.card, kernel_choice())
+        card = Card.of(self.gpu, options.precision)
+        _try_out(card)
+        self._run = Kernels(card, kernel_choice())
+        self.card = self._run.card
         self._records = graphs_wanted() and Graphs.exist_on(self.card)
         self._limits = self.usual_limits
         self._constants: dict[tuple[int, bytes], torch.Tensor] = {}
@@ -63,7 +65,7 @@ class CudaBackend(CudaBudget):
 
     @property
     def description(self) -> str:
-        return self._describe(plain=self._run.plain)
+        return self._describe(self._run.description)
 
     def free_memory(self) -> int:
         if self.card.interpreted:
@@ -93,6 +95,9 @@ class CudaBackend(CudaBudget):
         with self._starting("loading the weights"):
             return packing.load_linear(segments, bias, self.card)
 
+    def with_float32_outputs(self, weights: PackedLinear) -> PackedLinear:
+        return replace(weights, float32_outputs=True)
+
     def load_vector(self, values: Floats) -> Tensor:
         return torch.tensor(values, dtype=torch.float32, device=self.card.device)
 
@@ -103,7 +108,7 @@ class CudaBackend(CudaBudget):
         return upload(x, self.card.device).to(self.card.dtype)
 
     def allocate_cache(self, layers: int, heads: Heads, blocks: int) -> KVCache:
-        self._records &= self._run.can_record(heads)
+        self._run.prepare_attention(heads)
         int8 = self._options.cache_type == "int8"
         with self._starting("making the cache"):
             return PagedCache(layers, heads, blocks, self.card.dtype, int8, self.card.device)
@@ -116,7 +121,7 @@ class CudaBackend(CudaBudget):
             self._limits = limits
             if self._records:
                 graphs = Graphs(self._run, alone=self._options.all_reduce is None)
-        return CudaExecutor(self.card, forward, limits, context, graphs)
+        return CudaExecutor(self.card, forward, limits, context, graphs, large=self._large)
 
     def warm_up(self, run: Callable[[int], None]) -> None:
         """Every rank warms up at the same sizes, whatever has become of its kernels."""
@@ -126,7 +131,8 @@ class CudaBackend(CudaBudget):
             # The limits bound text alone: an image has all its sizes whatever they are.
             both = self._limits, _ANY_CARDS_LIMITS
             checked = [*warm_up_counts(_ANY_CARDS_LIMITS.tokens), _SPLIT_CONTEXT]
-            counts = {count for limits in both for count in (limits.tokens, *padded_sizes(limits))}
+            counts = {limits.tokens for limits in both}
+            counts.update(*(padded_sizes(limits, large=self._large) for limits in both))
             # The longest shows that memory suffices, and the largest graph sizes the shared pool.
             trusted = sorted(counts, reverse=True)
 
@@ -137,6 +143,10 @@ class CudaBackend(CudaBudget):
 
         with self._starting("warming up"):
             run_each(checked)
+            # A kernel that took over part of the way is checked from the start. No rank knows
+            # whether another has such a one.
+            if self._run.settle() or (self._options.all_reduce and not self.card.interpreted):
+                run_each(checked)
             self._run.trust()
             run_each(trusted)
 
@@ -214,6 +224,12 @@ class CudaBackend(CudaBudget):
     def to_numpy(self, x: Tensor) -> Floats:
         values: Floats = x.to("cpu", torch.float32, copy=True).numpy()
         return values
+
+    @property
+    def _large(self) -> bool:
+        """Whether the card is large. Ranks must pad alike, so they go by their common limits."""
+        limits = self._limits if self._options.all_reduce else self.usual_limits
+        return limits.tokens > _ANY_CARDS_LIMITS.tokens
 
     def _constant(self, values: Floats) -> Tensor:
         """Uploads each array once, since a graph cannot copy from the host."""

@@ -3,7 +3,7 @@
 from halfbyte import machine
 from halfbyte.backends.cuda import driver
 from halfbyte.backends.cuda.installation import kernel_obstacle
-from halfbyte.backends.cuda.switches import kernel_choice
+from halfbyte.backends.cuda.switches import PLAIN, TRITON, kernel_choice
 from halfbyte.backends.protocol import BLOCK_TOKENS, BackendOptions, CacheType, Heads, StepLimits
 from halfbyte.quant.methods import Method
 
@@ -31,7 +31,7 @@ class CudaBudget:
     @property
     def description(self) -> str:
         plain = kernel_choice() == "plain" or kernel_obstacle(self.gpu.capability) is not None
-        return self._describe(plain=plain)
+        return self._describe(PLAIN if plain else TRITON)
 
     @property
     def usual_limits(self) -> StepLimits:
@@ -60,6 +60,5 @@ class CudaBudget:
             head_bytes = heads.dim * (4 if self._options.precision == "exact" else 2)
         return 2 * layers * heads.kv * BLOCK_TOKENS * head_bytes
 
-    def _describe(self, *, plain: bool) -> str:
-        kernels = "plain PyTorch" if plain else "Triton kernels"
+    def _describe(self, kernels: str) -> str:
         return f"{self.gpu.name}, {kernels}, {self.gpu.activation_type(self._options.precision)}"

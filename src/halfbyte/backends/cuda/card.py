@@ -9,6 +9,8 @@ import torch
 from halfbyte.backends.cuda.driver import INTERPRETER, Gpu
 from halfbyte.backends.protocol import Precision
 
+TURING, AMPERE, HOPPER = 75, 80, 90
+
 
 @dataclass(frozen=True)
 class Card:
@@ -18,6 +20,13 @@ class Card:
     shared_bytes: int  # the most that one block may have
     processors: int  # streaming multiprocessors
     dtype: torch.dtype  # of activations; float32 means exact, so no TF32 either
+    tensor_cores: bool  # whether `tl.dot` uses them
+    wgmma: bool = False  # whether it does so with Hopper's own instruction; see `toolchain`
+
+    @property
+    def turing(self) -> bool:
+        """Whether `tl.dot` gets its tensor cores by way of `turing.py`."""
+        return self.tensor_cores and self.capability == TURING
 
     @property
     def interpreted(self) -> bool:
@@ -37,4 +46,6 @@ class Card:
     def of(cls, gpu: Gpu, precision: Precision = "fast") -> Self:
         device = torch.device("cpu") if gpu is INTERPRETER else torch.device("cuda", gpu.index)
         dtype = getattr(torch, gpu.activation_type(precision))
-        return cls(gpu.name, device, gpu.capability, gpu.shared_bytes, gpu.processors, dtype)
+        sizes = gpu.shared_bytes, gpu.processors
+        tensor_cores = gpu.capability >= TURING and dtype != torch.float32
+        return cls(gpu.name, device, gpu.capability, *sizes, dtype, tensor_cores)

@@ -4,9 +4,15 @@ from typing import Any, Literal
 
 import torch
 
-from halfbyte.backends.cuda import gemm_kernels
+from halfbyte.backends.cuda import gemm_kernels, turing
 from halfbyte.backends.cuda.card import Card
-from halfbyte.backends.cuda.gemm_tiles import LONG_BATCH, choose_tiling, tiles_in_part
+from halfbyte.backends.cuda.gemm_tiles import (
+    FEW_TOKENS,
+    LONG_BATCH,
+    choose_tiling,
+    multiplies_by_element,
+    tiles_in_part,
+)
 from halfbyte.backends.cuda.layout import PackedLinear, PackedMatrix, aligned
 
 Prefill = Literal["same bits", "fused", "cublas"]
@@ -17,7 +23,7 @@ fused      the kernel, with one sum for the whole row
 cublas     a slab of weights is dequantized to memory, and PyTorch multiplies it
 """
 
-_SLAB_WEIGHTS = 1 << 26
+_SLAB_BYTES = 128 << 20
 _ROWS_READ_TOGETHER = 16
 _COLUMNS_REORDERED_TOGETHER = 1024
 
@@ -29,13 +35,15 @@ def linear(
     if not x.is_contiguous() or x.data_ptr() % 16:  # or it would need a kernel of its own
         x = x.clone(memory_format=torch.contiguous_format)
     tokens, start = len(x), 0
-    out = x.new_empty((tokens, weights.outputs))
+    out = weights.new_outputs(x)
     if not tokens:
         return out
+    by_element = multiplies_by_element(card)
+    by_slabs = tokens > FEW_TOKENS if by_element else tokens > LONG_BATCH and prefill == "cublas"
     for matrix in weights.matrices:
         own = slice(start, start + matrix.outputs)
         bias = None if weights.bias is None else weights.bias[own]
-        if tokens > LONG_BATCH and prefill == "cublas":
+        if by_slabs or (by_element and matrix.format is None and out.dtype == x.dtype):
             _multiply_slabs(x, matrix, bias, out[:, own])
         else:
             whole = tokens > LONG_BATCH and prefill == "fused"
@@ -86,18 +94,22 @@ def _multiply(
         tiling.rows,
         tiling.tokens,
         parts > 1 and not split,
+        multiplies_by_element(card),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
         maxnreg=tiling.registers,
-        enable_fp_fusion=False,  # the compiler might fuse in one tiling and not in another
+        # The compiler might fuse in one tiling and not in another. By element, the products
+        # are exact, so fusing changes nothing.
+        enable_fp_fusion=multiplies_by_element(card),
+        **turing.OPTIONS if card.turing else {},
     )
 
 
 def _multiply_slabs(
     x: torch.Tensor, matrix: PackedMatrix, bias: torch.Tensor | None, out: torch.Tensor
 ) -> None:
-    inputs = x.shape[1]
-    step = aligned(_SLAB_WEIGHTS // inputs, 256)
+    x, inputs = x.to(out.dtype), x.shape[1]
+    step = aligned(_SLAB_BYTES // (inputs * x.element_size()), 256)
     for start in range(0, matrix.outputs, step):
         stop = min(start + step, matrix.outputs)
         if matrix.format is None:

@@ -25,11 +25,13 @@ def multiply(
     tile_rows: tl.constexpr,
     tile_tokens: tl.constexpr,
     parts_in_turn: tl.constexpr,
+    by_element: tl.constexpr,
 ):
     """out = x @ matrix.T + bias, summed in parts of `part_tiles` tiles, and then part by part.
 
     The grid is (tiles of tokens, tiles of rows, parts). With `partials`, each part has a program,
     and the last of them to finish adds up all, in order. With `parts_in_turn`, one does them all.
+    With `by_element` there is no `tl.dot`, which is slow without tensor cores.
     """
     token = tl.program_id(0) * tile_tokens + tl.arange(0, tile_tokens)
     row = tl.program_id(1) * tile_rows + tl.arange(0, tile_rows)
@@ -39,16 +41,21 @@ def multiply(
         first = tl.program_id(2) * part_tiles
         last = tl.minimum(first + part_tiles, tiles)
 
-    x += token[None, :].to(tl.int64) * columns
+    x_rows = x + token[None, :].to(tl.int64) * columns
     total = tl.zeros((tile_rows, tile_tokens), tl.float32)
     part = tl.zeros((tile_rows, tile_tokens), tl.float32)
     part_end = part_tiles
     tl.assume(first < last)  # or Hopper's assembler waits for each product before the next
     for tile in range(first, last):
-        column = tile * TILE + tl.arange(0, TILE)[:, None]
-        inputs = tl.load(x + column, live_token[None, :] & (column < columns), 0.0)
-        weights = dequantize(matrix, tile, row, live_row, form, inputs.dtype)
-        part = tl.dot(weights, inputs, part, input_precision="ieee")
+        if by_element:
+            weights = dequantize(matrix, tile, row, live_row, form, x.dtype.element_ty)
+            start = tl.program_id(0) * tile_tokens
+            part += _sums(weights.to(tl.float32), x, tile, columns, tokens, start, 1, tile_tokens)
+        else:
+            column = tile * TILE + tl.arange(0, TILE)[:, None]
+            inputs = tl.load(x_rows + column, live_token[None, :] & (column < columns), 0.0)
+            weights = dequantize(matrix, tile, row, live_row, form, inputs.dtype)
+            part = tl.dot(weights, inputs, part, input_precision="ieee")
         if parts_in_turn:  # noqa: SIM102 (this one is decided at compile time)
             if tile + 1 == part_end:
                 total += part
@@ -70,6 +77,25 @@ def multiply(
             for index in tl.range(tl.num_programs(2), loop_unroll_factor=2):
                 total += tl.load(partials + index * tokens * outputs, live, cache_modifier=".cg")
             _finish(out, total, bias, row, live_row, live)
+
+
+@triton.jit
+def _sums(weights, x, tile, columns, tokens, start, step: tl.constexpr, count: tl.constexpr):
+    """[rows, count]: a tile's products with tokens `start`, `start + step` and so on.
+
+    Each token has a load of its own. Triton lays out a load with fewer elements than threads as
+    its user wants it, and for a larger one would move every weight through shared memory.
+    """
+    if count == 1:
+        column = tile * TILE + tl.arange(0, TILE)[None, :]
+        live = column < tl.where(start < tokens, columns, 0)
+        inputs = tl.load(x + start * columns + column, live, 0.0)
+        sums = tl.sum(weights * inputs.to(tl.float32), 1, keep_dims=True)
+    else:
+        even = _sums(weights, x, tile, columns, tokens, start, 2 * step, count // 2)
+        odd = _sums(weights, x, tile, columns, tokens, start + step, 2 * step, count // 2)
+        sums = tl.reshape(tl.join(even, odd), (weights.shape[0], count))
+    return sums
 
 
 @triton.jit

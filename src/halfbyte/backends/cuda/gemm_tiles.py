@@ -15,6 +15,9 @@ from halfbyte.backends.cuda.layout import TILE_COLUMNS, PackedMatrix
 LONG_BATCH = 256
 """Above this many tokens, there are programs enough without one for each part."""
 
+FEW_TOKENS = 16
+"""Without tensor cores, more tokens than this are worth dequantizing the weights to memory."""
+
 _TOKEN_TILES = (16, 32, 64, 128)
 _MOST_PARTS = 8
 _FEWEST_TILES_IN_PART = 4  # or the pipeline would hardly fill
@@ -32,7 +35,13 @@ class Tiling:
 
 def warm_up_counts(most_tokens: int) -> list[int]:
     """Returns batch sizes that between them use every tiling that up to `most_tokens` can."""
-    return [1] + [edge + 1 for edge in (*_TOKEN_TILES[:-1], LONG_BATCH) if edge < most_tokens]
+    edges = 1, *_TOKEN_TILES[:-1], LONG_BATCH
+    return [1] + [edge + 1 for edge in edges if edge < most_tokens]
+
+
+def multiplies_by_element(card: Card) -> bool:
+    """Says whether 16-bit products do without `tl.dot`, so that their bits follow the batch."""
+    return not card.tensor_cores and card.dtype != torch.float32
 
 
 def tiles_in_part(matrix: PackedMatrix, card: Card) -> int:
@@ -51,23 +60,23 @@ def tiles_in_part(matrix: PackedMatrix, card: Card) -> int:
 def choose_tiling(matrix: PackedMatrix, tokens: int, card: Card) -> Tiling:
     """Weights are the tensor cores' tall operand, so that few tokens waste little.
 
-    Hopper uses one kind of instruction for 64 rows and up, and another, which may round
-    differently, for fewer.
+    With `wgmma`, fewer than 64 rows would take another instruction, which may round differently.
     """
     if card.dtype == torch.float32:
         return Tiling(128, 64, 4, 1) if card.interpreted else Tiling(32, 16, 8, 2)
-    hopper = card.capability == 90
-    widest = 128 if hopper else 64
+    if multiplies_by_element(card):
+        return Tiling(128, 1 if tokens == 1 else 4, 8, 1)
+    widest = 128 if card.wgmma else 64
     width = next((tile for tile in _TOKEN_TILES if tokens <= tile < widest), widest)
     # Every program reads all its tokens' inputs, so more tokens want fewer, taller programs.
     rows, warps = (64, 4) if width < 64 else (128, 8)
-    if width == 32 and not hopper:  # or warps would share rows, and each dequantize them
+    if width == 32 and not card.wgmma:  # or warps would share rows, and each dequantize them
         rows = 128
     stage_bytes = rows * _row_bytes(matrix) + width * TILE_COLUMNS * card.dtype.itemsize
     # Small tiles leave room for three programs on a processor.
     budget = card.shared_bytes // (3 if width < 64 else 1)
     buffers = min(max(budget // stage_bytes, 2), 4)
-    if hopper:
+    if card.wgmma:
         return Tiling(rows, width, warps, buffers, registers=None)
     return Tiling(rows, width, warps, buffers + 1)  # one stage is in registers
 

@@ -1,78 +1,87 @@
-"""Runs each operation's Triton version until one proves wrong or broken, and the plain ones after.
+"""Runs each operation's best version until that proves wrong or broken, and its next one after.
 
-Both work on the same weights and cache, so the change can come in the middle of a step.
+All versions work on the same weights and cache, so the change can come in the middle of a step.
 """
 
 import logging
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
 
-from halfbyte.backends.cuda import plain_gemm
 from halfbyte.backends.cuda.attention_plan import AttentionPlan
 from halfbyte.backends.cuda.cache import PagedCache
 from halfbyte.backends.cuda.card import Card
-from halfbyte.backends.cuda.check import disagreement, first_line
+from halfbyte.backends.cuda.check import disagreement, first_line, unsteadiness
 from halfbyte.backends.cuda.installation import kernel_obstacle
 from halfbyte.backends.cuda.layout import PackedLinear
-from halfbyte.backends.cuda.plain_layers import PlainLayers
-from halfbyte.backends.cuda.switches import KernelChoice
+from halfbyte.backends.cuda.switches import PLAIN, TRITON, KernelChoice
+from halfbyte.backends.cuda.versions import all_versions, plain_versions
 from halfbyte.backends.protocol import Activation, AttentionSpec, Heads
 from halfbyte.backends.sampling import Draw
 
 logger = logging.getLogger(__name__)
 
-Operation = Callable[..., Any]
+REPEATS = 8
+"""How often the check runs an operation again, if its programs could race."""
 
-
-class _Versions:
-    """One version of every operation, by name."""
-
-    def __init__(self, layers: Any, **products: Operation) -> None:
-        self.layers = layers
-        self.products = products
-
-    def __getitem__(self, name: str) -> Operation:
-        return self.products.get(name) or getattr(self.layers, name)
+_MAY_RACE = ("linear", "paged_attention")
+_LEAVE_INPUTS = ("linear", "embed")
 
 
 class Kernels:
-    """Runs operations by name. Until `trust`, it compares both versions on each new input.
+    """Runs operations by name. Until `trust`, it compares each with the plain one on new inputs.
 
     So the check at start-up is of this model's own shapes and formats, and compiles nothing extra.
     """
 
     def __init__(self, card: Card, choice: KernelChoice) -> None:
         self.card = card
-        linear = partial(plain_gemm.linear, card=card)
-        self._plain = _Versions(PlainLayers(card), linear=linear, embed=plain_gemm.embed)
-        self._triton: _Versions | None = None
-        self._checked: set[Hashable] | None = set()
+        self.repeats = 0 if card.interpreted else REPEATS  # the interpreter runs programs in turn
+        self._versions = plain_versions(card)
+        self._fallen: dict[str, str] = {}  # the kind of version that serves instead
+        self._checked: dict[str, set[Hashable]] | None = defaultdict(set)
         self._recording = False
-        if choice == "plain":
-            return
-        if problem := kernel_obstacle(card.capability):
-            self._fall_back(problem)
-            return
-        try:
-            self._triton = _triton_versions(card, choice)
-        except Exception as error:
-            self._fall_back(f"Triton does not load ({first_line(error)})")
+        if choice != "plain" and (
+            problem := kernel_obstacle(card.capability) or self._load(choice)
+        ):
+            logger.warning("Using %s operations, which are slower: %s.", PLAIN, problem)
 
     @property
     def plain(self) -> bool:
-        return self._triton is None
+        return all(versions[0].kind == PLAIN for versions in self._versions.values())
+
+    @property
+    def description(self) -> str:
+        exceptions = (f"{name} by {kind}" for name, kind in self._fallen.items())
+        return PLAIN if self.plain else ", ".join([TRITON, *exceptions])
 
     @property
     def recordable(self) -> bool:
-        """Says whether steps can be recorded: the plain versions and the check read the host."""
-        return not self.plain and self._checked is None
+        """Says whether steps can be recorded: plain attention and the check read the host."""
+        return self._checked is None and self._versions["paged_attention"][0].kind != PLAIN
 
-    def can_record(self, heads: Heads) -> bool:
-        return self._triton is not None and self._triton.layers.capturable(heads)
+    def prepare_attention(self, heads: Heads) -> None:
+        """Gives up the attention kernel if it has no tiling for these heads."""
+        if self._versions["paged_attention"][0].kind == PLAIN:
+            return
+        from halfbyte.backends.cuda.triton_layers import attention_tiling
+
+        if attention_tiling(self.card, heads, False) is None:
+            del self._versions["paged_attention"][1:-1]
+            shape = f"{heads.query // heads.kv} query heads of {heads.dim} to a key head"
+            self._fall_back("paged_attention", f"has no room for {shape}")
+
+    def settle(self) -> bool:
+        """Leaves only plain versions to fall back on, since no other would be checked in full.
+
+        Returns whether a kernel has taken over from another, and so has missed part of the check.
+        """
+        for versions in self._versions.values():
+            del versions[1:-1]
+        return any(kind != PLAIN for kind in self._fallen.values())
 
     def trust(self) -> None:
         self._checked = None
@@ -87,57 +96,73 @@ class Kernels:
             self._recording = False
 
     def __call__(self, name: str, *arguments: Any) -> Any:
+        versions = self._versions[name]
         with self.card.current():
-            if self._triton is None:
-                return self._plain[name](*arguments)
-            checking = self._is_new(name, arguments)
-            # An operation may overwrite its inputs.
-            own = [_copy(argument) for argument in arguments] if checking else arguments
-            try:
-                found = self._triton[name](*own)
-            except Exception as error:
-                # Other operations may have half overwritten their inputs by now.
-                intact = checking or name in self._triton.products
-                if self._recording or not intact or isinstance(error, torch.OutOfMemoryError):
-                    raise
-                # If the input is at fault, this raises too, and the kernels stay.
-                expected = self._plain[name](*arguments)
-                self._fall_back(f"the {name} kernel failed ({first_line(error)})")
-                return expected
-            if checking:
-                expected = self._plain[name](*arguments)
-                if difference := disagreement(found, expected):
-                    self._fall_back(f"checked against them, the {name} kernel {difference}")
-                    return expected
-            return found
+            while len(versions) > 1:
+                found, fault = self._attempt(name, arguments)
+                if fault is None:
+                    return found
+                self._fall_back(name, fault)
+            return versions[0].run(*arguments)
 
     def sample(self, parts: Iterable[tuple[torch.Tensor, Sequence[Draw]]]) -> Any:
         """Samples from parts that can be iterated only once, so a check gathers them first."""
         if self._checked is not None:
             return self("sample", list(parts))
         with self.card.current():
-            return (self._triton or self._plain)["sample"](parts)
+            return self._versions["sample"][0].run(parts)
+
+    def _load(self, choice: KernelChoice) -> str | None:
+        """Loads the kernels, or returns why it cannot."""
+        try:
+            from halfbyte.backends.cuda import toolchain
+
+            self.card = toolchain.set_up(self.card)
+            self._versions = all_versions(self.card, choice)
+        except Exception as error:
+            return f"Triton does not load ({first_line(error)})"
+        return None
+
+    def _attempt(self, name: str, arguments: tuple[Any, ...]) -> tuple[Any, str | None]:
+        """Returns the best version's result, and what is wrong with that version, if anything."""
+        best, plain = self._versions[name][0], self._versions[name][-1]
+        checking = self._is_new(name, arguments)
+
+        def on_copies(run: Any = best.run) -> Any:  # an operation may overwrite its inputs
+            return run(*map(_copy, arguments))
+
+        try:
+            if not checking:
+                return best.run(*arguments), None
+            found = on_copies()
+            fault = unsteadiness(found, on_copies, self.repeats if name in _MAY_RACE else 0)
+        except Exception as error:
+            intact = checking or name in _LEAVE_INPUTS
+            if self._recording or not intact or isinstance(error, torch.OutOfMemoryError):
+                raise
+            on_copies(plain.run)  # if the input is at fault, this raises too, and the kernel stays
+            return None, f"failed ({first_line(error)})"
+        # Weights are rounded to the activations' type, even where outputs are float32.
+        rounding = self.card.dtype if name == "linear" else None
+        return found, disagreement(found, on_copies(plain.run), rounding) or fault
 
     def _is_new(self, name: str, arguments: tuple[Any, ...]) -> bool:
         if self._checked is None:
             return False
-        kind = (name, *map(_kind, arguments))
-        known = kind in self._checked
-        self._checked.add(kind)
+        kind = tuple(map(_kind, arguments))
+        known = kind in self._checked[name]
+        self._checked[name].add(kind)
         return not known
 
-    def _fall_back(self, reason: str) -> None:
-        logger.warning("Using plain PyTorch operations, which are slower: %s.", reason)
-        self._triton = None
-
-
-def _triton_versions(card: Card, choice: KernelChoice) -> _Versions:
-    from halfbyte.backends.cuda import gemm
-    from halfbyte.backends.cuda.triton_layers import TritonLayers
-
-    prefill: gemm.Prefill = "cublas" if choice == "cublas" else "same bits"
-    linear = partial(gemm.linear, card=card, prefill=prefill)
-    return _Versions(TritonLayers(card), linear=linear, embed=gemm.embed)
+    def _fall_back(self, name: str, fault: str) -> None:
+        del self._versions[name][0]
+        kind = self._fallen[name] = self._versions[name][0].kind
+        if self._checked is not None:
+            self._checked[name].clear()
+        graphs = " and no CUDA graphs" if (name, kind) == ("paged_attention", PLAIN) else ""
+        logger.warning(
+            "The %s kernel %s. Using %s for it%s, which is slower.", name, fault, kind, graphs
+        )
 
 
 def _copy(argument: Any) -> Any:
@@ -150,7 +175,8 @@ def _kind(argument: Any) -> Hashable:
         case torch.Tensor():
             return argument.shape, argument.dtype
         case PackedLinear():
-            return tuple((m.outputs, m.format, m.input_index is None) for m in argument.matrices)
+            matrices = ((m.outputs, m.format, m.input_index is None) for m in argument.matrices)
+            return argument.float32_outputs, argument.bias is None, *matrices
         case AttentionPlan():
             return argument.sequences, int(argument.host.positions[0])
         case AttentionSpec():

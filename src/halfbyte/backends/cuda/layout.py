@@ -102,6 +102,12 @@ class PackedLinear:
     dtype: torch.dtype  # of activations
     matrices: tuple[PackedMatrix, ...]
     bias: torch.Tensor | None  # float32 [outputs]
+    float32_outputs: bool = False  # or else they are rounded to the activations' type
+
+    def new_outputs(self, x: torch.Tensor) -> torch.Tensor:
+        """Returns unwritten memory for the product with `x`."""
+        dtype = torch.float32 if self.float32_outputs else x.dtype
+        return x.new_empty((len(x), self.outputs), dtype=dtype)
 
     @property
     def outputs(self) -> int:

@@ -95,7 +95,7 @@ def _format(weight: QuantizedWeight, card: Card) -> Format:
         end += slots[name].bits * slots[name].count
     return Format(
         *PLANE_WIDTHS[weight.bits],
-        run=2 if card.capability == 90 else 4,
+        run=2 if card.wgmma else 4,
         levels=_levels(weight.table),
         record_words=aligned(end, 32) // 32,
         common_zero=common_zero,

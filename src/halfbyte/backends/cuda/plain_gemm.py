@@ -18,8 +18,8 @@ SLAB_WEIGHTS = 1 << 23
 
 def linear(x: torch.Tensor, weights: PackedLinear, card: Card) -> torch.Tensor:
     """[tokens, inputs] -> [tokens, outputs]."""
-    out, start = x.new_empty((len(x), weights.outputs)), 0
-    work = torch.float32 if card.interpreted else x.dtype  # processors are slow in 16 bits
+    out, start = weights.new_outputs(x), 0
+    work = torch.float32 if card.interpreted else out.dtype  # processors are slow in 16 bits
     x = x.to(work)
     for matrix in weights.matrices:
         stored = x

@@ -12,23 +12,46 @@ from halfbyte.backends.cuda.staging import Staging, layout
 from halfbyte.backends.protocol import Batch, Forward, Ints, StepLimits
 from halfbyte.backends.sampling import Sampled
 
-_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
+_SIZES = (
+    1,
+    2,
+    4,
+    8,
+    16,
+    24,
+    32,
+    48,
+    64,
+    *range(96, 257, 32),
+    320,
+    384,
+    448,
+    *range(512, 1025, 128),
+)
 _USUAL_LARGEST = 256
-"""A longer step takes the card more time than launching its kernels takes Python."""
+"""On all but large cards, a longer step takes more time than Python takes to launch it."""
 
 
-def padded_sizes(limits: StepLimits) -> list[int]:
-    largest = min(limits.tokens, max(limits.sequences, _USUAL_LARGEST), _SIZES[-1])
+def padded_sizes(limits: StepLimits, *, large: bool = False) -> list[int]:
+    wanted = _SIZES[-1] if large else max(limits.sequences, _USUAL_LARGEST)
+    largest = min(limits.tokens, wanted, _SIZES[-1])
     return [size for size in _SIZES if size < largest] + [largest]
 
 
 class CudaExecutor:
     def __init__(
-        self, card: Card, forward: Forward, limits: StepLimits, context: int, graphs: Graphs | None
+        self,
+        card: Card,
+        forward: Forward,
+        limits: StepLimits,
+        context: int,
+        graphs: Graphs | None,
+        *,
+        large: bool = False,
     ) -> None:
         self._card = card
         self._forward = forward
-        self._sizes = padded_sizes(limits)
+        self._sizes = padded_sizes(limits, large=large)
         self._staging = Staging(card.device, limits, context)
         self._graphs = graphs
 

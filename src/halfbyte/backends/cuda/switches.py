@@ -6,6 +6,7 @@ from typing import Literal, cast, get_args
 from halfbyte.errors import SettingError
 
 KernelChoice = Literal["triton", "cublas", "plain"]
+PLAIN, TRITON = "plain PyTorch", "Triton kernels"  # as people are told
 
 
 def kernel_choice() -> KernelChoice:

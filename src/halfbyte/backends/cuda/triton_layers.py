@@ -11,7 +11,13 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from halfbyte.backends.cuda import attention_kernel, cache_kernel, rowwise_kernels, sampling_kernel
+from halfbyte.backends.cuda import (
+    attention_kernel,
+    cache_kernel,
+    rowwise_kernels,
+    sampling_kernel,
+    turing,
+)
 from halfbyte.backends.cuda.attention_plan import JOB_TOKENS, AttentionPlan
 from halfbyte.backends.cuda.cache import PagedCache
 from halfbyte.backends.cuda.card import Card
@@ -43,14 +49,14 @@ def attention_tiling(card: Card, heads: Heads, int8: bool) -> HeadTiling | None:
     head_bytes, group = _padded(heads.dim) * card.dtype.itemsize, _padded(heads.query // heads.kv)
     if head_bytes > _LARGEST_HEAD_BYTES or group > JOB_TOKENS:
         return None
-    if card.dtype == torch.float32:  # without tensor cores
+    if not card.tensor_cores:
         rows, keys = 32 if head_bytes <= 128 else 16, 32 if head_bytes <= 256 else 16
         return HeadTiling(max(group, rows), keys, 2)
     if head_bytes <= 128:
         return HeadTiling(64, 32 if int8 else 64, 3)
     if head_bytes > 256:
         return HeadTiling(max(group, 16), 32, 3)
-    if card.capability == 90:  # its larger products take 64 rows, straight from shared memory
+    if card.wgmma:  # its larger products take 64 rows, straight from shared memory
         return HeadTiling(64, 32, 4)  # 64 keys would spill a few registers
     # Two programs should share a processor, so that one computes while the other waits.
     roomy = card.shared_bytes >= 160 << 10 and not int8
@@ -58,10 +64,6 @@ def attention_tiling(card: Card, heads: Heads, int8: bool) -> HeadTiling | None:
 
 
 class TritonLayers(PlainLayers):
-    def capturable(self, heads: Heads) -> bool:
-        """Says whether a graph may hold `paged_attention`, whose plain version reads the host."""
-        return attention_tiling(self.card, heads, False) is not None
-
     def add_rms_norm(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
     ) -> tuple[Tensor, Tensor]:
@@ -151,6 +153,7 @@ class TritonLayers(PlainLayers):
             num_stages=tiling.stages,
             maxnreg=255,  # or ptxas spills a little, to fit one more program on a processor
             **_FUSED,
+            **turing.OPTIONS if self.card.turing else {},
         )
         return out
 

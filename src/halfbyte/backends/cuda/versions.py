@@ -1,0 +1,57 @@
+"""The versions that each operation has on a card, best first. The last is plain PyTorch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from halfbyte.backends.cuda import plain_gemm
+from halfbyte.backends.cuda.card import Card
+from halfbyte.backends.cuda.plain_layers import PlainLayers
+from halfbyte.backends.cuda.switches import PLAIN, TRITON, KernelChoice
+
+NO_TENSOR_CORES = "a kernel without tensor cores"
+
+Operation = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Version:
+    kind: str
+    run: Operation
+
+
+Versions = dict[str, list[Version]]
+
+
+def plain_versions(card: Card) -> Versions:
+    linear = partial(plain_gemm.linear, card=card)
+    operations = _operations(PlainLayers(card), linear=linear, embed=plain_gemm.embed)
+    return {name: [Version(PLAIN, run)] for name, run in operations.items()}
+
+
+def all_versions(card: Card, choice: KernelChoice) -> Versions:
+    """Imports Triton. The card must have come from `toolchain.set_up`."""
+    from halfbyte.backends.cuda import gemm
+    from halfbyte.backends.cuda.triton_layers import TritonLayers
+
+    versions = plain_versions(card)
+
+    def prefer(kind: str, **operations: Operation) -> None:
+        for name, run in operations.items():
+            versions[name].insert(0, Version(kind, run))
+
+    if card.turing:
+        spare = replace(card, tensor_cores=False)
+        attention = TritonLayers(spare).paged_attention
+        prefer(NO_TENSOR_CORES, linear=partial(gemm.linear, card=spare), paged_attention=attention)
+    prefill: gemm.Prefill = "cublas" if choice == "cublas" else "same bits"
+    linear = partial(gemm.linear, card=card, prefill=prefill)
+    prefer(TRITON, **_operations(TritonLayers(card), linear=linear, embed=gemm.embed))
+    return versions
+
+
+def _operations(layers: PlainLayers, **products: Operation) -> dict[str, Operation]:
+    """Returns by name the products, and the public methods that the layers' own class defines."""
+    names = (name for name in vars(type(layers)) if not name.startswith("_"))
+    return products | {name: getattr(layers, name) for name in names}

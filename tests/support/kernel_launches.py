@@ -1,0 +1,105 @@
+"""Launches for `compile_launches`: a sample of every kernel, and the rest of their tilings."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from halfbyte.backends.cuda import packing
+from halfbyte.backends.cuda.attention_plan import AttentionPlan
+from halfbyte.backends.cuda.cache import PagedCache
+from halfbyte.backends.cuda.gemm_tiles import warm_up_counts
+from halfbyte.backends.protocol import GELU, SILU, Activation, AttentionSpec, Heads
+from halfbyte.backends.sampling import Draw
+from tests.support.weights import KINDS
+
+AWQ = "4 bits in groups of 128"
+# Between them: one plane and two, each kind of level, the most factors, and the most bytes.
+AT_EVERY_SIZE = (AWQ, "8 bits in groups of 16", "bfloat16")
+WHEN_DECODING = ("nested 6 bits", "table", "float8 e4m3")
+SPLIT, WHOLE = 4096, 512  # inputs that are summed in several parts, and in one
+
+MISTRAL = Heads(32, 8, 128)
+# Between them they reach every tiling, with padded heads and groups that divide no tile.
+OTHER_HEADS = {
+    torch.float32: [(Heads(4, 2, 32), True), (Heads(9, 3, 64), False)],
+    None: [
+        (Heads(28, 4, 128), True),
+        (Heads(9, 3, 64), False),
+        (Heads(32, 8, 64), True),
+        (Heads(32, 8, 160), False),
+        (Heads(8, 4, 256), True),
+    ],
+}
+
+
+class Label(NamedTuple):
+    what: object = None  # the kind of weight, or the heads
+    tokens: int = 1
+    inputs: int = 0
+    spare: bool = False  # of a version that serves only if the first one fails
+
+
+def sample(card, versions):
+    """Launches every kernel. Hopper's race depends on the tiling, so there AWQ takes them all."""
+    counts = warm_up_counts(4096) if card.wgmma else [1, 2, 60, 257]
+    yield from _products(card, versions, AWQ, SPLIT, counts)
+    yield from _products(card, versions, "uneven act-order", WHOLE, [1], float32_outputs=True)
+    versions["embed"][0].run(_packed(card, AWQ, SPLIT), torch.zeros(1, dtype=torch.int32))
+    yield Label(AWQ)
+    yield from _attention(card, versions, MISTRAL)
+    yield from _rows(card, versions)
+
+
+def other_tilings(card, versions):
+    exact = card.dtype == torch.float32
+    for kind in ("float32",) if exact else AT_EVERY_SIZE:
+        yield from _products(card, versions, kind, SPLIT, warm_up_counts(4096))
+    yield from _products(card, versions, "bfloat16", SPLIT, [1, 60], float32_outputs=True)
+    for kind in WHEN_DECODING:
+        yield from _products(card, versions, kind, SPLIT, [1, 60])
+    yield from _products(card, versions, AWQ, WHOLE, warm_up_counts(4096))
+    for heads, int8 in OTHER_HEADS[card.dtype if exact else None]:
+        yield from _attention(card, versions, heads, int8)
+    sinks = torch.empty(32)
+    yield from _attention(card, versions, MISTRAL, heads=Heads(32, 0, 128), scale=1.0, sinks=sinks)
+    for activation in GELU, Activation(slope=1.702, shift=1.0, limit=7.0):
+        versions["gated"][0].run(torch.empty((1, 5120), dtype=card.dtype), activation)
+    yield Label()
+
+
+def _packed(card, kind, inputs):
+    """Outputs only decide the number of parts, which is not compiled in, so few will do."""
+    return packing.load_linear([KINDS[kind](np.random.default_rng(0), (16, inputs))], None, card)
+
+
+def _products(card, versions, kind, inputs, counts, **changes):
+    packed = replace(_packed(card, kind, inputs), **changes)
+    for spare, version in enumerate(versions["linear"][:-1]):
+        for tokens in counts:
+            version.run(torch.zeros((tokens, inputs), dtype=card.dtype), packed)
+            yield Label(kind, tokens, inputs, bool(spare))
+
+
+def _attention(card, versions, stored, int8=False, /, **changes):
+    cache = PagedCache(2, stored, 3, card.dtype, int8, card.device)
+    spec = replace(AttentionSpec(stored, None, 0, 0), **changes)
+    qkv = torch.empty((1, (stored.query + 2 * spec.heads.kv) * stored.dim), dtype=card.dtype)
+    plan = AttentionPlan(torch.empty(99, dtype=torch.int32), 1, None)
+    for spare, version in enumerate(versions["paged_attention"][:-1]):
+        version.run(qkv, cache, spec, plan, torch.empty((1, 2, stored.dim // 2)))
+        yield Label(stored, spare=bool(spare))
+
+
+def _rows(card, versions):
+    def run(name, *arguments):
+        return versions[name][0].run(*arguments)
+
+    x, vector = torch.empty((1, 6144), dtype=card.dtype), torch.empty(6144)
+    run("norm_heads", x, MISTRAL, vector, vector, 1e-6)
+    run("rope", x, MISTRAL, torch.empty((1, 2, 64)))
+    run("add_rms_norm", x, x.float(), vector, 1e-5)
+    run("gated", x, SILU)
+    run("sample", [(torch.empty((1, 131_072)), [Draw(temperature=1, top_p=0.9)])])
+    yield Label()
