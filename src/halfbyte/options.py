@@ -127,6 +127,9 @@ class Settings:
     hf_overrides: Annotated[Mapping[str, Any] | None, Option(
         JSON_OBJECT, 'Entries to lay over config.json, like {"rope_theta": 1e6}.',
         changes_output=True)] = None
+    language_model_only: Annotated[bool, Option(
+        SWITCH, "Serve only text, and leave a model's vision part unloaded.",
+        server_only=True)] = False
     quantize: Annotated[Method | None, Option(
         _QUANTIZE, "Quantize an unquantized model as it loads.", changes_output=True)] = None
     device: Annotated[str, Option(

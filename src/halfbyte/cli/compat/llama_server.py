@@ -55,7 +55,7 @@ FLAGS: tuple[Row, ...] = (
     Flag("--offline", "offline", SWITCH),
     Flag("--lora", "adapter"),
     Flag("-mm --mmproj", "mmproj", text("FILE")),
-    Flag("--no-mmproj", "text_only", SWITCH),
+    Flag("--no-mmproj", "language_model_only"),
     Flag("--media-path", "folder"),
     Flag("-c --ctx-size", "shared_context", _COUNT_OR_AUTO),
     Flag("-np --parallel", "slots", _COUNT_OR_AUTO),

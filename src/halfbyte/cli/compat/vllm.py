@@ -67,7 +67,6 @@ FLAGS: tuple[Row, ...] = (
     Flag("VLLM_CPU_KVCACHE_SPACE", "kv_cache_memory", _GIBIBYTES),
     Flag("--device-memory-utilization", "memory_utilization"),
     Flag("--limit-mm-per-prompt.image", "max_images"),
-    Flag("--language-model-only", "text_only", SWITCH),
     Flag("--structured-outputs-config", "structured_outputs_parser", _STRUCTURED_OUTPUTS),
     Flag("--structured-outputs-config.reasoning-parser", "reasoning_parser"),
     Flag("VLLM_API_KEY", "api_keys"),
@@ -149,8 +148,8 @@ def translate(values: Values) -> None:
     """Turns the values that only vLLM has into ours."""
     if "tokenizer" in values and Path(values["tokenizer"]) == Path(values["model"]):
         del values["tokenizer"]
-    if values.get("text_only"):
-        values["max_images"] = 0
+    if values.get("language_model_only") or values.get("max_images") == 0:
+        values.update(language_model_only=True, max_images=0)
     if parser := values.get("structured_outputs_parser"):
         values.setdefault("reasoning_parser", parser)
     if values.get("dtype") in ("float", "float32"):
