@@ -109,7 +109,8 @@ def test_the_queue_is_limited_in_sequences_too(narrow_server):
     assert server.post("/v1/completions", {**batch, "prompt": [[5]] * 65}).status == 400
     with contextlib.closing(server.send("POST", "/v1/completions", batch)):
         wait_for(server, running=1, waiting=8191)
-        assert server.post("/v1/completions", {"prompt": "a"}).status == 429
+        # Preparing it would have found that it is too long.
+        assert server.post("/v1/completions", {**ENDLESS, "prompt": [5] * 4}).status == 429
     assert_idle(server)
 
 

@@ -56,12 +56,16 @@ class Translator(ABC):
     refuses_in_stream: bool = False
     """A stream begins before `prepare`, so that a refusal is its only event."""
 
-    def prepare(self) -> Generation:
-        """Checks and tokenizes the request, which may take seconds. Raises `HalfbyteError`."""
+    def prepare(self, admit: Callable[[int], object] = lambda sequences: None) -> Generation:
+        """Checks and tokenizes the request, which may take seconds. Raises `HalfbyteError`.
+
+        `admit` is told the number of sequences before the work on them begins, and may refuse it.
+        """
         request, limits = self.request(), self.model.limits
         if (tenant := self.model.tenant) is not None:
             request = replace(request, cache_salt=to_json([tenant, request.cache_salt]))
-        limits.check_sequences(len(request.prompts) * request.choices)
+        limits.check_sequences(sequences := len(request.prompts) * request.choices)
+        admit(sequences)
         self.generation = self.model.frontend.prepare(replace(request, grammars=limits.grammars))
         _check_prompt_scores(self.generation)
         limits.check_input(max(len(choice.prompt_ids) for choice in self.generation.choices))

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from http import HTTPStatus
 from itertools import chain, islice
 from typing import Any
@@ -105,7 +106,8 @@ async def _answer(
     translator: Translator = await service.read(lambda: handler(model, data), size)
 
     async def start() -> OutputStream:
-        generation = await service.prepare(translator.prepare, data, size)
+        work = partial(service.prepare_generation, translator)
+        generation = await service.prepare(work, data, size)
         record.streams.append(service.submit(generation, record.received_at))
         return record.streams[-1]
 

@@ -2,15 +2,17 @@
 
 import asyncio
 import logging
+import threading
 import time
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import NoReturn, TypeVar
 
 from halfbyte.api.bodies import JsonObject
-from halfbyte.api.protocol import ServedModel, StatusError
+from halfbyte.api.protocol import ServedModel, StatusError, Translator
 from halfbyte.errors import HalfbyteError, RequestError
 from halfbyte.frontend.dispatcher import Dispatcher
 from halfbyte.frontend.generation import Generation
@@ -43,6 +45,8 @@ class Service(Admission):
         self._dispatcher = Dispatcher(lambda add, cancel: send(Orders(add, cancel)))
         self._streams: dict[OutputStream, int] = {}  # each with the bytes of its images' pixels
         self._preparing = 0
+        self._reserved = 0  # sequences of the requests that threads are preparing
+        self._reserving_lock = threading.Lock()
         self._failure: HalfbyteError | None = None
         self._image_threads = ThreadPoolExecutor(_IMAGE_THREADS, "images")
         self._threads = [ThreadPoolExecutor(count, "bodies") for count in _BODY_THREADS]
@@ -76,6 +80,11 @@ class Service(Admission):
             self._preparing -= 1
             self.metrics.observe("validation", time.monotonic() - started)
 
+    def prepare_generation(self, translator: Translator) -> Generation:
+        """Prepares a request on the caller's thread, or raises a 429 if it could not then start."""
+        with ExitStack() as stack:
+            return translator.prepare(lambda count: stack.enter_context(self._reserving(count)))
+
     def submit(self, generation: Generation, received_at: float) -> OutputStream:
         """Starts all of a generation's choices, or raises a 429 or a 503 and starts none."""
         if self._failure:
@@ -107,6 +116,17 @@ class Service(Admission):
         for stream in list(self._streams):
             stream.end(error)
 
+    @contextmanager
+    def _reserving(self, sequences: int) -> Iterator[None]:
+        with self._reserving_lock:
+            self._check_room(0, sequences, self._reserved)
+            self._reserved += sequences
+        try:
+            yield
+        finally:
+            with self._reserving_lock:
+                self._reserved -= sequences
+
     def _threads_for(self, size: int) -> ThreadPoolExecutor:
         return self._threads[bisect_left(_BODY_BYTES, size)]
 
@@ -114,8 +134,8 @@ class Service(Admission):
         del self._streams[stream]
         self._dispatcher.cancel(stream.generation)
 
-    def _check_room(self, requests: int, new_sequences: int = 0) -> None:
-        limits, sequences = self.limits, self._dispatcher.sequences
+    def _check_room(self, requests: int, new_sequences: int = 0, reserved: int = 0) -> None:
+        limits, sequences = self.limits, self._dispatcher.sequences + reserved
         if requests >= limits.max_concurrent_requests:
             self._refuse_holding(f"its limit of {limits.max_concurrent_requests} requests")
         if sequences + new_sequences > limits.max_queued_sequences:
