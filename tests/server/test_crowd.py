@@ -124,6 +124,7 @@ def test_a_stop_string_stops_the_engine_too(server):
     assert server.metric("vllm:generation_tokens_total") - before < ENDLESS["max_tokens"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("clients", [24, pytest.param(63, marks=pytest.mark.exhaustive)])
 def test_a_crowd_with_quitters_and_a_client_that_never_reads(server, clients):
     def ask(client):

@@ -35,7 +35,7 @@ _BODY_THREADS = (1024, 64, 16, 4, 2)
 
 
 class Service(Admission):
-    """Admits generations and runs them. All but the work in `prepare` is on the event loop."""
+    """Admits generations and runs them. All but reading and preparing is on the event loop."""
 
     model: ServedModel  # set by `open`, before which the gateway lets no request reach a route
     metrics: Metrics
