@@ -4,7 +4,7 @@
 
 The two take turns in one run, and must write the same text. The client runs on the same machine, so
 its share of the processor counts against the server. The target is 0.9. With --replicas, which
-divide the threads among them, it shows what Ray's proxy costs, and there is no target.
+divide the threads among them, it shows what Ray costs, and there is no target.
 """
 
 import argparse

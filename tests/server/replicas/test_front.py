@@ -119,6 +119,18 @@ async def test_a_stream_that_is_cut_short_ends_with_its_error(path, cause, caplo
     assert (" failed " in caplog.text, pool.open) == (True, 0)
 
 
+@run
+async def test_a_reply_that_was_never_delivered_is_not_logged_as_finished(caplog):
+    caplog.set_level(logging.INFO)
+    front = front_of(Pool(a=[[start(), EVENT, *END]]))
+    await Client(front).reply()
+    gone = Client(front, reading=False)
+    await settle()
+    gone.incoming.put_nowait({"type": "http.disconnect"})
+    await gone.done
+    assert [record.fields["outcome"] for record in caplog.records] == ["finished", "cancelled"]
+
+
 @pytest.mark.parametrize("status", [429, 503])
 @run
 async def test_a_request_is_refused_only_if_every_replica_refuses_it(status):

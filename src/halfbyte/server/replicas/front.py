@@ -12,6 +12,7 @@ from fastapi import FastAPI
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from halfbyte.api.protocol import StatusError
 from halfbyte.errors import HalfbyteError
 from halfbyte.options import ServerConfig
 from halfbyte.server.access_log import RECORD, RequestRecord
@@ -42,6 +43,7 @@ class Front(Admission):
         super().__init__(config.limits, ServerMetrics(descendants=False))
         self.config = config
         self._pool: ReplicaPool | None = None
+        self._failure: HalfbyteError | None = None
         self._balancer = Balancer(config.limits.max_concurrent_requests)
         self._fetching: dict[asyncio.Task[None], _Unread] = {}
 
@@ -59,20 +61,19 @@ class Front(Admission):
             ]
 
         app = create_app(self, self.config, mount, self._scrape)
+        any_models_limit = self.limits.body_bytes(with_images=True)
 
         async def with_the_replicas_state(scope: Scope, receive: Receive, send: Send) -> None:
             if pool := self._pool:
                 self.stalled_because = pool.unready_because
-                self.max_body_bytes = pool.max_body_bytes or self.limits.body_bytes(
-                    with_images=True
-                )
+                self.max_body_bytes = pool.max_body_bytes or any_models_limit
             await app(scope, receive, send)
 
         return with_the_replicas_state
 
     def fail(self, error: HalfbyteError) -> None:
         """Ends every request that a replica still holds with `error`, and takes no more."""
-        self.closed_because = str(error)
+        self._failure, self.closed_because = error, str(error)
         for fetching, unread in self._fetching.items():
             if fetching.cancel():
                 unread.put_nowait(error)
@@ -86,26 +87,25 @@ class Front(Admission):
         unread = _Unread()
         fetching = asyncio.create_task(self._fetch(request, record.tenant or "", unread))
         self._fetching[fetching] = unread
+        record.fields["outcome"] = "cancelled"  # unless the reply is delivered, or fails
         try:
             await _deliver(unread, scope, receive, send)
-        except asyncio.CancelledError:
-            record.fields.setdefault("outcome", "cancelled")
-            raise
         finally:
             fetching.cancel()
             del self._fetching[fetching]
 
     async def _fetch(self, request: RelayedRequest, tenant: str, unread: _Unread) -> None:
         """Reads the reply as fast as it comes, since Ray would hold any amount of it."""
+        most = self.limits.max_unread_tokens
         try:
+            if self._failure:  # it came while the request's body was on its way
+                raise StatusError(503, str(self._failure))
             async with contextlib.aclosing(self._batches(request, tenant)) as batches:
                 async for batch in batches:
                     for message in batch:
                         unread.put_nowait(message)
-                    if unread.qsize() > self.limits.max_unread_tokens and batch[-1].get(
-                        "more_body"
-                    ):
-                        raise unread_error(self.limits.max_unread_tokens)
+                    if unread.qsize() > most and batch[-1].get("more_body"):
+                        raise unread_error(most)
             unread.put_nowait(None)
         except Exception as error:
             unread.put_nowait(error)
@@ -154,6 +154,8 @@ async def _deliver(unread: _Unread, scope: Scope, receive: Receive, send: Send) 
         start = start or message
         complete = _ends_reply(message)
         await send(message)
+        if complete:
+            del record.fields["outcome"]
         if (unread.qsize() + 1) % _MESSAGES_A_TURN == 0:  # sending waits only for a full socket
             await asyncio.sleep(0)
     if complete or not isinstance(message, Exception):

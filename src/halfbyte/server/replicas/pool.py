@@ -69,8 +69,8 @@ class ReplicaPool:
             async for batch in batches:
                 yield batch
             finished = True
-        except BackPressureError:
-            raise StatusError(429, "Ray's queue is full; try again shortly.") from None
+        except BackPressureError as error:
+            raise StatusError(error.status_code, "Ray's queue is full; try again later.") from None
         except DeploymentUnavailableError:
             raise StatusError(503, _NONE_READY) from None
         except RayActorError:

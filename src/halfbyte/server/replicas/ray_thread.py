@@ -16,7 +16,7 @@ from halfbyte.errors import EngineError
 T = TypeVar("T")
 
 _ANSWER_SECONDS = 60  # longer than Ray takes to restart its controller
-_CLEAN_UP_SECONDS = 30
+_CLEAN_UP_SECONDS = 15
 
 
 class RayThread:
