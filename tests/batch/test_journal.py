@@ -11,6 +11,7 @@ from halfbyte.batch import identity
 from halfbyte.batch.journal import Header, Journal
 from halfbyte.batch.values import BatchError, LineResult
 from halfbyte.runtime.runner import Runner
+from tests.checkpoint.outcomes import rewrite_gguf
 
 SAMPLE = Path(__file__).parent / "data" / "version-1.halfbyte-resume"
 """Written by the first release, and killed in its last answer. Never regenerate it."""
@@ -73,6 +74,34 @@ def test_the_first_releases_run_is_not_finished_with_other_files(batch, copy_cas
         batch(SAMPLE_LINES, model, *SAMPLE_OPTIONS, 24, output="out")
 
 
+def with_odd_defaults(copy_case):
+    model = copy_case("gptq-4bit-g32-act-order").path
+    (model / "generation_config.json").write_text('{"temperature": 1, "top_p": 0, "top_k": 5.0}')
+    return model
+
+
+def with_yarn(copy_case):
+    yarn = {"type": "yarn", "factor": 4.0, "yarn_attn_factor": 0.878, "yarn_truncate": False}
+    metadata = {f"llama.rope.scaling.{key}": value for key, value in yarn.items()}
+    return rewrite_gguf(copy_case("gguf-q4-k-m").path, "yarn.gguf", metadata)
+
+
+@pytest.mark.parametrize(
+    ("write", "stored"),  # as 0.1.0 itself digested these models
+    [
+        (with_odd_defaults, "bf89d56eb27199421b2a88f6e7d154da"),
+        (with_yarn, "ecdd69a9b4401c3df8b1ab065893aba6"),
+    ],
+)
+def test_the_first_releases_run_is_finished_though_its_model_is_now_read_differently(
+    batch, copy_case, write, stored
+):
+    own = json.loads(SAMPLE.read_text().splitlines()[0])["run"]["model"]
+    SAVED.write_text(SAMPLE.read_text().replace(own, stored))
+    ran = batch(SAMPLE_LINES, write(copy_case), *SAMPLE_OPTIONS, 24, output="out")
+    assert "Resuming: 3 of 4" in ran.log
+
+
 def test_across_releases_only_the_files_and_the_flags_count(batch, copy_case, monkeypatch):
     model = copy_case("gptq-4bit-g32-act-order").path
     with monkeypatch.context() as patch:
@@ -81,7 +110,7 @@ def test_across_releases_only_the_files_and_the_flags_count(batch, copy_case, mo
     first, ours = (json.loads(path.read_text().splitlines()[0])["run"] for path in (SAMPLE, SAVED))
     assert first.keys() <= ours.keys()  # an entry under a new name would never be compared
 
-    monkeypatch.setattr(identity, "_config_as_first_stored", lambda _: "read another way")
+    monkeypatch.setattr("halfbyte.checkpoint.generation.special_ids", lambda *_: (1, (2, 5)))
     with pytest.raises(BatchError, match="settings or sampling defaults have changed"):
         batch(None, model, *SAMPLE_OPTIONS, 24, output="out")
     monkeypatch.setattr(identity, "version", lambda _: "99.0")

@@ -17,7 +17,6 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from halfbyte.checkpoint.config import ModelConfig
 from halfbyte.checkpoint.plan import LoadPlan
 from halfbyte.engine.engine import Engine
 from halfbyte.frontend.frontend import Frontend
@@ -28,15 +27,11 @@ logger = logging.getLogger(__name__)
 _PROBE_TOKENS = 4
 _THREADS = re.compile(r", \d+ threads?")  # their number changes no bit
 _RELEASE = "halfbyte's version"
-_UPGRADE_MAY_CHANGE = (_RELEASE, "the device", "arithmetic", "model", "defaults")
-_DEFAULTS_FIRST_STORED = (
-    *("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens"),
-)
+_UPGRADE_MAY_CHANGE = (_RELEASE, "the device", "arithmetic", "model")
 _DIGESTS = {
     "input": "the input has changed",
     "files": "the model's files have changed",
     "model": "the model's settings or sampling defaults have changed",
-    "defaults": "the sampling defaults have changed",
     "chat_template": "the chat template has changed",
     "arithmetic": "the model computes other numbers than it did",
 }
@@ -46,28 +41,29 @@ def describe_release() -> dict[str, Any]:
     return {_RELEASE: version("halfbyte")}
 
 
+def weights_and_tokenizer(plan: LoadPlan) -> list[Path]:
+    tokenizer = plan.tokenizer
+    return [*map(Path, plan.files), *tokenizer.files.values(), *tokenizer.beside_gguf.values()]
+
+
 def model_files(plan: LoadPlan) -> list[Path]:
-    return [*_weights_and_tokenizer(plan), *plan.config_files]
+    return [*weights_and_tokenizer(plan), *plan.config_files]
 
 
-def describe_model(plan: LoadPlan, frontend: Frontend) -> dict[str, Any]:
-    """Digests contents, not paths, so that a model may be moved or renamed. Reads every weight.
+def digest_files(plan: LoadPlan) -> dict[Path, str]:
+    """Reads every weight."""
+    return {path: _digest_file(path) for path in set(model_files(plan))}
 
-    "files" depends on the files alone. "model" adds what this release makes of them, and is all
-    that halfbyte 0.1.0 stored.
+
+def describe_model(plan: LoadPlan, frontend: Frontend, files: Mapping[Path, str]) -> dict[str, Any]:
+    """Digests contents, not paths, so that a model may be moved or renamed.
+
+    "files" depends on the files alone, and "model" on what this release makes of them.
     """
-    digests = {path: _digest_file(path) for path in set(model_files(plan))}
-    scales = sorted({matrix.lora.scale for matrix in plan.matrices() if matrix.lora})
-    stop_ids = sorted(frontend.codec.stop_ids)
-    defaults = {name: getattr(frontend.defaults, name) for name in _DEFAULTS_FIRST_STORED}
-    defaults = {name: value for name, value in defaults.items() if value is not None}
-    facts = _config_as_first_stored(plan.config), defaults, stop_ids, plan.bos_id, scales
-    contents = sorted(digests[path] for path in _weights_and_tokenizer(plan))
     return {
-        "files": _digest(sorted(digests.values())),
-        "model": _digest([*contents, facts, plan.tokenizer.onmt_vocab]),
-        "defaults": _digest([frontend.defaults]),
-        "chat_template": _digest([frontend.chat.template]),
+        "files": digest(sorted(files.values())),
+        "model": digest([plan.config, frontend.defaults, frontend.codec.stop_ids, plan.bos_id]),
+        "chat_template": digest([frontend.chat.template]),
     }
 
 
@@ -99,8 +95,6 @@ def differences(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
         changed = {name: each for name, each in changed.items() if name not in _UPGRADE_MAY_CHANGE}
     if "files" in changed:
         changed.pop("model", None)
-    if changed.keys() & {"files", "model"}:
-        changed.pop("defaults", None)
     if len(changed) > 1:
         changed.pop("arithmetic", None)  # the others are its causes
     return [
@@ -123,34 +117,11 @@ def _is_set(name: str, value: object) -> bool:
     return bool(value) and not (name in SETTINGS and value == SETTINGS[name].default)
 
 
-def _weights_and_tokenizer(plan: LoadPlan) -> list[Path]:
-    tokenizer = plan.tokenizer
-    return [*map(Path, plan.files), *tokenizer.files.values(), *tokenizer.beside_gguf.values()]
-
-
-def _config_as_first_stored(config: ModelConfig) -> dict[str, Any]:
-    """Spells a config as 0.1.0 digested it. These names and their order must never change."""
-    first = config.attention[0]
-    return {
-        "architecture": config.architecture,
-        "vocab_size": config.vocab_size,
-        "hidden_size": config.hidden_size,
-        "intermediate_size": config.intermediate_size,
-        "heads": first.heads,
-        "kv_heads": first.kv_heads,
-        "head_dim": first.head_dim,
-        "norm_eps": config.norm_eps,
-        "rope": first.rope,
-        "context": config.context,
-        "windows": config.windows,
-    }
-
-
 def _shown(value: object) -> str:
     return "unset" if value is None else json.dumps(value, ensure_ascii=False)
 
 
-def _digest(parts: Iterable[object]) -> str:
+def digest(parts: Iterable[object]) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(list(parts), default=_plain).encode())
 
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from halfbyte.batch import identity
+from halfbyte.batch import first_release, identity
 from halfbyte.batch.decoding import CandidateFinder
 from halfbyte.batch.formats import FormatName, TextLines, detect_format
 from halfbyte.batch.job import BatchJob
@@ -112,9 +112,19 @@ class _Run:
 
         plan, frontend, format = self._open_text_side(name)
         with ThreadPoolExecutor(1) as pool:  # while the files are in the page cache
-            model = pool.submit(identity.describe_model, plan, frontend)
+            digesting = pool.submit(identity.digest_files, plan)
             local = self._start_engine(plan, frontend)
-        run |= model.result() | identity.describe_engine(local.engine)
+        files = digesting.result()
+        run |= identity.describe_model(plan, frontend, files)
+        run |= identity.describe_engine(local.engine)
+        if earlier and from_first_release:
+            ends, own = frontend.codec.stop_ids, not job.configs
+            digests = first_release.model_digests(plan, ends, files, own_defaults=own)
+            if earlier.run.get("model") in digests:
+                earlier.run["model"] = run["model"]
+            had_none = earlier.run.get("chat_template") == first_release.NO_TEMPLATE
+            if had_none and not job.settings.chat_template:
+                earlier.run["chat_template"] = run["chat_template"]
 
         pipeline, stats = Pipeline(local, source, format), RunStats(source.total)
         if earlier and self._continues(earlier, Header(frontend.max_model_len, run), journal):
