@@ -273,3 +273,9 @@ def test_an_adapter_with_a_tokenizer_but_no_template_keeps_the_bases(case, tmp_p
         source = corpus.case("gguf-q4-k-m").path
         base = rewrite_gguf(source, tmp_path / "x.gguf", {"tokenizer.chat_template": template})
     assert load_codec(plan_checkpoint(base, adapter=case.adapter)).chat.template == template
+
+
+def test_a_declared_bias_that_the_adapter_lacks_is_refused(case):
+    with edit_json(case.adapter / CONFIG) as config:
+        config["lora_bias"] = True
+    assert_refused(case.path, "lora_B.bias is missing", adapter=case.adapter)

@@ -186,6 +186,9 @@ def test_a_head_with_too_few_rows_is_refused(folder):
         ("llama", "attention_bias", "q_proj"),
         ("llama", "mlp_bias", "gate_proj"),
         ("qwen3", "attention_bias", "q_proj"),
+        ("mistral", "attention_bias", "q_proj"),
+        ("mistral", "qkv_bias", "q_proj"),
+        ("qwen2", "mlp_bias", "gate_proj"),
     ],
 )
 def test_declared_biases_that_are_absent_are_refused(tmp_path, architecture, key, name):
@@ -196,11 +199,10 @@ def test_declared_biases_that_are_absent_are_refused(tmp_path, architecture, key
     assert_same(folder, clean, hf_overrides={key: False})
 
 
-@pytest.mark.parametrize("architecture", ["mistral", "qwen2"])
-def test_bias_keys_that_transformers_does_not_read_declare_nothing(tmp_path, architecture):
-    clean, folder = (write_tiny(tmp_path / side, architecture) for side in "ab")
+def test_qwen2s_attention_bias_declares_only_the_three_that_it_always_has(tmp_path):
+    clean, folder = (write_tiny(tmp_path / side, "qwen2") for side in "ab")
     with edit_json(folder / "config.json") as config:
-        config |= {"attention_bias": True, "mlp_bias": True}
+        config["attention_bias"] = True
     assert_same(folder, clean)
 
 

@@ -16,7 +16,7 @@ from dataclasses import replace
 from halfbyte.checkpoint.adapter_config import AdapterConfig
 from halfbyte.checkpoint.containers.container import Tensor
 from halfbyte.checkpoint.declaration import EMBEDDING, HEAD, Slot, TensorSpec
-from halfbyte.checkpoint.discovery import open_file
+from halfbyte.checkpoint.discovery import ADAPTER_WEIGHTS, open_file
 from halfbyte.checkpoint.files import Files
 from halfbyte.checkpoint.names import Modules, NameMap, unexpected, unwrap
 from halfbyte.checkpoint.plan import Lora, Matrix
@@ -31,7 +31,7 @@ from halfbyte.checkpoint.weights import (
 from halfbyte.errors import CheckpointError
 from halfbyte.quant.declared import Declared
 
-_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+WEIGHT_FILES = (ADAPTER_WEIGHTS, "adapter_model.bin")
 _TRAINED_APART = ("non_lora_trainables.bin", "trainable_params.bin")  # LLaVA's and LongLoRA's
 _ADAPTER_PART = re.compile(r"lora_|modules_to_save\.")
 
@@ -43,7 +43,7 @@ def read_adapter(files: Files) -> Mapping[str, Tensor]:
                 f"{files.describe(extra)} holds weights that were trained along with the adapter, "
                 "outside PEFT. Merge both into the base with their own tool and load the result."
             )
-    name = next((name for name in _WEIGHT_FILES if name in files.names), _WEIGHT_FILES[0])
+    name = next((name for name in WEIGHT_FILES if name in files.names), ADAPTER_WEIGHTS)
     container = open_file(files, name)
     if not container.tensors:
         raise CheckpointError(
@@ -65,7 +65,7 @@ def sort_adapter(tensors: Mapping[str, Tensor], names: NameMap) -> Modules:
 
 
 def has_adapter_weights(files: Files) -> bool:
-    return any(name in files.names for name in _WEIGHT_FILES)
+    return any(name in files.names for name in WEIGHT_FILES)
 
 
 def split_off_adapter(modules: Modules) -> tuple[Modules, Modules]:
@@ -192,12 +192,15 @@ def _plan_lora(
             "Use the config that was saved with these weights."
         )
     rank = config.rank(module)
-    for part, shape in ((a_name, (rank, inputs)), (b_name, (outputs, rank))):
+    shapes: dict[str, tuple[int, ...]] = {a_name: (rank, inputs), b_name: (outputs, rank)}
+    if config.settings.flag("lora_bias") and slot != EMBEDDING:
+        shapes["lora_B.bias"] = (outputs,)
+    for part, shape in shapes.items():
         if part not in parts or parts[part].shape != shape:
             found = f"has shape {list(parts[part].shape)}" if part in parts else "is missing"
             raise CheckpointError(
-                f"{some.file}: {module}.{part} {found}, but the base model and r = {rank} need "
-                f"{list(shape)}. Use the base and the config that the adapter was trained with."
+                f"{some.file}: {module}.{part} {found}, but the base model and the config "
+                f"(r = {rank}) need {list(shape)}. Use those that the adapter was trained with."
             )
     b_bias = {"bias": parts["lora_B.bias"]} if "lora_B.bias" in parts else {}
     a, _ = plan_module({"weight": parts[a_name]}, (rank, inputs), Declared())

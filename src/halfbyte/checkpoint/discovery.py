@@ -16,6 +16,7 @@ from halfbyte.errors import CheckpointError
 
 DEFAULT_GGUF_TYPE = "Q4_K_M"
 ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 _SHARD = re.compile(r"(.*)-(\d{1,5})-of-(\d{1,5})(\.\w+)")
 _GGUF = re.compile(r".*\.gguf(\.part\d+of\d+|-split-\w+)?", re.IGNORECASE)

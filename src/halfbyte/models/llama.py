@@ -204,8 +204,10 @@ def _biases(stored: Description) -> tuple[bool, bool, bool]:
     kind, raw = stored.architecture, stored.raw
     if stored.layout is Layout.OPENNMT:
         return raw.flag("add_qkvbias"), False, raw.flag("add_ffnbias")
-    attention = kind in ("llama", "qwen3") and raw.flag("attention_bias")
-    return attention or kind == "qwen2", attention, kind == "llama" and raw.flag("mlp_bias")
+    if kind == "qwen2":  # its configs say attention_bias for these three
+        return True, False, raw.flag("mlp_bias")
+    attention = raw.flag("attention_bias")
+    return attention or raw.flag("qkv_bias"), attention, raw.flag("mlp_bias")
 
 
 def _windows(model_type: str, text: RawConfig, notes: list[str]) -> tuple[int | None, ...]:
