@@ -259,3 +259,9 @@ def test_an_mmproj_file_of_another_kind_leaves_text(tmp_path, fault, words):
     plan = write_gguf_files(tmp_path, ["a.gguf", "mmproj.gguf"], **fault)
     assert (plan.vision, list(plan.files)) == (None, [str(tmp_path / "a.gguf")])
     assert words in plan.vision_problem
+
+
+def test_the_vision_part_is_left_out_on_request():
+    plan = plan_checkpoint(corpus.case("mistral3-vision-w4a16").path, language_model_only=True)
+    assert plan.vision is None
+    assert "options leave the vision part out" in plan.vision_problem

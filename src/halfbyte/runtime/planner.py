@@ -36,7 +36,7 @@ from halfbyte.checkpoint.weights import Weights, plan_weights
 from halfbyte.errors import CheckpointError
 from halfbyte.options import Settings
 from halfbyte.runtime.describe import describe
-from halfbyte.runtime.vision import VisionSource, plan_vision
+from halfbyte.runtime.vision import Vision, VisionSource, plan_vision
 
 # A stopped batch job holds a digest of these, so a name added here would disown it.
 _CONFIG_FILES = (
@@ -136,7 +136,10 @@ def _plan(settings: Settings, base: Location, adapter: Files | None, notes: list
         adapter_vision,
         adapter_config,
     )
-    vision = plan_vision(source, notes)
+    if settings.language_model_only:
+        vision = Vision(problem="The server's options leave the vision part out.")
+    else:
+        vision = plan_vision(source, notes)
     if adapter and not adapter_modules and not (adapter_vision and vision.plan):
         adapted = "only the vision part" if adapter_vision else "no weight"
         raise CheckpointError(
