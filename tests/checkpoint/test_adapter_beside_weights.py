@@ -4,6 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from halfbyte.runtime.planner import plan_checkpoint
 from tests.checkpoint.outcomes import assert_refused, assert_same, edit_json, edit_tensors
@@ -11,6 +12,7 @@ from tests.checkpoint.test_adapters import CASE, CONFIG, PROMPT, WEIGHTS, train
 from tests.models.reference import ROUNDING, logits_of, our_logits
 from tests.models.twins import write_consolidated
 from tests.support import corpus
+from tests.support.tiny import write_tiny
 
 
 @pytest.fixture
@@ -54,7 +56,7 @@ def test_a_merge_is_seen_in_rows_that_a_converter_reordered(folder, tmp_path):
     shutil.copy(tmp_path / "merged" / "model.safetensors", folder)
     native = write_consolidated(folder, tmp_path / "native")
     shutil.copytree(tmp_path / "adapter", native, dirs_exist_ok=True)
-    assert "not applied again" in plan_checkpoint(native).notes[-1]
+    assert "is not applied again" in plan_checkpoint(native).notes[-1]
 
 
 @pytest.mark.parametrize("share", [0.5, 2])
@@ -74,6 +76,23 @@ def test_an_update_too_small_to_show_leaves_it_to_the_user(case, size):
     with edit_tensors(case.path, WEIGHTS) as tensors:
         tensors.update({k: v * np.float32(size) for k, v in tensors.items() if "lora_B" in k})
     assert_refused(case.path, "do not show whether")
+
+
+@pytest.mark.parametrize("merged", [False, True])
+def test_a_small_update_is_judged_from_more_rows(tmp_path, merged):
+    folder, rng = write_tiny(tmp_path, intermediate_size=1024), np.random.default_rng(0)
+    factors = {}
+    with edit_tensors(folder) as tensors:
+        for name in [name for name in tensors if "gate_proj" in name or "up_proj" in name]:
+            a = rng.choice(np.float32([-1, 1]), (1, 128))
+            b = rng.choice(np.float32([-3.5e-3, 3.5e-3]), (1024, 1))  # 4% of the weights' size
+            factors |= {name.replace("weight", "lora_A.weight"): a}
+            factors |= {name.replace("weight", "lora_B.weight"): b}
+            tensors[name] = tensors[name] + merged * b @ a
+    save_file(factors, folder / WEIGHTS)
+    with edit_json(folder / CONFIG) as config:
+        config |= {"r": 1, "lora_alpha": 1, "target_modules": ["gate_proj", "up_proj"]}
+    assert (plan_checkpoint(folder).adapter is None) == merged
 
 
 def test_an_adapter_that_cannot_be_read_leaves_it_to_the_user(case):

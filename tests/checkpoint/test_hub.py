@@ -332,6 +332,20 @@ def test_an_adapter_beside_the_weights_is_judged_once_they_are_here(hub, copy_ca
     assert plan_checkpoint(REPO).adapter == REPO
 
 
+def test_a_cached_copy_never_serves_the_base_for_lack_of_its_adapter(hub, folder, monkeypatch):
+    (folder / "adapter_config.json").write_text("{}")
+    hub.publish(REPO, folder)
+    for name in (*SMALL_FILES, "model.safetensors", "adapter_config.json"):
+        hf_hub_download(REPO, name)
+    hub.failure = 503
+    assert_refused(REPO, "not the adapter's weights", "--adapter none")
+    assert_same(REPO, folder, note="cached copy", adapter="none")
+    hub.failure = None
+    plan_checkpoint(REPO)  # which learns that the config is only a leftover
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert_same(REPO, folder)
+
+
 def test_offline_mode_says_what_is_not_cached(hub, folder, monkeypatch):
     hub.publish(REPO, folder)
     plan_checkpoint(REPO, download=False)

@@ -28,6 +28,9 @@ class Files(Protocol):
     def describe(self, name: str) -> str:
         """One file, as messages name it."""
 
+    def may_lack(self, name: str) -> bool:
+        """Says whether this is a partial copy, whose original may have that file too."""
+
     def open(self, name: str) -> ByteSource:
         """Opens the file where it is now, without downloading it."""
 
@@ -57,6 +60,9 @@ class Folder:
 
     def describe(self, name: str) -> str:
         return str(self.path / name)
+
+    def may_lack(self, name: str) -> bool:
+        return False
 
     def fetch(self, name: str) -> FileSource:
         return FileSource(self.path / name)

@@ -13,7 +13,12 @@ from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf
 from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
 
 from halfbyte.checkpoint.containers.source import ByteSource, FileSource
-from halfbyte.checkpoint.discovery import holds_weights, is_complete
+from halfbyte.checkpoint.discovery import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    holds_weights,
+    is_complete,
+)
 from halfbyte.checkpoint.files import Files, Folder
 from halfbyte.checkpoint.remote import PASSING_FAILURES, RemoteSource, hub_utils
 from halfbyte.errors import CheckpointError
@@ -42,7 +47,7 @@ def open_repository(repo: str, revision: str, choice: str | None, notes: list[st
         reason = _reason(error)
         if not isinstance(error, OfflineModeIsEnabled):
             notes.append(f"The hub did not serve {repo} ({reason}), so its cached copy is used.")
-        return Folder(snapshot, f"The cached copy of {repo} ({reason})", snapshot.name)
+        return CachedCopy(snapshot, f"The cached copy of {repo} ({reason})", snapshot.name)
     return repository
 
 
@@ -63,6 +68,13 @@ def _list(repo: str, revision: str, retry_on: tuple[int, ...]) -> "Repository":
     return Repository(repo, revision, info.get("sha") or revision, sizes)
 
 
+class CachedCopy(Folder):
+    """Those files of a commit that have been downloaded."""
+
+    def may_lack(self, name: str) -> bool:
+        return name not in self.names and not _absence_mark(self.path, name).exists()
+
+
 class Repository:
     """The `Files` of one commit, which are fetched into the cache as they are needed."""
 
@@ -79,6 +91,9 @@ class Repository:
 
     def describe(self, name: str) -> str:
         return f"{self.name}/{name}"
+
+    def may_lack(self, name: str) -> bool:
+        return False
 
     def open(self, name: str) -> ByteSource:
         if (self._snapshot / name).is_file():
@@ -112,6 +127,11 @@ class Repository:
         for name, source in sorted(pending.items()):
             logger.info("Downloading %s (%.2f GB)", source.name, source.size / 1e9)
             self.fetch(name)
+        if ADAPTER_CONFIG in self.names and ADAPTER_WEIGHTS not in self.names:
+            with suppress(OSError):  # a read-only cache still serves
+                mark = _absence_mark(self._snapshot, ADAPTER_WEIGHTS)
+                mark.parent.mkdir(parents=True, exist_ok=True)
+                mark.touch()
         self._remember_commit()
         return bool(pending)
 
@@ -138,6 +158,11 @@ class Repository:
 
 def _cache(repo: str) -> Path:
     return Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
+
+
+def _absence_mark(snapshot: Path, name: str) -> Path:
+    """Returns the file by which huggingface_hub's cache records that a commit has no such file."""
+    return snapshot.parent.with_name(".no_exist") / snapshot.name / name
 
 
 def _holds_model(snapshot: Path) -> bool:
