@@ -1,6 +1,7 @@
 """Graphs against no graphs: real ones on a GPU, and a strict recorder in the interpreter."""
 
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,6 +16,8 @@ from halfbyte.backends.cuda.backend import CudaBackend
 from halfbyte.backends.cuda.card import Card
 from halfbyte.backends.cuda.driver import interpreting
 from halfbyte.backends.cuda.gemm_tiles import FEW_TOKENS
+from halfbyte.backends.cuda.graphs import Graphs
+from halfbyte.backends.cuda.kernels import Kernels
 from halfbyte.backends.cuda.triton_layers import TritonLayers
 from halfbyte.backends.protocol import BackendOptions, Batch, StepLimits
 from tests.support import graph_recorder
@@ -109,6 +112,23 @@ def test_a_step_that_cannot_be_recorded_runs_without(
     [line] = fallbacks(caplog)
     assert line.startswith("Running without CUDA graphs, which is slower: recording a step failed")
     assert replays == []
+
+
+def test_lack_of_memory_for_one_graph_leaves_the_others(card, replays, caplog):
+    kernels = Kernels(card, "triton")
+    kernels.trust()
+    graphs, x, runs = Graphs(kernels, alone=True), torch.ones((1, 4), device=card.device), []
+
+    def step(size):
+        runs.append(size)
+        if runs == [1024, 1024]:  # while it is recorded
+            raise torch.OutOfMemoryError
+        return x + size
+
+    for size in (1024, 1, 1024, 1):
+        assert graphs.run(size, partial(step, size)).tolist() == [[size + 1] * 4]
+    assert (runs, len(replays)) == ([1024, 1024, 1, 1, 1024], 2)
+    assert fallbacks(caplog) == ["The largest steps run without CUDA graphs, for lack of memory."]
 
 
 def test_a_graph_that_replays_wrongly_is_not_used(

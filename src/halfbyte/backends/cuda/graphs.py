@@ -30,6 +30,7 @@ class Graphs:
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream(kernels.card.device)  # type: ignore[no-untyped-call]
         self._recorded: dict[Hashable, tuple[torch.cuda.CUDAGraph, torch.Tensor]] = {}
+        self._too_large: set[Hashable] = set()
         self._failed = False
 
     @staticmethod
@@ -44,7 +45,7 @@ class Graphs:
             return output
         # Run first, since a recording computes nothing, and nothing may compile during one.
         result = step()
-        if self._failed or not self._kernels.recordable:
+        if self._failed or shape in self._too_large or not self._kernels.recordable:
             return result
         if problem := self._record(shape, step, result):
             logger.warning("Running without CUDA graphs, which is slower: %s.", problem)
@@ -70,6 +71,11 @@ class Graphs:
                     graph.capture_end()
         except Exception as error:
             self._abandon(graph)
+            if isinstance(error, torch.OutOfMemoryError):  # smaller steps may still fit
+                if not self._too_large:
+                    logger.warning("The largest steps run without CUDA graphs, for lack of memory.")
+                self._too_large.add(shape)
+                return None
             return f"recording a step failed ({first_line(error)})"
         if self._alone:
             graph.replay()
