@@ -119,6 +119,33 @@ def test_the_older_assembler_does_overwrite_them(kernels, tmp_path):
     assert wgmma_hazards(disassemble(binary.read_bytes()))
 
 
+def test_turing_computes_what_ampere_does_with_each_product_in_two_halves(machine, kernels):
+    """By the PTX manual, m16n8k16 with a0 to a3, b0 and b1 is m16n8k8 with a0, a1 and b0, and then
+    with a2, a3 and b1. Nothing else may differ."""
+    result, total = "{ $0, $1, $2, $3 }", "{ $4, $5, $6, $7 }"
+
+    def product(depth, left, right):
+        name = f"mma.sync.aligned.m16n8k{depth}.row.col.f32.f16.f16.f32"
+        return f"{name} {result}, {{ {left} }}, {{ {right} }}, {total};"
+
+    def halve(call):
+        *sums, a0, a1, a2, a3, b0, b1 = call[2].split(", ")
+        halves = product(8, "$8, $9", "$10") + r"\0A\09" + product(8, "$11, $12", "$13")
+        return halves + call[1] + ", ".join([*sums, a0, a1, b0, a2, a3, b1])
+
+    whole = re.escape(product(16, "$8, $9, $10, $11", "$12, $13")) + r"([^(]*\()([^)]*)"
+    lowerings = [kernel.lowerings for kernel in kernels if kernel.lowerings]
+    assert bool(lowerings) == (machine.capability == 75 and machine.precision == "fast")
+    for turing, ampere in lowerings:
+        same = statements(turing) == statements(re.sub(whole, halve, ampere))
+        assert same  # named, or pytest would take minutes to show the difference
+
+
+def statements(llvm):
+    body = llvm[llvm.index("\ndefine ") :].partition("\n}")[0]
+    return re.sub(r",? ![\w.]+ !\d+", "", body)
+
+
 def test_every_batch_size_sums_the_same_columns_with_the_same_instruction(products):
     ways = defaultdict(set)
     for kernel in products:

@@ -53,6 +53,7 @@ class Compiled:
     ir: str  # Triton's own, with layouts
     ptx: str
     cubin: bytes
+    lowerings: tuple[str, str] | None  # for a T4: its LLVM IR, and Ampere's from the same plan
 
     @property
     def uses_tensor_cores(self):
@@ -143,10 +144,27 @@ def _serve(exchange):
             for kernel in kernels:
                 stages = (kernel.asm[stage] for stage in ("ttgir", "ptx", "cubin"))
                 facts = kernel.name, kernel.hash, assembler, kernel.metadata.shared
-                found.append(Compiled(label, *facts, *stages))
+                found.append(Compiled(label, *facts, *stages, _lowerings(kernel)))
             kernels.clear()
     assert not kernels, "The last launches have no label"
     Path(exchange).write_bytes(pickle.dumps(found))
+
+
+def _lowerings(kernel):
+    from triton._C.libtriton import ir
+    from triton.compiler import make_backend
+
+    plan = kernel.asm["ttgir"]
+    if "versionMinor = 1" not in plan:
+        return None
+    backend, context = make_backend(kernel.metadata.target), ir.context()
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_text(plan.replace("versionMinor = 1", "versionMinor = 0"))
+        module = ir.parse_mlir_module(file.name, context)
+    module.context = context
+    return kernel.asm["llir"], backend.make_llir(module, {}, backend.parse_options({}), 75)
 
 
 def _dump(cubin, option):
