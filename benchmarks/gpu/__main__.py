@@ -1,4 +1,4 @@
-"""Runs the GPU tests, then times the matrix product and a whole model.
+"""Tests and times the CUDA back end on this machine's first GPU, and writes a report.
 
     python -m benchmarks.gpu
 
@@ -7,53 +7,87 @@ that read checkpoints. With TRITON_INTERPRET=1 and --tiny it runs without a GPU,
 """
 
 import argparse
-import logging
 import os
 import signal
 import subprocess
 import sys
 import tempfile
 import time
+import traceback
+from collections.abc import Callable, Sequence
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
+from benchmarks.gpu import report
+
 ROOT = Path(__file__).resolve().parents[2]
+PARTS = "tests", "repeats", "products", "model"
 TESTS = ["tests/cuda/test_models.py", "tests/cuda/test_graphs.py"]
 TINY_TESTS = ["-k", "test_the_kernels_give and awq-gemm-g128 and not onmt"]
 TEST_SECONDS = 270
-"""Whatever the tests do, this leaves the benchmark time to end within eight minutes."""
+"""Whatever the tests do, this leaves the benchmark time to end within ten minutes."""
 
 _WORKER_BYTES = 3 << 30
+_TEST_CHARACTERS = 20_000  # of their output's end, so that the report fits in a bug report
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--only", choices=["tests", "products", "model"], help="one part alone")
+    parser.add_argument("--only", choices=PARTS, help="one part alone")
     parser.add_argument("--tiny", action="store_true", help="one test, and a toy's sizes")
+    parser.add_argument("--report", type=Path, default="gpu-report.md", help="the file to write")
     options = parser.parse_args()
-    logging.basicConfig(format="%(levelname)s: %(message)s")
     sys.path.insert(0, str(ROOT / "src"))
     os.environ["HF_HUB_OFFLINE"] = "1"
 
-    from halfbyte.backends.select import open_budget
+    start = time.perf_counter()
+    with report.writing(options.report), tempfile.TemporaryDirectory() as folder:
+        failed = run_parts([options.only] if options.only else PARTS, Path(folder), options.tiny)
+        verdict = f"FAILED: {', '.join(failed)}. Trust no figure above" if failed else "All passed"
+        print(f"\n{verdict}. It took {time.perf_counter() - start:.0f} s.")
+    print(f"The report is {options.report}, ready to paste into a bug report.")
+    return int(bool(failed))
+
+
+def run_parts(names: Sequence[str], folder: Path, tiny: bool) -> list[str]:
+    """Returns the names of those that failed. One failure does not stop the rest."""
+    if not succeeds(report.describe_machine):
+        return ["opening the GPU"]
+
+    from benchmarks.gpu import checkpoint, model, products, repeats
+    from halfbyte.backends.select import open_backend, open_budget
+
+    @cache
+    def path() -> Path:
+        return checkpoint.write(folder, checkpoint.TOY if tiny else checkpoint.MISTRAL_7B)
+
+    @cache
+    def bandwidth() -> float:
+        measured = open_backend("cuda").measure_bandwidth()
+        print(f"\nMeasured bandwidth: {measured / 1e9:,.0f} GB/s")
+        return measured
+
+    parts = {
+        "tests": lambda: run_tests(open_budget("cuda").free_memory(), tiny=tiny),
+        "repeats": lambda: repeats.report(path(), tiny=tiny),
+        "products": lambda: products.report(path(), bandwidth(), tiny=tiny),
+        "model": lambda: model.report(path(), bandwidth(), tiny=tiny),
+    }
+    return [name for name in names if not succeeds(parts[name])]
+
+
+def succeeds(part: Callable[[], bool | None]) -> bool:
+    """Runs a part, which fails by returning False or by raising."""
     from halfbyte.errors import HalfbyteError
 
-    start = time.perf_counter()
     try:
-        budget = open_budget("cuda")
-        print(budget.description, flush=True)
-        passed = True
-        if options.only in (None, "tests"):
-            passed = run_tests(budget.free_memory(), tiny=options.tiny)
-        if options.only != "tests":
-            run_benchmark(options.only, tiny=options.tiny)
+        return part() is not False
     except HalfbyteError as error:
-        print(error, file=sys.stderr)
-        return 1
-    if not passed:
-        print("\nThe tests FAILED or did not finish, so trust no figure above.")
-    print(f"\nDone in {time.perf_counter() - start:.0f} s.")
-    return int(not passed)
+        print(error)
+    except Exception:
+        print(traceback.format_exc())
+    return False
 
 
 def run_tests(free_bytes: int, *, tiny: bool) -> bool:
@@ -69,29 +103,20 @@ def run_tests(free_bytes: int, *, tiny: bool) -> bool:
         "HALFBYTE_CORPUS": str(ROOT / "tests" / "data" / "checkpoints"),
         "OMP_NUM_THREADS": "1",
     }
-    with subprocess.Popen(command, cwd=ROOT, env=os.environ | variables, process_group=0) as tests:
-        try:
-            return tests.wait(TEST_SECONDS) == 0
-        except subprocess.TimeoutExpired:
-            print(f"\nThe tests were stopped after {TEST_SECONDS} s. Compiled kernels are kept.")
-            return False
-        finally:
-            if tests.poll() is None:
-                os.killpg(tests.pid, signal.SIGKILL)
-
-
-def run_benchmark(only: str | None, *, tiny: bool) -> None:
-    from benchmarks.gpu import checkpoint, model, products
-    from halfbyte.backends.select import open_backend
-
-    bandwidth = open_backend("cuda").measure_bandwidth()
-    print(f"\nMeasured bandwidth: {bandwidth / 1e9:,.0f} GB/s", flush=True)
-    with tempfile.TemporaryDirectory() as folder:
-        path = checkpoint.write(Path(folder), checkpoint.TOY if tiny else checkpoint.MISTRAL_7B)
-        if only != "model":
-            products.report(path, bandwidth, tiny=tiny)
-        if only != "products":
-            model.report(path, bandwidth, tiny=tiny)
+    print(f"\nRunning the tests, for up to {TEST_SECONDS} s.")
+    with tempfile.TemporaryFile("w+", encoding="utf-8") as log:
+        options = {"stdout": log, "stderr": log, "cwd": ROOT, "env": os.environ | variables}
+        with subprocess.Popen(command, process_group=0, **options) as tests:
+            try:
+                tests.wait(TEST_SECONDS)
+            except subprocess.TimeoutExpired:
+                print("They were stopped unfinished. Compiled kernels are kept for another run.")
+            finally:
+                if tests.poll() is None:
+                    os.killpg(tests.pid, signal.SIGKILL)
+        log.seek(0)
+        print(log.read()[-_TEST_CHARACTERS:], end="")
+    return tests.returncode == 0
 
 
 if __name__ == "__main__":

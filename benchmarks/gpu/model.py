@@ -5,36 +5,45 @@ from pathlib import Path
 
 from halfbyte.frontend.speed import Stopwatch, Timing, Workload
 from halfbyte.options import Settings
+from halfbyte.sampling import Sampling
 
 # One stream, a crowd, and a long prompt.
 WORKLOADS = Workload(1, 32, 255), Workload(60, 32, 255), Workload(1, 2048, 0)
 TINY_WORKLOADS = Workload(1, 2, 1), Workload(2, 2, 1), Workload(1, 8, 0)
-H100_TARGETS = 300, 8000
+H100_TARGETS = 350, 10_000
+SAMPLINGS = {
+    "greedy": Sampling(temperature=0),
+    "temperature": Sampling(temperature=0.7),
+    "temperature, penalty": Sampling(temperature=0.7, repetition_penalty=1.05),
+}
+_ENOUGH_SECONDS = 4  # a slow card times each workload once
 
 
 def report(path: Path, bandwidth: float, *, tiny: bool) -> None:
-    start = time.perf_counter()
+    start, (*decoding, long) = time.perf_counter(), TINY_WORKLOADS if tiny else WORKLOADS
     with Stopwatch(Settings(str(path), device="cuda")) as stopwatch:
-        print(
-            f"\nWhole model on {stopwatch.device}; started in {time.perf_counter() - start:.0f} s"
-        )
+        started, most_steps = time.perf_counter() - start, bandwidth / stopwatch.bytes_per_step
+        print(f"\nWhole model on {stopwatch.device}; started in {started:.0f} s")
+        print(f"The bandwidth allows {most_steps:,.0f} readings of the weights a second.")
+        print(f"{'workload':26}{'sampling':22}{'tokens/s':>9}{'of bandwidth':>14}", end="")
+        print(f"{'H100 target':>13}{'of that':>9}")
 
-        def median(workload: Workload) -> Timing:
-            timings = [stopwatch.time(workload) for _ in range(1 if tiny else 3)]
-            return sorted(timings, key=lambda timing: timing.total_rate)[len(timings) // 2]
+        def median(workload: Workload, sampling: Sampling) -> Timing:
+            timings, end = [], time.perf_counter() + (0 if tiny else _ENOUGH_SECONDS)
+            while not timings or (len(timings) < 3 and time.perf_counter() < end):
+                timings.append(stopwatch.time(workload, sampling))
+            return sorted(timings, key=lambda timing: timing.total_rate)[(len(timings) - 1) // 2]
 
-        one, crowd, long = map(median, TINY_WORKLOADS if tiny else WORKLOADS)
-        most_steps = bandwidth / stopwatch.bytes_per_step
-
-    print(f"At the measured bandwidth, the weights can be read {most_steps:,.0f} times a second.")
-    for timing, target in zip((one, crowd), H100_TARGETS, strict=True):
-        work, rate = timing.workload, _generated_rate(timing)
-        print(
-            f"{work.streams:3} x ({work.prompt_tokens} in, {work.decode_steps + 1} out): "
-            f"{rate:8,.0f} generated tokens/s, {rate / work.streams / most_steps:4.0%} of "
-            f"bandwidth (the aim on an H100 is {target:,})"
-        )
-    print(f"  1 x ({long.workload.prompt_tokens} in): {long.prefill_rate:,.0f} prompt tokens/s")
+        for work, target in zip(decoding, H100_TARGETS, strict=True):
+            label = f"{work.streams} x ({work.prompt_tokens} in, {work.decode_steps + 1} out)"
+            for name, sampling in list(SAMPLINGS.items())[-1 if tiny else 0 :]:
+                rate = _generated_rate(median(work, sampling))
+                print(
+                    f"{label:26}{name:22}{rate:9,.0f}{rate / work.streams / most_steps:14.0%}"
+                    f"{target:13,}{rate / target:9.0%}"
+                )
+        rate = median(long, SAMPLINGS["greedy"]).prefill_rate
+        print(f"One prompt of {long.prompt_tokens:,}: {rate:,.0f} prompt tokens/s")
 
 
 def _generated_rate(timing: Timing) -> float:

@@ -29,7 +29,7 @@ Contender = tuple[list[Product], int]  # a product for each copy, and the bytes 
 
 def report(path: Path, bandwidth: float, *, tiny: bool) -> None:
     ops, plan = CudaBackend(0, BackendOptions()), plan_checkpoint(str(path))
-    print("\nMatrix products. Ours keep a row's bits whatever the batch, but for the two marked *.")
+    print("\nMatrix products. The two of ours marked * let a row's bits depend on the batch.")
     print(f"{'matrix':24}{'batch':>6}  {'kernel':24}{'µs':>10}{'/ ours':>8}", end="")
     print(f"{'of bandwidth':>14}{'TFLOP/s':>9}")
     for product, name in NAMES[:1] if tiny else NAMES:
@@ -55,7 +55,7 @@ def report(path: Path, bandwidth: float, *, tiny: bool) -> None:
 
 def _ours(card: Card, packed: list[PackedLinear], batch: int) -> dict[str, Contender]:
     ways = {"ours": "same bits"}
-    if batch > LONG_BATCH:
+    if batch > LONG_BATCH and card.tensor_cores:
         ways |= {"ours, one sum a row *": "fused", "dequantize + cuBLAS *": "cublas"}
     return {
         label: (

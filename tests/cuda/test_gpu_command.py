@@ -1,14 +1,18 @@
-"""`python -m benchmarks.gpu` works from a bare copy of the tree, on a machine with little else."""
+"""`python -m benchmarks.gpu` works from a bare copy of the tree, and notices a race."""
 
 import os
 import shutil
 import subprocess
 import sys
 import sysconfig
+from itertools import count
 from pathlib import Path
 
 import pytest
+import torch
 
+from benchmarks.gpu import checkpoint, repeats
+from halfbyte.backends.cuda import gemm, plain_gemm
 from tests.support.corpus import REPOSITORY
 
 ABSENT = (
@@ -25,7 +29,7 @@ def test_it_needs_neither_the_native_module_nor_the_servers_dependencies(tmp_pat
     shutil.copy(REPOSITORY / "pyproject.toml", tree)
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", packages], check=True)
     site = Path(sysconfig.get_path("purelib", "venv", vars={"base": str(packages)}))
-    for package in Path(sysconfig.get_path("purelib")).iterdir():
+    for package in Path(pytest.__file__).parents[1].iterdir():
         if not package.name.startswith(ABSENT) and package.suffix != ".pth":
             (site / package.name).symlink_to(package)
 
@@ -37,6 +41,33 @@ def test_it_needs_neither_the_native_module_nor_the_servers_dependencies(tmp_pat
         text=True,
     )
     assert result.returncode == 0, result.stdout + result.stderr
-    for expected in ("1 passed", "cuBLAS", "PyTorch int4  ", "generated tokens/s", "prompt tokens"):
-        assert expected in result.stdout
+    report = (tree / "gpu-report.md").read_text(encoding="utf-8")
+    assert report.strip("`\n") in result.stdout
+    parts = (
+        "Triton 3.",
+        "1 passed",
+        "5 of 5 cases passed",
+        "PyTorch int4  ",
+        "penalty",
+        "All passed",
+    )
+    assert [part for part in parts if part not in report] == []
     assert "plain PyTorch" not in result.stdout + result.stderr
+
+
+def test_the_repeats_fail_on_a_race_that_agrees_with_the_plain_version(
+    tmp_path, monkeypatch, capsys
+):
+    calls = count()
+
+    def racing(x, weights, card, **_):
+        out = plain_gemm.linear(x, weights, card)
+        out.view(torch.uint8)[0, 0] ^= next(calls) == 70
+        return out
+
+    monkeypatch.setattr(gemm, "linear", racing)
+    monkeypatch.setattr(repeats, "TINY_REPEATS", repeats.REPEATS)
+    monkeypatch.setattr(repeats, "TINY_STEPS", ())
+    assert not repeats.report(checkpoint.write(tmp_path, checkpoint.TOY), tiny=True)
+    [line] = [line for line in capsys.readouterr().out.splitlines() if "FAILED" in line]
+    assert line.endswith("gives other bits in 1 of 100 repeats")

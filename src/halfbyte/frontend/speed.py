@@ -22,6 +22,7 @@ class Workload:
         return self.streams * (self.prompt_tokens + self.decode_steps)
 
 
+_GREEDY = Sampling(temperature=0)
 _WARM_UP = Workload(1, 16, 1)
 DECODING = Workload(1, 16, 32)
 PREFILL = Workload(1, 512, 0)
@@ -58,11 +59,11 @@ class Stopwatch:
         self.bytes_per_step = model.memory.step_bytes
         self.time(_WARM_UP)
 
-    def time(self, workload: Workload) -> Timing:
+    def time(self, workload: Workload, sampling: Sampling = _GREEDY) -> Timing:
         """Times prefill and decoding on new prompts, which the prefix cache cannot help."""
         room = self._frontend.max_model_len - workload.decode_steps - 1
         workload = replace(workload, prompt_tokens=max(1, min(workload.prompt_tokens, room)))
-        sampling = Sampling(temperature=0, max_tokens=workload.decode_steps + 1, ignore_eos=True)
+        sampling = replace(sampling, max_tokens=workload.decode_steps + 1, ignore_eos=True)
         unanswered = set(range(workload.streams))
         prompts = [random.choices(self._ids, k=workload.prompt_tokens) for _ in unanswered]
 
