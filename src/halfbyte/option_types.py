@@ -18,7 +18,7 @@ _UNFILLED = re.compile(
     \$\{.*\} | \{\{.*\}\} | \$\([\w ./-]+\)
     | ^["']?(
         \$[A-Z_]{2,}[A-Z\d_]* | \$[a-z]+_[a-z_]+ | \$env:\w+ | %\w+% | <[\w -]+> | os\.environ/\w+
-        | None | null | nil | undefined
+        | \$\w*(?i:key|token) | None | null | nil | undefined
     )["']?$
     | ^(["'])\s*\2$
     """,

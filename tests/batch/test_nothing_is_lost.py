@@ -61,6 +61,12 @@ def test_no_input_is_written_to(batch, flag):
     assert contents() == before
 
 
+def test_a_tokenizer_that_is_replaced_for_the_run_is_not_the_output(batch, tiny_checkpoint):
+    own = write_tiny("model") / "tokenizer.json"
+    with pytest.raises(BatchError, match="same file"):
+        batch(["a"], "model", "--tokenizer", tiny_checkpoint, output=str(own))
+
+
 def test_an_image_that_a_line_names_is_not_the_output(batch, tiny_checkpoint):
     Image.new("RGB", (8, 8)).save("cat.png")
     line = {"prompt": "a", "images": ["cat.png"]}

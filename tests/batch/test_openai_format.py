@@ -56,7 +56,7 @@ def test_flags_fill_in_what_a_request_leaves_out(batch, tiny_checkpoint):
 
 
 def test_other_providers_urls_are_understood(batch, tiny_checkpoint):
-    urls = ["/chat/completions", "https://api.openai.com/v1/chat/completions/", None]
+    urls = ["/chat/completions", "https://host/v1/chat/completions/?api-version=1", None]
     lines = [*(request(CHAT, url) for url in urls), request({"prompt": "a"}, "/completions")]
     ran = batch(lines, tiny_checkpoint, "--max-tokens", 1)
     kinds = [record["response"]["body"]["object"] for record in ran.records]

@@ -25,6 +25,8 @@ ROPE = f"""--hf-overrides '{{"rope_scaling": {YARN}}}'"""
         ("-fa on -m M --no-mmap --no-webui -b 512 -fa --mlock", "M"),
         ("M -ctk q8_0 -ctv q4_0", "M --kv-cache-dtype int8"),
         ("M -ctk q8_0", "M"),
+        ("M -dev none -nocb --no-mmproj-offload", "M --device cpu"),
+        ("M --device CUDA1", "M --device cuda:1"),
         ("M --reasoning-format none", "M --reasoning-parser none"),
         ("M --reasoning-budget 0", """M --chat-template-kwargs '{"enable_thinking": false}'"""),
         ("M --reasoning-budget -1 --reasoning-format deepseek", "M"),

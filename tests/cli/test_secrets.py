@@ -12,7 +12,7 @@ KEY_VARIABLES = ["API_KEY", "VLLM_API_KEY", "LLAMA_API_KEY"]
 UNFILLED = [
     *("${API_KEY}", "${API_KEY:-}", "sk-${SUFFIX}", "$API_KEY", "$api_key", "$(API_KEY)"),
     *("${{ secrets.KEY }}", "{{ .Values.key }}", "%API_KEY%", "<no value>", "<your-api-key>"),
-    *('"$API_KEY"', '""', "''", "None", "undefined"),
+    *('"$API_KEY"', '""', "''", "None", "undefined", "$apiKey"),
 ]
 
 

@@ -20,7 +20,7 @@ from halfbyte.setting_names import GENERATION_SETTINGS
 from halfbyte.text.tokenizers.base import require_unicode
 from halfbyte.text.tools.parser import ID_LENGTH
 
-_URL = re.compile(r"(?:^|/)(chat/)?completions/?$")  # providers differ in what comes before
+_URL = re.compile(r"(?:^|/)(chat/)?completions/?(?:$|\?)")  # providers differ in what is around it
 
 
 class _EnvelopeError(RequestError):

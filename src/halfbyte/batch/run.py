@@ -39,7 +39,10 @@ logger = logging.getLogger(__name__)
 
 # Of a context that free memory decided. The rest lets a run resume with a little less.
 _DEPENDABLE_SHARE = 0.9
-_ALSO_READ = ("*.index.json", "*_config.json")  # beside the files that decide the answers
+_ALSO_THE_MODELS = (  # beside the files that decide the answers, or replaced for this run
+    *("*.index.json", "*_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("tokenizer.json", "tekken.json", "vocab.json", "merges.txt", "chat_template.j*"),
+)
 _REMEDIES = ("ignore_fields", "override_generation_config")
 
 
@@ -197,7 +200,7 @@ class _Run:
     def _protect(self, model_files: list[Path]) -> None:
         """Refuses an output or a log that would destroy one of the model's files, or an image."""
         job, folders = self._job, {path.parent for path in model_files}
-        beside = [path for folder in folders for kind in _ALSO_READ for path in folder.glob(kind)]
+        beside = [x for folder in folders for kind in _ALSO_THE_MODELS for x in folder.glob(kind)]
         refuse_overwriting(job.output, job.log_file, {str(x): x for x in model_files + beside})
         for written in filter(None, (resolve_file(job.output), job.log_file)):
             refuse_binary(written)

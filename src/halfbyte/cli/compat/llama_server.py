@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -62,6 +63,7 @@ FLAGS: tuple[Row, ...] = (
     Flag("-kvu --kv-unified", "kv_unified", SWITCH),
     Flag("-t --threads", "threads", _COUNT_OR_AUTO),
     Flag("-ngl --gpu-layers --n-gpu-layers", "gpu_layers", _LAYERS),
+    Flag("-dev", "device"),
     Flag("-ctk --cache-type-k", "cache_type_k", _CACHE_TYPE),
     Flag("-ctv --cache-type-v", "cache_type_v", _CACHE_TYPE),
     Flag("--chat-template-file", "chat_template"),
@@ -82,15 +84,15 @@ FLAGS: tuple[Row, ...] = (
       for key, flags in _DEFAULTS.items()),
 
     Ignored("--jinja -cb --cont-batching --metrics --no-context-shift", "it is always so", SWITCH),
-    Ignored("-fa --flash-attn --mlock --mmap --warmup --swa-full --cache-idle-slots",
-            vllm.OTHER_TUNING, SWITCH),
+    Ignored("-fa --flash-attn --mlock --mmap --warmup --swa-full --cache-idle-slots -nocb "
+            "--mmproj-offload --op-offload --repack --perf", vllm.OTHER_TUNING, SWITCH),
     Ignored("-b --batch-size -ub --ubatch-size -tb --threads-batch --threads-http --numa --prio "
             "--poll --cache-reuse -cram --cache-ram -dt --defrag-thold --ctx-checkpoints -fit "
             "--fit -fitt --fit-target -lm --load-mode -to --timeout --keep", vllm.OTHER_TUNING),
     Ignored("-sm --split-mode -ts --tensor-split", "--tensor-parallel-size splits a model"),
     Ignored("-md --model-draft -hfd -ngld --draft-max --draft-min --spec-type", vllm.NO_DRAFTS),
     Ignored("--webui --ui", "the chat page is always served, and needs the key", SWITCH),
-    Ignored("--slots", "there is no such route", SWITCH),
+    Ignored("--slots --props", "there is no such route", SWITCH),
     Ignored("--log-disable --log-colors --log-prefix --log-timestamps", vllm.FIXED_LOG, SWITCH),
     Ignored("-lv --log-verbosity", vllm.FIXED_LOG),
 
@@ -118,6 +120,10 @@ def translate(values: Values) -> None:
         values.setdefault("max_num_seqs", slots)
     if context := get("shared_context"):  # there the slots divide it, unless they share one cache
         values.setdefault("max_model_len", context // (1 if get("kv_unified") else slots or 1))
+    if get("device") == "none":
+        values["device"] = "cpu"
+    elif gpu := re.fullmatch(r"CUDA(\d+)", get("device", "")):
+        values["device"] = f"cuda:{gpu[1]}"
     if get("gpu_layers") is False:
         values.setdefault("device", "cpu")
     elif "gpu_layers" in values:
