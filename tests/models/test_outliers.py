@@ -56,6 +56,15 @@ def test_so_it_does_on_a_file_that_was_quantized_elsewhere(tmp_path, count, gain
     assert relative_error(fast, exact) < ERROR_BOUNDS["fast"]
 
 
+@pytest.mark.parametrize(("channels", "gain"), [((7, 50), 1 / 128), (range(0, 256, 3), 128)])
+def test_so_it_does_with_tiny_channels_or_very_many(tmp_path, channels, gain):
+    folder = with_outliers(BASE.copy_to(tmp_path).path, channels, gain)
+    fast, exact = (our_logits(folder, PROMPT, p, quantize="int4") for p in ("fast", "exact"))
+    assert relative_error(fast, exact) < ERROR_BOUNDS["fast"]
+    usual = relative_error(our_logits(BASE.path, PROMPT, quantize="int4"), BASE.expected["logits"])
+    assert relative_error(exact, BASE.expected["logits"]) < 1.2 * usual
+
+
 @pytest.mark.parametrize(("device", "ranks"), [("cpu", 1), ("cpu", 2), ("cuda", 1)])
 def test_quantizing_on_load_loses_no_more_than_without_them(
     model, device, ranks, thread_ranks, monkeypatch
@@ -83,9 +92,10 @@ def test_the_bits_do_not_depend_on_the_batch(model):
         assert llm.generate(prompts, sampling) == alone
 
 
-def test_a_model_without_them_does_no_more_work(spy_on_backend):
+def test_a_model_without_them_does_no_more_work(spy_on_backend, tmp_path):
     splits = spy_on_backend("split_columns")
-    our_logits(BASE.path, PROMPT, precision="fast", quantize="int4")
+    with_dead_channels = with_outliers(BASE.copy_to(tmp_path).path, gain=1e-3, readers=())
+    our_logits(with_dead_channels, PROMPT, precision="fast", quantize="int4")
     assert splits == []
 
 

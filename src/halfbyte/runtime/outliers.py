@@ -4,9 +4,11 @@ Inputs that are rounded to 8 bits share a scale, which one such channel would us
 tend to be as much smaller than theirs, and quantizing on load would round them to noise. So these
 few columns are multiplied in floating point, as in LLM.int8() (Dettmers et al., 2022). They are
 chosen from the weights alone, so a token's bits still do not depend on its batch.
+
+The mirror image, a tiny input with large weights, does the same harm and is treated alike.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,20 +16,49 @@ import numpy as np
 
 from halfbyte.backends.protocol import Backend, Floats, Ints
 from halfbyte.checkpoint.plan import Vector
-from halfbyte.models.layers import LowRank, Outliers
+from halfbyte.models.layers import LowRank
 from halfbyte.quant.weight import DenseWeight, Factor, Weight
 
 _RATIO = 4
 """To the upper quartile. Below it, a block's other inputs lose less than a bit."""
+_MEDIAN_RATIO = 16
+"""For when so many channels are large that the quartile is one of them, and for tiny ones."""
+_COLUMN_RATIO = 8
+_SAMPLED_ROWS, _ORDINARY_COLUMNS = 256, 8
 
 
-def outlier_channels(norms: Iterable[Vector]) -> Ints:
-    found = [np.zeros(0, np.intp)]
+def large_inputs(norms: Iterable[Vector]) -> Ints:
+    found = []
     for norm in norms:
         gains = np.abs(norm.load())
-        if typical := np.sort(gains)[3 * len(gains) // 4]:
-            found.append(np.flatnonzero(gains > _RATIO * typical))
-    return np.array(sorted(set(np.concatenate(found))), np.int32)
+        median, quartile = np.sort(gains)[[len(gains) // 2, 3 * len(gains) // 4]]
+        if quartile:
+            limit = min(_RATIO * quartile, _MEDIAN_RATIO * median or np.inf)
+            found += np.flatnonzero(gains > limit).tolist()
+    return np.unique(np.array(found, np.int32))
+
+
+def large_columns(norms: Iterable[Vector], weights: Sequence[Weight]) -> Ints:
+    """Returns the tiny inputs whose weights make up for it. Most tiny inputs are merely unused."""
+    found = []
+    for norm in norms:
+        gains = np.abs(norm.load())
+        ordinary = np.argsort(gains, kind="stable")[len(gains) // 2 :][:_ORDINARY_COLUMNS]
+        tiny = np.flatnonzero(_MEDIAN_RATIO * gains < gains[ordinary[0]])
+        for weight in weights if len(tiny) else ():
+            sample = weight.take_rows(slice(0, _SAMPLED_ROWS))
+            usual, sizes = (np.abs(columns_of(sample, c)).mean(axis=0) for c in (ordinary, tiny))
+            found += tiny[sizes > _COLUMN_RATIO * np.median(usual)].tolist()
+    return np.unique(np.array(found, np.int32))
+
+
+def without_columns(weight: Weight, channels: Ints) -> Weight:
+    """Zeroes these columns of a dense weight, so that they use up no group's range."""
+    if not (len(channels) and isinstance(weight, DenseWeight)):
+        return weight
+    values = weight.values.copy()
+    values[:, channels] = 0
+    return DenseWeight(values)
 
 
 def columns_of(weight: Weight, channels: Ints) -> Floats:
@@ -42,10 +73,6 @@ def columns_of(weight: Weight, channels: Ints) -> Floats:
         for name, factor in weight.factors.items()
     }
     return replace(weight, fields=fields, input_index=None, **factors).dequantize()
-
-
-def load_outliers(ops: Backend, channels: Ints, columns: Floats) -> Outliers:
-    return Outliers(ops.load_indices(channels), ops.load_linear([DenseWeight(columns)]))
 
 
 def table_correction(ops: Backend, channels: Ints, errors: Floats, width: int) -> LowRank:

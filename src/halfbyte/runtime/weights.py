@@ -7,16 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from halfbyte.backends.protocol import Backend, Budget, Floats, Ints
+from halfbyte.backends.protocol import Backend, Budget, Floats
 from halfbyte.checkpoint.declaration import EMBEDDING, HEAD
 from halfbyte.checkpoint.plan import LoadPlan, Lora, Matrix, TensorPlan, Vector, VisionPlan
 from halfbyte.errors import CheckpointError
 from halfbyte.models.family import Loaded
-from halfbyte.models.layers import Embedding, LowRank, Projection
+from halfbyte.models.layers import Embedding, LowRank, Outliers, Projection
 from halfbyte.quant.methods import Method
 from halfbyte.quant.on_load import quantized_bytes
 from halfbyte.quant.weight import Array, DenseWeight, QuantizedWeight, Weight
-from halfbyte.runtime.outliers import columns_of, load_outliers, outlier_channels, table_correction
+from halfbyte.runtime.outliers import (
+    columns_of,
+    large_columns,
+    large_inputs,
+    table_correction,
+    without_columns,
+)
 
 _CHECKED_AT_ONCE = 1 << 17  # weights: the second pass over them finds them in the cache
 
@@ -54,8 +60,7 @@ class WeightLoader:
         """Loads the vectors and the fused matrices, quantizing dense ones by `method`."""
         loaded: dict[str, Any] = {}
         for name, matrices in tensors.products().items():
-            channels = outlier_channels(tensors.norms(name))
-            loaded[name] = self._projection(matrices, method, channels)[0]
+            loaded[name] = self._projection(matrices, method, tensors.norms(name))[0]
         for role, tensor in tensors.by_role.items():
             if isinstance(tensor, Vector):
                 loaded[role] = self.ops.load_vector(tensor.load())
@@ -65,38 +70,42 @@ class WeightLoader:
         """Loads the embedding and the head, which share one packed matrix if they are tied."""
         # The first layer's norms magnify what rounding does to a tied embedding.
         norms = [*plan.outer.norms(HEAD.role), *(plan.layers[0].norms() if plan.tied else ())]
-        channels = outlier_channels(norms)
-        head, errors = self._projection([plan.head], self.ops.head_method, channels)
+        head, correction = self._projection([plan.head], self.ops.head_method, norms, plan.tied)
         lookup = replace(plan.embedding, lora=None)
         updates = [self._table_update(plan.embedding.lora)] if plan.embedding.lora else []
-        if plan.tied and errors is not None:
-            updates.append(table_correction(self.ops, channels, errors, plan.head.shape[1]))
-        table = head if plan.tied else self._projection([lookup], None, channels[:0])[0]
+        updates += [correction] if correction else []
+        table = head if plan.tied else self._projection([lookup], None, [])[0]
         head = _with_float32_outputs(self.ops, head)
         return {EMBEDDING.role: Embedding(table.weights, tuple(updates)), HEAD.role: head}
 
     def _projection(
-        self, matrices: Sequence[Matrix], method: Method | None, channels: Ints
-    ) -> tuple[Projection, Floats | None]:
-        """Also returns what quantizing on load took from the outliers' columns, if anything."""
-        stored = [matrix.load() for matrix in matrices]
+        self,
+        matrices: Sequence[Matrix],
+        method: Method | None,
+        norms: Sequence[Vector],
+        is_table: bool = False,
+    ) -> tuple[Projection, LowRank | None]:
+        """For a table, also returns the update that restores its outliers' columns, if needed."""
+        ops, stored = self.ops, [matrix.load() for matrix in matrices]
+        heavy = large_columns(norms, stored)
+        channels = np.union1d(large_inputs(norms), heavy)
+        # NF4 stays as bitsandbytes has it, since adapters were trained against its errors.
+        restores = method in ("int4", "int8") and not all(each.quantized for each in matrices)
+        outliers = correction = None
         with _naming(matrices):
-            weights = [self._as_run(weight, method) for weight in stored]
-            linear = self.ops.load_linear(weights, _joined_bias(matrices))
-        outliers = errors = None
-        if len(channels) and any(isinstance(weight, QuantizedWeight) for weight in weights):
-            columns = np.concatenate([columns_of(weight, channels) for weight in weights])
-            # NF4 stays as bitsandbytes has it, since adapters were trained against its errors.
-            if method in ("int4", "int8") and not all(matrix.quantized for matrix in matrices):
-                rounded, columns = (
-                    columns,
-                    np.concatenate([columns_of(w, channels) for w in stored]),
-                )
-                errors = columns - rounded
-            if errors is not None or self.ops.rounds_inputs:
-                outliers = load_outliers(self.ops, channels, columns)
+            kept = (without_columns(weight, heavy) for weight in stored) if restores else stored
+            weights = [self._as_run(weight, method) for weight in kept]
+            linear = ops.load_linear(weights, _joined_bias(matrices))
+            is_rounded = ops.rounds_inputs and any(isinstance(w, QuantizedWeight) for w in weights)
+            if len(channels) and (restores or is_rounded):
+                sources = stored if restores else weights
+                columns = np.concatenate([columns_of(weight, channels) for weight in sources])
+                outliers = Outliers(ops.load_indices(channels), ops.load_linear([_finite(columns)]))
+                if restores and is_table:
+                    errors = columns - columns_of(weights[0], channels)
+                    correction = table_correction(ops, channels, errors, matrices[0].shape[1])
         self.advance(sum(matrix.nbytes for matrix in matrices))
-        return Projection(linear, self._update(matrices), outliers), errors
+        return Projection(linear, self._update(matrices), outliers), correction
 
     def _as_run(self, weight: Weight, method: Method | None) -> Weight:
         if not isinstance(weight, DenseWeight):
