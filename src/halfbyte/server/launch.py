@@ -1,7 +1,9 @@
 """What a server or its replicas are started with. Nothing here imports Ray."""
 
+import ctypes
 import os
 import resource
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
     from halfbyte.checkpoint.plan import LoadPlan
 
 _OPEN_FILES = 65_536
+_M_ARENA_MAX, _ARENAS = -8, 2
 
 
 @dataclass(frozen=True)
@@ -32,10 +35,17 @@ class Launch:
         """Sets up the log, limits and environment, before the hub's library is imported."""
         configure_logging(self.log_level, self.config.log_format)
         _raise_file_limit()
+        _share_malloc_arenas()
         os.environ.update(self.variables)
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
         if self.config.log_format == "json":
             os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+def _share_malloc_arenas() -> None:
+    """Or glibc gives each thread an arena, which keeps as much as its largest request took."""
+    if sys.platform == "linux" and "MALLOC_ARENA_MAX" not in os.environ:
+        getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)(_M_ARENA_MAX, _ARENAS)  # musl has none
 
 
 def _raise_file_limit() -> None:
