@@ -3,7 +3,7 @@ import json
 import pytest
 
 from halfbyte.checkpoint.plan import TokenizerSource
-from halfbyte.errors import RequestError, SettingError
+from halfbyte.errors import CheckpointError, RequestError, SettingError
 from halfbyte.text.codec import read_codec
 from tests.support.corpus import case
 from tests.support.text import (
@@ -169,17 +169,22 @@ def test_a_bad_override_is_refused_at_start(given, complaint):
         (f"```jinja\n{CHATML}\n```\n", "wrapped in a code fence"),
         (f"~~~\r\n{CHATML}\r\n~~~", "wrapped in a code fence"),
         (f"Here it is:\n\n```jinja2\n{CHATML}\n```\nEnjoy!", "wrapped in a code fence"),
+        (f"Here it is:\n```\n{CHATML}\n```\nEnjoy!", "wrapped in a code fence"),
+        (f"```django\n{CHATML}", "wrapped in a code fence"),
         (f"`{CHATML}`", "wrapped in a code fence"),
         (f'"{CHATML}"\n', "wrapped in quotes"),
         (f"“{CHATML}”", "wrapped in quotes"),
         (f"tokenizer.chat_template = '''{CHATML}'''", "wrapped in quotes"),
         (json.dumps({"chat_template": CHATML}, indent=2), "wrapped in quotes"),
+        (json.dumps({"eos_token": "</s>", "chat_template": CHATML}), "wrapped in quotes"),
+        (f"CHAT = («{CHATML}»)", "wrapped in quotes"),
+        (f"chat_template: |\n  {CHATML}", "wrapped in quotes"),
         (CHATML.encode("utf-16"), "UTF-16.*Save it as UTF-8"),
         (CHATML.encode("utf-16-le"), "UTF-16.*Save it as UTF-8"),
         (f"é{CHATML}".encode("cp1252"), "not in UTF-8"),
         ("", "holds no Jinja"),
     ],
-    ids=range(12),
+    ids=range(17),
 )
 def test_a_template_that_was_copied_badly_is_refused_with_the_cause(tmp_path, content, complaint):
     (path := tmp_path / "mine.jinja").write_bytes(
@@ -188,6 +193,12 @@ def test_a_template_that_was_copied_badly_is_refused_with_the_cause(tmp_path, co
     with pytest.raises(SettingError, match=complaint) as refusal:
         with_template(str(path))
     assert "Download" not in str(refusal.value)
+
+
+def test_a_template_that_an_editor_saved_into_the_folder_is_not_called_a_bad_download(tmp_path):
+    (copy_tokenizer(tmp_path) / "chat_template.jinja").write_text(CHATML, encoding="utf-16")
+    with pytest.raises(CheckpointError, match=r"UTF-16.*Save it as UTF-8\.$"):
+        codec_in(tmp_path)
 
 
 @pytest.mark.parametrize("form", ["Sum up:\n```\nX\n```", "```\nX\n```\nWhy?", '"X" means'])

@@ -10,8 +10,8 @@ from typing import Any
 
 from halfbyte.checkpoint.containers.detect import refuse_placeholder
 from halfbyte.checkpoint.plan import BASE_TOKENIZER_CONFIG, TokenizerSource
-from halfbyte.errors import CheckpointError, SettingError
-from halfbyte.text.files import TokenizerConfig, read_json, read_text, reading
+from halfbyte.errors import CheckpointError, HalfbyteError, SettingError
+from halfbyte.text.files import TokenizerConfig, read_bytes, read_json, reading
 
 logger = logging.getLogger(__name__)
 
@@ -19,11 +19,17 @@ _GGUF_KEY = "tokenizer.chat_template"
 # What comes along when a template is copied from a web page, a program or a config file.
 _WRAPPINGS = {
     "a code fence": re.compile(
-        r"\A(```|~~~)[^\n{]*\n.*\1\Z|\A(`+)\{.*\}\2\Z|^(```|~~~) ?(jinja|j2)", re.I | re.M | re.S
+        r"""\A(```|~~~)[^\n{]*\n.*\1\Z | \A(`+)\{.*\}\2\Z
+        | ^(```|~~~)\ ?(jinja|j2)
+        | \A[^{]*^(```|~~~)[^\n{]*\n\s*\{([%\#]|\{-?\s*bos_token)  # perhaps after some prose
+        """,
+        re.I | re.M | re.S | re.X,
     ),
     "quotes": re.compile(
-        r"""\A(\{?\s*["']?[\w.]*template["']?\s*[:=]\s*)?r?["'“‘].*["'”’][,;]?(?(1)\s*\}?)\Z""",
-        re.I | re.S,
+        r"""\A([\w.]+\s*=\s*)?\(?r?["'“‘„«].*["'”’“»]\)?[,;]?\Z
+        | \A(\{\s*["'].*?|["']?)[\w.-]*template["']?\s*:\s*["'|>]  # an entry of JSON or YAML
+        """,
+        re.I | re.S | re.X,
     ),
 }
 
@@ -74,9 +80,19 @@ def _is_jinja(text: str) -> bool:
     return "{{" in text or "{%" in text
 
 
+def _decoded(path: Path, data: bytes, error: type[HalfbyteError]) -> str:
+    """Decodes a file that may have been through an editor, even if it lies in a model's folder."""
+    if b"\0" in data:
+        raise error(f"The chat template {path} is in UTF-16, or no text. Save it as UTF-8.")
+    try:
+        return data.decode("utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError:
+        raise error(f"The chat template {path} is not in UTF-8. Save it so.") from None
+
+
 def _read_if_jinja(path: Path) -> str | None:
     """Reads a template, unless it is the hub's error text that a failed download left behind."""
-    if _is_jinja(text := read_text(path)):
+    if _is_jinja(text := _decoded(path, read_bytes(path), CheckpointError)):
         return text
     logger.warning("%s is ignored: it holds no Jinja, only %r.", path, text[:60])
     return None
@@ -112,13 +128,7 @@ def choose_template(override: str, own: Templates) -> Templates:
 
 def _read_given(path: Path) -> Templates:
     """Reads a user's own file, which unlike a checkpoint's can't be downloaded again."""
-    data = path.read_bytes()
-    if b"\0" in data:
-        raise SettingError(f"The chat template {path} is in UTF-16, or no text. Save it as UTF-8.")
-    try:
-        text = data.decode("utf-8-sig").replace("\r\n", "\n")
-    except UnicodeDecodeError:
-        raise SettingError(f"The chat template {path} is not in UTF-8. Save it so.") from None
+    text = _decoded(path, data := path.read_bytes(), SettingError)
     if path.suffix.lower() == ".json":
         try:
             return _from_json(path.name, json.loads(text)["chat_template"])
