@@ -94,6 +94,12 @@ def test_the_other_files_in_its_wheel_give_its_ids_too(file):
 def test_version_1_does_not_drop_tools_in_silence():
     with pytest.raises(RequestError, match="no tools"):
         chat_ids(codec_of(MISTRAL_V1), [user("a")], tools=[WEATHER])
+    assert "Sunny" in chat_text(codec_of(MISTRAL_V1), [user("a"), *tool_round("a")])
+
+
+def test_a_tool_that_the_format_refuses_is_not_blamed_on_a_message():
+    with pytest.raises(RequestError, match=r"refuses tools: .*a\.b"):
+        chat_ids(codec_of(MISTRAL_V3), [user("a")], tools=[{"function": {"name": "a.b"}}])
 
 
 def test_version_13_is_shown_its_earlier_reasoning(tmp_path):
@@ -212,6 +218,18 @@ def test_a_template_that_only_restates_the_format_yields_to_it(tmp_path, version
     for change in ("[INST]", "[/AVAILABLE_TOOLS]"):
         template.write_text(source.replace(change, f"{change}Speak like a pirate. "))
         assert "pirate" in chat_text(codec_in(tmp_path), [user("Hi")], tools=[WEATHER])
+
+
+@pytest.mark.parametrize(
+    "own", ["Q: {{ m.content | upper }}", "{{ 'Q: ' if tools }}{{ m.content }}"]
+)
+def test_a_template_that_changes_a_message_or_only_mentions_tools_is_used(tmp_path, own):
+    write_tekken(tmp_path, 11)
+    (tmp_path / "chat_template.jinja").write_text(
+        "<s>{% for m in messages %}{% if m.role == 'user' %}[INST]" + own + "[/INST]"
+        "{% elif m.role == 'assistant' %}{{ m.content }}</s>{% endif %}{% endfor %}"
+    )
+    assert "Jinja" in codec_in(tmp_path).chat.description
 
 
 def test_a_templates_own_system_prompt_is_kept_beside_tekken(tmp_path):

@@ -54,6 +54,7 @@ CHATS = {
     "user after result": ([ASK, *ROUND, NEXT], FIND),
     "text beside a call": ([ASK, calling("WaitX", CITY), ROUND[1], assistant("SoX"), NEXT], FIND),
     "two calls": ([ASK, calling("", CITY, '{"b": "MoreX"}'), ROUND[1], result("AlsoX", 1)], FIND),
+    "text after a call": ([ASK, ROUND[0], assistant("WaitX"), ROUND[1]], FIND),
     "call cut short": ([ASK, calling(None, CITY[:-2]), ROUND[1]], FIND),
     "empty answer": ([ASK, assistant(""), NEXT], None),
     "only a thought": ([ASK, assistant(None) | {"reasoning_content": "Hm"}, NEXT], None),

@@ -44,14 +44,18 @@ def renders_as_mistral(source: str, version: int, *, spaced: bool, borrowed: boo
     for messages, prompt in expected.items():
         for switch in ({}, {"enable_thinking": True}):
             text = template.probe(*messages, add_generation_prompt=True, **switch)
-            text = text.replace(" ", "") if spaced else text
-            if all(m.text in text for m in messages) and text.removeprefix("<s>") != prompt:
+            bare = (text.replace(" ", "") if spaced else text).removeprefix("<s>")
+            is_whole = all(message.text in text for message in messages)
+            if bare != prompt and (is_whole or _adds_words(text)):
                 return False
 
+    if _adds_words(template.probe(QUESTION, tools=[TOOL], add_generation_prompt=True)):
+        return False
     text = template.probe(QUESTION, CALL, RESULT, tools=[TOOL], add_generation_prompt=True)
     return not (template.shows_tools and _adds_words(text))
 
 
 def _adds_words(rendered: str) -> bool:
-    given = json.dumps([TOOL, QUESTION.text, RESULT.call_id, CALL.calls[0].arguments])
+    texts = [message.text for message in (QUESTION, _SYSTEM, _FIRST, _SECOND, _ANSWER)]
+    given = json.dumps([TOOL, texts, RESULT.call_id, CALL.calls[0].arguments])
     return not set(_WORD.findall(rendered)) <= set(_WORD.findall(f"{given} {_MISTRALS_WORDS}"))

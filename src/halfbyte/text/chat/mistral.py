@@ -10,6 +10,7 @@ import threading
 from base64 import b64encode
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -78,7 +79,6 @@ class MistralFormat(ChatFormat):
                 "message must be the user's or a tool's, unless continue_final_message is set."
             )
         self.warm_up()
-        from mistral_common.exceptions import InvalidToolException, InvalidToolSchemaException
         from mistral_common.protocol.instruct.request import ChatCompletionRequest
 
         tools = [{"type": "function", **tool.definition} for tool in tool_choice.offered] or None
@@ -104,10 +104,12 @@ class MistralFormat(ChatFormat):
         continues = chat.continues and messages[-1].role == "assistant"  # unless it was empty
         try:
             ids = encode(messages, continues)
-        except (InvalidToolException, InvalidToolSchemaException) as error:
-            rule = broken_rule(error)
-            raise RequestError(f"The model's chat format refuses tools: {rule}") from error
         except Exception as error:  # it refuses by assertions and pydantic's errors as well
+            try:
+                encode([Message(0, "user", ("Hello",))])
+            except Exception as fault:
+                rule = broken_rule(fault)
+                raise RequestError(f"The model's chat format refuses tools: {rule}") from error
             raise refusal(messages, error, encode) from error
         start = Start.REFUSED if effort == "none" else Start.AFTER if continues else Start.BEFORE
         return Rendered(self._with_text_before_calls(ids, messages), self._syntax, start)
@@ -128,13 +130,16 @@ class MistralFormat(ChatFormat):
             messages[-1].role == "system" and len(messages) > 1
         ):
             messages = rewrites.later_systems_as_user(messages)
-        if self._version == 2:  # it has calls and results only in the last turn, and one at a time
+        # Nothing may come between calls and their results, but agents send each call on its own.
+        interrupted = any(a.calls and b.role == "assistant" for a, b in pairwise(messages))
+        if self._version < 7 or interrupted:
+            messages = rewrites.merge_neighbours(messages, ("assistant",))
+        if self._version <= 2:  # 2 has calls and results only in the last turn, and one at a time
             turn = max((n for n, m in enumerate(messages) if m.role == "user"), default=0)
-            turn = len(messages) if any(len(m.calls) > 1 for m in messages[turn:]) else turn
+            if self._version == 1 or any(len(m.calls) > 1 for m in messages[turn:]):
+                turn = len(messages)
             earlier = rewrites.calls_as_text(messages[:turn], ToolSyntax.JSON)
             messages[:turn] = rewrites.results_as_text(earlier)
-        if self._version < 7:
-            messages = rewrites.merge_neighbours(messages, ("assistant",))
         return rewrites.named_results(with_mistral_ids(messages))
 
     def _with_text_before_calls(self, ids: list[int], messages: Sequence[Message]) -> list[int]:
