@@ -1,10 +1,14 @@
 """Letters never do what only a token may: mark a role, or call a tool that was not asked for."""
 
+import sys
+import tracemalloc
+
 import pytest
 
 from halfbyte.checkpoint.plan import TokenizerSource
 from halfbyte.errors import RequestError
 from halfbyte.text.chat.conversation import Conversation
+from halfbyte.text.chat.guard import Guard
 from halfbyte.text.codec import read_codec
 from tests.support.corpus import case
 from tests.support.scripts import ForbiddenError, calls_of, written
@@ -125,6 +129,27 @@ def test_a_call_needs_a_name_that_was_offered_and_is_allowed(model):
         output = written(codec, chat, spell("get_time", "{}"))
         assert output.calls == []
         assert "get_time" in output.content
+
+
+@pytest.mark.parametrize("key", ["arguments", "parameters"])
+def test_a_template_that_writes_calls_as_bare_json_has_them_read(key):
+    call = '{"name": "{{ c.function.name }}", "KEY": {{ c.function.arguments | tojson }}}'
+    calls = "{% for c in m.tool_calls %}" + call.replace("KEY", key) + "{% endfor %}"
+    codec = small_codec("{{ tools | tojson }}" + CHATML.replace("<|im_end|>", calls + "</s>"))
+    output = written(codec, offering(CLOCK), f'{{"name": "get_time", "{key}": {{}}}}')
+    assert calls_of(output) == [("get_time", "{}")]
+
+
+@pytest.mark.slow
+def test_guarding_takes_little_memory_beside_the_text():
+    guard, text = Guard(["<|im_end|>"]), "<|" * 300_000
+    tracemalloc.start()
+    try:
+        guarded = guard.text(text)
+        assert tracemalloc.get_traced_memory()[1] < 5 * sys.getsizeof(guarded)
+    finally:
+        tracemalloc.stop()
+    assert "<|" not in guarded
 
 
 def test_json_that_only_describes_a_tool_is_no_call():

@@ -5,6 +5,7 @@ tokens may span the seams. So the caller's strings are marked beforehand: `GUARD
 such token that they spell, and the tokenizer then encodes that spelling as ordinary text.
 """
 
+import io
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -26,7 +27,11 @@ class Guard:
         self._pattern = re.compile(f"(?={any_of(openings).pattern}).", re.DOTALL)
 
     def text(self, text: str) -> str:
-        text = self._pattern.sub(rf"\g<0>{GUARD}", text)
+        guarded, start = io.StringIO(), 0  # `sub` would hold a string for each of a million matches
+        for match in self._pattern.finditer(text):
+            guarded.write(text[start : match.end()] + GUARD)
+            start = match.end()
+        text = guarded.getvalue() + text[start:]
         body = text.rstrip()
         if any(body[-length:] in self._partial for length in range(1, self._longest)):
             return body + GUARD + text[len(body) :]

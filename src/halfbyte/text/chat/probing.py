@@ -12,9 +12,10 @@ from jinja2.exceptions import SecurityError, TemplateError, UndefinedError
 
 from halfbyte.images.parts import ImagePart
 from halfbyte.text.chat.messages import FunctionCall, Message
+from halfbyte.text.chat.rewrites import calls_as_text
 from halfbyte.text.chat.sandbox import compile_template
 from halfbyte.text.reasoning import EFFORTS, nearest_efforts
-from halfbyte.text.tools.syntax import syntax_of_template
+from halfbyte.text.tools.syntax import ToolSyntax, syntax_of_template
 
 PROBE = "halfbyte_probe"  # a word to look for in what a template renders
 QUESTION = Message(0, "user", ("Hello",))
@@ -50,7 +51,6 @@ class _Shape(NamedTuple):
 class Template:
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
         self.source = source
-        self.syntax = syntax_of_template(source)
         self._compiled = compile_template(source)
         self._defaults = {"tools": None, "documents": None, **named_tokens}
 
@@ -74,6 +74,20 @@ class Template:
             return self._compiled.render({**self._defaults, **variables, "messages": data})
         except Exception as error:  # a template can raise anything
             raise RefusedError(_reason(error)) from error
+
+    @cached_property
+    def syntax(self) -> ToolSyntax | None:
+        """The syntax in which the template writes calls, if it is one of ours."""
+        if marked := syntax_of_template(self.source):
+            return marked
+        written = self.probe(QUESTION, CALL, tools=[TOOL])
+        if f'"{PROBE}"' not in written:
+            return None
+        for bare in (ToolSyntax.JSON, ToolSyntax.LLAMA):
+            (as_text,) = calls_as_text([CALL], bare)
+            if written.split() == self.probe(QUESTION, as_text, tools=[TOOL]).split():
+                return bare
+        return None
 
     @cached_property
     def shows_tools(self) -> bool:
