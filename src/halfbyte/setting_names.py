@@ -36,7 +36,12 @@ def _row(names: str, *neutral: object, tunes: str | None = None) -> Setting:
     return Setting(tuple(names.split()), neutral, tunes)
 
 
-_LLAMA_CPP_SAMPLERS = "penalties dry top_n_sigma top_k typ_p top_p min_p xtc temperature"
+# llama.cpp's default order, and those that its web page has sent.
+_USUAL_SAMPLERS = (
+    ["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"],
+    ["top_k", "typ_p", "top_p", "min_p", "temperature"],
+    *("edskypmxt", "edkypmxt", "dkypmxt"),
+)
 
 _ROWS = (
     # Length and ending
@@ -70,7 +75,7 @@ _ROWS = (
     _row("epsilon_cutoff", 0),
     _row("eta_cutoff", 0),
     _row("min_keep", 0, 1),
-    _row("samplers", [], _LLAMA_CPP_SAMPLERS.split()),
+    _row("samplers", [], *_USUAL_SAMPLERS),
     _row("dynatemp_range", 0),
     _row("dynatemp_exponent", 1, tunes="dynatemp_range"),
     _row("mirostat mirostat_mode", 0),

@@ -124,13 +124,13 @@ BAD_FOR_CHAT = {
 }
 BAD_FOR_TGI = {
     "temperature": [0, -1, "hot", 1e300],
-    "top_p": [0, 1.0],
+    "top_p": [-0.1, 1.0],
     "typical_p": [1.0],
     "top_k": [0, HUGE],
     "repetition_penalty": [0],
     "frequency_penalty": [2.5],
     "max_new_tokens": [0, 600, HUGE],
-    "seed": [-1, 2**64],
+    "seed": [-2, 2**64],
     "best_of": [0, 2, 9],
     "top_n_tokens": [-1, 21],
     "truncate": [0],

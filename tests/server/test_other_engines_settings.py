@@ -38,6 +38,7 @@ LLAMA_CPP_DEFAULTS = {
     "dry_sequence_breakers": ["\n"],
     "top_n_sigma": -1.0,
     "min_keep": 0,
+    "samplers": ["top_k", "typ_p", "top_p", "min_p", "temperature"],
     "logit_bias": [],
     "grammar": "",
     "lora": [],
@@ -160,14 +161,12 @@ def test_n_predict_can_lift_a_completion_s_default_length(api):
     assert usage["completion_tokens"] == 30
 
 
-def test_a_seed_of_minus_one_is_no_seed(api):
-    settings = {"seed": -1, "temperature": 2, "ignore_eos": True, "max_tokens": 30}
-    assert len({complete(api, "qzj", **settings)["choices"][0]["text"] for _ in range(3)}) > 1
-
-
-def test_a_top_p_of_zero_keeps_the_likeliest_token(api):
-    hot = complete(api, "qzj", top_p=0, temperature=2, ignore_eos=True)
-    assert hot["choices"] == complete(api, "qzj", ignore_eos=True)["choices"]
+@pytest.mark.parametrize("route", ["completions", "tgi"])
+def test_a_seed_of_minus_one_is_no_seed_and_a_top_p_of_zero_is_greedy(ask, route):
+    long = {"ignore_eos": True, "max_tokens": 30}
+    hot = {"do_sample": True, "temperature": 2, "seed": -1, **long}
+    assert any(ask(route, **hot) != ask(route, **hot) for _ in range(5))
+    assert ask(route, top_p=0, **hot) == ask(route, **long)
 
 
 @pytest.mark.parametrize(

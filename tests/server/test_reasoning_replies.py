@@ -47,6 +47,7 @@ def test_a_chat_reply_has_the_thought_under_both_names_and_is_taken_back(ask):
     )
     assert ask(WHOLE, [*MESSAGES, message, *MESSAGES]).content == "7"
     assert ask(WHOLE, include_reasoning=False).to_dict() == {"role": "assistant", "content": "7"}
+    assert ask(WHOLE, reasoning_format="none").to_dict() == {"role": "assistant", "content": WHOLE}
 
 
 def test_a_call_after_a_thought_leaves_no_content(ask):

@@ -22,6 +22,7 @@ from halfbyte.api.bodies import (
     check_limit,
     check_size,
     grammar_fields,
+    sampling_fields,
 )
 from halfbyte.api.openai.bodies import ConversationBody
 from halfbyte.api.openai.routes import conversation_ids
@@ -150,26 +151,19 @@ class GenerateTranslator(Translator):
         ids = prompt.token_ids[-(parameters.truncate or 0) :]
         grammar = parameters.grammar
         scored = self.streams or parameters.detailed or parameters.best_of > 1
-        sampling = Sampling(
-            temperature=(parameters.temperature or 1.0) if parameters.samples else 0.0,
-            top_k=parameters.top_k,
-            top_p=parameters.top_p,
-            typical_p=parameters.typical_p,
-            min_p=parameters.min_p,
-            presence_penalty=parameters.presence_penalty,
-            repetition_penalty=parameters.repetition_penalty,
-            seed=parameters.seed,
-            max_tokens=_new_tokens(parameters.max_new_tokens, len(ids), frontend.max_model_len),
-            min_tokens=parameters.min_new_tokens,
-            ignore_eos=parameters.ignore_eos,
-            stop=parameters.stop,
-            logprobs=parameters.top_n_tokens if scored else None,
-            prompt_logprobs=0 if parameters.decoder_input_details else None,
+        spelled_otherwise = {
+            "temperature": (parameters.temperature or 1.0) if parameters.samples else 0.0,
+            "frequency_penalty": None,  # TGI has a formula of its own
+            "max_tokens": _new_tokens(parameters.max_new_tokens, len(ids), frontend.max_model_len),
+            "min_tokens": parameters.min_new_tokens,
+            "logprobs": parameters.top_n_tokens if scored else None,
+            "prompt_logprobs": 0 if parameters.decoder_input_details else None,
+            "grammar": None,
             **(grammar_fields(grammar.type, grammar.value) if grammar else {}),
-        )
+        }
         return Request(
             [EncodedPrompt(ids)],
-            sampling,
+            Sampling(**sampling_fields(parameters) | spelled_otherwise),
             choices=parameters.best_of,
             defaults=GenerationDefaults(),
             share_penalty=parameters.frequency_penalty or 0.0,
@@ -370,12 +364,14 @@ def _check_positive(parameters: Parameters, *names: str) -> None:
 
 
 def _check_ranges(parameters: Parameters) -> None:
-    _check_positive(parameters, "temperature", "repetition_penalty", "top_k")
+    _check_positive(parameters, "temperature", "repetition_penalty", "top_k", "typical_p")
     _check_positive(parameters, "max_new_tokens", "best_of", "truncate")
     for name in ("top_p", "typical_p"):
-        if (value := getattr(parameters, name)) is not None and not 0 < value < 1:
-            raise FieldError(name, "must be above 0 and below 1; leave it out for no filter.")
-    for name in ("seed", "top_n_tokens", "min_new_tokens"):
+        if not 0 <= (getattr(parameters, name) or 0) < 1:
+            raise FieldError(name, "must be from 0 to below 1; leave it out for no filter.")
+    if (parameters.seed or 0) < -1:
+        raise FieldError("seed", "cannot be negative, except -1 for none.")
+    for name in ("top_n_tokens", "min_new_tokens"):
         if (getattr(parameters, name) or 0) < 0:
             raise FieldError(name, "cannot be negative.")
     if abs(parameters.frequency_penalty or 0) > 2:
@@ -402,7 +398,7 @@ def _check_combinations(parameters: Parameters, stream: bool) -> None:
             raise FieldError("best_of", "above 1 cannot be streamed; use /generate.")
         if not parameters.samples:
             raise FieldError("best_of", "above 1 needs sampling; set do_sample to true.")
-        if parameters.seed is not None:
+        if parameters.seed not in (None, -1):
             raise FieldError("best_of", "above 1 cannot be given with a seed; leave one out.")
 
 

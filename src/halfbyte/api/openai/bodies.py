@@ -191,6 +191,7 @@ class ChatBody(GenerationBody, ConversationBody):
     logprobs: bool = False
     top_logprobs: Count = 0
     include_reasoning: bool = True
+    reasoning_format: Literal["auto", "deepseek", "none"] = "auto"  # llama.cpp's
     add_special_tokens: bool = False  # either way, a model that wants a BOS gets exactly one
 
 

@@ -152,8 +152,9 @@ class ChatTranslator(ChoicesTranslator):
         if first and body.stream:
             role = {"role": "assistant", "content": ""} | self._in_every_delta
             chunks.append({"delta": role, "logprobs": None, **_finish(None)})
-        content = (self._echo() if first else "") + output.content
-        reasoning = output.reasoning if body.include_reasoning else None
+        unparsed = body.reasoning_format == "none" and body.include_reasoning
+        content = (self._echo() if first else "") + (output.text if unparsed else output.content)
+        reasoning = output.reasoning if body.include_reasoning and not unparsed else None
         if not (content or reasoning or calls or end or body.logprobs or body.return_token_ids):
             return chunks
 
