@@ -133,6 +133,7 @@ def run(command, *arguments, stdin=""):
     return subprocess.run(line, input=stdin, capture_output=True, text=True, timeout=120)
 
 
+@pytest.mark.slow
 def test_generate_takes_the_url_that_its_user_typed():
     with image_host() as host:
         host.pages["/a"] = PICTURE.read_bytes()

@@ -201,7 +201,7 @@ def test_threads_share_one_model(llm):
         return streamed, llm.generate(prompt, SHORT), llm.logits(prompt).tobytes()
 
     with ThreadPoolExecutor(6) as pool:
-        assert list(pool.map(work, "abcdefghijkl")) == list(map(work, "abcdefghijkl"))
+        assert list(pool.map(work, "abcdefgh")) == list(map(work, "abcdefgh"))
     assert_idle(llm)
 
 

@@ -5,6 +5,7 @@ import random
 import pytest
 
 from halfbyte import LLM, Sampling
+from tests.support.matrix import sampled
 
 _rng = random.Random(0)
 PROMPTS = [_rng.choices(range(3, 512), k=length) for length in (1, 3, 31, 32, 33, 70)]
@@ -15,7 +16,8 @@ SAMPLINGS = [
     Sampling(temperature=0.9, top_p=0.9, seed=1, **COMMON),
     Sampling(seed=2, repetition_penalty=1.3, frequency_penalty=0.5, prompt_logprobs=1, **COMMON),
 ]
-REQUESTS = [(prompt, sampling) for sampling in SAMPLINGS for prompt in PROMPTS]
+REQUESTS = [(prompt, SAMPLINGS[0]) for prompt in PROMPTS]
+REQUESTS += zip(PROMPTS[3:], SAMPLINGS[1:] * 2, strict=True)
 
 
 @pytest.fixture(
@@ -43,12 +45,12 @@ def together(llm):
     return llm.generate(*zip(*REQUESTS, strict=True))
 
 
-@pytest.mark.parametrize("budget", [1, pytest.param(7, marks=pytest.mark.exhaustive), 33, 512])
+@pytest.mark.parametrize("budget", sampled([1, 7, 33, 512], [1, 33]))
 def test_batched_at_any_chunk_size(load, alone, budget):
     assert together(load(max_num_batched_tokens=budget)) == alone
 
 
-@pytest.mark.parametrize("threads", [pytest.param(2, marks=pytest.mark.exhaustive), 3])
+@pytest.mark.parametrize("threads", sampled([2, 3], [3]))
 def test_at_any_thread_count(load, alone, threads):
     assert together(load(threads=threads)) == alone
 

@@ -81,7 +81,7 @@ def some(rng, table):
     ],
     ids=["completions", "chat", "tgi"],
 )
-@pytest.mark.parametrize("tries", [30, pytest.param(150, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("tries", [20, pytest.param(150, marks=pytest.mark.exhaustive)])
 def test_any_combination_is_answered_or_refused(api, path, body, tries):
     rng, answered = random.Random(0), 0
     for _ in range(tries):

@@ -101,7 +101,8 @@ def test_lengths(api):
     assert len(ids(api, ignore_eos=True)) == 16
     assert len(ids(api, max_tokens=60, min_tokens=50)) >= 50
     assert chat(api, max_tokens=9, max_completion_tokens=3)["usage"]["completion_tokens"] == 3
-    assert chat(api, ignore_eos=True)["usage"]["total_tokens"] == CONTEXT
+    long = [{"role": "user", "content": "7" * (CONTEXT - 60)}]
+    assert chat(api, long, ignore_eos=True)["usage"]["total_tokens"] == CONTEXT
 
 
 def test_token_choice_fields(api):

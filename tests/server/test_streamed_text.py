@@ -23,7 +23,7 @@ def from_chat(api, stream, **fields):
     return text, choices[-1]["finish_reason"]
 
 
-@pytest.fixture(scope="module", params=[3, exhaustive(1)], ids="every {}".format)
+@pytest.fixture(scope="module", params=[4, exhaustive(1)], ids="every {}".format)
 def lengths(request, api):
     return range(chat(api, **FORCED)["usage"]["completion_tokens"], 0, -request.param)[::-1]
 

@@ -93,6 +93,13 @@ def codec_of(path):
     return read_codec(TokenizerSource({path.name: path}))
 
 
+@cache
+def mistral_reference(path):
+    from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
+
+    return MistralTokenizer.from_file(path)
+
+
 def real_template(name):
     return (TEMPLATES / f"{name}.jinja").read_text()
 

@@ -13,6 +13,7 @@ from halfbyte.checkpoint.plan import TokenizerSource
 from halfbyte.runtime.planner import plan_checkpoint
 from halfbyte.text.codec import read_codec
 from tests.support.corpus import case
+from tests.support.matrix import exhaustive
 from tests.support.text import (
     CHATML,
     MISTRAL_V3,
@@ -42,7 +43,7 @@ def codec_beside(path, fields, template="[INST]{{ messages[-1].content }}[/INST]
     return read_codec(TokenizerSource({}, gguf=metadata, beside_gguf={path.name: path}))
 
 
-@pytest.mark.parametrize("kind", ["tekken", "sentencepiece"])
+@pytest.mark.parametrize("kind", ["tekken", exhaustive("sentencepiece")])
 def test_ids_equal_those_of_mistral_common(kind, tmp_path):
     path = write_tekken(tmp_path, 11) if kind == "tekken" else MISTRAL_V3
     fields = tekken_metadata(path) if kind == "tekken" else sentence_piece_metadata(path)

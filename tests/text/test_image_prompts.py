@@ -91,9 +91,9 @@ def jinja_folder(tmp_path_factory):
     [
         pytest.param("tekken_240911.json", marks=pytest.mark.exhaustive),
         "mistral_instruct_tokenizer_241114.model.v7m1",
-        7,
+        pytest.param(7, marks=pytest.mark.exhaustive),
         11,
-        13,
+        pytest.param(13, marks=pytest.mark.exhaustive),
     ],
 )
 def test_ids_equal_those_of_mistral_common(which, tmp_path, monkeypatch):

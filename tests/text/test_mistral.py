@@ -2,18 +2,17 @@ import json
 import re
 import shutil
 import tracemalloc
-from functools import cache
 
 import pytest
 from mistral_common.integrations.chat_templates.chat_templates import (
     convert_tokenizer_to_chat_template,
 )
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
-from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
 from halfbyte.errors import RequestError, SettingError
 from halfbyte.text.chat.conversation import Conversation
 from halfbyte.text.tools.parser import ToolCall
+from tests.support.matrix import sampled
 from tests.support.scripts import written
 from tests.support.text import (
     CHATML,
@@ -31,6 +30,7 @@ from tests.support.text import (
     codec_in,
     codec_of,
     edit_json,
+    mistral_reference,
     real_template,
     system,
     tool_round,
@@ -46,12 +46,9 @@ def path(request, tmp_path_factory):
     return FILES.get(request.param) or write_tekken(tmp_path_factory.mktemp("v"), request.param)
 
 
-reference_of = cache(MistralTokenizer.from_file)
-
-
 def expected_ids(path, messages, **options):
     request = ChatCompletionRequest.from_openai(messages, **options)
-    return reference_of(path).encode_chat_completion(request).tokens
+    return mistral_reference(path).encode_chat_completion(request).tokens
 
 
 PARTS = [{"type": "text", "text": "One"}, {"type": "text", "text": "two"}]
@@ -209,7 +206,7 @@ def test_an_error_page_saved_as_the_template_is_not_the_prompt(tmp_path, caplog)
         codec_in(tmp_path, str(template))
 
 
-@pytest.mark.parametrize("version", [3, 13])
+@pytest.mark.parametrize("version", sampled([3, 13], [13]))
 def test_a_template_that_only_restates_the_format_yields_to_it(tmp_path, version):
     source = convert_tokenizer_to_chat_template(write_tekken(tmp_path, version))
     (template := tmp_path / "chat_template.jinja").write_text(source)

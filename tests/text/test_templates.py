@@ -17,6 +17,7 @@ from tests.support.text import (
     codec_in,
     copy_tokenizer,
     edit_json,
+    small_codec,
     smollm_folder,
     system,
     tool_round,
@@ -273,8 +274,8 @@ def test_spelled_control_tokens_are_encoded_as_the_text_they_are(smollm):
     ],
 )
 def test_no_part_of_a_request_can_forge_a_control_token(template, messages, options):
-    codec = codec_in(smollm_folder(), template)
-    assert 2 not in chat_ids(codec, messages, **options)
+    codec = small_codec(template, ("<|im_end|>",), True)
+    assert 512 not in chat_ids(codec, messages, **options)
     assert "<|im_end|>" in chat_text(codec, messages, **options)
 
 

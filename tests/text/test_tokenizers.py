@@ -13,6 +13,7 @@ from halfbyte.errors import CheckpointError, RequestError
 from halfbyte.text.codec import read_codec
 from halfbyte.text.tokenizers.byte_pairs import SPLITTERS, build_pipeline
 from tests.support.corpus import case
+from tests.support.matrix import sampled
 from tests.support.text import (
     HARD_TEXTS,
     MISTRAL_V1,
@@ -24,6 +25,7 @@ from tests.support.text import (
     codec_of,
     copy_tokenizer,
     edit_json,
+    mistral_reference,
     sentence_piece_metadata,
     smollm_folder,
     write_tekken,
@@ -63,9 +65,7 @@ def opennmt_names():
 def with_reference(kind):
     """Our tokenizer, and the reference's `encode` without special tokens."""
     if kind == "tekken":
-        from mistral_common.tokens.tokenizers.tekken import Tekkenizer
-
-        tekken = Tekkenizer.from_file(TEKKEN)
+        tekken = mistral_reference(TEKKEN).instruct_tokenizer.tokenizer
         return codec_of(TEKKEN).tokenizer, lambda text: tekken.encode(text, False, False)
     if kind in ("sentencepiece", "gguf-sentencepiece", "opennmt"):
         ours = {
@@ -80,18 +80,11 @@ def with_reference(kind):
     return ours, lambda text: pipeline.encode(text, add_special_tokens=False).ids
 
 
-every_kind = pytest.mark.parametrize(
-    "kind",
-    [
-        "json-metaspace",
-        "json-byte-level",
-        "sentencepiece",
-        "tekken",
-        "gguf-sentencepiece",
-        "gguf-bpe",
-        "opennmt",
-    ],
+KINDS = (
+    *("json-metaspace", "json-byte-level", "sentencepiece", "tekken", "opennmt"),
+    *("gguf-sentencepiece", "gguf-bpe"),  # these share a class with the others
 )
+every_kind = pytest.mark.parametrize("kind", KINDS)
 READABLE_TEXTS = [text for text in HARD_TEXTS if "\0" not in text and not text.startswith(" ")]
 
 
@@ -116,7 +109,7 @@ def test_decoding_gives_the_text_back(kind):
     assert [ours.decode(ours.encode(text)) for text in READABLE_TEXTS] == READABLE_TEXTS
 
 
-@every_kind
+@pytest.mark.parametrize("kind", sampled(KINDS, KINDS[:5]))
 def test_a_fragment_is_its_bytes_exactly_in_another_process_too(kind):
     ours = pickle.loads(pickle.dumps(with_reference(kind)[0]))
     for text in [*READABLE_TEXTS, " space first", "</s> <|im_end|> [INST]"]:

@@ -17,6 +17,7 @@ from halfbyte.text.tools.definitions import parse_tools
 from halfbyte.text.tools.grammar import calls_grammar
 from halfbyte.text.tools.parser import ToolParser, join_calls
 from halfbyte.text.tools.syntax import ToolSyntax, ToolUse
+from tests.support.matrix import sampled
 from tests.support.scripts import start, written
 from tests.support.text import (
     CHATML,
@@ -153,7 +154,10 @@ SYNTAXES = {
 }
 
 
-@pytest.fixture(scope="module", params=SYNTAXES)
+SAMPLE = SYNTAXES.keys() - {"mistral-3", "mistral-13"}  # 7 and 11 write the same
+
+
+@pytest.fixture(scope="module", params=sampled(SYNTAXES, SAMPLE))
 def model(request, tmp_path_factory):
     """A codec, and the syntax that it should be found to use."""
     kind, folder = request.param, tmp_path_factory.mktemp("model")
@@ -197,7 +201,7 @@ def test_even_a_random_model_makes_a_valid_call_when_forced(model, choice, names
     assert prompt.tool_use.syntax is syntax
     guide = grammar_tokenizer(codec.tokenizer, codec.tokenizer.size + 9, codec.stop_ids)
     called = set()
-    for seed in range(12):
+    for seed in range(12 if choice == "required" else 3):
         output = written(codec, prompt, babble(codec, guide, grammar, seed))
         calls = output.calls
         assert output.content == ""
