@@ -169,6 +169,13 @@ def test_a_strict_tool_gets_valid_arguments_while_the_model_stays_free(model):
             written(codec, chat, spell("get_weather", arguments))
 
 
+def test_a_strict_tool_does_not_keep_an_answer_from_its_special_stop(model):
+    codec, _ = model
+    assert written(codec, offering(STRICT), "Sunny<s>", stop="<s>").content == "Sunny"
+    with pytest.raises(ForbiddenError):
+        written(codec, offering(STRICT), "Sunny<s>")
+
+
 def test_a_strict_call_is_checked_after_text_and_after_another_call():
     codec, spell = small_codec(QWEN3, QWEN_TAGS), SPELLINGS["hermes"]
     start = "<think>Hm</think>Let me see.\n" + spell("get_weather", '{"city": "Paris"}') + "\n"

@@ -174,7 +174,11 @@ class Frontend:
             grammar.from_lark_or_gbnf, field="The tools' parameters", salt=request.cache_salt
         )
         source = output_grammar(
-            prompt, sampling, shared.grammar, check if request.grammars else _refuse_grammar
+            prompt,
+            sampling,
+            shared.grammar,
+            check if request.grammars else _refuse_grammar,
+            self._special_stops(sampling),
         )
         if source and sampling.ignore_eos:
             raise RequestError(
@@ -193,6 +197,11 @@ class Frontend:
             grammar=source,
             banned=shared.banned + tuple((token,) for token in prompt.banned_ids),
         )
+
+    def _special_stops(self, sampling: Sampling) -> list[int]:
+        special = self.tokenizer.special_ids.intersection(sampling.stop_token_ids)
+        special = special.union(*map(self.tokenizer.specials_in, sampling.stop))
+        return sorted(token for token in special if token < self.vocab_size)
 
     @property
     def _id_limit(self) -> int:

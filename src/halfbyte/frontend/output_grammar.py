@@ -1,6 +1,6 @@
 """The grammar of a whole output: any thought, then calls or an answer in the caller's format."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from halfbyte.engine import grammar
 from halfbyte.engine.messages import Grammar
@@ -17,11 +17,13 @@ def output_grammar(
     sampling: Sampling,
     answer: Grammar | None,
     check: Callable[[str], Grammar],
+    stops: Collection[int],
 ) -> Grammar | None:
     """Returns the grammar for a prompt's output, given `answer`, the one that `sampling` asks for.
 
     `check` makes a grammar of the Lark for tool calls. A caller's grammar that spells a thought's
-    or a call's markers has provided for it, so none is added.
+    or a call's markers has provided for it, so none is added. `stops` are the special tokens
+    at which the caller ends the output.
     """
     use, thinking = prompt.tool_use, prompt.thinking
     if use and use.choice.forced and answer:
@@ -31,7 +33,9 @@ def output_grammar(
         )
     if thinking and _spells(sampling, thinking.markers, thinking.tokens):
         return answer
-    whole = _with_calls(use, sampling, answer, check) if use and use.choice.allowed else answer
+    whole = answer
+    if use and use.choice.allowed:
+        whole = _with_calls(use, sampling, answer, check, stops)
     if not (whole and thinking) or thinking.start in (Start.AFTER, Start.REFUSED):
         return whole
     opening, closing = (thinking.tokens.get(marker, marker) for marker in thinking.markers)
@@ -39,13 +43,17 @@ def output_grammar(
 
 
 def _with_calls(
-    use: ToolUse, sampling: Sampling, answer: Grammar | None, check: Callable[[str], Grammar]
+    use: ToolUse,
+    sampling: Sampling,
+    answer: Grammar | None,
+    check: Callable[[str], Grammar],
+    stops: Collection[int],
 ) -> Grammar | None:
     if use.choice.forced:
         return check(calls_grammar(use))
     if answer is None:
         is_strict = any(tool.strict for tool in use.choice.allowed)
-        return check(text_or_calls_grammar(use)) if is_strict else None
+        return check(text_or_calls_grammar(use, stops)) if is_strict else None
     markers = (*use.syntax.markers[:1], *['"name"'] * use.syntax.is_bare)
     if _spells(sampling, markers, use.tokens):
         return answer

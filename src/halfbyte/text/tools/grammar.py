@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Collection
 from typing import Any
 
 from halfbyte.errors import RequestError
@@ -39,21 +40,26 @@ def calls_grammar(use: ToolUse) -> str:
     return _with_calls(use, f"start: {opening} calls {more}")
 
 
-def text_or_calls_grammar(use: ToolUse) -> str:
-    """Returns the grammar of any answer in which the calls, if there are any, are valid."""
+def text_or_calls_grammar(use: ToolUse, stops: Collection[int]) -> str:
+    """Returns the grammar of any answer in which the calls, if there are any, are valid.
+
+    Text holds no special token, but may end with one of `stops`.
+    """
+    stop = " | ".join(f"<[{token}]>" for token in stops if token not in use.tokens.values())
+    end = f"({stop})?" if stop else ""
     if use.syntax.is_bare:
         names = "|".join(_pattern(tool.name) for tool in use.choice.allowed)
         like_a_call = rf'\s*\{{{_ANY}"name"\s*:\s*"({names})"{_ANY}'
         tag = f"{_marker(use, PYTHON_TAG)}? " if PYTHON_TAG in use.tokens else ""
         text = f"TEXT: /{_ANY}/ & ~/{like_a_call}/"
-        return _with_calls(use, f"start: {tag}(calls | TEXT)", text)
+        return _with_calls(use, f"start: {tag}(calls | TEXT) {end}", text)
     opening = use.syntax.markers[0]
     if opening in use.tokens:
         lead = f"lead: TEXT? {_marker(use, opening)}"
     else:
         lead = f"lead[lazy]: /{_ANY}/ {_literal(opening)}"
-    start = "start: (lead calls)* TEXT?" if use.choice.parallel else "start: lead calls | TEXT?"
-    return _with_calls(use, start, lead, "TEXT: /(?s:.+)/")
+    start = "(lead calls)* TEXT?" if use.choice.parallel else "(lead calls | TEXT?)"
+    return _with_calls(use, f"start: {start} {end}", lead, "TEXT: /(?s:.+)/")
 
 
 def _with_calls(use: ToolUse, *rules: str) -> str:
