@@ -25,7 +25,8 @@ test-slow: .venv/extra-test
 
 test-full: .venv/extra-test
 	"$(BIN)/pytest" -m "" $(ARGS)
-	$(MAKE) check-cuda TRITON="$(EVERY_TRITON)" ARGS="-m ''"
+	$(MAKE) check-cuda TRITON="$(EVERY_TRITON)" ARGS=
+	$(MAKE) check-cuda ARGS="-m exhaustive"
 
 check-cuda: export TRITON_CACHE_DIR ?= $(CURDIR)/build/triton
 check-cuda: .venv/extra-test

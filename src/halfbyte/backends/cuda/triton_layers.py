@@ -49,6 +49,8 @@ def attention_tiling(card: Card, heads: Heads, int8: bool) -> HeadTiling | None:
     head_bytes, group = _padded(heads.dim) * card.dtype.itemsize, _padded(heads.query // heads.kv)
     if head_bytes > _LARGEST_HEAD_BYTES or group > JOB_TOKENS:
         return None
+    if not card.tensor_cores and card.dtype != torch.float32 and head_bytes > 256:
+        return HeadTiling(max(group, 8), 16, 2)
     if not card.tensor_cores:
         rows, keys = 32 if head_bytes <= 128 else 16, 32 if head_bytes <= 256 else 16
         return HeadTiling(max(group, rows), keys, 2)
