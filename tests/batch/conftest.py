@@ -28,6 +28,11 @@ def _in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "run")
 
 
+@pytest.fixture(autouse=True)
+def _with_steady_memory(set_free_memory):
+    set_free_memory(4 << 30)
+
+
 @pytest.fixture
 def batch(capfd):
     """`batch(content, *arguments)` runs the command in this process, from `src` to `output`.

@@ -12,6 +12,7 @@ from halfbyte.batch.journal import Header, Journal
 from halfbyte.batch.values import BatchError, LineResult
 from halfbyte.runtime.runner import Runner
 from tests.checkpoint.outcomes import rewrite_gguf
+from tests.support import corpus
 
 SAMPLE = Path(__file__).parent / "data" / "version-1.halfbyte-resume"
 """Written by the first release, and killed in its last answer. Never regenerate it."""
@@ -80,10 +81,10 @@ def with_odd_defaults(copy_case):
     return model
 
 
-def with_yarn(copy_case):
+def with_yarn(_):
     yarn = {"type": "yarn", "factor": 4.0, "yarn_attn_factor": 0.878, "yarn_truncate": False}
     metadata = {f"llama.rope.scaling.{key}": value for key, value in yarn.items()}
-    return rewrite_gguf(copy_case("gguf-q4-k-m").path, "yarn.gguf", metadata)
+    return rewrite_gguf(corpus.case("gguf-q4-k-m").path, "yarn.gguf", metadata)
 
 
 @pytest.mark.parametrize(

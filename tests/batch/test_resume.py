@@ -188,8 +188,16 @@ def test_two_runs_are_never_mixed(batch, interrupt, tmp_path, change, message):
     with pytest.raises(BatchError, match=f"{message}.*--restart-if-changed"):
         batch(None, *arguments)
     assert SAVED.read_bytes() == before
+
+
+@pytest.mark.parametrize("change", [["--max-tokens", 5], ["--kv-cache-memory", "200KiB"]])
+def test_another_run_starts_again_on_request(batch, interrupt, tiny_checkpoint, change):
+    interrupt(PROMPTS, tiny_checkpoint, *OPTIONS)
+    arguments = tiny_checkpoint, *OPTIONS, *change
     fresh = batch(None, *arguments, output="fresh.txt")
-    assert batch(None, *arguments, "--restart-if-changed").output == fresh.output
+    restarted = batch(None, *arguments, "--restart-if-changed")
+    assert restarted.output == fresh.output
+    assert "Starting again" in restarted.log
 
 
 def test_other_kernels_are_another_run(

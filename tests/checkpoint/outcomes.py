@@ -3,6 +3,8 @@
 import json
 import re
 from contextlib import contextmanager
+from functools import cache, lru_cache
+from pathlib import Path
 
 import gguf
 import ml_dtypes  # noqa: F401  (lets safetensors read bfloat16)
@@ -13,6 +15,7 @@ from safetensors.numpy import load_file, save_file
 from halfbyte.checkpoint.plan import Matrix
 from halfbyte.errors import CheckpointError
 from halfbyte.runtime.planner import plan_checkpoint
+from tests.support.corpus import BUNDLED
 
 LFS_POINTER = (
     f"version https://git-lfs.github.com/spec/v1\noid sha256:{'5a' * 32}\nsize 269060552\n"
@@ -38,11 +41,17 @@ def contents(plan):
     return values
 
 
+@lru_cache(4)
+def _corpus_contents(path):
+    return contents(plan_checkpoint(path))
+
+
 def assert_same_weights(plan, clean):
-    found, expected = contents(plan), contents(clean)
+    is_shared = not clean.adapter and Path(clean.name).is_relative_to(BUNDLED)
+    found, expected = contents(plan), _corpus_contents(clean.name) if is_shared else contents(clean)
     assert found.keys() == expected.keys()
     for place, values in expected.items():
-        np.testing.assert_array_equal(found[place], values, err_msg=place)
+        assert np.array_equal(found[place], values), place
 
 
 def assert_same(model, clean, *, note=None, **options):
@@ -101,9 +110,16 @@ def shard(folder, count):
     return names
 
 
+@cache
+def read_bundled_gguf(path):
+    """llama.cpp's reader is slow, and the bundled files never change."""
+    return gguf.GGUFReader(path)
+
+
 def rewrite_gguf(source, target, metadata=None, rename=str, **writer_options):
     """Copies a GGUF file through llama.cpp's own writer; `metadata` adds or replaces keys."""
-    reader, metadata = gguf.GGUFReader(source), dict(metadata or {})
+    read = read_bundled_gguf if Path(source).is_relative_to(BUNDLED) else gguf.GGUFReader
+    reader, metadata = read(source), dict(metadata or {})
     writer = gguf.GGUFWriter(
         target, metadata.pop("general.architecture", "llama"), **writer_options
     )

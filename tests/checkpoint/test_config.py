@@ -15,6 +15,7 @@ from halfbyte.runtime.planner import plan_checkpoint
 from tests.checkpoint.outcomes import assert_refused, assert_same, edit_json
 from tests.models.reference import ROUNDING, our_logits, random_ids, reference_logits
 from tests.support.corpus import relative_error
+from tests.support.matrix import slow
 from tests.support.tiny import tiny_config, tiny_tensors, write_checkpoint, write_tiny
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
@@ -207,10 +208,11 @@ VALUES = st.recursive(
 )
 
 
-def test_any_values_in_a_config_give_a_plan_or_a_refusal(tmp_path):
+@pytest.mark.parametrize("tries", [40, slow(150)])
+def test_any_values_in_a_config_give_a_plan_or_a_refusal(tmp_path, tries):
     folder = write_tiny(tmp_path, "qwen3")
 
-    @settings(max_examples=150, derandomize=True, deadline=None, database=None)
+    @settings(max_examples=tries, derandomize=True, deadline=None, database=None)
     @given(st.dictionaries(st.sampled_from(KEYS), VALUES, min_size=1, max_size=2))
     def check(changes):
         (folder / "config.json").write_text(json.dumps(tiny_config("qwen3") | changes))

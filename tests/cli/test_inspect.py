@@ -57,6 +57,11 @@ def words(printed):
     return " ".join(printed.split())
 
 
+@pytest.fixture(autouse=True)
+def _with_steady_memory(set_free_memory):
+    set_free_memory(4 << 30)
+
+
 @pytest.fixture(scope="module")
 def mistral_7b(tmp_path_factory):
     return write_hollow_gptq(tmp_path_factory.mktemp("7b"))

@@ -12,6 +12,7 @@ import pytest
 from halfbyte.checkpoint.containers.detect import open_container
 from halfbyte.errors import CheckpointError
 from tests.containers.files import Bytes, safetensors_bytes, write_gguf
+from tests.support.matrix import slow
 
 HUGE = [2**31 - 1, 2**32 - 1, 2**40, 2**63 - 1, 2**63, 2**64 - 1, 99_000_000]
 
@@ -74,11 +75,12 @@ def test_every_cut_is_refused(sample):
 
 
 @pytest.mark.filterwarnings("ignore:.*escape:DeprecationWarning")
-def test_flipped_bits_and_huge_numbers(sample):
+@pytest.mark.parametrize("tries", [150, slow(600)])
+def test_flipped_bits_and_huge_numbers(sample, tries):
     data, wrap = sample
     rng, refused = random.Random(0), 0
     with allocating_at_most(4 << 20):
-        for _ in range(600):
+        for _ in range(tries):
             damaged = bytearray(data)
             for _ in range(rng.choice([1, 1, 3])):
                 at, number = rng.randrange(min(len(data), 600)), rng.choice(HUGE)
@@ -93,7 +95,7 @@ def test_flipped_bits_and_huge_numbers(sample):
                 )
                 damaged[at : at + len(patch)] = patch
             refused += is_refused(wrap(bytes(damaged)))
-    assert refused > 200
+    assert refused > tries / 3
 
 
 def doubling(depth, pair):

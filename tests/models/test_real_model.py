@@ -14,6 +14,8 @@ from tests.models.reference import (
 )
 from tests.support.corpus import REPOSITORY, relative_error
 
+pytestmark = pytest.mark.slow
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = 512
 
@@ -47,7 +49,6 @@ def test_exact_gives_transformers_greedy_tokens():
     assert relative_error(logits, expected) < ROUNDING
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("quantize", [None, "int4"])
 def test_fast_is_close_to_exact(prose_logprobs, quantize):
     exact, fast = prose_logprobs(quantize, "exact"), prose_logprobs(quantize, "fast")
@@ -56,7 +57,6 @@ def test_fast_is_close_to_exact(prose_logprobs, quantize):
     assert divergence < 0.01
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("quantize", "bound"), [("int4", 0.25), ("nf4", 0.3), ("int8", 0.01)])
 def test_quantizing_on_load_stays_close_to_the_original(prose_logprobs, quantize, bound):
     original, quantized = prose_logprobs(None, "exact"), prose_logprobs(quantize, "exact")

@@ -15,6 +15,7 @@ from tests.models.reference import (
 )
 from tests.models.twins import write_consolidated, write_gguf
 from tests.support.corpus import ERROR_BOUNDS, relative_error
+from tests.support.matrix import sampled
 from tests.support.tiny import write_tiny
 
 LLAMA3 = {
@@ -57,7 +58,7 @@ PAST_8192 = random_ids(8500)
 LAST = slice(-64, None)
 
 
-@pytest.mark.parametrize("head_dim", [64, 80, 128])
+@pytest.mark.parametrize("head_dim", sampled([64, 80, 128], [80]))
 @pytest.mark.parametrize("name", VARIANTS)
 def test_frequencies_are_transformers_own(tmp_path, name, head_dim):
     folder = write_tiny(tmp_path, **SMALL, **VARIANTS[name], head_dim=head_dim)
@@ -69,7 +70,7 @@ def test_frequencies_are_transformers_own(tmp_path, name, head_dim):
     assert rotary.magnitudes == pytest.approx(expected.attention_scaling)
 
 
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize("name", sampled(VARIANTS, ["linear", "llama3", "yarn"]))
 def test_logits_match_transformers_near_and_far(tmp_path, name):
     """Under a window the last tokens need no earlier ones, which spares the reference 40,000."""
     folder = write_tiny(tmp_path, "mistral", **SMALL, **VARIANTS[name], sliding_window=100)

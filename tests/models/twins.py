@@ -7,6 +7,7 @@ import gguf
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
+from tests.checkpoint.outcomes import read_bundled_gguf
 from tests.support import corpus
 from tests.support.tiny import TOKENIZER_FOLDER
 
@@ -39,7 +40,7 @@ def write_gguf(
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_freq_base(config["rope_theta"])
     describe(writer)
-    for key, field in gguf.GGUFReader(corpus.case("gguf-q4-k-m").path).fields.items():
+    for key, field in read_bundled_gguf(corpus.case("gguf-q4-k-m").path).fields.items():
         if key.startswith("tokenizer."):
             writer.add_key_value(key, field.contents(), *field.types)
     kind = gguf.MODEL_ARCH[architecture.upper()]

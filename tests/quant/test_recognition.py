@@ -16,6 +16,7 @@ from halfbyte.quant.dense import read_vector
 from halfbyte.quant.schemes import plan_matrix
 from halfbyte.quant.stored import DTYPES
 from tests.support import corpus, packers
+from tests.support.matrix import slow
 from tests.support.packers import InMemory, decode, grouped, plan
 
 SHAPE = (32, 256)
@@ -74,10 +75,11 @@ def test_an_unknown_part_is_refused(parts):
 
 
 @every_scheme
-def test_any_shapes_and_types_decode_in_bounds_or_are_refused(parts):
+@pytest.mark.parametrize("tries", [75, slow(300)])
+def test_any_shapes_and_types_decode_in_bounds_or_are_refused(parts, tries):
     rng = np.random.default_rng(0)
     refused = 0
-    for _ in range(300):
+    for _ in range(tries):
         broken = dict(parts)
         for part in rng.choice(list(parts), rng.integers(1, 3)):
             dtype, shape = parts[part].dtype, list(parts[part].shape)
@@ -99,7 +101,7 @@ def test_any_shapes_and_types_decode_in_bounds_or_are_refused(parts):
                 planned.shape[0],
                 -(-weight.stored_columns // factor.span),
             )
-    assert 100 < refused < 300
+    assert tries / 3 < refused < tries
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import cache
 
 import numpy as np
 from safetensors.numpy import save_file
@@ -112,12 +113,19 @@ def write_seeing(folder, config=None, layout="original"):
     return folder
 
 
+@cache
+def _mmproj_names():
+    import gguf
+
+    return gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, 128)
+
+
 def write_mmproj(path, config, **metadata):
     """The vision part under llama.cpp's own names for it. `metadata` replaces keys."""
     import gguf
 
     vision = config["vision_config"]
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, 128)
+    names = _mmproj_names()
     writer = gguf.GGUFWriter(path, "clip")
     writer.add_clip_projector_type(gguf.VisionProjectorType.PIXTRAL)
     writer.add_vision_image_size(vision["image_size"])

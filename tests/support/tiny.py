@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import lru_cache
 from pathlib import Path
 
 import ml_dtypes
@@ -47,7 +48,12 @@ def tiny_config(architecture="llama", **overrides):
 
 def tiny_tensors(config, seed=0):
     """Random weights by name, scaled so that every term, positions included, moves the logits."""
-    rng = np.random.default_rng(seed)
+    return {name: values.copy() for name, values in _tensors(json.dumps(config), seed).items()}
+
+
+@lru_cache(8)  # most tests want the same few
+def _tensors(config_json, seed):
+    config, rng = json.loads(config_json), np.random.default_rng(seed)
     hidden, inner, vocab = (config[k] for k in ("hidden_size", "intermediate_size", "vocab_size"))
     heads = config["num_attention_heads"]
     dim = config.get("head_dim") or hidden // heads
