@@ -7,6 +7,8 @@ import socket
 import psutil
 import pytest
 
+from halfbyte.api.openai.bodies import ChatBody
+from halfbyte.api.tgi import Parameters
 from tests.support.server import read_reply, start_server, wait_until
 
 SECRET = "Zanzibar is the password"
@@ -40,6 +42,25 @@ def test_a_refusal_is_logged_with_its_id_and_reason_but_not_its_text(api, path, 
     line = line_for(api, api.post(path, body))
     assert reason in re.fullmatch(r'.* reason="([^"]*)"', line)[1]
     assert not re.search("Zanzibar|password", line)
+
+
+@pytest.mark.parametrize(
+    ("path", "kind", "body"),
+    [("/v1/chat/completions", ChatBody, chat_with()), ("/generate", Parameters, {"inputs": "a"})],
+)
+def test_no_field_carries_its_text_into_the_log(api, path, kind, body):
+    text = f'{SECRET}\' or "{SECRET}" ('
+    tool = {"type": "function", "function": {"name": "Zanzibar", "parameters": {"$ref": "#"}}}
+    image = {"type": "image_url", "image_url": {"url": "https://Zanzibar.invalid/password"}}
+    message = {"role": "user", "content": [image], text: text}
+    connection = api.connect()
+    for name in kind.model_fields:
+        for value in (text, {text: text, "type": text}, [text, tool], [tool, tool], [message]):
+            fields = {"max_tokens": 1, name: value}
+            fields = {"parameters": fields} if kind is Parameters else fields
+            api.send("POST", path, body | fields, on=connection).getresponse().read()
+    line_for(api, read_reply(api.send("GET", "/info", on=connection)))
+    assert not re.search("(?i)Zanzibar|password", api.log)
 
 
 def test_a_plain_request_id_is_echoed_and_any_other_replaced(api):

@@ -152,7 +152,7 @@ def test_each_redirect_is_checked(host, forbidden, tmp_path):
     }
     assert read(f"{host.url}/whole", host.name) == DATA
     for path in ("/away", "/later"):
-        assert f"redirected to {forbidden.name}" in refusal(host.url + path, host.name)
+        assert f"redirected to {forbidden.name!r}" in refusal(host.url + path, host.name)
     assert "not plain http" in refusal(f"{host.url}/file", host.name, any_file=True)
     assert "more than 5 times" in refusal(f"{host.url}/loop", host.name)
 

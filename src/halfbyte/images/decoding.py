@@ -47,7 +47,7 @@ def decode(source: object, max_pixels: int) -> Image.Image:
         raise ImageError(f"has over {max_pixels:,} pixels, the limit; scale it down.") from None
     except Exception as error:  # decoders raise anything, SyntaxError included
         detail = " ".join(str(error).split())[:100] or type(error).__name__
-        raise ImageError(f"is cut short or damaged ({detail}); send the whole file.") from None
+        raise ImageError(f"is cut short or damaged: {detail}; send the whole file.") from None
 
 
 def _open(source: object, max_pixels: int) -> Image.Image:

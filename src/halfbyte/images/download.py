@@ -43,7 +43,8 @@ def download(url: str, policy: MediaPolicy, most: int, deadline: float) -> bytes
     """Returns the body's first `most` bytes, by `deadline` on the monotonic clock."""
     for redirects in range(_MOST_REDIRECTS + 1):
         target = _parse(url)
-        origin = f"{'is redirected to' if redirects else 'is on'} {target.host}:{target.port}"
+        place = f"{target.host}:{target.port}"
+        origin = f"{'is redirected to' if redirects else 'is on'} {place!r}"
         try:
             addresses = _allowed_addresses(target, policy, deadline)
             if not addresses:

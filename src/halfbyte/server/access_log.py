@@ -5,16 +5,13 @@ import re
 import time
 import uuid
 from contextlib import suppress
-from functools import cache
 from http import HTTPMethod
 from ipaddress import ip_address
-from pathlib import Path
 from urllib.parse import quote
 
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
-import halfbyte
 from halfbyte.server.stream import OutputStream
 
 logger = logging.getLogger(__name__)
@@ -35,11 +32,9 @@ _LINE = dict.fromkeys(("client", "method", "path", "status"), "{}") | {
 }
 _HUNG_UP = 499  # nginx's code
 _PLAIN_TOKEN = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
-_WORD = re.compile(r"\w+")
-_QUOTATION = re.compile(r"""(?<!\w)(['"`]).*?(\1(?!\w)|$)""", re.DOTALL)
+_REPR = re.compile(r"""(?<!\w)(['"])(\\.|(?!\1).)*(\1|$)""", re.DOTALL)
 _END_OF_CAUSE = re.compile(r";|(?<!\]):|\n")  # "prompts[3]: " only says where
 _LONGEST_REASON = 200
-_LONGEST_COUNT = 8  # digits; a longer number may be somebody's account
 
 
 class RequestRecord:
@@ -105,21 +100,7 @@ class RequestRecord:
 def reason_in(message: str) -> str:
     """Returns the cause that an error's message gives, without what it repeats of the request.
 
-    Messages repeat a request's text in quotes, or after the first colon or semicolon. Names in the
-    request can stand anywhere, so any word that halfbyte's own source lacks is left out too.
+    A message repeats a request's text only as a `repr`, or after its first colon or semicolon.
     """
-    cause = _END_OF_CAUSE.split(_QUOTATION.sub("...", message[: 10 * _LONGEST_REASON]))[0]
-
-    def if_ours(match: re.Match[str]) -> str:
-        word = match[0]
-        ours = len(word) <= _LONGEST_COUNT if word.isdigit() else word in own_words()
-        return word if ours else "..."
-
-    return re.sub(r'[^ -~]|["\\]', "", _WORD.sub(if_ours, cause))[:_LONGEST_REASON]
-
-
-@cache
-def own_words() -> frozenset[str]:
-    """Returns every word in halfbyte's source, which includes those of its messages."""
-    files = Path(halfbyte.__file__).parent.rglob("*.py")
-    return frozenset(word for file in files for word in _WORD.findall(file.read_text("utf-8")))
+    cause = _END_OF_CAUSE.split(_REPR.sub("...", message[: 10 * _LONGEST_REASON]))[0]
+    return re.sub(r'[^ -~]|["\\]', "", cause)[:_LONGEST_REASON]

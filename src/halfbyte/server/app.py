@@ -13,7 +13,6 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import HTMLResponse, JSONResponse
 
 from halfbyte.options import ServerConfig
-from halfbyte.server.access_log import own_words
 from halfbyte.server.admission import Admission
 from halfbyte.server.gateway import REQUEST_ID, Gateway
 
@@ -55,8 +54,7 @@ def create_app(
             allow_headers=["*"],
             expose_headers=[REQUEST_ID, "retry-after"],
         )
-    for read_files in (own_words, _chat_page):  # now, since an upgrade may replace them
-        read_files()
+    _chat_page()  # now, since an upgrade may replace its file
     return app
 
 
