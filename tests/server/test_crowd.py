@@ -62,6 +62,7 @@ def test_hanging_up_in_the_queue_or_mid_answer_stops_the_work(narrow_server, str
     assert server.metric("vllm:kv_cache_usage_perc") > 0
     queued = server.send("POST", "/v1/completions", {**ENDLESS, "stream": stream})
     wait_for(server, running=1, waiting=1)
+    assert server.scrape()("vllm:num_requests_waiting_by_reason", reason="capacity") == 1
     queued.close()
     wait_for(server, running=1)
     running.close()

@@ -48,6 +48,11 @@ def test_a_requests_time_is_divided_into_its_phases(api):
     assert grew("vllm:iteration_tokens_total_sum") == 70 + TOKENS - 1
     assert grew("vllm:request_max_num_generation_tokens_sum") == TOKENS
 
+    buckets = [
+        grew("tgi_request_generated_tokens_bucket", le=le) for le in ("10.0", "20.0", "+Inf")
+    ]
+    assert buckets == [0, 1, 1]
+
     again = growth(api, ("/v1/completions", body))
     assert again("vllm:prompt_tokens_cached_total") == 64
     assert again("vllm:request_prefill_kv_computed_tokens_sum") == 6

@@ -1,11 +1,13 @@
 """A model's metrics under vLLM's and TGI's names, so that their dashboards keep working."""
 
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import Literal
 
-from prometheus_client import Histogram
-from prometheus_client.metrics_core import Metric
+from prometheus_client.metrics_core import HistogramMetricFamily, Metric
+from prometheus_client.utils import floatToGoString
 
 from halfbyte.backends.protocol import BLOCK_TOKENS
 from halfbyte.engine.messages import Capacity, Stats
@@ -58,7 +60,25 @@ _HISTOGRAMS = {
     "detokenize": ("Seconds to turn a step's tokens into text.", "tgi_batch_decode_duration"),
 }
 # fmt: on
-_METHODS = ("prefill", "decode")  # the label of each of TGI's histograms of batches
+# TGI's histograms of batches have a series for each method, and the others have only one.
+_METHODS = dict.fromkeys(("batch", "forward", "detokenize"), ("prefill", "decode"))
+
+
+class _Series:
+    """One histogram's counts. The client library's locks are too slow to take for every token."""
+
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self._bounds = bounds
+        self._counts = [0] * (len(bounds) + 1)
+        self.sum = 0.0
+
+    def observe(self, value: float) -> None:
+        self._counts[bisect_left(self._bounds, value)] += 1
+        self.sum += value
+
+    def buckets(self) -> list[tuple[str, float]]:
+        names = map(floatToGoString, (*self._bounds, "inf"))
+        return list(zip(names, accumulate(self._counts), strict=True))
 
 
 class Metrics(ServerMetrics):
@@ -72,16 +92,16 @@ class Metrics(ServerMetrics):
         self._requests = self._cached_tokens = 0
         self._outcomes = Counter[str]()
         self._finishes = Counter({"stop": 0, "length": 0, "abort": 0, "error": 0})
+        self._series = {
+            (measure, method): _Series(SECONDS if meaning.startswith("Seconds") else _COUNTS)
+            for measure, (meaning, *_) in _HISTOGRAMS.items()
+            for method in _METHODS.get(measure, ("",))
+        }
         self._registry.register(self)
-        self._histograms: dict[tuple[str, str], list[Histogram]] = {}
-        for measure, (meaning, *names) in _HISTOGRAMS.items():
-            for name in names:
-                self._add_histogram(measure, name, meaning)
 
     def observe(self, measure: str, value: float, method: str = "") -> None:
-        """Adds a value to the histograms of one entry of `_HISTOGRAMS`."""
-        for histogram in self._histograms[measure, method]:
-            histogram.observe(value)
+        """Adds a value to one entry of `_HISTOGRAMS`. Only the event loop may call it."""
+        self._series[measure, method].observe(value)
 
     def describe_cache(self, settings: Settings, capacity: Capacity) -> None:
         config = {
@@ -174,6 +194,11 @@ class Metrics(ServerMetrics):
             awake = "The engine is running; it never sleeps."
             yield self._family("vllm:engine_sleep_state", awake, "gauge", 1, sleep_state="awake")
 
+        waiting = Metric("vllm:num_requests_waiting_by_reason", "The queue, by cause.", "gauge")
+        for reason, count in ("capacity", stats.waiting), ("deferred", 0):
+            waiting.add_sample(waiting.name, {**self._model, "reason": reason}, count)
+        yield waiting
+
         finishes = Metric("vllm:request_success", "Sequences ended.", "counter")
         for reason, count in self._finishes.items():
             labels = {**self._model, "finished_reason": reason}
@@ -189,21 +214,24 @@ class Metrics(ServerMetrics):
             failures.add_sample(failures.name, {"err": cause}, self._outcomes[cause])
         yield failures
 
+        for measure, (meaning, *names) in _HISTOGRAMS.items():
+            yield from (self._histogram(measure, name, meaning) for name in names)
+
     def _family(self, name: str, meaning: str, kind: str, value: float, **labels: str) -> Metric:
         family = Metric(name, meaning, kind)
         sample = f"{name}_total" if kind == "counter" else name
         family.add_sample(sample, self._labels(name) | labels, value)
         return family
 
-    def _add_histogram(self, measure: str, name: str, meaning: str) -> None:
-        buckets = SECONDS if meaning.startswith("Seconds") else _COUNTS
-        by_method = name.startswith("tgi_batch_")
-        names = ["method"] if by_method else list(self._labels(name))
-        histogram = Histogram(name, meaning, names, buckets=buckets, registry=self._registry)
-        for method in _METHODS if by_method else ("",):
-            labels = {"method": method} if by_method else self._labels(name)
-            series = histogram.labels(**labels) if labels else histogram
-            self._histograms.setdefault((measure, method), []).append(series)
+    def _histogram(self, measure: str, name: str, meaning: str) -> Metric:
+        labels = self._labels(name)
+        family = HistogramMetricFamily(name, meaning, labels=[*labels] or ["method"])
+        for method in _METHODS.get(measure, ("",)):
+            series = self._series[measure, method]
+            family.add_metric(
+                [method] if method else [*labels.values()], series.buckets(), series.sum
+            )
+        return family
 
     def _labels(self, name: str) -> dict[str, str]:
         return self._model if name.startswith("vllm:") else {}
