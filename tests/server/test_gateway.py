@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from halfbyte.api.bodies import nests_deeper_than
-from halfbyte.server.body import JsonMeter
+from halfbyte.api.json_meter import JsonMeter
 from tests.support.server import error_in, read_reply, start_server
 
 KEY = {"Authorization": "Bearer sesame"}

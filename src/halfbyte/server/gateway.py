@@ -13,11 +13,12 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from halfbyte.api.json_meter import PIECE_BYTES, JsonMeter
 from halfbyte.api.protocol import StatusError
+from halfbyte.errors import RequestError
 from halfbyte.options import ServerConfig
 from halfbyte.server.access_log import RECORD, RequestRecord
 from halfbyte.server.admission import Admission
-from halfbyte.server.body import JsonMeter
 from halfbyte.server.origins import OriginPolicy
 from halfbyte.server.routes import error_response, handler_of
 
@@ -30,7 +31,6 @@ RELAYED = "halfbyte.relayed"
 _HEALTH_CHECKS = frozenset({"/", "/health", "/ping"})  # "/" is the chat page too, which is static
 _NEED_NO_MODEL = _HEALTH_CHECKS | {"/metrics", "/version"}
 _LINGER_SECONDS = 10
-_PIECE_BYTES = 2**18  # of a body, measured before other requests get the event loop
 
 
 class _Exchange:
@@ -158,11 +158,16 @@ class Gateway:
         while max(size, declared) <= most:
             pieces.append(piece := await exchange.next_piece())
             size += len(piece)
-            for start in range(0, len(piece), _PIECE_BYTES):
+            for start in range(0, len(piece), PIECE_BYTES):
                 if start:
                     await asyncio.sleep(0)
-                meter.add(piece[start : start + _PIECE_BYTES])
-                meter.check(self._admission.limits)
+                meter.add(piece[start : start + PIECE_BYTES])
+                try:
+                    meter.check(self._admission.limits)
+                except (
+                    RequestError
+                ) as error:  # as for any JSON that is not read, on TGI's routes too
+                    raise StatusError(400, str(error)) from None
             if size <= most and not exchange.body_pending:
                 return b"".join(pieces)
         raise StatusError(

@@ -1,6 +1,7 @@
 """Serves the routes of every protocol in `api/` on one port."""
 
 import asyncio
+import codecs
 import re
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
@@ -12,6 +13,7 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
+from pydantic_core import from_json
 from starlette.exceptions import HTTPException
 from starlette.routing import compile_path
 
@@ -29,7 +31,6 @@ from halfbyte.api.protocol import (
 from halfbyte.api.tgi import TGI
 from halfbyte.errors import HalfbyteError
 from halfbyte.server.access_log import RECORD, RequestRecord
-from halfbyte.server.body import parse
 from halfbyte.server.service import Service
 from halfbyte.server.stream import OutputStream
 
@@ -74,7 +75,7 @@ def _endpoint(service: Service, shared: _Shared) -> Callable[[Request], Any]:
             if route.body is None:
                 return _json_response(route.handler(model, request.path_params))
             content = await request.body()
-            data = await service.read(lambda: parse(content), len(content))
+            data = await service.read(lambda: _parse(content), len(content))
             protocol, route = next((pair for pair in shared if pair[1].key in data), shared[-1])
             return await _answer(service, model, route, data, len(content), record)
         except HalfbyteError as error:
@@ -83,6 +84,20 @@ def _endpoint(service: Service, shared: _Shared) -> Callable[[Request], Any]:
             return _json_response(body, status)
 
     return endpoint
+
+
+def _parse(content: bytes) -> JsonObject:
+    """Reads a body as JSON, whatever its content type says. NaN and lone surrogates are refused."""
+    try:
+        data = from_json(
+            content.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False, cache_strings=False
+        )
+    except ValueError as error:
+        hint = " (a lone surrogate is no character)" if "hex escape" in str(error) else ""
+        raise StatusError(400, f"The body is not valid JSON: {error}{hint}.") from None
+    if not isinstance(data, dict):
+        raise StatusError(400, "The body must be a JSON object.")
+    return data
 
 
 def _note_failure(service: Service, route: Route, record: RequestRecord, error: Exception) -> None:

@@ -1,17 +1,18 @@
-"""A request's body: measured piece by piece as it arrives, and only then parsed.
+"""Measures JSON before it is parsed.
 
 A parser holds the interpreter until it is done, and takes time and memory for each value that it
-makes. So the values are counted first, which costs little.
+makes. Counting the values first costs little.
 """
 
-import codecs
+from collections.abc import Iterable
 
 import numpy as np
-from pydantic_core import from_json
 
-from halfbyte.api.bodies import JsonObject
-from halfbyte.api.protocol import StatusError
+from halfbyte.errors import RequestError
 from halfbyte.options import Limits
+
+PIECE_BYTES = 2**18
+"""As much as is measured at once, so that other work gets its turn."""
 
 _OTHER_BYTES = bytes(set(range(256)) - set(b'"[]{},'))
 _STEP = np.zeros(256, np.int8)
@@ -50,28 +51,31 @@ class JsonMeter:
         self.commas += int(np.count_nonzero(outside == ord(",")))
 
     def check(self, limits: Limits) -> None:
-        """Raises if the text so far is past a limit."""
+        """Raises `RequestError` if the text so far is past a limit."""
         if self.depth > limits.max_json_depth:
-            raise StatusError(
-                400, f"The JSON nests deeper than {limits.max_json_depth} levels; flatten it."
+            raise RequestError(
+                f"The JSON nests deeper than {limits.max_json_depth} levels; flatten it."
             )
-        for count, most, what in (
-            (self.items, limits.max_json_items, "arrays, objects and strings"),
-            (self.commas, limits.max_json_values, "values"),
-        ):
-            if count > most:
-                raise StatusError(
-                    400, f"The JSON has more than {most:,} {what}; send less in one request."
-                )
+        _check_counts("The JSON", self.items, self.commas, limits)
 
 
-def parse(content: bytes) -> JsonObject:
-    """Reads a body as JSON, whatever its content type says. NaN and lone surrogates are refused."""
-    try:
-        data = from_json(content.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
-    except ValueError as error:
-        hint = " (a lone surrogate is no character)" if "hex escape" in str(error) else ""
-        raise StatusError(400, f"The body is not valid JSON: {error}{hint}.") from None
-    if not isinstance(data, dict):
-        raise StatusError(400, "The body must be a JSON object.")
-    return data
+def check_together(subject: str, texts: Iterable[str], limits: Limits) -> None:
+    """Raises `RequestError` if JSON texts within a body hold more, in all, than a body may."""
+    items = commas = 0
+    for text in texts:
+        meter = JsonMeter()
+        for start in range(0, len(text), PIECE_BYTES):
+            meter.add(text[start : start + PIECE_BYTES].encode(errors="replace"))
+            _check_counts(subject, items + meter.items, commas + meter.commas, limits)
+        items, commas = items + meter.items, commas + meter.commas
+
+
+def _check_counts(subject: str, items: int, commas: int, limits: Limits) -> None:
+    for count, most, what in (
+        (items, limits.max_json_items, "arrays, objects and strings"),
+        (commas, limits.max_json_values, "values"),
+    ):
+        if count > most:
+            raise RequestError(
+                f"{subject} has more than {most:,} {what}; send less in one request."
+            )
