@@ -11,7 +11,7 @@ from halfbyte.batch import identity
 from halfbyte.batch.journal import Header, Journal
 from halfbyte.batch.values import BatchError, LineResult
 from halfbyte.runtime.runner import Runner
-from tests.checkpoint.outcomes import rewrite_gguf
+from tests.checkpoint.outcomes import edit_json, rewrite_gguf
 from tests.support import corpus
 
 SAMPLE = Path(__file__).parent / "data" / "version-1.halfbyte-resume"
@@ -101,6 +101,17 @@ def test_the_first_releases_run_is_finished_though_its_model_is_now_read_differe
     SAVED.write_text(SAMPLE.read_text().replace(own, stored))
     ran = batch(SAMPLE_LINES, write(copy_case), *SAMPLE_OPTIONS, 24, output="out")
     assert "Resuming: 3 of 4" in ran.log
+
+
+def test_the_first_releases_run_is_finished_past_biases_that_are_now_refused(batch, copy_case):
+    model = copy_case("gptq-4bit-g32-act-order").path
+    with edit_json(model / "config.json") as config:
+        config["attention_bias"] = True
+    shutil.copy(SAMPLE, SAVED)
+    arguments = SAMPLE_LINES, model, *SAMPLE_OPTIONS, 24, "--hf-overrides"
+    with pytest.raises(BatchError, match="files have changed"):
+        batch(*arguments, '{"attention_bias": false, "rope_theta": 5}', output="out")
+    assert "Resuming: 3 of 4" in batch(*arguments, '{"attention_bias": false}', output="out").log
 
 
 def test_across_releases_only_the_files_and_the_flags_count(batch, copy_case, monkeypatch):

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from halfbyte.batch.identity import digest, weights_and_tokenizer
+from halfbyte.batch.job import BatchJob
 from halfbyte.checkpoint.config import ModelConfig, YarnScaling
 from halfbyte.checkpoint.containers.detect import open_container
 from halfbyte.checkpoint.containers.source import FileSource
@@ -19,6 +20,7 @@ from halfbyte.checkpoint.files import Folder
 from halfbyte.checkpoint.generation import generation_settings, gguf_generation_settings
 from halfbyte.checkpoint.plan import LoadPlan
 from halfbyte.checkpoint.raw_config import RawConfig, is_number
+from halfbyte.frontend.frontend import Frontend
 
 _DEFAULTS: dict[str, Callable[[Any], bool]] = {  # any other value was passed over
     "temperature": lambda value: 0 <= value < 1e38,
@@ -30,11 +32,24 @@ _DEFAULTS: dict[str, Callable[[Any], bool]] = {  # any other value was passed ov
 }
 _MOST_NEW_STOP_IDS = 2
 
-NO_TEMPLATE = digest([None])
-"""Stands for Mistral's own chat format, which that release preferred to many a template."""
+
+def unchanged(
+    stored: Mapping[str, Any],
+    job: BatchJob,
+    plan: LoadPlan,
+    frontend: Frontend,
+    files: Mapping[Path, str],
+) -> Iterator[str]:
+    """Yields the names of the stored digests that differ from today's only by the release."""
+    digests = _model_digests(plan, frontend.codec.stop_ids, files, own_defaults=not job.configs)
+    if str(stored.get("model")) in digests:
+        yield "model"
+    # It preferred Mistral's chat format, which has no template, to many a fine-tune's own.
+    if stored.get("chat_template") == digest([None]) and not job.settings.chat_template:
+        yield "chat_template"
 
 
-def model_digests(
+def _model_digests(
     plan: LoadPlan, stop_ids: frozenset[int], files: Mapping[Path, str], *, own_defaults: bool
 ) -> Iterator[str]:
     """Yields the digests that 0.1.0 may have stored for this model, given those of its files."""

@@ -43,7 +43,7 @@ _ALSO_THE_MODELS = (  # beside the files that decide the answers, or replaced fo
     *("*.index.json", "*_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("tokenizer.json", "tekken.json", "vocab.json", "merges.txt", "chat_template.j*"),
 )
-_REMEDIES = ("ignore_fields", "override_generation_config")
+_REMEDIES = ("ignore_fields", "override_generation_config", "hf_overrides")
 
 
 def run_batch(job: BatchJob, open_log: Callable[[], None] = lambda: None) -> int:
@@ -106,7 +106,7 @@ class _Run:
         earlier = journal.header()
         from_first_release = earlier is not None and identity.is_first_release(earlier.run)
         if earlier and from_first_release:
-            # These two may be needed now, to get past what that release passed over.
+            # These may be needed now, to get past what that release passed over.
             earlier.run.update({key: run[key] for key in _REMEDIES})
         if earlier and not job.restart_if_changed:
             _refuse_if_any(identity.differences(earlier.run, run), journal)
@@ -121,13 +121,8 @@ class _Run:
         run |= identity.describe_model(plan, frontend, files)
         run |= identity.describe_engine(local.engine)
         if earlier and from_first_release:
-            ends, own = frontend.codec.stop_ids, not job.configs
-            digests = first_release.model_digests(plan, ends, files, own_defaults=own)
-            if earlier.run.get("model") in digests:
-                earlier.run["model"] = run["model"]
-            had_none = earlier.run.get("chat_template") == first_release.NO_TEMPLATE
-            if had_none and not job.settings.chat_template:
-                earlier.run["chat_template"] = run["chat_template"]
+            for key in first_release.unchanged(earlier.run, job, plan, frontend, files):
+                earlier.run[key] = run[key]
 
         pipeline, stats = Pipeline(local, source, format), RunStats(source.total)
         if earlier and self._continues(earlier, Header(frontend.max_model_len, run), journal):

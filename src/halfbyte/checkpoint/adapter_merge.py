@@ -92,7 +92,7 @@ def merged_share(
     """Estimates how much of their updates the matrices hold, and that figure's standard error."""
     # An even stride could take the same role from every layer, and each role has its own lean.
     chosen = np.random.default_rng(0).permutation(len(pairs))[:matrices]
-    samples = [_project(*pairs[index], rows) for index in chosen]
+    samples = [_project(*pairs[index], rows) for index in map(int, chosen)]
     total = sum(norms.sum() for _, norms in samples)
     if not total > 0:
         return nan, nan

@@ -47,7 +47,10 @@ def large_columns(norms: Iterable[Vector], weights: Sequence[Weight]) -> Ints:
         tiny = np.flatnonzero(_MEDIAN_RATIO * gains < gains[ordinary[0]])
         for weight in weights if len(tiny) else ():
             sample = weight.take_rows(slice(0, _SAMPLED_ROWS))
-            usual, sizes = (np.abs(columns_of(sample, c)).mean(axis=0) for c in (ordinary, tiny))
+            usual, sizes = (
+                np.abs(columns_of(sample, each.astype(np.int32))).mean(axis=0)
+                for each in (ordinary, tiny)
+            )
             found += tiny[sizes > _COLUMN_RATIO * np.median(usual)].tolist()
     return np.unique(np.array(found, np.int32))
 
