@@ -161,21 +161,30 @@ def test_a_processor_file_gives_the_colours_and_a_smaller_size(folder, clean, na
         ('{"size": {"longest_edge": 1540}}', None),
         ('{"patch_size": 16, "size": {"longest_edge": 48}}', "patches of 6"),
         ('{"image_processor_type": "CLIPImageProcessor", "image_mean": 0.5}', "not about"),
-        ('{"image_std": [0, 0, 0]}', "image_std"),
-        ('{"size": 336}', "size"),
-        ("{", "not valid JSON"),
-        (LFS_POINTER, "is ignored"),
     ],
 )
-def test_a_borrowed_or_broken_processor_file_changes_nothing(folder, clean, content, note):
+def test_a_borrowed_processor_file_changes_nothing(folder, clean, content, note):
     (folder / "preprocessor_config.json").write_text(content)
     (folder / "processor_config.json").write_text('{"image_token": "[IMG]", "patch_size": 14}')
     assert assert_same(folder, clean, note=note).vision.image == UNHINTED
 
 
-def test_a_processor_file_that_cannot_be_opened_changes_nothing(folder, clean):
-    (folder / "preprocessor_config.json").symlink_to("nowhere")
-    assert assert_same(folder, clean, note="is ignored").vision.image == UNHINTED
+@pytest.mark.parametrize(
+    ("content", "word"),
+    [
+        ('{"image_std": [0, 0, 0]}', "image_std"),
+        ('{"rescale_factor": 0.5}', "rescale_factor"),
+        ('{"size": 336}', "size"),
+        ("{", "not valid JSON"),
+        (LFS_POINTER, "LFS"),
+    ],
+)
+def test_a_processor_file_that_cannot_be_followed_leaves_only_text(folder, content, word):
+    (folder / "preprocessor_config.json").write_text(content)
+    plan = plan_checkpoint(folder)
+    assert plan.vision is None
+    assert "preprocessor_config.json" in plan.vision_problem
+    assert word in plan.vision_problem
 
 
 def write_adapter(folder, modules):
