@@ -18,7 +18,7 @@ from halfbyte.runtime.weights import step_bytes, tower_bytes, weight_bytes
 
 FLOAT_BYTES = 4
 LOGIT_SLICE_BYTES = 32 << 20
-"""Logits are computed this much at a time: enough rows to pay for reading the head again."""
+"""A prompt's logits are computed this much at a time, which pays for reading the head again."""
 
 IMAGES_IN_USE = 4
 """Room is left for the features of this many of the largest images, besides idle ones."""
@@ -46,7 +46,7 @@ class MemoryPlan:
     max_model_len: int
     step_tokens: int
     step_sequences: int  # at most `step_tokens`, so that each can have a token every step
-    logit_rows: int
+    logit_rows: int  # of a prompt, at a time; a step holds a row for each of its sequences
     window: int | None  # if every layer has one, the widest
     vision_bytes: int = 0  # the tower's weights, activations and features; 0 if it is not loaded
     vision_problem: str | None = None  # why a tower that is in the load plan is not loaded
@@ -90,7 +90,9 @@ def divide_memory(
     free = budget.free_memory()
     weights = weight_bytes(plan, budget, quantize)
     logit_rows = max(1, LOGIT_SLICE_BYTES // (config.vocab_size * FLOAT_BYTES))
-    activations = _activation_bytes(config, limits.step_tokens, logit_rows)
+    activations = _activation_bytes(
+        config, limits.step_tokens, max(logit_rows, limits.step_sequences)
+    )
     block_bytes = cache_block_bytes(config, budget)
     spare = budget.usable_memory(limits.memory_fraction) - weights - activations
     blocks = max(0, spare // block_bytes)
@@ -196,7 +198,8 @@ def _does_not_fit(
 def _remedy(plan: LoadPlan, budget: Budget, memory: MemoryPlan, excess: int) -> str:
     """Names the least harmful option that saves `excess` bytes."""
     usual_step = MemoryLimits.step_tokens
-    usual_activations = _activation_bytes(plan.config, usual_step, memory.logit_rows)
+    logit_rows = max(memory.logit_rows, memory.step_sequences)
+    usual_activations = _activation_bytes(plan.config, usual_step, logit_rows)
     if memory.activation_bytes - usual_activations >= excess:
         return f"With --max-num-batched-tokens {usual_step}, not {memory.step_tokens}, it fits."
     for method in SUGGESTED_METHODS:

@@ -1,6 +1,6 @@
 """A loaded model and its cache: token ids in, drawn tokens out."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -64,8 +64,12 @@ class Runner:
         return self._ops.to_numpy(self._ops.slice_rows(hidden, 0, rows))
 
     def draw(self, hidden: Tensor | None, draws: Sequence[Draw]) -> Sampled:
-        slices = self._logit_slices(hidden, len(draws))
-        self._sampled = self._ops.sample((logits, draws[part]) for part, logits in slices)
+        at_once = self.memory.logit_rows
+        if len(draws) > at_once:  # the head is read once for all streams, but not for all scores
+            streams = sum(draw.given is None for draw in draws)
+            at_once = max(at_once, min(streams, self.memory.step_sequences))
+        parts = _slices(len(draws), at_once)
+        self._sampled = self._ops.sample((self._head(hidden, part), draws[part]) for part in parts)
         return self._sampled
 
     def copy_blocks(self, sources: Sequence[int], targets: Sequence[int]) -> None:
@@ -105,8 +109,8 @@ class Runner:
             seen = ImageRows.within(images, start, len(chunk), first_row=0)
             batch = Batch(chunk, start + rows, starts, (table[None],), seen)
             hidden = executor.run(batch, rows, None)
-            for part, logits in self._logit_slices(hidden, len(rows)):
-                result[start:][part] = self._ops.to_numpy(logits)
+            for part in _slices(len(rows), self.memory.logit_rows):
+                result[start:][part] = self._ops.to_numpy(self._head(hidden, part))
         return result
 
     def measure_bandwidth(self) -> float:
@@ -118,12 +122,14 @@ class Runner:
     def _allocate_caches(self, blocks: int) -> list[KVCache]:
         return [self._ops.allocate_cache(layers, heads, blocks) for heads, layers in self._groups]
 
-    def _logit_slices(self, hidden: Tensor, rows: int) -> Iterator[tuple[slice, Tensor]]:
-        """Yields logits a few rows at a time, so that scoring a prompt never holds them all."""
-        for start in range(0, rows, self.memory.logit_rows):
-            stop = min(start + self.memory.logit_rows, rows)
-            some = self._ops.slice_rows(hidden, start, stop)
-            yield slice(start, stop), self._model.head(self._ops, None, some)
+    def _head(self, hidden: Tensor, rows: slice) -> Tensor:
+        some = self._ops.slice_rows(hidden, rows.start, rows.stop)
+        return self._model.head(self._ops, None, some)
+
+
+def _slices(rows: int, at_once: int) -> list[slice]:
+    """Divides rows whose logits are wanted, so that scoring a prompt never holds them all."""
+    return [slice(start, min(start + at_once, rows)) for start in range(0, rows, at_once)]
 
 
 def _forward(
