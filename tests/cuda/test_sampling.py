@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 import torch
 
+from halfbyte.backends.cuda import draws as packing
 from halfbyte.backends.sampling import Adjustments, Draw
+from tests.support import matrix
 from tests.support.cuda_layers import BOTH, open_layers, to_card
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, about NaN
@@ -72,7 +74,7 @@ def adjust(token, repetition=1, bias=0):
 @pytest.mark.slow
 @pytest.mark.parametrize("logits", [LOGITS, LOGITS.round()], ids=["distinct", "tied"])
 def test_filters_leave_the_right_distribution(sample, logits):
-    draws = [replace(draw, logprobs=100, processed_logprobs=True) for draw in FILTERS]
+    draws = [draw._replace(logprobs=100, processed_logprobs=True) for draw in FILTERS]
     for draw, drawn in zip(draws, sample(logits, *draws), strict=True):
         expected, listed = distribution(logits, draw), dict(drawn.top)
         order = np.argsort(-expected, kind="stable")[: np.count_nonzero(expected)]
@@ -85,7 +87,7 @@ def test_filters_leave_the_right_distribution(sample, logits):
 def test_draws_follow_the_distribution(card, draw):
     """The interpreter would take minutes; the next test ties the kernel to the plain version."""
     layers, count = open_layers("plain" if card.interpreted else "triton", card), 4000
-    draws = [replace(draw, seed=i // 50, position=i % 50) for i in range(count)]
+    draws = [draw._replace(seed=i // 50, position=i % 50) for i in range(count)]
     sampled = layers.sample([(to_card(np.tile(LOGITS, (count, 1)), card, torch.float32), draws)])
     seen = np.bincount(sampled.tokens.cpu(), minlength=len(LOGITS))
     expected = count * distribution(LOGITS, draw)
@@ -97,13 +99,13 @@ def test_draws_follow_the_distribution(card, draw):
 def test_both_versions_draw_alike_from_a_vocabulary_of_several_tiles(card):
     random = np.random.default_rng(1)
     draws = [
-        replace(draw, seed=2**64 - 1 - i, position=i, logprobs=2, processed_logprobs=i % 2 == 0)
+        draw._replace(seed=2**64 - 1 - i, position=i, logprobs=2, processed_logprobs=i % 2 == 0)
         for i, draw in enumerate([*FILTERS, Draw(), Draw(3), Draw(3, id_limit=5000)])
     ]
-    draws[-2] = replace(draws[-2], allowed=random.integers(0, 2**32, 270, np.uint32))
+    draws[-2] = draws[-2]._replace(allowed=random.integers(0, 2**32, 270, np.uint32))
     ids = random.permutation(9001)[:5000].astype(np.int32)
     changes = Adjustments(ids, *random.uniform(0.5, 2, (2, 5000)).astype(np.float32))
-    draws[-1] = replace(draws[-1], adjustments=changes)
+    draws[-1] = draws[-1]._replace(adjustments=changes)
     logits = to_card((8 * random.standard_normal((len(draws), 9001))).round() / 4, card)
     parts = [(logits[:8], draws[:8]), (logits[8:], draws[8:])]
     found, expected = (open_layers(k, card).sample(parts).result() for k in ("triton", "plain"))
@@ -111,6 +113,79 @@ def test_both_versions_draw_alike_from_a_vocabulary_of_several_tiles(card):
         assert (one.token, one.rank) == (other.token, other.rank)
         assert one.logprob == pytest.approx(other.logprob, abs=1e-5)
         assert dict(one.top) == pytest.approx(dict(other.top), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    matrix.sampled(
+        [*FILTERS, Draw(), Draw(3, top_k=256), Draw(3, top_k=257), Draw(1, top_p=0.5, min_p=0.3)],
+        [FILTERS[0], FILTERS[4], Draw(3, top_k=257), Draw()],
+    ),
+)
+def test_a_row_gives_the_same_bits_however_it_is_spread(card, monkeypatch, draw):
+    from halfbyte.backends.cuda import sampling_kernel
+
+    monkeypatch.setattr(sampling_kernel, "_TILE", 256)
+    random = np.random.default_rng(2)
+    logits = to_card((12 * random.standard_normal((1, 1100))).round() / 4, card, torch.float32)
+    ids = random.permutation(1100)[:300].astype(np.int32)
+    changes = Adjustments(ids, *random.uniform(0.5, 2, (2, 300)).astype(np.float32))
+    draws = [draw._replace(seed=3, logprobs=9, processed_logprobs=True, adjustments=changes)]
+    whole, uneven, expected = (
+        open_layers(kind, replace(card, processors=processors))
+        .sample([(logits, draws)])
+        .result()[0]
+        for kind, processors in [("triton", 1), ("triton", 4), ("plain", 1)]
+    )
+    assert whole == uneven
+    assert (whole.token, whole.rank) == (expected.token, expected.rank)
+    assert dict(whole.top) == pytest.approx(dict(expected.top), abs=1e-5)
+
+
+def test_a_lone_row_has_a_program_for_each_tile_and_a_crowd_has_one_launch(card, monkeypatch):
+    from halfbyte.backends.cuda import sampling_kernel
+
+    class Launches(list):
+        def __getitem__(self, grid):
+            return lambda *_, **__: self.append(grid)
+
+    def grids(rows, draw):
+        monkeypatch.setattr(sampling_kernel, "draw", launches := Launches())
+        logits = torch.empty((rows, 151_936), device=card.device)
+        open_layers("triton", replace(card, processors=132)).sample([(logits, [draw] * rows)])
+        return launches
+
+    assert grids(1, Draw()) == [(1, 38), (1, 1)]
+    assert grids(1, Draw(1, top_k=20)) == [(1, 38)] * 3 + [(1, 1)]
+    assert grids(60, Draw(1, top_k=20)) == [(60, 1)]
+
+
+def test_rows_beyond_the_scratch_memory_take_further_launches(card, monkeypatch):
+    from halfbyte.backends.cuda import sampling_kernel
+
+    monkeypatch.setattr(sampling_kernel, "_SCRATCH_WORDS", 2000)  # two rows
+    logits = torch.eye(41, device=card.device)[[5, 9, 2, 7, 1]] * 99
+    drawn = open_layers("triton", card).sample([(logits, [Draw(1)] * 5)]).result()
+    assert [one.token for one in drawn] == [5, 9, 2, 7, 1]
+
+
+def test_a_seed_gives_the_tokens_that_it_gave_in_the_first_release(sample):
+    draws = [Draw(3, seed=s, position=p) for s in (0, 7, 2**64 - 1) for p in (0, 1, 2, 99999)]
+    expected = [25, 27, 14, 38, 29, 25, 22, 25, 14, 30, 22, 39]
+    assert [one.token for one in sample(LOGITS, *draws)] == expected
+
+
+def test_what_a_sampler_keeps_between_steps_changes_no_result(card, monkeypatch):
+    monkeypatch.setattr(packing, "_KEPT_SETTINGS", 3)
+    random, layers, steps = np.random.default_rng(0), open_layers("plain", card), []
+    choices = [*FILTERS, Draw(logprobs=2), Draw(1, position=5), Draw(adjustments=adjust(25, 9))]
+    for _ in range(20):
+        draws = [choices[i] for i in random.integers(len(choices), size=random.integers(1, 4))]
+        for vocab in 41, 41, 30:
+            parts = [(to_card(random.normal(size=(len(draws), vocab)), card, torch.float32), draws)]
+            steps.append((parts, layers.sample(parts)))
+    for parts, step in steps:
+        assert step.result() == open_layers("plain", card).sample(parts).result()
 
 
 def test_a_draw_does_not_depend_on_the_others(sample):
@@ -155,14 +230,14 @@ def test_greedy_takes_the_lowest_of_the_best(sample):
 
 
 @pytest.mark.parametrize(
-    "draw", [Draw(), replace(FILTERS[-1], logprobs=2)], ids=["greedy", "random"]
+    "draw", [Draw(), FILTERS[-1]._replace(logprobs=2)], ids=["greedy", "random"]
 )
 def test_rows_with_no_answer_fail_alone(sample, card, draw):
     logits = np.tile(LOGITS, (6, 1))
     logits[0, -1], logits[1, 0], logits[2, 5] = np.nan, np.inf, -np.inf
-    nothing = replace(draw, allowed=np.uint32([0]))
-    banned = replace(draw, id_limit=1, adjustments=adjust(0, bias=-np.inf))
-    hidden = replace(draw, id_limit=9)
+    nothing = draw._replace(allowed=np.uint32([0]))
+    banned = draw._replace(id_limit=1, adjustments=adjust(0, bias=-np.inf))
+    hidden = draw._replace(id_limit=9)
     drawn = sample(logits, hidden, draw, draw, nothing, banned, draw, dtype=card.dtype)
     assert all("not finite" in one.failure for one in drawn[:3])
     assert ("float16" in drawn[0].failure) == (card.dtype == torch.float16)

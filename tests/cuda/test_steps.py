@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from halfbyte.backends.cuda import uploads
 from halfbyte.backends.cuda.attention_plan import HEADER
 from halfbyte.backends.cuda.plain_layers import PlainLayers
 from halfbyte.backends.cuda.steps import CudaExecutor, padded_sizes
@@ -77,6 +78,21 @@ def test_tokens_still_being_drawn_are_filled_in_on_the_device(run, card):
     for batch, drawn in [(decoding([~3]), previous), (decoding([~0]), None)]:
         with pytest.raises(ValueError, match="did not make"):
             run(*batch, drawn)
+
+
+def test_pinned_memory_is_not_written_again_until_the_device_has_read_it(card, monkeypatch):
+    busy, used, send = set(), [], uploads._PinnedBlock.send
+    monkeypatch.setattr(uploads._PinnedBlock, "idle", lambda block: block not in busy)
+    monkeypatch.setattr(uploads._PinnedBlock, "send", lambda *a: used.append(a[0]) or send(*a))
+    buffer = uploads.UploadBuffer(card.device, 6)
+    for word in range(3):
+        buffer.send(ints([word] * 5))
+        busy.add(used[-1])
+    assert len(set(used)) == 3
+    assert buffer.words[:5].tolist() == [2] * 5
+    busy.remove(used[0])
+    buffer.send(ints(range(6)))
+    assert used[-1] is used[0]
 
 
 def test_steps_that_no_graph_could_repeat_are_not_padded(run):

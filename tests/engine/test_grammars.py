@@ -203,6 +203,25 @@ def test_other_requests_end_while_a_mask_does_not(monkeypatch, stuck_at, overlap
         assert tokens_of(one for one in updates if one.id == number) == continuation(prompt, 6)
 
 
+def test_a_grammar_holds_up_no_forward_pass_and_each_draw_has_its_own_mask(monkeypatch):
+    class Alternating(Vocabulary):
+        tokens = (*Vocabulary.tokens[:256], *[b"a", b"b"] * 372)
+        special_token_ids = (999,)
+        eos_token_id = 999
+
+    def letters(ids):
+        return b"".join(Alternating.tokens[token] for token in ids)
+
+    monkeypatch.setattr("halfbyte.engine.engine._HIDDEN_WAIT_SECONDS", 60)  # no mask is late
+    monkeypatch.setattr(matcher, "_SLOW_MASK_SECONDS", ())
+    runner = make_engine(overlaps=True).runner
+    engine = Engine(runner, lambda: LLTokenizer(TokenizerWrapper(Alternating())), 0)
+    prompt = next((n,) for n in range(999) if letters(continuation((n,), 4)) == b"abab")
+    finish(engine, EngineRequest(0, prompt, 4, grammar=("start: /([ac][bd])+/",)))
+    assert (runner.stand_ins, len(runner.batches)) == (3, 4)
+    assert [draw.allowed[256 // 32] & 0b11 for draw in runner.draws] == [0b01, 0b10] * 2
+
+
 def test_slow_masks_give_the_same_tokens_beside_others_as_alone(tiny_checkpoint, monkeypatch):
     with LLM(tiny_checkpoint, threads=1) as llm:
         bias = {3 + ord("!"): -100}

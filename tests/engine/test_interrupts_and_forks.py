@@ -63,7 +63,7 @@ def after_each_call(patch, owner, name, then):
         (Runner, "forward"),
         (Runner, "draw"),
         (Scheduler, "commit"),
-        (Sequence, "draws"),
+        (Sequence, "next_draw"),
         (Sequence, "accept"),
         (Choice, "advance"),
     ],

@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
+from halfbyte.backends.sampling import Finished
 from halfbyte.engine.messages import EngineRequest, Penalties
 from halfbyte.errors import EngineError
 from tests.support.pretend import POISON, continuation, finish, make_engine, tokens_of
@@ -24,12 +26,37 @@ def test_every_decoding_step_runs_ahead_and_none_is_wasted():
 
 
 @pytest.mark.parametrize(
-    "fields", [{"penalties": Penalties(presence=1)}, {"banned": ((7, 8),)}, {"no_repeat_ngram": 9}]
+    "fields",
+    [
+        {"penalties": Penalties(1.1, 1, 1, 1)},
+        {"banned": (tuple(continuation(REQUESTS[0].prompt, 9)[-2:]),)},
+        {"no_repeat_ngram": 1},
+        {"prompt_logprobs": 0},
+    ],
 )
-def test_a_draw_that_depends_on_the_output_waits_for_it(fields):
-    engine = make_engine(overlaps=True)
-    assert_right(finish(engine, replace(REQUESTS[0], **fields), *REQUESTS[1:]))
-    assert engine.runner.stand_ins < 3
+def test_a_draw_that_depends_on_the_output_holds_up_no_forward_pass(fields):
+    def run(overlaps):
+        engine = make_engine(budget=128, overlaps=overlaps)
+        assert_right(finish(engine, replace(REQUESTS[0], **fields), *REQUESTS[1:]))
+        return engine.runner
+
+    ahead, in_turn = run(overlaps=True), run(overlaps=False)
+    assert (ahead.stand_ins, len(ahead.batches)) == (3 * 49, 50)
+    assert any(draw.adjustments for draw in ahead.draws) or "prompt_logprobs" in fields
+    np.testing.assert_equal(ahead.draws, in_turn.draws)
+
+
+def test_the_forward_pass_is_launched_before_the_last_tokens_are_waited_for(monkeypatch):
+    engine, calls = make_engine(overlaps=True), []
+
+    def note(owner, name):
+        method = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *given: calls.append(name) or method(*given))
+
+    for owner, name in (engine.runner, "forward"), (engine.runner, "draw"), (Finished, "result"):
+        note(owner, name)
+    finish(engine, EngineRequest(0, (4,), 3, penalties=Penalties(1.1)))
+    assert calls == ["forward", "draw", *["forward", "result", "draw"] * 2, "result"]
 
 
 def test_blocks_filled_while_running_ahead_serve_the_next_turn():
@@ -104,12 +131,6 @@ def test_a_launch_that_fails_on_a_token_past_a_stop_costs_its_neighbour_nothing(
     monkeypatch.setattr(engine.runner, "forward", second_fails)
     stops_at_once = replace(REQUESTS[1], stop_ids=frozenset(range(POISON)))
     assert_right(finish(engine, REQUESTS[0], stops_at_once), REQUESTS[:1])
-
-
-def test_a_ban_on_single_ids_needs_no_waiting():
-    engine = make_engine(overlaps=True)
-    finish(engine, replace(REQUESTS[0], banned=((7,),)))
-    assert engine.runner.stand_ins == 49
 
 
 def test_blocks_are_published_and_freed_only_when_their_step_has_ended():

@@ -1,5 +1,6 @@
 """An engine over a pretend model, whose every token depends on all that it can see in its cache."""
 
+import copy
 import zlib
 from collections import Counter, defaultdict
 
@@ -66,7 +67,7 @@ class PretendRunner:
         self.overlaps = overlaps
         self.cache = np.full((blocks, BLOCK_TOKENS), -1, np.int32)
         self.resident = set()
-        self.batches = []
+        self.batches, self.draws = [], []
         self.stand_ins = self.copied = 0
         self.images = {}  # steps of encoding that are left
         self.opened = Counter()
@@ -92,6 +93,7 @@ class PretendRunner:
         return [(batch.block_tables[0][owners[row]], batch.positions[row]) for row in rows]
 
     def draw(self, hidden, draws):
+        self.draws += [copy.deepcopy(draw) if draw.adjustments else draw for draw in draws]
         self._last = [self._draw(*row, draw) for row, draw in zip(hidden, draws, strict=True)]
         return Finished(self._last)
 

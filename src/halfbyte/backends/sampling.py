@@ -1,14 +1,15 @@
 """What a back end needs to pick one token from one row of logits, and what it answers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from operator import itemgetter
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 
-@dataclass(frozen=True)
-class Adjustments:
+class Adjustments(NamedTuple):
     """Penalties and biases, each id once: l / repetition (times, if l < 0), plus bias."""
 
     ids: NDArray[np.int32]
@@ -16,8 +17,7 @@ class Adjustments:
     bias: NDArray[np.float32]  # -inf bans the id
 
 
-@dataclass(frozen=True)
-class Draw:
+class Draw(NamedTuple):
     """Applied in order: adjustments, allowed ids, temperature, top-k, top-p, min-p, typical-p."""
 
     temperature: float = 0.0  # 0 is greedy: the lowest id among the best
@@ -27,17 +27,25 @@ class Draw:
     min_p: float = 0.0
     typical_p: float = 1.0
     seed: int = 0  # unsigned 64 bits; with `position`, the only source of randomness
+    id_limit: int | None = None  # ids from here up are padding, and never drawn
+    logprobs: int | None = None  # None computes none; n also lists the n likeliest ids
+    processed_logprobs: bool = False  # of the distribution drawn from, not of the raw logits
+    # The rest may differ between the draws of one request.
     position: int = 0
     adjustments: Adjustments | None = None
     allowed: NDArray[np.uint32] | None = None  # bit i % 32 of word i // 32; no id past its end
-    id_limit: int | None = None  # ids from here up are padding, and never drawn
     given: int | None = None  # score this id instead of drawing one, as for a prompt
-    logprobs: int | None = None  # None computes none; n also lists the n likeliest ids
-    processed_logprobs: bool = False  # of the distribution drawn from, not of the raw logits
 
 
-@dataclass(frozen=True)
-class Drawn:
+settings_of: Callable[[Draw], tuple[Any, ...]] = itemgetter(slice(Draw._fields.index("position")))
+"""Returns the leading fields of a draw, which all the draws of a request share."""
+
+from_fields = tuple.__new__
+"""Makes a named tuple from all its fields. That takes a third of its own constructor's time, which
+counts for those that are made for every token."""
+
+
+class Drawn(NamedTuple):
     """A token; or, with `failure`, why this row has none."""
 
     token: int

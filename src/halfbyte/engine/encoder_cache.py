@@ -49,6 +49,9 @@ class EncoderCache:
     def next_waiting(self, running: Iterable[Sequence]) -> Sequence | None:
         """Returns the sequence to work for next. Groups take turns, a whole image each."""
         showing = [one for one in running if one.request.images]
+        if not showing:
+            self._turns.clear()
+            return None
         missing = {one: placed for one in showing if (placed := self._missing(one))}
         first = {one.group: one for one in reversed(missing)}
         turns = [*self._turns, *(one.group for one in missing)]

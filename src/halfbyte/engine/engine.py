@@ -2,22 +2,22 @@
 
 import logging
 import time
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from itertools import islice
 from typing import TYPE_CHECKING
 
-from halfbyte.backends.sampling import Drawn
+from halfbyte.backends.sampling import Draw, Drawn, Sampled
 from halfbyte.engine.blocks import BlockPool
 from halfbyte.engine.encoder_cache import EncoderCache, with_salted_images
 from halfbyte.engine.matcher import Compiler, Matcher
 from halfbyte.engine.messages import Capacity, EngineRequest, Stats, StepFigures, Update
-from halfbyte.engine.scheduler import Scheduler
+from halfbyte.engine.scheduler import Run, Scheduler
 from halfbyte.engine.search import Beam, Search
 from halfbyte.engine.sequence import Sequence
-from halfbyte.engine.step import PendingStep, Work, pack
+from halfbyte.engine.step import Work, pack
 from halfbyte.errors import EngineError, HalfbyteError, RequestError
 from halfbyte.runtime.protocol import Model
 
@@ -30,6 +30,8 @@ _SPARE_BLOCKS = 64  # kept for the next requests, rather than given back and fau
 _IDLE_WAIT_SECONDS = 0.005  # for a grammar or a mask, before the caller may bring other work
 # A step waits for masks for this share of the model's time, and no longer than these seconds.
 _MASK_WAIT_SHARE, _MASK_WAIT_SECONDS = 0.25, 0.05
+_HIDDEN_WAIT_SECONDS = 0.002  # it may always wait this long while a GPU is at work
+_UNWANTED = Draw()  # for a row whose token nobody will read
 _NO_CONTEXT = nullcontext()
 
 Interruptible = AbstractContextManager[object]
@@ -38,9 +40,9 @@ Interruptible = AbstractContextManager[object]
 class Engine:
     """Continuous batching over one runner. One thread at a time may call it.
 
-    If the runner overlaps, a step is planned and launched while the one before it still runs,
-    with stand-ins for the tokens that it will draw. A request that then stops has had one token
-    computed in vain.
+    If the runner overlaps, a step's forward pass is launched while the step before still runs, with
+    stand-ins for the tokens that it will draw. Only the draws wait for those tokens, which
+    penalties, bans and grammars read. A request that then stops has had one token computed in vain.
     """
 
     def __init__(
@@ -62,7 +64,7 @@ class Engine:
         self._pool = BlockPool(memory.blocks, max_cached_blocks)
         self._encoder_cache = EncoderCache(runner)
         self._scheduler = Scheduler(self._pool, memory, partial(_computable, self._encoder_cache))
-        self._pending: deque[PendingStep] = deque()
+        self._pending: tuple[Work, Sampled] | None = None  # launched, and not yet committed
         self._may_run_ahead = False
         self._compiler = Compiler(grammar_tokenizer)
         self._sequences: dict[int, Sequence] = {}
@@ -116,28 +118,15 @@ class Engine:
         # A commit may free blocks, and must find its sequences as its step left them.
         if not self._may_run_ahead or self._scheduler.must_preempt():
             self._commit(computing)
-        self._wait_for_masks()
-        runs = self._scheduler.schedule(committed=not self._pending)
-        self._copy_blocks()
-        work = []
-        for sequence, count in runs:
-            try:
-                if not sequence.ended:
-                    work.append(Work.of(sequence, count))
-            except Exception as error:
-                self._fail(sequence.request.id, error)
-        if work := [item for item in work if not item.sequence.ended]:
-            self._launch(work, computing)
-            self._last_step = StepFigures(
-                any(item.end - item.tokens < len(item.sequence.request.prompt) for item in work),
-                len(work),
-                sum(item.tokens for item in work),
-                self._forward_seconds,
-                time.monotonic() - started,
-            )
+        runs = self._scheduler.schedule(committed=self._pending is None)
+        if runs := self._copy_blocks(runs):
+            reads_prompts = any(one.computed < len(one.request.prompt) for one, _ in runs)
+            tokens = self._launch(runs, computing)
+            seconds = self._forward_seconds, time.monotonic() - started
+            self._last_step = StepFigures(reads_prompts, len(runs), tokens, *seconds)
         else:
             self._commit(computing)
-        if not (self._encode_an_image(computing) or work or self._updates):
+        if not (self._encode_an_image(computing) or runs or self._updates):
             self._idle()
         updates, self._updates = self._updates, []
         return updates
@@ -191,111 +180,158 @@ class Engine:
                 del self._compiling[request_id]
                 self._scheduler.waiting.append(self._sequences[request_id])
 
-    def _wait_for_masks(self) -> None:
-        """Waits briefly for ordinary masks, so that their sequences need not sit out the step."""
-        masks = [matcher.next for matcher in self._running_matchers() if not matcher.slow]
-        if masks and self._last_step:
-            wait(masks, min(_MASK_WAIT_SHARE * self._last_step.forward_seconds, _MASK_WAIT_SECONDS))
-
     def _idle(self) -> None:
         """Waits for a grammar or a mask, or the caller's loop would spin."""
-        matchers = [*self._compiling.values(), *self._running_matchers()]
-        wait([matcher.next for matcher in matchers], _IDLE_WAIT_SECONDS, FIRST_COMPLETED)
+        running = (one.matcher for one in self._scheduler.running if one.matcher)
+        masks = [matcher.next for matcher in (*self._compiling.values(), *running)]
+        wait(masks, _IDLE_WAIT_SECONDS, FIRST_COMPLETED)
 
-    def _running_matchers(self) -> list[Matcher]:
-        return [one.matcher for one in self._scheduler.running if one.matcher]
+    def _launch(self, runs: list[Run], computing: Interruptible) -> int:
+        """Starts a step and commits the one before, and this one too unless it runs ahead.
 
-    def _launch(self, work: list[Work], computing: Interruptible) -> None:
-        """Starts a step and commits the one before, and this one too unless it runs ahead."""
+        Returns the number of its tokens.
+        """
         self._may_run_ahead = False  # stand-ins name the draws of the very last launch
         try:
             started = time.monotonic()
             with computing:
-                batch, rows, draws = pack(work)
+                work, batch, rows = pack(runs, self._scheduler.tables)
                 hidden = self.runner.forward(batch, rows)
-                step = PendingStep(work, self.runner.draw(hidden, draws))
+            self._forward_seconds += time.monotonic() - started
+            self._commit(computing)
+            draws = self._draws(work)
+            started = time.monotonic()
+            with computing:
+                sampled = self.runner.draw(hidden, draws)
                 if not self.runner.overlaps:
-                    step.sampled.result()
+                    sampled.result()
             self._forward_seconds += time.monotonic() - started
         except Exception as error:
-            self._commit(computing)
-            for item in (item for item in work if not item.sequence.ended):
-                if len(work) == 1:
-                    self._fail(item.sequence.request.id, error)
-                else:  # each gives the same bits alone, so only the cause is lost
-                    self._launch([item], computing)
-                    self._commit(computing)
-            return
+            self._launch_singly(runs, computing, error)
+            return sum(count for _, count in runs)
 
         self._steps += 1
-        self._pending.append(step)
-        ahead = self.runner.overlaps and all(item.sequence.can_run_ahead for item in work)
-        for item, own in step.parts():
-            self._scheduler.advance(item.sequence, item.tokens)
-            if ahead and item.draws:
-                item.sequence.expect(own.start)
-        self._commit(computing, leave=int(ahead))
-        self._may_run_ahead = ahead
+        self._pending = work, sampled
+        for sequence, end in work.ends.items():
+            sequence.computed = end
+        if self.runner.overlaps and Beam not in map(type, work.drawing):
+            for draw, sequence in enumerate(work.drawing):
+                if sequence.computed == len(sequence.tokens) < sequence.longest - 1:
+                    sequence.tokens.append(~draw)
+            self._may_run_ahead = True
+        else:
+            self._commit(computing)
+        return len(batch.token_ids)
 
-    def _commit(self, computing: Interruptible, leave: int = 0) -> None:
-        """Waits for the pending steps but the last `leave`, and makes their results final."""
-        while len(self._pending) > leave:
+    def _launch_singly(self, runs: list[Run], computing: Interruptible, error: Exception) -> None:
+        """Finds which runs a step's error belongs to. The others give the same bits alone."""
+        self._commit(computing)
+        for run in (run for run in runs if not run[0].ended):
+            if len(runs) == 1:
+                self._fail(run[0].request.id, error)
+            else:
+                self._launch([run], computing)
+                self._commit(computing)
+
+    def _draws(self, work: Work) -> list[Draw]:
+        """Returns a draw for each wanted row. A run whose mask is late is taken out of the work."""
+        for sequence in self._wait_for_masks(work.drawing):
+            del work.ends[sequence]
+        draws = []
+        for sequence in work.drawing:
             try:
-                started = time.monotonic()
-                with computing:
-                    results = self._pending[0].sampled.result()
-                self._forward_seconds += time.monotonic() - started
+                wanted = sequence in work.ends and not sequence.ended
+                draws.append(sequence.next_draw() if wanted else _UNWANTED)
             except Exception as error:
-                self._abandon(error)
-                return
-            for item, draws in self._pending.popleft().parts():
-                if not item.sequence.ended:
-                    self._scheduler.commit(item.sequence, item.end)
-                    self._accept(item, results[draws])
+                self._fail(sequence.request.id, error)
+                draws.append(_UNWANTED)
+        for sequence, positions in work.scoring:
+            draws += sequence.score_draws(positions)
+        return draws
 
-    def _abandon(self, error: Exception) -> None:
-        """Fails the requests of the pending steps, whose blocks nobody else has seen."""
-        touched = [item.sequence for step in self._pending for item in step.work]
-        self._pending.clear()
-        for sequence in touched:
-            if not sequence.ended:
+    def _wait_for_masks(self, drawing: list[Sequence]) -> list[Sequence]:
+        """Waits briefly, and returns the sequences whose masks are still not ready."""
+        matchers = {one: one.matcher for one in drawing if one.matcher and not one.ended}
+        if not matchers:
+            return []
+        share = _MASK_WAIT_SHARE * self._last_step.forward_seconds if self._last_step else 0
+        seconds = max(min(share, _MASK_WAIT_SECONDS), _HIDDEN_WAIT_SECONDS * self.runner.overlaps)
+        wait([matcher.next for matcher in matchers.values()], seconds)
+        late = [one for one, matcher in matchers.items() if not matcher.next.done()]
+        for one in late:
+            matchers[one].slow = True
+        return late
+
+    def _commit(self, computing: Interruptible) -> None:
+        """Waits for the pending step, if there is one, and makes its results final."""
+        if self._pending is None:
+            return
+        work, sampled = self._pending
+        try:
+            started = time.monotonic()
+            with computing:
+                results = sampled.result()
+            self._forward_seconds += time.monotonic() - started
+        except Exception as error:  # nobody else has seen the blocks that it wrote
+            self._pending = None
+            for sequence in (one for one in work.ends if not one.ended):
+                self._fail(sequence.request.id, error)
+            return
+        self._pending = None
+        self._scheduler.commit(work.ends)
+        self._accept_scores(work, results[len(work.drawing) :])
+        self._accept_tokens(work, results)
+
+    def _accept_scores(self, work: Work, scores: list[Drawn]) -> None:
+        remaining = iter(scores)
+        for sequence, positions in work.scoring:
+            own = [*islice(remaining, len(positions))]
+            try:
+                if not sequence.ended:
+                    sequence.add_scores(own)
+            except Exception as error:
                 self._fail(sequence.request.id, error)
 
-    def _accept(self, work: Work, results: list[Drawn]) -> None:
-        sequence = work.sequence
-        try:
-            if isinstance(sequence, Beam):
-                update = self._continue_search(sequence, results)
-            else:
-                update = sequence.accept(results, work.end if work.complete else None)
-        except Exception as error:
-            self._fail(sequence.request.id, error)
-            return
-        if update is None:
-            return
-        self._updates.append(update)
-        self._generated_tokens += update.drawn is not None
-        self._generated_tokens += sum(len(found.token_ids) for found in update.hypotheses)
-        if update.prefill:
-            self._prompt_tokens += len(sequence.request.prompt)
-        if update.finish:
-            self._remove(update.id)
+    def _accept_tokens(self, work: Work, results: list[Drawn]) -> None:
+        update: Update | None
+        for sequence, drawn in zip(work.drawing, results, strict=False):
+            if sequence.ended or (end := work.ends.get(sequence)) is None:
+                continue
+            try:
+                if sequence.request.beams is None:
+                    update = sequence.accept(drawn, end)
+                elif (update := self._continue_search(sequence, drawn)) is None:
+                    continue
+            except Exception as error:
+                self._fail(sequence.request.id, error)
+                continue
+            self._updates.append(update)
+            self._generated_tokens += update.drawn is not None
+            if update.prefill:
+                self._prompt_tokens += len(sequence.request.prompt)
+            if update.finish:
+                self._generated_tokens += sum(len(found.token_ids) for found in update.hypotheses)
+                self._remove(update.id)
 
-    def _continue_search(self, beam: Beam, results: list[Drawn]) -> Update | None:
-        outcome = beam.search.answer(beam, *results) if results else []
+    def _continue_search(self, beam: Sequence, drawn: Drawn) -> Update | None:
+        assert isinstance(beam, Beam)
+        outcome = beam.search.answer(beam, drawn)
         if isinstance(outcome, Update):
             return outcome
         if outcome:
             self._scheduler.branch(beam.search, outcome)
         return None
 
-    def _copy_blocks(self) -> None:
+    def _copy_blocks(self, runs: list[Run]) -> list[Run]:
+        """Gives beams their own last blocks, and returns the runs for which that worked."""
         if copies := self._scheduler.take_copies():
             try:
                 self.runner.copy_blocks(*zip(*copies.values(), strict=True))
             except Exception as error:
                 for request_id in {beam.request.id for beam in copies}:
                     self._fail(request_id, error)
+                return [run for run in runs if not run[0].ended]
+        return runs
 
     def _encode_an_image(self, computing: Interruptible) -> bool:
         """Does a step's worth of work on an image, and says whether there was any."""

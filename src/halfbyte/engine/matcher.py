@@ -54,7 +54,7 @@ class Matcher:
 
     def __init__(self, compiled: _Compiled, on_failure: Callable[[], None]) -> None:
         self.next = compiled.first
-        self.slow = False  # the last mask was, so the next is not worth waiting for
+        self.slow = False  # the last mask was, or this one is late, so no step counts on it
         self._compiled = compiled
         self._on_failure = on_failure
         self._process = os.getpid()

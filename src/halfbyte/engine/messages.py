@@ -3,7 +3,6 @@
 from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import islice
 from typing import Literal, NamedTuple
 
@@ -22,9 +21,6 @@ class Penalties:
     presence: float = 0.0  # subtracted from each id in the output
     frequency: float = 0.0  # subtracted once for each time an id is in the output
     share: float = 0.0  # subtracted in proportion to an id's share of prompt and output
-
-
-_NO_PENALTIES = Penalties()
 
 
 @dataclass(frozen=True)
@@ -79,12 +75,6 @@ class EngineRequest:
     repeatable_ids: frozenset[int] = frozenset()  # a run with one of these may repeat
     beams: Beams | None = None  # then the only update is the last, which has the hypotheses
     group: int | None = None  # requests of one group have one share of the engine; None is alone
-
-    @cached_property
-    def reads_its_output(self) -> bool:
-        """Whether a draw depends on the tokens before it in any way but through the model."""
-        bans = self.no_repeat_ngram or any(len(run) > 1 for run in self.banned)
-        return bool(bans or self.grammar or self.penalties != _NO_PENALTIES)
 
 
 class PromptScores:

@@ -49,9 +49,10 @@ class Rules:
     ) -> list[Slots]:
         """Returns the slots of the ids that may not follow `tokens`, but may come elsewhere."""
         generated = len(tokens) - len(request.prompt)
-        visible = len(tokens) if request.bans_read_prompt else generated
-        lengths = (length for length in self._lengths.get(tokens[-1], ()) if length <= visible)
-        found = [self._endings.get(tokens[-length:].tobytes()) for length in lengths]
+        found: list[Slots | None] = []
+        if lengths := self._lengths.get(tokens[-1]):
+            visible = len(tokens) if request.bans_read_prompt else generated
+            found += [self._endings.get(tokens[-n:].tobytes()) for n in lengths if n <= visible]
         if not generated:
             found.append(self._first)
         if generated < request.min_tokens and not may_stop_early:

@@ -2,18 +2,20 @@
 
 from array import array
 from collections import Counter
-from dataclasses import replace
 
 import numpy as np
 
-from halfbyte.backends.sampling import Adjustments, Draw
+from halfbyte.backends.sampling import Adjustments, Draw, from_fields, settings_of
 from halfbyte.engine.matcher import Matcher
 from halfbyte.engine.messages import EngineRequest, Penalties
 from halfbyte.engine.rules import Rules, Slots, repeating_ids, rules_of
 
 
 class Sampler:
-    """Makes a request's draws. `draw` changes nothing, so an interrupted step can run again."""
+    """Makes a request's draws. `draw` changes nothing, so an interrupted step can run again.
+
+    A draw's adjustments last until the next `accept`.
+    """
 
     def __init__(self, request: EngineRequest, matcher: Matcher | None) -> None:
         self._matcher = matcher
@@ -21,21 +23,28 @@ class Sampler:
         self._rules = rules_of(request)
         counted = request.penalties != Penalties() or request.no_repeat_ngram
         self._counts = _TokenCounts(request, self._rules) if counted else None
-        steered = counted or self._rules.ids or request.grammar or request.allowed_ids
-        self._constant = not (steered or request.draw.temperature)
+        self.reads_output = bool(counted or matcher)  # or else `accept` does nothing
+        self._settings = settings_of(request.draw)
+        self._steered = bool(counted or self._rules.ids or request.grammar or request.allowed_ids)
+        self._may_ban = bool(self._rules.ids or request.no_repeat_ngram)
+        self._constant = not (self._steered or request.draw.temperature)
 
     def draw(self, tokens: "array[int]") -> Draw:
         if self._constant:
             return self._request.draw
+        if not self._steered:
+            return from_fields(Draw, (*self._settings, len(tokens), None, None, None))
         allowed, must_stop = self._rules.allowed, False
         if self._matcher is not None:
             mask, must_stop, *_ = self._matcher.next.result()
             words = len(mask) if allowed is None else min(len(mask), len(allowed))
             allowed = mask if allowed is None else mask[:words] & allowed[:words]
-        adjustments = self._adjustments(tokens, must_stop)
-        return replace(
-            self._request.draw, position=len(tokens), allowed=allowed, adjustments=adjustments
-        )
+        counts = self._counts
+        adjustments = self._rules.adjustments if counts is None else counts.adjustments(len(tokens))
+        if self._may_ban:
+            adjustments = self._with_bans(adjustments, tokens, must_stop)
+        changes = adjustments if len(adjustments.ids) else None
+        return from_fields(Draw, (*self._settings, len(tokens), changes, allowed, None))
 
     def accept(self, token: int) -> None:
         if self._counts is not None:
@@ -56,64 +65,68 @@ class Sampler:
             ids = np.setdiff1d(ids, adjustments.ids[np.isneginf(adjustments.bias)])
         return not len(ids)
 
-    def _adjustments(self, tokens: "array[int]", must_stop: bool) -> Adjustments | None:
+    def _with_bans(
+        self, adjustments: Adjustments, tokens: "array[int]", must_stop: bool
+    ) -> Adjustments:
         banned = self._rules.banned_now(self._request, tokens, may_stop_early=must_stop)
-        adjustments = self._rules.adjustments
-        if self._counts is not None:
-            if repeating := repeating_ids(self._request, tokens):
-                banned.append(self._counts.slots_of(repeating))
-            adjustments = self._counts.adjustments(len(tokens))
-        if banned:
-            adjustments = replace(adjustments, bias=adjustments.bias.copy())
-            adjustments.bias[np.concatenate(banned)] = -np.inf
-        return adjustments if len(adjustments.ids) else None
+        if self._counts is not None and (repeating := repeating_ids(self._request, tokens)):
+            banned.append(self._counts.slots_of(repeating))
+        if not banned:
+            return adjustments
+        bias = adjustments.bias.copy()
+        bias[np.concatenate(banned)] = -np.inf
+        return adjustments._replace(bias=bias)
 
 
 class _TokenCounts:
-    """Penalties on top of the rules' biases. Other ids get slots in the order they come up."""
+    """Penalties on top of the rules' biases. Other ids get slots in the order they come up.
+
+    The arrays have room for every id that can, so a token changes only its own slot.
+    """
 
     def __init__(self, request: EngineRequest, rules: Rules) -> None:
-        self._penalties = request.penalties
+        self._penalties = penalties = request.penalties
         self._rules = rules
+        counts_prompt = penalties.repetition != 1 or penalties.share or request.no_repeat_ngram
+        in_prompt = Counter(request.prompt if counts_prompt else ())
         self._slots: dict[int, int] = {}
-        self._ids, self._bias = rules.ids[:], rules.bias[:]
-        self._repetition = array("f", [1]) * len(self._ids)
-        self._occurrences = array("f", [0]) * len(self._ids)  # in the prompt and the output
+        self._used = fixed = len(rules.ids)
+        room = fixed + len(in_prompt) + request.max_tokens
+        self._ids = np.zeros(room, np.int32)
+        # Occurrences are those in the prompt and the output.
+        self._repetition, self._bias, self._occurrences = np.zeros((3, room), np.float32)
+        self._ids[:fixed], self._repetition[:fixed], self._bias[:fixed] = rules.adjustments
         self._in_output = Counter[int]()
-        if self._penalties.repetition != 1 or self._penalties.share or request.no_repeat_ngram:
-            for token, count in Counter(request.prompt).items():
-                self._count(token, count)
+        for token, count in in_prompt.items():
+            self._count(token, count)
 
     def count_output(self, token: int) -> None:
         slot, penalties = self._count(token, 1), self._penalties
-        self._in_output[token] += 1
         if penalties.presence or penalties.frequency:
+            self._in_output[token] += 1
             own = self._rules.bias[slot] if slot < len(self._rules.bias) else 0
             often = np.float32(penalties.frequency) * np.float32(self._in_output[token])
-            self._bias[slot] = float(np.float32(own) - (np.float32(penalties.presence) + often))
+            self._bias[slot] = np.float32(own) - (np.float32(penalties.presence) + often)
 
     def slots_of(self, ids: set[int]) -> Slots:
         """Returns the slots of ids that have been counted."""
-        return np.array([self._slot(token) for token in ids], np.intp)
+        fixed = self._rules.slots
+        return np.array([fixed[one] if one in fixed else self._slots[one] for one in ids], np.intp)
 
     def adjustments(self, length: int) -> Adjustments:
-        bias = np.array(self._bias)
+        used = self._used
+        bias = self._bias[:used]
         if self._penalties.share:
-            bias -= self._penalties.share / length * np.array(self._occurrences)
-        return Adjustments(np.array(self._ids), np.array(self._repetition), bias)
+            bias = bias - self._penalties.share / length * self._occurrences[:used]
+        return from_fields(Adjustments, (self._ids[:used], self._repetition[:used], bias))
 
     def _count(self, token: int, count: int) -> int:
-        slot = self._slot(token)
-        self._occurrences[slot] += count
-        self._repetition[slot] = self._penalties.repetition
-        return slot
-
-    def _slot(self, token: int) -> int:
         if (slot := self._rules.slots.get(token)) is None:
-            slot = self._slots.setdefault(token, len(self._ids))
-        if slot == len(self._ids):
-            self._ids.append(token)
-            self._repetition.append(1)
-            self._bias.append(0)
-            self._occurrences.append(0)
+            slot = self._slots.setdefault(token, self._used)
+            if slot == self._used:
+                self._ids[slot] = token
+                self._used += 1
+        self._repetition[slot] = self._penalties.repetition
+        if self._penalties.share:
+            self._occurrences[slot] += count
         return slot

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from halfbyte.backends.protocol import BLOCK_TOKENS
+from halfbyte.engine.block_tables import BlockTables
 from halfbyte.engine.blocks import BlockPool
 from halfbyte.engine.search import Beam, Continuation, Search, search_of
 from halfbyte.engine.sequence import Sequence
@@ -34,8 +35,9 @@ class Scheduler:
     def __init__(
         self, pool: BlockPool, memory: MemoryPlan, computable: Callable[[Sequence], int]
     ) -> None:
-        """`computable` says how many of a sequence's pending tokens wait for nothing else."""
+        """`computable` says how many pending tokens are ready, of a sequence that `may_wait`."""
         self.pool = pool
+        self.tables = BlockTables(memory)
         self.running: list[Sequence] = []  # oldest first
         self.waiting = WaitingQueue()
         self.preemptions = 0
@@ -50,7 +52,7 @@ class Scheduler:
         self._copies: dict[Sequence, tuple[int, int]] = {}
 
     def schedule(self, *, committed: bool) -> list[Run]:
-        """Returns the next step's work. Nothing counts as computed until `advance` says so.
+        """Returns the next step's work. Nothing counts as computed until it is launched.
 
         `committed` says that no step is pending, which it must if `must_preempt` is true.
         """
@@ -59,9 +61,15 @@ class Scheduler:
         self._owes_a_place = False
         if self.waiting:
             self._admit(may_preempt=committed)
-        ready = {one: count for one in self.running if (count := self._computable(one))}
-        runs = [run for run in ready.items() if run[1] == 1]
-        if reading := {one: count for one, count in ready.items() if count > 1}:
+        runs: list[Run] = []
+        reading: dict[Sequence, int] = {}
+        for one in self.running:
+            count = self._computable(one) if one.may_wait else len(one.tokens) - one.computed
+            if count == 1:
+                runs.append((one, 1))
+            elif count:
+                reading[one] = count
+        if reading:
             runs += _divide(self._token_budget - len(runs), reading)
         return runs
 
@@ -72,27 +80,30 @@ class Scheduler:
 
     def must_preempt(self) -> bool:
         """Says whether a newcomer, or a lack of blocks, will have the next `schedule` preempt."""
-        wanted = (self._reach(one, one.computed) - len(one.blocks) for one in self.running)
-        return self._owes_a_place or sum(max(count, 0) for count in wanted) > self.pool.available
+        if self._owes_a_place:
+            return True
+        if not self._window and self.pool.available >= len(self.running):  # each takes one at most
+            return False
+        wanted = (self._reach(one, one.computed) - len(one.blocks) for one in self._growing())
+        return sum(max(count, 0) for count in wanted) > self.pool.available
 
-    def advance(self, sequence: Sequence, count: int) -> None:
-        """Counts a launched run as computed, so that the next step can be planned."""
-        sequence.computed += count
+    def commit(self, ends: dict[Sequence, int]) -> None:
+        """Publishes the blocks that finished runs filled, and frees those behind the window.
 
-    def commit(self, sequence: Sequence, end: int) -> None:
-        """Publishes the blocks that a finished run filled, and frees those behind the window.
-
-        Until then the run may fail or be repeated. It ends before position `end`, and the sequence
-        must not have been preempted since its launch.
+        Until then a run may fail or be repeated. Each ends before its position in `ends`, and its
+        sequence must not have been preempted since its launch.
         """
-        blocks = sequence.blocks
-        while (index := sequence.published_blocks) < end // BLOCK_TOKENS:
-            self.pool.publish(blocks[index], sequence.block_hash(index))
-            sequence.published_blocks += 1
-        while sequence.passed_blocks < self._first_visible(end):
-            self.pool.drop([blocks[sequence.passed_blocks]])
-            blocks[sequence.passed_blocks] = _PASSED
-            sequence.passed_blocks += 1
+        for sequence, end in ends.items():
+            while sequence.published_blocks < end // BLOCK_TOKENS and not sequence.ended:
+                index = sequence.published_blocks
+                self.pool.publish(sequence.blocks[index], sequence.block_hash(index))
+                sequence.published_blocks += 1
+        for sequence, end in ends.items() if self._window else ():
+            while sequence.passed_blocks < self._first_visible(end) and not sequence.ended:
+                self.pool.drop([sequence.blocks[sequence.passed_blocks]])
+                sequence.blocks[sequence.passed_blocks] = _PASSED
+                sequence.passed_blocks += 1
+                self.tables.update(sequence)
 
     def branch(self, search: Search, continuations: list[Continuation]) -> None:
         """Replaces a search's beams. Forks share their blocks until they write to them."""
@@ -107,6 +118,10 @@ class Scheduler:
         for beam in search.living:
             if beam not in beams:
                 self.pool.drop(beam.held_blocks)
+                self.tables.remove(beam)
+        for beam in beams:
+            if beam not in search.living:
+                self.tables.add(beam)
         place = self.running.index(next(iter(search.living)))
         self.running[place : place + len(search.living)] = beams
         search.living = beams
@@ -122,11 +137,13 @@ class Scheduler:
 
     def check(self) -> None:
         self.pool.check(sequence.held_blocks for sequence in self.running)
+        self.tables.check(self.running)
 
     def _stop(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self.waiting.end_turn(sequence.group)
         self.pool.drop(sequence.held_blocks)
+        self.tables.remove(sequence)
         self._copies.pop(sequence, None)
         del sequence.blocks[:]
         sequence.computed = sequence.passed_blocks = sequence.published_blocks = 0
@@ -142,9 +159,17 @@ class Scheduler:
             end = min(end, max(computed, self._window) + self._token_budget)
         return -(-end // BLOCK_TOKENS)
 
+    def _growing(self) -> list[Sequence]:
+        """Returns the running sequences that may need a block: beams, and the full ones."""
+        return [
+            one
+            for one in self.running
+            if len(one.tokens) > len(one.blocks) * BLOCK_TOKENS or one.request.beams
+        ]
+
     def _grow(self) -> None:
         """Finds each running sequence the blocks that it is about to write, oldest first."""
-        for sequence in self.running[:]:
+        for sequence in self._growing():
             blocks = sequence.blocks  # preemption empties it
             while blocks and len(blocks) < self._reach(sequence, sequence.computed):
                 if self._make_room():
@@ -155,6 +180,8 @@ class Scheduler:
                     shared, blocks[-1] = blocks[-1], self.pool.allocate()
                     self.pool.drop([shared])
                     self._copies[sequence] = shared, blocks[-1]
+            if blocks:
+                self.tables.update(sequence)
 
     def _make_room(self) -> bool:
         """Says whether a block is available. If not, it preempts a sequence."""
@@ -247,6 +274,7 @@ class Scheduler:
         sequence.blocked_since = None
         self.waiting.remove(sequence)
         self.running.append(sequence)
+        self.tables.add(sequence)
         return True
 
     def _in_the_way(self, sequence: Sequence, places: Counter[int]) -> list[Sequence]:

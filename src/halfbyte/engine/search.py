@@ -24,10 +24,6 @@ class Beam(Sequence):
         self.search = search
 
     @property
-    def can_run_ahead(self) -> bool:
-        return False
-
-    @property
     def places(self) -> int:
         """The first beam takes the places of the whole search."""
         return self.search.size if self is next(iter(self.search.living)) else 0

@@ -3,11 +3,12 @@
 import hashlib
 import time
 from array import array
+from functools import cached_property
 
 from halfbyte.backends.protocol import BLOCK_TOKENS, ImageRows
-from halfbyte.backends.sampling import Draw, Drawn
+from halfbyte.backends.sampling import Draw, Drawn, from_fields
 from halfbyte.engine.matcher import Matcher
-from halfbyte.engine.messages import EngineRequest, Finish, Prefill, PromptScores, Update
+from halfbyte.engine.messages import EngineRequest, Prefill, PromptScores, Update
 from halfbyte.engine.sampler import Sampler
 from halfbyte.errors import EngineError, RequestError
 
@@ -16,8 +17,8 @@ class Sequence:
     """A request's tokens, of which the first `computed` have keys and values in `blocks`.
 
     `computed` counts a step from its launch. Preemption only resets those two, so nothing that
-    was drawn or scored is ever redone. While the engine runs ahead, the last token or two are
-    negative: draws that are still under way.
+    was drawn or scored is ever redone. While the engine runs ahead, the last token is negative: a
+    draw that is still under way.
     """
 
     def __init__(self, request: EngineRequest, like: "Sequence | None" = None) -> None:
@@ -27,28 +28,29 @@ class Sequence:
         self.tokens: array[int] = like.tokens if like else array("i", request.prompt)
         self.computed = 0
         self.blocks = array("i")  # empty unless it is running
+        self.slot = 0  # its row of the block tables, while it is running
         self.passed_blocks = 0  # the window has left these behind, and their entries are -1
         self.published_blocks = 0  # these are committed, and offered to the prefix cache
         self.first_step = 0  # the scheduler's step that first admitted it
         self.blocked_since: int | None = None  # the step since which it has led the queue in vain
         self.ended = False
         self.matcher: Matcher | None = None  # the engine sets it, if there is a grammar
+        self.may_wait = bool(request.images or request.grammar)  # for features, or for a mask
         self.prefill: Prefill | None = None
         self.arrival = time.monotonic()
-        self._sampler: Sampler | None = None
+        self.longest = len(request.prompt) + request.max_tokens
         self._scores = PromptScores()  # entry i, from position i's logits, is of token i + 1
+        self.scoring = request.prompt_logprobs is not None  # until the prompt has been read
         self._scores_wanted = 0 if request.prompt_logprobs is None else len(request.prompt) - 1
         salt = b"" if request.cache_salt is None else ascii(request.cache_salt).encode()
         self._chain: list[bytes] = (
             like._chain if like else [hashlib.sha256(b"salt" + salt).digest()]
         )
 
-    @property
+    @cached_property
     def sampler(self) -> Sampler:
         """The sampler is made at the first draw, so that a long queue costs little."""
-        if self._sampler is None:
-            self._sampler = Sampler(self.request, self.matcher)
-        return self._sampler
+        return Sampler(self.request, self.matcher)
 
     @property
     def places(self) -> int:
@@ -57,7 +59,10 @@ class Sequence:
 
     @property
     def awaits_mask(self) -> bool:
-        return self.matcher is not None and not self.matcher.next.done()
+        """Whether its next mask is too slow to be made while the model runs, and is not ready."""
+        if self.matcher is None or not self.matcher.slow:
+            return False
+        return self.tokens[-1] < 0 or not self.matcher.next.done()
 
     @property
     def pending(self) -> int:
@@ -66,8 +71,8 @@ class Sequence:
 
     @property
     def known(self) -> int:
-        """The number of tokens, not counting placeholders for those still being sampled."""
-        return len(self.tokens) - sum(token < 0 for token in self.tokens[-2:])
+        """The number of tokens, not counting a stand-in for one that is still being drawn."""
+        return len(self.tokens) - (self.tokens[-1] < 0)
 
     @property
     def held_blocks(self) -> "array[int]":
@@ -79,12 +84,6 @@ class Sequence:
         scoring = len(self._scores) < self._scores_wanted
         return (len(self._scores) if scoring else len(self.tokens) - 1) // BLOCK_TOKENS
 
-    @property
-    def can_run_ahead(self) -> bool:
-        """Whether its next step can be planned without the results of the last."""
-        scoring = len(self._scores) < self._scores_wanted
-        return not (scoring or self.request.reads_its_output)
-
     def has_prompt_of(self, request: EngineRequest) -> bool:
         """Says whether a request is another choice for this prompt, without reading the prompt."""
         own = self.request
@@ -93,11 +92,11 @@ class Sequence:
 
     def block_hash(self, index: int) -> bytes:
         """Names a full block by the salt, and all tokens and images up to its end."""
-        chain = self._chain
+        chain, images = self._chain, self.request.images
         while len(chain) <= index + 1:
             start = (len(chain) - 1) * BLOCK_TOKENS
             digest = hashlib.sha256(chain[-1] + self.tokens[start : start + BLOCK_TOKENS].tobytes())
-            for image in ImageRows.within(self.request.images, start, BLOCK_TOKENS, first_row=0):
+            for image in ImageRows.within(images, start, BLOCK_TOKENS, 0) if images else ():
                 digest.update(hashlib.sha256(image.key + image.rows.tobytes()).digest())
             chain.append(digest.digest())
         return chain[index + 1]
@@ -116,53 +115,54 @@ class Sequence:
         scores = None if self.request.prompt_logprobs is None else self._scores
         seconds = time.monotonic() - self.arrival - self.prefill.queue_seconds
         self.prefill = self.prefill._replace(scores=scores, seconds=seconds)
+        self.scoring = False
         return self.prefill
 
-    def draws(self, count: int) -> tuple[list[int], list[Draw]]:
-        """Returns the positions among the next `count` whose logits are needed, and their draws."""
-        end = self.computed + count
-        positions = list(range(len(self._scores), min(end, self._scores_wanted)))
-        logprobs = self.request.prompt_logprobs
-        draws = [Draw(given=self.tokens[p + 1], logprobs=logprobs) for p in positions]
-        if end == len(self.tokens) and self.request.max_tokens:
-            positions.append(end - 1)
-            draws.append(self.next_draw())
-        return positions, draws
+    def unscored(self, end: int) -> range:
+        """Returns the positions before `end` whose logits are to score the prompt's next token."""
+        first = max(len(self._scores), self.computed)  # those before are scored, or under way
+        return range(first, min(end, self._scores_wanted))
+
+    def score_draws(self, positions: range) -> list[Draw]:
+        prompt, logprobs = self.request.prompt, self.request.prompt_logprobs
+        return [Draw(given=prompt[position + 1], logprobs=logprobs) for position in positions]
+
+    def add_scores(self, scores: list[Drawn]) -> None:
+        for score in scores:
+            if score.failure:
+                raise EngineError(f"No token could be chosen: {score.failure}.")
+        self._scores.extend(scores)
 
     def next_draw(self) -> Draw:
+        """All its tokens must be known by now."""
         return self.sampler.draw(self.tokens)
 
-    def expect(self, draw: int) -> None:
-        """Appends the placeholder `~draw` for a token being sampled, unless it is the last."""
-        if len(self.tokens) + 1 < len(self.request.prompt) + self.request.max_tokens:
-            self.tokens.append(~draw)
-
-    def accept(self, results: list[Drawn], length: int | None) -> Update | None:
-        """Takes the answers to `draws`. `length` is the sequence's, if the run reached its end."""
-        request = self.request
-        for result in results:
-            if result.failure:
-                if length and self.sampler.allows_nothing(self.tokens[:length]):
-                    raise RequestError(
-                        "No token may come next: together, the allowed ids, bad words, biases, "
-                        "min_tokens and output format rule them all out. Loosen one of them."
-                    )
-                raise EngineError(f"No token could be chosen: {result.failure}.")
-        drawn = results.pop() if length and request.max_tokens else None
-        self._scores.extend(results)
-        if length is None:
-            return None
-
-        prefill = self.end_prefill() if length == len(request.prompt) else None
-        if drawn is None:
-            return Update(request.id, None, "length", prefill)
-
-        self.tokens[length : length + 1] = array("i", [drawn.token])
-        finish: Finish | None = None
-        if drawn.token in request.stop_ids:
-            finish = "stop"
-        elif length + 1 - len(request.prompt) >= request.max_tokens:
-            finish = "length"
+    def accept(self, drawn: Drawn, length: int) -> Update:
+        """Takes the token that follows the first `length`."""
+        request, tokens, token = self.request, self.tokens, drawn.token
+        prefill = None
+        if length == len(request.prompt):
+            prefill = self.end_prefill()
+            if not request.max_tokens:
+                return Update(request.id, None, "length", prefill)
+        if drawn.failure:
+            raise self._failure(drawn.failure, length)
+        if length < len(tokens):
+            tokens[length] = token
         else:
-            self.sampler.accept(drawn.token)
-        return Update(request.id, drawn, finish, prefill)
+            tokens.append(token)
+        if token in request.stop_ids:
+            return Update(request.id, drawn, "stop", prefill)
+        if length + 1 >= self.longest:
+            return Update(request.id, drawn, "length", prefill)
+        if self.sampler.reads_output:
+            self.sampler.accept(token)
+        return from_fields(Update, (request.id, drawn, None, prefill, None, ()))
+
+    def _failure(self, reason: str, length: int) -> Exception:
+        if self.sampler.allows_nothing(self.tokens[:length]):
+            return RequestError(
+                "No token may come next: together, the allowed ids, bad words, biases, "
+                "min_tokens and output format rule them all out. Loosen one of them."
+            )
+        return EngineError(f"No token could be chosen: {reason}.")

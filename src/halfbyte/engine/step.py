@@ -1,69 +1,53 @@
 """One step's work, from the scheduler's runs to a batch and back."""
 
 from array import array
-from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from halfbyte.backends.protocol import Batch, ImageRows, Ints
-from halfbyte.backends.sampling import Draw, Sampled
+from halfbyte.engine.block_tables import BlockTables
 from halfbyte.engine.sequence import Sequence
 
 
 class Work(NamedTuple):
-    """One sequence's part of a step."""
+    """What a step does for whom. Its draws are one for each of `drawing`, then the scores."""
 
-    sequence: Sequence
-    tokens: int
-    end: int  # the position after its last token
-    complete: bool  # it reaches the end of the sequence
-    positions: list[int]  # whose logits are needed
-    draws: list[Draw]
-
-    @classmethod
-    def of(cls, sequence: Sequence, count: int) -> "Work":
-        end = sequence.computed + count
-        return cls(sequence, count, end, end == len(sequence.tokens), *sequence.draws(count))
+    ends: dict[Sequence, int]  # the position after each run's last token
+    drawing: list[Sequence]  # those whose runs reach their ends
+    scoring: list[tuple[Sequence, range]]  # with the positions whose logits score their prompts
 
 
-@dataclass(frozen=True)
-class PendingStep:
-    """A step that has been launched, and not yet committed."""
-
-    work: list[Work]
-    sampled: Sampled
-
-    def parts(self) -> Iterator[tuple[Work, slice]]:
-        """Yields each piece of work, with the draws that are its own."""
-        start = 0
-        for item in self.work:
-            yield item, slice(start, start + len(item.draws))
-            start += len(item.draws)
-
-
-def pack(work: list[Work]) -> tuple[Batch, Ints, list[Draw]]:
-    """Returns the runs as one batch, its rows whose logits are wanted, and their draws."""
-    token_ids, positions, starts, tables, rows = (array("i") for _ in range(5))
+def pack(runs: list[tuple[Sequence, int]], tables: BlockTables) -> tuple[Work, Batch, Ints]:
+    """Returns the work of these runs, their batch, and its rows whose logits are wanted."""
+    ends, drawing, scoring = work = Work({}, [], [])
+    token_ids, positions, rows, scored_rows, slots = [array("i") for _ in range(5)]
+    starts, row = array("i", [0]), 0
     images: list[ImageRows] = []
-    width = max(len(item.sequence.blocks) for item in work)
-    for sequence, count, _, _, wanted, _ in work:
-        first, row = sequence.computed, len(token_ids)
-        rows.extend([row + position - first for position in wanted])
+    for sequence, count in runs:
+        tokens, start = sequence.tokens, sequence.computed
+        ends[sequence] = end = start + count
+        if count == 1:
+            token_ids.append(tokens[start])
+            positions.append(start)
+        else:
+            token_ids += tokens[start:end]
+            positions.extend(range(start, end))
+        if sequence.scoring and (unscored := sequence.unscored(end)):
+            scoring.append((sequence, unscored))
+            scored_rows.extend([row + position - start for position in unscored])
         if sequence.request.images:
-            images += ImageRows.within(sequence.request.images, first, count, row)
+            images += ImageRows.within(sequence.request.images, start, count, row)
+        row += count
         starts.append(row)
-        token_ids += sequence.tokens[first : first + count]
-        positions.extend(range(first, first + count))
-        tables += sequence.blocks
-        tables.frombytes(bytes(tables.itemsize * (width - len(sequence.blocks))))
-    starts.append(len(token_ids))
-    batch = Batch(
-        np.frombuffer(token_ids, np.int32),
-        np.frombuffer(positions, np.int32),
-        np.frombuffer(starts, np.int32),
-        (np.frombuffer(tables, np.int32).reshape(len(work), width),),
-        tuple(images),
-    )
-    return batch, np.array(rows, np.int32), [draw for item in work for draw in item.draws]
+        slots.append(sequence.slot)
+        if end == len(tokens):
+            drawing.append(sequence)
+            rows.append(row - 1)
+    table = tables.gather(_ints(slots))
+    batch = Batch(_ints(token_ids), _ints(positions), _ints(starts), (table,), tuple(images))
+    return work, batch, _ints(rows + scored_rows)
+
+
+def _ints(values: "array[int]") -> Ints:
+    return np.frombuffer(values, np.int32)

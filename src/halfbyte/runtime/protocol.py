@@ -30,7 +30,10 @@ class Model(Protocol):
         """Returns the latest `forward`'s hidden states on the host: [rows, hidden]."""
 
     def draw(self, hidden: Tensor | None, draws: Sequence[Draw]) -> Sampled:
-        """Makes `draws[i]` from the logits of row i of the latest `forward`'s result."""
+        """Makes `draws[i]` from the logits of row i of the latest `forward`'s result.
+
+        Between the two calls, blocks may be released and the step before may be waited for.
+        """
 
     def copy_blocks(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         """Copies cache blocks. No block is in both lists."""

@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 
 from halfbyte.backends.protocol import BLOCK_TOKENS, Batch, Ints
-from halfbyte.backends.sampling import Draw
+from halfbyte.backends.sampling import Adjustments, Draw
 from halfbyte.image import Image
 from halfbyte.models.family import ImageEncoder
 from halfbyte.runtime.protocol import Model
@@ -14,6 +14,7 @@ _PATCHES_IN_A_TOKEN = (1, 4)  # before a tower merges them, and after
 _DRAWS = (
     Draw(temperature=0.8, top_k=40, top_p=0.9, min_p=0.01, logprobs=2),
     Draw(allowed=np.array([0b1010], np.uint32)),
+    Draw(0.05, adjustments=Adjustments(np.ones(1, np.int32), *np.full((2, 1), 9, np.float32))),
 )
 
 

@@ -23,7 +23,7 @@ from halfbyte.backends.protocol import (
     KVCache,
     StepLimits,
 )
-from halfbyte.backends.sampling import Draw, Drawn, Finished, Sampled
+from halfbyte.backends.sampling import Draw, Drawn, Finished, Sampled, from_fields
 from halfbyte.native import open_device
 from halfbyte.quant.methods import Method
 from halfbyte.quant.on_load import quantize
@@ -198,7 +198,7 @@ class CpuBackend:
 
     def sample(self, parts: Iterable[tuple[Floats, Sequence[Draw]]]) -> Sampled:
         sampled = (_native.sample(self._device, logits, tuple(draws)) for logits, draws in parts)
-        return Finished([Drawn(*row) for rows in sampled for row in rows])
+        return Finished([from_fields(Drawn, row) for rows in sampled for row in rows])
 
     def to_numpy(self, x: Floats) -> Floats:
         return x

@@ -5,7 +5,7 @@ The plan is one run of int32, of which only the used start has to be copied to t
 header  [HEADER]       how many jobs hold several tokens, and how many hold one
 slots   [tokens]       block * 32 + position % 32 of each token, or -1 for padding
 jobs    [jobs, FIELDS] those with several tokens first; the longest first within each kind
-tables  [...]          each sequence's blocks, up to its last token's
+tables  [...]          the batch's block table, a row for each sequence
 
 Keys are summed in spans that start at fixed positions, and the spans' sums are added in order.
 One job may do all of that, or each span of a lone token may be a job. The bits are the same, so
@@ -52,30 +52,33 @@ def plan_capacity(tokens: int, sequences: int, context: int) -> int:
 def write_plan(out: Ints, batch: Batch, tokens: int) -> int:
     """Plans a batch that has one table, padded to `tokens` rows: -> how many words it took."""
     positions, starts, [tables] = batch.positions, batch.starts, batch.block_tables
-    rows, counts = starts[:-1], np.diff(starts)
-    owners = np.repeat(np.arange(len(counts)), counts)
-    blocks = tables[owners, positions // BLOCK_TOKENS]
-    out[HEADER : HEADER + len(positions)] = blocks * BLOCK_TOKENS + positions % BLOCK_TOKENS
-    out[HEADER + len(positions) : HEADER + tokens] = -1
+    rows = starts[:-1]
+    counts = starts[1:] - rows
+    offsets = np.arange(0, tables.size, tables.shape[1], np.int32)
+    blocks, places = np.divmod(positions, BLOCK_TOKENS)
+    slots = tables.take(offsets.repeat(counts) + blocks) * BLOCK_TOKENS + places
+    out[HEADER : HEADER + len(slots)] = slots
+    out[HEADER + len(slots) : HEADER + tokens] = -1
 
-    widths = (positions[rows] + counts - 1) // BLOCK_TOKENS + 1
-    runs = np.full((len(counts), FIELDS), -1, np.int32)
-    runs[:, ROW], runs[:, COUNT], runs[:, POSITION] = rows, counts, positions[rows]
-    runs[:, TABLE] = np.cumsum(widths) - widths
-    chunks, lone = _chunks(runs[counts > 1]), _split(_longest_first(runs[counts == 1]))
-    jobs = np.concatenate([_longest_first(chunks), lone])
+    runs = np.empty((len(counts), FIELDS), np.int32)
+    runs[:, ROW], runs[:, COUNT], runs[:, POSITION] = rows, counts, positions.take(rows)
+    runs[:, TABLE], runs[:, SPAN:] = offsets, -1
+    chunks = runs[:0]
+    if len(positions) > len(runs):
+        chunks, runs = _longest_first(_chunks(runs[counts > 1])), runs[counts == 1]
+    lone = _split(_longest_first(runs))
 
-    first_table = HEADER + tokens + jobs.size
+    first_table = HEADER + tokens + chunks.size + lone.size
+    jobs = out[HEADER + tokens : first_table].reshape(-1, FIELDS)
+    jobs[: len(chunks)], jobs[len(chunks) :] = chunks, lone
     jobs[:, TABLE] += first_table
-    used = tables[np.arange(tables.shape[1]) < widths[:, None]]
     out[:HEADER] = len(chunks), len(lone), 0, 0
-    out[HEADER + tokens : first_table] = jobs.ravel()
-    out[first_table : first_table + len(used)] = used
-    return int(first_table + len(used))
+    out[first_table : first_table + tables.size] = tables.ravel()
+    return first_table + int(tables.size)
 
 
 def _longest_first(jobs: Ints) -> Ints:
-    return jobs[np.argsort(-jobs[:, POSITION], kind="stable")]
+    return jobs.take((-jobs[:, POSITION]).argsort(kind="stable"), axis=0)
 
 
 def _repeat(jobs: Ints, times: Ints) -> tuple[Ints, Ints]:
@@ -86,8 +89,6 @@ def _repeat(jobs: Ints, times: Ints) -> tuple[Ints, Ints]:
 
 
 def _chunks(runs: Ints) -> Ints:
-    if not len(runs):
-        return runs
     jobs, index = _repeat(runs, -(-runs[:, COUNT] // JOB_TOKENS))
     jobs[:, ROW] += index * JOB_TOKENS
     jobs[:, POSITION] += index * JOB_TOKENS
@@ -97,6 +98,8 @@ def _chunks(runs: Ints) -> Ints:
 
 def _split(lone: Ints) -> Ints:
     """Gives each span a job where a token would otherwise keep the card waiting for it."""
+    if not len(lone) or lone[0, POSITION] < _UNSPLIT_KEYS:  # the first is the longest
+        return lone
     positions = lone[:, POSITION]
     slow = positions >= max(_UNSPLIT_KEYS, int(positions.sum()) // _ENOUGH_JOBS)
     if not slow.any():

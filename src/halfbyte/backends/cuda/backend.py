@@ -18,9 +18,10 @@ from halfbyte.backends.cuda.gemm_tiles import warm_up_counts
 from halfbyte.backends.cuda.graphs import Graphs
 from halfbyte.backends.cuda.kernels import Kernels
 from halfbyte.backends.cuda.layout import PackedLinear
-from halfbyte.backends.cuda.staging import StagedBatch, upload
+from halfbyte.backends.cuda.staging import StagedBatch
 from halfbyte.backends.cuda.steps import CudaExecutor, padded_sizes
 from halfbyte.backends.cuda.switches import graphs_wanted, kernel_choice
+from halfbyte.backends.cuda.uploads import upload
 from halfbyte.backends.protocol import (
     Activation,
     AttentionSpec,
@@ -160,7 +161,8 @@ class CudaBackend(CudaBudget):
 
     def linear(self, x: Tensor, weights: PackedLinear) -> Tensor:
         # The float32 stream may come here with no norm between, and no tiling has room for it.
-        return self._run("linear", x.to(self.card.dtype), weights)
+        dtype = self.card.dtype
+        return self._run("linear", x if x.dtype == dtype else x.to(dtype), weights)
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x.add_(y)

@@ -34,7 +34,7 @@ def linear(
     """[tokens, inputs] -> [tokens, outputs]. Only one stream at a time may use the same weights."""
     if not x.is_contiguous() or x.data_ptr() % 16:  # or it would need a kernel of its own
         x = x.clone(memory_format=torch.contiguous_format)
-    tokens, start = len(x), 0
+    tokens, start = x.shape[0], 0
     out = weights.new_outputs(x)
     if not tokens:
         return out
@@ -43,12 +43,13 @@ def linear(
     for matrix in weights.matrices:
         own = slice(start, start + matrix.outputs)
         bias = None if weights.bias is None else weights.bias[own]
+        columns = out if len(weights.matrices) == 1 else out[:, own]
         if by_slabs or (by_element and matrix.format is None and out.dtype == x.dtype):
-            _multiply_slabs(x, matrix, bias, out[:, own])
+            _multiply_slabs(x, matrix, bias, columns)
         else:
             whole = tokens > LONG_BATCH and prefill == "fused"
             part_tiles = matrix.tiles if whole else tiles_in_part(matrix, card)
-            _multiply(_in_stored_order(x, matrix), matrix, bias, out[:, own], part_tiles, card)
+            _multiply(_in_stored_order(x, matrix), matrix, bias, columns, part_tiles, card)
         start = own.stop
     return out
 
@@ -72,7 +73,7 @@ def _multiply(
     part_tiles: int,
     card: Card,
 ) -> None:
-    tokens, parts = len(x), -(-matrix.tiles // part_tiles)
+    tokens, parts = x.shape[0], -(-matrix.tiles // part_tiles)
     tiling = choose_tiling(matrix, tokens, card)
     split = parts > 1 and tokens <= LONG_BATCH
     partials = x.new_empty((parts, tokens, matrix.outputs), dtype=torch.float32) if split else None

@@ -107,7 +107,7 @@ class PackedLinear:
     def new_outputs(self, x: torch.Tensor) -> torch.Tensor:
         """Returns unwritten memory for the product with `x`."""
         dtype = torch.float32 if self.float32_outputs else x.dtype
-        return x.new_empty((len(x), self.outputs), dtype=dtype)
+        return x.new_empty((x.shape[0], self.outputs), dtype=dtype)
 
     @property
     def outputs(self) -> int:

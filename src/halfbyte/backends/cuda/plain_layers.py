@@ -12,7 +12,7 @@ from halfbyte.backends.cuda import plain_attention, plain_sampling
 from halfbyte.backends.cuda.attention_plan import AttentionPlan
 from halfbyte.backends.cuda.cache import PagedCache
 from halfbyte.backends.cuda.card import Card
-from halfbyte.backends.cuda.draws import DeviceSampled, sample_with
+from halfbyte.backends.cuda.draws import DeviceSampled, Sampler
 from halfbyte.backends.protocol import Activation, AttentionSpec, Heads
 from halfbyte.backends.sampling import Draw
 
@@ -20,6 +20,7 @@ from halfbyte.backends.sampling import Draw
 class PlainLayers:
     def __init__(self, card: Card) -> None:
         self.card = card
+        self._sampler = Sampler(plain_sampling.draw_rows, card)
 
     def add_rms_norm(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
@@ -76,7 +77,7 @@ class PlainLayers:
         return plain_attention.full_attention(qkv, heads)
 
     def sample(self, parts: Iterable[tuple[Tensor, Sequence[Draw]]]) -> DeviceSampled:
-        return sample_with(plain_sampling.draw_rows, parts, self.card)
+        return self._sampler(parts)
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -21,7 +21,7 @@ _LARGEST = torch.finfo(torch.float32).max
 
 def draw_rows(logits: Tensor, draws: Sequence[Draw], words: Tensor, answers: Tensor) -> None:
     settings = words[: len(draws) * len(Setting)].view(len(draws), -1)
-    adjusted = _Extras(words, len(draws))
+    adjusted = _Extras(words, draws)
     step = max(_LOGITS_AT_ONCE // logits.shape[1], 1)
     for start in range(0, len(draws), step):
         some = slice(start, start + step)
@@ -31,12 +31,20 @@ def draw_rows(logits: Tensor, draws: Sequence[Draw], words: Tensor, answers: Ten
 class _Extras:
     """Hands out the masks and adjustments that follow the settings, in their order."""
 
-    def __init__(self, words: Tensor, rows: int) -> None:
-        self._rest = words[rows * len(Setting) :]
+    def __init__(self, words: Tensor, draws: Sequence[Draw]) -> None:
+        masks = sum(len(draw.allowed) for draw in draws if draw.allowed is not None)
+        adjusted = sum(len(draw.adjustments.ids) for draw in draws if draw.adjustments)
+        rest = words[len(draws) * len(Setting) :][: masks + 3 * adjusted]
+        self._masks, self._adjustments = rest[:masks], rest[masks:].view(3, adjusted)
 
-    def take(self, count: int) -> Tensor:
-        taken, self._rest = self._rest[:count], self._rest[count:]
+    def mask(self, count: int) -> Tensor:
+        taken, self._masks = self._masks[:count], self._masks[count:]
         return taken
+
+    def adjustments(self, count: int) -> tuple[Tensor, Tensor, Tensor]:
+        ids, repetition, bias = self._adjustments[:, :count]
+        self._adjustments = self._adjustments[:, count:]
+        return ids, repetition.view(torch.float32), bias.view(torch.float32)
 
 
 def _draw(
@@ -71,15 +79,13 @@ def _adjust(raw: Tensor, draws: Sequence[Draw], limits: Tensor, extras: _Extras)
     logits = raw.where(ids < limits, -torch.inf)
     for row, draw in zip(logits, draws, strict=True):
         if draw.allowed is not None:
-            mask = extras.take(len(draw.allowed))
+            mask = extras.mask(len(draw.allowed))
             covered = ids[: 32 * len(mask)]
             row[: len(covered)].masked_fill_(
                 mask[covered // 32] >> covered % 32 & 1 == 0, -torch.inf
             )
         if draw.adjustments is not None:
-            count = len(draw.adjustments.ids)
-            changed = extras.take(count)
-            repetition, bias = extras.take(2 * count).view(torch.float32).view(2, count)
+            changed, repetition, bias = extras.adjustments(len(draw.adjustments.ids))
             old = row[changed]
             penalized = torch.where(old > 0, old / repetition, old * repetition)
             new = (penalized.clamp(-_LARGEST, _LARGEST) + bias).clamp(max=_LARGEST)

@@ -1,18 +1,41 @@
-"""Sampling in Triton: one launch, with a program for each row; see `draws` for the layout.
+"""Sampling in Triton; see `draws` for the layout.
 
-Nothing is sorted. A greedy row takes one pass over its logits and a plain random one three.
-Each filter finds its threshold by halving, and sets what falls outside it to minus infinity in a
-working copy. A barrier follows every write to that copy, since any thread may read it next.
+A row is cut into parts, each with a program, and goes through up to four stages:
+
+start    copies the part, masked and adjusted, and finds its best logit
+weigh    adds up its weights, and those of the likeliest ids
+gather   lists the likeliest ids in order, or all ids if the filters could leave others
+finish   one program filters that shortlist, picks the token and scores it
+
+With few rows each stage is a launch, and parts fill the card. With many, a row is one part and all
+stages are one launch. Weights are integers, so the result is the same however a row is cut.
+
+Nothing is sorted. Each filter finds its threshold by halving, and sets what falls outside it to
+minus infinity in the copy. A barrier follows every write, since any thread may read it next.
 """
 
 # mypy: ignore-errors
 # ruff: noqa: N803
 
+from collections.abc import Sequence
+
+import torch
 import triton
 import triton.language as tl
 
 from halfbyte.backends.cuda import draws
+from halfbyte.backends.cuda.card import Card
 from halfbyte.backends.cuda.draws import Answer, Setting
+from halfbyte.backends.sampling import Draw
+
+_TILE = 4096  # logits that a program holds at a time
+_FEWEST_PARTS = 4  # fewer would not repay the further launches
+_SCRATCH_WORDS = 1 << 25  # rows that need more go in several launches
+_GROUPS = tl.constexpr(256)
+"""Ids fall into so many groups. The likeliest, some 1,500, reach the worst group's best logit."""
+
+_START, _WEIGH, _GATHER, _FINISH = (tl.constexpr(1 << stage) for stage in range(4))
+_ALL_STAGES = 0b1111
 
 _SETTINGS = tl.constexpr(len(Setting))
 _SHARPNESS = tl.constexpr(Setting.SHARPNESS.value)
@@ -29,6 +52,7 @@ _PROCESSED = tl.constexpr(Setting.PROCESSED.value)
 _MASK = tl.constexpr(Setting.MASK.value)
 _ADJUSTMENTS = tl.constexpr(Setting.ADJUSTMENTS.value)
 _ADJUSTED = tl.constexpr(Setting.ADJUSTED.value)
+_ALL_ADJUSTED = tl.constexpr(Setting.ALL_ADJUSTED.value)
 
 _ANSWERS = tl.constexpr(len(Answer))
 _TOKEN = tl.constexpr(Answer.TOKEN.value)
@@ -49,6 +73,63 @@ _BY_WEIGHT = tl.constexpr(1)
 _BY_TYPICALITY = tl.constexpr(2)
 
 
+# What each part tells the later stages, by word. The weights take two words each.
+_WEIGHT, _LIKELY_WEIGHT = tl.constexpr(0), tl.constexpr(2)
+_BEST, _BEST_ID, _SPOILED, _FLOOR, _LIKELY = (tl.constexpr(word) for word in range(4, 9))
+_MAXIMA = tl.constexpr(16)
+_SUMMARY = tl.constexpr(_MAXIMA.value + _GROUPS.value)
+
+
+class Launcher:
+    """Launches the kernel, and keeps its scratch memory."""
+
+    def __init__(self, card: Card) -> None:
+        self._card = card
+        self._scratch: torch.Tensor | None = None
+
+    def __call__(
+        self,
+        logits: torch.Tensor,
+        draws: Sequence[Draw],
+        words: torch.Tensor,
+        answers: torch.Tensor,
+    ) -> None:
+        rows, vocab = logits.shape
+        width = min(max(_padded(vocab), _GROUPS.value), _TILE)
+        tiles = -(-vocab // width)
+        parts = min(self._card.processors // rows, tiles)
+        if parts < _FEWEST_PARTS:
+            parts, launches = 1, [(_ALL_STAGES, 1)]
+        else:
+            launches = [*((stage, parts) for stage in _spread_stages(draws)), (_FINISH.value, 1)]
+        # A row's scratch is its copy, its shortlist and its parts' summaries.
+        stride = 2 * tiles * width + tiles * _SUMMARY.value
+        at_once = min(rows, max(_SCRATCH_WORDS // stride, 1))
+        if self._scratch is None or self._scratch.numel() < at_once * stride:
+            self._scratch = None  # so that the two are never held together
+            self._scratch = words.new_empty(at_once * stride)
+        room = (answers.shape[1] - len(Answer)) // 2
+        for first in range(0, rows, at_once):
+            for stages, programs in launches:
+                draw[min(at_once, rows - first), programs](
+                    *(logits, words, self._scratch, answers, first, room, stages, parts),
+                    *(vocab, width, _padded(tiles), stride),
+                    num_warps=width // 256,
+                    enable_fp_fusion=True,  # Triton's default differs between its versions
+                )
+
+
+def _spread_stages(draws: Sequence[Draw]) -> list[int]:
+    """Returns the stages before the last that any of these draws needs."""
+    random = [one for one in draws if one.temperature > 0]
+    filtered = any(one.top_k or one.min_p or min(one.top_p, one.typical_p) < 1 for one in random)
+    return [_START.value, _WEIGH.value, _GATHER.value][: 1 + bool(random) + filtered]
+
+
+def _padded(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
 @triton.jit
 def _load_float(at):
     return tl.load(at).to(tl.float32, bitcast=True)
@@ -57,6 +138,13 @@ def _load_float(at):
 @triton.jit
 def _logits(row, ids, VOCAB: tl.constexpr):
     return tl.load(row + ids, ids < VOCAB, _BANNED).to(tl.float32)
+
+
+@triton.jit
+def _entries(row, shortlist, at, length):
+    """The ids at these places of the shortlist, or else of the row, and their logits."""
+    ids = at if shortlist is None else tl.load(shortlist + at, at < length, 0)
+    return ids, tl.load(row + ids, at < length, _BANNED)
 
 
 @triton.jit
@@ -71,13 +159,51 @@ def _first_best(best, where):
 
 
 @triton.jit
-def _start(raw, row, words, settings, copied, VOCAB: tl.constexpr, WIDTH: tl.constexpr):
-    """Applies the mask and the limit: -> the best logit, its id, and whether all are finite."""
+def _best_lanes(row, first, stop, VOCAB: tl.constexpr, WIDTH: tl.constexpr):
+    """For each place in a tile, the best logit that these tiles have there, and its lowest id."""
+    best, where = tl.full([WIDTH], _BANNED, tl.float32), tl.zeros([WIDTH], tl.int32)
+    for tile in range(first, stop):
+        ids = tile * WIDTH + tl.arange(0, WIDTH)
+        x = _logits(row, ids, VOCAB)
+        best, where = tl.where(x > best, x, best), tl.where(x > best, ids, where)
+    return best, where
+
+
+@triton.jit
+def _adjust(row, words, settings, first_id, stop_id, WIDTH: tl.constexpr):
+    adjustments = words + tl.load(settings + _ADJUSTMENTS)
+    count, stride = tl.load(settings + _ADJUSTED), tl.load(settings + _ALL_ADJUSTED)
+    for start in range(0, count, WIDTH):
+        at = start + tl.arange(0, WIDTH)
+        ids = tl.load(adjustments + at, at < count, -1)
+        own = (first_id <= ids) & (ids < stop_id)
+        repetition = tl.load(adjustments + stride + at, own, 0).to(tl.float32, bitcast=True)
+        bias = tl.load(adjustments + 2 * stride + at, own, 0).to(tl.float32, bitcast=True)
+        x = tl.load(row + ids, own, _BANNED)
+        penalized = tl.where(x > 0, tl.div_rn(x, repetition), x * repetition)
+        adjusted = tl.minimum(tl.clamp(penalized, -_LARGEST, _LARGEST) + bias, _LARGEST)
+        tl.store(row + ids, adjusted, x > _BANNED)
+    tl.debug_barrier()
+
+
+@triton.jit
+def _start(
+    raw,
+    row,
+    words,
+    settings,
+    summary,
+    copied,
+    first,
+    stop,
+    VOCAB: tl.constexpr,
+    WIDTH: tl.constexpr,
+):
     limit, mask = tl.load(settings + _ID_LIMIT), tl.load(settings + _MASK)
     best, where = tl.full([WIDTH], _BANNED, tl.float32), tl.zeros([WIDTH], tl.int32)
     spoiled = tl.zeros([WIDTH], tl.int1)
-    for start in range(0, VOCAB, WIDTH):
-        ids = start + tl.arange(0, WIDTH)
+    for tile in range(first, stop):
+        ids = tile * WIDTH + tl.arange(0, WIDTH)
         x = _logits(raw, ids, VOCAB)
         spoiled |= (ids < VOCAB) & ~(tl.abs(x) <= _LARGEST)
         allowed = (
@@ -86,42 +212,83 @@ def _start(raw, row, words, settings, copied, VOCAB: tl.constexpr, WIDTH: tl.con
         x = tl.where((ids < limit) & (allowed & 1 == 1), x, _BANNED)
         tl.store(row + ids, x, ids < tl.where(copied, VOCAB, 0))
         best, where = tl.where(x > best, x, best), tl.where(x > best, ids, where)
+    tl.store(summary + _SPOILED, tl.max(spoiled.to(tl.int32)))
     tl.debug_barrier()
+    if copied & (tl.load(settings + _ADJUSTED) > 0):
+        _adjust(row, words, settings, first * WIDTH, stop * WIDTH, WIDTH // 2)
+        best, where = _best_lanes(row, first, stop, VOCAB, WIDTH)
     peak, token = _first_best(best, where)
-    return peak, token, tl.max(spoiled.to(tl.int32)) == 0
-
-
-@triton.jit
-def _next_best(row, logit, token, VOCAB: tl.constexpr, WIDTH: tl.constexpr):
-    """What follows (logit, token) when the greater logit comes first, then the lower id."""
-    best, where = tl.full([WIDTH], _BANNED, tl.float32), tl.zeros([WIDTH], tl.int32)
-    for start in range(0, VOCAB, WIDTH):
-        ids = start + tl.arange(0, WIDTH)
-        x = _logits(row, ids, VOCAB)
-        better = (x > best) & ((x < logit) | ((x == logit) & (ids > token)))
-        best, where = tl.where(better, x, best), tl.where(better, ids, where)
-    return _first_best(best, where)
-
-
-@triton.jit
-def _adjust(row, adjustments, count, WIDTH: tl.constexpr):
-    for start in range(0, count, WIDTH):
-        at = start + tl.arange(0, WIDTH)
-        ids = tl.load(adjustments + at, at < count, 0)
-        repetition = tl.load(adjustments + count + at, at < count, 0).to(tl.float32, bitcast=True)
-        bias = tl.load(adjustments + 2 * count + at, at < count, 0).to(tl.float32, bitcast=True)
-        x = tl.load(row + ids, at < count, _BANNED)
-        penalized = tl.where(x > 0, tl.div_rn(x, repetition), x * repetition)
-        adjusted = tl.minimum(tl.clamp(penalized, -_LARGEST, _LARGEST) + bias, _LARGEST)
-        tl.store(row + ids, adjusted, x > _BANNED)
+    tl.store(summary + _BEST, peak.to(tl.int32, bitcast=True))
+    tl.store(summary + _BEST_ID, token)
+    maxima = tl.max(tl.reshape(best, [WIDTH // _GROUPS, _GROUPS]), 0)
+    tl.store(summary + _MAXIMA + tl.arange(0, _GROUPS), maxima.to(tl.int32, bitcast=True))
     tl.debug_barrier()
 
 
 @triton.jit
-def _total(row, peak, sharpness, VOCAB: tl.constexpr, WIDTH: tl.constexpr):
+def _floor(summaries, parts, PARTS: tl.constexpr):
+    """The least logit of the likeliest ids. No banned id is among them."""
+    each = tl.arange(0, PARTS)[:, None]
+    maxima = summaries + each * _SUMMARY + _MAXIMA + tl.arange(0, _GROUPS)[None, :]
+    maxima = tl.load(maxima.to(tl.pointer_type(tl.float32)), each < parts, _BANNED)
+    return tl.maximum(tl.min(tl.max(maxima, 0)), -_LARGEST)
+
+
+@triton.jit
+def _weigh(
+    row, summary, floor, peak, sharpness, first, stop, VOCAB: tl.constexpr, WIDTH: tl.constexpr
+):
+    total, likely = tl.zeros([WIDTH], tl.int64), tl.zeros([WIDTH], tl.int64)
+    count = tl.zeros([WIDTH], tl.int32)
+    for tile in range(first, stop):
+        x = _logits(row, tile * WIDTH + tl.arange(0, WIDTH), VOCAB)
+        weights = _weights(x, peak, sharpness)
+        total += weights
+        likely += tl.where(x >= floor, weights, 0)
+        count += (x >= floor).to(tl.int32)
+    tl.store((summary + _WEIGHT).to(tl.pointer_type(tl.int64)), tl.sum(total))
+    tl.store((summary + _LIKELY_WEIGHT).to(tl.pointer_type(tl.int64)), tl.sum(likely))
+    tl.store(summary + _FLOOR, floor.to(tl.int32, bitcast=True))
+    tl.store(summary + _LIKELY, tl.sum(count))
+    tl.debug_barrier()
+
+
+@triton.jit
+def _part_weights(at, present):
+    return tl.load(at.to(tl.pointer_type(tl.int64)), present, 0)
+
+
+@triton.jit
+def _likeliest_suffice(settings, others, present, floor, peak, sharpness):
+    """Whether no id below the floor could pass the filters, or count in what they measure."""
+    top_k, top_p = tl.load(settings + _TOP_K), _load_float(settings + _TOP_P)
+    of_whole_row = (top_k == 0) | (tl.load(settings + _TOP_P_FIRST) != 0)
+    needed = _share_of(tl.sum(_part_weights(others + _WEIGHT, present)), top_p)
+    likely = tl.sum(_part_weights(others + _LIKELY_WEIGHT, present))
+    by_top_k = (top_k > 0) & (top_k <= _GROUPS)
+    by_top_p = (top_p < 1) & of_whole_row & (likely >= needed)
+    # Twice the floor's weight, which leaves room for rounding.
+    by_min_p = 2 * tl.exp((floor - peak) * sharpness) < _load_float(settings + _MIN_P)
+    return by_top_k | by_top_p | (by_min_p & (of_whole_row | (top_p >= 1)))
+
+
+@triton.jit
+def _gather(row, shortlist, floor, first, stop, VOCAB: tl.constexpr, WIDTH: tl.constexpr):
+    for tile in range(first, stop):
+        ids = tile * WIDTH + tl.arange(0, WIDTH)
+        listed = (ids < VOCAB) & (_logits(row, ids, VOCAB) >= floor)
+        tl.store(shortlist + tl.cumsum(listed.to(tl.int32)) - 1, ids, listed)
+        tl.store(row + ids, _BANNED, (ids < VOCAB) & ~listed)
+        shortlist += tl.sum(listed.to(tl.int32))
+    tl.debug_barrier()
+
+
+@triton.jit
+def _total(row, shortlist, length, peak, sharpness, WIDTH: tl.constexpr):
     total = tl.zeros([WIDTH], tl.int64)
-    for start in range(0, VOCAB, WIDTH):
-        total += _weights(_logits(row, start + tl.arange(0, WIDTH), VOCAB), peak, sharpness)
+    for start in range(0, length, WIDTH):
+        _, x = _entries(row, shortlist, start + tl.arange(0, WIDTH), length)
+        total += _weights(x, peak, sharpness)
     return tl.sum(total)
 
 
@@ -131,10 +298,10 @@ def _share_of(total, share):
 
 
 @triton.jit
-def _expected_exponent(row, peak, sharpness, total, VOCAB: tl.constexpr, WIDTH: tl.constexpr):
+def _expected_exponent(row, shortlist, length, peak, sharpness, total, WIDTH: tl.constexpr):
     terms = tl.zeros([WIDTH], tl.int64)
-    for start in range(0, VOCAB, WIDTH):
-        x = _logits(row, start + tl.arange(0, WIDTH), VOCAB)
+    for start in range(0, length, WIDTH):
+        _, x = _entries(row, shortlist, start + tl.arange(0, WIDTH), length)
         weights = _weights(x, peak, sharpness)
         exponents = tl.where(weights > 0, (x - peak) * sharpness, 0.0)
         terms += (weights.to(tl.float32) * exponents).to(tl.int64)
@@ -153,14 +320,7 @@ def _ranked(x, peak, sharpness, expected, BY: tl.constexpr):
 
 @triton.jit
 def _keep(
-    row,
-    needed,
-    peak,
-    sharpness,
-    expected,
-    BY: tl.constexpr,
-    VOCAB: tl.constexpr,
-    WIDTH: tl.constexpr,
+    row, shortlist, length, needed, peak, sharpness, expected, BY: tl.constexpr, WIDTH: tl.constexpr
 ):
     """Keeps the shortest start of the order that amounts to `needed`, lower ids first in a tie."""
     low, high = tl.full([], -_LAST_KEY, tl.int32), tl.full([], _LAST_KEY, tl.int32)
@@ -169,8 +329,8 @@ def _keep(
         middle = (low | high) - ((low ^ high) >> 1)
         upper = tl.zeros([WIDTH], tl.int64)
         next_up, next_down = tl.zeros([WIDTH], tl.int32) + high, tl.zeros([WIDTH], tl.int32) + low
-        for start in range(0, VOCAB, WIDTH):
-            x = _logits(row, start + tl.arange(0, WIDTH), VOCAB)
+        for start in range(0, length, WIDTH):
+            _, x = _entries(row, shortlist, start + tl.arange(0, WIDTH), length)
             keys, amounts = _ranked(x, peak, sharpness, expected, BY)
             upper += tl.where(keys >= middle, amounts, 0)
             next_up = tl.where(keys >= middle, tl.minimum(next_up, keys), next_up)
@@ -182,69 +342,76 @@ def _keep(
         else:
             high, above = tl.max(next_down), amount
 
-    for start in range(0, VOCAB, WIDTH):
-        ids = start + tl.arange(0, WIDTH)
-        keys, amounts = _ranked(_logits(row, ids, VOCAB), peak, sharpness, expected, BY)
+    for start in range(0, length, WIDTH):
+        ids, x = _entries(row, shortlist, start + tl.arange(0, WIDTH), length)
+        keys, amounts = _ranked(x, peak, sharpness, expected, BY)
         tied = tl.where(keys == low, amounts, 0)
         surplus = (keys == low) & (above + tl.cumsum(tied) - tied >= needed)
-        tl.store(row + ids, _BANNED, (ids < VOCAB) & ((keys < low) | surplus))
+        tl.store(row + ids, _BANNED, (x > _BANNED) & ((keys < low) | surplus))
         above += tl.sum(tied)
     tl.debug_barrier()
 
 
 @triton.jit
-def _filter(row, settings, peak, sharpness, VOCAB: tl.constexpr, WIDTH: tl.constexpr):
+def _filter(row, shortlist, length, settings, total, peak, sharpness, WIDTH: tl.constexpr):
+    """`total` is the weight of the whole row."""
     top_k, top_p = tl.load(settings + _TOP_K), _load_float(settings + _TOP_P)
     min_p, typical_p = _load_float(settings + _MIN_P), _load_float(settings + _TYPICAL_P)
-    top_p_first, measured = tl.load(settings + _TOP_P_FIRST) != 0, tl.zeros([], tl.int64)
-    if top_p_first:
-        measured = _total(row, peak, sharpness, VOCAB, WIDTH)
     if top_k > 0:
-        _keep(row, top_k, peak, sharpness, 0.0, _BY_COUNT, VOCAB, WIDTH)
+        _keep(row, shortlist, length, top_k, peak, sharpness, 0.0, _BY_COUNT, WIDTH)
     if top_p < 1:
-        if not top_p_first:
-            measured = _total(row, peak, sharpness, VOCAB, WIDTH)
-        _keep(row, _share_of(measured, top_p), peak, sharpness, 0.0, _BY_WEIGHT, VOCAB, WIDTH)
+        if (top_k > 0) & (tl.load(settings + _TOP_P_FIRST) == 0):
+            total = _total(row, shortlist, length, peak, sharpness, WIDTH)
+        needed = _share_of(total, top_p)
+        _keep(row, shortlist, length, needed, peak, sharpness, 0.0, _BY_WEIGHT, WIDTH)
     if min_p > 0:
-        for start in range(0, VOCAB, WIDTH):
-            ids = start + tl.arange(0, WIDTH)
-            unlikely = tl.exp((_logits(row, ids, VOCAB) - peak) * sharpness) < min_p
-            tl.store(row + ids, _BANNED, (ids < VOCAB) & unlikely)
+        for start in range(0, length, WIDTH):
+            ids, x = _entries(row, shortlist, start + tl.arange(0, WIDTH), length)
+            tl.store(row + ids, _BANNED, (x > _BANNED) & (tl.exp((x - peak) * sharpness) < min_p))
         tl.debug_barrier()
     if typical_p < 1:
-        total = _total(row, peak, sharpness, VOCAB, WIDTH)
-        expected = _expected_exponent(row, peak, sharpness, total, VOCAB, WIDTH)
-        _keep(
-            row,
-            _share_of(total, typical_p),
-            peak,
-            sharpness,
-            expected,
-            _BY_TYPICALITY,
-            VOCAB,
-            WIDTH,
-        )
+        total = _total(row, shortlist, length, peak, sharpness, WIDTH)
+        expected = _expected_exponent(row, shortlist, length, peak, sharpness, total, WIDTH)
+        needed = _share_of(total, typical_p)
+        _keep(row, shortlist, length, needed, peak, sharpness, expected, _BY_TYPICALITY, WIDTH)
 
 
 @triton.jit
-def _pick(row, uniform, peak, sharpness, VOCAB: tl.constexpr, WIDTH: tl.constexpr):
-    total = _total(row, peak, sharpness, VOCAB, WIDTH)
-    left = (uniform.to(tl.float64) * (1 / _UNIFORM_STEPS) * total.to(tl.float64)).to(tl.int64)
+def _mark(settings, total):
+    """The draw's random point within this weight."""
+    uniform = tl.load(settings + _UNIFORM).to(tl.float64) * (1 / _UNIFORM_STEPS)
+    return (uniform * total.to(tl.float64)).to(tl.int64)
+
+
+@triton.jit
+def _pick(row, shortlist, start, length, left, peak, sharpness, WIDTH: tl.constexpr):
+    """The id at which the weight, added up from place `start`, passes `left`."""
     token = tl.zeros([], tl.int32)
-    for start in range(0, VOCAB, WIDTH):
-        if left >= 0:
-            weights = _weights(_logits(row, start + tl.arange(0, WIDTH), VOCAB), peak, sharpness)
-            weight = tl.sum(weights)
-            if left < weight:
-                token = start + tl.sum((tl.cumsum(weights) <= left).to(tl.int32))
-            left -= weight
+    while (left >= 0) & (start < length):
+        ids, x = _entries(row, shortlist, start + tl.arange(0, WIDTH), length)
+        weights = _weights(x, peak, sharpness)
+        weight = tl.sum(weights)
+        if left < weight:
+            token = tl.min(tl.where((weights > 0) & (tl.cumsum(weights) > left), ids, _LAST_KEY))
+        left -= weight
+        start += WIDTH
     return token
 
 
 @triton.jit
-def _score(row, token, sharpness, listed, answer, room, VOCAB: tl.constexpr, WIDTH: tl.constexpr):
-    peak, likely = _next_best(row, float("inf"), -1, VOCAB, WIDTH)
-    own = tl.load(row + token).to(tl.float32)
+def _score(
+    row,
+    token,
+    sharpness,
+    listed,
+    answer,
+    room,
+    VOCAB: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILES: tl.constexpr,
+):
+    best, where = _best_lanes(row, 0, (VOCAB + WIDTH - 1) // WIDTH, VOCAB, WIDTH)
+    peak, own = tl.max(best), tl.load(row + token).to(tl.float32)
     total, better = tl.zeros([WIDTH], tl.int64), tl.zeros([WIDTH], tl.int32)
     for start in range(0, VOCAB, WIDTH):
         x = _logits(row, start + tl.arange(0, WIDTH), VOCAB)
@@ -255,43 +422,101 @@ def _score(row, token, sharpness, listed, answer, room, VOCAB: tl.constexpr, WID
     tl.store(answer + _LOGPROB, logprob.to(tl.int32, bitcast=True))
     tl.store(answer + _RANK, 1 + tl.sum(better))
 
-    logit = peak
     for place in range(listed):
-        if place > 0:
-            logit, likely = _next_best(row, logit, likely, VOCAB, WIDTH)
+        logit, likely = _first_best(best, where)
         logprob = tl.fma(logit - peak, sharpness, -log_total)
         tl.store(answer + _ANSWERS + place, tl.where(logit > _BANNED, likely, -1))
         tl.store(answer + _ANSWERS + room + place, logprob.to(tl.int32, bitcast=True))
+        # Only its own lane needs a new best, which takes one logit from each tile.
+        ids = likely % WIDTH + tl.arange(0, TILES) * WIDTH
+        rest = _logits(row, ids, VOCAB)
+        later = (rest < logit) | ((rest == logit) & (ids > likely))
+        next_best, next_id = _first_best(tl.where(later, rest, _BANNED), ids)
+        lane = tl.arange(0, WIDTH) == likely % WIDTH
+        best, where = tl.where(lane, next_best, best), tl.where(lane, next_id, where)
 
 
-@triton.jit(do_not_specialize=["room"])
-def draw(logits, words, copies, answers, room, VOCAB: tl.constexpr, WIDTH: tl.constexpr):
-    """An answer has `room` for so many of the likeliest ids."""
-    index = tl.program_id(0).to(tl.int64)
-    raw, row = logits + index * VOCAB, copies + index * VOCAB
-    settings, answer = words + index * _SETTINGS, answers + index * (_ANSWERS + 2 * room)
+@triton.jit(do_not_specialize=["first_row", "room", "stages", "parts"])
+def draw(
+    logits,
+    words,
+    scratch,
+    answers,
+    first_row,
+    room,
+    stages,
+    parts,
+    VOCAB: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILES: tl.constexpr,
+    STRIDE: tl.constexpr,
+):
+    """An answer has `room` for so many of the likeliest ids. `TILES` is padded to a power of 2."""
+    tiles: tl.constexpr = (VOCAB + WIDTH - 1) // WIDTH
+    index, part = first_row + tl.program_id(0).to(tl.int64), tl.program_id(1)
+    raw, settings = logits + index * VOCAB, words + index * _SETTINGS
+    own = scratch + tl.program_id(0) * STRIDE
+    row, shortlist = own.to(tl.pointer_type(tl.float32)), own + tiles * WIDTH
+    summaries = shortlist + tiles * WIDTH
+    summary, span = summaries + part * _SUMMARY, (tiles + parts - 1) // parts
+    first, stop = part * span, tl.minimum((part + 1) * span, tiles)
+
     sharpness, given = _load_float(settings + _SHARPNESS), tl.load(settings + _GIVEN)
-    listed, adjusted = tl.load(settings + _LISTED), tl.load(settings + _ADJUSTED)
     processed = (tl.load(settings + _PROCESSED) != 0) & (given < 0)
+    if stages & _START:
+        copied = (given < 0) & ((sharpness > 0) | (tl.load(settings + _ADJUSTED) > 0) | processed)
+        _start(raw, row, words, settings, summary, copied, first, stop, VOCAB, WIDTH)
+    if stages == _START:  # other parts may not have written their summaries yet
+        return
 
-    copied = (given < 0) & ((sharpness > 0) | (adjusted > 0) | processed)
-    peak, token, finite = _start(raw, row, words, settings, copied, VOCAB, WIDTH)
-    if finite & (given < 0) & (adjusted > 0):
-        _adjust(row, words + tl.load(settings + _ADJUSTMENTS), adjusted, WIDTH)
-        peak, token = _next_best(row, float("inf"), -1, VOCAB, WIDTH)
+    each = tl.arange(0, TILES)
+    others, present = summaries + each * _SUMMARY, each < parts
+    bests = tl.load((others + _BEST).to(tl.pointer_type(tl.float32)), present, _BANNED)
+    peak, token = _first_best(bests, tl.load(others + _BEST_ID, present, _LAST_KEY))
     failure = tl.where((peak > _BANNED) | (given >= 0), 0, _NOTHING_ALLOWED)
-    failure = tl.where(finite, failure, _NOT_FINITE)
+    failure = tl.where(tl.max(tl.load(others + _SPOILED, present, 0)) == 0, failure, _NOT_FINITE)
+    random = (failure == 0) & (given < 0) & (sharpness > 0)
+    filtered = (tl.load(settings + _TOP_K) > 0) | (_load_float(settings + _TOP_P) < 1)
+    filtered |= (_load_float(settings + _MIN_P) > 0) | (_load_float(settings + _TYPICAL_P) < 1)
 
-    if failure == 0:
-        if given >= 0:
-            token = given
-        elif sharpness > 0:
-            _filter(row, settings, peak, sharpness, VOCAB, WIDTH)
-            token = _pick(row, tl.load(settings + _UNIFORM), peak, sharpness, VOCAB, WIDTH)
-        if (listed >= 0) & processed:
+    if random & (stages & _WEIGH != 0):
+        floor = _floor(summaries, parts, TILES)
+        _weigh(row, summary, floor, peak, sharpness, first, stop, VOCAB, WIDTH)
+    if stages == _WEIGH:
+        return
+
+    if random & filtered:
+        floor, counts = _load_float(summary + _FLOOR), tl.load(others + _LIKELY, present, 0)
+        short = _likeliest_suffice(settings, others, present, floor, peak, sharpness)
+        if stages & _GATHER:
+            place = tl.where(short, tl.sum(tl.where(each < part, counts, 0)), first * WIDTH)
+            _gather(
+                row, shortlist + place, tl.where(short, floor, _BANNED), first, stop, VOCAB, WIDTH
+            )
+        if stages & _FINISH:
+            length = tl.where(short, tl.sum(counts), VOCAB)
+            total = tl.sum(_part_weights(others + _WEIGHT, present))
+            # Half a tile at a time, since each entry takes registers for its own address.
+            _filter(row, shortlist, length, settings, total, peak, sharpness, WIDTH // 2)
+            mark = _mark(settings, _total(row, shortlist, length, peak, sharpness, WIDTH // 2))
+            token = _pick(row, shortlist, length * 0, length, mark, peak, sharpness, WIDTH // 2)
+    elif random & (stages & _FINISH != 0):
+        weights = _part_weights(others + _WEIGHT, present)
+        mark = _mark(settings, tl.sum(weights))
+        passed = tl.cumsum(weights) <= mark
+        mark -= tl.sum(tl.where(passed, weights, 0))
+        start = tl.sum(passed.to(tl.int32)) * span * WIDTH
+        token = _pick(row, None, start, VOCAB, mark, peak, sharpness, WIDTH)
+    if stages == _GATHER:
+        return
+
+    token = tl.where(given >= 0, given, token)
+    answer, listed = answers + index * (_ANSWERS + 2 * room), tl.load(settings + _LISTED)
+    if (failure == 0) & (listed >= 0):
+        if processed:
             sharpness = tl.where(sharpness > 0, sharpness, 1.0)
-            _score(row, token, sharpness, listed, answer, room, VOCAB, WIDTH)
-        elif listed >= 0:
-            _score(raw, token, 1.0, listed, answer, room, VOCAB, WIDTH)
+            _score(row, token, sharpness, listed, answer, room, VOCAB, WIDTH, TILES)
+        else:
+            _score(raw, token, 1.0, listed, answer, room, VOCAB, WIDTH, TILES)
     tl.store(answer + _TOKEN, tl.where(failure == 0, token, 0))
     tl.store(answer + _FAILURE, failure)

@@ -2,14 +2,13 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from halfbyte.backends.cuda.attention_plan import AttentionPlan, plan_capacity, write_plan
+from halfbyte.backends.cuda.uploads import UploadBuffer, upload
 from halfbyte.backends.protocol import Batch, Ints, StepLimits
 
 _ALIGNMENT = 4  # words: Triton compiles a kernel again for a pointer that is not aligned
@@ -23,84 +22,118 @@ class StagedBatch(Batch):
     plans: tuple[AttentionPlan, ...]  # one for each table
 
 
-def upload(values: NDArray[np.generic], device: torch.device) -> torch.Tensor:
-    """Copies an array to the device, in stream order and without waiting."""
-    return _pinned(values, device).to(device, non_blocking=True)
+class _Views(NamedTuple):
+    """The parts of the device's buffer of indices, in their order."""
+
+    token_ids: torch.Tensor
+    positions: torch.Tensor
+    rows: torch.Tensor
+    plan: torch.Tensor  # of the first table
+
+
+class Staged(NamedTuple):
+    """A step's indices on their way to the device."""
+
+    arrays: dict[str, Any]  # the fields of a `StagedBatch`
+    rows: torch.Tensor
+    drawn: torch.Tensor
+
+    def resolve(self) -> tuple[StagedBatch, torch.Tensor]:
+        """Replaces stand-ins by their tokens. A graph can hold this, and it can be repeated."""
+        ids = self.arrays["token_ids"]
+        ids.copy_(ids.where(ids >= 0, self.drawn.index_select(0, (~ids).clamp(min=0))))
+        return StagedBatch(**self.arrays), self.rows
 
 
 class Staging:
-    """Buffers of a step's indices, whose places depend only on the padded sizes.
-
-    The device's buffers are overwritten in stream order, after the step before has read them. The
-    host's side of each copy is a new pinned block, which PyTorch reuses only once the copy is done.
-    """
+    """Buffers of a step's indices, whose places depend only on the padded sizes."""
 
     def __init__(self, device: torch.device, limits: StepLimits, context: int) -> None:
-        self._device, self._most_tokens = device, limits.tokens
+        self._device, self._limits = device, limits
         self._most_rows = limits.tokens + limits.sequences
-        self._host = np.zeros(4 * _aligned(limits.tokens) + _aligned(self._most_rows), np.int32)
-        self._plan = np.zeros(plan_capacity(limits.tokens, limits.sequences, context), np.int32)
-        self._buffers: dict[Hashable, torch.Tensor] = {}
+        self._plan_words = plan_capacity(limits.tokens, limits.sequences, context)
+        words = 2 * _aligned(limits.tokens) + _aligned(self._most_rows) + self._plan_words
+        self._host = np.zeros(words, np.int32)
+        self._drawn = torch.zeros(self._most_rows, dtype=torch.int32, device=device)
+        self._drawn_views: dict[int, torch.Tensor] = {}  # of its start, by length
+        self._buffers: dict[Hashable, UploadBuffer] = {}
+        self._padded_views: dict[int | None, _Views] = {}
 
     def stage(
         self, batch: Batch, rows: Ints, size: int | None, drawn: torch.Tensor | None
-    ) -> tuple[StagedBatch, torch.Tensor]:
-        """Tokens and rows are padded to `size`, if given. Token id `~i` becomes `drawn[i]`."""
-        tokens, row_count = size or len(batch.token_ids), size or len(rows)
-        waiting = np.flatnonzero(batch.token_ids < 0)
-        draws = ~batch.token_ids[waiting]
-        if len(draws) and (drawn is None or draws.max() >= len(drawn)):
-            raise ValueError("A token stands for a draw that the step before did not make.")
-
+    ) -> Staged:
+        """Tokens and rows are padded to `size`, if given. Token id `~i` stands for `drawn[i]`."""
+        ids, host = batch.token_ids, self._host
+        if (last_draw := ~min(ids.tolist())) >= 0:
+            self._keep(drawn, last_draw)
         # Rows may repeat without limit. So many are never in a graph, and can lie anywhere.
-        apart = row_count > self._most_rows
-        parts = [batch.token_ids, batch.positions, waiting, draws, rows[:0] if apart else rows]
-        lengths = [tokens] * 4 + [0 if apart else row_count]
-        *starts, used = accumulate(map(_aligned, lengths), initial=0)
-        self._host[:used] = 0
-        for start, part in zip(starts, parts, strict=True):
-            self._host[start : start + len(part)] = part
-        buffer = self._place("indices", self._host[:used], len(self._host))
-        token_ids, positions, targets, sources, staged_rows = (
-            buffer[start : start + length] for start, length in zip(starts, lengths, strict=True)
-        )
-        if drawn is not None and len(draws):
-            token_ids[targets[: len(draws)]] = drawn.index_select(0, sources[: len(draws)])
+        apart = len(rows) > self._most_rows
+        tokens, row_count = size or len(ids), 0 if apart else size or len(rows)
+        first_position = _aligned(tokens)
+        first_row = 2 * first_position
+        first_plan = first_row + _aligned(row_count)
 
-        arrays: dict[str, Any] = vars(batch) | {"token_ids": token_ids, "positions": positions}
+        host[:first_plan] = 0
+        host[: len(ids)] = ids
+        host[first_position : first_position + len(ids)] = batch.positions
+        if not apart:
+            host[first_row : first_row + len(rows)] = rows
+        first, *others = _by_table(batch)
+        used = first_plan + write_plan(host[first_plan:], first, tokens)
+        words = self._send("indices", host[:used], len(host))
+        if (views := self._padded_views.get(size)) is None:
+            per_token = words[:tokens], words[first_position:][:tokens]
+            views = _Views(*per_token, words[first_row:][:row_count], words[first_plan:])
+            if size:
+                self._padded_views[size] = views
+
+        sequences = min(size or len(batch.starts) - 1, self._limits.sequences)
+        plans = [AttentionPlan(views.plan, sequences, first)]
+        for group, other in enumerate(others):
+            words = self._send(group, host[: write_plan(host, other, tokens)], self._plan_words)
+            plans.append(AttentionPlan(words, sequences, other))
+        arrays = vars(batch) | self._optional(batch, tokens)
+        arrays.update(token_ids=views.token_ids, positions=views.positions, plans=tuple(plans))
+        return Staged(arrays, upload(rows, self._device) if apart else views.rows, self._drawn)
+
+    def _keep(self, drawn: torch.Tensor | None, last: int) -> None:
+        """Copies the tokens of the step before to where a graph finds them."""
+        if drawn is None or not last < (count := drawn.numel()) <= self._most_rows:
+            raise ValueError("A token stands for a draw that the step before did not make.")
+        if count not in self._drawn_views:
+            self._drawn_views[count] = self._drawn[:count]
+        self._drawn_views[count].copy_(drawn)
+
+    def _optional(self, batch: Batch, tokens: int) -> dict[str, torch.Tensor]:
+        """Stages the arrays that only some models need."""
+        arrays = {}
         for name in _OPTIONAL:
-            if (values := arrays[name]) is not None:
+            if (values := getattr(batch, name)) is not None:
                 padded = np.full((tokens, *values.shape[1:]), -1, np.int32)
                 padded[: len(values)] = values
-                arrays[name] = self._place(name, padded, self._most_tokens)[:tokens]
-        plans = []
-        for group, table in enumerate(batch.block_tables):
-            host = replace(batch, block_tables=(table,))
-            used = write_plan(self._plan, host, tokens)
-            words = self._place(group, self._plan[:used], len(self._plan))
-            plans.append(AttentionPlan(words, size or len(batch.starts) - 1, host))
-        staged = StagedBatch(**arrays, plans=tuple(plans))
-        return staged, upload(rows, self._device) if apart else staged_rows
+                words = self._send(name, padded.ravel(), self._limits.tokens * padded[0].size)
+                arrays[name] = words[: padded.size].view(padded.shape)
+        return arrays
 
-    def _place(self, key: Hashable, values: Ints, most: int) -> torch.Tensor:
-        """Copies the values to the start of the key's buffer, which has `most` rows."""
-        if key not in self._buffers:
-            self._buffers[key] = upload(np.zeros((most, *values.shape[1:]), np.int32), self._device)
-        self._buffers[key][: len(values)].copy_(_pinned(values, self._device), non_blocking=True)
-        return self._buffers[key]
+    def _send(self, key: Hashable, values: Ints, capacity: int) -> torch.Tensor:
+        """Copies the values to the start of the key's buffer, and returns all of that."""
+        if (buffer := self._buffers.get(key)) is None:
+            buffer = self._buffers[key] = UploadBuffer(self._device, capacity)
+        buffer.send(values)
+        return buffer.words
 
 
 def layout(batch: Batch) -> Hashable:
     """Returns what a recorded step assumes of a batch, besides its padded size."""
-    return len(batch.block_tables), *(getattr(batch, name) is None for name in _OPTIONAL)
+    return len(batch.block_tables), *[getattr(batch, name) is None for name in _OPTIONAL]
+
+
+def _by_table(batch: Batch) -> list[Batch]:
+    """Returns the batch once for each of its block tables, with no other."""
+    if len(batch.block_tables) == 1:
+        return [batch]
+    return [replace(batch, block_tables=(table,)) for table in batch.block_tables]
 
 
 def _aligned(words: int) -> int:
     return -(-words // _ALIGNMENT) * _ALIGNMENT
-
-
-def _pinned(values: NDArray[np.generic], device: torch.device) -> torch.Tensor:
-    dtype = getattr(torch, values.dtype.name)
-    copy = torch.empty(values.shape, dtype=dtype, pin_memory=device.type == "cuda")
-    copy.numpy()[...] = values
-    return copy

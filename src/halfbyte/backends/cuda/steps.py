@@ -1,7 +1,6 @@
 """`Executor` on a GPU. Small steps are padded to a few sizes, whether or not they have graphs."""
 
 from bisect import bisect_left
-from functools import partial
 
 import torch
 
@@ -59,7 +58,11 @@ class CudaExecutor:
         size = self._padded_size(batch, len(rows))
         drawn = previous.tokens if isinstance(previous, DeviceSampled) else None
         with self._card.current():
-            step = partial(self._forward, *self._staging.stage(batch, rows, size, drawn))
+            staged = self._staging.stage(batch, rows, size, drawn)
+
+            def step() -> torch.Tensor | None:
+                return self._forward(*staged.resolve())
+
             # Padded even with images, which only the first rank has: all must sum equal shapes.
             if size is None or batch.images or self._graphs is None:
                 hidden: torch.Tensor | None = step()

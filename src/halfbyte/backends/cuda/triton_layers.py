@@ -21,7 +21,7 @@ from halfbyte.backends.cuda import (
 from halfbyte.backends.cuda.attention_plan import JOB_TOKENS, AttentionPlan
 from halfbyte.backends.cuda.cache import PagedCache
 from halfbyte.backends.cuda.card import Card
-from halfbyte.backends.cuda.draws import Answer, DeviceSampled, sample_with
+from halfbyte.backends.cuda.draws import DeviceSampled, Sampler
 from halfbyte.backends.cuda.plain_layers import PlainLayers
 from halfbyte.backends.protocol import GELU, Activation, AttentionSpec, Heads
 from halfbyte.backends.sampling import Draw
@@ -66,6 +66,10 @@ def attention_tiling(card: Card, heads: Heads, int8: bool) -> HeadTiling | None:
 
 
 class TritonLayers(PlainLayers):
+    def __init__(self, card: Card) -> None:
+        super().__init__(card)
+        self._sampler = Sampler(sampling_kernel.Launcher(card), card)
+
     def add_rms_norm(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
     ) -> tuple[Tensor, Tensor]:
@@ -160,7 +164,7 @@ class TritonLayers(PlainLayers):
         return out
 
     def sample(self, parts: Iterable[tuple[Tensor, Sequence[Draw]]]) -> DeviceSampled:
-        return sample_with(draw_rows, parts, self.card)
+        return self._sampler(parts)
 
 
 def _activate(x: Tensor, activation: Activation, *, gated: bool) -> Tensor:
@@ -170,15 +174,6 @@ def _activate(x: Tensor, activation: Activation, *, gated: bool) -> Tensor:
         x, out, inner, gated, width, *activation, **_FUSED
     )
     return out
-
-
-def draw_rows(logits: Tensor, draws: Sequence[Draw], words: Tensor, answers: Tensor) -> None:
-    rows, vocab = logits.shape
-    copies = torch.empty_like(logits, dtype=torch.float32)
-    room, width = (answers.shape[1] - len(Answer)) // 2, min(_padded(vocab), 4096)
-    sampling_kernel.draw[(rows,)](
-        logits, words, copies, answers, room, vocab, width, num_warps=_warps(width), **_FUSED
-    )
 
 
 def _padded(count: int) -> int:

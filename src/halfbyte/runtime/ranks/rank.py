@@ -62,7 +62,7 @@ class Rank:
 
     def forward(self, batch: Batch, rows: Ints) -> None:
         if self._launches and isinstance(self._launches[-1][1], HalfbyteError):
-            # Any stand-ins name draws that were never made; the engine will discard this step too.
+            # Any stand-ins name draws that were never made; the engine will discard their rows too.
             batch = replace(batch, token_ids=np.maximum(batch.token_ids, 0))
         self._hidden = self._runner.forward(batch, rows)
 
