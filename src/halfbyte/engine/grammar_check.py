@@ -5,6 +5,7 @@ import os
 import socket
 import weakref
 from concurrent.futures import Future
+from contextlib import nullcontext
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from halfbyte.engine.grammar_worker import Kind
 from halfbyte.engine.shortest_first import ShortestFirst
 from halfbyte.errors import EngineError
 from halfbyte.runtime.supervisor import ChildProcess
+from halfbyte.turns import waiting
 
 _REMEMBERED_GRAMMARS = 64  # clients send the same few again and again
 
@@ -29,7 +31,9 @@ def check(kind: Kind, source: str, salt: str | None) -> Verdict:
     """
     checker = _checker_of(os.getpid())
     verdict = checker.submit(kind, source, salt)
-    if verdict.exception():  # the worker's failure says nothing about the grammar
+    with nullcontext() if verdict.done() else waiting():
+        failure = verdict.exception()
+    if failure:  # the worker's failure says nothing about the grammar
         checker.submit.cache_clear()
     return verdict.result()
 
