@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from http import HTTPStatus
-from itertools import chain, islice
+from itertools import islice
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -117,7 +117,7 @@ async def _answer(
 ) -> Response:
     handler = route.handler
     if not isinstance(handler, type):
-        return await service.prepare(lambda: _reply(handler(model, data)), data, size)
+        return await service.prepare(lambda: _reply(service, handler(model, data)), data, size)
     translator: Translator = await service.read(lambda: handler(model, data), size)
 
     async def start() -> OutputStream:
@@ -131,7 +131,7 @@ async def _answer(
         try:
             async for output in stream or await start():
                 if translator.streams_slowly(output):
-                    text = await asyncio.to_thread(translator.stream, output)
+                    text = await service.write(partial(translator.stream, output))
                 else:
                     text = translator.stream(output)
                 if text:
@@ -147,16 +147,25 @@ async def _answer(
         return StreamingResponse(events(stream), 200, headers, "text/event-stream")
     await (await start()).wait()
     # On a thread: a million log-probabilities must not stall other streams.
-    return await asyncio.to_thread(lambda: _reply(translator.reply(), translator.headers()))
+    return await asyncio.to_thread(
+        lambda: _reply(service, translator.reply(), translator.headers())
+    )
 
 
-def _reply(content: object, headers: Mapping[str, str] | None = None) -> Response:
+def _reply(service: Service, content: object, headers: Mapping[str, str] | None = None) -> Response:
     """Returns a JSON value as a response. A large one is encoded on threads, as it is sent."""
     pieces = json_pieces(content)
     first = list(islice(pieces, 2))
     if len(first) == 1:
         return Response(first[0], 200, headers, "application/json")
-    return StreamingResponse(chain(first, pieces), 200, headers, "application/json")
+
+    async def all_pieces() -> AsyncIterator[str]:
+        while first:
+            yield first.pop(0)
+        while piece := await service.write(lambda: next(pieces, "")):
+            yield piece
+
+    return StreamingResponse(all_pieces(), 200, headers, "application/json")
 
 
 def _json_response(

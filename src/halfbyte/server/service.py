@@ -22,16 +22,31 @@ from halfbyte.server.admission import LOADING, Admission
 from halfbyte.server.channel import Orders, StepReport
 from halfbyte.server.metrics import Metrics
 from halfbyte.server.stream import OutputStream
+from halfbyte.turns import in_turn
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 _IMAGE_THREADS = 8
-# Bodies of each size have threads of their own, and the larger have fewer. So a body waits only for
-# those of its size, and the memory for tokenizing is bounded. A thread is made when it is needed.
-_BODY_BYTES = (2**14, 2**16, 2**18, 2**20)  # the last threads take all that are larger
-_BODY_THREADS = (1024, 64, 16, 4, 2)
+# Bodies of each size have threads of their own, of which few compute at once. So a body waits only
+# for those of its size, and the memory for tokenizing is bounded. The others wait, for a turn or
+# for a grammar's check. A thread is made when it is needed.
+_BODY_BYTES = (2**10, 2**12, 2**14, 2**16, 2**18, 2**20)  # the last threads take all larger ones
+_BODY_THREADS = (1024, 1024, 1024, 64, 16, 4, 2)
+_TURNS = 2
+_SMALL_BYTES = 2**14  # quicker to parse than to hand to a thread
+
+
+class _Threads:
+    """A pool of threads, of which only `_TURNS` compute at once."""
+
+    def __init__(self, count: int) -> None:
+        self._pool = ThreadPoolExecutor(count, "requests")
+        self._turns = threading.Semaphore(_TURNS)
+
+    async def run(self, work: Callable[[], T]) -> T:
+        return await asyncio.wrap_future(self._pool.submit(in_turn, self._turns, work))
 
 
 class Service(Admission):
@@ -49,7 +64,8 @@ class Service(Admission):
         self._reserving_lock = threading.Lock()
         self._failure: HalfbyteError | None = None
         self._image_threads = ThreadPoolExecutor(_IMAGE_THREADS, "images")
-        self._threads = [ThreadPoolExecutor(count, "bodies") for count in _BODY_THREADS]
+        self._threads = list(map(_Threads, _BODY_THREADS))
+        self._reply_threads = _Threads(_TURNS)
 
     def open(self, model: ServedModel) -> None:
         """Begins to take requests, unless the server is already stopping."""
@@ -60,9 +76,9 @@ class Service(Admission):
 
     async def read(self, work: Callable[[], T], size: int) -> T:
         """Parses or checks a body of `size` bytes: at once if it is small, or else on a thread."""
-        if size <= _BODY_BYTES[0]:
+        if size <= _SMALL_BYTES:
             return work()
-        return await asyncio.get_running_loop().run_in_executor(self._threads_for(size), work)
+        return await self._threads_for(size).run(work)
 
     async def prepare(self, work: Callable[[], T], body: JsonObject, size: int) -> T:
         """Runs a body's blocking work (templates, tokenizing, grammars) on a thread.
@@ -71,14 +87,19 @@ class Service(Admission):
         """
         self._check_room(self._preparing + len(self._streams))
         slow = self.model.frontend.takes_images and has_images(body.get("messages"))
-        threads = self._image_threads if slow else self._threads_for(size)
         self._preparing += 1
         started = time.monotonic()
         try:
-            return await asyncio.get_running_loop().run_in_executor(threads, work)
+            if slow:
+                return await asyncio.wrap_future(self._image_threads.submit(work))
+            return await self._threads_for(size).run(work)
         finally:
             self._preparing -= 1
             self.metrics.observe("validation", time.monotonic() - started)
+
+    async def write(self, work: Callable[[], T]) -> T:
+        """Runs the work on a piece of a large reply, on threads that only such replies wait for."""
+        return await self._reply_threads.run(work)
 
     def prepare_generation(self, translator: Translator) -> Generation:
         """Prepares a request on the caller's thread, or raises a 429 if it could not then start."""
@@ -127,7 +148,7 @@ class Service(Admission):
             with self._reserving_lock:
                 self._reserved -= sequences
 
-    def _threads_for(self, size: int) -> ThreadPoolExecutor:
+    def _threads_for(self, size: int) -> _Threads:
         return self._threads[bisect_left(_BODY_BYTES, size)]
 
     def _retire(self, stream: OutputStream) -> None:
