@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from halfbyte.backends.sampling import Drawn
+from halfbyte.backends.sampling import Drawn, from_fields
 from halfbyte.engine.messages import EngineRequest, Hypothesis, Prefill, Update
 from halfbyte.frontend.events import (
     Candidate,
@@ -38,6 +38,8 @@ class _OutputParser:
         }
 
     def push(self, pieces: Iterable[Piece], *, last: bool) -> list[Event]:
+        if not (self._thought or self.tools):
+            return [from_fields(Text, (text,)) for text, _ in pieces if text]
         if self._thought:
             parts = [part for piece in pieces for part in self._thought.push(piece)]
             parts += self._thought.flush() if last else ()
@@ -118,7 +120,7 @@ class Choice:
             hypotheses = tuple(map(self._candidate, update.hypotheses))
             events = [End("stop" if update.finish == "stop" else "length", None, hypotheses)]
         self._events += events
-        return Output(self.output.choice, events)
+        return from_fields(Output, (self.output.choice, events))
 
     def _read(self, drawn: Drawn, update: Update) -> list[Event]:
         token, end = drawn.token, None
@@ -130,7 +132,7 @@ class Choice:
         else:
             text = self._detokenizer.push(token)
             pieces = self._stops.push(
-                Piece(text, self._parser.markers.get(token)),
+                from_fields(Piece, (text, self._parser.markers.get(token))),
                 hidden=token in self._only_for_stops,
                 may_stop=self.token_count >= self.engine_request.min_tokens,
             )
@@ -148,7 +150,8 @@ class Choice:
     def _token(self, drawn: Drawn, piece: str, *, ends_turn: bool = False) -> Token:
         special = ends_turn or drawn.token in self._tokenizer.special_ids
         text = self._tokenizer.token_text(drawn.token) if special else piece
-        return Token(drawn.token, text, special, drawn.logprob, drawn.rank, drawn.top)
+        token, logprob, rank, top, _ = drawn
+        return from_fields(Token, (token, text, special, logprob, rank, top))
 
     def _candidate(self, hypothesis: Hypothesis) -> Candidate:
         ids, score, reason = hypothesis

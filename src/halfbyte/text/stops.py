@@ -51,7 +51,8 @@ class StopFilter:
     """Applies stop strings to pieces, of which markers must come out whole and in their place."""
 
     def __init__(self, stops: Iterable[str], *, include: bool = False) -> None:
-        self._stops = StopStrings(stops, include=include)
+        stops = [stop for stop in stops if stop]
+        self._stops, self._any = StopStrings(stops, include=include), bool(stops)
         self._waiting: deque[tuple[Piece, bool]] = deque()
         self._cleared = 0  # how many of the waiting characters are no part of a stop string
 
@@ -61,6 +62,8 @@ class StopFilter:
 
     def push(self, piece: Piece, *, hidden: bool = False, may_stop: bool = True) -> list[Piece]:
         """Returns the pieces that can now be shown. A `hidden` one comes out without its text."""
+        if not (self._any or hidden):
+            return [piece]
         self._waiting.append((piece, hidden))
         text = self._stops.push(piece.text) if may_stop else piece.text
         return self._release(len(text), last=self.matched is not None)
