@@ -27,14 +27,15 @@ WITH_DOT = ("multiply", "attend")
 def cases():
     for triton in TRITONS:
         usual = [Machine(capability, triton) for capability in TYPICAL]
-        usual.append(Machine(90, triton, CUDA_12))
         for machine in usual:
             yield case(machine, kernel_launches.sample)
+        without_wgmma = Machine(90, triton, CUDA_12)
+        yield case(without_wgmma, kernel_launches.with_dot)
         rare = [Machine(capability, triton, precision="exact") for capability in (70, 75, 86, 90)]
         rare.append(Machine(120, triton, CUDA_12))
         for machine in rare:
             yield case(machine, kernel_launches.sample, pytest.mark.exhaustive)
-        for machine in usual + rare:
+        for machine in [*usual, without_wgmma, *rare]:
             yield case(machine, kernel_launches.other_tilings, pytest.mark.exhaustive)
 
 

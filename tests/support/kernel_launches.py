@@ -42,14 +42,19 @@ class Label(NamedTuple):
 
 
 def sample(card, versions):
-    """Launches every kernel. Hopper's race depends on the tiling, so there AWQ takes them all."""
+    """Launches every kernel."""
+    yield from with_dot(card, versions)
+    versions["embed"][0].run(_packed(card, AWQ, SPLIT), torch.zeros(1, dtype=torch.int32))
+    yield Label("rows")
+    yield from _rows(card, versions)
+
+
+def with_dot(card, versions):
+    """Launches products and attention. Hopper's race depends on the tiling, so it gets them all."""
     counts = warm_up_counts(4096) if card.wgmma else [1, 2, 60, 257]
     yield from _products(card, versions, AWQ, SPLIT, counts)
     yield from _products(card, versions, "uneven act-order", WHOLE, [1], float32_outputs=True)
-    versions["embed"][0].run(_packed(card, AWQ, SPLIT), torch.zeros(1, dtype=torch.int32))
-    yield Label(AWQ)
     yield from _attention(card, versions, MISTRAL)
-    yield from _rows(card, versions)
 
 
 def other_tilings(card, versions):
