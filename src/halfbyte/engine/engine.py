@@ -217,7 +217,7 @@ class Engine:
         if self.runner.overlaps and Beam not in map(type, work.drawing):
             for draw, sequence in enumerate(work.drawing):
                 if sequence.computed == len(sequence.tokens) < sequence.longest - 1:
-                    sequence.tokens.append(~draw)
+                    sequence.tokens.append(~draw)  # a stand-in, unless it is the last token
             self._may_run_ahead = True
         else:
             self._commit(computing)

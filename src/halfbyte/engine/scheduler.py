@@ -214,7 +214,7 @@ class Scheduler:
         """Starts sequences while there is room. Past the budget, each group reads one prompt."""
         places = _places(self.running)
         reading = {one.group for one in self.running if one.pending > 1}
-        demand = sum(map(self._computable, self.running))
+        demand = sum(self._computable(one) if one.may_wait else one.pending for one in self.running)
         skipped: set[int] = set()
         while True:
             if demand >= self._token_budget:
