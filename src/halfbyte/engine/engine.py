@@ -212,8 +212,7 @@ class Engine:
 
         self._steps += 1
         self._pending = work, sampled
-        for sequence, end in work.ends.items():
-            sequence.computed = end
+        self._scheduler.advance(work.ends)
         if self.runner.overlaps and Beam not in map(type, work.drawing):
             for draw, sequence in enumerate(work.drawing):
                 if sequence.computed == len(sequence.tokens) < sequence.longest - 1:

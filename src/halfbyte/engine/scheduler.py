@@ -52,7 +52,7 @@ class Scheduler:
         self._copies: dict[Sequence, tuple[int, int]] = {}
 
     def schedule(self, *, committed: bool) -> list[Run]:
-        """Returns the next step's work. Nothing counts as computed until it is launched.
+        """Returns the next step's work. Nothing counts as computed until `advance` says so.
 
         `committed` says that no step is pending, which it must if `must_preempt` is true.
         """
@@ -86,6 +86,11 @@ class Scheduler:
             return False
         wanted = (self._reach(one, one.computed) - len(one.blocks) for one in self._growing())
         return sum(max(count, 0) for count in wanted) > self.pool.available
+
+    def advance(self, ends: dict[Sequence, int]) -> None:
+        """Counts launched runs as computed, so that the next step can be planned."""
+        for sequence, end in ends.items():
+            sequence.computed = end
 
     def commit(self, ends: dict[Sequence, int]) -> None:
         """Publishes the blocks that finished runs filled, and frees those behind the window.
