@@ -36,12 +36,6 @@ def browser():
         yield driver.chromium.launch(executable_path=chromium, args=OFFLINE)
 
 
-@pytest.fixture(scope="module")
-def server(trained_checkpoint):
-    with start_server(trained_checkpoint) as running:
-        yield running
-
-
 @pytest.fixture
 def page(browser):
     with browser.new_page() as page:
@@ -75,10 +69,10 @@ def piece(text):
     return {"choices": [{"delta": {"content": text}}]}
 
 
-def test_a_conversation_with_settings_and_speed(page, server):
+def test_a_conversation_with_settings_and_speed(page, api):
     urls = []
     page.on("request", lambda request: urls.append(request.url))
-    page.goto(server.url)
+    page.goto(api.url)
     page.get_by_role("button", name="Settings").click()
     page.get_by_label("Temperature").fill("0")
     assert say(page, QUESTION)["temperature"] == 0
@@ -92,12 +86,12 @@ def test_a_conversation_with_settings_and_speed(page, server):
     assert sent == ["Be brief.", QUESTION, first, "Why?"]
     page.get_by_role("button", name="New chat").click()
     assert len(say(page, QUESTION)["messages"]) == 2
-    assert all(url.startswith(server.url) for url in urls)
+    assert all(url.startswith(api.url) for url in urls)
 
 
-def test_markup_from_the_user_or_the_model_stays_text(page, server):
+def test_markup_from_the_user_or_the_model_stays_text(page, api):
     mock_stream(page, piece(MARKUP), piece(f" `{MARKUP}`\n```html\n{MARKUP}\n```"))
-    page.goto(server.url)
+    page.goto(api.url)
     say(page, MARKUP)
     assert answer(page).count(MARKUP) == 3
     assert page.locator("pre").inner_text() == page.locator(".user").inner_text() == MARKUP
@@ -105,45 +99,45 @@ def test_markup_from_the_user_or_the_model_stays_text(page, server):
     assert page.title() == "halfbyte"
 
 
-def test_reasoning_is_shown_apart_from_the_answer(page, server):
+def test_reasoning_is_shown_apart_from_the_answer(page, api):
     mock_stream(page, {"choices": [{"delta": {"reasoning": MARKUP}}]}, piece("Seven."))
-    page.goto(server.url)
+    page.goto(api.url)
     say(page, QUESTION)
     assert answer(page) == "Seven."
     page.get_by_text("Reasoning").click()
     assert page.locator(".thought div").inner_text() == MARKUP
 
 
-def test_another_sites_page_cannot_generate(page, server):
+def test_another_sites_page_cannot_generate(page, api):
     with image_host() as other:
         other.pages["/"] = b"<html></html>"
         page.goto(f"{other.url}/")
         send = "url => fetch(url, {method: 'POST', mode: 'no-cors', body: '{\"inputs\": \"a\"}'})"
-        page.evaluate(send, f"{server.url}/generate")
-    assert server.wait_for_log(r"POST /generate (\d+)")[1] == "403"
+        page.evaluate(send, f"{api.url}/generate")
+    api.wait_for_log("POST /generate 403 .*Pages from the Origin")
 
 
-def test_a_refused_message_is_handed_back_with_the_reason(page, server):
-    page.goto(server.url)
+def test_a_refused_message_is_handed_back_with_the_reason(page, api):
+    page.goto(api.url)
     say(page, "too long " * 5000)
     page.get_by_role("alert").get_by_text("context length").wait_for()
     assert page.get_by_label("Message").input_value().startswith("too long")
     assert page.locator(".turn").count() == 0
 
 
-def test_an_error_in_mid_stream_is_shown_beside_what_came(page, server):
+def test_an_error_in_mid_stream_is_shown_beside_what_came(page, api):
     mock_stream(page, piece("So far"), {"error": {"message": "The engine died."}})
-    page.goto(server.url)
+    page.goto(api.url)
     say(page, QUESTION)
     assert answer(page) == "So far"
     assert page.get_by_role("alert").inner_text() == "The engine died."
 
 
-def test_images_can_be_attached_when_the_server_says_that_the_model_sees(page, server):
+def test_images_can_be_attached_when_the_server_says_that_the_model_sees(page, api):
     card = {"id": "seer", "input_modalities": ["text", "image"]}
     page.route("**/v1/models", lambda route: route.fulfill(json={"data": [card]}))
     mock_stream(page, piece("A dot."))
-    page.goto(server.url)
+    page.goto(api.url)
     with page.expect_file_chooser() as chooser:
         page.get_by_role("button", name="Add image").click()
     chooser.value.set_files({"name": "dot.gif", "mimeType": "image/gif", "buffer": GIF})

@@ -115,7 +115,8 @@ def test_the_queue_is_limited_in_sequences_too(narrow_server):
     assert_idle(server)
 
 
-def test_a_stop_string_stops_the_engine_too(server):
+def test_a_stop_string_stops_the_engine_too(narrow_server):
+    server = narrow_server
     body = {**ENDLESS, "temperature": 0}
     text = server.post("/v1/completions", {**body, "max_tokens": 20}).json()["choices"][0]["text"]
     before = server.metric("vllm:generation_tokens_total")

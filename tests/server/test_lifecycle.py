@@ -89,8 +89,14 @@ def test_sigterm_while_loading_ends_both_processes(loading_server):
     assert "Traceback" not in server.log
 
 
-def test_sigterm_lets_requests_finish_and_takes_no_more(tiny_checkpoint):
-    with start_server(tiny_checkpoint, "--shutdown-timeout", PATIENCE) as server:
+def test_sigterm_lets_requests_finish_waits_for_slow_readers_and_takes_no_more(
+    tiny_checkpoint, tmp_path
+):
+    (tmp_path / "sitecustomize.py").write_text(SHRINK_THE_SOCKETS_BUFFER)
+    flags = ("--shutdown-timeout", PATIENCE)
+    with start_server(tiny_checkpoint, *flags, env={"PYTHONPATH": str(tmp_path)}) as server:
+        slow = server.send("POST", "/tokenize", {"prompt": "a b " * 30_000})
+        server.wait_for_log("POST /tokenize 200")
         engine, whole, streamed = hold_two_requests(server)
         server.process.terminate()
         engine.terminate()  # as systemd does
@@ -99,22 +105,10 @@ def test_sigterm_lets_requests_finish_and_takes_no_more(tiny_checkpoint):
         engine.resume()
         assert read_reply(whole).json()["usage"]["completion_tokens"] == 40
         assert read_reply(streamed).events()[-1]["choices"][0]["finish_reason"] == "length"
-        assert server.process.wait(PATIENCE) == 0
-        assert is_gone(engine)
-
-
-@pytest.mark.slow
-def test_a_drain_waits_until_a_slow_reader_has_the_end_of_its_reply(tiny_checkpoint, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(SHRINK_THE_SOCKETS_BUFFER)
-    flags = ("--shutdown-timeout", PATIENCE)
-    with start_server(tiny_checkpoint, *flags, env={"PYTHONPATH": str(tmp_path)}) as server:
-        slow = server.send("POST", "/tokenize", {"prompt": "a b " * 30_000})
-        server.wait_for_log("POST /tokenize 200")
-        server.process.terminate()
-        server.wait_for_log("Shutting down")
         assert {server.get("/health").status for _ in range(300)} == {503}
         assert len(read_reply(slow).json()["tokens"]) > 60_000
         assert server.process.wait(PATIENCE) == 0
+        assert is_gone(engine)
 
 
 @pytest.mark.slow
