@@ -176,6 +176,13 @@ async def test_a_reader_who_falls_far_behind_loses_the_stream():
     assert (text.count("data: {}"), "more than 12 tokens unread" in text) == (15, True)
 
 
+@run
+async def test_a_backlog_is_sent_in_few_writes_of_bounded_size():
+    client = Client(front_of(Pool(a=[[start(), *[EVENT] * 5000, *END]])))
+    assert await client.reply() == (200, "data: {}\n\n" * 5000)
+    assert [len(message["body"]) // 1000 for message in client.messages[1:]] == [16, 16, 16, 0]
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Ray's own
 @pytest.mark.parametrize("when", ["before its body", "after its body"])

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 _RELAYED_KEYS = ("type", "asgi", "http_version", "method", "scheme", "path", "query_string")
 _DECLINED = (429, 503)
-_MESSAGES_A_TURN = 64  # of a backlog, before other requests get the event loop
+_BYTES_A_TURN = 2**14  # of a backlog, sent as one before other requests get the event loop
 
 _Unread = asyncio.Queue[Message | Exception | None]  # ends with an error, or else with None
 
@@ -123,7 +123,8 @@ class Front(Admission):
                 # With no replica running, "" lets the request wait for Ray to start one.
                 name = place.enter_context(balancer.place(untried or [""], tenant, prompt))
                 untried = [other for other in untried if other != name]
-                async with contextlib.aclosing(pool.send(request._replace(replica=name))) as reply:
+                routed = request._replace(replica=name, replicas=max(len(states), 1))
+                async with contextlib.aclosing(pool.send(routed)) as reply:
                     async for batch in reply:
                         declined = batch[0].get("status") in _DECLINED
                         if declined and any(map(balancer.has_room, untried)):
@@ -146,17 +147,22 @@ async def _deliver(unread: _Unread, scope: Scope, receive: Receive, send: Send) 
     """Sends a reply to its client, with an error in place of whatever part of it never came."""
     record: RequestRecord = scope[RECORD]
     start: Message | None = None
-    complete = False
+    complete, held = False, b""
     while isinstance(message := await unread.get(), dict):
         if message["type"] == LOG_MESSAGE:
             record.fields.update(message["fields"])
             continue
         start = start or message
         complete = _ends_reply(message)
+        if message["type"] == "http.response.body":
+            held += message.get("body", b"")
+            if not (complete or unread.empty() or len(held) >= _BYTES_A_TURN):
+                continue
+            message, held = {**message, "body": held}, b""
         await send(message)
         if complete:
             del record.fields["outcome"]
-        if (unread.qsize() + 1) % _MESSAGES_A_TURN == 0:  # sending waits only for a full socket
+        elif not unread.empty():  # sending waits only for a full socket
             await asyncio.sleep(0)
     if complete or not isinstance(message, Exception):
         return
@@ -169,7 +175,8 @@ async def _deliver(unread: _Unread, scope: Scope, receive: Receive, send: Send) 
         await reply(scope, receive, send)
     elif "text/event-stream" in Headers(raw=start["headers"]).get("content-type", ""):
         done = b"data: [DONE]\n\n" if scope["path"].startswith("/v1/") else b""
-        await send({"type": "http.response.body", "body": b"data: %s\n\n%s" % (reply.body, done)})
+        last = b"%sdata: %s\n\n%s" % (held, reply.body, done)
+        await send({"type": "http.response.body", "body": last})
 
 
 def _ends_reply(message: Message) -> bool:

@@ -14,3 +14,4 @@ class RelayedRequest(NamedTuple):
     scope: Scope
     body: bytes
     replica: str = ""  # the one that the balancer chose, which the router reads
+    replicas: int = 1  # how many share the front

@@ -28,7 +28,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-# Between batches, of all replies together. Ray is slow to send one, and would queue any number.
+# Between the batches that a front gets from all replicas. It is slow to take one from Ray, which
+# would queue any number.
 _SECONDS_A_BATCH = 0.001
 
 
@@ -85,7 +86,7 @@ class Replica:
                 news.clear()
                 batch, unsent = unsent, []
                 yield batch
-                await asyncio.sleep(_SECONDS_A_BATCH * self._replies)
+                await asyncio.sleep(_SECONDS_A_BATCH * self._replies * request.replicas)
             yield [*unsent, {"type": LOG_MESSAGE, "fields": scope[LOG_FIELDS]}]
         finally:
             self._replies -= 1
