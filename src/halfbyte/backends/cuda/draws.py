@@ -225,8 +225,8 @@ class _SettingsTable:
         return slot
 
 
-def _mix(x: NDArray[Any]) -> NDArray[Any]:
-    """SplitMix64's finalizer, of uint64. Applied twice, it gives nearby seeds no common numbers."""
+def _mix(x: Any) -> Any:
+    """SplitMix64's finalizer, of uint64 arrays. Applied twice, it keeps nearby seeds apart."""
     x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9
     x = (x ^ x >> 27) * 0x94D049BB133111EB
     return x ^ x >> 31
