@@ -119,13 +119,12 @@ class Engine:
         if not self._may_run_ahead or self._scheduler.must_preempt():
             self._commit(computing)
         runs = self._scheduler.schedule(committed=self._pending is None)
-        if runs := self._copy_blocks(runs):
-            reads_prompts = any(one.computed < len(one.request.prompt) for one, _ in runs)
-            tokens = self._launch(runs, computing)
+        if not (runs := self._copy_blocks(runs)):
+            self._commit(computing)
+        elif launched := self._launch(runs, computing):
+            reads_prompts, tokens = launched
             seconds = self._forward_seconds, time.monotonic() - started
             self._last_step = StepFigures(reads_prompts, len(runs), tokens, *seconds)
-        else:
-            self._commit(computing)
         if not (self._encode_an_image(computing) or runs or self._updates):
             self._idle()
         updates, self._updates = self._updates, []
@@ -186,10 +185,10 @@ class Engine:
         masks = [matcher.next for matcher in (*self._compiling.values(), *running)]
         wait(masks, _IDLE_WAIT_SECONDS, FIRST_COMPLETED)
 
-    def _launch(self, runs: list[Run], computing: Interruptible) -> int:
+    def _launch(self, runs: list[Run], computing: Interruptible) -> tuple[bool, int] | None:
         """Starts a step and commits the one before, and this one too unless it runs ahead.
 
-        Returns the number of its tokens.
+        Returns whether it reads a prompt and how many tokens it has, unless it failed.
         """
         self._may_run_ahead = False  # stand-ins name the draws of the very last launch
         try:
@@ -208,7 +207,7 @@ class Engine:
             self._forward_seconds += time.monotonic() - started
         except Exception as error:
             self._launch_singly(runs, computing, error)
-            return sum(count for _, count in runs)
+            return None
 
         self._steps += 1
         self._pending = work, sampled
@@ -220,7 +219,7 @@ class Engine:
             self._may_run_ahead = True
         else:
             self._commit(computing)
-        return len(batch.token_ids)
+        return bool(work.reading), len(batch.token_ids)
 
     def _launch_singly(self, runs: list[Run], computing: Interruptible, error: Exception) -> None:
         """Finds which runs a step's error belongs to. The others give the same bits alone."""
@@ -239,8 +238,10 @@ class Engine:
         draws = []
         for sequence in work.drawing:
             try:
-                wanted = sequence in work.ends and not sequence.ended
-                draws.append(sequence.next_draw() if wanted else _UNWANTED)
+                if sequence.ended or sequence not in work.ends:
+                    draws.append(_UNWANTED)
+                else:
+                    draws.append(sequence.next_draw())
             except Exception as error:
                 self._fail(sequence.request.id, error)
                 draws.append(_UNWANTED)

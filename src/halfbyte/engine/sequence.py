@@ -38,9 +38,9 @@ class Sequence:
         self.may_wait = bool(request.images or request.grammar)  # for features, or for a mask
         self.prefill: Prefill | None = None
         self.arrival = time.monotonic()
-        self.longest = len(request.prompt) + request.max_tokens
+        self.prompt_length = len(request.prompt)
+        self.longest = self.prompt_length + request.max_tokens
         self._scores = PromptScores()  # entry i, from position i's logits, is of token i + 1
-        self.scoring = request.prompt_logprobs is not None  # until the prompt has been read
         self._scores_wanted = 0 if request.prompt_logprobs is None else len(request.prompt) - 1
         salt = b"" if request.cache_salt is None else ascii(request.cache_salt).encode()
         self._chain: list[bytes] = (
@@ -115,7 +115,6 @@ class Sequence:
         scores = None if self.request.prompt_logprobs is None else self._scores
         seconds = time.monotonic() - self.arrival - self.prefill.queue_seconds
         self.prefill = self.prefill._replace(scores=scores, seconds=seconds)
-        self.scoring = False
         return self.prefill
 
     def unscored(self, end: int) -> range:
@@ -141,7 +140,7 @@ class Sequence:
         """Takes the token that follows the first `length`."""
         request, tokens, token = self.request, self.tokens, drawn.token
         prefill = None
-        if length == len(request.prompt):
+        if length == self.prompt_length:
             prefill = self.end_prefill()
             if not request.max_tokens:
                 return Update(request.id, None, "length", prefill)

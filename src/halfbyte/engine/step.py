@@ -16,11 +16,12 @@ class Work(NamedTuple):
     ends: dict[Sequence, int]  # the position after each run's last token
     drawing: list[Sequence]  # those whose runs reach their ends
     scoring: list[tuple[Sequence, range]]  # with the positions whose logits score their prompts
+    reading: list[Sequence]  # those whose runs begin within their prompts
 
 
 def pack(runs: list[tuple[Sequence, int]], tables: BlockTables) -> tuple[Work, Batch, Ints]:
     """Returns the work of these runs, their batch, and its rows whose logits are wanted."""
-    ends, drawing, scoring = work = Work({}, [], [])
+    ends, drawing, scoring, reading = work = Work({}, [], [], [])
     token_ids, positions, rows, scored_rows, slots = [array("i") for _ in range(5)]
     starts, row = array("i", [0]), 0
     images: list[ImageRows] = []
@@ -33,11 +34,12 @@ def pack(runs: list[tuple[Sequence, int]], tables: BlockTables) -> tuple[Work, B
         else:
             token_ids += tokens[start:end]
             positions.extend(range(start, end))
-        if sequence.scoring and (unscored := sequence.unscored(end)):
-            scoring.append((sequence, unscored))
-            scored_rows.extend([row + position - start for position in unscored])
-        if sequence.request.images:
+        if start < sequence.prompt_length:
+            reading.append(sequence)
             images += ImageRows.within(sequence.request.images, start, count, row)
+            if unscored := sequence.unscored(end):
+                scoring.append((sequence, unscored))
+                scored_rows.extend([row + position - start for position in unscored])
         row += count
         starts.append(row)
         slots.append(sequence.slot)
