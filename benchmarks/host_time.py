@@ -8,6 +8,7 @@ instead. To compare with another version, run this file with that version's Pyth
 """
 
 import argparse
+import ctypes
 import os
 import statistics
 import tempfile
@@ -58,13 +59,14 @@ class FreeKernels:
         self.launches = 0
         self._answers = np.zeros((1 << 16, 4), np.int32)  # a token, no failure, and no scores
         self._answers[:, 0] = np.random.default_rng(0).integers(3, VOCAB, 1 << 16)
+        self._address = self._answers.ctypes.data
 
     def launch(self, kernel: Any, *arguments: Any, **_: object) -> None:
         self.launches += 1
         if "answers" in kernel.arg_names:
-            answers = arguments[kernel.arg_names.index("answers")].numpy()
-            first = self.launches * 61 % 60_000
-            answers[:] = self._answers[first : first + len(answers)]
+            answers = arguments[kernel.arg_names.index("answers")]
+            source = self._address + self.launches * 61 % 60_000 * self._answers.strides[0]
+            ctypes.memmove(answers.data_ptr(), source, answers.nbytes)  # the cheapest way to write
 
 
 def pretend_to_have_a_card() -> FreeKernels:

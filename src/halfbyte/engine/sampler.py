@@ -27,11 +27,10 @@ class Sampler:
         self._settings = settings_of(request.draw)
         self._steered = bool(counted or self._rules.ids or request.grammar or request.allowed_ids)
         self._may_ban = bool(self._rules.ids or request.no_repeat_ngram)
-        self._constant = not (self._steered or request.draw.temperature)
+        # The draw for every token, if it does not even depend on the position.
+        self.constant = None if self._steered or request.draw.temperature else request.draw
 
     def draw(self, tokens: "array[int]") -> Draw:
-        if self._constant:
-            return self._request.draw
         if not self._steered:
             return from_fields(Draw, (*self._settings, len(tokens), None, None, None))
         allowed, must_stop = self._rules.allowed, False

@@ -134,7 +134,7 @@ class Sequence:
 
     def next_draw(self) -> Draw:
         """All its tokens must be known by now."""
-        return self.sampler.draw(self.tokens)
+        return self.sampler.constant or self.sampler.draw(self.tokens)
 
     def accept(self, drawn: Drawn, length: int) -> Update:
         """Takes the token that follows the first `length`."""
