@@ -101,6 +101,21 @@ def test_two_megabytes_of_text_take_under_a_hundred(api, path, body, status):
     assert mebibytes < 100
 
 
+@pytest.mark.parametrize("calls", [1, 100])
+def test_tiny_values_in_earlier_calls_arguments_are_refused_unparsed(api, calls):
+    messages = after_a_call(f"[{'[],' * (4_000_000 // calls)}[]]") * calls
+    reply, mebibytes = post_and_measure(api, "/v1/chat/completions", {"messages": messages, **CUT})
+    assert (reply.status, "arguments has more than 300,000" in reply.text) == (400, True)
+    assert mebibytes < 100
+
+
+@pytest.mark.slow
+def test_a_million_ids_are_decoded_in_under_a_hundred_megabytes(api):
+    reply, mebibytes = post_and_measure(api, "/detokenize", {"tokens": [300] * 1_190_000})
+    assert reply.status == 200
+    assert mebibytes < 100
+
+
 @pytest.mark.parametrize("count", [0, 1, 3, 4, 30_000])
 def test_pieces_join_to_the_value_s_json(count):
     plain = {"a": [{"é": [index, None]} for index in range(count)], "b": [[], {}, "x", [1]]}

@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import fields
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-import numpy as np
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -19,6 +18,7 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError
 
+from halfbyte.api.json_meter import JsonMeter
 from halfbyte.errors import RequestError
 from halfbyte.sampling import Sampling
 from halfbyte.setting_names import GENERATION_SETTINGS
@@ -30,11 +30,6 @@ JsonObject = dict[str, Any]
 # Where other servers and client libraries keep their settings.
 _NESTS = ("parameters", "generation_config", "generate_kwargs", "sampling_params", "extra_body")
 _UNLIMITED = (-1, -2)  # llama.cpp's values of n_predict for "until the context is full"
-
-_OTHER_BYTES = bytes(set(range(256)) - set(b'"[]{}'))
-_STEP = np.zeros(256, np.int8)
-_STEP[list(b"[{")] = 1
-_STEP[list(b"]}")] = -1
 
 
 class FieldError(RequestError):
@@ -230,8 +225,6 @@ def nests_deeper_than(text: bytes, limit: int) -> bool:
     """Measures a JSON text without parsing it, since parsers and validators recurse."""
     if text.count(b"[") + text.count(b"{") <= limit:
         return False
-    unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = np.frombuffer(unescaped.translate(None, _OTHER_BYTES), np.uint8)
-    in_string = np.logical_xor.accumulate(marks == ord('"'))
-    depths = np.cumsum(_STEP[marks[~in_string]], dtype=np.int32)
-    return bool(depths.max(initial=0) > limit)
+    meter = JsonMeter()
+    meter.add(text)
+    return meter.depth > limit

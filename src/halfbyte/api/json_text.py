@@ -11,7 +11,7 @@ from itertools import islice
 from typing import Any, Self
 
 # ASCII only: some clients take a raw U+2028 for the end of an event's line.
-to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
 _MOST_ITEMS_AT_ONCE = 256
 _PIECE_CHARACTERS = 2**18
@@ -26,6 +26,11 @@ class Encoded:
     @classmethod
     def of(cls, value: object) -> Self:
         return cls(tuple(json_pieces(value)))
+
+
+def json_text(value: object) -> str:
+    """Returns all that `json_pieces` yields."""
+    return _if_plain(value) or "".join(json_pieces(value))
 
 
 def json_pieces(value: object) -> Iterator[str]:

@@ -8,7 +8,7 @@ from importlib.metadata import version
 from typing import Any, NamedTuple
 
 from halfbyte.api.bodies import Body, JsonObject
-from halfbyte.api.json_text import json_pieces, to_json
+from halfbyte.api.json_text import json_text, to_json
 from halfbyte.errors import HalfbyteError, RequestError
 from halfbyte.frontend.events import Output
 from halfbyte.frontend.frontend import Frontend
@@ -81,7 +81,7 @@ class Translator(ABC):
 
     def whole(self) -> Any:
         """Returns the reply as plain JSON data."""
-        return json.loads("".join(json_pieces(self.reply())))
+        return json.loads(json_text(self.reply()))
 
     @abstractmethod
     def stream(self, output: Output) -> str:
@@ -149,7 +149,7 @@ def status_of(error: Exception, *, refused: int, failed: int) -> int:
 
 def event(content: object) -> str:
     """Returns a server-sent event that holds a JSON value."""
-    return f"data: {''.join(json_pieces(content))}\n\n"
+    return f"data: {json_text(content)}\n\n"
 
 
 def floored(logprob: float | None) -> float | None:

@@ -1,6 +1,6 @@
 """The bodies of the OpenAI routes, with vLLM's extra fields. `Sampling` checks most ranges."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, StringConstraints, WithJsonSchema, field_validator
@@ -18,6 +18,7 @@ from halfbyte.api.bodies import (
     check_size,
     described,
 )
+from halfbyte.api.json_meter import check_together
 from halfbyte.options import Limits
 from halfbyte.setting_names import GENERATION_SETTINGS
 from halfbyte.text.chat.conversation import Conversation
@@ -170,6 +171,7 @@ class ConversationBody(Body):
 
     def conversation(self, limits: Limits) -> Conversation:
         check_size("tools", self.tools, limits.max_schema_bytes)
+        check_together("The JSON in the calls' arguments", self._arguments(), limits)
         choice = self.tool_choice
         if isinstance(choice, str) and choice not in ("auto", "none", "required"):
             choice = {"type": "function", "function": {"name": choice}}  # TGI takes a bare name
@@ -183,6 +185,14 @@ class ConversationBody(Body):
             template_kwargs=self.chat_template_kwargs,
             reasoning_effort=self.reasoning_effort,
         )
+
+    def _arguments(self) -> Iterator[str]:
+        """Yields the earlier calls' arguments that are text, which the chat format parses."""
+        for calls in (message.get("tool_calls") for message in self.messages):
+            for call in calls if isinstance(calls, list) else ():
+                match call:
+                    case {"function": {"arguments": str(arguments)}}:
+                        yield arguments
 
 
 class ChatBody(GenerationBody, ConversationBody):

@@ -105,7 +105,10 @@ class Tokenizer(ABC):
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
         """Decodes a whole text. For a model's output use `Detokenizer`."""
         hidden = self.special_ids if skip_special_tokens else frozenset()
-        data = b"".join(self.token_bytes(token) for token in ids if token not in hidden)
+        data = bytearray()  # `join` would take 100 bytes more for each token
+        for token in ids:
+            if token not in hidden:
+                data += self.token_bytes(token)
         return (data.removeprefix(b" ") if self.adds_space else data).decode(errors="replace")
 
     def check_ids(self, ids: Sequence[int], rows: int) -> None:
