@@ -123,8 +123,7 @@ class Front(Admission):
                 # With no replica running, "" lets the request wait for Ray to start one.
                 name = place.enter_context(balancer.place(untried or [""], tenant, prompt))
                 untried = [other for other in untried if other != name]
-                routed = request._replace(replica=name, replicas=max(len(states), 1))
-                async with contextlib.aclosing(pool.send(routed)) as reply:
+                async with contextlib.aclosing(pool.send(request._replace(replica=name))) as reply:
                     async for batch in reply:
                         declined = batch[0].get("status") in _DECLINED
                         if declined and any(map(balancer.has_room, untried)):

@@ -14,4 +14,10 @@ class RelayedRequest(NamedTuple):
     scope: Scope
     body: bytes
     replica: str = ""  # the one that the balancer chose, which the router reads
-    replicas: int = 1  # how many share the front
+
+
+class Receipt(NamedTuple):
+    """Comes with each batch of a reply. The front returns some, to show how far behind it is."""
+
+    replica: str  # the router reads this too
+    sent_at: float  # on that replica's monotonic clock

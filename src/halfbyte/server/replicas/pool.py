@@ -4,6 +4,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncGenerator
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,7 @@ from starlette.types import Message
 from halfbyte.api.protocol import StatusError
 from halfbyte.errors import EngineError
 from halfbyte.server.replicas import internals
-from halfbyte.server.replicas.messages import RelayedRequest
+from halfbyte.server.replicas.messages import Receipt, RelayedRequest
 
 if TYPE_CHECKING:
     from prometheus_client.metrics_core import Metric
@@ -25,6 +26,7 @@ RAY_FAILURES = (RayError, RayServeException, TimeoutError)
 
 _NONE_READY = "No replica is ready; try again shortly."
 _SCRAPE_SECONDS = 5
+_RECEIPT_SECONDS = 0.5  # between two that are returned to one replica
 _ROUTING_SECONDS = 10  # for a request that is no longer wanted
 
 
@@ -34,6 +36,8 @@ class ReplicaPool:
     def __init__(self, handle: Any) -> None:
         self._handle = internals.through_actor_calls(handle)
         self._answer = self._handle.options(method_name="answer", stream=True)
+        self._take_receipt = self._handle.options(method_name="take_receipt")
+        self._returned_at: dict[str, float] = {}
 
     def states(self) -> dict[str, str | None]:
         """Returns why each running replica takes no requests, or None for those that do."""
@@ -66,7 +70,9 @@ class ReplicaPool:
                 if reason := self.unready_because:  # Ray would wait for a new replica to load
                     raise StatusError(503, reason)
             accepted.result()
-            async for batch in batches:
+            async for receipt, batch in batches:
+                if batch[-1].get("more_body"):
+                    self._return(receipt)
                 yield batch
             finished = True
         except BackPressureError as error:
@@ -94,6 +100,12 @@ class ReplicaPool:
         except RAY_FAILURES:
             return []
         return [each for each in answers if isinstance(each, list)]
+
+    def _return(self, receipt: Receipt) -> None:
+        """Tells a replica, now and then, which of its batches has just been read."""
+        if (now := time.monotonic()) > self._returned_at.get(receipt.replica, 0) + _RECEIPT_SECONDS:
+            self._returned_at[receipt.replica] = now
+            self._take_receipt.remote(receipt)
 
 
 def _cancel(batches: Any, accepted: asyncio.Future[Any]) -> None:

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import time
 from collections.abc import AsyncIterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -18,7 +19,7 @@ from halfbyte.errors import EngineError, HalfbyteError
 from halfbyte.server.engine_process import EngineProcess
 from halfbyte.server.launch import Launch
 from halfbyte.server.replicas import internals
-from halfbyte.server.replicas.messages import LOG_MESSAGE, RelayedRequest
+from halfbyte.server.replicas.messages import LOG_MESSAGE, Receipt, RelayedRequest
 from halfbyte.server.replicas.shares import replica_settings
 
 if TYPE_CHECKING:
@@ -28,9 +29,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-# Between the batches that a front gets from all replicas. It is slow to take one from Ray, which
-# would queue any number.
-_SECONDS_A_BATCH = 0.001
+_SECONDS_A_BATCH = 0.001  # the least between batches, of all replies together
+_LONGEST_PAUSE = 3.0  # between one reply's batches; also how long a receipt counts
 
 
 class Replica:
@@ -60,10 +60,12 @@ class Replica:
             self._engine.close()
             raise HalfbyteError(error) from None  # the last line of the deployment's status
         self._app = self._host.app()
+        self._name = serve.get_replica_context().replica_id.unique_id
         self._replies = 0
+        self._lag = self._lag_noted_at = 0.0
         self._relaying = asyncio.create_task(self._relay())
 
-    async def answer(self, request: RelayedRequest) -> AsyncIterator[list[Message]]:
+    async def answer(self, request: RelayedRequest) -> AsyncIterator[tuple[Receipt, list[Message]]]:
         """Yields an empty batch at once, then the reply's ASGI messages, then its log's fields."""
         from halfbyte.server.access_log import LOG_FIELDS
         from halfbyte.server.gateway import RELAYED
@@ -81,16 +83,21 @@ class Replica:
         replying.add_done_callback(lambda _: news.set())
         self._replies += 1
         try:
-            yield []
+            yield self._receipt(), []
             while await news.wait() and not replying.done():
                 news.clear()
                 batch, unsent = unsent, []
-                yield batch
-                await asyncio.sleep(_SECONDS_A_BATCH * self._replies * request.replicas)
-            yield [*unsent, {"type": LOG_MESSAGE, "fields": scope[LOG_FIELDS]}]
+                yield self._receipt(), batch
+                await asyncio.wait([replying], timeout=self._pause())
+            yield self._receipt(), [*unsent, {"type": LOG_MESSAGE, "fields": scope[LOG_FIELDS]}]
         finally:
             self._replies -= 1
             replying.cancel()
+
+    async def take_receipt(self, receipt: Receipt) -> None:
+        if receipt.replica == self._name:
+            self._lag_noted_at = time.monotonic()
+            self._lag = min(self._lag_noted_at - receipt.sent_at, _LONGEST_PAUSE)
 
     async def check_health(self) -> None:
         """Ray replaces a replica that fails this, and lets its last replies leave first."""
@@ -107,13 +114,23 @@ class Replica:
         return self._facts
 
     async def metrics(self) -> "list[Metric]":
-        name = serve.get_replica_context().replica_id.unique_id
-        return await asyncio.to_thread(self._host.service.metrics.snapshot, name)
+        return await asyncio.to_thread(self._host.service.metrics.snapshot, self._name)
 
     async def __del__(self) -> None:
         if hasattr(self, "_relaying"):
             self._relaying.cancel()
             self._engine.close()
+
+    def _receipt(self) -> Receipt:
+        return Receipt(self._name, time.monotonic())
+
+    def _pause(self) -> float:
+        """Returns how long a reply gathers its next batch: as long as the front takes to get one.
+
+        Ray would queue any number of batches for a front that is slower than its replicas.
+        """
+        recent = time.monotonic() - self._lag_noted_at < _LONGEST_PAUSE
+        return max(_SECONDS_A_BATCH * self._replies, self._lag if recent else 0)
 
     async def _relay(self) -> None:
         try:
