@@ -18,6 +18,7 @@ Floats = NDArray[np.float32]
 Ints = NDArray[np.int32]
 Tensor = Any
 Linear = Any
+GroupedLinear = Any
 Rotation = Any
 Indices = Any
 """int32: a NumPy array, or the device's own copy that `Executor.run` hands to the forward pass."""
@@ -63,6 +64,24 @@ class Activation(NamedTuple):
 
 
 SILU, GELU = Activation(), Activation(erf=True)
+
+
+class Routing(NamedTuple):
+    """A token takes the `top` experts by softmax of its router's logits, the lowest among equals."""
+
+    top: int
+    renormalize: bool = True  # their weights are divided by their sum
+    scale: float = 1.0  # and then multiplied by this
+
+
+class Experts(NamedTuple):
+    """A layer's experts, each of which is down(activation(gate_up(x)))."""
+
+    gate_up: GroupedLinear
+    down: GroupedLinear
+    routing: Routing
+    activation: Activation = SILU
+    outliers: GroupedLinear | None = None  # the columns of `gate_up` for a few large inputs
 
 
 @dataclass(frozen=True)
@@ -197,6 +216,14 @@ class Backend(Budget, Protocol):
     def load_linear(self, segments: Sequence[Weight], bias: Floats | None = None) -> Linear:
         """Copies matrices that share their inputs; their outputs are laid side by side."""
 
+    def load_grouped(
+        self, groups: Sequence[Sequence[Weight]], biases: Floats | None = None
+    ) -> GroupedLinear:
+        """Copies one `load_linear`'s segments for each group. `biases` is [groups, outputs].
+
+        A segment has the same shape and scheme in every group, but its own order of the inputs.
+        """
+
     def with_float32_outputs(self, weights: Linear) -> Linear:
         """Returns the same matrices, whose products are then never rounded to 16 bits."""
 
@@ -224,6 +251,15 @@ class Backend(Budget, Protocol):
 
     def linear(self, x: Tensor, weights: Linear) -> Tensor:
         """[tokens, inputs] -> [tokens, outputs]."""
+
+    def mix_experts(
+        self, x: Tensor, router_logits: Tensor, experts: Experts, large: Tensor | None = None
+    ) -> Tensor:
+        """Routes each token, and adds up its experts' weighted outputs in a fixed order.
+
+        [tokens, hidden], float32 [tokens, experts] -> [tokens, hidden]. `large` is the input of
+        `experts.outliers`, whose outputs are added to those of `gate_up`.
+        """
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         """x + y. May overwrite `x`."""
