@@ -40,9 +40,9 @@ def pytest_unconfigure():
 
 
 def pytest_terminal_summary(terminalreporter):
-    if corpus.absent():
+    if absent := " and ".join(root.name for root in corpus.absent()):
         terminalreporter.write_line(
-            "Only the bundled checkpoints were tested: set HALFBYTE_CORPUS to test a larger set."
+            f"Of {absent}, only the bundled cases were tested: set HALFBYTE_CORPUS to test all."
         )
 
 

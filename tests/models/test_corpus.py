@@ -3,11 +3,13 @@
 import pytest
 
 from halfbyte import LLM, Sampling
+from halfbyte.errors import CheckpointError
+from halfbyte.runtime.planner import plan_checkpoint
 from tests.support import corpus
 
 
 @pytest.mark.parametrize("precision", corpus.ERROR_BOUNDS)
-@pytest.mark.parametrize("case", corpus.cases(), ids=corpus.name_of)
+@pytest.mark.parametrize("case", corpus.every_case(), ids=corpus.name_of)
 def test_logits_and_greedy_ids_are_as_expected(case, precision):
     expected = case.expected
     prompt, greedy = expected["input_ids"].tolist(), expected["greedy"].tolist()
@@ -17,3 +19,9 @@ def test_logits_and_greedy_ids_are_as_expected(case, precision):
         [completion] = llm.generate([prompt], sampling)
     assert corpus.relative_error(logits, expected["logits"]) < corpus.ERROR_BOUNDS[precision]
     assert list(completion.token_ids) == greedy
+
+
+@pytest.mark.parametrize("case", corpus.unsupported_cases(), ids=corpus.name_of)
+def test_a_family_that_halfbyte_lacks_is_refused_by_name(case):
+    with pytest.raises(CheckpointError, match=r"describes .*(gemma|qwen3_?5|gpt.oss).* not supp"):
+        plan_checkpoint(case.path)

@@ -1,6 +1,7 @@
 """Checkpoints written by real quantizers, each with the output it must give.
 
-A few are in tests/data/checkpoints. The whole corpus joins them wherever it is present.
+A few are in tests/data/checkpoints. The whole corpus joins them wherever it is present. It has two
+sets: the first quantizes one trained Mistral, and the second adds architectures and formats.
 """
 
 import json
@@ -19,6 +20,9 @@ BUNDLED = REPOSITORY / "tests" / "data" / "checkpoints"
 ERROR_BOUNDS = {"exact": 0.005, "fast": 0.05}
 """The most `relative_error` may be at each precision."""
 
+UNSUPPORTED = ("gemma3", "gemma4", "gpt_oss", "qwen3_5")
+"""How the architectures begin that the corpus has and halfbyte lacks."""
+
 
 @dataclass(frozen=True)
 class Case:
@@ -32,6 +36,10 @@ class Case:
     @property
     def family(self):
         return self.entry["family"]
+
+    @property
+    def architecture(self):
+        return self.entry.get("architecture", "llama")
 
     @property
     def path(self):
@@ -68,21 +76,35 @@ def _read_manifest(root):
     return {entry["name"]: Case(root, entry) for entry in entries}
 
 
+_FIRST = Path(os.environ.get("HALFBYTE_CORPUS") or REPOSITORY.parent / "shared" / "checkpoints")
+_SETS = (_FIRST, _FIRST.with_name(f"{_FIRST.name}-2"))
+
+
 @cache
 def _cases_by_name():
-    beside = REPOSITORY.parent / "shared" / "checkpoints"
-    whole = os.environ.get("HALFBYTE_CORPUS") or (beside if beside.is_dir() else BUNDLED)
-    return _read_manifest(Path(whole)) | _read_manifest(BUNDLED)
+    named = [_FIRST] if os.environ.get("HALFBYTE_CORPUS") else []  # so a wrong path is an error
+    roots = [root for root in _SETS if root.is_dir() or root in named]
+    return {name: c for root in (*roots, BUNDLED) for name, c in _read_manifest(root).items()}
 
 
 def absent():
-    """Whether only the bundled cases are present."""
-    return _cases_by_name().keys() == _read_manifest(BUNDLED).keys()
+    """The folders of the sets that are not here, of which only the bundled cases run."""
+    return [root for root in _SETS if root == BUNDLED or not root.is_dir()]
+
+
+def every_case():
+    """Every case that is present and that halfbyte runs. Label them with `ids=name_of`."""
+    return [c for c in _cases_by_name().values() if not c.architecture.startswith(UNSUPPORTED)]
 
 
 def cases(*families):
-    """Every case that is present, or those of some families. Label them with `ids=name_of`."""
-    return [c for c in _cases_by_name().values() if not families or c.family in families]
+    """The cases of Llama's architecture, or those of some families of formats."""
+    llamas = [c for c in every_case() if c.architecture == "llama"]
+    return [c for c in llamas if not families or c.family in families]
+
+
+def unsupported_cases():
+    return [c for c in _cases_by_name().values() if c.architecture.startswith(UNSUPPORTED)]
 
 
 def name_of(case):

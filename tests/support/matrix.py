@@ -20,4 +20,5 @@ def sampled(values, sample):
 
 def sampled_cases():
     """The corpus, with the cases in the repository as its sample: one or two of each family."""
-    return sampled(corpus.cases(), [c.name for c in corpus.cases() if c.root == corpus.BUNDLED])
+    cases = corpus.every_case()
+    return sampled(cases, [c.name for c in cases if c.root == corpus.BUNDLED])
