@@ -41,7 +41,7 @@ class Arena {
 };
 
 // Buffers that a thread keeps between calls, aligned to a cache line; each use has its own.
-enum class Scratch { kInputs, kTask, kCount };
+enum class Scratch { kInputs, kSharedInputs, kGates, kResults, kTask, kCount };
 void* scratch(Scratch use, size_t bytes);
 
 }  // namespace halfbyte

@@ -4,7 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "../cache.h"
-#include "../linear.h"
+#include "../experts.h"
 #include "arrays.h"
 
 namespace nanobind::detail {
@@ -28,6 +28,8 @@ struct type_caster<halfbyte::Heads> : from_tuple<halfbyte::Heads, int, int, int>
 template <>
 struct type_caster<halfbyte::Activation>
     : from_tuple<halfbyte::Activation, float, float, float, float, bool> {};
+template <>
+struct type_caster<halfbyte::Routing> : from_tuple<halfbyte::Routing, int, bool, float> {};
 
 }  // namespace nanobind::detail
 
@@ -43,6 +45,27 @@ void linear(Device& device, const Linear& weights, const Input& x, const Output&
   require_shape(x, x.shape(0), weights.inputs());
   require_shape(out, x.shape(0), weights.outputs());
   weights.multiply(device, x.data(), x.shape(0), out.data());
+}
+
+void grouped_linear(Device& device, const GroupedLinear& weights, const Input& x,
+                    const Output& out) {
+  require_shape(x, x.shape(0), int64_t{weights.groups()} * weights.inputs());
+  require_shape(out, x.shape(0), int64_t{weights.groups()} * weights.outputs());
+  weights.multiply(device, x.data(), x.shape(0), out.data());
+}
+
+void mix_experts(Device& device, const GroupedLinear& gate_up, const GroupedLinear& down,
+                 Routing routing, const Activation& activation, const GroupedLinear* outliers,
+                 const Input& x, const Input& logits, const std::optional<Input>& large,
+                 const Output& out) {
+  const size_t tokens = x.shape(0);
+  require_shape(x, tokens, gate_up.inputs());
+  require_shape(logits, tokens, gate_up.groups());
+  require_shape(out, tokens, down.outputs());
+  require(!outliers == !large, "large inputs and their columns come together");
+  if (large) require_shape(*large, tokens, outliers->inputs());
+  Experts{gate_up, down, routing, activation, outliers}.mix(
+      device, x.data(), logits.data(), large ? large->data() : nullptr, tokens, out.data());
 }
 
 void embed(Device& device, const Linear& table, const Indices& ids, const Output& out) {
@@ -141,7 +164,17 @@ void bind_operations(nb::module_& module) {
       .def("release", release, "blocks"_a)
       .def("copy", copy, "sources"_a, "targets"_a);
 
+  nb::class_<GroupedLinear>(module, "GroupedLinear")
+      .def(nb::init<std::vector<Linear>>())
+      .def_prop_ro("groups", &GroupedLinear::groups)
+      .def_prop_ro("outputs", &GroupedLinear::outputs);
+
   module.def("linear", linear, "device"_a, "weights"_a, "x"_a, "out"_a.noconvert(), unlocked);
+  module.def("grouped_linear", grouped_linear, "device"_a, "weights"_a, "x"_a, "out"_a.noconvert(),
+             unlocked);
+  module.def("mix_experts", mix_experts, "device"_a, "gate_up"_a, "down"_a, "routing"_a,
+             "activation"_a, "outliers"_a.none(), "x"_a, "logits"_a, "large"_a.none(),
+             "out"_a.noconvert(), unlocked);
   module.def("embed", embed, "device"_a, "table"_a, "ids"_a, "out"_a.noconvert());
   module.def("add_rms_norm", add_rms_norm, "device"_a, "x"_a.none(), "weight"_a, "eps"_a,
              "residual"_a.noconvert(), "out"_a.noconvert());

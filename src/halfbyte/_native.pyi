@@ -51,6 +51,13 @@ class Linear:
     @property
     def outputs(self) -> int: ...
 
+class GroupedLinear:
+    def __init__(self, groups: Sequence[Linear], /) -> None: ...
+    @property
+    def groups(self) -> int: ...
+    @property
+    def outputs(self) -> int: ...
+
 class Cache:
     def __init__(self, layers: int, heads: _Heads, blocks: int, entry_bytes: int, /) -> None: ...
     @staticmethod
@@ -78,6 +85,19 @@ def quantize(
     offsets: _Floats,
 ) -> None: ...
 def linear(device: Device, weights: Linear, x: _Floats, out: _Floats) -> None: ...
+def grouped_linear(device: Device, weights: GroupedLinear, x: _Floats, out: _Floats) -> None: ...
+def mix_experts(
+    device: Device,
+    gate_up: GroupedLinear,
+    down: GroupedLinear,
+    routing: tuple[int, bool, float],
+    activation: _Activation,
+    outliers: GroupedLinear | None,
+    x: _Floats,
+    logits: _Floats,
+    large: _Floats | None,
+    out: _Floats,
+) -> None: ...
 def embed(device: Device, table: Linear, ids: _Indices, out: _Floats) -> None: ...
 def add_rms_norm(
     device: Device, x: _Floats | None, weight: _Floats, eps: float, residual: _Floats, out: _Floats

@@ -16,6 +16,7 @@ from halfbyte.backends.protocol import (
     Batch,
     CacheType,
     Executor,
+    Experts,
     Floats,
     Forward,
     Heads,
@@ -40,6 +41,7 @@ class _Executor:
 
 class CpuBackend:
     overlaps = False
+    same_bits = True
     # A longer step reads prompts no faster, and streams wait for the whole of it.
     usual_limits = StepLimits(tokens=512, sequences=128)
 
@@ -78,6 +80,14 @@ class CpuBackend:
     def load_linear(self, segments: Sequence[Weight], bias: Floats | None = None) -> _native.Linear:
         matrices = [pack(self._device, weight) for weight in segments]
         return _native.Linear(matrices, [] if bias is None else bias.tolist(), self._exact)
+
+    def load_grouped(
+        self, groups: Sequence[Sequence[Weight]], biases: Floats | None = None
+    ) -> _native.GroupedLinear:
+        each = [None] * len(groups) if biases is None else biases
+        return _native.GroupedLinear(
+            [self.load_linear(segments, bias) for segments, bias in zip(groups, each, strict=True)]
+        )
 
     def with_float32_outputs(self, weights: _native.Linear) -> _native.Linear:
         return weights
@@ -125,8 +135,28 @@ class CpuBackend:
         _native.linear(self._device, weights, x, out)
         return out
 
+    def grouped_linear(self, x: Floats, weights: _native.GroupedLinear) -> Floats:
+        out = np.empty((len(x), weights.groups * weights.outputs), np.float32)
+        _native.grouped_linear(self._device, weights, x, out)
+        return out
+
+    def mix_experts(
+        self, x: Floats, router_logits: Floats, experts: Experts, large: Floats | None = None
+    ) -> Floats:
+        out = np.empty((len(x), experts.down.outputs), np.float32)
+        _native.mix_experts(self._device, *experts, x, router_logits, large, out)
+        return out
+
     def add(self, x: Floats, y: Floats) -> Floats:
         x += y
+        return x
+
+    def scale(self, x: Floats, factor: float) -> Floats:
+        x *= np.float32(factor)
+        return x
+
+    def sigmoid_gate(self, x: Floats, gate: Floats) -> Floats:
+        x *= 0.5 + 0.5 * np.tanh(0.5 * gate)  # which, unlike exp, cannot overflow
         return x
 
     def gated(self, gate_up: Floats, activation: Activation) -> Floats:

@@ -1,0 +1,45 @@
+// Any number of matrix products, each with its own tokens, in one pair of parallel loops: the
+// first brings inputs into the kernels' form, and the second multiplies.
+#pragma once
+
+#include "linear.h"
+
+namespace halfbyte {
+
+template <class Float>
+struct FloatRows {
+  Float* data;
+  int64_t stride;
+
+  Float* operator[](int64_t row) const { return data + row * stride; }
+};
+
+// out[t] = x[rows[t]] times the weights, plus the bias, for each t below `tokens`.
+struct GroupTask {
+  const Linear* linear;
+  int tokens;
+  FloatRows<const float> x;
+  const int32_t* rows;  // null for the first `tokens` in order
+  FloatRows<float> out;
+};
+
+// Inputs that several tasks pick their rows from, rounded once for all the matrices that take them
+// as `segment` does. They last until the thread makes others.
+struct SharedInputs {
+  SharedInputs(Device& device, const Linear::Segment& segment, const float* x, int tokens);
+
+  const Linear::Segment& segment;
+  int tokens;
+  uint8_t* data;
+};
+
+// `shared`, if given, was made from every task's `x`. Idle threads then prefetch `upcoming`.
+void multiply_groups(Device& device, std::span<const GroupTask> tasks,
+                     const SharedInputs* shared = nullptr, const Footprint* upcoming = nullptr);
+
+inline const PackedMatrix& packed_for(const Device& device, const Matrix& matrix) {
+  require(&matrix.kernels() == &device.kernels, "a matrix was packed for other kernels");
+  return matrix.packed();
+}
+
+}  // namespace halfbyte
