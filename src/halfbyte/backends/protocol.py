@@ -67,7 +67,7 @@ SILU, GELU = Activation(), Activation(erf=True)
 
 
 class Routing(NamedTuple):
-    """A token takes the `top` experts by softmax of its router's logits, the lowest among equals."""
+    """A token takes the `top` experts by softmax of its router's logits, the first of equals."""
 
     top: int
     renormalize: bool = True  # their weights are divided by their sum
@@ -205,6 +205,10 @@ class Backend(Budget, Protocol):
     def rounds_inputs(self) -> bool:
         """Whether a quantized matrix takes its inputs in 8 bits, a block of them to one scale."""
 
+    @property
+    def same_bits(self) -> bool:
+        """Whether a token's results are promised not to depend on its batch, once warmed up."""
+
     def warm_up(self, run: Callable[[int], None]) -> None:
         """Compiles and records what it must. `run(n)` does all that a request of n tokens may."""
 
@@ -222,6 +226,7 @@ class Backend(Budget, Protocol):
         """Copies one `load_linear`'s segments for each group. `biases` is [groups, outputs].
 
         A segment has the same shape and scheme in every group, but its own order of the inputs.
+        Reading a group may map its file, so take each once and keep none.
         """
 
     def with_float32_outputs(self, weights: Linear) -> Linear:
@@ -252,6 +257,9 @@ class Backend(Budget, Protocol):
     def linear(self, x: Tensor, weights: Linear) -> Tensor:
         """[tokens, inputs] -> [tokens, outputs]."""
 
+    def grouped_linear(self, x: Tensor, weights: GroupedLinear) -> Tensor:
+        """[tokens, groups * inputs] -> [tokens, groups * outputs]: each group has its own part."""
+
     def mix_experts(
         self, x: Tensor, router_logits: Tensor, experts: Experts, large: Tensor | None = None
     ) -> Tensor:
@@ -263,6 +271,12 @@ class Backend(Budget, Protocol):
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         """x + y. May overwrite `x`."""
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        """x * factor. May overwrite `x`."""
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        """x * sigmoid(gate), where `gate` is float32 [tokens, 1]. May overwrite `x`."""
 
     def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
         """[tokens, 2 * inner] -> [tokens, inner]. The first half is the gate."""
