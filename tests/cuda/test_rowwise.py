@@ -61,6 +61,11 @@ def test_the_residual_stream_may_pass_float16s_range(layers):
     assert_close(layers, normed, normalized(x.double().cpu().numpy(), 0))
 
 
+def test_sigmoid_gate(layers):
+    (x, x64), (gate, gate64) = random(layers, 3, 200), random(layers, 3, 1, dtype=torch.float32)
+    assert_close(layers, layers.sigmoid_gate(x, gate), x64 / (1 + np.exp(-gate64)))
+
+
 def test_overflow_is_never_flushed(layers):
     def spoiled(x):
         return (~x.isfinite().all(1)).tolist()

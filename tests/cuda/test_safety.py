@@ -93,8 +93,16 @@ def test_a_race_that_changes_one_bit_now_and_then_is_caught(card, monkeypatch, c
     run.repeats = kernels.REPEATS  # as on a card
     weights = packing.load_linear([DenseWeight(np.eye(16, dtype=np.float16))], None, card)
     run("linear", torch.ones((1, 16), dtype=card.dtype, device=card.device), weights)
+    assert not run.same_bits
     assert "linear kernel gives other bits in 1 of 8 repeats" in fallbacks(caplog)[0]
     assert run.description.endswith("linear by plain PyTorch")
+
+
+def test_the_same_bits_are_promised_only_by_our_own_kernels(card, exact_card):
+    assert kernels.Kernels(exact_card, "triton").same_bits
+    assert not kernels.Kernels(card, "plain").same_bits
+    assert not kernels.Kernels(card, "cublas").same_bits
+    assert not kernels.Kernels(replace(card, tensor_cores=False), "triton").same_bits
 
 
 @pytest.fixture

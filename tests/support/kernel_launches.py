@@ -106,5 +106,6 @@ def _rows(card, versions):
     run("rope", x, MISTRAL, torch.empty((1, 2, 64)))
     run("add_rms_norm", x, x.float(), vector, 1e-5)
     run("gated", x, SILU)
+    run("sigmoid_gate", x, torch.empty((1, 1)))
     run("sample", [(torch.empty((1, 131_072)), [Draw(temperature=1, top_p=0.9)])])
     yield Label()

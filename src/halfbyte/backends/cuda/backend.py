@@ -68,6 +68,13 @@ class CudaBackend(CudaBudget):
     def description(self) -> str:
         return self._describe(self._run.description)
 
+    @property
+    def same_bits(self) -> bool:
+        # Two terms have one sum. NCCL chooses the order of more, except in float32.
+        if self._options.all_reduce and self.card.dtype != torch.float32:
+            return self._run.same_bits and torch.distributed.get_world_size() <= 2
+        return self._run.same_bits
+
     def free_memory(self) -> int:
         if self.card.interpreted:
             return super().free_memory()
@@ -166,6 +173,12 @@ class CudaBackend(CudaBudget):
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x.add_(y)
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x.mul_(factor)
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        return self._run("sigmoid_gate", x, gate)
 
     def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
         return self._run("gated", gate_up, activation)

@@ -15,6 +15,7 @@ from halfbyte.backends.cuda.attention_plan import AttentionPlan
 from halfbyte.backends.cuda.cache import PagedCache
 from halfbyte.backends.cuda.card import Card
 from halfbyte.backends.cuda.check import disagreement, first_line, unsteadiness
+from halfbyte.backends.cuda.gemm_tiles import multiplies_by_element
 from halfbyte.backends.cuda.installation import kernel_obstacle
 from halfbyte.backends.cuda.layout import PackedLinear
 from halfbyte.backends.cuda.switches import PLAIN, TRITON, KernelChoice
@@ -40,6 +41,7 @@ class Kernels:
     def __init__(self, card: Card, choice: KernelChoice) -> None:
         self.card = card
         self.repeats = 0 if card.interpreted else REPEATS  # the interpreter runs programs in turn
+        self._choice = choice
         self._versions = plain_versions(card)
         self._fallen: dict[str, str] = {}  # the kind of version that serves instead
         self._checked: dict[str, set[Hashable]] | None = defaultdict(set)
@@ -57,6 +59,12 @@ class Kernels:
     def description(self) -> str:
         exceptions = (f"{name} by {kind}" for name, kind in self._fallen.items())
         return PLAIN if self.plain else ", ".join([TRITON, *exceptions])
+
+    @property
+    def same_bits(self) -> bool:
+        """Says whether every operation in use gives a token the same bits in any batch."""
+        by_cublas = self._choice == "cublas" or multiplies_by_element(self.card)
+        return not (self.plain or self._fallen or by_cublas)
 
     @property
     def recordable(self) -> bool:

@@ -36,6 +36,9 @@ class PlainLayers:
         falling = gate * -(slope + cubic * gate * gate if cubic else slope)
         return ((_gelu(gate) if erf else gate / (1 + falling.exp())) * up).to(gate_up.dtype)
 
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        return x.mul_(gate.sigmoid())
+
     def gelu(self, x: Tensor) -> Tensor:
         return _gelu(x.float()).to(x.dtype)
 

@@ -53,6 +53,14 @@ def activate(
 
 
 @triton.jit
+def sigmoid_gate(x, gate, HIDDEN: tl.constexpr, WIDTH: tl.constexpr):
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
+    x += row * HIDDEN + column
+    values = tl.load(x, column < HIDDEN, 0.0).to(tl.float32)
+    tl.store(x, values / (1 + tl.exp(-tl.load(gate + row))), column < HIDDEN)
+
+
+@triton.jit
 def norm_heads(
     qkv,
     query_weight,

@@ -85,6 +85,14 @@ class TritonLayers(PlainLayers):
     def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
         return _activate(gate_up, activation, gated=True)
 
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        rows, hidden = x.shape
+        width = _padded(hidden)
+        rowwise_kernels.sigmoid_gate[(rows,)](
+            x, gate, hidden, width, num_warps=_warps(width), **_FUSED
+        )
+        return x
+
     def gelu(self, x: Tensor) -> Tensor:
         return _activate(x, GELU, gated=False)
 
