@@ -32,7 +32,18 @@ class YarnScaling:
     truncate: bool = True  # round the ends of the ramp outward to whole dimensions
 
 
-RopeScaling = LinearScaling | Llama3Scaling | YarnScaling
+@dataclass(frozen=True)
+class LongRopeScaling:
+    """Each frequency has two divisors. A sequence longer than `original_context` takes the long
+    ones at every position, and any other the short ones."""
+
+    short_factors: tuple[float, ...]
+    long_factors: tuple[float, ...]
+    original_context: int
+    magnitude: float  # multiplies cos and sin, at any length
+
+
+RopeScaling = LinearScaling | Llama3Scaling | YarnScaling | LongRopeScaling
 
 
 @dataclass(frozen=True)
@@ -79,6 +90,12 @@ class ModelConfig:
     @property
     def windows(self) -> tuple[int | None, ...]:
         return tuple(layer.window for layer in self.attention)
+
+    @property
+    def short_context(self) -> int | None:
+        """The longest sequence that takes LongRoPE's short factors, if the model has any."""
+        scaling = self.attention[0].rope.scaling
+        return scaling.original_context if isinstance(scaling, LongRopeScaling) else None
 
 
 @dataclass(frozen=True)

@@ -12,14 +12,28 @@ from typing import assert_never
 import numpy as np
 from numpy.typing import NDArray
 
-from halfbyte.backends.protocol import Floats
-from halfbyte.checkpoint.config import LinearScaling, Llama3Scaling, Rope, YarnScaling
+from halfbyte.backends.protocol import Floats, Ints
+from halfbyte.checkpoint.config import (
+    LinearScaling,
+    Llama3Scaling,
+    LongRopeScaling,
+    Rope,
+    YarnScaling,
+)
 
 
 @dataclass(frozen=True, eq=False)
 class Rotary:
     frequencies: Floats  # [head_dim / 2] or [axes, head_dim / 2], in radians a position
     magnitudes: Floats  # [head_dim / 2]: they multiply cos and sin
+    # [2, head_dim / 2]: LongRoPE's short and long frequencies, for `long_rope_positions`.
+    short_and_long: Floats | None = None
+
+
+def long_rope_positions(positions: Ints, is_long: NDArray[np.bool_] | bool) -> Ints:
+    """Puts each position on the axis of its sequence's frequencies, and 0 on the other."""
+    on_long = positions * is_long
+    return np.stack([positions - on_long, on_long], axis=1)
 
 
 def split_pairs(head_dim: int, rows: int) -> NDArray[np.intp]:
@@ -44,7 +58,7 @@ def rotary_of(rope: Rope, head_dim: int) -> Rotary:
     if rope.divisors is not None:
         frequencies /= np.array(rope.divisors, dtype=np.float32)
 
-    magnitudes = np.ones(head_dim // 2, np.float32)
+    magnitudes, unturned = np.ones(head_dim // 2, np.float32), (0, (head_dim - span) // 2)
     match scaling := rope.scaling:
         case LinearScaling(factor):
             frequencies = _slow(frequencies, factor, share=np.ones_like(frequencies))
@@ -53,9 +67,14 @@ def rotary_of(rope: Rope, head_dim: int) -> Rotary:
         case YarnScaling(factor):
             frequencies = _slow(frequencies, factor, _yarn_share(rope.theta, span, scaling))
             magnitudes[: span // 2] = scaling.magnitude
+        case LongRopeScaling(short, long):
+            both = np.reciprocal(np.array([short, long], np.float32) * periods)
+            both = np.pad(both, ((0, 0), unturned))
+            magnitudes[: span // 2] = scaling.magnitude
+            return Rotary(both[0], magnitudes, both)
         case unknown if unknown is not None:
             assert_never(unknown)
-    return Rotary(np.pad(frequencies, (0, (head_dim - span) // 2)), magnitudes)
+    return Rotary(np.pad(frequencies, unturned), magnitudes)
 
 
 def _slow(frequencies: Floats, factor: float, share: Floats) -> Floats:

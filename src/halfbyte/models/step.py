@@ -33,9 +33,12 @@ class Step:
     def rotation(self, ops: Backend, rotary: Rotary) -> Rotation:
         """Returns the tokens' cosines and sines, computed once for all layers that share them."""
         if rotary not in self._rotations:
-            own = self.batch.rotary_positions
-            positions = self.batch.positions if own is None else own
-            self._rotations[rotary] = ops.rotation(rotary.frequencies, rotary.magnitudes, positions)
+            frequencies, positions = rotary.frequencies, self.batch.rotary_positions
+            if positions is None:
+                positions = self.batch.positions
+            elif rotary.short_and_long is not None:
+                frequencies = rotary.short_and_long
+            self._rotations[rotary] = ops.rotation(frequencies, rotary.magnitudes, positions)
         return self._rotations[rotary]
 
     def of_rows(self, ops: Backend) -> "Step":

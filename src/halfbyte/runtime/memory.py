@@ -50,6 +50,7 @@ class MemoryPlan:
     window: int | None  # if every layer has one, the widest
     vision_bytes: int = 0  # the tower's weights, activations and features; 0 if it is not loaded
     vision_problem: str | None = None  # why a tower that is in the load plan is not loaded
+    short_context: int | None = None  # a longer sequence takes LongRoPE's long factors
 
     @property
     def token_bytes(self) -> int:
@@ -63,6 +64,9 @@ class MemoryPlan:
     @property
     def cache_tokens(self) -> int:
         return self.blocks * BLOCK_TOKENS
+
+    def needs_long_rope(self, tokens: int) -> bool:
+        return self.short_context is not None and tokens > self.short_context
 
     def blocks_for(self, tokens: int) -> int:
         """Returns the most blocks that one sequence of this length needs at a time."""
@@ -108,6 +112,7 @@ def divide_memory(
         step_sequences=min(limits.step_sequences, limits.step_tokens),
         logit_rows=logit_rows,
         window=max(filter(None, config.windows)) if all(config.windows) else None,
+        short_context=config.short_context,
     )
     if plan.vision:
         most = _with_vision(plan, plan.vision, budget, most, spare, limits)
