@@ -5,8 +5,11 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 
+from halfbyte.quant.gguf_codebooks import CODEBOOK_TYPES
+from halfbyte.quant.nvfp4 import E2M1
 from halfbyte.quant.on_load import NF4
 from halfbyte.quant.weight import BitField, DenseWeight, Factor, QuantizedWeight
+from tests.support.packers import InMemory
 
 
 def factor(rng, shape, span, dtype, low, high):
@@ -50,6 +53,23 @@ def float8(rng, shape, dtype=ml_dtypes.float8_e4m3fn):
     return QuantizedWeight((BitField.from_codes(codes, 8),), scale, table=table)
 
 
+def mxfp4(rng, shape):
+    scale = factor(rng, shape, 32, ml_dtypes.float8_e8m0fnu, 0.001, 0.1)
+    return replace(uniform(rng, shape), scale=scale, zero=None, table=E2M1)
+
+
+def with_codebook(rng, shape, name):
+    """Random blocks of a GGUF type, cut to any number of inputs."""
+    kind = CODEBOOK_TYPES[name]
+    blocks = -(-shape[1] // kind.weights)
+    raw = rng.integers(0, 256, (shape[0], blocks, kind.block_bytes), np.uint8)
+    raw[..., (kind.d.starts[-1] + kind.d.width - 1) // 8] &= 0xBF  # so that d is finite
+    whole = shape[0], blocks * kind.weights
+    weight = kind.load(InMemory("weight", raw.reshape(shape[0], -1), name, whole))
+    scale = factor(rng, whole, kind.weights, np.float16, -0.01, 0.01)
+    return replace(weight, scale=scale).take_inputs(slice(shape[1]))
+
+
 def act_order(rng, shape):
     """Its groups are uneven, so it has padding."""
     return uniform(rng, shape, 4, 32).regroup(rng.integers(0, -(-shape[1] // 32), shape[1]), 32)
@@ -62,6 +82,8 @@ def dense(rng, shape, dtype=np.float16):
 def _kind(make, *arguments):
     return lambda rng, shape: make(rng, shape, *arguments)
 
+
+GGUF_KINDS = {"MXFP4": mxfp4, **{name: _kind(with_codebook, name) for name in CODEBOOK_TYPES}}
 
 KINDS = {
     **{

@@ -17,6 +17,8 @@ def finite(values: Array, origin: StoredTensor, what: str = "scales") -> Array:
     if values.dtype in _FIRST_NON_FINITE:
         magnitudes = values.view(f"u{values.itemsize}") & ((1 << (8 * values.itemsize - 1)) - 1)
         is_finite = magnitudes.max(initial=0) < _FIRST_NON_FINITE[values.dtype]
+    elif values.dtype == DTYPES["F8_E8M0"]:  # which has no sign
+        is_finite = values.view(np.uint8).max(initial=0) < 0xFF
     else:
         is_finite = np.isfinite(values).all()
     if not is_finite:

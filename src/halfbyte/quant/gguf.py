@@ -1,26 +1,34 @@
 """GGUF's block types. A row is a run of blocks, each with its own scales, laid out as below.
 
 Q4_0, Q5_0, Q8_0   d * (code - middle)                     32 weights a block
+Q2_0, TQ2_0        d * (code - 1)                          64; 256
 Q4_1, Q5_1         d * code + m                            32
 Q2_K, Q4_K, Q5_K   d * scale * code - dmin * min           256, in groups of 16 (Q2_K) or 32
 Q3_K, Q6_K         d * scale * (code - middle)             256, in groups of 16
 IQ4_NL, IQ4_XS     d * scale * LEVELS[code]                32 with no scale; 256 in groups of 32
+MXFP4              2 ** (d - 127) * E2M1[code]             32
+NVFP4              d * E2M1[code]                          64, with a float8 d for each 16
+
+NVFP4's `weight` may have a `scale` beside it, which multiplies all of it. The types that have a
+grid are in `gguf_codebooks`.
 
 Codes are stored in planes: the lowest bits of a run of bytes hold consecutive weights, the next
 bits of the same bytes hold the weights after those, and so on.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from halfbyte.quant.factors import finite, negated
-from halfbyte.quant.module import Module, matrix_shape
+from halfbyte.quant.factors import finite, negated, read_finite
+from halfbyte.quant.gguf_codebooks import CODEBOOK_TYPES, CodebookType
+from halfbyte.quant.module import Module, check_shape, matrix_shape
+from halfbyte.quant.nvfp4 import E2M1
 from halfbyte.quant.packing import as_bytes, steps
-from halfbyte.quant.planned import PlannedMatrix
-from halfbyte.quant.stored import StoredTensor
+from halfbyte.quant.planned import PlannedMatrix, Shape
+from halfbyte.quant.stored import DTYPES, StoredTensor
 from halfbyte.quant.weight import Array, BitField, Factor, QuantizedWeight
 
 _IQ4_LEVELS = np.array(
@@ -102,10 +110,51 @@ class _BlockType:
     signed: bool = False
     levels: Array | None = None
     unpack_scales: Callable[[Members], tuple[Array, Array | None]] | None = None
+    d_type: str = "F16"
+
+    @property
+    def bits(self) -> int:
+        return sum(planes.width for planes in self.planes)
 
     @property
     def dtype(self) -> np.dtype[Any]:
         return np.dtype(list(self.members.items()))
+
+    def nbytes(self, shape: Shape) -> int:
+        """Returns what a matrix takes once loaded, when each group's scale has a byte."""
+        terms = 2 if {"m", "dmin"} & self.members.keys() else 1
+        groups = self.weights // self.group if self.unpack_scales else 0
+        block_bytes = self.weights * self.bits // 8 + terms * (self.dtype["d"].itemsize + groups)
+        return shape[0] * shape[1] // self.weights * block_bytes
+
+    def load(self, tensor: StoredTensor) -> QuantizedWeight:
+        raw, shape = tensor.read(), matrix_shape(tensor)
+        blocks = _all_but_codes(raw.view(self.dtype), self)
+
+        def per_block(values: Array) -> Factor:
+            return Factor(finite(values, tensor), shape[1] // values.shape[1])
+
+        def per_group(values: Array | None) -> Factor | None:
+            return None if values is None else Factor(values, self.group)
+
+        scales, mins = self.unpack_scales(blocks) if self.unpack_scales else (None, None)
+        offset = None
+        if "m" in self.members:
+            offset = per_block(negated(blocks["m"]))
+        elif "dmin" in self.members:
+            offset = per_block(blocks["dmin"])
+        d = blocks["d"]
+        if self.d_type == "F8_E4M3":  # ggml ignores its sign bit
+            d = d.view(np.uint8) & 0x7F
+        return QuantizedWeight(
+            tuple(self.field(planes, as_bytes(raw), *blocks["d"].shape) for planes in self.planes),
+            per_block(d.view(DTYPES[self.d_type])),
+            subscale=per_group(scales),
+            zero=Factor.constant(self.middle, shape) if self.middle else None,
+            offset=offset,
+            suboffset=per_group(mins),
+            table=self.levels,
+        )
 
     def field(self, planes: _Planes, data: Array, rows: int, blocks: int) -> BitField:
         members = self.dtype.fields
@@ -123,7 +172,7 @@ class _BlockType:
 _NIBBLES = _Planes("qs", 4, 16)
 _FIFTH_BITS = _Planes("qh", 1, 1)
 
-BLOCK_TYPES = {
+BLOCK_TYPES: dict[str, _BlockType | CodebookType] = {
     "Q4_0": _BlockType(32, {"d": "f2", "qs": "V16"}, (_NIBBLES,), middle=8),
     "Q4_1": _BlockType(32, {"d": "f2", "m": "f2", "qs": "V16"}, (_NIBBLES,)),
     "Q5_0": _BlockType(
@@ -178,6 +227,20 @@ BLOCK_TYPES = {
         levels=_IQ4_LEVELS,
         unpack_scales=_iq4_xs_scales,
     ),
+    **CODEBOOK_TYPES,
+    "Q2_0": _BlockType(64, {"d": "f2", "qs": "V16"}, (_Planes("qs", 2, 1),), group=64, middle=1),
+    "TQ2_0": _BlockType(
+        256, {"qs": "V64", "d": "f2"}, (_Planes("qs", 2, 32),), group=256, middle=1
+    ),
+    "MXFP4": _BlockType(32, {"d": "u1", "qs": "V16"}, (_NIBBLES,), levels=E2M1, d_type="F8_E8M0"),
+    "NVFP4": _BlockType(
+        64,
+        {"d": "V4", "qs": "V32"},
+        (_Planes("qs", 4, 8),),
+        group=16,
+        levels=E2M1,
+        d_type="F8_E4M3",
+    ),
 }
 
 
@@ -185,43 +248,19 @@ def plan(module: Module) -> PlannedMatrix:
     tensor = module.take("weight")
     kind, shape = BLOCK_TYPES[tensor.dtype], matrix_shape(tensor)
     module.check_expected(tensor, shape)
-    terms = 2 if {"m", "dmin"} & kind.members.keys() else 1
-    term_bytes = 2 + (kind.weights // kind.group if kind.unpack_scales else 0)  # in one block
-    return module.planned(
-        f"GGUF {tensor.dtype}",
-        shape,
-        sum(planes.width for planes in kind.planes),
-        kind.group,
-        lambda: _load(tensor, kind),
-        factor_bytes=shape[0] * shape[1] // kind.weights * terms * term_bytes,
-    )
+    multiplier = module.take_optional("scale", ["F32"]) if tensor.dtype == "NVFP4" else None
+    if multiplier:
+        check_shape(multiplier, (1,), ())
 
+    def load() -> QuantizedWeight:
+        weight = kind.load(tensor)
+        if multiplier is None:
+            return weight
+        scale = Factor.constant(read_finite(multiplier).item(), shape)
+        return replace(weight, scale=scale, subscale=weight.scale)
 
-def _load(tensor: StoredTensor, kind: _BlockType) -> QuantizedWeight:
-    raw = tensor.read()
-    blocks = _all_but_codes(raw.view(kind.dtype), kind)
-
-    def per_block(values: Array) -> Factor:
-        return Factor(finite(values, tensor), kind.weights)
-
-    def per_group(values: Array | None) -> Factor | None:
-        return None if values is None else Factor(values, kind.group)
-
-    scales, mins = kind.unpack_scales(blocks) if kind.unpack_scales else (None, None)
-    offset = None
-    if "m" in kind.members:
-        offset = per_block(negated(blocks["m"]))
-    elif "dmin" in kind.members:
-        offset = per_block(blocks["dmin"])
-    return QuantizedWeight(
-        tuple(kind.field(planes, as_bytes(raw), *blocks["d"].shape) for planes in kind.planes),
-        per_block(blocks["d"]),
-        subscale=per_group(scales),
-        zero=Factor.constant(kind.middle, matrix_shape(tensor)) if kind.middle else None,
-        offset=offset,
-        suboffset=per_group(mins),
-        table=kind.levels,
-    )
+    planned = module.planned(f"GGUF {tensor.dtype}", shape, kind.bits, kind.group, load)
+    return replace(planned, nbytes=kind.nbytes(shape) + (4 * shape[0] if multiplier else 0))
 
 
 def _all_but_codes(blocks: Array, kind: _BlockType) -> Members:

@@ -17,7 +17,7 @@ from halfbyte.quant.weight import Factor, QuantizedWeight
 
 _GROUP = 16
 _MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
-_E2M1 = np.concatenate([_MAGNITUDES, -_MAGNITUDES])
+E2M1 = np.concatenate([_MAGNITUDES, -_MAGNITUDES])
 
 
 def plan(module: Module) -> PlannedMatrix:
@@ -38,7 +38,7 @@ def plan(module: Module) -> PlannedMatrix:
             row_fields(packed.read(), inputs, 4),
             Factor(np.broadcast_to(read_reciprocal(divisor), (outputs, 1)), inputs),
             subscale=Factor(read_finite(scales), _GROUP),
-            table=_E2M1,
+            table=E2M1,
         )
 
     factor_bytes = scales.nbytes + 4 * outputs

@@ -7,12 +7,19 @@ Every quantization scheme is, without loss,
 where all but `code` and `scale` is optional. A scheme does not unpack its codes; it says where
 their bits lie in the mapped file. Reordering or slicing a matrix then moves no weights, and a
 back end reads each code once, straight into its own layout.
+
+With a codebook, the file holds an index for each few columns, and perhaps a sign for each one:
+
+    code = codebook[index][column] | sign << 3
+
+Back ends keep those, and look the codes up as they multiply.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import gcd
 from typing import Any, Self
 
@@ -27,6 +34,9 @@ PADDING = -1
 """In `input_index`: a stored column that multiplies no input."""
 
 FACTOR_NAMES = ("scale", "subscale", "zero", "offset", "suboffset")
+
+CODEBOOK_RUN = 8
+"""Stored columns of a matrix with a codebook stay together in runs of this many."""
 
 _WORD_BITS = 32
 _SHORT_SPANS = (128, 64, 32, 16)  # what every back end multiplies without padding it further
@@ -76,6 +86,9 @@ class BitField:
             column_bits=line * (len(taken) * _WORD_BITS) + within,
         )
 
+    def take_columns(self, columns: Integers) -> BitField:
+        return replace(self, column_bits=self.column_bits[columns])
+
     def unpack(self) -> NDArray[np.uint8]:
         address = self.row_bits[:, None] + self.column_bits
         shifted = self.data[address >> 3] >> (address & 7).astype(np.uint8)
@@ -87,7 +100,8 @@ class Factor:
     """One term of the formula: `values[r, c // span]` applies to stored column c of row r.
 
     `values` keeps the narrowest type that is exact, since back ends store it as it is: float32,
-    float16, bfloat16, float8_e4m3fn, uint8 or int8. It may be any view, strided or broadcast.
+    float16, bfloat16, float8_e4m3fn, float8_e8m0fnu, uint8 or int8. It may be any view, strided
+    or broadcast.
     """
 
     values: Array  # [rows, ceil(columns / span)]
@@ -108,6 +122,37 @@ class Factor:
             entries, span = entries[::2], 2 * span
         taken = slice(entries[0], entries[-1] + 1) if (np.diff(entries) == 1).all() else entries
         return Factor(self.values[:, taken], min(span, columns))
+
+
+@dataclass(frozen=True, eq=False)
+class Codebook:
+    """The runs of 4-bit codes that an index chooses from. Matrices of one format share one."""
+
+    entries: NDArray[np.uint8]  # [2 ** bits of an index, 4 or 8 columns]
+    even_signs: bool = False  # each eighth sign is not stored, but is the XOR of the seven before
+
+    @property
+    def width(self) -> int:
+        """How many columns one index stands for."""
+        return int(self.entries.shape[1])
+
+    @cached_property
+    def words(self) -> NDArray[np.uint32]:
+        """Each entry's codes as the nibbles of one word, the first in the lowest."""
+        words: NDArray[np.uint32] = np.bitwise_or.reduce(
+            self.entries << np.arange(0, 4 * self.width, 4, dtype=np.uint32), axis=1
+        )
+        return words
+
+    def codes(self, indices: Integers, signs: BitField | None) -> NDArray[np.uint8]:
+        """Returns [rows, stored columns] of codes, one a byte."""
+        codes = self.entries[indices].reshape(len(indices), -1, CODEBOOK_RUN)
+        if signs:
+            negative = signs.unpack().reshape(codes.shape)
+            if self.even_signs:
+                negative[..., -1] = np.bitwise_xor.reduce(negative[..., :-1], axis=-1)
+            codes |= negative << 3
+        return codes.reshape(len(indices), -1)
 
 
 @dataclass(frozen=True)
@@ -137,6 +182,10 @@ class QuantizedWeight:
 
     Stored columns are ordered so that groups are consecutive. Where that is not the order of
     the inputs (act-order), stored column c multiplies input `input_index[c]`.
+
+    With a codebook, `fields` hold indices of 8, 9, 10 or 12 bits, one for each `codebook.width`
+    stored columns. There is a table, and no factor but the scale and perhaps a subscale. That is
+    an odd uint8 below 32, so back ends keep it in four bits.
     """
 
     fields: tuple[BitField, ...]  # the code's lowest bits first
@@ -147,14 +196,17 @@ class QuantizedWeight:
     suboffset: Factor | None = None
     table: NDArray[np.float32] | None = None  # [16] for 4 bits, or [256] for 8
     input_index: NDArray[np.int32] | None = None  # each input once, and any number of PADDING
+    codebook: Codebook | None = None
+    signs: BitField | None = None  # with a codebook: one bit for each stored column
 
     @property
     def bits(self) -> int:
+        """The width of a code, or of a codebook's index."""
         return sum(field.width for field in self.fields)
 
     @property
     def stored_columns(self) -> int:
-        return len(self.fields[0].column_bits)
+        return len(self.fields[0].column_bits) * self._field_width
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -174,7 +226,8 @@ class QuantizedWeight:
 
     def take_rows(self, rows: Rows) -> QuantizedWeight:
         fields = tuple(field.take_rows(rows) for field in self.fields)
-        return self._with(fields, lambda factor: Factor(factor.values[rows], factor.span))
+        taken = replace(self, fields=fields, signs=self.signs and self.signs.take_rows(rows))
+        return taken._with(lambda factor: Factor(factor.values[rows], factor.span))
 
     def take_inputs(self, inputs: Rows) -> QuantizedWeight:
         """Returns the matrix whose input j is this one's `inputs[j]`. None may be named twice.
@@ -186,7 +239,8 @@ class QuantizedWeight:
         renumbered = np.full(self.shape[1] + 1, PADDING, np.int32)  # the last is PADDING's own
         renumbered[chosen] = np.arange(len(chosen))
         input_of = renumbered[:-1] if self.input_index is None else renumbered[self.input_index]
-        kept = np.flatnonzero(input_of != PADDING)
+        run = CODEBOOK_RUN if self.codebook else 1
+        kept = np.flatnonzero((input_of != PADDING).reshape(-1, run).any(axis=1).repeat(run))
         sizes = np.bincount(kept // self.group_size)
         span = self._cheapest_span(sizes[sizes > 0])
         places = _padded_places(kept // self.group_size, span)
@@ -194,8 +248,9 @@ class QuantizedWeight:
         source = np.full(places[-1] + 1, kept[0])
         input_index = np.full(len(source), PADDING, np.int32)
         source[places], input_index[places] = kept, input_of[kept]
-        fields = tuple(replace(f, column_bits=f.column_bits[source]) for f in self.fields)
-        taken = self._with(fields, lambda f: f.for_runs(source[::span], span, len(source)))
+        taken = self._codes_at(source)._with(
+            lambda factor: factor.for_runs(source[::span], span, len(source))
+        )
         in_order = np.array_equal(input_index, np.arange(len(source)))
         return replace(taken, input_index=None if in_order else input_index)
 
@@ -232,16 +287,18 @@ class QuantizedWeight:
             return Factor(factor.values[:, entries], span)
 
         inputs = source if self.input_index is None else self.input_index[source]
-        fields = tuple(replace(f, column_bits=f.column_bits[source]) for f in self.fields)
         input_index = np.where(source == PADDING, PADDING, inputs).astype(np.int32)
-        return replace(self._with(fields, move), input_index=input_index)
+        return replace(self._codes_at(source)._with(move), input_index=input_index)
 
     def codes(self) -> NDArray[np.uint8]:
         """[rows, stored columns], one code a byte."""
-        codes = self.fields[-1].unpack()
-        for field in reversed(self.fields[:-1]):
-            codes = (codes << field.width | field.unpack()).astype(np.uint8)
-        return codes
+        if self.codebook:
+            return self.codebook.codes(self.indices(), self.signs)
+        return self._joined_fields(np.uint8)
+
+    def indices(self) -> NDArray[np.uint16]:
+        """Returns a codebook's indices, [rows, stored columns / its width]."""
+        return self._joined_fields(np.uint16)
 
     def dequantize(self) -> NDArray[np.float32]:
         """Applies the formula, giving float32 [outputs, inputs]. It is a slow reference."""
@@ -258,6 +315,23 @@ class QuantizedWeight:
         used = np.flatnonzero(self.input_index != PADDING)
         return stored[:, used[np.argsort(self.input_index[used])]]
 
+    @property
+    def _field_width(self) -> int:
+        """How many stored columns one column of `fields` stands for."""
+        return self.codebook.width if self.codebook else 1
+
+    def _joined_fields(self, dtype: type[np.integer[Any]]) -> Array:
+        joined = self.fields[-1].unpack().astype(dtype, copy=False)
+        for field in reversed(self.fields[:-1]):
+            joined = joined << field.width | field.unpack()
+        return joined
+
+    def _codes_at(self, source: Integers) -> QuantizedWeight:
+        """Returns a copy whose stored column c has the code of this one's `source[c]`."""
+        columns = source[:: self._field_width] // self._field_width
+        fields = tuple(field.take_columns(columns) for field in self.fields)
+        return replace(self, fields=fields, signs=self.signs and self.signs.take_columns(source))
+
     def _cheapest_span(self, sizes: Integers) -> int:
         """Picks a span for groups of these sizes: a short one pads less, but repeats factors."""
         factor_bits = sum(
@@ -266,15 +340,14 @@ class QuantizedWeight:
 
         def bits(span: int) -> int:
             runs = -(-sizes // span)
-            return int((runs[:-1].sum() * span + sizes[-1]) * self.bits + runs.sum() * factor_bits)
+            columns = runs[:-1].sum() * span + sizes[-1]
+            return int(columns * self.bits // self._field_width + runs.sum() * factor_bits)
 
         return min([self.group_size, *(s for s in _SHORT_SPANS if s < self.group_size)], key=bits)
 
-    def _with(
-        self, fields: tuple[BitField, ...], change: Callable[[Factor], Factor]
-    ) -> QuantizedWeight:
+    def _with(self, change: Callable[[Factor], Factor]) -> QuantizedWeight:
         changed: dict[str, Any] = {name: change(f) for name, f in self.factors.items()}
-        return replace(self, fields=fields, **changed)
+        return replace(self, **changed)
 
 
 Weight = DenseWeight | QuantizedWeight

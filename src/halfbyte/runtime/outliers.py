@@ -66,7 +66,7 @@ def without_columns(weight: Weight, channels: Ints) -> Weight:
 
 def columns_of(weight: Weight, channels: Ints) -> Floats:
     """Returns these inputs' weights, [outputs, channels], and decodes no others."""
-    if isinstance(weight, DenseWeight):
+    if isinstance(weight, DenseWeight) or weight.codebook:
         return weight.take_inputs(channels).dequantize()
     order = weight.input_index
     stored = channels if order is None else np.nonzero(channels[:, None] == order)[1]

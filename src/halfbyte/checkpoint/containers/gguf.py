@@ -55,8 +55,17 @@ TENSOR_TYPES = {  # number: name, elements in a block, bytes in a block
     39: ("MXFP4", 32, 17),
     40: ("NVFP4", 64, 36),
     41: ("Q1_0", 128, 18),
+    42: ("Q2_0", 64, 18),
 }
-_UNSIZED_TYPES = {4: "Q4_2", 5: "Q4_3", 9: "Q8_1", 31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8"}
+_UNSIZED_TYPES = {
+    4: "Q4_2",
+    5: "Q4_3",
+    9: "Q8_1",
+    31: "Q4_0_4_4",
+    32: "Q4_0_4_8",
+    33: "Q4_0_8_8",
+    43: "F8_E4M3",
+}
 
 _STRING, _ARRAY = 8, 9
 _NUMBER_CODES = {

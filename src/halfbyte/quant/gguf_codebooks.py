@@ -1,0 +1,207 @@
+"""GGUF's block types whose weights are looked up, 4 or 8 at a time, in a fixed grid.
+
+IQ1_S, IQ1_M             d * (2 * scale + 1) * (grid[index] + delta)     where delta is 1/8 or -1/8
+IQ2_XXS, IQ2_XS, IQ2_S   d * (2 * scale + 1) * grid[index] * sign / 8
+IQ3_XXS                  d * (2 * scale + 1) * grid[index] * sign / 4
+IQ3_S                    d * (2 * scale + 1) * grid[index] * sign
+Q1_0                     d or -d, by one bit: a byte is an index of its own eight bits
+
+A block has one float16 d, and a scale for every 16 or 32 weights. The XXS and XS types store seven
+signs of eight; the last makes the number of minuses even. Delta's bit counts as the index's top
+bit here, in a grid of twice the size.
+"""
+
+import tomllib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property, reduce
+from importlib.resources import files
+
+import numpy as np
+from numpy.typing import NDArray
+
+from halfbyte.quant.factors import finite
+from halfbyte.quant.packing import Offsets, as_bytes, steps
+from halfbyte.quant.planned import Shape
+from halfbyte.quant.stored import StoredTensor
+from halfbyte.quant.weight import Array, BitField, Codebook, Factor, QuantizedWeight
+
+_SLAB_BLOCKS = 1 << 12
+
+
+@dataclass(frozen=True)
+class _Bits:
+    """Numbers of `width` bits, and the bit of a block at which each one starts."""
+
+    width: int
+    starts: Offsets
+
+    def field(self, raw: Array, block_bytes: int) -> BitField:
+        """Returns where they lie in a tensor of [rows, bytes in a row]."""
+        rows, row_bytes = raw.shape
+        column_bits = steps(row_bytes // block_bytes, 8 * block_bytes)[:, None] + self.starts
+        return BitField(
+            as_bytes(raw), steps(rows, 8 * row_bytes), column_bits.reshape(-1), self.width
+        )
+
+    def read(self, words: NDArray[np.uint16]) -> Array:
+        """Returns them as [numbers, blocks], given [words in a block, blocks]."""
+        word, shift = np.divmod(self.starts, 16)
+        return words[word] >> shift.astype(np.uint16)[:, None] & (1 << self.width) - 1
+
+
+def _at(width: int, byte: int, bit: int, *loops: tuple[int, int]) -> _Bits:
+    """Returns numbers that start here, and repeat in nested loops of (count, stride in bits)."""
+    starts = reduce(np.add.outer, [steps(count, stride) for count, stride in loops])
+    return _Bits(width, 8 * byte + bit + starts.reshape(-1))
+
+
+def _run(width: int, byte: int, count: int) -> _Bits:
+    """Returns numbers that follow one another without gaps."""
+    return _at(width, byte, 0, (count, width))
+
+
+def _signed(*magnitudes: float, unit: float = 1) -> NDArray[np.float32]:
+    """Returns the table of codes whose low bits choose a magnitude, and whose bit 3 negates it."""
+    half = np.resize(np.array(magnitudes, np.float32), 8) * np.float32(unit)
+    return np.concatenate([half, -half])
+
+
+@cache
+def _grid(name: str, bits: int) -> NDArray[np.uint8]:
+    """Returns a grid as [entries, weights], where each weight is a number of `bits`."""
+    text = tomllib.loads(files(__package__).joinpath("ggml_grids.toml").read_text("ascii"))[name]
+    words = np.frombuffer(bytes.fromhex(text), ">u2")
+    return (words[:, None] >> steps(16 // bits, bits) & (1 << bits) - 1).astype(np.uint8)
+
+
+@cache
+def _codebook(grid: str, even_signs: bool) -> Codebook:
+    if grid == "bits":
+        entries = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], 1, bitorder="little")
+    else:
+        entries = _grid(grid, 4 if grid.startswith("iq3") else 2)
+    if grid == "iq1":
+        entries = np.concatenate([entries, entries | 8])
+    return Codebook(entries, even_signs)
+
+
+@dataclass(frozen=True)
+class CodebookType:
+    block_bytes: int
+    grid: str
+    table: NDArray[np.float32]
+    index: Sequence[_Bits]  # its lowest bits first
+    scales: _Bits | None = None
+    signs: _Bits | None = None
+    even_signs: bool = False
+    d: _Bits = _run(16, 0, 1)  # noqa: RUF009  Its pieces, lowest first.
+    weights: int = 256
+
+    bits = 4
+
+    @cached_property
+    def group(self) -> int:
+        return self.weights // len(self.scales.starts) if self.scales else self.weights
+
+    def nbytes(self, shape: Shape) -> int:
+        """Returns what a matrix takes once loaded, when each scale has four bits."""
+        bits = sum(part.width * len(part.starts) for part in self.index) + 16
+        bits += self.weights if self.signs else 0
+        bits += 4 * len(self.scales.starts) if self.scales else 0
+        return shape[0] * shape[1] // self.weights * bits // 8
+
+    def load(self, tensor: StoredTensor) -> QuantizedWeight:
+        raw = tensor.read()
+        d, scales = self._factors(raw.reshape(-1, self.block_bytes).view(np.uint16))
+        return QuantizedWeight(
+            tuple(part.field(raw, self.block_bytes) for part in self.index),
+            Factor(finite(d.reshape(len(raw), -1), tensor), self.weights),
+            subscale=Factor(scales.reshape(len(raw), -1), self.group) if self.scales else None,
+            table=self.table,
+            codebook=_codebook(self.grid, self.even_signs),
+            signs=self.signs.field(raw, self.block_bytes) if self.signs else None,
+        )
+
+    def _factors(self, blocks: NDArray[np.uint16]) -> tuple[Array, Array]:
+        """Returns each block's d and its values of 2 * scale + 1, reading a slab at a time."""
+        d = np.empty(len(blocks), np.uint16)
+        scales = np.empty((len(blocks), len(self.scales.starts) if self.scales else 0), np.uint8)
+        places = steps(len(self.d.starts), self.d.width).astype(np.uint16)[:, None]
+        for start in range(0, len(blocks), _SLAB_BLOCKS):
+            slab = slice(start, start + _SLAB_BLOCKS)
+            d[slab] = np.bitwise_or.reduce(self.d.read(blocks[slab].T) << places)
+            if self.scales:
+                scales[slab] = (2 * self.scales.read(blocks[slab].T) + 1).T
+        return d.view(np.float16), scales
+
+
+_TERNARY = np.resize(np.array([-1, 0, 1], np.float32), 8)
+_IQ1_LEVELS = np.concatenate([_TERNARY + np.float32(0.125), _TERNARY - np.float32(0.125)])
+_IQ2_LEVELS = _signed(8, 25, 43, unit=1 / 8)
+
+CODEBOOK_TYPES = {
+    "IQ1_S": CodebookType(
+        50,
+        "iq1",
+        _IQ1_LEVELS,
+        index=[
+            _run(8, 2, 32),
+            *(_at(1, 34, bit, (8, 16), (4, 3)) for bit in range(3)),
+            _at(1, 34, 15, (8, 16), (4, 0)),
+        ],
+        scales=_at(3, 34, 12, (8, 16)),
+    ),
+    "IQ1_M": CodebookType(
+        56,
+        "iq1",
+        _IQ1_LEVELS,
+        index=[_run(8, 0, 32), _run(4, 32, 32)],
+        scales=_at(3, 48, 0, (4, 16), (4, 3)),
+        d=_at(4, 48, 12, (4, 16)),
+    ),
+    "IQ2_XXS": CodebookType(
+        66,
+        "iq2_xxs",
+        _IQ2_LEVELS,
+        index=[_at(8, 2, 0, (8, 64), (4, 8))],
+        scales=_at(4, 6, 28, (8, 64)),
+        signs=_at(1, 6, 0, (8, 64), (4, 7), (8, 1)),
+        even_signs=True,
+    ),
+    "IQ2_XS": CodebookType(
+        74,
+        "iq2_xs",
+        _IQ2_LEVELS,
+        index=[_at(8, 2, 0, (32, 16)), _at(1, 3, 0, (32, 16))],
+        scales=_run(4, 66, 16),
+        signs=_at(1, 3, 1, (32, 16), (8, 1)),
+        even_signs=True,
+    ),
+    "IQ2_S": CodebookType(
+        82,
+        "iq2_s",
+        _IQ2_LEVELS,
+        index=[_run(8, 2, 32), _run(2, 66, 32)],
+        scales=_run(4, 74, 16),
+        signs=_run(1, 34, 256),
+    ),
+    "IQ3_XXS": CodebookType(
+        98,
+        "iq3_xxs",
+        _signed(4, 12, 20, 28, 36, 44, 52, 62, unit=1 / 4),
+        index=[_run(8, 2, 64)],
+        scales=_at(4, 66, 28, (8, 32)),
+        signs=_at(1, 66, 0, (8, 32), (4, 7), (8, 1)),
+        even_signs=True,
+    ),
+    "IQ3_S": CodebookType(
+        110,
+        "iq3_s",
+        _signed(*range(1, 16, 2)),
+        index=[_run(8, 2, 64), _run(1, 66, 64)],
+        scales=_run(4, 106, 8),
+        signs=_run(1, 74, 256),
+    ),
+    "Q1_0": CodebookType(18, "bits", _signed(-1, 1), index=[_run(8, 2, 16)], weights=128),
+}
