@@ -193,11 +193,7 @@ def test_q_k_and_v_may_each_have_a_format_of_their_own(copy_case, tmp_path):
     ("settings", "parts", "word"),
     [
         ({"quant_method": "aqlm"}, {"codes": np.int16, "codebooks": np.float16}, "aqlm"),
-        (
-            {"bits": 4, "group_size": 64},
-            {"weight": np.uint32, "scales": np.float16, "biases": np.float16},
-            "mlx",
-        ),
+        ({}, {"W_q": np.uint8, "scale": np.float16, "zero": np.float16}, "hqq"),
     ],
 )
 def test_an_unsupported_method_is_refused_with_a_tensor(folder, settings, parts, word):

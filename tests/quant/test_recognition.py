@@ -108,7 +108,6 @@ def test_any_shapes_and_types_decode_in_bounds_or_are_refused(parts, tries):
     ("parts", "settings", "name"),
     [
         (["codes", "codebooks", "scales"], {}, "AQLM"),
-        (["weight", "scales", "biases"], {"bits": 4, "group_size": 64}, "MLX"),
         (["weight", "weight_scale"], {"quant_method": "bitnet"}, "bitnet"),
         (["qweight", "qzeros", "scales"], {"quant_method": "quark"}, "quark"),
         (

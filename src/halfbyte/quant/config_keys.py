@@ -8,7 +8,7 @@ formats, so any of these may appear under any method.
 import re
 from collections.abc import Iterator, Mapping
 
-from halfbyte.quant.declared import Settings, subsections
+from halfbyte.quant.declared import Settings, mlx_rules, subsections
 
 _BY_WRITER = {
     "AutoGPTQ": """
@@ -86,9 +86,10 @@ def unknown_settings(settings: Settings) -> Iterator[tuple[str, object]]:
     """Yields each key, at any depth, that is set to something that halfbyte does not know."""
     if settings.get("quant_method") in _UNREAD_METHODS:
         return
-    for key, value in _unknown(settings, _KEYS):
-        is_mlx_rule = "." in key and "quant_method" not in settings  # keyed by a module's name
-        yield from _unknown(value, _KEYS) if is_mlx_rule else [(key, value)]
+    by_module = mlx_rules(settings)
+    yield from _unknown(settings, _KEYS.union(by_module))
+    for rule in by_module.values():
+        yield from _unknown(rule, _KEYS)
     for key in ("dynamic", "extra_config", "quantized_layers"):
         for rule in subsections(settings, key):
             yield from _unknown(rule, _KEYS)

@@ -47,6 +47,7 @@ def read_declared(settings: Settings, where: str) -> Declared:
     method = _method(settings)
     # The defaults, then each tool's exceptions for some layers.
     rules = [settings, *subsections(settings, "dynamic"), *subsections(settings, "extra_config")]
+    rules += mlx_rules(settings).values()
     for group in subsections(settings, "config_groups"):
         if isinstance(weights := group.get("weights"), Mapping):
             per_channel = weights.get("strategy") in ("channel", "tensor")
@@ -174,6 +175,14 @@ def subsections(settings: Settings, key: str) -> list[Settings]:
     section = settings.get(key)
     values = section.values() if isinstance(section, Mapping) else ()
     return [value for value in values if isinstance(value, Mapping)]
+
+
+def mlx_rules(settings: Settings) -> dict[str, Settings]:
+    """Returns MLX's settings for single modules, which stand under their names among the rest."""
+    if "quant_method" in settings:
+        return {}
+    named = (key for key in settings if "." in key or key == "lm_head")
+    return {key: rule if isinstance(rule := settings[key], Mapping) else {} for key in named}
 
 
 def _integers(rules: list[Settings], *keys: str) -> tuple[int, ...]:

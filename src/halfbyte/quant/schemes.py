@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-from halfbyte.quant import awq, bitsandbytes, compressed_tensors, dense, fp8, gguf, gptq, nvfp4
+from halfbyte.quant import awq, bitsandbytes, compressed_tensors, dense, fp8, gguf, gptq, mlx, nvfp4
 from halfbyte.quant.declared import Declared
 from halfbyte.quant.module import Module, matrix_shape, refusal
 from halfbyte.quant.planned import ExpectedShape, PlannedMatrix
@@ -29,7 +29,6 @@ _BESIDE_PACKED = {"weight_shape", "weight_global_scale"}
 
 _UNSUPPORTED_PARTS = {
     "codebooks": "AQLM",
-    "biases": "MLX",
     "q_weight": "EXL2",
     "trellis": "EXL3",
     "W_q": "HQQ",
@@ -94,6 +93,10 @@ def _recognise(module: Module) -> Scheme:
     weight = module.take("weight")
     if weight.dtype in gguf.BLOCK_TYPES:
         return gguf.plan
+    if "biases" in parts:
+        return mlx.plan_affine
+    if weight.dtype == "U32":
+        return mlx.plan_floats if module.take("scales").dtype == "U8" else mlx.plan_affine
     if weight.dtype == "U8" or any(
         part == "weight.absmax" or part.startswith(bitsandbytes.STATE_PREFIX) for part in parts
     ):

@@ -86,6 +86,8 @@ def describe(
     declared, unknown = read_quantization(files, (outer, text) if wrapper else (outer,), notes)
     if code := _own_code(outer, known):
         unknown += (UnknownKey(outer.where, "auto_map", code),)
+    if code := outer.get("model_file"):  # mlx-lm's name for the same
+        unknown += (UnknownKey(outer.where, "model_file", code),)
     return Description(
         Layout.HUGGING_FACE,
         text_type,
