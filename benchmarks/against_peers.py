@@ -30,6 +30,8 @@ from halfbyte.options import Settings
 
 FOLDER = Path(__file__).parents[1] / "build" / "benchmarks"
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Hub ids, and the mixes to which llama.cpp quantizes them.
+REAL_MODELS = {"granite-q4_k_m.gguf": ("ibm-granite/granite-3.1-1b-a400m-instruct", "Q4_K_M")}
 READ_BY_OPENVINO = {"q4_0.gguf", "q4_k_m.gguf"}
 
 Figures = dict[str, float]
@@ -88,11 +90,19 @@ class Arena:
     threads: int
 
     def model(self, name: str) -> Path:
+        if name in REAL_MODELS:
+            return self.llama_cpp.quantized(*REAL_MODELS[name])
         return random_model(FOLDER, name, self.layers)
 
     def ours(self, measure: Measure, model: Path | str, quantize: str | None = None) -> Figures:
         with Stopwatch(Settings(str(model), quantize=quantize, threads=self.threads)) as stopwatch:
             return measure(lambda workloads: [*map(stopwatch.time, workloads)])
+
+    def bandwidth_share(self, name: str) -> Figures:
+        with Stopwatch(Settings(str(self.model(name)), threads=self.threads)) as stopwatch:
+            read = stopwatch.time(DECODING).decode_rate * stopwatch.bytes_per_step
+            most = stopwatch.measure_bandwidth()
+        return {"Decoding, GB/s": read / 1e9, "Memory, GB/s": most / 1e9, "Share": read / most}
 
     def entries(self, measure: Measure, *names: str) -> Entries:
         return {
@@ -171,6 +181,13 @@ def wide(arena: Arena) -> None:
     arena.against_peers(three_kinds_of_work, "bf16.gguf", "ct-fp8")
 
 
+def experts(arena: Arena) -> None:
+    for name in ("moe-q4_k_m.gguf", "granite-q4_k_m.gguf"):
+        arena.against_peers(three_kinds_of_work, name)
+        arena.compare("Bandwidth", {f"halfbyte, {name}": partial(arena.bandwidth_share, name)}, {})
+        arena.compare("Start-up", *arena.start_ups(name))
+
+
 def formats(arena: Arena) -> None:
     others = arena.entries(three_kinds_of_work, "awq-g128", "gptq-g32-act-order", "bnb-nf4")
     arena.compare("Tokens/s", others, arena.entries(three_kinds_of_work, "gptq-g128"))
@@ -185,7 +202,7 @@ def context(arena: Arena) -> None:
 
 
 def small(arena: Arena) -> None:
-    q4_0 = arena.llama_cpp.q4_0_of(SMALL_MODEL)
+    q4_0 = arena.llama_cpp.quantized(SMALL_MODEL, "Q4_0")
     ours = {
         "halfbyte, the same file": partial(arena.ours, long_decoding, q4_0),
         "halfbyte, `--quantize int4`": partial(arena.ours, long_decoding, SMALL_MODEL, "int4"),
@@ -205,14 +222,14 @@ def memory(arena: Arena) -> None:
 
 SUITES = {
     suite.__name__: suite
-    for suite in (headline, q4_k_m, wide, formats, batches, context, small, start, memory)
+    for suite in (headline, q4_k_m, wide, experts, formats, batches, context, small, start, memory)
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)}; or all")
-    parser.add_argument("--layers", type=int, default=8, help="Mistral-7B has 32")
+    parser.add_argument("--layers", type=int, default=8, help="Mistral-7B has 32, Qwen3-30B 48")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=usable_cores())
     options = parser.parse_args()

@@ -97,13 +97,13 @@ class LlamaCpp:
         quickly = ["--no-warmup", "-c", 512, "-no-cnv", "--fit", "off"]
         return [program, "-m", model, "-t", self._threads, "-p", "Hello", "-n", 1, *quickly]
 
-    def q4_0_of(self, hub_id: str) -> Path:
+    def quantized(self, hub_id: str, mix: str) -> Path:
         """The model, converted and quantized by llama.cpp's own tools."""
-        path = self._folder / f"{hub_id.split('/')[1]}-q4_0.gguf"
+        path = self._folder / f"{hub_id.split('/')[1]}-{mix.lower()}.gguf"
         if not path.exists():
             source = snapshot_download(hub_id, allow_patterns=["*.json", "*.txt", "*.safetensors"])
             dense = path.with_suffix(".f16")
             run(sys.executable, self._source / "convert_hf_to_gguf.py", source, "--outfile", dense)
-            run(self._programs / "llama-quantize", dense, path, "Q4_0")
+            run(self._programs / "llama-quantize", dense, path, mix)
             dense.unlink()
         return path

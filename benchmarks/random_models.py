@@ -1,11 +1,16 @@
-"""Writes checkpoints of Mistral-7B's shape with random weights, in each format's own layout."""
+"""Writes checkpoints with random weights, in each format's own layout.
+
+They have Mistral-7B's shape, except for one mixture of experts, which has Qwen3-30B-A3B's.
+"""
 
 import json
+import math
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, partial
 from importlib.resources import files
-from itertools import islice, product
+from itertools import chain, islice, product
 from pathlib import Path
 from typing import Any
 
@@ -120,73 +125,133 @@ def _write_folder(path: Path, layers: int, packer: Packer, quantization: dict[st
     shutil.copyfile(TOKENIZER, path / "tokenizer.model")
 
 
-# Where a block has its float16 factors, and a size that keeps the weights near 0.02.
+@dataclass(frozen=True)
+class _GgufModel:
+    architecture: str
+    vocab: int
+    hidden: int
+    sizes: dict[str, int]  # its other metadata
+    matrices: dict[str, tuple[int, ...]]  # a layer's, with their shapes
+    floats: Callable[[], dict[str, Array]] = dict  # makes a layer's other tensors, but two norms
+
+
+_MISTRAL_7B = _GgufModel(
+    "llama",
+    VOCAB,
+    HIDDEN,
+    {
+        "feed_forward_length": INNER,
+        "attention.head_count": HEADS,
+        "attention.head_count_kv": KV_HEADS,
+    },
+    {name: (outputs, inputs) for _, name, outputs, inputs in MATRICES},
+)
+
+
+def _qwen3_moe_floats() -> dict[str, Array]:
+    """The router's rows differ in length, so some experts are favoured, as in a trained model."""
+    router = _rng.normal(size=(128, 2048)) * _rng.lognormal(np.log(0.02), 0.2, (128, 1))
+    ones = np.ones(128, np.float32)
+    return {"ffn_gate_inp": router.astype(np.float32), "attn_q_norm": ones, "attn_k_norm": ones}
+
+
+_QWEN3_30B_A3B = _GgufModel(
+    "qwen3moe",
+    151_936,
+    2048,
+    {
+        "feed_forward_length": 6144,
+        "attention.head_count": 32,
+        "attention.head_count_kv": 4,
+        "attention.key_length": 128,
+        "attention.value_length": 128,
+        "expert_count": 128,
+        "expert_used_count": 8,
+        "expert_feed_forward_length": 768,
+    },
+    {
+        "attn_q": (4096, 2048),
+        "attn_k": (512, 2048),
+        "attn_v": (512, 2048),
+        "attn_output": (2048, 4096),
+        "ffn_gate_exps": (128, 768, 2048),
+        "ffn_up_exps": (128, 768, 2048),
+        "ffn_down_exps": (128, 2048, 768),
+    },
+    _qwen3_moe_floats,
+)
+
+# Where a block has its float16 scale, and a size that keeps the weights near 0.02.
 _GGUF_SCALES = {
-    GgufType.Q4_0: ([0], 3e-3),
-    GgufType.Q8_0: ([0], 2e-4),
-    GgufType.Q4_K: ([0, 2], 1e-4),
-    GgufType.Q6_K: ([208], 1e-5),
+    GgufType.Q4_0: (0, 3e-3),
+    GgufType.Q8_0: (0, 2e-4),
+    GgufType.Q4_K: (0, 1e-4),
+    GgufType.Q6_K: (208, 1e-5),
 }
+# Embeddings outweigh what the layers add to them. Otherwise all tokens would soon look alike to a
+# router, and take the same few experts.
+_EMBEDDING_GAIN = 50
 
 
 @cache
-def _blocks(kind: GgufType, outputs: int, inputs: int) -> Array:
+def _blocks(kind: GgufType, *shape: int, gain: float) -> Array:
     if kind == GgufType.BF16:
-        weights = 0.04 * _rng.random((outputs, inputs), np.float32) - 0.02
+        weights = gain * (0.04 * _rng.random(shape, np.float32) - 0.02)
         return weights.astype(ml_dtypes.bfloat16).view(np.uint8)
     columns, size = gguf.GGML_QUANT_SIZES[kind]
-    blocks = _random(np.uint8, outputs * inputs // columns, size)
-    places, magnitude = _GGUF_SCALES[kind]
-    for place in places:
-        blocks[:, place : place + 2] = _scales(len(blocks), 1, size=magnitude).view(np.uint8)
-    return blocks.reshape(outputs, -1)
+    blocks = _random(np.uint8, math.prod(shape) // columns, size)
+    place, magnitude = _GGUF_SCALES[kind]
+    scales = _scales(len(blocks), 1, size=gain * magnitude)
+    blocks[:, place : place + 2] = scales.view(np.uint8)
+    if kind == GgufType.Q4_K:  # each group's offset is 7.5 times its scale, so weights average zero
+        blocks[:, 2:4] = (7.5 * scales).view(np.uint8)
+        blocks[:, 8:12], blocks[:, 12:16] = blocks[:, 4:8], blocks[:, 12:16] % 16 * 17
+    return blocks.reshape(*shape[:-1], -1)
 
 
-def _gguf_matrices(layers: int, kind: GgufType) -> Iterator[tuple[str, GgufType, int, int]]:
-    """Q4_K stands for the mix Q4_K_M: its head, and two matrices of half its layers, are Q6_K."""
-    wider = GgufType.Q6_K if kind == GgufType.Q4_K else kind
-    yield "token_embd", kind, VOCAB, HIDDEN
-    yield "output", wider, VOCAB, HIDDEN
-    for index in range(layers):
-        for _, name, outputs, inputs in MATRICES:
-            is_wider = index % 2 and name in ("attn_v", "ffn_down")
-            yield f"blk.{index}.{name}", wider if is_wider else kind, outputs, inputs
-
-
-def _add_tokenizer(writer: gguf.GGUFWriter) -> None:
-    """Adds bytes and pairs of them as a GPT-2 tokenizer, the only kind that OpenVINO reads."""
+def _add_tokenizer(writer: gguf.GGUFWriter, vocab: int) -> None:
+    """Adds bytes and short runs of them as a GPT-2 tokenizer, the only kind that OpenVINO reads."""
     special, alphabet = ["<unk>", "<s>", "</s>"], sorted(ByteLevel.alphabet())
-    pairs = list(islice(product(alphabet, repeat=2), VOCAB - len(special) - len(alphabet)))
+    pairs = list(product(alphabet, repeat=2))
+    triples = product(map("".join, pairs), alphabet)
+    merges = list(islice(chain(pairs, triples), vocab - len(special) - len(alphabet)))
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list([*special, *alphabet, *map("".join, pairs)])
-    writer.add_token_merges([*map(" ".join, pairs)])
+    writer.add_token_list([*special, *alphabet, *map("".join, merges)])
+    writer.add_token_merges([*map(" ".join, merges)])
     types = [gguf.TokenType.CONTROL] * len(special)
-    writer.add_token_types(types + [gguf.TokenType.NORMAL] * (VOCAB - len(special)))
+    writer.add_token_types(types + [gguf.TokenType.NORMAL] * (vocab - len(special)))
     writer.add_bos_token_id(1)
     writer.add_eos_token_id(2)
 
 
-def _write_gguf(path: Path, layers: int, kind: GgufType) -> None:
-    writer = gguf.GGUFWriter(path, "llama")
-    mix = "Q4_K_M" if kind == GgufType.Q4_K else kind.name
+def _write_gguf(path: Path, layers: int, kind: GgufType, model: _GgufModel = _MISTRAL_7B) -> None:
+    """Q4_K stands for the mix Q4_K_M: its head, and two matrices of half its layers, are Q6_K."""
+    mix, wider = ("Q4_K_M", GgufType.Q6_K) if kind == GgufType.Q4_K else (kind.name, kind)
+    writer = gguf.GGUFWriter(path, model.architecture)
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{mix}"])
     writer.add_context_length(CONTEXT)
-    writer.add_embedding_length(HIDDEN)
-    writer.add_feed_forward_length(INNER)
+    writer.add_embedding_length(model.hidden)
     writer.add_block_count(layers)
-    writer.add_head_count(HEADS)
-    writer.add_head_count_kv(KV_HEADS)
+    for key, size in model.sizes.items():
+        writer.add_uint32(f"{model.architecture}.{key}", size)
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_rope_freq_base(1e6)
-    _add_tokenizer(writer)
+    _add_tokenizer(writer, model.vocab)
 
-    for name, matrix_kind, outputs, inputs in _gguf_matrices(layers, kind):
-        blocks = _blocks(matrix_kind, outputs, inputs)
-        writer.add_tensor(f"{name}.weight", blocks, raw_dtype=matrix_kind)
-    norms = [f"blk.{i}.{name}" for i in range(layers) for name in ("attn_norm", "ffn_norm")]
-    for name in [*norms, "output_norm"]:
-        writer.add_tensor(f"{name}.weight", np.ones(HIDDEN, np.float32))
+    def add_matrix(name: str, kind: GgufType, *shape: int, gain: float = 1) -> None:
+        writer.add_tensor(f"{name}.weight", _blocks(kind, *shape, gain=gain), raw_dtype=kind)
+
+    ones = np.ones(model.hidden, np.float32)
+    add_matrix("token_embd", kind, model.vocab, model.hidden, gain=_EMBEDDING_GAIN)
+    add_matrix("output", wider, model.vocab, model.hidden)
+    writer.add_tensor("output_norm.weight", ones)
+    for index in range(layers):
+        for name, shape in model.matrices.items():
+            is_wider = index % 2 and name.startswith(("attn_v", "ffn_down"))
+            add_matrix(f"blk.{index}.{name}", wider if is_wider else kind, *shape)
+        for name, values in {"attn_norm": ones, "ffn_norm": ones, **model.floats()}.items():
+            writer.add_tensor(f"blk.{index}.{name}.weight", values)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -209,6 +274,7 @@ _WRITERS: dict[str, Callable[[Path, int], None]] = {
     "q4_k_m.gguf": partial(_write_gguf, kind=GgufType.Q4_K),
     "q6_k.gguf": partial(_write_gguf, kind=GgufType.Q6_K),
     "q8_0.gguf": partial(_write_gguf, kind=GgufType.Q8_0),
+    "moe-q4_k_m.gguf": partial(_write_gguf, kind=GgufType.Q4_K, model=_QWEN3_30B_A3B),
 }
 
 

@@ -7,7 +7,7 @@
 #include <random>
 
 #include "../cache.h"
-#include "../linear.h"
+#include "../experts.h"
 #include "../sampler.h"
 
 using namespace halfbyte;
@@ -142,6 +142,73 @@ void check_quantized(Device& device, int rows, int columns, int bits, int span, 
   check_products(device, std::make_shared<Matrix>(device, source), weights);
 }
 
+// Groups whose weights are of each kind in turn: codes, codes in an order of their own, and dense.
+GroupedLinear random_groups(Device& device, int groups, int rows, int columns, bool exact) {
+  std::vector<Linear> linears;
+  for (int group = 0; group < groups; ++group) {
+    const Numbers codes(Type::kUInt8, rows, columns), scales(Type::kFloat16, rows, 1);
+    std::vector<int64_t> row_bits, column_bits;
+    std::vector<int32_t> order;
+    for (int r = 0; r < rows; ++r) row_bits.push_back(8 * r * columns);
+    for (int c = 0; c < columns; ++c) column_bits.push_back(8 * c), order.push_back(c);
+    std::ranges::shuffle(order, generator);
+    QuantizedSource source{};
+    source.rows = rows, source.columns = columns,
+    source.factors[kScale] = {scales.strided, columns};
+    source.fields = {
+        {codes.bytes.data(), std::ssize(codes.bytes), row_bits.data(), column_bits.data(), 4, 0}};
+    if (group % 3 == 1) source.input_index = order;
+    const auto matrix =
+        group % 3 < 2
+            ? std::make_shared<Matrix>(device, source)
+            : std::make_shared<Matrix>(device, Numbers(Type::kBFloat16, rows, columns).strided);
+    linears.push_back({{matrix}, normal(rows), exact});
+  }
+  return GroupedLinear(std::move(linears));
+}
+
+// A mixture must be the sum of plain products, which are checked above, one token at a time.
+void check_experts(Device& device, int tokens, int hidden, int inner, bool exact) {
+  constexpr int kExperts = 4, kTop = 2, kLarge = 3;
+  const GroupedLinear gate_up = random_groups(device, kExperts, 2 * inner, hidden, exact),
+                      down = random_groups(device, kExperts, hidden, inner, exact),
+                      outliers = random_groups(device, kExperts, 2 * inner, kLarge, exact);
+  const Floats x = normal(tokens * hidden), large = normal(tokens * kLarge);
+  Floats logits = normal(tokens * kExperts), expected(x.size()), found(x.size());
+  Floats gates(2 * inner), extra(2 * inner), result(hidden);
+  for (int i = 0; i < tokens * kExperts; ++i) {
+    const int t = i / kExperts, e = i % kExperts;
+    const std::span<const float> own(&logits[t * kExperts], kExperts);
+    if (std::ranges::count_if(own, [&](float logit) { return logit > own[e]; }) >= kTop) continue;
+    gate_up[e].multiply(device, &x[t * hidden], 1, gates.data());
+    outliers[e].multiply(device, &large[t * kLarge], 1, extra.data());
+    device.kernels.add(gates.data(), extra.data(), 2 * inner);
+    device.kernels.activate({}, gates.data(), &gates[inner], inner, extra.data());
+    down[e].multiply(device, extra.data(), 1, result.data());
+    double total = 0;
+    for (const float logit : own) total += std::exp(logit - own[e]);
+    for (int c = 0; c < hidden; ++c) expected[t * hidden + c] += result[c] / total;
+  }
+  const Experts experts{gate_up, down, {kTop, false}, {}, &outliers};
+  experts.mix(device, x.data(), logits.data(), large.data(), tokens, found.data());
+  check(error(found, expected) < 1e-6, device, "experts");
+
+  Floats last(2 * hidden);
+  logits[(tokens - 1) * kExperts + 1] = NAN;
+  experts.mix(device, &x[(tokens - 2) * hidden], &logits[(tokens - 2) * kExperts],
+              &large[(tokens - 2) * kLarge], 2, last.data());
+  check(std::equal(&last[0], &last[hidden], &found[(tokens - 2) * hidden]) &&
+            std::isnan(last[hidden]),
+        device, "experts beside a token that is NaN");
+
+  const Floats heads = normal(2 * kExperts * inner);
+  Floats together(2 * kExperts * hidden), apart(together.size());
+  down.multiply(device, heads.data(), 2, together.data());
+  for (int i = 0; i < 2 * kExperts; ++i)
+    down[i % kExperts].multiply(device, &heads[i * inner], 1, &apart[i * hidden]);
+  check(together == apart, device, "grouped product");
+}
+
 void check_quantizing(Device& device, int rows, int columns, Type type) {
   const Numbers weights(type, rows, columns);
   Floats table(16);
@@ -254,6 +321,10 @@ int main() {
         check_quantizing(device, rows, columns, type);
       }
       check_rowwise(device, columns);
+    }
+    for (const bool exact : {false, true}) {
+      check_experts(device, 7, 290, 19, exact);
+      check_experts(device, 270, 5, 3, exact);  // more rows than are computed at once
     }
     for (const Heads heads : {Heads{6, 2, 10}, {1, 1, 70}}) {
       for (const int window : {0, 37}) {
