@@ -20,7 +20,7 @@ static constexpr T round_up(T value, decltype(+value) step) {
   return ceil_div(value, step) * step;
 }
 
-enum class Type { kFloat32, kFloat16, kBFloat16, kFloat8, kUInt8, kInt8 };
+enum class Type { kFloat32, kFloat16, kBFloat16, kFloat8, kUInt8, kInt8, kPowerOfTwo };
 
 static constexpr int size_of(Type type) {
   return type == Type::kFloat32 ? 4 : type == Type::kFloat16 || type == Type::kBFloat16 ? 2 : 1;
@@ -55,6 +55,22 @@ struct PackedFactor {
 
 enum class Levels { kUniform, kTable, kFloat8 };  // what a code stands for
 
+// A matrix with a codebook keeps indices of runs of 4-bit codes. Its panel is a record for each
+// chunk, and a record is words of 32 bits, as [word][row]:
+//
+//   subscales  eight groups to a word, in four bits each: n stands for 2 * n + 1
+//   signs      a word for each unit; bit i of nibble k goes to nibble k of the unit's word i
+//   high       the bits of each index above its lowest 8, as a plane of codes (see panel.h)
+//   low        the lowest 8 bits of four indices to a word
+struct PackedCodebook {
+  const uint32_t* entries = nullptr;  // as words of a 4-bit unit; null if there is no codebook
+  int width = 0;                      // columns in an entry: 4 or 8
+  int high_bits = 0;
+  bool has_subscales = false, has_signs = false;
+  bool even_signs = false;                    // the file leaves out each eighth sign
+  int signs = 0, high = 0, low = 0, end = 0;  // in words from the start of a record
+};
+
 // w = (level(code) - zero) * (scale * subscale) - offset * suboffset, or dense if bits is 0.
 struct PackedMatrix {
   int rows = 0;
@@ -69,6 +85,7 @@ struct PackedMatrix {
   int level_bits = 0;  // of what an integer product multiplies: the code, or its small_table entry
   int group = 0;       // a power of two from kMinGroup to kMaxGroup
   PackedFactor factors[kFactorCount];
+  PackedCodebook codebook;
   Levels levels = Levels::kUniform;
   float table[256] = {};
   // For integer products: table[code] is close to table_step * (small_table[code] - table_zero).
@@ -176,7 +193,7 @@ struct Kernels {
   const char* name;
   int panel_rows;
 
-  // Returns whether a code stands for no number.
+  // Returns whether a code stands for no number. A codebook's signs are the last field.
   bool (*pack)(const BitField*, int field_count, const PackedMatrix&, int first_panel,
                int end_panel);
   void (*read_row)(const PackedMatrix&, int row, float* out);

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <utility>
 
 namespace halfbyte {
 namespace {
@@ -58,7 +59,7 @@ void fit_small_table(PackedMatrix& matrix) {
   const float low = std::min(0.0f, std::ranges::min(table));
   const float range = std::max(std::ranges::max(table), 0.0f) - low;
   double least_error = std::numeric_limits<double>::infinity();
-  for (float steps = 126; steps >= 96 && range > 0; steps -= 0.125f) {
+  for (float steps = 126; steps >= 86 && range > 0 && least_error > 0; steps -= 0.125f) {
     const float step = range / steps;
     double error = 0;
     for (const float value : table) error += std::pow(std::round(value / step) * step - value, 2);
@@ -107,6 +108,16 @@ std::vector<UnitWords> find_words(const BitField& field, int rows, int columns) 
 
 }  // namespace
 
+Codebook::Codebook(std::span<const uint8_t> codes, int width, bool even_signs)
+    : width(width), even_signs(even_signs) {
+  require((width == 4 || width == 8) && !codes.empty() && codes.size() % width == 0 &&
+              std::ranges::max(codes) < 16,
+          "a codebook has 4 or 8 codes of 4 bits in each entry");
+  entries.resize(codes.size() / width);
+  for (size_t i = 0; i < codes.size(); ++i)
+    entries[i / width] |= uint32_t{codes[i]} << (i % 4 * 8 + i % width / 4 * 4);
+}
+
 Matrix::Matrix(Device& device, const Strided& dense) : kernels_(device.kernels) {
   require_shape(dense.rows, dense.columns);
   require(size_of(dense.type) > 1, "a dense matrix has 16 or 32 bits");
@@ -125,9 +136,11 @@ Matrix::Matrix(Device& device, const QuantizedSource& source) : kernels_(device.
   packed_.columns = round_up(source.columns, kUnitColumns);
   packed_.group = group_of(source);
   for (const BitField& field : source.fields) {
-    require_within_data(field, source.rows, source.columns);
+    require_within_data(field, source.rows, source.field_columns());
     packed_.bits += field.width;
   }
+  require(source.codebook || !source.signs, "signs need a codebook");
+  if (source.codebook) take_codebook(source, std::exchange(packed_.bits, 4));
   require(packed_.bits >= 2 && packed_.bits <= 8 && packed_.bits != 7, "unsupported code width");
   packed_.level_bits = source.table.empty() ? packed_.bits : kSmallTableBits;
   take_inputs(source.input_index, source.columns);
@@ -137,10 +150,12 @@ Matrix::Matrix(Device& device, const QuantizedSource& source) : kernels_(device.
       require(factor->span > 0 && factor->values.rows == source.rows &&
                   factor->values.columns == ceil_div<int64_t>(source.columns, factor->span),
               "a factor's shape does not fit its matrix");
-      take_factor(device, static_cast<FactorName>(name), *factor);
+      if (name != kSubscale || !codebook_)
+        take_factor(device, static_cast<FactorName>(name), *factor);
     }
   }
   take_codes(device, source);
+  if (packed_.codebook.has_subscales) take_nibble_subscales(device, *source.factors[kSubscale]);
 }
 
 bool Matrix::orders_inputs_like(const Matrix& other) const {
@@ -198,20 +213,84 @@ void Matrix::take_table(std::span<const float> table) {
   fit_small_table(packed_);
 }
 
+void Matrix::take_codebook(const QuantizedSource& source, int index_bits) {
+  codebook_ = source.codebook;
+  const int high_bits = index_bits - 8, indices = kChunkColumns / codebook_->width;
+  require(source.fields[0].width == 8 && high_bits <= 4 && high_bits != 3 &&
+              codebook_->entries.size() == 1u << index_bits && source.columns % 8 == 0,
+          "the indices do not fit their codebook");
+  require(!source.table.empty() && !source.factors[kZero] && !source.factors[kOffset] &&
+              !source.factors[kSuboffset],
+          "a codebook needs a table, and allows only scales");
+  if (source.signs) {
+    require(source.signs->width == 1, "a sign is one bit");
+    require_within_data(*source.signs, source.rows, source.columns);
+  }
+  PackedCodebook& book = packed_.codebook;
+  book = {.entries = codebook_->entries.data(),
+          .width = codebook_->width,
+          .high_bits = high_bits,
+          .has_subscales = source.factors[kSubscale].has_value(),
+          .has_signs = source.signs.has_value(),
+          .even_signs = codebook_->even_signs};
+  book.signs = book.has_subscales ? ceil_div(kChunkColumns / packed_.group, 8) : 0;
+  book.high = book.signs + (book.has_signs ? kChunkColumns / 32 : 0);
+  book.low = book.high + indices * high_bits / 32;
+  book.end = book.low + indices / 4;
+}
+
+void Matrix::take_nibble_subscales(Device& device, const QuantizedSource::Factor& factor) {
+  const Strided& values = factor.values;
+  require(values.type == Type::kUInt8, "a codebook's subscales are bytes");
+  const int panel_rows = kernels_.panel_rows, chunk_groups = kChunkColumns / packed_.group;
+  const int word_groups = std::min(chunk_groups, 8);
+  std::vector<int64_t> places;  // of each group's subscale in a row, up to a whole chunk's
+  for (int column = 0; column < round_up(packed_.columns, kChunkColumns); column += packed_.group)
+    places.push_back(std::min<int64_t>(column / factor.span, values.columns - 1) *
+                     values.column_stride);
+
+  std::atomic<bool> fits = true;
+  device.pool.for_each(panels(), values.rows * values.columns, [&](int64_t panel) {
+    auto* records = reinterpret_cast<uint32_t*>(packed_.data + panel * packed_.panel_bytes);
+    const int rows = std::min<int64_t>(panel_rows, values.rows - panel * panel_rows);
+    uint32_t stray_bits = 0;
+    for (int first = 0; first < std::ssize(places); first += word_groups) {
+      const int word = first / chunk_groups * packed_.codebook.end + first % chunk_groups / 8;
+      for (int r = 0; r < rows; ++r) {
+        const auto* row =
+            static_cast<const uint8_t*>(values.data) + (panel * panel_rows + r) * values.row_stride;
+        uint32_t nibbles = 0;
+        for (int g = 0; g < word_groups; ++g) {
+          const uint32_t even = row[places[first + g]] ^ 1;
+          stray_bits |= even, nibbles |= even >> 1 << 4 * g;
+        }
+        records[word * panel_rows + r] = nibbles;
+      }
+    }
+    if (stray_bits & ~30u) fits = false;
+  });
+  require(fits, "a codebook's subscales are odd and below 32");
+}
+
 void Matrix::take_codes(Device& device, const QuantizedSource& source) {
   std::vector<BitField> fields = source.fields;
+  if (source.signs) fields.push_back(*source.signs);
   std::vector<std::vector<UnitWords>> units;
   uint8_t short_fields[8][4] = {};  // codes are read four bytes at a time
   for (size_t f = 0; f < fields.size(); ++f) {
     BitField& field = fields[f];
-    field.units = units.emplace_back(find_words(field, source.rows, source.columns)).data();
+    const int columns = f < source.fields.size() ? source.field_columns() : source.columns;
+    field.units = units.emplace_back(find_words(field, source.rows, columns)).data();
     field.unit_bytes = std::min<int64_t>(
-        ceil_div(field.bytes * kUnitColumns / source.rows, source.columns), kUnitColumns);
+        ceil_div(field.bytes * kUnitColumns / source.rows, columns), kUnitColumns);
     if (field.bytes >= 4) continue;
     field.data = static_cast<uint8_t*>(std::memcpy(short_fields[f], field.data, field.bytes));
     field.bytes = 4;
   }
-  packed_.panel_bytes = int64_t{packed_.columns} * kernels_.panel_rows * packed_.bits / 8;
+  const int64_t row_bytes =
+      codebook_ ? int64_t{4} * packed_.codebook.end * ceil_div(packed_.columns, kChunkColumns)
+                : int64_t{packed_.columns} * packed_.bits / 8;
+  packed_.panel_bytes = row_bytes * kernels_.panel_rows;
   packed_.data = allocate(device, panels() * packed_.panel_bytes);
 
   const int step = kPackRows / kernels_.panel_rows;

@@ -11,6 +11,15 @@
 
 namespace halfbyte {
 
+// The runs of 4-bit codes that an index chooses from. Matrices share one, so it stays in the cache.
+struct Codebook {
+  Codebook(std::span<const uint8_t> codes, int width, bool even_signs);
+
+  std::vector<uint32_t> entries;
+  int width;
+  bool even_signs;
+};
+
 // The arguments of w = (table[code] - zero) * (scale * subscale) - offset * suboffset.
 struct QuantizedSource {
   struct Factor {
@@ -23,6 +32,10 @@ struct QuantizedSource {
   std::array<std::optional<Factor>, kFactorCount> factors;
   std::span<const float> table;
   std::span<const int32_t> input_index;
+  std::shared_ptr<const Codebook> codebook = {};  // if so, the fields hold its indices
+  std::optional<BitField> signs = {};
+
+  int field_columns() const { return codebook ? columns / codebook->width : columns; }
 };
 
 class Matrix {
@@ -44,11 +57,14 @@ class Matrix {
   void take_inputs(std::span<const int32_t> input_index, int columns);
   void take_factor(Device& device, FactorName name, const QuantizedSource::Factor& factor);
   void take_table(std::span<const float> table);
+  void take_codebook(const QuantizedSource& source, int index_bits);
   void take_codes(Device& device, const QuantizedSource& source);
+  void take_nibble_subscales(Device& device, const QuantizedSource::Factor& factor);
 
   const Kernels& kernels_;
   PackedMatrix packed_;
   std::vector<std::shared_ptr<uint8_t>> memory_;
+  std::shared_ptr<const Codebook> codebook_;
   std::vector<int32_t> input_index_, entry_of_group_[kFactorCount];
   int64_t bytes_ = 0;
   bool has_nan_ = false;

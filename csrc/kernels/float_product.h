@@ -1,7 +1,7 @@
 // Any weights times float32 inputs: dense and 8-bit float matrices, and all in exact precision.
 #pragma once
 
-#include "factors.h"
+#include "codebook.h"
 #include "float_tile.h"
 #include "sweep.h"
 
@@ -29,8 +29,8 @@ template <int kBits, class Level>
 HALFBYTE_INLINE void dequantize(const PackedMatrix& matrix, int panel, int first, int columns,
                                 const Factors& factors, const Level& level, float* out) {
   const int group_bits = __builtin_ctz(matrix.group);
-  const uint8_t* unit = matrix.data + panel * matrix.panel_bytes;
-  unit += first / kUnitColumns * Unit<kBits>::kBytes;
+  ExpandedChunk room;
+  const uint8_t* unit = find_units<kBits>(matrix, panel, first, columns, room);
   for (int column = 0; column < columns; unit += Unit<kBits>::kBytes) {
     Unit<kBits>::prefetch_ahead(unit);
     for (int step = 0; step < kUnitSteps; ++step, column += 4) {
@@ -99,7 +99,7 @@ HALFBYTE_INLINE void with_float_chunk(const PackedMatrix& matrix, int panel, int
   }
   const int group_bits = __builtin_ctz(matrix.group), groups = columns >> group_bits;
   Factors factors;
-  read_factors(matrix, panel, first >> group_bits, groups, Rounding::kNone, factors);
+  find_factors(matrix, panel, first >> group_bits, groups, Rounding::kNone, factors);
   const bool only_scaled = !matrix.factors[kZero].values && !matrix.factors[kOffset].values;
   if (matrix.levels == Levels::kFloat8 && groups == 1 && only_scaled) {
     const auto& [low, high] = factors.scale[0];

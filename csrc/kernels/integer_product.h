@@ -1,6 +1,7 @@
 // Quantized weights times 8-bit inputs: which tile takes which tokens.
 #pragma once
 
+#include "codebook.h"
 #include "integer_tile.h"
 #include "sweep.h"
 #ifdef HALFBYTE_AMX
@@ -18,11 +19,11 @@ void add_chunk(const PackedMatrix& matrix, int panel, int chunk, const Quantized
   const int units = columns / kUnitColumns, group_units = matrix.group / kUnitColumns;
   const int group_bits = __builtin_ctz(matrix.group);
   Factors factors;
-  read_factors(matrix, panel, first >> group_bits, columns >> group_bits, Rounding::kSmallTable,
+  find_factors(matrix, panel, first >> group_bits, columns >> group_bits, Rounding::kSmallTable,
                factors);
 
-  const uint8_t* codes =
-      matrix.data + panel * matrix.panel_bytes + chunk * kChunkUnits * Unit<kBits>::kBytes;
+  ExpandedChunk room;
+  const uint8_t* codes = find_units<kBits>(matrix, panel, first, columns, room);
   const U32 table = load<U32>(matrix.small_table);
   if (tokens <= kFirstTileTokens) {
     return with_constant<kFirstTileTokens>(tokens, [&](auto count) {

@@ -1,9 +1,11 @@
 // Moves codes from wherever a file has them into panels.
 #pragma once
 
-#include "panel.h"
+#include "codebook.h"
 
 namespace halfbyte::HALFBYTE_ISA {
+
+constexpr int kMostFields = 8;
 
 // Where one field has a vector's worth of rows.
 struct FieldRows {
@@ -102,9 +104,61 @@ HALFBYTE_INLINE void write_by_column(uint8_t* to, const U32 (&steps)[kUnitSteps]
   }
 }
 
+// Returns a unit's signs, which `steps` has one to a byte, as one word.
+HALFBYTE_INLINE U32 sign_word(const U32 (&steps)[kUnitSteps], bool even) {
+  U32 word{};
+  for (int step = 0; step < kUnitSteps; ++step) word |= steps[step] << (step / 2 + step % 2 * 4);
+  if (!even) return word;
+  word &= 0x0fffffff;  // the top nibble has the last sign of each run of eight
+  U32 parity = word ^ word << 16;
+  parity ^= parity << 8, parity ^= parity << 4;
+  return word | (parity & 0xf0000000);
+}
+
+// Packs the indices and signs of half a panel with a codebook.
+inline void pack_indices(const BitField* fields, int field_count, const PackedMatrix& matrix,
+                         int panel, int half) {
+  const PackedCodebook& book = matrix.codebook;
+  FieldRows rows[kMostFields];
+  for (int f = 0; f < field_count; ++f)
+    rows[f].locate(fields[f], panel * kPanelRows + half * kLanes, matrix.rows);
+  const auto read = [&](int f, int unit, int bit, U32* steps) {
+    read_field(fields[f], rows[f], fields[f].units[unit], bit, steps);
+  };
+  const auto word_at = [&](int chunk, int word) {
+    return chunk_record(matrix, panel, chunk) + word * kPairBytes + half * kVectorBytes;
+  };
+
+  const int index_fields = field_count - book.has_signs;
+  const int unit_columns = kUnitColumns * book.width, chunk_units = kChunkColumns / unit_columns;
+  for (int unit = 0; unit < ceil_div(matrix.columns, unit_columns); ++unit) {
+    U32 low[kUnitSteps] = {}, high[kUnitSteps] = {}, planes[4] = {};
+    rows[0].prefetch_ahead(fields[0], fields[0].units + unit, unit);
+    read(0, unit, 0, low);
+    for (int f = 1, bit = 0; f < index_fields; bit += fields[f++].width) read(f, unit, bit, high);
+    const int chunk = unit / chunk_units, part = unit % chunk_units;
+    for (int step = 0; step < kUnitSteps; ++step) {
+      store(word_at(chunk, book.low + part * kUnitSteps + step), low[step]);
+      planes[step * book.high_bits / 8] |= high[step] << step * book.high_bits % 8;
+    }
+    for (int i = 0; i < book.high_bits; ++i)
+      store(word_at(chunk, book.high + part * book.high_bits + i), planes[i]);
+  }
+  for (int unit = 0; book.has_signs && unit < matrix.columns / kUnitColumns; ++unit) {
+    constexpr int kUnits = kChunkColumns / kUnitColumns;
+    U32 steps[kUnitSteps] = {};
+    read(index_fields, unit, 0, steps);
+    store(word_at(unit / kUnits, book.signs + unit % kUnits), sign_word(steps, book.even_signs));
+  }
+}
+
 inline bool pack(const BitField* fields, int field_count, const PackedMatrix& matrix,
                  int first_panel, int end_panel) {
-  constexpr int kMostFields = 8;
+  if (matrix.codebook.entries) {
+    for (int v = 2 * first_panel; v < 2 * end_panel; ++v)
+      pack_indices(fields, field_count, matrix, v / 2, v % 2);
+    return false;
+  }
   FieldRows rows[kMostFields][kPackRows / kLanes];
   rows[0][0].locate(fields[0], first_panel * kPanelRows, matrix.rows);
   const int panels_at_once =

@@ -118,6 +118,13 @@ struct BFloat16 {
 struct Float8 {
   uint8_t bits;
 };
+struct PowerOfTwo {  // 2^(bits - 127)
+  uint8_t bits;
+};
+
+HALFBYTE_INLINE F32 load_floats(const PowerOfTwo* p) {
+  return F32(max(widen(&p->bits) << 23, splat(1 << 22)));  // the least is subnormal
+}
 
 HALFBYTE_INLINE F32 load_floats(const float* p) { return load<F32>(p); }
 HALFBYTE_INLINE F32 load_floats(const Float16* p) { return widen_half(p); }
@@ -151,6 +158,7 @@ HALFBYTE_INLINE void with_type(Type type, const void* data, const Body& body) {
   if (type == Type::kUInt8) return body(static_cast<const uint8_t*>(data));
   if (type == Type::kInt8) return body(static_cast<const int8_t*>(data));
   if (type == Type::kFloat8) return body(static_cast<const Float8*>(data));
+  if (type == Type::kPowerOfTwo) return body(static_cast<const PowerOfTwo*>(data));
   with_dense_type(type, data, body);
 }
 

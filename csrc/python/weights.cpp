@@ -30,18 +30,25 @@ std::shared_ptr<Matrix> pack_dense(Device& device, const Typed& values) {
   return std::make_shared<Matrix>(device, strided(values));
 }
 
+BitField bit_field(const Field& field, int rows, int columns) {
+  const auto& [data, row_bits, column_bits, width, flip] = field;
+  require(std::ssize(row_bits) == rows && std::ssize(column_bits) == columns,
+          "bit fields differ in shape");
+  return {data.data(), std::ssize(data), row_bits.data(), column_bits.data(), width, flip};
+}
+
 std::shared_ptr<Matrix> pack_quantized(Device& device, const std::vector<Field>& fields,
                                        const Factors& factors, const std::optional<Floats>& table,
-                                       const std::optional<Indices>& input_index) {
+                                       const std::optional<Indices>& input_index,
+                                       std::shared_ptr<const Codebook> codebook,
+                                       const std::optional<Field>& signs) {
   require(!fields.empty(), "a quantized matrix needs codes");
   QuantizedSource source{};
   source.rows = std::get<1>(fields[0]).size(), source.columns = std::get<2>(fields[0]).size();
-  for (const auto& [data, row_bits, column_bits, width, flip] : fields) {
-    require(std::ssize(row_bits) == source.rows && std::ssize(column_bits) == source.columns,
-            "bit fields differ in shape");
-    source.fields.push_back(
-        {data.data(), std::ssize(data), row_bits.data(), column_bits.data(), width, flip});
-  }
+  for (const Field& field : fields)
+    source.fields.push_back(bit_field(field, source.rows, source.columns));
+  if (codebook) source.columns *= codebook->width, source.codebook = codebook;
+  if (signs) source.signs = bit_field(*signs, source.rows, source.columns);
   for (int name = 0; name < kFactorCount; ++name) {
     if (factors[name])
       source.factors[name] = {strided(factors[name]->first), factors[name]->second};
@@ -80,6 +87,7 @@ void bind_weights(nb::module_& module) {
       .value("float16", Type::kFloat16)
       .value("bfloat16", Type::kBFloat16)
       .value("float8_e4m3fn", Type::kFloat8)
+      .value("float8_e8m0fnu", Type::kPowerOfTwo)
       .value("uint8", Type::kUInt8)
       .value("int8", Type::kInt8);
 
@@ -87,6 +95,11 @@ void bind_weights(nb::module_& module) {
       .value("int4", Method::kInt4)
       .value("int8", Method::kInt8)
       .value("nf4", Method::kTable);
+
+  nb::class_<Codebook>(module, "Codebook")
+      .def("__init__", [](Codebook* self, const Array<const uint8_t, 2>& entries, bool even_signs) {
+        new (self) Codebook({entries.data(), entries.size()}, entries.shape(1), even_signs);
+      });
 
   nb::class_<Matrix>(module, "Matrix")
       .def_prop_ro("nbytes", &Matrix::bytes)
@@ -99,7 +112,8 @@ void bind_weights(nb::module_& module) {
 
   module.def("pack_dense", pack_dense, unlocked);
   module.def("pack_quantized", pack_quantized, "device"_a, "fields"_a, "factors"_a,
-             "table"_a.none(), "input_index"_a.none(), unlocked);
+             "table"_a.none(), "input_index"_a.none(), "codebook"_a.none() = nb::none(),
+             "signs"_a.none() = nb::none(), unlocked);
   module.def("quantize", quantize, "device"_a, "values"_a, "method"_a, "group"_a, "table"_a,
              "codes"_a.noconvert(), "scales"_a.noconvert(), "offsets"_a.noconvert(), unlocked);
 }

@@ -8,6 +8,7 @@ constexpr int kLanes = 8;
 }
 
 #include "types.h"
+#include "x86_lookup.h"
 
 namespace halfbyte::HALFBYTE_ISA {
 
@@ -30,6 +31,11 @@ HALFBYTE_INLINE U32 gather(const void* base, I32 offsets) {
 
 HALFBYTE_INLINE U32 lookup(U32 table, U32 indices) {
   return U32(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
+}
+
+template <class Index>
+HALFBYTE_INLINE U32 lookup_words(const uint32_t* table, const Index* indices) {
+  return U32(lookup_eight_words(table, indices));
 }
 
 using Dot = __m256i;

@@ -17,6 +17,7 @@ constexpr int kLanes = 16;
 }
 
 #include "types.h"
+#include "x86_lookup.h"
 
 namespace halfbyte::HALFBYTE_ISA {
 
@@ -39,6 +40,13 @@ HALFBYTE_INLINE U32 gather(const void* base, I32 offsets) {
 
 HALFBYTE_INLINE U32 lookup(U32 table, U32 indices) {
   return U32(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
+}
+
+template <class Index>
+HALFBYTE_INLINE U32 lookup_words(const uint32_t* table, const Index* indices) {
+  const __m256i low = lookup_eight_words(table, indices);
+  const __m256i high = lookup_eight_words(table, indices + 32 / sizeof(Index));
+  return U32(_mm512_inserti64x4(_mm512_castsi256_si512(low), high, 1));
 }
 
 using Dot = __m512i;

@@ -41,6 +41,12 @@ __attribute__((noinline)) inline U32 lookup(U32 table, U32 indices) {
   return U32(found);
 }
 
+template <class Index>
+HALFBYTE_INLINE U32 lookup_words(const uint32_t* table, const Index* indices) {
+  const auto at = [&](int lane) { return table[index_of_lane(indices, lane)]; };
+  return U32{at(0), at(1), at(2), at(3)};
+}
+
 using Dot = int16_t __attribute__((vector_size(kVectorBytes)));
 using GroupSum = I32;
 

@@ -7,6 +7,7 @@
 //   widen_half(pointer)      kLanes float16 values
 //   gather(base, offsets)    4 bytes from each byte offset
 //   lookup(table, indices)   bytewise, in a table of 16 that fills each 16 bytes of its vector
+//   lookup_words(table, p)   the table's word for each of kLanes indices, 4 bytes apart from p on
 //   dot(codes, inputs)       unsigned times signed bytes, summed within each lane into a Dot
 //   dot(sum, codes, inputs)  the same, added to a Dot
 //   add_scaled(sum, dot, m)  a GroupSum plus a Dot times n, where m is multiplier_for(n)
@@ -35,6 +36,12 @@ HALFBYTE_INLINE Vector load(const void* from) {
 template <class Vector>
 HALFBYTE_INLINE void store(void* to, Vector vector) {
   __builtin_memcpy(to, &vector, sizeof vector);
+}
+
+// Returns the index that lookup_words takes for a lane.
+template <class Index>
+HALFBYTE_INLINE size_t index_of_lane(const Index* indices, int lane) {
+  return load<Index>(indices + 4 / sizeof(Index) * lane);
 }
 
 // Stops the compiler from regrouping a chain of integer additions into a tree, which spills.

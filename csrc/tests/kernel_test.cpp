@@ -51,6 +51,7 @@ struct Numbers {
       if (type == Type::kFloat8) bits = sign << 7 | (7 + exponent) << 3 | eighths;
       if (type == Type::kUInt8) value = bits = integer;
       if (type == Type::kInt8) value = -integer, bits = -integer;
+      if (type == Type::kPowerOfTwo) value = 1 << exponent, bits = 127 + exponent;
       __builtin_memcpy(&bytes[i * size_of(type)], &bits, size_of(type));
       values.push_back(value);
     }
@@ -116,11 +117,11 @@ void check_quantized(Device& device, int rows, int columns, int bits, int span, 
   source.fields = {{codes.data(), std::ssize(codes), row_bits.data(), column_bits.data(), bits, 0}};
   if (extra == kShuffled) std::ranges::shuffle(order, generator), source.input_index = order;
   std::vector<Numbers> factors;
-  const int first_type = generator() % 6;
+  const int first_type = generator() % 7;
   for (int name = 0; name < kFactorCount; ++name) {
     const bool is_wide = extra == kNested && name != kSubscale && name != kSuboffset;
     const int own_span = is_wide ? 256 : extra == kSymmetric && name == kZero ? columns : span;
-    factors.emplace_back(static_cast<Type>((first_type + name) % 6), rows,
+    factors.emplace_back(static_cast<Type>((first_type + name) % 7), rows,
                          ceil_div(columns, own_span));
     const bool is_absent = extra == kSymmetric ? name != kScale && name != kZero
                                                : extra == kFloat8 && name > kSubscale;
@@ -207,6 +208,58 @@ void check_experts(Device& device, int tokens, int hidden, int inner, bool exact
   for (int i = 0; i < 2 * kExperts; ++i)
     down[i % kExperts].multiply(device, &heads[i * inner], 1, &apart[i * hidden]);
   check(together == apart, device, "grouped product");
+}
+
+// Small numbers in a byte each, and where they lie.
+struct ByteField {
+  ByteField(int rows, int columns, int width) : values(rows * columns) {
+    for (uint8_t& value : values) value = generator() % (1 << width);
+    for (int r = 0; r < rows; ++r) row_bits.push_back(8 * r * columns);
+    for (int c = 0; c < columns; ++c) column_bits.push_back(8 * c);
+    field = {values.data(), std::ssize(values), row_bits.data(), column_bits.data(), width, 0};
+  }
+
+  std::vector<uint8_t> values;
+  std::vector<int64_t> row_bits, column_bits;
+  BitField field;
+};
+
+enum Signs { kUnsigned, kEverySign, kEvenSigns };
+
+// The subscale has this span, or there is none if it is 0.
+void check_codebook(Device& device, int rows, int columns, int width, int high_bits, Signs signing,
+                    int span) {
+  const int scale_span = high_bits == 1 ? 64 : 256, groups = ceil_div(columns, span ? span : 16);
+  const ByteField entries(256 << high_bits, width, signing == kUnsigned ? 4 : 3),
+      low(rows, columns / width, 8), high(rows, columns / width, high_bits),
+      signs(rows, columns, 1);
+  ByteField subscales(rows, groups, 5);
+  for (uint8_t& subscale : subscales.values) subscale = span ? subscale | 1 : 1;
+  const Numbers scales(Type::kFloat16, rows, ceil_div(columns, scale_span));
+  const Floats table = normal(16);
+
+  QuantizedSource source{rows, columns, {low.field}, {}, table, {}};
+  source.codebook = std::make_shared<Codebook>(entries.values, width, signing == kEvenSigns);
+  if (high_bits) source.fields.push_back(high.field);
+  if (signing != kUnsigned) source.signs = signs.field;
+  source.factors[kScale] = {scales.strided, scale_span};
+  if (span)
+    source.factors[kSubscale] = {{subscales.values.data(), Type::kUInt8, rows, groups, groups, 1},
+                                 span};
+
+  Floats weights;
+  for (int i = 0, parity = 0; i < rows * columns; ++i) {
+    const int r = i / columns, c = i % columns;
+    const int index = low.values[i / width] | high.values[i / width] << 8;
+    const int sign = signing == kUnsigned                  ? 0
+                     : signing == kEvenSigns && c % 8 == 7 ? parity
+                                                           : signs.values[i];
+    parity ^= sign;
+    weights.push_back(table[entries.values[index * width + c % width] | sign << 3] *
+                      scales.values[r * scales.strided.columns + c / scale_span] *
+                      subscales.values[r * groups + (span ? c / span : 0)]);
+  }
+  check_products(device, std::make_shared<Matrix>(device, source), weights);
 }
 
 void check_quantizing(Device& device, int rows, int columns, Type type) {
@@ -314,6 +367,13 @@ int main() {
         check_quantized(device, rows, columns, 8, span, kFloat8);
         check_quantized(device, rows, columns, 4, span, kTable);
         check_quantized(device, rows, columns, 8, span, kTable);
+      }
+      for (const int width : {4, 8}) {
+        check_codebook(device, rows, round_up(columns, 8), width, 0, kUnsigned, 0);
+        check_codebook(device, rows, round_up(columns, 8), width, 0, kEvenSigns, 32);
+        check_codebook(device, rows, round_up(columns, 8), width, 1, kEvenSigns, 16);
+        check_codebook(device, rows, round_up(columns, 8), width, 2, kEverySign, 128);
+        check_codebook(device, rows, round_up(columns, 8), width, 4, kUnsigned, 16);
       }
       for (const Type type : {Type::kFloat32, Type::kFloat16, Type::kBFloat16}) {
         const Numbers weights(type, rows, columns);

@@ -1,11 +1,21 @@
 """Copies a weight into the native kernels' layout."""
 
+from functools import cache
+
 import numpy as np
+from numpy.typing import NDArray
 
 from halfbyte import _native
 from halfbyte.errors import CheckpointError
 from halfbyte.native import typed
-from halfbyte.quant.weight import FACTOR_NAMES, DenseWeight, QuantizedWeight, Weight
+from halfbyte.quant.weight import (
+    FACTOR_NAMES,
+    BitField,
+    Codebook,
+    DenseWeight,
+    QuantizedWeight,
+    Weight,
+)
 
 _MOST_CODE_BYTES = 2**31 - 16
 _E4M3_NANS = [0x7F, 0xFF]  # which packing looks for
@@ -24,13 +34,15 @@ def pack(device: _native.Device, weight: Weight) -> _native.Matrix:
     weight = weight.with_whole_groups(_native.MIN_GROUP)
     matrix = _native.pack_quantized(
         device,
-        [(f.data, f.row_bits, f.column_bits, f.width, f.flip) for f in weight.fields],
+        [_field(field) for field in weight.fields],
         [
             (typed(factor.values), factor.span) if (factor := getattr(weight, name)) else None
             for name in FACTOR_NAMES
         ],
         weight.table,
         weight.input_index,
+        _codebook(weight.codebook) if weight.codebook else None,
+        _field(weight.signs) if weight.signs else None,
     )
     if matrix.has_nan or _has_no_number(weight):
         raise CheckpointError(
@@ -38,6 +50,17 @@ def pack(device: _native.Device, weight: Weight) -> _native.Matrix:
             "damaged; download or quantize it again."
         )
     return matrix
+
+
+def _field(
+    field: BitField,
+) -> tuple[NDArray[np.uint8], NDArray[np.int64], NDArray[np.int64], int, int]:
+    return field.data, field.row_bits, field.column_bits, field.width, field.flip
+
+
+@cache
+def _codebook(codebook: Codebook) -> _native.Codebook:
+    return _native.Codebook(codebook.entries, codebook.even_signs)
 
 
 def _has_no_number(weight: QuantizedWeight) -> bool:
