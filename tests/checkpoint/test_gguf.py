@@ -153,9 +153,8 @@ def test_impossible_rope_divisors_are_refused(folder, tmp_path, divisors):
 
 
 @pytest.mark.parametrize("name", ["ffn_down.0.weight", "ffn_down_exps.weight"])
-@pytest.mark.parametrize("metadata", [{}, {"llama.expert_count": 8}])
-def test_experts_are_refused_as_experts(tmp_path, clean, name, metadata):
-    rewrite_gguf(clean, tmp_path / "x.gguf", metadata, lambda n: n.replace("ffn_down.weight", name))
+def test_experts_in_a_dense_model_are_refused_as_experts(tmp_path, clean, name):
+    rewrite_gguf(clean, tmp_path / "x.gguf", {}, lambda n: n.replace("ffn_down.weight", name))
     assert_refused(tmp_path, "experts")
 
 

@@ -313,4 +313,4 @@ def test_a_missing_or_surplus_expert_is_refused_by_name(tmp_path):
 
 def test_a_refusal_names_the_families_of_the_registry(tmp_path):
     folder = write_checkpoint(tmp_path, {"model_type": "mamba"}, {})
-    assert_refused(folder, "mamba", "Qwen3, or a Patchwork language model")
+    assert_refused(folder, "mamba", "Qwen3", "Patchwork")

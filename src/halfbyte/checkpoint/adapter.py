@@ -19,17 +19,20 @@ from halfbyte.checkpoint.declaration import EMBEDDING, HEAD, Slot, TensorSpec
 from halfbyte.checkpoint.discovery import ADAPTER_WEIGHTS, open_file
 from halfbyte.checkpoint.files import Files
 from halfbyte.checkpoint.names import Modules, NameMap, unexpected, unwrap
-from halfbyte.checkpoint.plan import Lora, Matrix
+from halfbyte.checkpoint.pieces import Piece, find_piece
+from halfbyte.checkpoint.plan import Lora
 from halfbyte.checkpoint.weights import (
     Weights,
     as_declared,
     plan_module,
     plan_norm,
     plan_vector,
+    rows_of,
     same_weight,
 )
 from halfbyte.errors import CheckpointError
 from halfbyte.quant.declared import Declared
+from halfbyte.quant.planned import Shape
 
 WEIGHT_FILES = (ADAPTER_WEIGHTS, "adapter_model.bin")
 _TRAINED_APART = ("non_lora_trainables.bin", "trainable_params.bin")  # LLaVA's and LongLoRA's
@@ -56,6 +59,8 @@ def sort_adapter(tensors: Mapping[str, Tensor], names: NameMap) -> Modules:
     """Puts each of an adapter's tensors in the slot that it adapts."""
 
     def refusal(tensor: Tensor) -> CheckpointError:
+        if ".experts." in tensor.name and any(spec.experts for spec in names.specs.values()):
+            return _adapts_experts(tensor)
         return CheckpointError(
             f"{tensor.file}: the base model has no place for {tensor.name}. "
             "Use the base that the adapter was trained on."
@@ -86,6 +91,8 @@ def apply_adapter(
     replaced: Modules = {}
     factors: Modules = {}
     for slot, parts in modules.items():
+        if names.spec(slot).experts:
+            raise _adapts_experts(next(iter(parts.values())))
         # A trained copy sorts last, and so wins over the original that it was made from.
         for part in sorted(parts, key=lambda p: ("original" not in p, "modules_to_save" in p)):
             plain = re.sub(r"\.default\b|original_module\.|modules_to_save\.(default\.)?", "", part)
@@ -94,17 +101,31 @@ def apply_adapter(
 
     was_tied = weights.tied
     for slot, parts in replaced.items():
-        _replace_module(weights, slot, parts, names.specs[slot])
+        for each in names.joined.get(slot, [slot]):
+            _replace_module(
+                weights, each, find_piece({slot: parts}, names, each), names.specs[each]
+            )
     if was_tied:
         _retie(weights, replaced, config, names)
     for slot, parts in factors.items():
-        if slot not in weights.matrices:
+        adapted = names.joined.get(slot, [slot])
+        if adapted[0] not in weights.matrices:
             raise unexpected(next(iter(parts.values())))
-        matrix = weights.matrices[slot]
-        lora = _plan_lora(matrix, slot, parts, config, names)
-        weights.matrices[slot] = replace(matrix, lora=lora)
+        shapes = [weights.matrices[each].shape for each in adapted]
+        lora = _plan_lora((sum(s[0] for s in shapes), shapes[0][1]), slot, parts, config, names)
+        for each in adapted:
+            b = lora.b if each == slot else rows_of(lora.b, names.joints[each].rows)
+            own = lora if slot == EMBEDDING else replace(lora, b=as_declared(b, names.specs[each]))
+            weights.matrices[each] = replace(weights.matrices[each], lora=own)
     if modules:  # an adapter may leave the language model, or the vision part, alone
         _refuse_missing(weights, factors, replaced, config, names)
+
+
+def _adapts_experts(tensor: Tensor) -> CheckpointError:
+    return CheckpointError(
+        f"{tensor.file}: {tensor.name} adapts a mixture's experts, which is not supported. "
+        "Merge the adapter into its base with PEFT and load the result."
+    )
 
 
 def _refuse_missing(
@@ -113,16 +134,18 @@ def _refuse_missing(
     """Refuses an adapter whose file lacks a module that its config says was trained."""
     saved = {slot: next(iter(parts.values())) for slot, parts in (replaced | factors).items()}
     slot, some = min(saved.items(), key=lambda item: item[0] == HEAD)
-    prefix = _module_name(some, slot, names).removesuffix(names.spell(slot))
+    prefix, _ = _split_name(some, slot, names)
     ends = {EMBEDDING, HEAD}
     for slot in (*weights.matrices, *weights.vectors):
         if weights.tied and slot in ends and ends & saved.keys():
             continue  # a tied weight is saved once, under either name
         module = ("" if slot == HEAD else prefix) + names.spell(slot)
+        holders = {slot, joint.whole} if (joint := names.joints.get(slot)) else {slot}
         if config.saves_whole(module):
-            key, is_missing = "modules_to_save", slot not in saved
+            key, is_missing = "modules_to_save", holders.isdisjoint(saved)
         else:
-            is_bare = slot in weights.matrices and slot not in factors
+            is_bare = slot in weights.matrices and holders.isdisjoint(factors)
+            is_bare &= not names.specs[slot].routes  # in transformers 5 it is no linear layer
             key, is_missing = "target_modules", is_bare and config.lists(module, slot.layer)
         if is_missing:
             raise CheckpointError(
@@ -132,9 +155,8 @@ def _refuse_missing(
             )
 
 
-def _replace_module(
-    weights: Weights, slot: Slot, parts: Mapping[str, Tensor], spec: TensorSpec
-) -> None:
+def _replace_module(weights: Weights, slot: Slot, piece: Piece, spec: TensorSpec) -> None:
+    parts = piece.parts
     if slot in weights.vectors:
         weights.vectors[slot] = as_declared(plan_norm(parts, weights.vectors[slot].size), spec)
         return
@@ -144,8 +166,9 @@ def _replace_module(
         stored = replace(old, bias=plan_vector(parts["bias"], outputs))
         weights.matrices[slot] = replace(old, bias=as_declared(stored, spec).bias)
         return
-    rows = None if slot in (EMBEDDING, HEAD) else outputs
-    new = as_declared(plan_module(parts, (rows, inputs), Declared())[0], spec)
+    rows = None if slot in (EMBEDDING, HEAD) else piece.total_rows or outputs
+    new, _ = plan_module(parts, (rows, inputs), Declared())
+    new = as_declared(rows_of(new, piece.rows) if piece.rows else new, spec)
     keeps_bias = new.bias is None and new.shape == old.shape
     weights.matrices[slot] = replace(new, bias=old.bias) if keeps_bias else new
 
@@ -170,12 +193,12 @@ def _retie(weights: Weights, replaced: Modules, config: AdapterConfig, names: Na
 
 
 def _plan_lora(
-    base: Matrix, slot: Slot, parts: dict[str, Tensor], config: AdapterConfig, names: NameMap
+    base: Shape, slot: Slot, parts: dict[str, Tensor], config: AdapterConfig, names: NameMap
 ) -> Lora:
     if slot == EMBEDDING:  # a lookup, so its inputs are its rows
-        a_name, b_name, (inputs, outputs) = "lora_embedding_A", "lora_embedding_B", base.shape
+        a_name, b_name, (inputs, outputs) = "lora_embedding_A", "lora_embedding_B", base
     else:
-        a_name, b_name, (outputs, inputs) = "lora_A.weight", "lora_B.weight", base.shape
+        a_name, b_name, (outputs, inputs) = "lora_A.weight", "lora_B.weight", base
     for part, tensor in parts.items():
         if part not in (a_name, b_name, "lora_B.bias"):
             raise CheckpointError(
@@ -205,11 +228,15 @@ def _plan_lora(
     b_bias = {"bias": parts["lora_B.bias"]} if "lora_B.bias" in parts else {}
     a, _ = plan_module({"weight": parts[a_name]}, (rank, inputs), Declared())
     b, _ = plan_module({"weight": parts[b_name], **b_bias}, (outputs, rank), Declared())
-    return Lora(
-        a, b if slot == EMBEDDING else as_declared(b, names.specs[slot]), config.scale(module)
-    )
+    return Lora(a, b, config.scale(module))
 
 
 def _module_name(tensor: Tensor, slot: Slot, names: NameMap) -> str:
-    prefix, module, _ = unwrap(tensor.name).partition(names.spell(slot))
-    return prefix + module
+    return "".join(_split_name(tensor, slot, names))
+
+
+def _split_name(tensor: Tensor, slot: Slot, names: NameMap) -> tuple[str, str]:
+    """Returns what precedes a slot's module in the name of one of its tensors, and the module."""
+    name = unwrap(tensor.name)
+    module = max((each for each in names.spellings(slot) if each in name), key=len)
+    return name.partition(module)[0], module

@@ -71,6 +71,20 @@ class AttentionConfig:
 
 
 @dataclass(frozen=True)
+class MixtureConfig:
+    """A mixture of experts, of which a router picks `top` for each token."""
+
+    experts: int
+    top: int
+    width: int  # of one expert
+    layers: tuple[int, ...]  # those that have experts; the others have a plain feed-forward network
+    renormalize: bool = True  # the picked experts' weights are divided by their sum
+    scale: float = 1.0  # and then multiplied by this
+    shared_width: int = 0  # of the expert that every token takes, if there is one
+    shared_gate: bool = False  # a sigmoid weighs the shared expert
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     """What every family's config has. Each family's subclass adds its own fields."""
 
@@ -82,6 +96,7 @@ class ModelConfig:
     context: int  # the longest sequence that the model may be given
     attention: tuple[AttentionConfig, ...]  # one for each layer
     context_limit: int | None = field(default=None, kw_only=True)  # no override may pass it
+    mixture: MixtureConfig | None = field(default=None, kw_only=True)
 
     @property
     def layers(self) -> int:

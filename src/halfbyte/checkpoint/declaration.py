@@ -21,17 +21,25 @@ class Layout(StrEnum):
     OPENNMT = "OpenNMT-py"
 
 
+Name = str | tuple[str, ...] | None
+"""A tuple holds the names that different writers use, the usual one first."""
+
+
 class Names(NamedTuple):
-    """What each layout calls one thing; None where a layout never stores it."""
+    """What each layout calls one thing; None where a layout never stores it.
 
-    hugging_face: str | None
-    gguf: str | None = None
-    mistral: str | None = None
-    opennmt: str | None = None
+    In an expert's name, `{}` stands for its number. A name without it is that of all of a layer's
+    experts, stacked along a first axis.
+    """
 
-    def of(self, layout: Layout) -> str | None:
-        name: str | None = getattr(self, layout.name.lower())
-        return name
+    hugging_face: Name
+    gguf: Name = None
+    mistral: Name = None
+    opennmt: Name = None
+
+    def of(self, layout: Layout) -> tuple[str, ...]:
+        name: Name = getattr(self, layout.name.lower())
+        return (name,) if isinstance(name, str) else name or ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,10 +69,12 @@ class TensorSpec:
     _: KW_ONLY
     fuse: str | None = None  # matrices with the same name here load as one, outputs side by side
     biased: bool = False  # it must have a bias; one that is stored is applied in any case
-    feeds: str | None = None  # of a norm's weight: the matrix that reads it, by role or `fuse`
+    feeds: str | tuple[str, ...] = ()  # of a norm: the matrices that read it, by role or `fuse`
     reorder: Callable[[int], NDArray[np.intp]] | None = None  # row count -> stored row of each row
     convolution: bool = False  # may be stored as [outputs, channels, side, side]
-    stack: int = 0  # may be stored as [stack, outputs / stack, inputs], as experts are
+    stack: int = 0  # may be stored as [stack, outputs / stack, inputs]
+    experts: int = 0  # if set, each of so many experts has such a matrix
+    routes: bool = False  # it weighs experts: never quantized on load, and its outputs are float32
     convert: Callable[[NDArray[np.float32]], NDArray[np.float32]] | None = None  # a vector's values
 
     @property
@@ -80,6 +90,7 @@ class Slot(NamedTuple):
 
     role: str
     layer: int | None = None
+    expert: int | None = None
 
 
 EMBEDDING, HEAD = Slot("embedding"), Slot("head")
@@ -90,7 +101,7 @@ EMBEDDING, HEAD = Slot("embedding"), Slot("head")
 class Declaration:
     """Every tensor of a language model, or of a vision tower.
 
-    A name to `fuse` under may be among the `names`, for GGUF files that store the matrices joined.
+    A name to `fuse` under may be among the `names`, for files that store the matrices joined.
     """
 
     outer: Sequence[TensorSpec]  # those outside the layers

@@ -5,9 +5,12 @@ A tensor's name is a module, which fills a slot, and then a part of that module:
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import cache
+from itertools import accumulate, pairwise
 from math import prod
+from typing import NamedTuple
 
 from halfbyte.checkpoint.containers.container import Tensor
 from halfbyte.checkpoint.declaration import Declaration, Layout, Names, Slot, TensorSpec
@@ -35,7 +38,21 @@ _HARMLESS = re.compile(
     # Settings stored as tensors, and training state.
     r"|gptq_bits|gptq_groupsize|.*\._extra_state|(optim|v_head)\..*"
 )
-_EXPERTS = re.compile(r"experts|block_sparse_moe|_exps\.|ffn_gate_inp|ffn_(gate|up|down)\.\d")
+_EXPERTS = re.compile(
+    r"experts|block_sparse_moe|switch_mlp|_exps\.|ffn_gate_inp|ffn_(gate|up|down)\.\d"
+)
+_LAST_NUMBER = re.compile(r"(.*\.)([0-9]{1,9})(\..*)")
+# A stack of experts is a bare parameter in transformers, whose parts follow it after an underscore.
+_STACK_PART = re.compile(r"(?<=_proj)_(?=\w+$)")
+_STACK_PARTS = {"scale": "weight_scale", "scale_inv": "weight_scale_inv"}
+
+
+class Joint(NamedTuple):
+    """Where a matrix lies in a module that stores it joined to others."""
+
+    whole: Slot
+    rows: slice
+    total_rows: int
 
 
 def unwrap(name: str) -> str:
@@ -52,6 +69,13 @@ def unexpected(tensor: Tensor) -> CheckpointError:
         f"{tensor.file}: {tensor.name} has no place in the model that the config describes, and "
         "ignoring it could give wrong answers. Check that the config and the weights belong "
         "together."
+    )
+
+
+def twice(first: Tensor, second: Tensor) -> CheckpointError:
+    return CheckpointError(
+        f"{second.file}: {first.name} and {second.name} are the same weight under two names. "
+        "Save the model again with one of them."
     )
 
 
@@ -73,55 +97,75 @@ class NameMap:
     def __init__(self, declaration: Declaration, layout: Layout) -> None:
         self.declaration, self.layout = declaration, layout
         self.specs = declaration.slots()
-        self._slots = {self.spell(s): s for s in self.specs if declaration.names[s.role].of(layout)}
-        self._joined: dict[Slot, list[Slot]] = {}
+        self.joined: dict[Slot, list[Slot]] = {}  # the modules that hold several matrices
         for slot, spec in self.specs.items():
             if spec.fuse and declaration.names.get(spec.fuse, Names(None)).of(layout):
-                self._joined.setdefault(Slot(spec.fuse, slot.layer), []).append(slot)
-        self._slots |= {self.spell(slot): slot for slot in self._joined}
+                self.joined.setdefault(Slot(spec.fuse, slot.layer), []).append(slot)
+        self.joints: dict[Slot, Joint] = {}
+        for whole, slots in self.joined.items():
+            ends = list(accumulate((self.specs[slot].sizes[0] or 0 for slot in slots), initial=0))
+            for slot, rows in zip(slots, pairwise(ends), strict=True):
+                self.joints[slot] = Joint(whole, slice(*rows), ends[-1])
+        self._slots = {
+            name: slot for slot in (*self.specs, *self.joined) for name in self.spellings(slot)
+        }
+
+    def spellings(self, slot: Slot) -> list[str]:
+        """Returns the names under which a slot's module may be stored."""
+        modules = self.declaration.names[slot.role].of(self.layout)
+        if slot.expert is not None:
+            modules = tuple(module.format(slot.expert) for module in modules)
+        if slot.layer is None:
+            return list(modules)
+        prefixes = self.declaration.layer_prefix.of(self.layout)
+        return [f"{prefix}.{slot.layer}.{module}" for prefix in prefixes for module in modules]
 
     def spell(self, slot: Slot) -> str:
-        module = self.declaration.names[slot.role].of(self.layout) or slot.role
-        prefix = self.declaration.layer_prefix.of(self.layout)
-        return module if slot.layer is None else f"{prefix}.{slot.layer}.{module}"
+        """Returns the usual name of the module that holds a slot."""
+        if joint := None if self.spellings(slot) else self.joints.get(slot):
+            slot = joint.whole
+        return next(iter(self.spellings(slot)), slot.role)
+
+    def spec(self, slot: Slot) -> TensorSpec:
+        """Returns a slot's declaration, or for a joined module that of its first matrix."""
+        slot = Slot(slot.role, slot.layer)
+        return self.specs[self.joined[slot][0] if slot in self.joined else slot]
 
     def sort(
         self, tensors: Iterable[Tensor], refusal: Callable[[Tensor], CheckpointError] = unexpected
     ) -> Modules:
         """Puts each tensor in its slot, unless it is known to be harmless. Refuses any other."""
         modules: Modules = {}
+        parse_numbered = cache(self._parse_numbered)  # most tensors may be experts'
         for tensor in tensors:
-            name = unwrap(tensor.name)
-            if _HARMLESS.fullmatch(name) or name in self.declaration.unused:
+            numbered = _LAST_NUMBER.fullmatch(tensor.name)
+            if numbered and (found := parse_numbered(numbered[1], numbered[3])):
+                (role, layer, _), part, experts = found
+                slot = Slot(role, layer, number := int(numbered[2]))
+                if number >= experts:
+                    raise refusal(tensor)
+            elif (
+                _HARMLESS.fullmatch(name := unwrap(tensor.name)) or name in self.declaration.unused
+            ):
                 continue
-            if (parsed := self._parse(_bare(name, self.layout))) is None:
+            elif parsed := self._parse(_bare(name, self.layout)):
+                slot, part = parsed
+                if slot not in self.joined:
+                    tensor = _as_matrix(tensor, self.specs[slot], part)
+            else:
                 raise refusal(tensor)
-            whole, part = parsed
-            for slot, piece in self._pieces(whole, tensor):
-                first = modules.setdefault(slot, {}).setdefault(part, piece)
-                if first is not piece:
-                    raise CheckpointError(
-                        f"{tensor.file}: {first.name} and {tensor.name} are the same weight under "
-                        "two names. Save the model again with one of them."
-                    )
+            first = modules.setdefault(slot, {}).setdefault(part, tensor)
+            if first is not tensor:
+                raise twice(first, tensor)
         return modules
 
-    def _pieces(self, slot: Slot, tensor: Tensor) -> Iterator[tuple[Slot, Tensor]]:
-        """Yields a tensor with its slot, or each run of a joined tensor's rows with its own."""
-        if slot not in self._joined:
-            yield slot, _as_matrix(tensor, self.specs[slot])
-            return
-        rows = {part: self.specs[part].sizes[0] or 0 for part in self._joined[slot]}
-        if tensor.shape[:1] != (total := sum(rows.values()),):
-            raise CheckpointError(
-                f"{tensor.file}: {tensor.name} has shape {list(tensor.shape)}, but the config "
-                f"implies {total} rows. Convert the model again."
-            )
-        offset = tensor.offset
-        for part, count in rows.items():
-            size, shape = tensor.nbytes // total * count, (count, *tensor.shape[1:])
-            yield part, replace(tensor, shape=shape, offset=offset, nbytes=size)
-            offset += size
+    def _parse_numbered(self, before: str, after: str) -> tuple[Slot, str, int] | None:
+        """Parses the name of an expert that is stored singly, and counts its layer's experts."""
+        name = unwrap(before + "{}" + after)
+        parsed = None if _HARMLESS.fullmatch(name) else self._parse(_bare(name, self.layout))
+        if parsed is None or "{}" in parsed[1]:
+            return None
+        return *parsed, self.spec(parsed[0]).experts
 
     def _parse(self, name: str) -> tuple[Slot, str] | None:
         """Finds the longest module that begins the name. A bare parameter is its own weight."""
@@ -130,6 +174,9 @@ class NameMap:
             if slot := self._slots.get(".".join(words[:count])):
                 part = ".".join(words[count:]) or "weight"
                 return None if part[0].isdigit() else (slot, part)  # a number is a submodule
+        module, *part_of_stack = _STACK_PART.split(name, 1)
+        if part_of_stack and (slot := self._slots.get(module)) and self.spec(slot).experts:
+            return slot, _STACK_PARTS.get(part_of_stack[0], part_of_stack[0])
         return None
 
 
@@ -137,11 +184,16 @@ def _bare(name: str, layout: Layout) -> str:
     return re.sub(f"^({_OPTIONAL_PREFIXES.get(layout, '')})", "", name)
 
 
-def _as_matrix(tensor: Tensor, spec: TensorSpec) -> Tensor:
-    """Flattens a stack, a convolution whose stride is its size, or a factor of its adapter."""
+def _as_matrix(tensor: Tensor, spec: TensorSpec, part: str) -> Tensor:
+    """Flattens a stack, a convolution whose stride is its size, or a factor of its adapter.
+
+    A matrix of one row gets back the axis that GGUF drops.
+    """
     shape = tensor.shape
     if spec.convolution and len(shape) == 4 and shape[2] == shape[3]:
         shape = shape[0], prod(shape[1:])
     elif len(shape) > (1 if tensor.name.endswith("bias") else 2) and shape[0] == spec.stack:
         shape = prod(shape[:2]), *shape[2:]
+    elif part == "weight" and (1, *shape) == spec.sizes:
+        shape = 1, *shape
     return tensor if tensor.strides else replace(tensor, shape=shape)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -59,6 +59,11 @@ class Matrix:
     act_order: bool = False  # a group's inputs are not consecutive
     bias: Vector | None = None
     lora: Lora | None = None
+    copies: int = 1  # the experts that it stands for in a `Stack`, all of which `nbytes` counts
+
+    @property
+    def parameters(self) -> int:
+        return self.copies * prod(self.shape)
 
     def take_rows(self, count: int, rows: Callable[[], Rows]) -> "Matrix":
         """Plans `count` of its rows, with their bias and adapter. Loading calls `rows`."""
@@ -73,31 +78,63 @@ class Matrix:
 
 
 @dataclass(frozen=True)
+class Stack:
+    """A matrix for each of a layer's experts. They are many, so each is planned on demand."""
+
+    kinds: tuple[Matrix, ...]  # the first expert in each format, which stands for the others
+    expert: Callable[[int], Matrix] = field(repr=False)
+
+    @property
+    def count(self) -> int:
+        return sum(kind.copies for kind in self.kinds)
+
+
+Fusable = TypeVar("Fusable", Matrix, Stack)
+
+
+@dataclass(frozen=True)
 class TensorPlan:
     """The tensors of one layer, or those outside the layers."""
 
     specs: Sequence[TensorSpec]
-    by_role: Mapping[str, Matrix | Vector]  # in the order of the specs
+    by_role: Mapping[str, Matrix | Stack | Vector]  # in the order of the specs
 
     @property
     def matrices(self) -> list[Matrix]:
-        return [tensor for tensor in self.by_role.values() if isinstance(tensor, Matrix)]
+        return [matrix for role in self.by_role for matrix in self.matrices_of(role)]
+
+    def matrices_of(self, role: str) -> tuple[Matrix, ...]:
+        """Returns a role's matrix, the kinds of its experts, or nothing for a vector."""
+        tensor = self.by_role[role]
+        if isinstance(tensor, Stack):
+            return tensor.kinds
+        return (tensor,) if isinstance(tensor, Matrix) else ()
 
     def matrix(self, role: str) -> Matrix:
-        tensor = self.by_role[role]
-        assert isinstance(tensor, Matrix)
-        return tensor
+        """Returns a role's matrix, or its first expert's."""
+        return self.matrices_of(role)[0]
 
     def norms(self, product: str | None = None) -> list[Vector]:
         """Returns the weights of the norms that feed this one of the `products`, or any matrix."""
-        roles = [spec.role for spec in self.specs if spec.feeds and product in (None, spec.feeds)]
+        fed = {s.role: (s.feeds,) if isinstance(s.feeds, str) else s.feeds for s in self.specs}
+        roles = [role for role, readers in fed.items() if readers and product in (None, *readers)]
         return [norm for role in roles if isinstance(norm := self.by_role[role], Vector)]
 
     def products(self) -> dict[str, list[Matrix]]:
         """Groups the matrices as they are loaded: by the name they fuse under, or their role."""
-        groups: dict[str, list[Matrix]] = {}
+        return self._fused(Matrix)
+
+    def grouped_products(self) -> dict[str, list[Stack]]:
+        """Groups the experts' matrices in the same way."""
+        return self._fused(Stack)
+
+    def routes(self, product: str) -> bool:
+        return any(spec.routes and product == (spec.fuse or spec.role) for spec in self.specs)
+
+    def _fused(self, kind: type[Fusable]) -> dict[str, list[Fusable]]:
+        groups: dict[str, list[Fusable]] = {}
         for spec in self.specs:
-            if isinstance(tensor := self.by_role[spec.role], Matrix):
+            if isinstance(tensor := self.by_role[spec.role], kind):
                 groups.setdefault(spec.fuse or spec.role, []).append(tensor)
         return groups
 
@@ -172,7 +209,7 @@ class LoadPlan:
         """Counts the parameters in each format that the tensors really have, the most first."""
         parameters = Counter[str]()
         for matrix in self.matrices():
-            parameters[matrix.format] += prod(matrix.shape)
+            parameters[matrix.format] += matrix.parameters
         return dict(parameters.most_common())
 
     @property
@@ -183,5 +220,11 @@ class LoadPlan:
     @property
     def quantization(self) -> str:
         """The layers' formats in one line: "GGUF Q4_K + GGUF Q6_K", "bfloat16"."""
-        in_layers = {matrix.format for layer in self.layers for matrix in layer.matrices}
+        in_layers = {
+            matrix.format
+            for layer in self.layers
+            for spec in layer.specs
+            if not spec.routes  # quantizers leave routers alone
+            for matrix in layer.matrices_of(spec.role)
+        }
         return " + ".join(name for name in self.formats() if name in in_layers)

@@ -1,15 +1,17 @@
 """Checks each slot's tensors against its declaration, and plans how to load them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain, starmap
 from typing import TypeVar
 
 from halfbyte.checkpoint.configs.description import Description
 from halfbyte.checkpoint.containers.container import Tensor
 from halfbyte.checkpoint.declaration import EMBEDDING, HEAD, Declaration, Slot, TensorSpec
 from halfbyte.checkpoint.names import Modules, NameMap, unexpected
-from halfbyte.checkpoint.plan import Matrix, TensorPlan, Vector
+from halfbyte.checkpoint.pieces import find_piece
+from halfbyte.checkpoint.plan import Matrix, Stack, TensorPlan, Vector
 from halfbyte.errors import CheckpointError
 from halfbyte.quant.alike import AlikePlanner
 from halfbyte.quant.declared import Declared
@@ -27,6 +29,12 @@ class Weights:
 
     matrices: dict[Slot, Matrix]
     vectors: dict[Slot, Vector]
+    stacks: dict[Slot, Stack]
+
+    @property
+    def quantized(self) -> bool:
+        experts = (kind for stack in self.stacks.values() for kind in stack.kinds)
+        return any(matrix.quantized for matrix in (*self.matrices.values(), *experts))
 
     @property
     def tied(self) -> bool:
@@ -38,7 +46,10 @@ class Weights:
 
     def gather(self, specs: Sequence[TensorSpec], layer: int | None) -> TensorPlan:
         slots = (Slot(spec.role, layer) for spec in specs)
-        return TensorPlan(specs, {s.role: self.matrices.get(s) or self.vectors[s] for s in slots})
+        found = {
+            s.role: self.matrices.get(s) or self.stacks.get(s) or self.vectors[s] for s in slots
+        }
+        return TensorPlan(specs, found)
 
     def layers(self, declaration: Declaration) -> tuple[TensorPlan, ...]:
         return tuple(self.gather(specs, index) for index, specs in enumerate(declaration.layers))
@@ -52,37 +63,91 @@ def plan_weights(
     head_bias = modules.get(HEAD, {}).get("bias")
     if tied := HEAD in specs and _settle_tie(modules, description, notes):
         del specs[HEAD]
-    for slot, spec in specs.items():
-        parts = modules.get(slot, {})
-        if parts.keys() <= {"bias"}:
-            raise _missing(description.where, f"{names.spell(slot)}.weight")
-        if spec.biased and "bias" not in parts:
-            raise _missing(description.where, f"{names.spell(slot)}.bias")
+    planner = _SlotPlanner(modules, names, description)
+    kinds = {slot: planner.kinds(slot) for slot in specs}
+    for slot in chain.from_iterable(kinds.values()):
+        planner.check_present(slot)
 
-    is_local = all(tensor.is_local for parts in modules.values() for tensor in parts.values())
-    planner = plan_matrix if is_local else AlikePlanner()
-
-    def plan(slot: Slot) -> tuple[Matrix | Vector, tuple[str, ...]]:
-        rows, *columns = specs[slot].sizes
-        if not columns:
-            return plan_norm(modules[slot], rows), ()
-        return plan_module(modules[slot], (rows, columns[0]), description.declared, planner)
-
+    weights = Weights({}, {}, {})
     # Matrices first, since their shapes say more about a config that does not belong.
-    slots = sorted(specs, key=lambda slot: -len(specs[slot].shape))
-    planned = [plan(slot) for slot in slots]
-
-    weights = Weights({}, {})
-    for slot, (tensor, module_notes) in zip(slots, planned, strict=True):
-        notes += module_notes
-        if isinstance(tensor, Matrix):
-            weights.matrices[slot] = as_declared(tensor, specs[slot])
+    for slot in sorted(specs, key=lambda slot: -len(specs[slot].shape)):
+        spec = specs[slot]
+        if spec.experts:
+            weights.stacks[slot] = planner.stack(slot, kinds[slot], notes)
+        elif len(spec.shape) == 2:
+            weights.matrices[slot] = planner.matrix(slot, notes)
         else:
-            weights.vectors[slot] = as_declared(tensor, specs[slot])
+            weights.vectors[slot] = as_declared(plan_norm(modules[slot], spec.sizes[0]), spec)
     if tied:
         rows = weights.matrices[EMBEDDING].shape[0]
         weights.tie_head(plan_vector(head_bias, rows) if head_bias else None)
     return weights
+
+
+class _SlotPlanner:
+    """Plans matrices from the modules that hold them."""
+
+    def __init__(self, modules: Modules, names: NameMap, description: Description) -> None:
+        self._modules, self._names, self._description = modules, names, description
+        is_local = all(tensor.is_local for parts in modules.values() for tensor in parts.values())
+        self._plan_matrix = plan_matrix if is_local else AlikePlanner()
+
+    def kinds(self, slot: Slot) -> dict[Slot, int]:
+        """Counts the experts whose tensors have the same types and shapes, under the first of them.
+
+        Only those first ones are examined before loading. Any other slot stands for itself.
+        """
+        role, layer, _ = slot
+        if not (count := self._names.specs[slot].experts):
+            return {slot: 1}
+        joint = self._names.joints.get(slot)
+        roles = (role, joint.whole.role) if joint else (role,)
+        alike: dict[Hashable, list[int]] = {}
+        for expert in range(count):
+            modules = (self._modules.get(Slot(each, layer, expert), {}) for each in roles)
+            kind = frozenset((p, t.dtype, t.shape) for parts in modules for p, t in parts.items())
+            alike.setdefault(kind, []).append(expert)
+        return {Slot(role, layer, experts[0]): len(experts) for experts in alike.values()}
+
+    def check_present(self, slot: Slot) -> None:
+        parts = find_piece(self._modules, self._names, slot).parts
+        if parts.keys() <= {"bias"}:
+            raise _missing(self._description.where, f"{self._spell(slot)}.weight")
+        if self._names.spec(slot).biased and "bias" not in parts:
+            raise _missing(self._description.where, f"{self._spell(slot)}.bias")
+
+    def matrix(self, slot: Slot, notes: list[str]) -> Matrix:
+        spec, piece = self._names.spec(slot), find_piece(self._modules, self._names, slot)
+        rows, columns = spec.sizes
+        shape, declared = (piece.total_rows or rows, columns), self._description.declared
+        matrix, own_notes = plan_module(piece.parts, shape, declared, self._plan_matrix)
+        notes += own_notes
+        return as_declared(rows_of(matrix, piece.rows) if piece.rows else matrix, spec)
+
+    def stack(self, slot: Slot, kinds: Mapping[Slot, int], notes: list[str]) -> Stack:
+        def kind(first: Slot, copies: int) -> Matrix:
+            matrix = self.matrix(first, notes)
+            return replace(matrix, copies=copies, nbytes=copies * matrix.nbytes)
+
+        return Stack(
+            tuple(starmap(kind, kinds.items())),
+            lambda expert: self.matrix(slot._replace(expert=expert), []),
+        )
+
+    def _spell(self, slot: Slot) -> str:
+        """Names a missing module as the checkpoint names others of its role."""
+        spellings = self._names.spellings
+        for other, parts in self._modules.items():
+            stored = next(iter(parts.values())).name
+            if other.role == slot.role and len(spellings(other)) == len(spellings(slot)):
+                for theirs, own in zip(spellings(other), spellings(slot), strict=True):
+                    if theirs in stored:
+                        return own
+        return self._names.spell(slot)
+
+
+def rows_of(matrix: Matrix, rows: slice) -> Matrix:
+    return matrix.take_rows(rows.stop - rows.start, lambda: rows)
 
 
 def as_declared(tensor: Planned, spec: TensorSpec) -> Planned:

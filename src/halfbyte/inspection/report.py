@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from halfbyte.checkpoint.config import LinearScaling, Llama3Scaling, YarnScaling
+from halfbyte.checkpoint.config import LinearScaling, Llama3Scaling, MixtureConfig, YarnScaling
 from halfbyte.checkpoint.declaration import EMBEDDING, HEAD
 from halfbyte.checkpoint.plan import LoadPlan, Matrix, VisionPlan
 from halfbyte.errors import HalfbyteError, RequestError
@@ -42,6 +42,16 @@ class Source:
     files: dict[str, int]  # the weight files that are read, with their sizes
     commit: str | None
     adapter: str | None
+
+
+@dataclass(frozen=True)
+class ExpertsSummary:
+    count: int  # in one layer
+    per_token: int
+    width: int
+    shared_width: int  # 0 if no expert is shared by all tokens
+    layers: int  # that have experts
+    active_parameters: int  # of the whole model, for one token
 
 
 @dataclass(frozen=True)
@@ -131,6 +141,7 @@ class Report:
     notes: list[str] = field(default_factory=list)
     source: Source | None = None
     architecture: Architecture | None = None
+    experts: ExpertsSummary | None = None  # None too for a dense model
     quantization: Quantization | None = None
     tokenizer: TokenizerSummary | None = None
     vision: VisionSummary | None = None  # None too if the model has no such part that can be read
@@ -158,6 +169,7 @@ def build_report(settings: Settings) -> Report:
 
     report.source = Source(plan.layout.value, dict(plan.files), plan.commit, plan.adapter)
     report.architecture = _architecture(plan)
+    report.experts = plan.config.mixture and _experts(plan, plan.config.mixture)
     on_load = applicable_method(plan, method)
     report.quantization = Quantization(plan.quantization, _formats(plan), on_load)
     with _recording(report):
@@ -234,11 +246,25 @@ def _architecture(plan: LoadPlan) -> Architecture:
     )
 
 
+def _experts(plan: LoadPlan, mixture: MixtureConfig) -> ExpertsSummary:
+    roles = ((layer, spec.role) for layer in plan.layers for spec in layer.specs if spec.experts)
+    routed = sum(kind.parameters for layer, role in roles for kind in layer.matrices_of(role))
+    idle = routed // mixture.experts * (mixture.experts - mixture.top)
+    return ExpertsSummary(
+        count=mixture.experts,
+        per_token=mixture.top,
+        width=mixture.width,
+        shared_width=mixture.shared_width,
+        layers=len(mixture.layers),
+        active_parameters=sum(plan.formats().values()) - idle,
+    )
+
+
 def _formats(plan: LoadPlan) -> list[FormatSummary]:
     by_role: defaultdict[str, list[Matrix]] = defaultdict(list, {EMBEDDING.role: [plan.embedding]})
     for tensors in (*plan.layers, plan.outer):
-        for role, tensor in tensors.by_role.items():
-            by_role[role] += [tensor] if isinstance(tensor, Matrix) else []
+        for role in tensors.by_role:
+            by_role[role] += tensors.matrices_of(role)
     by_role[HEAD.role] = [] if plan.tied else [plan.head]
 
     def stored_as(name: str, parameters: int) -> FormatSummary:

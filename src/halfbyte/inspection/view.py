@@ -13,6 +13,7 @@ from halfbyte.backends.protocol import BLOCK_TOKENS
 from halfbyte.checkpoint.declaration import EMBEDDING, HEAD
 from halfbyte.inspection.report import (
     Architecture,
+    ExpertsSummary,
     FormatSummary,
     Memory,
     Quantization,
@@ -52,7 +53,7 @@ def show(report: Report) -> None:
 def _sections(report: Report) -> Iterator[Section]:
     model = report.architecture
     if model and report.source and report.quantization:
-        yield "Model", Group(*_model(model))
+        yield "Model", Group(*_model(model, report.experts))
         yield "Files", Group(*_files(report.source))
         yield "Weights", Group(*_weights(report.quantization))
     if report.tokenizer:
@@ -81,7 +82,8 @@ def _verdict(report: Report) -> Text:
     return Text.assemble(("✓ This model will load", "bold green"), f", with {extent}.")
 
 
-def _model(model: Architecture) -> Iterator[Text]:
+def _model(model: Architecture, experts: ExpertsSummary | None) -> Iterator[Text]:
+    has_dense_layers = not experts or experts.layers < model.layers
     yield _line(
         _text(model.name, "bold"),
         f"{_short_count(model.parameters)} parameters",
@@ -90,10 +92,17 @@ def _model(model: Architecture) -> Iterator[Text]:
     )
     yield _line(
         f"hidden {model.hidden_size:,}",
-        f"feed-forward {model.intermediate_size:,}",
+        f"feed-forward {model.intermediate_size:,}" if has_dense_layers else None,
         f"vocabulary {model.vocab_size:,}",
         "tied head" if model.tied_head else None,
     )
+    if experts:
+        where = f" in {_counted(experts.layers, 'layer')}" if has_dense_layers else ""
+        yield _line(
+            f"{experts.per_token} of {experts.count} experts of {experts.width:,}{where}",
+            f"shared expert of {experts.shared_width:,}" if experts.shared_width else None,
+            f"{_short_count(experts.active_parameters)} parameters a token",
+        )
     windows = Counter(window for window in model.sliding_windows if window)
     yield _line(
         f"{_counted(model.heads, 'head')} of {model.head_dim}",

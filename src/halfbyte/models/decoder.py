@@ -14,6 +14,7 @@ from halfbyte.checkpoint.configs import gguf, hugging_face, mistral, opennmt
 from halfbyte.checkpoint.configs.description import Description
 from halfbyte.checkpoint.declaration import Axis, Declaration, Layout, Names, TensorSpec
 from halfbyte.checkpoint.raw_config import RawConfig
+from halfbyte.models import experts
 from halfbyte.models.family import Family, Loaded
 from halfbyte.models.layers import Attention, FeedForward, HeadNorms, Norm, Projection
 from halfbyte.models.rope import rotary_of, split_pairs
@@ -156,6 +157,8 @@ class PreNormDecoder(Family):
 
     def mlp_tensors(self, layer: int, stored: Description) -> list[TensorSpec]:
         """Declares the rest of a layer's tensors, from `mlp_norm` on."""
+        if self.mixture and layer in self.mixture.layers:
+            return experts.tensors(self.mixture, self.hidden_size)
         hidden, biased = self.hidden_size, self.biases(stored).mlp
         units = Axis(self.intermediate_size, "units")
         return [
@@ -185,4 +188,6 @@ class PreNormDecoder(Family):
         return Attention(w["qkv"], spec, rotary_of(config.rope, config.head_dim), norms)
 
     def build_mlp(self, w: Loaded) -> Block:
+        if self.mixture and "router" in w:
+            return experts.build(w, self.mixture)
         return FeedForward(w["gate_up"], w["down"])

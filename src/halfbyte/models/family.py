@@ -18,7 +18,7 @@ from halfbyte.models.transformer import Transformer
 
 Loaded = Mapping[str, Any]
 """Tensors on a device, by role or by the name they fuse under. A vector is a `Tensor`, a matrix a
-`Projection`, and the embedding an `Embedding`."""
+`Projection`, experts' matrices a `GroupedProjection`, and the embedding an `Embedding`."""
 
 Encoding = Generator[None, None, Tensor]
 

@@ -1,12 +1,14 @@
 """The blocks that families share. State arrives as arguments; the back end does the arithmetic."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from halfbyte.backends.protocol import (
     SILU,
     Activation,
     AttentionSpec,
     Backend,
+    GroupedLinear,
     Indices,
     Linear,
     Tensor,
@@ -23,12 +25,11 @@ class LowRank:
     b: Linear
 
 
-@dataclass(frozen=True)
-class Outliers:
+class Outliers(NamedTuple):
     """A matrix's columns for a few large inputs, which bypass its quantized product."""
 
     channels: Indices
-    columns: Linear
+    columns: Linear | GroupedLinear
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Projection:
     weights: Linear
     update: LowRank | None = None
     outliers: Outliers | None = None
+    scale: float = 1.0
 
     def __call__(self, ops: Backend, step: Step | None, x: Tensor) -> Tensor:
         """[tokens, inputs] -> [tokens, outputs]. The head and a vision tower have no step."""
@@ -44,15 +46,24 @@ class Projection:
         else:
             rest, large = ops.split_columns(x, self.outliers.channels)
             y = ops.add(ops.linear(rest, self.weights), ops.linear(large, self.outliers.columns))
-        if self.update is None:
-            return y
-        return ops.add(y, ops.linear(ops.linear(x, self.update.a), self.update.b))
+        if self.update is not None:
+            y = ops.add(y, ops.linear(ops.linear(x, self.update.a), self.update.b))
+        return y if self.scale == 1 else ops.scale(y, self.scale)
+
+
+@dataclass(frozen=True)
+class GroupedProjection:
+    """A matrix for each of a layer's experts."""
+
+    weights: GroupedLinear
+    outliers: Outliers | None = None
 
 
 @dataclass(frozen=True)
 class Embedding:
     table: Linear
     updates: tuple[LowRank, ...] = ()  # each `a` is a table too: [vocab, rank]
+    scale: float = 1.0
 
     def __call__(self, ops: Backend, step: Step) -> Tensor:
         """Looks up the step's tokens: -> [tokens, hidden]."""
@@ -60,7 +71,7 @@ class Embedding:
         x = ops.embed(self.table, token_ids)
         for update in self.updates:
             x = ops.add(x, ops.linear(ops.embed(update.a, token_ids), update.b))
-        return x
+        return x if self.scale == 1 else ops.scale(x, self.scale)
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,12 @@ from halfbyte.checkpoint.configs.overrides import Overrides
 from halfbyte.checkpoint.declaration import Layout
 from halfbyte.checkpoint.files import Files
 from halfbyte.models.family import Family
+from halfbyte.models.granite import Granite
 from halfbyte.models.llama import Llama
+from halfbyte.models.mixtral import Mixtral
+from halfbyte.models.qwen_moe import QwenMoe
 
-FAMILIES: list[type[Family]] = [Llama]
+FAMILIES: list[type[Family]] = [Llama, Mixtral, QwenMoe, Granite]
 
 
 def describe_hugging_face(files: Files, overrides: Overrides, notes: list[str]) -> Description:

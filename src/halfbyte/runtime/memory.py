@@ -39,7 +39,7 @@ class MemoryLimits:
 class MemoryPlan:
     free_bytes: int
     weight_bytes: int  # the language model's
-    step_bytes: int  # those of them that every step reads
+    step_bytes: int  # those of them that a step of one token reads
     activation_bytes: int
     block_bytes: int
     blocks: int
@@ -147,6 +147,9 @@ def _activation_bytes(config: ModelConfig, tokens: int, logit_rows: int) -> int:
     """Counts all of a layer's intermediate results as if alive at once, and some logits."""
     attention = max(2 * (one.heads + one.kv_heads) * one.head_dim for one in config.attention)
     per_token = 4 * config.hidden_size + attention + 4 * config.intermediate_size
+    if mixture := config.mixture:
+        per_token += mixture.experts + mixture.top * (config.hidden_size + 3 * mixture.width)
+        per_token += 4 * mixture.shared_width
     return (tokens * per_token + min(tokens, logit_rows) * config.vocab_size) * FLOAT_BYTES
 
 

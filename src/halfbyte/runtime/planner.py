@@ -89,7 +89,7 @@ def _plan(settings: Settings, base: Location, adapter: Files | None, notes: list
     weights = plan_weights(modules, names, description, notes)
     # Only now, since the tensors' refusals say more.
     refuse_unknown_keys(description.unknown, settings.ignore_config_keys, notes)
-    if description.declared.method and not any(m.quantized for m in weights.matrices.values()):
+    if description.declared.method and not weights.quantized:
         notes.append(
             f"The config declares {description.declared.method} quantization, but no tensor is "
             "quantized; the weights are used as they are."

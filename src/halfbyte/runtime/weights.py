@@ -3,19 +3,19 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from halfbyte.backends.protocol import Backend, Budget, Floats
+from halfbyte.backends.protocol import Backend, Budget, Floats, Ints
 from halfbyte.checkpoint.declaration import EMBEDDING, HEAD
-from halfbyte.checkpoint.plan import LoadPlan, Lora, Matrix, TensorPlan, Vector, VisionPlan
+from halfbyte.checkpoint.plan import LoadPlan, Lora, Matrix, Stack, TensorPlan, Vector, VisionPlan
 from halfbyte.errors import CheckpointError
 from halfbyte.models.family import Loaded
-from halfbyte.models.layers import Embedding, LowRank, Outliers, Projection
+from halfbyte.models.layers import Embedding, GroupedProjection, LowRank, Outliers, Projection
 from halfbyte.quant.methods import Method
 from halfbyte.quant.on_load import quantized_bytes
-from halfbyte.quant.weight import Array, DenseWeight, QuantizedWeight, Weight
+from halfbyte.quant.weight import Array, DenseWeight, Weight
 from halfbyte.runtime.outliers import (
     columns_of,
     large_columns,
@@ -35,18 +35,39 @@ def applicable_method(plan: LoadPlan, method: Method | None) -> Method | None:
 def weight_bytes(plan: LoadPlan, budget: Budget, method: Method | None) -> int:
     """Estimates the loaded size: matrices stay as they are stored, and vectors are negligible."""
     embedding = _update_bytes([plan.embedding]) + (0 if plan.tied else plan.embedding.nbytes)
-    return step_bytes(plan, budget, method) + embedding
+    return _computed_bytes(plan, budget, method, 1) + embedding
 
 
 def step_bytes(plan: LoadPlan, budget: Budget, method: Method | None) -> int:
-    """Returns the size of the weights that every step reads whole: all but the embedding."""
-    method = applicable_method(plan, method)
-    layers = sum(_tensors_bytes(layer, method) for layer in plan.layers)
-    return layers + _tensors_bytes(plan.outer) + _product_bytes([plan.head], budget.head_method)
+    """Returns the size of the weights that one token reads: no embedding, and few experts."""
+    mixture = plan.config.mixture
+    return _computed_bytes(plan, budget, method, mixture.top / mixture.experts if mixture else 1)
 
 
 def tower_bytes(plan: VisionPlan) -> int:
     return sum(map(_tensors_bytes, (plan.outer, *plan.layers)))
+
+
+class _Apart(NamedTuple):
+    """The input channels that are multiplied apart from the rest, in floating point."""
+
+    channels: Ints
+    heavy: Ints  # those of them whose weights are large, and would use up their groups' range
+    restores: bool  # their columns stay as stored, though the rest is quantized on load
+
+
+@dataclass(frozen=True)
+class _OnDemand(Sequence[Sequence[Weight]]):
+    """Experts' weights, each of which is read when it is asked for."""
+
+    length: int
+    read: Callable[[int], Sequence[Weight]]
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.read(range(self.length)[index])
 
 
 @dataclass(frozen=True)
@@ -60,7 +81,11 @@ class WeightLoader:
         """Loads the vectors and the fused matrices, quantizing dense ones by `method`."""
         loaded: dict[str, Any] = {}
         for name, matrices in tensors.products().items():
-            loaded[name] = self._projection(matrices, method, tensors.norms(name))[0]
+            routes = tensors.routes(name)
+            product, _ = self._projection(matrices, None if routes else method, tensors.norms(name))
+            loaded[name] = _with_float32_outputs(self.ops, product) if routes else product
+        for name, stacks in tensors.grouped_products().items():
+            loaded[name] = self._grouped(stacks, method, tensors.norms(name))
         for role, tensor in tensors.by_role.items():
             if isinstance(tensor, Vector):
                 loaded[role] = self.ops.load_vector(tensor.load())
@@ -89,23 +114,65 @@ class WeightLoader:
         ops, stored = self.ops, [matrix.load() for matrix in matrices]
         heavy = large_columns(norms, stored)
         channels = np.union1d(large_inputs(norms), heavy)
-        # NF4 stays as bitsandbytes has it, since adapters were trained against its errors.
-        restores = method in ("int4", "int8") and not all(each.quantized for each in matrices)
+        apart = self._apart(matrices, method, channels, heavy)
         outliers = correction = None
         with _naming(matrices):
-            kept = (without_columns(weight, heavy) for weight in stored) if restores else stored
-            weights = [self._as_run(weight, method) for weight in kept]
+            weights, columns = self._prepare(stored, method, apart)
             linear = ops.load_linear(weights, _joined_bias(matrices))
-            is_rounded = ops.rounds_inputs and any(isinstance(w, QuantizedWeight) for w in weights)
-            if len(channels) and (restores or is_rounded):
-                sources = stored if restores else weights
-                columns = np.concatenate([columns_of(weight, channels) for weight in sources])
+            if columns is not None:
                 outliers = Outliers(ops.load_indices(channels), ops.load_linear([_finite(columns)]))
-                if restores and is_table:
+                if apart.restores and is_table:
                     errors = columns - columns_of(weights[0], channels)
                     correction = table_correction(ops, channels, errors, matrices[0].shape[1])
         self.advance(sum(matrix.nbytes for matrix in matrices))
         return Projection(linear, self._update(matrices), outliers), correction
+
+    def _grouped(
+        self, stacks: Sequence[Stack], method: Method | None, norms: Sequence[Vector]
+    ) -> GroupedProjection:
+        """Copies experts one at a time, so that only one of them is in memory twice."""
+        ops, kinds = self.ops, [kind for stack in stacks for kind in stack.kinds]
+        experts = [[stack.expert(index) for stack in stacks] for index in range(stacks[0].count)]
+        heavy = large_columns(norms, [matrix.load() for matrix in experts[0] if norms])
+        channels = np.union1d(large_inputs(norms), heavy)
+        apart = self._apart(kinds, method, channels, heavy)
+        outlying: dict[int, list[Weight]] = {}
+        latest = list(experts[0])
+
+        def read(index: int) -> list[Weight]:
+            latest[:] = experts[index]
+            weights, columns = self._prepare([matrix.load() for matrix in latest], method, apart)
+            if columns is not None:
+                outlying[index] = [_finite(columns)]
+            return weights
+
+        with _naming(latest):
+            linear = ops.load_grouped(_OnDemand(len(experts), read), _stacked_bias(experts))
+        self.advance(sum(kind.nbytes for kind in kinds))
+        if not outlying:
+            return GroupedProjection(linear)
+        columns = ops.load_grouped([outlying[index] for index in range(len(experts))])
+        return GroupedProjection(linear, Outliers(ops.load_indices(channels), columns))
+
+    def _apart(
+        self, matrices: Sequence[Matrix], method: Method | None, channels: Ints, heavy: Ints
+    ) -> _Apart:
+        """Keeps the outlier channels only if quantizing or rounded inputs would harm them."""
+        # NF4 stays as bitsandbytes has it, since adapters were trained against its errors.
+        restores = method in ("int4", "int8") and not all(each.quantized for each in matrices)
+        is_rounded = self.ops.rounds_inputs and (method or any(m.quantized for m in matrices))
+        return _Apart(channels if restores or is_rounded else channels[:0], heavy, restores)
+
+    def _prepare(
+        self, stored: Sequence[Weight], method: Method | None, apart: _Apart
+    ) -> tuple[list[Weight], Floats | None]:
+        """Returns the weights as they are run, and their outlier channels' columns, if any."""
+        kept = (without_columns(w, apart.heavy) for w in stored) if apart.restores else stored
+        weights = [self._as_run(weight, method) for weight in kept]
+        if not len(apart.channels):
+            return weights, None
+        sources = stored if apart.restores else weights
+        return weights, np.concatenate([columns_of(weight, apart.channels) for weight in sources])
 
     def _as_run(self, weight: Weight, method: Method | None) -> Weight:
         if not isinstance(weight, DenseWeight):
@@ -159,18 +226,32 @@ def _naming(matrices: Sequence[Matrix]) -> Iterator[None]:
     try:
         yield
     except CheckpointError as error:  # a weight or a back end knows no names
-        names = " or ".join(matrix.name for matrix in matrices)
+        if any(matrix.name.rpartition(".")[0] in str(error) for matrix in matrices):
+            raise
+        names = " or ".join(dict.fromkeys(matrix.name for matrix in matrices))
         raise CheckpointError(f"{names}: {error}") from None
 
 
-def _tensors_bytes(tensors: TensorPlan, method: Method | None = None) -> int:
-    return sum(_product_bytes(matrices, method) for matrices in tensors.products().values())
+def _computed_bytes(plan: LoadPlan, budget: Budget, method: Method | None, share: float) -> int:
+    """Returns the size of all matrices but the embedding, counting this share of the experts."""
+    method = applicable_method(plan, method)
+    layers = sum(_tensors_bytes(layer, method, share) for layer in plan.layers)
+    return layers + _tensors_bytes(plan.outer) + _product_bytes([plan.head], budget.head_method)
+
+
+def _tensors_bytes(tensors: TensorPlan, method: Method | None = None, share: float = 1) -> int:
+    stacks = (stack for fused in tensors.grouped_products().values() for stack in fused)
+    experts = sum(_product_bytes(stack.kinds, method) for stack in stacks)
+    return round(share * experts) + sum(
+        _product_bytes(matrices, None if tensors.routes(name) else method)
+        for name, matrices in tensors.products().items()
+    )
 
 
 def _product_bytes(matrices: Sequence[Matrix], method: Method | None) -> int:
     return _update_bytes(matrices) + sum(
-        quantized_bytes(matrix.shape, method) if method and not matrix.quantized else matrix.nbytes
-        for matrix in matrices
+        m.copies * quantized_bytes(m.shape, method) if method and not m.quantized else m.nbytes
+        for m in matrices
     )
 
 
@@ -186,6 +267,15 @@ def _joined_bias(matrices: Sequence[Matrix]) -> Floats | None:
         if matrix.bias:
             joined[rows] = matrix.bias.load()
     return joined if joined.any() else None
+
+
+def _stacked_bias(experts: Sequence[Sequence[Matrix]]) -> Floats | None:
+    """Returns the experts' joined biases, [experts, outputs], or None for all zeros."""
+    biases = [_joined_bias(matrices) for matrices in experts]
+    if all(bias is None for bias in biases):
+        return None
+    zeros = np.zeros(_outputs(experts[0]), np.float32)
+    return np.stack([zeros if bias is None else bias for bias in biases])
 
 
 def _outputs(matrices: Sequence[Matrix]) -> int:
@@ -206,5 +296,5 @@ def _with_float32_outputs(ops: Backend, head: Projection) -> Projection:
     return Projection(
         wide(head.weights),
         update and replace(update, b=wide(update.b)),
-        outliers and replace(outliers, columns=wide(outliers.columns)),
+        outliers and outliers._replace(columns=wide(outliers.columns)),
     )

@@ -119,5 +119,5 @@ class _Reduced:
         self, layers: int, heads: Heads, cache_type: CacheType | None = None
     ) -> int:
         shares = (head_share(heads.query, heads.kv, rank, self.ranks) for rank in range(self.ranks))
-        each = (Heads(len(share.query), len(share.kv), heads.dim) for share in shares)
+        each = (heads._replace(query=len(share.query), kv=len(share.kv)) for share in shares)
         return sum(self.budget.cache_block_bytes(layers, own, cache_type) for own in each)

@@ -7,14 +7,15 @@ others have an embedding of zeros, so the same sum gives them its embeddings.
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate, pairwise
 
 import numpy as np
 
 from halfbyte.checkpoint.config import AttentionConfig
-from halfbyte.checkpoint.declaration import Axis, axes_of
-from halfbyte.checkpoint.plan import LoadPlan, Matrix, TensorPlan
+from halfbyte.checkpoint.declaration import Axis, TensorSpec, axes_of
+from halfbyte.checkpoint.plan import LoadPlan, Matrix, Stack, TensorPlan, Vector
+from halfbyte.checkpoint.weights import Planned
 from halfbyte.quant.on_load import LARGEST_GROUP
 from halfbyte.quant.weight import PADDING, DenseWeight, QuantizedWeight, Rows, Weight
 from halfbyte.runtime.ranks.shares import head_share, unit_share
@@ -71,8 +72,12 @@ def share_sizes(plan: LoadPlan, rank: int, count: int) -> Hashable:
 
 def _unit_readers(layer: TensorPlan) -> dict[Axis, Matrix]:
     """Returns each axis of units, with the matrix whose inputs they are."""
+    return {axis: layer.matrix(role) for axis, role in _reader_roles(layer).items()}
+
+
+def _reader_roles(layer: TensorPlan) -> dict[Axis, str]:
     return {
-        axis: layer.matrix(spec.role)
+        axis: spec.role
         for spec in layer.specs
         for inputs in spec.shape[1:]
         for axis in axes_of(inputs)
@@ -124,17 +129,42 @@ class _LayerCutter:
             axis: _Part(unit_share(*_groups(m), rank, count), order_of=m if m.act_order else None)
             for axis, m in _unit_readers(layer).items()
         }
+        self._expert_parts: dict[tuple[int, Axis], _Part] = {}
 
     def cut(self) -> TensorPlan:
-        by_role = {}
+        by_role: dict[str, Matrix | Stack | Vector] = {}
         for spec in self._layer.specs:
-            tensor, (outputs, *inputs) = self._layer.by_role[spec.role], map(axes_of, spec.shape)
-            if outputs:
-                tensor = tensor.take_rows(*self._rows(outputs))
-            if isinstance(tensor, Matrix) and inputs[0]:
-                tensor = self._columns(tensor, *inputs[0])
-            by_role[spec.role] = tensor
+            tensor = self._layer.by_role[spec.role]
+            if isinstance(tensor, Stack):
+                by_role[spec.role] = self._stack(tensor, spec)
+            else:
+                by_role[spec.role] = self._tensor(tensor, spec, self._part)
         return replace(self._layer, by_role=by_role)
+
+    def _tensor(self, tensor: Planned, spec: TensorSpec, part: Callable[[Axis], _Part]) -> Planned:
+        outputs, *inputs = map(axes_of, spec.shape)
+        if outputs:
+            tensor = tensor.take_rows(*self._rows(outputs, [*map(part, outputs)]))
+        if isinstance(tensor, Matrix) and inputs[0]:
+            return self._columns(tensor, inputs[0][0], part(inputs[0][0]))
+        return tensor
+
+    def _stack(self, stack: Stack, spec: TensorSpec) -> Stack:
+        """Cuts every expert, so that the ranks have equal work whichever a token takes."""
+        return Stack(
+            tuple(self._tensor(kind, spec, self._part) for kind in stack.kinds),
+            lambda i: self._tensor(stack.expert(i), spec, partial(self._expert_part, i)),
+        )
+
+    def _expert_part(self, expert: int, axis: Axis) -> _Part:
+        """Returns an expert's share of its units, which act-order sorts in a way of its own."""
+        if (key := (expert, axis)) not in self._expert_parts:
+            stack = self._layer.by_role[_reader_roles(self._layer)[axis]]
+            assert isinstance(stack, Stack)
+            reader = stack.expert(expert)
+            order_of = reader if reader.act_order else None
+            self._expert_parts[key] = _Part(self.units[axis].share, order_of)
+        return self._expert_parts[key]
 
     def _part(self, axis: Axis) -> _Part:
         if axis.split == "units":
@@ -143,9 +173,9 @@ class _LayerCutter:
         width = axis.size // total
         return _Part(range(own.start * width, own.stop * width))
 
-    def _rows(self, axes: Sequence[Axis]) -> tuple[int, Callable[[], Rows]]:
+    @staticmethod
+    def _rows(axes: Sequence[Axis], parts: Sequence[_Part]) -> tuple[int, Callable[[], Rows]]:
         """Returns how many rows of these axes, laid end to end, are this rank's, and which."""
-        parts = [self._part(axis) for axis in axes]
 
         def joined() -> Rows:
             ends = pairwise(accumulate((axis.size for axis in axes), initial=0))
@@ -154,8 +184,8 @@ class _LayerCutter:
 
         return sum(len(p.share) for p in parts), joined if len(parts) > 1 else parts[0].indices
 
-    def _columns(self, matrix: Matrix, axis: Axis) -> Matrix:
-        part, quantize = self._part(axis), self._quantize
+    def _columns(self, matrix: Matrix, axis: Axis, part: _Part) -> Matrix:
+        quantize = self._quantize
 
         def load() -> Weight:
             weight = matrix.load()

@@ -1,0 +1,78 @@
+"""Finds a declared matrix inside what a checkpoint stores: alone, joined to others, or stacked.
+
+Stacked experts have one more axis, the first, in each of their tensors. Joined matrices are cut
+apart in the file where rows lie one after another, and otherwise once their scheme has read them.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from halfbyte.checkpoint.containers.container import Tensor
+from halfbyte.checkpoint.declaration import Slot
+from halfbyte.checkpoint.names import Modules, NameMap, twice
+from halfbyte.quant.module import refusal
+
+
+class Piece(NamedTuple):
+    """The tensors of a module that is a matrix, or that has it among its rows."""
+
+    parts: Mapping[str, Tensor]
+    rows: slice | None = None
+    total_rows: int | None = None
+
+
+def find_piece(modules: Modules, names: NameMap, slot: Slot) -> Piece:
+    """Returns what is stored for a slot, which may be nothing."""
+    count = names.specs[slot._replace(expert=None)].experts
+    own = _stored(modules, slot, count)
+    joint = names.joints.get(slot._replace(expert=None))
+    if joint is None:
+        return Piece(own)
+    whole = _stored(modules, joint.whole._replace(expert=slot.expert), count)
+    if whole.keys() <= {"weight", "bias"} and not any(t.strides for t in whole.values()):
+        for part in own.keys() & whole.keys():
+            raise twice(own[part], whole[part])
+        return Piece(own | {p: _rows(t, joint.rows, joint.total_rows) for p, t in whole.items()})
+    if own:
+        raise twice(next(iter(own.values())), next(iter(whole.values())))
+    return Piece(whole, joint.rows, joint.total_rows)
+
+
+def _stored(modules: Modules, slot: Slot, experts: int) -> dict[str, Tensor]:
+    """Returns a module's own tensors, or for an expert its share of the stacked ones."""
+    own = modules.get(slot, {})
+    if slot.expert is None or not (stacked := modules.get(slot._replace(expert=None))):
+        return own
+    if own:
+        raise twice(next(iter(own.values())), next(iter(stacked.values())))
+    return {
+        part: tensor if tensor.shape in ((), (1,)) else _expert(tensor, slot.expert, experts)
+        for part, tensor in stacked.items()
+        if (part, tensor.shape) != ("weight_shape", (3,))  # the config says the same
+    }
+
+
+def _expert(tensor: Tensor, index: int, count: int) -> Tensor:
+    if tensor.shape[0] != count:
+        raise refusal(
+            tensor, f"has shape {list(tensor.shape)}, but the config implies {count} experts"
+        )
+    step = tensor.strides[0] if tensor.strides else tensor.nbytes // count
+    return replace(
+        tensor,
+        shape=tensor.shape[1:],
+        offset=tensor.offset + index * step,
+        nbytes=tensor.nbytes - (count - 1) * step,
+        strides=tensor.strides and tensor.strides[1:],
+    )
+
+
+def _rows(tensor: Tensor, rows: slice, total: int) -> Tensor:
+    if tensor.shape[:1] != (total,):
+        raise refusal(
+            tensor, f"has shape {list(tensor.shape)}, but the config implies {total} rows"
+        )
+    count, step = rows.stop - rows.start, tensor.nbytes // total
+    offset = tensor.offset + rows.start * step
+    return replace(tensor, shape=(count, *tensor.shape[1:]), offset=offset, nbytes=count * step)
