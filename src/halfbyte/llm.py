@@ -47,6 +47,8 @@ class Completion:
         cached_tokens: How much of the prompt was found in the cache.
         reasoning: The thought that came before the answer in a chat, or None if there was none.
         content: The answer alone.
+        drafted, accepted: How many tokens were guessed in advance, and how many of them rightly.
+            They depend on the machine's timing; the output does not.
     """
 
     text: str
@@ -59,6 +61,8 @@ class Completion:
     cached_tokens: int = field(default=0, repr=False, compare=False)
     reasoning: str | None = field(default=None, repr=False)
     content: str = field(default="", repr=False)
+    drafted: int = field(default=0, repr=False, compare=False)
+    accepted: int = field(default=0, repr=False, compare=False)
 
 
 class LLM:
@@ -77,6 +81,8 @@ class LLM:
             context, or as much of it as fits.
         max_num_seqs: The most requests that run at once; others wait.
         max_num_batched_tokens: The most tokens computed in one step.
+        draft: Where speculative decoding gets its guesses, which change no output: "auto", "off",
+            "lookup", or the hub id or path of a smaller model with the same tokenizer.
         kv_cache_memory: The cache's size, as bytes or like "2GiB". By default, what is free.
         kv_cache_dtype: "auto", or "int8" for keys and values in 8 bits, in half the memory.
         chat_template: A Jinja template or its file, in place of the checkpoint's.
@@ -114,6 +120,7 @@ class LLM:
         max_num_seqs: int | None = None,
         max_num_batched_tokens: int | None = None,
         *,
+        draft: str | os.PathLike[str] = "auto",
         kv_cache_memory: int | str | None = None,
         kv_cache_dtype: CacheType = "auto",
         chat_template: str | os.PathLike[str] | None = None,
@@ -139,6 +146,7 @@ class LLM:
             quantize=quantize,
             device=device,
             precision=precision,
+            draft=os.fspath(draft) if isinstance(draft, os.PathLike) else draft,
             threads=threads,
             tensor_parallel_size=tensor_parallel_size,
             max_model_len=max_model_len,
@@ -314,4 +322,6 @@ def _completion(choice: Choice) -> Completion:
         cached_tokens=choice.prefill.cached_tokens,
         reasoning=output.reasoning,
         content=output.content,
+        drafted=choice.drafted,
+        accepted=choice.accepted,
     )

@@ -38,6 +38,7 @@ from halfbyte.quant.methods import METHODS, Method
 if TYPE_CHECKING:
     from halfbyte.backends.protocol import CacheType, Precision
 
+DRAFT_KINDS = ("auto", "off", "lookup", "mtp")
 _TEXT_BODY_BYTES = 16 * 2**20
 _SIZE = re.compile(r"(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
@@ -76,6 +77,13 @@ def _image_count(word: str) -> int:
     return int(str(limit))
 
 
+def _draft(word: str) -> str:
+    """Reads a kind or a model, or the number of tokens that other servers take instead."""
+    if (word := trimmed(word)).isdecimal():
+        return "auto" if int(word) else "off"
+    return word.lower() if word.lower() in DRAFT_KINDS else word
+
+
 def _is_ray_address(address: str) -> bool:
     match = re.fullmatch(r"auto|(?:[\w.-]+|\[[\da-fA-F:.]+\]):(\d+)", address)
     return match is not None and int(match[1] or 0) < 2**16
@@ -101,6 +109,8 @@ _KEYS = ValueType("KEY", "key names, with commas between them",
                   repeats=True)
 _IMAGE_COUNT = replace(whole(0), parse=_image_count, takes_mapping=True,
                        expected='a whole number from 0 up, written 4, image=4 or {"image": 4}')
+_DRAFT = ValueType("SOURCE", f"{', '.join(DRAFT_KINDS)}, or a model's hub id or path", _draft,
+                   lambda x: isinstance(x, str) and x != "")
 _RAY_ADDRESS = ValueType("ADDRESS", "auto or the head node's HOST:PORT, like 10.0.0.1:6379, and "
                          "this machine must be one of the cluster's nodes", str, _is_ray_address)
 
@@ -137,6 +147,9 @@ class Settings:
     precision: Annotated["Precision", Option(
         choice("fast", "exact"), "exact uses float32 throughout, and is slower.",
         changes_output=True)] = "fast"
+    draft: Annotated[str, Option(
+        _DRAFT, "Speculative decoding, which changes no output: auto, off, lookup, or a smaller "
+        "model with the same tokenizer.")] = "auto"
     threads: Annotated[int | None, Option(
         COUNT, "CPU threads, over all ranks. By default, one for each usable core.")] = None
     tensor_parallel_size: Annotated[int, Option(

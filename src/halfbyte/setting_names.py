@@ -1,7 +1,7 @@
 """The generation settings of OpenAI, vLLM, TGI, llama.cpp and transformers, under all their names.
 
 Whatever reads a request obeys each of these or refuses it by name. A name that is not here is
-unknown or cannot change an answer, as `store`, `prediction` and `cache_prompt` cannot.
+unknown or cannot change an answer, as `store` and `cache_prompt` cannot.
 """
 
 from collections.abc import Mapping

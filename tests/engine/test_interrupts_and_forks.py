@@ -24,7 +24,7 @@ SHORT = Sampling(max_tokens=8, ignore_eos=True, logprobs=0)
 
 @pytest.fixture(scope="module")
 def llm(tiny_checkpoint):
-    with LLM(tiny_checkpoint, threads=1) as llm:
+    with LLM(tiny_checkpoint, threads=1, draft="off") as llm:  # a step for each token
         yield llm
 
 

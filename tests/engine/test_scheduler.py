@@ -11,6 +11,7 @@ from halfbyte.backends.protocol import BLOCK_TOKENS
 from halfbyte.backends.sampling import Drawn
 from halfbyte.engine.messages import EngineRequest, PromptScores
 from halfbyte.errors import EngineError, RequestError
+from tests.support.drafters import Scripted, eager
 from tests.support.matrix import sampled
 from tests.support.pretend import (
     POISON,
@@ -37,7 +38,7 @@ def random_request(rng, number, stems, context):
     )
 
 
-@pytest.mark.parametrize("seed", sampled(range(90), range(12)))
+@pytest.mark.parametrize("seed", sampled(range(120), range(16)))
 def test_random_traffic_gives_right_tokens_and_leaks_nothing(seed):
     rng = random.Random(seed)
     blocks, seqs = rng.choice([2, 5, 8, 12, 100]), rng.choice([1, 3, 16])
@@ -47,6 +48,12 @@ def test_random_traffic_gives_right_tokens_and_leaks_nothing(seed):
     context = engine.runner.memory.longest_context(150)
     stems = [tuple(rng.choices(range(POISON), k=context)) for _ in range(3)]
     requests = [random_request(rng, number, stems, context) for number in range(25)]
+    if accuracy := [None, 1, 0.6, 1e-9][seed // 2 % 4]:
+
+        def answer(one):
+            return continuation(one.prompt, one.max_tokens, window)
+
+        engine.speculator = eager(Scripted(answer, accuracy, POISON))
     arriving, live, updates = requests[::-1], set(), defaultdict(list)
     cancelled, oldest, stalled = set(), None, 0
 

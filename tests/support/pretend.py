@@ -48,7 +48,7 @@ def likeliest(seen, count):
 
 
 class PretendRunner:
-    vocab_size, device, sees_images = VOCAB, "pretend", True
+    vocab_size, device, sees_images, same_bits = VOCAB, "pretend", True, True
 
     def __init__(self, blocks, seqs, budget, window, overlaps):
         self.memory = MemoryPlan(

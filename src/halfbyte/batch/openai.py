@@ -107,7 +107,7 @@ def _route(request: JsonObject) -> type[ChatTranslator | CompletionTranslator]:
 
 def _repeatable(reply: JsonObject, line: Line) -> JsonObject:
     """Returns a reply without what comes from the clock, the cache or chance."""
-    del reply["usage"]["prompt_tokens_details"]
+    del reply["usage"]["prompt_tokens_details"], reply["usage"]["completion_tokens_details"]
     for choice in reply["choices"]:
         for index, call in enumerate(choice.get("message", {}).get("tool_calls") or ()):
             call["id"] = identifier(line, f"{choice['index']} {index}")[:ID_LENGTH]

@@ -33,6 +33,7 @@ from halfbyte.checkpoint.plan import LoadPlan
 from halfbyte.frontend.frontend import Frontend
 from halfbyte.frontend.local import LocalEngine
 from halfbyte.frontend.startup import open_frontend, start_engine
+from halfbyte.runtime.draft_model import plan_draft
 from halfbyte.runtime.startup import open_checkpoint
 
 logger = logging.getLogger(__name__)
@@ -201,6 +202,8 @@ class _Run:
             refuse_binary(written)
 
     def _start_engine(self, plan: LoadPlan, frontend: Frontend) -> LocalEngine:
+        if draft := plan_draft(self._settings):
+            self._protect(identity.model_files(draft.plan))
         engine = start_engine(self._settings, plan, lambda: frontend.codec)
         self._stack.callback(engine.close)
         frontend.set_capacity(engine.capacity)

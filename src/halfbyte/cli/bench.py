@@ -7,7 +7,7 @@ from halfbyte.cli.command import Command
 
 COMMAND = Command(
     synopsis="halfbyte bench MODEL",
-    description="""Measures decoding, prefill and batched speed, on random prompts.
+    description="""Measures decoding, prefill and batched speed on random prompts, and drafts.
 
   halfbyte bench HuggingFaceTB/SmolLM2-360M-Instruct --quantize int4""",
     sections={"Model and engine": options.ENGINE},
@@ -32,6 +32,10 @@ def bench(arguments: Sequence[str]) -> int:
             stopwatch.time(crowd).total_rate,
             "tokens/s, in and out together",
         )
+        if drafts := stopwatch.time_drafts():
+            counts = f"{drafts.accepted} of {drafts.drafted} accepted"
+            unit = f"tokens/s, {drafts.gain:.2f}x with drafts ({counts})"
+            _show("One stream, copying code", drafts.decode_rate, unit)
         bandwidth = stopwatch.measure_bandwidth()
         share = decoding * stopwatch.bytes_per_step / bandwidth
         _show("Memory bandwidth", bandwidth / 1e9, f"GB/s, of which decoding reaches {share:.0%}")

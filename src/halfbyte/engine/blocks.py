@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from halfbyte.errors import EngineError
 
+_SPARE_BLOCKS = 64  # kept for the next requests, rather than given back and faulted in again
+
 
 class BlockPool:
     """The cache's blocks and their holders. Every block is in exactly one state.
@@ -91,11 +93,11 @@ class BlockPool:
         while len(self._cached) > self.max_cached:
             self._spare.append(self._evict())
 
-    def take_surplus(self, keep: int) -> list[int]:
-        """Hands over the spare blocks beyond `keep`, whose memory the caller gives back."""
-        surplus = self._spare[keep:]
+    def take_surplus(self) -> list[int]:
+        """Hands over all but a few spare blocks, whose memory the caller gives back."""
+        surplus = self._spare[_SPARE_BLOCKS:]
         if surplus:
-            del self._spare[keep:]
+            del self._spare[_SPARE_BLOCKS:]
             self._given_back += surplus
         return surplus
 

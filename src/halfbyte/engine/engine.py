@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING
 
 from halfbyte.backends.sampling import Draw, Drawn, Sampled
 from halfbyte.engine.blocks import BlockPool
+from halfbyte.engine.drafts.drafter import LONGEST_DRAFT, Drafts
+from halfbyte.engine.drafts.speculator import Speculator
 from halfbyte.engine.encoder_cache import EncoderCache, with_salted_images
 from halfbyte.engine.matcher import Compiler, Matcher
 from halfbyte.engine.messages import Capacity, EngineRequest, Stats, StepFigures, Update
@@ -26,7 +28,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_SPARE_BLOCKS = 64  # kept for the next requests, rather than given back and faulted in again
 _IDLE_WAIT_SECONDS = 0.005  # for a grammar or a mask, before the caller may bring other work
 # A step waits for masks for this share of the model's time, and no longer than these seconds.
 _MASK_WAIT_SHARE, _MASK_WAIT_SECONDS = 0.25, 0.05
@@ -43,13 +44,22 @@ class Engine:
     If the runner overlaps, a step's forward pass is launched while the step before still runs, with
     stand-ins for the tokens that it will draw. Only the draws wait for those tokens, which
     penalties, bans and grammars read. A request that then stops has had one token computed in vain.
+
+    A step may also compute a draft after a sequence's last token, and draw after each of its
+    tokens. A draw counts only if the draft equals all that was drawn before it, so the output is
+    what it would be with no draft.
     """
 
     def __init__(
-        self, runner: Model, grammar_tokenizer: Callable[[], "LLTokenizer"], max_cached_blocks: int
+        self,
+        runner: Model,
+        grammar_tokenizer: Callable[[], "LLTokenizer"],
+        max_cached_blocks: int,
+        speculator: Speculator | None = None,
     ) -> None:
         """The tokenizer is made at the first grammar. With no cached blocks, none is shared."""
         self.runner, memory = runner, runner.memory
+        self.speculator = speculator  # it may be replaced while the engine is not busy
         self.capacity = Capacity(
             max_model_len=memory.max_model_len,
             vocab_size=runner.vocab_size,
@@ -65,6 +75,7 @@ class Engine:
         self._encoder_cache = EncoderCache(runner)
         self._scheduler = Scheduler(self._pool, memory, partial(_computable, self._encoder_cache))
         self._pending: tuple[Work, Sampled] | None = None  # launched, and not yet committed
+        self._pending_since = 0.0  # or since the step before it ended, if that was later
         self._may_run_ahead = False
         self._compiler = Compiler(grammar_tokenizer)
         self._sequences: dict[int, Sequence] = {}
@@ -72,6 +83,8 @@ class Engine:
         self._compiling: dict[int, Matcher] = {}
         self._updates: list[Update] = []
         self._steps = self._prompt_tokens = self._generated_tokens = 0
+        self._drafts = self._drafted = 0
+        self._accepted = [0] * LONGEST_DRAFT
         self._last_step: StepFigures | None = None
         self._forward_seconds = 0.0  # in this step
 
@@ -90,6 +103,7 @@ class Engine:
             else:
                 search = Search(request, request.beams, self.runner.vocab_size, self.runner.memory)
                 sequence = next(iter(search.living))
+            sequence.long_rope = self.runner.memory.needs_long_rope(len(request.prompt))
             if request.grammar is None:
                 self._scheduler.waiting.append(sequence)
             else:
@@ -121,7 +135,7 @@ class Engine:
         runs = self._scheduler.schedule(committed=self._pending is None)
         if not (runs := self._copy_blocks(runs)):
             self._commit(computing)
-        elif launched := self._launch(runs, computing):
+        elif launched := self._launch(runs, self._draft(runs, computing), computing):
             reads_prompts, tokens = launched
             seconds = self._forward_seconds, time.monotonic() - started
             self._last_step = StepFigures(reads_prompts, len(runs), tokens, *seconds)
@@ -147,6 +161,9 @@ class Engine:
             prefix_queries=scheduler.prefix_queries,
             prefix_hits=scheduler.prefix_hits,
             preemptions=scheduler.preemptions,
+            drafts=self._drafts,
+            drafted=self._drafted,
+            accepted=tuple(self._accepted),
             last_step=self._last_step,
         )
 
@@ -185,19 +202,34 @@ class Engine:
         masks = [matcher.next for matcher in (*self._compiling.values(), *running)]
         wait(masks, _IDLE_WAIT_SECONDS, FIRST_COMPLETED)
 
-    def _launch(self, runs: list[Run], computing: Interruptible) -> tuple[bool, int] | None:
+    def _draft(self, runs: list[Run], computing: Interruptible) -> Drafts:
+        """Returns the step's drafts. One that reads a prompt fills the processor without them."""
+        if self.speculator is None or not self.speculator.has_room_beside(len(runs)):
+            return {}
+        if any(one.pending > 1 or one.computed < one.prompt_length for one, _ in runs):
+            return {}
+        sequences, budget = [one for one, _ in runs], self.capacity.max_num_batched_tokens
+        return self.speculator.plan(
+            sequences, budget - len(runs), self._scheduler.reserve, computing
+        )
+
+    def _launch(
+        self, runs: list[Run], drafts: Drafts, computing: Interruptible
+    ) -> tuple[bool, int] | None:
         """Starts a step and commits the one before, and this one too unless it runs ahead.
 
         Returns whether it reads a prompt and how many tokens it has, unless it failed.
         """
         self._may_run_ahead = False  # stand-ins name the draws of the very last launch
         try:
-            started = time.monotonic()
+            started = since = time.monotonic()
             with computing:
-                work, batch, rows = pack(runs, self._scheduler.tables)
+                work, batch, rows = pack(runs, drafts, self._scheduler.tables)
                 hidden = self.runner.forward(batch, rows)
             self._forward_seconds += time.monotonic() - started
-            self._commit(computing)
+            if self._pending:
+                self._commit(computing)
+                since = time.monotonic()
             draws = self._draws(work)
             started = time.monotonic()
             with computing:
@@ -206,13 +238,13 @@ class Engine:
                     sampled.result()
             self._forward_seconds += time.monotonic() - started
         except Exception as error:
-            self._launch_singly(runs, computing, error)
+            self._launch_singly(runs, bool(drafts), computing, error)
             return None
 
         self._steps += 1
-        self._pending = work, sampled
+        self._pending, self._pending_since = (work, sampled), since
         self._scheduler.advance(work.ends)
-        if self.runner.overlaps and Beam not in map(type, work.drawing):
+        if self.runner.overlaps and not drafts and Beam not in map(type, work.drawing):
             for draw, sequence in enumerate(work.drawing):
                 if sequence.computed == len(sequence.tokens) < sequence.longest - 1:
                     sequence.tokens.append(~draw)  # a stand-in, unless it is the last token
@@ -221,19 +253,21 @@ class Engine:
             self._commit(computing)
         return bool(work.reading), len(batch.token_ids)
 
-    def _launch_singly(self, runs: list[Run], computing: Interruptible, error: Exception) -> None:
+    def _launch_singly(
+        self, runs: list[Run], drafted: bool, computing: Interruptible, error: Exception
+    ) -> None:
         """Finds which runs a step's error belongs to. The others give the same bits alone."""
         self._commit(computing)
         for run in (run for run in runs if not run[0].ended):
-            if len(runs) == 1:
+            if len(runs) == 1 and not drafted:
                 self._fail(run[0].request.id, error)
             else:
-                self._launch([run], computing)
+                self._launch([run], {}, computing)
                 self._commit(computing)
 
     def _draws(self, work: Work) -> list[Draw]:
         """Returns a draw for each wanted row. A run whose mask is late is taken out of the work."""
-        for sequence in self._wait_for_masks(work.drawing):
+        for sequence in self._wait_for_masks(work):
             del work.ends[sequence]
         draws = []
         for sequence in work.drawing:
@@ -245,18 +279,23 @@ class Engine:
             except Exception as error:
                 self._fail(sequence.request.id, error)
                 draws.append(_UNWANTED)
+        for sequence, draft in work.drafts.items():
+            wanted = not sequence.ended and sequence in work.ends
+            own = sequence.draws_after(draft) if wanted else []
+            work.checked[sequence] = len(own)
+            draws += own + [_UNWANTED] * (len(draft) - len(own))
         for sequence, positions in work.scoring:
             draws += sequence.score_draws(positions)
         return draws
 
-    def _wait_for_masks(self, drawing: list[Sequence]) -> list[Sequence]:
+    def _wait_for_masks(self, work: Work) -> list[Sequence]:
         """Waits briefly, and returns the sequences whose masks are still not ready."""
-        matchers = {one: one.matcher for one in drawing if one.matcher and not one.ended}
+        matchers = {one: one.matcher for one in work.drawing if one.matcher and not one.ended}
         if not matchers:
             return []
         share = _MASK_WAIT_SHARE * self._last_step.forward_seconds if self._last_step else 0
         seconds = max(min(share, _MASK_WAIT_SECONDS), _HIDDEN_WAIT_SECONDS * self.runner.overlaps)
-        wait([matcher.next for matcher in matchers.values()], seconds)
+        wait([m.look_ahead(work.drafts.get(one, [])) for one, m in matchers.items()], seconds)
         late = [one for one, matcher in matchers.items() if not matcher.next.done()]
         for one in late:
             matchers[one].slow = True
@@ -279,7 +318,11 @@ class Engine:
             return
         self._pending = None
         self._scheduler.commit(work.ends)
-        self._accept_scores(work, results[len(work.drawing) :])
+        streams = len(work.drawing)
+        width = streams + sum(map(len, work.drafts.values()))
+        if self.speculator and not work.reading and 0 < streams == len(work.ends):
+            self.speculator.costs.observe(streams, width, time.monotonic() - self._pending_since)
+        self._accept_scores(work, results[width:])
         self._accept_tokens(work, results)
 
     def _accept_scores(self, work: Work, scores: list[Drawn]) -> None:
@@ -293,25 +336,50 @@ class Engine:
                 self._fail(sequence.request.id, error)
 
     def _accept_tokens(self, work: Work, results: list[Drawn]) -> None:
-        update: Update | None
+        following = iter(results[len(work.drawing) :])
+        checks = {
+            one: [*islice(following, len(draft))][: work.checked[one]]
+            for one, draft in work.drafts.items()
+        }
         for sequence, drawn in zip(work.drawing, results, strict=False):
             if sequence.ended or (end := work.ends.get(sequence)) is None:
                 continue
             try:
-                if sequence.request.beams is None:
-                    update = sequence.accept(drawn, end)
-                elif (update := self._continue_search(sequence, drawn)) is None:
-                    continue
+                if checks and sequence in checks:
+                    self._accept_draft(sequence, work.drafts[sequence], [drawn, *checks[sequence]])
+                elif sequence.request.beams is None:
+                    self._report(sequence, sequence.accept(drawn, end))
+                elif update := self._continue_search(sequence, drawn):
+                    self._report(sequence, update)
             except Exception as error:
                 self._fail(sequence.request.id, error)
-                continue
-            self._updates.append(update)
-            self._generated_tokens += update.drawn is not None
-            if update.prefill:
-                self._prompt_tokens += len(sequence.request.prompt)
-            if update.finish:
-                self._generated_tokens += sum(len(found.token_ids) for found in update.hypotheses)
-                self._remove(update.id)
+
+    def _accept_draft(self, sequence: Sequence, draft: list[int], results: list[Drawn]) -> None:
+        """Takes tokens up to and with the first that the draft does not have."""
+        self._drafts += 1
+        self._drafted += len(draft)
+        for index, drawn in enumerate(results):
+            if index:
+                sequence.computed += 1
+                self._scheduler.commit({sequence: sequence.computed})
+            right = draft[index : index + 1] == [drawn.token]
+            update = sequence.accept(drawn, sequence.computed)
+            if right:
+                self._accepted[index] += 1
+            self._report(
+                sequence, update._replace(drafted=0 if index else len(draft), accepted=right)
+            )
+            if update.finish or not right:
+                return
+
+    def _report(self, sequence: Sequence, update: Update) -> None:
+        self._updates.append(update)
+        self._generated_tokens += update.drawn is not None
+        if update.prefill:
+            self._prompt_tokens += len(sequence.request.prompt)
+        if update.finish:
+            self._generated_tokens += sum(len(found.token_ids) for found in update.hypotheses)
+            self._remove(update.id)
 
     def _continue_search(self, beam: Sequence, drawn: Drawn) -> Update | None:
         assert isinstance(beam, Beam)
@@ -361,11 +429,13 @@ class Engine:
         if sequence.matcher:
             sequence.matcher.close()
         sequence.ended = True
+        if self.speculator:
+            self.speculator.forget(sequence)
         if isinstance(sequence, Beam):
             sequence.search.end()
         if sequence.request.images:
             self._encoder_cache.evict(self._scheduler.running)
-        if surplus := self._pool.take_surplus(_SPARE_BLOCKS):
+        if surplus := self._pool.take_surplus():
             self.runner.release(surplus)
         if not self._sequences and self._pool.held:
             logger.error("%d cache blocks have leaked; please report this", self._pool.held)

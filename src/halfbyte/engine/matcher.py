@@ -3,6 +3,7 @@
 None of it runs on the engine's thread. A sequence whose next mask is not ready sits out a step.
 """
 
+import copy
 import functools
 import os
 import threading
@@ -11,7 +12,8 @@ from bisect import bisect
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, NamedTuple
+from itertools import takewhile
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,7 +40,11 @@ class Mask(NamedTuple):
     allowed: Bitmask
     complete: bool  # nothing but an end token may follow
     parsers: list[tuple["LLMatcher", Bitmask]]  # of the alternatives that the output still fits
+    forced: list[int]  # the next tokens, as far as there is no choice
     slowness: int = 0  # how many of `_SLOW_MASK_SECONDS` it passed
+
+    def allows(self, token: int) -> bool:
+        return _has(self.allowed, token)
 
 
 class _Compiled(NamedTuple):
@@ -58,20 +64,60 @@ class Matcher:
         self._compiled = compiled
         self._on_failure = on_failure
         self._process = os.getpid()
+        self._ahead: list[tuple[int, Future[Mask]]] = []  # a draft's tokens, and the masks after
+
+    @property
+    def forced(self) -> list[int]:
+        """The next tokens, as far as it is known by now that there is no choice."""
+        return self.next.result().forced if _has_result(self.next) else []
 
     def accept(self, token: int) -> None:
-        """Starts on the mask that follows this token."""
+        """Starts on the mask that follows this token, unless `look_ahead` has made it."""
         last, shared = self.next.result(), self.next is self._compiled.first
         self.slow = last.slowness > 0
-        self.next = self._compiled.thread.submit(self._advance, last, token, shared)
+        if self._ahead and self._ahead[0][0] == token and _has_result(self._ahead[0][1]):
+            self.next = self._ahead.pop(0)[1]
+        else:
+            self._stop_looking_ahead()
+            self.next = self._compiled.thread.submit(self._advance, last, token, shared)
+
+    def look_ahead(self, draft: list[int]) -> Future[Mask]:
+        """Starts on the masks that would follow a draft's tokens, and returns the last."""
+        self._stop_looking_ahead()
+        last = self.next
+        for token in draft:
+            last = self._compiled.thread.submit(self._try, last, token)
+            self._ahead.append((token, last))
+        return last
+
+    def ahead(self) -> list[Self]:
+        """Returns its state after each of the draft's tokens, while the masks are there."""
+        states = []
+        for _, mask in takewhile(lambda pair: _has_result(pair[1]), self._ahead):
+            states.append(copy.copy(self))
+            states[-1].next = mask
+        return states
 
     def close(self) -> None:
         if self._process != os.getpid():  # a thread that the fork left behind may hold the future
             return
+        self._stop_looking_ahead()
         if self.next.done() and self.next.exception():
             self._on_failure()  # a lexer that has passed a limit would fail all who share it
         elif self.next is not self._compiled.first:
             self.next.cancel()
+
+    def _stop_looking_ahead(self) -> None:
+        for _, mask in self._ahead:
+            mask.cancel()
+        self._ahead = []
+
+    def _try(self, before: Future[Mask], token: int) -> Mask:
+        """Advances copies of the parsers. The thread works in order, so `before` has ended."""
+        last = before.result()
+        if last.slowness or not last.allows(token):
+            raise LookupError("The draft leaves the grammar, or its masks are slow.")
+        return self._advance(last, token, shared=True)
 
     def _advance(self, last: Mask, token: int, shared: bool) -> Mask:
         with self._compiled.slow_turns[last.slowness - 1] if last.slowness else nullcontext():
@@ -79,7 +125,7 @@ class Matcher:
             parsers = [
                 parser.deep_copy() if shared else parser
                 for parser, allowed in last.parsers
-                if allowed[token // 32] >> token % 32 & 1
+                if _has(allowed, token)
             ]
             for parser in parsers:
                 if last.slowness:
@@ -130,11 +176,22 @@ def _mask_of(parsers: list["LLMatcher"]) -> Mask:
     for parser in parsers:
         if parser.is_error():
             raise refusal("The output's schema or grammar", parser.get_error())
+    allowed = functools.reduce(np.bitwise_or, masks)
+    no_choice = len(parsers) == np.count_nonzero(allowed) == int(allowed.max()).bit_count() == 1
     return Mask(
-        allowed=functools.reduce(np.bitwise_or, masks),
+        allowed=allowed,
         complete=all(parser.is_stopped() for parser in parsers),
         parsers=list(zip(parsers, masks, strict=True)),
+        forced=parsers[0].deep_copy().compute_ff_tokens() if no_choice else [],
     )
+
+
+def _has(mask: Bitmask, token: int) -> bool:
+    return bool(mask[token // 32] >> token % 32 & 1)
+
+
+def _has_result(mask: Future[Mask]) -> bool:
+    return mask.done() and not mask.exception()
 
 
 def _consume_beside_python(parser: "LLMatcher", token: int) -> None:

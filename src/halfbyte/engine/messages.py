@@ -74,6 +74,7 @@ class EngineRequest:
     no_repeat_ngram: int = 0  # no run of this many ids is in the output twice; 0 is off
     repeatable_ids: frozenset[int] = frozenset()  # a run with one of these may repeat
     beams: Beams | None = None  # then the only update is the last, which has the hypotheses
+    prediction: tuple[int, ...] = ()  # what the output may be like, which changes only its speed
     group: int | None = None  # requests of one group have one share of the engine; None is alone
 
 
@@ -114,7 +115,7 @@ class Prefill(NamedTuple):
 
 
 class Update(NamedTuple):
-    """One step's news for one request. None follows one with `finish`, or a cancellation."""
+    """A token, or other news, for one request. None follows `finish`, or a cancellation."""
 
     id: int
     drawn: Drawn | None = None  # None after an error, or for `max_tokens` 0
@@ -122,6 +123,8 @@ class Update(NamedTuple):
     prefill: Prefill | None = None  # on the first update
     error: Exception | None = None  # a RequestError or an EngineError, with finish "error"
     hypotheses: tuple[Hypothesis, ...] = ()  # of a beam search, the best first
+    drafted: int = 0  # the length of the step's draft, on the step's first update
+    accepted: bool = False  # the draft had this token
 
 
 @dataclass(frozen=True)
@@ -164,4 +167,7 @@ class Stats(NamedTuple):
     prefix_queries: int = 0  # tokens
     prefix_hits: int = 0  # tokens
     preemptions: int = 0
+    drafts: int = 0
+    drafted: int = 0  # tokens
+    accepted: tuple[int, ...] = ()  # tokens, by their place in a draft
     last_step: StepFigures | None = None

@@ -1,7 +1,9 @@
 """From a request and the tokens so far to the next `Draw`."""
 
+import copy
 from array import array
 from collections import Counter
+from typing import Self
 
 import numpy as np
 
@@ -44,6 +46,24 @@ class Sampler:
             adjustments = self._with_bans(adjustments, tokens, must_stop)
         changes = adjustments if len(adjustments.ids) else None
         return from_fields(Draw, (*self._settings, len(tokens), changes, allowed, None))
+
+    def draws_after(self, tokens: "array[int]", draft: list[int]) -> list[Draw]:
+        """Returns the draws that would follow a draft's tokens, and changes nothing.
+
+        They end where the grammar's `look_ahead` does.
+        """
+        ahead, length, draws = copy.copy(self), len(tokens), []
+        matchers = self._matcher.ahead() if self._matcher else [None] * len(draft)
+        try:
+            for token, matcher in zip(draft, matchers, strict=False):
+                ahead._matcher = matcher
+                tokens.append(token)
+                if ahead._counts is not None:
+                    ahead._counts = ahead._counts.with_output(token)
+                draws.append(ahead.draw(tokens))
+        finally:
+            del tokens[length:]
+        return draws
 
     def accept(self, token: int) -> None:
         if self._counts is not None:
@@ -106,6 +126,17 @@ class _TokenCounts:
             own = self._rules.bias[slot] if slot < len(self._rules.bias) else 0
             often = np.float32(penalties.frequency) * np.float32(self._in_output[token])
             self._bias[slot] = np.float32(own) - (np.float32(penalties.presence) + often)
+
+    def with_output(self, token: int) -> Self:
+        """Returns a copy that has counted one more token."""
+        other = copy.copy(self)
+        other._slots, other._in_output = self._slots.copy(), self._in_output.copy()
+        other._ids, other._repetition, other._bias, other._occurrences = (
+            np.append(values[: self._used], values.dtype.type(0))
+            for values in (self._ids, self._repetition, self._bias, self._occurrences)
+        )
+        other.count_output(token)
+        return other
 
     def slots_of(self, ids: set[int]) -> Slots:
         """Returns the slots of ids that have been counted."""

@@ -57,6 +57,9 @@ class Scheduler:
         `committed` says that no step is pending, which it must if `must_preempt` is true.
         """
         self._steps += 1
+        while outgrown := self._outgrown():
+            outgrown.long_rope = True
+            self._preempt([outgrown])
         self._grow()
         self._owes_a_place = False
         if self.waiting:
@@ -73,14 +76,24 @@ class Scheduler:
             runs += _divide(self._token_budget - len(runs), reading)
         return runs
 
+    def reserve(self, sequence: Sequence, count: int) -> int:
+        """Makes room for a draft, and says for how much of it. Nobody is preempted for one."""
+        blocks, length = sequence.blocks, len(sequence.tokens)
+        if self._memory.short_context and not sequence.long_rope:
+            count = min(count, self._memory.short_context - length)
+        if len(blocks) * BLOCK_TOKENS < length + count and self.pool.available > len(self.running):
+            blocks.append(self.pool.allocate())  # no draft is longer than a block
+            self.tables.update(sequence)
+        return min(count, len(blocks) * BLOCK_TOKENS - length)
+
     def take_copies(self) -> dict[Sequence, tuple[int, int]]:
         """Blocks to copy, from and to, before the step that was just scheduled."""
         copies, self._copies = self._copies, {}
         return copies
 
     def must_preempt(self) -> bool:
-        """Says whether a newcomer, or a lack of blocks, will have the next `schedule` preempt."""
-        if self._owes_a_place:
+        """Says whether the next `schedule` will preempt: for a newcomer, blocks or LongRoPE."""
+        if self._owes_a_place or self._outgrown():
             return True
         if not self._window and self.pool.available >= len(self.running):  # each takes one at most
             return False
@@ -163,6 +176,13 @@ class Scheduler:
         if self._window:
             end = min(end, max(computed, self._window) + self._token_budget)
         return -(-end // BLOCK_TOKENS)
+
+    def _outgrown(self) -> Sequence | None:
+        """Finds a sequence that has outgrown LongRoPE's short factors, and must be recomputed."""
+        if (limit := self._memory.short_context) is None:
+            return None
+        short = (one for one in self.running if not one.long_rope)
+        return next((one for one in short if len(one.tokens) > limit), None)
 
     def _growing(self) -> list[Sequence]:
         """Returns the running sequences that may need a block: beams, and the full ones."""

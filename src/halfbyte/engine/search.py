@@ -70,7 +70,7 @@ class Search:
         """Returns the one beam of a fresh start. The others must have left the scheduler."""
         first, former = Beam(self._request, self), next(iter(self.living))
         first.prefill, first.arrival = former.prefill, former.arrival
-        first.first_step = former.first_step
+        first.first_step, first.long_rope = former.first_step, former.long_rope
         self.living, self._answers, self._hypotheses = {first: 0.0}, {}, []
         return first
 

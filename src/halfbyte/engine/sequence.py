@@ -34,6 +34,7 @@ class Sequence:
         self.first_step = 0  # the scheduler's step that first admitted it
         self.blocked_since: int | None = None  # the step since which it has led the queue in vain
         self.ended = False
+        self.long_rope = False  # all its keys are turned by LongRoPE's long factors
         self.matcher: Matcher | None = None  # the engine sets it, if there is a grammar
         self.may_wait = bool(request.images or request.grammar)  # for features, or for a mask
         self.prefill: Prefill | None = None
@@ -91,7 +92,7 @@ class Sequence:
         return own.prompt is request.prompt and alike
 
     def block_hash(self, index: int) -> bytes:
-        """Names a full block by the salt, and all tokens and images up to its end."""
+        """Names a full block by the salt, the rotary factors, and all tokens and images so far."""
         chain, images = self._chain, self.request.images
         while len(chain) <= index + 1:
             start = (len(chain) - 1) * BLOCK_TOKENS
@@ -99,7 +100,7 @@ class Sequence:
             for image in ImageRows.within(images, start, BLOCK_TOKENS, 0) if images else ():
                 digest.update(hashlib.sha256(image.key + image.rows.tobytes()).digest())
             chain.append(digest.digest())
-        return chain[index + 1]
+        return chain[index + 1] + b"long" * self.long_rope
 
     def begin(self) -> bool:
         """Notes an admission, and says whether it is the first."""
@@ -136,6 +137,12 @@ class Sequence:
         """All its tokens must be known by now."""
         return self.sampler.constant or self.sampler.draw(self.tokens)
 
+    def draws_after(self, draft: list[int]) -> list[Draw]:
+        """Returns the draw that would follow each of a draft's tokens, as far as they may come."""
+        if constant := self.sampler.constant:
+            return [constant] * len(draft)
+        return self.sampler.draws_after(self.tokens, draft)
+
     def accept(self, drawn: Drawn, length: int) -> Update:
         """Takes the token that follows the first `length`."""
         request, tokens, token = self.request, self.tokens, drawn.token
@@ -156,7 +163,7 @@ class Sequence:
             return Update(request.id, drawn, "length", prefill)
         if self.sampler.reads_output:
             self.sampler.accept(token)
-        return from_fields(Update, (request.id, drawn, None, prefill, None, ()))
+        return from_fields(Update, (request.id, drawn, None, prefill, None, (), 0, False))
 
     def _failure(self, reason: str, length: int) -> Exception:
         if self.sampler.allows_nothing(self.tokens[:length]):

@@ -1,28 +1,38 @@
 """One step's work, from the scheduler's runs to a batch and back."""
 
 from array import array
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from halfbyte.backends.protocol import Batch, ImageRows, Ints
 from halfbyte.engine.block_tables import BlockTables
+from halfbyte.engine.drafts.drafter import Drafts
 from halfbyte.engine.sequence import Sequence
+from halfbyte.models.rope import long_rope_positions
 
 
 class Work(NamedTuple):
-    """What a step does for whom. Its draws are one for each of `drawing`, then the scores."""
+    """What a step does for whom.
 
-    ends: dict[Sequence, int]  # the position after each run's last token
+    Its draws are one for each of `drawing`, then one after each token of `drafts`, then the scores.
+    """
+
+    ends: dict[Sequence, int]  # the position after each run's last token, not counting a draft
     drawing: list[Sequence]  # those whose runs reach their ends
     scoring: list[tuple[Sequence, range]]  # with the positions whose logits score their prompts
     reading: list[Sequence]  # those whose runs begin within their prompts
+    drafts: Drafts  # in the order of `drawing`
+    checked: dict[Sequence, int]  # how many of the draws after a draft's tokens are wanted
 
 
-def pack(runs: list[tuple[Sequence, int]], tables: BlockTables) -> tuple[Work, Batch, Ints]:
+def pack(
+    runs: list[tuple[Sequence, int]], drafts: Drafts, tables: BlockTables
+) -> tuple[Work, Batch, Ints]:
     """Returns the work of these runs, their batch, and its rows whose logits are wanted."""
-    ends, drawing, scoring, reading = work = Work({}, [], [], [])
-    token_ids, positions, rows, scored_rows, slots = [array("i") for _ in range(5)]
+    ends, drawing, scoring, reading, *_ = work = Work({}, [], [], [], {}, {})
+    token_ids, positions, rows, drafted_rows, scored_rows, slots = [array("i") for _ in range(6)]
     starts, row = array("i", [0]), 0
     images: list[ImageRows] = []
     for sequence, count in runs:
@@ -41,14 +51,23 @@ def pack(runs: list[tuple[Sequence, int]], tables: BlockTables) -> tuple[Work, B
                 scoring.append((sequence, unscored))
                 scored_rows.extend([row + position - start for position in unscored])
         row += count
-        starts.append(row)
-        slots.append(sequence.slot)
         if end == len(tokens):
             drawing.append(sequence)
             rows.append(row - 1)
+        if drafts and sequence in drafts:
+            draft = work.drafts[sequence] = drafts[sequence]
+            token_ids.extend(draft)
+            positions.extend(range(end, end + len(draft)))
+            drafted_rows.extend(range(row, row + len(draft)))
+            row += len(draft)
+        starts.append(row)
+        slots.append(sequence.slot)
     table = tables.gather(_ints(slots))
     batch = Batch(_ints(token_ids), _ints(positions), _ints(starts), (table,), tuple(images))
-    return work, batch, _ints(rows + scored_rows)
+    if any(is_long := [sequence.long_rope for sequence in ends]):
+        rotary = long_rope_positions(_ints(positions), np.repeat(is_long, np.diff(starts)))
+        batch = replace(batch, rotary_positions=rotary)
+    return work, batch, _ints(rows + drafted_rows + scored_rows)
 
 
 def _ints(values: "array[int]") -> Ints:

@@ -29,6 +29,7 @@ T = TypeVar("T")
 # Past these, nothing changes but the risk of overflow in float32.
 _COLDEST_TEMPERATURE = 1e-5
 _STRONGEST_BIAS = 1e9
+_LONG_TOKEN_CHARACTERS, _PREDICTION_CHARACTERS = 16, 500_000
 
 
 class Frontend:
@@ -155,7 +156,16 @@ class Frontend:
             no_repeat_ngram=request.no_repeat_ngram or defaults.no_repeat_ngram_size or 0,
             repeatable_ids=request.repeatable_ids,
             beams=request.beams,
+            prediction=self._prediction(request.prediction),
         )
+
+    def _prediction(self, text: str) -> tuple[int, ...]:
+        """Returns the ids of as much of a prediction as could matter."""
+        if not text:
+            return ()
+        start = text[: min(self.max_model_len * _LONG_TOKEN_CHARACTERS, _PREDICTION_CHARACTERS)]
+        ids = self.tokenizer.encode(start, add_special_tokens=False)
+        return tuple(token for token in ids if token < self.vocab_size)
 
     def _with_prompt(
         self,

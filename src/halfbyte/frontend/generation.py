@@ -74,7 +74,7 @@ class Choice:
         self.truncated = len(self.prompt_ids) < len(prompt.token_ids)
         self.seed = engine_request.draw.seed if engine_request.draw.temperature else None
         self.prefill = Prefill(cached_tokens=0, queue_seconds=0.0, scores=None)
-        self.token_count = 0
+        self.token_count = self.drafted = self.accepted = 0
         self._events: list[Event] = []
         self.output = Output(index, self._events)  # all events so far
         self._request = request
@@ -113,6 +113,8 @@ class Choice:
             raise update.error
         if update.prefill:
             self.prefill = update.prefill
+        self.drafted += update.drafted
+        self.accepted += update.accepted
         events: list[Event]
         if update.drawn is not None:
             events = self._read(update.drawn, update)

@@ -20,7 +20,8 @@ class Request:
             first has the prompt's scores.
         add_special_tokens: A text gets the model's BOS token, unless it starts with it.
         truncate: Only this many of each prompt's last tokens are kept.
-        cache_salt: Only requests with equal salts share cached prefixes.
+        cache_salt: Only requests with equal salts share cached prefixes and drafts.
+        prediction: Text that the output may be like. It serves as a draft, and changes no answer.
         grammars: Whether the output may be constrained. An operator can forbid it.
         defaults: These replace the checkpoint's generation config.
         greedy_by_default: With no temperature from `sampling` or the checkpoint, decoding is greedy
@@ -43,6 +44,7 @@ class Request:
     add_special_tokens: bool = True
     truncate: int | None = None
     cache_salt: str | None = None
+    prediction: str = ""
     grammars: bool = True
 
     defaults: GenerationDefaults | None = None

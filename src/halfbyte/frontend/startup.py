@@ -6,13 +6,14 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Protocol
 
 from halfbyte.backends.protocol import BLOCK_TOKENS
-from halfbyte.backends.select import resolve_device
+from halfbyte.backends.select import open_backend, resolve_device
 from halfbyte.checkpoint.plan import LoadPlan
 from halfbyte.engine.engine import Engine
 from halfbyte.errors import HalfbyteError
+from halfbyte.frontend.drafting import make_speculator, open_draft
 from halfbyte.frontend.frontend import Frontend
 from halfbyte.options import Settings
-from halfbyte.runtime.startup import load_model
+from halfbyte.runtime.startup import backend_options, load_model
 from halfbyte.text.codec import Codec, load_codec
 from halfbyte.text.tokenizers.base import Tokenizer
 from halfbyte.text.tokenizers.guidance import grammar_tokenizer
@@ -65,13 +66,20 @@ def start_engine(
 
     If a rank dies, a background thread calls `on_failure`, and then every request fails.
     """
-    runner = load_model(settings, plan, on_failure)
+    if (draft := open_draft(settings, plan)) is None:
+        runner, draft_runner = load_model(settings, plan, on_failure), None
+    else:
+        backend = open_backend(settings.device, backend_options(settings))
+        # Two pools of threads would spin against each other. A GPU's back end serves one model.
+        runner = load_model(draft.settings, plan, on_failure, None if backend.overlaps else backend)
+        draft_runner = draft.load(backend)
 
     def tokenizer() -> "LLTokenizer":
         text = vocabulary()
         return grammar_tokenizer(text.tokenizer, plan.config.vocab_size, text.stop_ids)
 
-    return Engine(runner, tokenizer, _max_cached_blocks(settings, runner.memory.blocks))
+    cached = _max_cached_blocks(settings, runner.memory.blocks)
+    return Engine(runner, tokenizer, cached, make_speculator(settings, runner, draft_runner))
 
 
 def _max_cached_blocks(settings: Settings, blocks: int) -> int:

@@ -14,6 +14,7 @@ from halfbyte.checkpoint.config import LinearScaling, Llama3Scaling, MixtureConf
 from halfbyte.checkpoint.declaration import EMBEDDING, HEAD
 from halfbyte.checkpoint.plan import LoadPlan, Matrix, VisionPlan
 from halfbyte.errors import HalfbyteError, RequestError
+from halfbyte.frontend.drafting import open_draft
 from halfbyte.options import Settings
 from halfbyte.runtime.loader import loading_notes
 from halfbyte.runtime.memory import MemoryPlan
@@ -180,6 +181,9 @@ def build_report(settings: Settings) -> Report:
             template_kwargs=settings.default_chat_template_kwargs,
         )
         report.tokenizer = _tokenizer(codec)
+    with _recording(report):
+        draft = open_draft(settings, plan, download=False) if report.loads else None
+        settings = draft.settings if draft else settings
     report.vision = _vision(plan.vision) if plan.vision else None
     report.vision_problem = plan.vision_problem
     report.shard_counts = workable_counts(settings, plan) if report.loads else []

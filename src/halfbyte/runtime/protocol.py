@@ -16,6 +16,7 @@ class Model(Protocol):
     device: str  # for people
     vocab_size: int  # valid ids are below it
     overlaps: bool  # `forward` and `draw` return while the device still works
+    same_bits: bool  # a token's results do not depend on its batch
     sees_images: bool
 
     def forward(self, batch: Batch, rows: Ints) -> Tensor | None:

@@ -21,6 +21,7 @@ from halfbyte.backends.sampling import Draw, Sampled
 from halfbyte.checkpoint.config import ModelConfig
 from halfbyte.image import Image, PlacedImage
 from halfbyte.models.family import ImageEncoder
+from halfbyte.models.rope import long_rope_positions
 from halfbyte.models.step import Step, cache_groups
 from halfbyte.models.transformer import Transformer
 from halfbyte.runtime.features import FeatureStore
@@ -56,6 +57,7 @@ class Runner:
         self._executor = ops.open_executor(forward, limits, memory.max_model_len, reused=True)
         ops.warm_up(partial(warm_up, self, vision))
         self.device = ops.description  # only now: warming up can change the kernels
+        self.same_bits = ops.same_bits
 
     def forward(self, batch: Batch, rows: Ints) -> Tensor | None:
         return self._executor.run(batch, rows, self._sampled)
@@ -101,13 +103,15 @@ class Runner:
         forward = partial(_forward, self._ops, self._model, caches, features)
         executor = self._ops.open_executor(forward, StepLimits(step, 1), len(ids), reused=False)
 
+        is_long = self.memory.needs_long_rope(len(ids))
         result = np.empty((len(ids), self.vocab_size), dtype=np.float32)
         for start in range(0, len(ids), step):
             chunk = ids[start : start + step]
             rows = np.arange(len(chunk), dtype=np.int32)
             starts = np.array([0, len(chunk)], dtype=np.int32)
             seen = ImageRows.within(images, start, len(chunk), first_row=0)
-            batch = Batch(chunk, start + rows, starts, (table[None],), seen)
+            rotary = long_rope_positions(start + rows, is_long=True) if is_long else None
+            batch = Batch(chunk, start + rows, starts, (table[None],), seen, rotary)
             hidden = executor.run(batch, rows, None)
             for part in _slices(len(rows), self.memory.logit_rows):
                 result[start:][part] = self._ops.to_numpy(self._head(hidden, part))

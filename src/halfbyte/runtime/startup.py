@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from halfbyte.backends.protocol import BackendOptions
+from halfbyte.backends.protocol import Backend, BackendOptions
 from halfbyte.backends.select import open_backend, open_budget, resolve_device
 from halfbyte.checkpoint.plan import LoadPlan
 from halfbyte.errors import CheckpointError, HalfbyteError, SettingError
@@ -34,12 +34,18 @@ def open_checkpoint(settings: Settings) -> LoadPlan:
 
 
 def load_model(
-    settings: Settings, plan: LoadPlan, on_failure: Callable[[HalfbyteError], None] | None
+    settings: Settings,
+    plan: LoadPlan,
+    on_failure: Callable[[HalfbyteError], None] | None,
+    backend: Backend | None = None,
 ) -> Model:
-    """Loads the weights. A thread calls `on_failure` if ranks end without `close`."""
+    """Loads the weights. A thread calls `on_failure` if ranks end without `close`.
+
+    A model on one device uses `backend`, if it is given one.
+    """
     method, limits = settings.quantize, memory_limits(settings)
     if settings.tensor_parallel_size == 1:
-        backend = open_backend(settings.device, backend_options(settings))
+        backend = backend or open_backend(settings.device, backend_options(settings))
         return load_runner(plan, backend, method, limits)
     from halfbyte.runtime.ranks.model import ParallelModel
 

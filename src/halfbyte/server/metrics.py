@@ -45,6 +45,7 @@ _HISTOGRAMS = {
                  "vllm:request_prefill_kv_computed_tokens"),
     "generated": ("Tokens generated.",
                   "vllm:request_generation_tokens", "tgi_request_generated_tokens"),
+    "accepted": ("Tokens that drafts had right.", "tgi_request_skipped_tokens"),
     # Once for each request.
     "validation": ("Seconds checking and tokenizing.", "tgi_request_validation_duration"),
     "max_tokens": ("Tokens allowed.",
@@ -155,6 +156,7 @@ class Metrics(ServerMetrics):
             "prompt": len(choice.prompt_ids),
             "uncached": len(choice.prompt_ids) - prefill.cached_tokens,
             "generated": tokens,
+            "accepted": choice.accepted,
         }.items():
             self.observe(measure, value)
 
@@ -186,6 +188,9 @@ class Metrics(ServerMetrics):
             ("vllm:num_preemptions", "Sequences sent back to the queue.", stats.preemptions),
             ("vllm:prefix_cache_queries", "Tokens sought in the cache.", stats.prefix_queries),
             ("vllm:prefix_cache_hits", "Tokens found in the cache.", stats.prefix_hits),
+            ("vllm:spec_decode_num_drafts", "Drafts checked.", stats.drafts),
+            ("vllm:spec_decode_num_draft_tokens", "Their tokens.", stats.drafted),
+            ("vllm:spec_decode_num_accepted_tokens", "Those that were right.", sum(stats.accepted)),
             ("halfbyte_engine_steps", "Steps that the engine has run.", stats.steps),
         ):
             yield self._family(name, meaning, "counter", value)
@@ -198,6 +203,12 @@ class Metrics(ServerMetrics):
         for reason, count in ("capacity", stats.waiting), ("deferred", 0):
             waiting.add_sample(waiting.name, {**self._model, "reason": reason}, count)
         yield waiting
+
+        places = Metric("vllm:spec_decode_num_accepted_tokens_per_pos", "By place.", "counter")
+        for place, count in enumerate(stats.accepted):
+            labels = {**self._model, "position": str(place)}
+            places.add_sample(f"{places.name}_total", labels, count)
+        yield places
 
         finishes = Metric("vllm:request_success", "Sequences ended.", "counter")
         for reason, count in self._finishes.items():

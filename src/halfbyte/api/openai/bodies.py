@@ -64,6 +64,21 @@ class ResponseFormat(Body):
     value: Schema | None = None
 
 
+class TextPart(Body):
+    text: str
+
+
+class Prediction(Body):
+    """What the answer is expected to be like."""
+
+    content: Annotated[str | List[TextPart], described("a string or a list of text parts")] = ""
+
+    @property
+    def text(self) -> str:
+        content = self.content
+        return content if isinstance(content, str) else "".join(part.text for part in content)
+
+
 class StructuredOutputs(Body):
     screened: ClassVar = (
         "disable_additional_properties",
@@ -109,6 +124,7 @@ class GenerationBody(ModelBody, SamplingBody):
     skip_special_tokens: bool | None = None
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
     cache_salt: str | None = Field(None, min_length=1, max_length=1024)
+    prediction: Prediction | None = None
 
     prompt_logprobs: Count | None = None
     return_token_ids: bool = False

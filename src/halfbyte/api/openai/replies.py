@@ -106,11 +106,17 @@ class ChoicesTranslator(Translator):
         one_a_prompt = self.generation.choices[:: self.body.n]
         prompt_tokens = sum(len(choice.prompt_ids) for choice in one_a_prompt)
         cached_tokens = sum(choice.prefill.cached_tokens for choice in one_a_prompt)
+        accepted = sum(choice.accepted for choice in self.generation.choices)
+        drafted = sum(choice.drafted for choice in self.generation.choices)
         return {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": generated,
             "total_tokens": prompt_tokens + generated,
             "prompt_tokens_details": {"cached_tokens": cached_tokens},
+            "completion_tokens_details": {
+                "accepted_prediction_tokens": accepted,
+                "rejected_prediction_tokens": drafted - accepted,
+            },
         }
 
 

@@ -73,6 +73,7 @@ def to_request(
         choices=body.n,
         truncate=truncate,
         cache_salt=body.cache_salt,
+        prediction=body.prediction.text if body.prediction else "",
         keep_stop_text=body.include_stop_str_in_output,
         defaults=replace(defaults, skip_special_tokens=skips_special_tokens(model, body)),
     )

@@ -55,6 +55,8 @@ FLAGS: tuple[Row, ...] = (
     Flag("-hft", "hf_token"),
     Flag("--offline", "offline", SWITCH),
     Flag("--lora", "adapter"),
+    Flag("-md --model-draft --spec-draft-model -hfd -hfrd --spec-draft-hf", "draft"),
+    Flag("--spec-type", "spec_type", text("TYPE")),
     Flag("-mm --mmproj", "mmproj", text("FILE")),
     Flag("--no-mmproj", "language_model_only"),
     Flag("--media-path", "folder"),
@@ -90,7 +92,10 @@ FLAGS: tuple[Row, ...] = (
             "--poll --cache-reuse -cram --cache-ram -dt --defrag-thold --ctx-checkpoints -fit "
             "--fit -fitt --fit-target -lm --load-mode -to --timeout --keep", vllm.OTHER_TUNING),
     Ignored("-sm --split-mode -ts --tensor-split", "--tensor-parallel-size splits a model"),
-    Ignored("-md --model-draft -hfd -ngld --draft-max --draft-min --spec-type", vllm.NO_DRAFTS),
+    Ignored("--draft-max --draft-min --draft-p-min --spec-draft-n-max --spec-draft-n-min "
+            "--spec-draft-p-min", "each draft is as long as pays"),
+    Ignored("-ngld --gpu-layers-draft --spec-draft-ngl -devd -td -ctkd -ctvd",
+            "a draft model runs as the model does"),
     Ignored("--webui --ui", "the chat page is always served, and needs the key", SWITCH),
     Ignored("--slots --props", "there is no such route", SWITCH),
     Ignored("--log-disable --log-colors --log-prefix --log-timestamps", vllm.FIXED_LOG, SWITCH),
@@ -136,6 +141,10 @@ def translate(values: Values) -> None:
         ours = values.setdefault("kv_cache_dtype", "int8" if both else "auto")
         flags = " and ".join(map(values.spelling, types))
         values.notes.append(f"For {flags}, the cache is that of --kv-cache-dtype {ours}.")
+    if get("spec_type") == "none":
+        values.setdefault("draft", "off")
+    elif "spec_type" in values:
+        values.notes.append(f"{values.spelling('spec_type')} has no effect: --draft chooses that.")
     if get("reasoning_format") == "none":
         values.setdefault("reasoning_parser", "none")
     if get("thinking", "auto") != "auto":

@@ -48,6 +48,7 @@ FLAGS: tuple[Row, ...] = (
     Flag("PAYLOAD_LIMIT", "max_body_bytes"),
     Flag("MAX_CLIENT_BATCH_SIZE", "max_prompts"),
     Flag("MAX_STOP_SEQUENCES", "max_stop_sequences"),
+    Flag("--speculate SPECULATE", "draft"),
     Flag("MAX_BEST_OF", "max_best_of"),
     Flag("MAX_TOP_N_TOKENS", "max_top_n_tokens"),
 
@@ -57,7 +58,6 @@ FLAGS: tuple[Row, ...] = (
     Ignored("--validation-workers VALIDATION_WORKERS --waiting-served-ratio WAITING_SERVED_RATIO "
             "--max-waiting-tokens MAX_WAITING_TOKENS --shard-uds-path --master-addr --master-port "
             "--watermark-gamma --watermark-delta", vllm.OTHER_TUNING),
-    Ignored("--speculate SPECULATE", vllm.NO_DRAFTS),
     Ignored("--env", vllm.FIXED_LOG, SWITCH),
     Ignored("--otlp-endpoint OTLP_ENDPOINT --otlp-service-name --usage-stats USAGE_STATS",
             vllm.NO_REPORTS),

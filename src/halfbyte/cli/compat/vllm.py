@@ -9,12 +9,14 @@ from halfbyte.cli.flags import Flag, Ignored, Refused, Row, Values
 from halfbyte.errors import SettingError
 from halfbyte.option_types import (
     COUNT,
+    JSON_OBJECT,
     SCALED_COUNT,
     SWITCH,
     VERBATIM,
     ValueType,
     choice,
     from_json,
+    text,
 )
 from halfbyte.options import SETTINGS
 
@@ -34,6 +36,7 @@ def _reasoning_parser_in(word: str) -> str | None:
     return str(config.get("reasoning_parser") or "").lower() or None
 
 
+_HEAD_ONLY = re.compile("eagle|medusa|speculator|accelerator", re.IGNORECASE)  # no whole model
 _UNSET = (False, None, "")
 _STRUCTURED_OUTPUTS = ValueType("JSON", "a JSON object", _reasoning_parser_in, takes_mapping=True)
 CACHE_TYPE = replace(SETTINGS["kv_cache_dtype"].type, parse=_cache_type)
@@ -45,7 +48,6 @@ _GIBIBYTES = replace(
 OTHER_TUNING = "it tunes machinery that halfbyte does not have"
 FIXED_LOG = "the log has one line a request, and never a prompt"
 NO_REPORTS = "halfbyte sends no usage reports or traces"
-NO_DRAFTS = "there is no speculative decoding, which changes only speed"
 CACHE_SIZE = "the cache is sized by --kv-cache-memory"
 WORDS = replace(VERBATIM, nargs="+")
 ONE_ADAPTER = "adapters are not chosen by request; serve one with --adapter"
@@ -69,6 +71,9 @@ FLAGS: tuple[Row, ...] = (
     Flag("--limit-mm-per-prompt.image", "max_images"),
     Flag("--structured-outputs-config", "structured_outputs_parser", _STRUCTURED_OUTPUTS),
     Flag("--structured-outputs-config.reasoning-parser", "reasoning_parser"),
+    Flag("--speculative-config -sc", "speculative", JSON_OBJECT),
+    Flag("--speculative-config.method", "speculative_method", text("METHOD")),
+    Flag("--speculative-config.model --speculative-model", "speculative_model", text("MODEL")),
     Flag("VLLM_API_KEY", "api_keys"),
     Flag("VLLM_LOGGING_LEVEL", "log_level"),
 
@@ -97,7 +102,8 @@ FLAGS: tuple[Row, ...] = (
             "--max-parallel-loading-workers --safetensors-load-strategy --stream-interval "
             "--mm-encoder-tp-mode --mm-processor-cache-type", OTHER_TUNING),
     Ignored("--cudagraph-capture-sizes --cuda-graph-sizes", OTHER_TUNING, WORDS),
-    Ignored("--speculative-config -sc", NO_DRAFTS),
+    Ignored("--num-speculative-tokens --speculative-config.num-speculative-tokens "
+            "--ngram-prompt-lookup-max --ngram-prompt-lookup-min", "each draft is as long as pays"),
     Ignored("--limit-mm-per-prompt.video --limit-mm-per-prompt.audio",
             "requests hold only text and images"),
     Ignored("--mm-processor-cache-gb", "what was made of an image stays in the prefix cache"),
@@ -152,6 +158,7 @@ def translate(values: Values) -> None:
         values.update(language_model_only=True, max_images=0)
     if parser := values.get("structured_outputs_parser"):
         values.setdefault("reasoning_parser", parser)
+    _translate_speculation(values)
     if values.get("dtype") in ("float", "float32"):
         values.setdefault("precision", "exact")
     elif "dtype" in values:
@@ -168,3 +175,17 @@ def translate(values: Values) -> None:
         values["generation_config"] = "none"
     elif values.get("generation_config") == values["model"]:
         values["generation_config"] = "auto"  # at the model's own revision
+
+
+def _translate_speculation(values: Values) -> None:
+    config = values.get("speculative", {})
+    method = values.get("speculative_method", config.get("method"))
+    model = values.get("speculative_model", config.get("model"))
+    if method in ("ngram", "ngram_gpu", "suffix") or model in ("ngram", "[ngram]"):
+        values.setdefault("draft", "lookup")
+    elif model and method in (None, "draft_model") and not _HEAD_ONLY.search(str(model)):
+        values.setdefault("draft", str(model))
+    elif method or model:
+        values.notes.append(
+            f"Speculation by {method or model} is taken as --draft auto, with the same output."
+        )

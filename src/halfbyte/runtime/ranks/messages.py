@@ -40,6 +40,7 @@ class LoadedRank(NamedTuple):
     overlaps: bool
     sees_images: bool
     memory: MemoryPlan
+    same_bits: bool
 
 
 class Call(NamedTuple):

@@ -37,7 +37,8 @@ class ParallelModel:
             self.close()
             raise
         self.device = describe([rank.device for rank in loaded])
-        _, self.vocab_size, self.overlaps, self.sees_images, self.memory = loaded[0]
+        _, self.vocab_size, self.overlaps, self.sees_images, self.memory, _ = loaded[0]
+        self.same_bits = all(rank.same_bits for rank in loaded)
 
     def forward(self, batch: Batch, rows: Ints) -> None:
         """Returns at once. The hidden states stay on the first rank, which draws from them."""

@@ -57,7 +57,12 @@ class Rank:
             share, ops, method, source.memory, progress=self._index == 0
         )
         return LoadedRank(
-            runner.device, runner.vocab_size, runner.overlaps, runner.sees_images, runner.memory
+            runner.device,
+            runner.vocab_size,
+            runner.overlaps,
+            runner.sees_images,
+            runner.memory,
+            runner.same_bits,
         )
 
     def forward(self, batch: Batch, rows: Ints) -> None:

@@ -1,0 +1,110 @@
+"""Decides which sequences get a draft in each step, from whom, and how long."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from operator import itemgetter
+
+from halfbyte.engine.drafts.costs import StepCosts
+from halfbyte.engine.drafts.drafter import LONGEST_DRAFT, Drafter, Drafts, Offer
+from halfbyte.engine.sequence import Sequence
+
+logger = logging.getLogger(__name__)
+
+_MOST_SEQUENCES = 32  # with more, looking for drafts takes the host longer than they could save
+_FULL_GROWTH = 0.9  # the processor is full, and a draft's token costs as much as any
+_LEAST_CHANCE = 0.1
+_LEAST_GAIN = 1.04  # drafts also cost the host something, and stop a GPU's steps from overlapping
+
+
+class Speculator:
+    """Takes the likeliest tokens on offer, while they raise the expected tokens a second."""
+
+    def __init__(self, drafters: Iterable[Drafter], costs: StepCosts) -> None:
+        self._drafters = list(drafters)
+        self.costs = costs
+
+    def has_room_beside(self, sequences: int) -> bool:
+        """Says whether drafts could pay in a step that decodes this many sequences."""
+        return sequences <= _MOST_SEQUENCES and self.costs.growth(sequences) < _FULL_GROWTH
+
+    def plan(
+        self,
+        sequences: list[Sequence],
+        budget: int,
+        reserve: Callable[[Sequence, int], int],
+        computing: AbstractContextManager[object],
+    ) -> Drafts:
+        """Returns at most `budget` tokens for sequences that each have one token to compute.
+
+        `reserve` says for how many of a draft's tokens the cache has room.
+        """
+        width = len(sequences)
+        offers = {one: best for one in sequences if (best := self._best_offer(one))}
+        if not offers:
+            return {}
+        counts = self._lengths({one: offer for one, (_, offer) in offers.items()}, width, budget)
+        wanted: dict[Drafter, dict[Sequence, int]] = {}
+        for one, count in counts.items():
+            if room := reserve(one, count):
+                wanted.setdefault(offers[one][0], {})[one] = room + _in_flight(one)
+        drafts: Drafts = {}
+        for drafter, own in wanted.items():
+            try:
+                with computing:
+                    written = drafter.write(own)
+            except Exception:
+                logger.exception("A drafter failed, and is used no more")
+                self._drafters.remove(drafter)
+                continue
+            for one, tokens in written.items():
+                if draft := _before_a_stop(one, tokens[_in_flight(one) : own[one]]):
+                    drafts[one] = draft
+        return drafts
+
+    def forget(self, sequence: Sequence) -> None:
+        for drafter in self._drafters:
+            drafter.forget(sequence)
+
+    def _best_offer(self, sequence: Sequence) -> tuple[Drafter, Offer] | None:
+        if sequence.request.beams or (sequence.matcher and sequence.matcher.slow):
+            return None
+        best = None
+        for drafter in self._drafters:
+            offer = drafter.offer(sequence)
+            if offer and offer.chances[0] >= (best[1].chances[0] if best else _LEAST_CHANCE):
+                best = drafter, offer
+        return best
+
+    def _lengths(self, offers: dict[Sequence, Offer], width: int, budget: int) -> Counter[Sequence]:
+        candidates = []  # each with the chance that it is accepted
+        for one, offer in offers.items():
+            skipped, chance = _in_flight(one), 1.0
+            most = min(one.longest - len(one.tokens) - 1, LONGEST_DRAFT)
+            for index, next_chance in enumerate(offer.chances[: skipped + most]):
+                if (chance := chance * next_chance) < _LEAST_CHANCE:
+                    break
+                if index >= skipped:
+                    candidates.append((chance, one, (index + 1) * offer.seconds))
+        candidates = sorted(candidates, key=itemgetter(0), reverse=True)[:budget]
+
+        plain_seconds = self.costs.seconds(width)
+        expected, writing, best_gain, taken = float(width), 0.0, _LEAST_GAIN, 0
+        for index, cost in enumerate(self.costs.ratios(width, len(candidates))):
+            chance, _, seconds = candidates[index]
+            expected += chance
+            writing = max(writing, seconds / plain_seconds if plain_seconds else 0)
+            if (gain := expected / width / (cost + writing)) > best_gain:
+                best_gain, taken = gain, index + 1
+        return Counter(one for _, one, _ in candidates[:taken])
+
+
+def _in_flight(sequence: Sequence) -> int:
+    """Counts the token that is still being drawn, if any. A drafter's first guess is of that."""
+    return len(sequence.tokens) - sequence.known
+
+
+def _before_a_stop(sequence: Sequence, tokens: list[int]) -> list[int]:
+    stops = (index for index, token in enumerate(tokens) if token in sequence.request.stop_ids)
+    return tokens[: next(stops, None)]
