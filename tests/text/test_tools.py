@@ -36,7 +36,7 @@ from tests.support.text import (
     write_tekken,
 )
 
-LIST, ARGS, HERMES, LLAMA, JSON = ToolSyntax
+LIST, ARGS, HERMES, GRANITE, PHI, LLAMA, JSON = ToolSyntax
 TRICKY = '{"a": "}]\\" </tool_call> [TOOL_CALLS] 🦙\\\\", "b": [{"c": 1}]}'
 
 
@@ -77,6 +77,8 @@ F, G = f'{{"name": "f", "arguments": {TRICKY}}}', '{"name":"g","arguments":{},"i
         (HERMES, '<tool_call>{"arguments": {"a":1}, "name": "f"}', "", [("f", '{"a": 1}')]),
         (HERMES, '<tool_call>{"name": "f", "arguments": "{\\"a\\":1}"}', "", [("f", '{"a":1}')]),
         (HERMES, '<tool_call>{"name": "g"}</tool_call>', "", BOTH[1:]),
+        (GRANITE, f"<|tool_call|>[{F}, {G}]", "", BOTH),
+        (PHI, f"<|tool_call|>[{F}]<|/tool_call|><|tool_call|>{G}<|/tool_call|>", "", BOTH),
         (LLAMA, f'<|python_tag|>{{"name": "f", "parameters": {TRICKY}}}; {G}', "", BOTH),
         (LLAMA, '{"type": "function", "name": "g", "parameters": {}}\n', "", BOTH[1:]),
         (LLAMA, "<|python_tag|>print(1)", "print(1)", []),
@@ -107,6 +109,7 @@ def test_what_is_no_call_stays_content(syntax, text):
 
 
 WORDS = ["[TOOL_CALLS]", "[ARGS]", "<tool_call>", "</tool_call>", "<|python_tag|>", '"name"', F, G]
+WORDS += ["<|tool_call|>", "<|/tool_call|>"]
 
 
 @settings(derandomize=True, max_examples=150, database=None, deadline=None)

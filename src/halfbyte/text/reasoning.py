@@ -31,7 +31,12 @@ _PARSERS = {
     Markers("<thought>", "</thought>"): "",
     Markers("<thinking>", "</thinking>"): "",
     Markers("◁think▷", "◁/think▷"): "",
+    Markers("Here is my thought process:", "Here is my response:"): "granite",
 }
+# Phi-4-mini-reasoning's files show no markers, but its template has these words.
+_THINKS_UNMARKED = "Your name is Phi, an AI math expert"
+# Granite 3.3's template asks for these around the answer that follows a thought.
+_RESPONSE = Markers("<response>", "</response>")
 _BY_NAME = {name: markers for markers, names in _PARSERS.items() for name in names.split()}
 # Indentation on the first line of an answer is the answer's own.
 _GAP = re.compile(r"\s*\n|\s*")
@@ -46,10 +51,17 @@ def find_markers(parser: str | None, template: str, added: Container[str]) -> Ma
             f"The reasoning parser {parser!r} is not one of none, {', '.join(sorted(_BY_NAME))}. "
             "Leave it out: the markers are found in the model's template and tokenizer."
         )
+    if _THINKS_UNMARKED in template:
+        return _BY_NAME["deepseek_r1"]
     in_template = (pair for pair in _PARSERS if pair.closing in template)
     opened_by_template = (pair for pair in _PARSERS if pair.opening in template)
     in_vocabulary = (pair for pair in _PARSERS if pair.opening in added and pair.closing in added)
     return next(iter([*in_template, *opened_by_template, *in_vocabulary]), None)
+
+
+def find_answer_markers(template: str) -> Markers | None:
+    """Returns the markers in which a template asks for the answer after a thought, if it does."""
+    return _RESPONSE if "".join(_RESPONSE) in template else None
 
 
 def check_effort(effort: object) -> None:
@@ -93,6 +105,7 @@ class Thinking:
     tokens: Mapping[str, int]  # the ids of those markers that are tokens; their letters are text
     start: Start = Start.BEFORE
     special: bool = False  # a special token opens a thought anywhere, since it can't be a quotation
+    answer_markers: Markers | None = None  # around the answer that follows a thought
 
     @property
     def is_open(self) -> bool:
@@ -118,22 +131,38 @@ class ThoughtParser:
         self._may_open = thinking.start is not Start.INSIDE  # only white space has come so far
         self._after_marker = thinking.start is Start.OPENED  # and likewise since the last marker
         self._held = ""
+        self._answer: ThoughtParser | None = None  # finds the answer's own markers
 
     def push(self, piece: Piece) -> Parts:
         """Yields the text whose section is now certain."""
+        return self._unwrap(self._push(piece))
+
+    def flush(self) -> Parts:
+        """Yields what was held back, when no more text follows it."""
+        yield from self._unwrap(self._flush())
+        if self._answer:
+            yield from _as_answer(self._answer.flush())
+
+    def _unwrap(self, parts: Parts) -> Parts:
+        for section, piece in parts:
+            if self._answer and section is Section.ANSWER:
+                yield from _as_answer(self._answer.push(piece))
+            else:
+                yield section, piece
+
+    def _push(self, piece: Piece) -> Parts:
         if piece.marker == self._opening and (self._may_open or self._thinking.special):
             yield from self._cross(piece.text, inside=True)
         elif piece.marker == self._closing and (self._may_open or self._inside):
             yield from self._cross(piece.text, inside=False)
         elif piece.marker and not self._inside:
-            yield from self.flush()
+            yield from self._flush()
             self._may_open = self._after_marker = False
             yield Section.ANSWER, piece
         else:
             yield from self._read(piece.text)
 
-    def flush(self) -> Parts:
-        """Yields what was held back, when no more text follows it."""
+    def _flush(self) -> Parts:
         if self._inside or self._after_marker:
             return self._cross("", inside=self._inside)
         return self._release(len(self._held))
@@ -166,6 +195,8 @@ class ThoughtParser:
         yield from self._release(len(self._held.rstrip()))
         yield Section.MARKUP, Piece(self._held + marker)
         self._held, self._inside, self._may_open, self._after_marker = "", inside, False, True
+        if marker == self._closing and (around := self._thinking.answer_markers):
+            self._answer = ThoughtParser(Thinking(around, {}))
 
     def _release(self, end: int) -> Parts:
         text, self._held = self._held[:end], self._held[end:]
@@ -176,3 +207,8 @@ class ThoughtParser:
             text = text[gap.end() :]
         self._may_open = self._after_marker = False
         yield Section.THOUGHT if self._inside else Section.ANSWER, Piece(text)
+
+
+def _as_answer(parts: Parts) -> Parts:
+    for section, piece in parts:
+        yield Section.ANSWER if section is Section.THOUGHT else section, piece

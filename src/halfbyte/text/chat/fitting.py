@@ -65,7 +65,8 @@ class Fitter:
 
     def fit(self, needed: Rewrite) -> Fit:
         """Adds rewrites to `needed` until nothing is missing, then takes back those it can."""
-        trace = Trace(self.messages, self.tools, self.markers, continues=self.continues)
+        documents = self.variables.get("documents")
+        trace = Trace(self.messages, self.tools, documents, self.markers, continues=self.continues)
         tried: list[tuple[_Draft, Fit | str | RefusedError]] = []
 
         def attempt(chosen: Rewrite) -> Fit | str | RefusedError:
@@ -75,7 +76,8 @@ class Fitter:
                     return outcome
             try:
                 text = self._render(draft)
-                traced = self._render(self._rewrite(trace.messages, trace.tools, chosen))
+                tagged = self._rewrite(trace.messages, trace.tools, chosen)
+                traced = self._render(tagged, documents=trace.documents)
                 outcome = trace.missing(traced) or Fit(text, trace.last_turn(traced))
             except RefusedError as error:
                 outcome = error
@@ -92,11 +94,11 @@ class Fitter:
                 chosen, outcome = chosen & ~rewrite, simpler
         return outcome
 
-    def _render(self, draft: _Draft) -> str:
-        variables = {**self.variables, "tools": draft.tools}
+    def _render(self, draft: _Draft, **changes: object) -> str:
+        variables = {**self.variables, "tools": draft.tools, **changes}
         text = self.template.render(*draft.messages, variables=variables)
         if draft.aside:
-            return rewrites.with_text_put_back(text, draft.aside, self.syntax.markers[0])
+            return rewrites.with_text_put_back(text, draft.aside, self.syntax.opening)
         return text
 
     def _rewrite(

@@ -13,7 +13,7 @@ from halfbyte.images.reader import ImageReader
 from halfbyte.text.chat.conversation import Conversation, EncodedPrompt
 from halfbyte.text.chat.messages import Message, parse_messages
 from halfbyte.text.chat.rewrites import tool_images_as_user
-from halfbyte.text.reasoning import Start, Thinking, check_effort, find_markers
+from halfbyte.text.reasoning import Start, Thinking, check_effort, find_answer_markers, find_markers
 from halfbyte.text.tokenizers.base import Tokenizer, require_unicode
 from halfbyte.text.tools.definitions import ToolChoice, parse_tools
 from halfbyte.text.tools.syntax import ToolSyntax, ToolUse
@@ -121,7 +121,8 @@ class ChatFormat(ABC):
             return None
         tokens = self._ids(self._markers)
         special = tokens.get(self._markers.opening) in self.tokenizer.special_ids
-        return Thinking(self._markers, tokens, start, special)
+        around_answer = find_answer_markers(self.template or "")
+        return Thinking(self._markers, tokens, start, special, around_answer)
 
     def _ids(self, markers: Iterable[str]) -> dict[str, int]:
         """Returns the ids of those markers that the model can write as one token."""

@@ -52,7 +52,7 @@ class MistralFormat(ChatFormat):
         self._loaded: Any = None
 
     def _describe(self) -> str:
-        return f"Mistral v{self._version} (mistral-common); {self._syntax.value} tool calls"
+        return f"Mistral v{self._version} (mistral-common); {self._syntax.title} tool calls"
 
     def warm_up(self) -> None:
         if self._loaded is not None:

@@ -1,9 +1,11 @@
 """One Jinja template, and what it does with each kind of message, which is found by trying."""
 
+import json
 import re
 import traceback
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from itertools import product
 from typing import Any, NamedTuple
@@ -12,7 +14,7 @@ from jinja2.exceptions import SecurityError, TemplateError, UndefinedError
 
 from halfbyte.images.parts import ImagePart
 from halfbyte.text.chat.messages import FunctionCall, Message
-from halfbyte.text.chat.rewrites import calls_as_text
+from halfbyte.text.chat.rewrites import Definition, calls_as_text
 from halfbyte.text.chat.sandbox import compile_template
 from halfbyte.text.reasoning import EFFORTS, nearest_efforts
 from halfbyte.text.tools.syntax import ToolSyntax, syntax_of_template
@@ -34,6 +36,7 @@ TOOL = {
         },
     },
 }
+_HAS_TOOLS = "You are a helpful assistant with some tools."  # as in Phi-4-mini's model card
 
 
 class RefusedError(Exception):
@@ -46,6 +49,8 @@ class _Shape(NamedTuple):
     content_as_parts: bool = False
     arguments_as_text: bool = False
     content_of_calls: str | None = ""  # in a message that has calls and no text
+    thought_as_part: bool = False  # as in Mistral's templates
+    tools_in_system: bool = False  # as JSON under the system message's `tools`, for Phi-4-mini
 
 
 class Template:
@@ -56,6 +61,10 @@ class Template:
 
     def render(self, *messages: Message, variables: Mapping[str, Any]) -> str:
         shape = self._call_shape if any(message.calls for message in messages) else self._text_shape
+        if any(message.reasoning for message in messages):
+            shape = shape._replace(thought_as_part=self._takes_thought_as_part)
+        if variables.get("tools"):
+            shape = shape._replace(tools_in_system=self._takes_tools_in_system)
         return self._render(messages, shape, variables)
 
     def probe(self, *messages: Message, **variables: Any) -> str:
@@ -70,6 +79,8 @@ class Template:
         self, messages: Sequence[Message], shape: _Shape, variables: Mapping[str, Any]
     ) -> str:
         data = [_as_data(message, shape) for message in messages]
+        if shape.tools_in_system:
+            data = _with_tools_in_system(data, variables["tools"])
         try:
             return self._compiled.render({**self._defaults, **variables, "messages": data})
         except Exception as error:  # a template can raise anything
@@ -143,6 +154,22 @@ class Template:
         shapes = (_Shape(as_parts, *rest) for rest in product((False, True), ("", None)))
         return self._first_to_show([QUESTION, CALL, RESULT], shapes) or self._text_shape
 
+    @cached_property
+    def _takes_thought_as_part(self) -> bool:
+        messages = [QUESTION, replace(ANSWER, reasoning=PROBE)]
+        shapes = self._text_shape, self._text_shape._replace(thought_as_part=True)
+        return self._first_to_show(messages, shapes) == shapes[1]
+
+    @cached_property
+    def _takes_tools_in_system(self) -> bool:
+        for in_system in (False, True):
+            shape = self._text_shape._replace(tools_in_system=in_system)
+            with suppress(RefusedError):
+                variables = {"tools": [TOOL], "add_generation_prompt": False}
+                if PROBE in self._render([QUESTION], shape, variables):
+                    return in_system
+        return False
+
     def _first_to_show(
         self, messages: Sequence[Message], shapes: Iterable[_Shape]
     ) -> _Shape | None:
@@ -151,7 +178,7 @@ class Template:
             with suppress(RefusedError):
                 variables = {"tools": tools, "add_generation_prompt": False}
                 rendered = self._render(messages, shape, variables).replace(f"{PROBE}_tool", "")
-                if PROBE in rendered and f"'text': '{PROBE}'" not in rendered:
+                if PROBE in rendered and not re.search(f"'(text|thinking)': '{PROBE}'", rendered):
                     return shape
         return None
 
@@ -183,7 +210,10 @@ def _as_data(message: Message, shape: _Shape) -> dict[str, Any]:
         for call in message.calls
     ]
     content: object = message.text or (shape.content_of_calls if calls else "")
-    if message.images or shape.content_as_parts:
+    if shape.thought_as_part and message.reasoning and message.role == "assistant":
+        thought = {"type": "thinking", "thinking": message.reasoning}
+        content = [thought, *map(_as_block, message.parts)]
+    elif message.images or shape.content_as_parts:
         content = list(map(_as_block, message.parts))
     optional = {
         "tool_calls": calls or None,
@@ -193,6 +223,15 @@ def _as_data(message: Message, shape: _Shape) -> dict[str, Any]:
     }
     present = {key: value for key, value in optional.items() if value is not None}
     return {"role": message.role, "content": content, **present}
+
+
+def _with_tools_in_system(
+    messages: list[dict[str, Any]], tools: Sequence[Definition]
+) -> list[dict[str, Any]]:
+    if messages[0]["role"] != "system":
+        messages = [{"role": "system", "content": _HAS_TOOLS}, *messages]
+    listing = json.dumps([tool["function"] for tool in tools], ensure_ascii=False)
+    return [messages[0] | {"tools": listing}, *messages[1:]]
 
 
 def _as_block(part: str | ImagePart) -> dict[str, str]:

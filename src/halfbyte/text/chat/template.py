@@ -47,7 +47,7 @@ class TemplateFormat(ChatFormat):
         if not template.shows_tools:
             return f"Jinja template ({self._origin}); tools are described in the prompt"
         calls = (
-            f"{template.syntax.value} tool calls" if template.syntax else "forced tool calls only"
+            f"{template.syntax.title} tool calls" if template.syntax else "forced tool calls only"
         )
         return f"Jinja template ({self._origin}); {calls}"
 

@@ -26,6 +26,7 @@ class Trace:
         self,
         messages: Sequence[Message],
         tools: Sequence[Definition],
+        documents: object,
         markers: Markers | None,
         *,
         continues: bool,
@@ -35,6 +36,9 @@ class Trace:
         closed = len(messages) - continues
         self.messages = [*map(self._message, messages[:closed]), *messages[closed:]]
         self.tools = [self._tool(tool, f"tools[{n}]") for n, tool in enumerate(tools)]
+        self.documents = documents
+        if isinstance(documents, list):
+            self.documents = [self._document(d, f"documents[{n}]") for n, d in enumerate(documents)]
 
     def missing(self, rendered: str) -> str | None:
         """Names the first part that the rendered copy lacks."""
@@ -70,6 +74,16 @@ class Trace:
         if isinstance(call.arguments, dict):
             return replace(call, arguments={**call.arguments, "tag": tag})
         return replace(call, arguments=call.arguments_text + tag)
+
+    def _document(self, document: object, place: str) -> object:
+        """Tags a document's text, which templates look for under different keys."""
+        match document:
+            case str(text):
+                return text + self._tag(place)
+            case dict() if texts := [key for key in document if isinstance(document[key], str)]:
+                key = "text" if "text" in texts else max(texts, key=lambda k: len(document[k]))
+                return document | {key: document[key] + self._tag(place)}
+        return document
 
     def _tool(self, tool: Definition, place: str) -> Definition:
         function = tool["function"]

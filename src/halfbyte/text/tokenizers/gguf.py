@@ -7,6 +7,7 @@ pre         for "gpt2", the name of the pattern that splits the text
 
 import struct
 from collections.abc import Mapping, Sequence
+from dataclasses import astuple, replace
 from functools import cache
 from typing import Any
 
@@ -22,6 +23,13 @@ _ORIGIN = "The GGUF file's tokenizer.ggml metadata"
 _UNNAMED_SPLITTERS = {
     (128000, "<|begin_of_text|>"): "llama-bpe",
     (151643, "<|endoftext|>"): "qwen2",
+}
+# GGUF does not record that Phi's markers swallow white space. Each vocabulary is known by a token
+# at its id, and has the ids that strip and whether they do so on their left too.
+_STRIPPING = {
+    (32007, "<|end|>"): ({2, *range(32001, 32011)}, False),  # Phi-3
+    (200020, "<|end|>"): (set(range(200019, 200029)), False),  # Phi-4-mini
+    (100266, "<|im_sep|>"): (set(range(100256, 100352)), True),  # Phi-4
 }
 
 
@@ -53,6 +61,9 @@ def from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
         }
         # Some converters name an ordinary token, such as a comma, as the BOS of a model with none.
         added |= {t: AddedToken(tokens[t], special=True) for t in named.values() if t in added}
+        for (at, text), (stripping, lstrip) in _STRIPPING.items():
+            for token in stripping & added.keys() if text in tokens[at : at + 1] else ():
+                added[token] = replace(added[token], lstrip=lstrip, rstrip=True)
         if kind == "llama":
             tokenizer = _sentence_piece(fields, tokens, types, added)
         else:
@@ -132,7 +143,7 @@ def _byte_pairs(
     if len(vocabulary) < len(tokens):
         vocabulary |= {f"<unused {t}>": t for t, text in enumerate(tokens) if vocabulary[text] != t}
     pipeline = build_pipeline(vocabulary, fields["merges"], splitter)
-    pipeline.add_tokens([whole_token(entry.text, entry.special) for entry in added.values()])
+    pipeline.add_tokens([whole_token(*astuple(entry)) for entry in added.values()])
     return PipelineTokenizer(pipeline, f"GGUF, {name}", adds_bos=splitter.adds_bos)
 
 

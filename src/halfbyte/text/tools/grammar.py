@@ -9,14 +9,7 @@ from halfbyte.errors import RequestError
 from halfbyte.json_schemas import require_finite
 from halfbyte.text.tools.definitions import Tool
 from halfbyte.text.tools.parser import ID_LENGTH
-from halfbyte.text.tools.syntax import (
-    ARGS,
-    CALL_ID,
-    CLOSE_TAG,
-    PYTHON_TAG,
-    ToolSyntax,
-    ToolUse,
-)
+from halfbyte.text.tools.syntax import ARGS, CALL_ID, PYTHON_TAG, Body, ToolUse
 
 # The spacing of `json.dumps`, which models are trained on. Free white space lets a weak one stall.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -29,13 +22,13 @@ _ANY = "(?s:.*)"
 
 def calls_grammar(use: ToolUse) -> str:
     """Returns the grammar of an answer that is nothing but calls."""
-    opening = _marker(use, use.syntax.markers[0]) if use.syntax.markers else ""
+    opening = _marker(use, use.syntax.opening)
     if use.syntax.is_bare:
         tag = f"{opening}? " if PYTHON_TAG in use.tokens and not use.choice.forced else ""
         return _with_calls(use, f"start: {tag}calls")
     more = ""
-    if use.choice.parallel and use.syntax is not ToolSyntax.MISTRAL_LIST:
-        separator = _space(use, "\n") if use.syntax is ToolSyntax.HERMES else ""
+    if use.choice.parallel and use.syntax.body is not Body.LIST:
+        separator = _space(use, "\n") if use.syntax.body is Body.OBJECT else ""
         more = f"({separator} {opening} calls)*"
     return _with_calls(use, f"start: {opening} calls {more}")
 
@@ -53,7 +46,7 @@ def text_or_calls_grammar(use: ToolUse, stops: Collection[int]) -> str:
         tag = f"{_marker(use, PYTHON_TAG)}? " if PYTHON_TAG in use.tokens else ""
         text = f"TEXT: /{_ANY}/ & ~/{like_a_call}/"
         return _with_calls(use, f"start: {tag}(calls | TEXT) {end}", text)
-    opening = use.syntax.markers[0]
+    opening = use.syntax.opening
     if opening in use.tokens:
         lead = f"lead: TEXT? {_marker(use, opening)}"
     else:
@@ -65,16 +58,17 @@ def text_or_calls_grammar(use: ToolUse, stops: Collection[int]) -> str:
 def _with_calls(use: ToolUse, *rules: str) -> str:
     """Adds the rule `calls`, which is what follows one opening marker."""
     newline, parallel = _space(use, "\n"), use.choice.parallel
-    match use.syntax:
-        case ToolSyntax.MISTRAL_LIST:
+    match use.syntax.body:
+        case Body.LIST:
             more = f'("," {_space(use, " ")} call)*' if parallel else ""
             calls = f'{_space(use, " " * use.adds_space)} "[" call {more} "]"'
-        case ToolSyntax.HERMES:
-            calls = f"{newline} call {newline} {_marker(use, CLOSE_TAG)}"
-        case ToolSyntax.MISTRAL_ARGS:
+        case Body.OBJECT:
+            calls = f"{newline} call {newline}"
+        case Body.NAMED:
             calls = "call"
-        case ToolSyntax.LLAMA | ToolSyntax.JSON:
+        case Body.BARE:
             calls = "call (/;?[ \\n]/ call)*" if parallel and not use.choice.forced else "call"
+    calls += f" {_marker(use, use.syntax.closing)}"
     tools = list(enumerate(use.choice.allowed))
     call = " | ".join(_call(use, tool, f"arguments_{n}") for n, tool in tools)
     schemas = (f"arguments_{n}: %json {json.dumps(_arguments(use, tool))}" for n, tool in tools)
@@ -82,7 +76,7 @@ def _with_calls(use: ToolUse, *rules: str) -> str:
 
 
 def _call(use: ToolUse, tool: Tool, arguments: str) -> str:
-    if use.syntax is ToolSyntax.MISTRAL_ARGS:
+    if use.syntax.body is Body.NAMED:
         call_id = f"({_marker(use, CALL_ID)} /[a-zA-Z0-9]{{{ID_LENGTH}}}/)?"
         call_id = call_id if CALL_ID in use.tokens else ""
         return f"{_literal(tool.name)} {call_id} {_marker(use, ARGS)} {arguments}"
@@ -95,7 +89,7 @@ def _call(use: ToolUse, tool: Tool, arguments: str) -> str:
 
 
 def _marker(use: ToolUse, text: str) -> str:
-    return f"<[{use.tokens[text]}]>" if text in use.tokens else _literal(text)
+    return f"<[{use.tokens[text]}]>" if text in use.tokens else text and _literal(text)
 
 
 def _space(use: ToolUse, usual: str) -> str:

@@ -16,14 +16,7 @@ from itertools import groupby
 from typing import Any, TypeVar
 
 from halfbyte.text.stops import Piece
-from halfbyte.text.tools.syntax import (
-    ARGS,
-    CALL_ID,
-    CLOSE_TAG,
-    PYTHON_TAG,
-    ToolSyntax,
-    ToolUse,
-)
+from halfbyte.text.tools.syntax import ARGS, CALL_ID, PYTHON_TAG, Body, ToolSyntax, ToolUse
 
 T = TypeVar("T")
 Reader = Generator[None, None, T]  # yields when it needs more text
@@ -122,15 +115,10 @@ class ToolParser:
     def _marked_calls(self) -> Reader[None]:
         if (yield from self._skip()) == _END and self.call_count:
             return
-        if not (yield from self._opening(self._use.syntax.markers[0])):
+        syntax = self._use.syntax
+        if not (yield from self._opening(syntax.opening)):
             raise _NotACallError
-        if self._use.syntax is ToolSyntax.HERMES:
-            yield from self._call_object()
-            yield from self._skip()
-            yield from self._accept(CLOSE_TAG)
-            return
-        first = yield from self._skip()
-        if first == "{":
+        if (yield from self._skip()) == "{" or syntax.body is Body.OBJECT:
             yield from self._call_object()
         elif (yield from self._accept("[")):
             yield from self._call_object()
@@ -139,6 +127,9 @@ class ToolParser:
             yield from self._accept("]")
         else:
             yield from self._named_call()
+        if syntax.closing:
+            yield from self._skip()
+            yield from self._accept(syntax.closing)
 
     def _named_call(self) -> Reader[None]:
         """name[CALL_ID]id[ARGS]{...}, where both markers may be missing."""

@@ -3,49 +3,53 @@
 import json
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
-from enum import Enum
+from enum import Enum, auto
 
 from halfbyte.text.tools.definitions import ToolChoice
 
 TOOL_CALLS, CALL_ID, ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 OPEN_TAG, CLOSE_TAG = "<tool_call>", "</tool_call>"
+BARRED_OPEN_TAG, BARRED_CLOSE_TAG = "<|tool_call|>", "<|/tool_call|>"
 PYTHON_TAG = "<|python_tag|>"
 TOOL_TAGS = (TOOL_CALLS, CALL_ID, ARGS, OPEN_TAG, CLOSE_TAG, "<tool_response>", "</tool_response>")
 
 
+class Body(Enum):
+    """What follows the marker that opens calls."""
+
+    LIST = auto()  # [{"name": "f", "arguments": {...}}, ...]
+    OBJECT = auto()  # {"name": "f", "arguments": {...}}, on a line of its own
+    NAMED = auto()  # f[ARGS]{...}, perhaps with [CALL_ID]id before [ARGS]
+    BARE = auto()  # such objects as the whole answer, which needs no marker
+
+
 class ToolSyntax(Enum):
-    MISTRAL_LIST = "Mistral (JSON list)"
-    """[TOOL_CALLS][{"name": "f", "arguments": {...}}, ...]"""
-    MISTRAL_ARGS = "Mistral"
-    """[TOOL_CALLS]f[ARGS]{...} for each call, perhaps with [CALL_ID]id before [ARGS]"""
-    HERMES = "Hermes"
-    """<tool_call>{"name": "f", "arguments": {...}}</tool_call> for each call"""
-    LLAMA = "Llama 3"
-    """{"name": "f", "parameters": {...}} as the whole answer, perhaps after <|python_tag|>"""
-    JSON = "plain JSON"
-    """{"name": "f", "arguments": {...}} as the whole answer: for models with no syntax"""
+    """A name for people, a body, and the markers before and after it."""
+
+    MISTRAL_LIST = "Mistral (JSON list)", Body.LIST, TOOL_CALLS
+    MISTRAL_ARGS = "Mistral", Body.NAMED, TOOL_CALLS
+    HERMES = "Hermes", Body.OBJECT, OPEN_TAG, CLOSE_TAG
+    GRANITE = "Granite 3", Body.LIST, BARRED_OPEN_TAG
+    PHI = "Phi-4-mini", Body.LIST, BARRED_OPEN_TAG, BARRED_CLOSE_TAG
+    LLAMA = "Llama 3", Body.BARE, PYTHON_TAG
+    JSON = "plain JSON", Body.BARE  # for models with no syntax
+
+    def __init__(self, title: str, body: Body, opening: str = "", closing: str = "") -> None:
+        self.title, self.body, self.opening, self.closing = title, body, opening, closing
 
     @property
     def markers(self) -> tuple[str, ...]:
         """The text that opens a call, then any other that may be a token of its own."""
-        match self:
-            case ToolSyntax.MISTRAL_LIST | ToolSyntax.MISTRAL_ARGS:
-                return TOOL_CALLS, CALL_ID, ARGS
-            case ToolSyntax.HERMES:
-                return OPEN_TAG, CLOSE_TAG
-            case ToolSyntax.LLAMA:
-                return (PYTHON_TAG,)
-            case ToolSyntax.JSON:
-                return ()
+        others = (CALL_ID, ARGS) if self.is_mistral else (self.closing,)
+        return tuple(filter(None, (self.opening, *others)))
 
     @property
     def is_bare(self) -> bool:
-        """Whether a call is plain JSON, which needs no marker before it."""
-        return self in (ToolSyntax.LLAMA, ToolSyntax.JSON)
+        return self.body is Body.BARE
 
     @property
     def is_mistral(self) -> bool:
-        return self in (ToolSyntax.MISTRAL_LIST, ToolSyntax.MISTRAL_ARGS)
+        return self.opening == TOOL_CALLS
 
     @property
     def arguments_key(self) -> str:
@@ -54,14 +58,14 @@ class ToolSyntax(Enum):
     def spell(self, calls: Sequence[tuple[str, object]]) -> str:
         """Writes calls, each a name and its arguments, as the model would."""
         objects = [_json({"name": name, self.arguments_key: values}) for name, values in calls]
-        match self:
-            case ToolSyntax.MISTRAL_LIST:
-                return f"{TOOL_CALLS}[{', '.join(objects)}]"
-            case ToolSyntax.MISTRAL_ARGS:
-                return "".join(f"{TOOL_CALLS}{name}{ARGS}{_json(values)}" for name, values in calls)
-            case ToolSyntax.HERMES:
-                return "\n".join(f"{OPEN_TAG}\n{call}\n{CLOSE_TAG}" for call in objects)
-            case ToolSyntax.LLAMA | ToolSyntax.JSON:
+        match self.body:
+            case Body.LIST:
+                return f"{self.opening}[{', '.join(objects)}]{self.closing}"
+            case Body.NAMED:
+                return "".join(f"{self.opening}{name}{ARGS}{_json(given)}" for name, given in calls)
+            case Body.OBJECT:
+                return "\n".join(f"{self.opening}\n{call}\n{self.closing}" for call in objects)
+            case Body.BARE:
                 return "\n".join(objects)
 
 
@@ -84,7 +88,9 @@ def syntax_of_template(template: str) -> ToolSyntax | None:
         return ToolSyntax.HERMES
     if "<|start_header_id|>" in template and '"parameters"' in template:
         return ToolSyntax.LLAMA
-    return None
+    if "<|start_of_role|>" in template and BARRED_OPEN_TAG in template:
+        return ToolSyntax.GRANITE
+    return ToolSyntax.PHI if "<|/tool|>" in template else None
 
 
 def syntax_of_vocabulary(added: Container[str]) -> ToolSyntax:
@@ -93,6 +99,8 @@ def syntax_of_vocabulary(added: Container[str]) -> ToolSyntax:
         return ToolSyntax.MISTRAL_ARGS if ARGS in added else ToolSyntax.MISTRAL_LIST
     if OPEN_TAG in added:
         return ToolSyntax.HERMES
+    if BARRED_OPEN_TAG in added:
+        return ToolSyntax.PHI if BARRED_CLOSE_TAG in added else ToolSyntax.GRANITE
     return ToolSyntax.LLAMA if PYTHON_TAG in added else ToolSyntax.JSON
 
 
