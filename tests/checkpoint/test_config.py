@@ -146,7 +146,7 @@ def test_the_class_name_stands_in_for_the_model_type(folder, tiny_checkpoint):
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 1e6}}}, "full_attention"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
-        ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
+        ({"rope_scaling": {"rope_type": "longrope"}}, "short_factor"),
         ({"rope_scaling": {"factor": 2}}, "rope_type"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),
         ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),

@@ -163,7 +163,7 @@ def test_experts_in_a_dense_model_are_refused_as_experts(tmp_path, clean, name):
     [
         ({"general.architecture": "gemma3"}, "gemma3"),
         ({"general.type": "adapter"}, "LoRA"),
-        ({"llama.rope.scaling.type": "longrope"}, "longrope"),
+        ({"llama.rope.scaling.type": "longrope"}, "rope_factors_short"),
         ({"llama.rope.dimension_count": 32}, "rope.dimension_count"),
         ({"llama.attention.causal": False}, "attention.causal"),
         ({"llama.attention.head_count_kv": [2, 1]}, "head_count_kv"),

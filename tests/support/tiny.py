@@ -14,8 +14,14 @@ from tests.support.corpus import BUNDLED
 ARCHITECTURES = {
     "llama": "LlamaForCausalLM",
     "mistral": "MistralForCausalLM",
+    "phi3": "Phi3ForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
+}
+_OWN_KEYS = {
+    "mistral": {"sliding_window": None},
+    "phi3": {"pad_token_id": 0},
+    "qwen3": {"head_dim": 32},
 }
 DTYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
 TOKENIZER_FOLDER = BUNDLED / "base-bf16" / "checkpoint"
@@ -42,7 +48,7 @@ def tiny_config(architecture="llama", **overrides):
         "eos_token_id": 2,
         "torch_dtype": "float32",
     }
-    config |= {"mistral": {"sliding_window": None}, "qwen3": {"head_dim": 32}}.get(architecture, {})
+    config |= _OWN_KEYS.get(architecture, {})
     return {key: value for key, value in (config | overrides).items() if value is not ...}
 
 
@@ -84,6 +90,11 @@ def _tensors(config_json, seed):
         for name in ("gate", "up"):
             linear(f"{layer}.mlp.{name}_proj", inner, hidden, config.get("mlp_bias"))
         linear(f"{layer}.mlp.down_proj", hidden, inner, config.get("mlp_bias"))
+        if config["model_type"] == "phi3":
+            for module, parts in (("self_attn", ("q", "k", "v")), ("mlp", ("gate", "up"))):
+                fused = [tensors.pop(f"{layer}.{module}.{part}_proj.weight") for part in parts]
+                name = "qkv" if module == "self_attn" else "gate_up"
+                tensors[f"{layer}.{module}.{name}_proj.weight"] = np.concatenate(fused)
     norm("model.norm", hidden)
     if not config.get("tie_word_embeddings"):
         linear("lm_head", vocab, hidden)

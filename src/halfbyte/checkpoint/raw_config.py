@@ -70,6 +70,12 @@ class RawConfig:
             self.reject(key, "a positive number")
         return float(value)
 
+    def positives(self, key: str) -> tuple[float, ...]:
+        values = self.get(key)
+        if not isinstance(values, list) or not all(is_number(v) and 0 < v < 1e38 for v in values):
+            self.reject(key, "a list of positive numbers")
+        return tuple(map(float, values))
+
     def flag(self, key: str, default: bool = False) -> bool:
         value = self.get(key, default)
         if not isinstance(value, int) or value not in (0, 1):

@@ -10,7 +10,13 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from halfbyte.checkpoint.config import LinearScaling, Llama3Scaling, MixtureConfig, YarnScaling
+from halfbyte.checkpoint.config import (
+    LinearScaling,
+    Llama3Scaling,
+    LongRopeScaling,
+    MixtureConfig,
+    YarnScaling,
+)
 from halfbyte.checkpoint.declaration import EMBEDDING, HEAD
 from halfbyte.checkpoint.plan import LoadPlan, Matrix, VisionPlan
 from halfbyte.errors import HalfbyteError, RequestError
@@ -226,7 +232,9 @@ def _architecture(plan: LoadPlan) -> Architecture:
     config, first = plan.config, plan.config.attention[0]
     rope = first.rope
     scaling, factor = None, None
-    if rope.scaling:
+    if isinstance(rope.scaling, LongRopeScaling):
+        scaling, factor = "longrope", max(rope.scaling.long_factors)
+    elif rope.scaling:
         scaling, factor = _SCALING_NAMES[type(rope.scaling)], rope.scaling.factor
     elif rope.divisors:
         scaling, factor = "rope_freqs", max(rope.divisors)

@@ -17,7 +17,7 @@ from halfbyte.checkpoint.raw_config import RawConfig
 from halfbyte.models import experts
 from halfbyte.models.family import Family, Loaded
 from halfbyte.models.layers import Attention, FeedForward, HeadNorms, Norm, Projection
-from halfbyte.models.rope import rotary_of, split_pairs
+from halfbyte.models.rope import rotary_of, split_pairs, spread_span
 from halfbyte.models.step import Step, attention_specs
 from halfbyte.models.transformer import Stream, Transformer
 
@@ -135,7 +135,7 @@ class PreNormDecoder(Family):
             [*self.attention_tensors(attention, description), *self.mlp_tensors(index, description)]
             for index, attention in enumerate(self.attention)
         ]
-        unused = (gguf.ROPE_DIVISORS,) if description.layout is Layout.GGUF else ()
+        unused = gguf.ROPE_TENSORS if description.layout is Layout.GGUF else ()
         return Declaration(outer, layers, self.names, _LAYERS, unused=unused)
 
     def attention_tensors(self, config: AttentionConfig, stored: Description) -> list[TensorSpec]:
@@ -145,6 +145,8 @@ class PreNormDecoder(Family):
         keys = Axis(config.kv_heads * dim, "kv heads")
         converted = stored.layout is Layout.GGUF and self.architecture in self.interleaved_in_gguf
         pairs = partial(split_pairs, dim) if stored.interleaved or converted else None
+        if (span := config.rope.span or dim) < dim:
+            pairs = partial(spread_span, dim, span)
         head_norms = ("q_norm", "k_norm") if self.architecture in self.with_head_norms else ()
         return [
             TensorSpec("attention_norm", (hidden,), feeds="qkv"),

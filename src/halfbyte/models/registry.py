@@ -13,9 +13,10 @@ from halfbyte.models.family import Family
 from halfbyte.models.granite import Granite
 from halfbyte.models.llama import Llama
 from halfbyte.models.mixtral import Mixtral
+from halfbyte.models.phi3 import Phi3
 from halfbyte.models.qwen_moe import QwenMoe
 
-FAMILIES: list[type[Family]] = [Llama, Mixtral, QwenMoe, Granite]
+FAMILIES: list[type[Family]] = [Llama, Mixtral, QwenMoe, Granite, Phi3]
 
 
 def describe_hugging_face(files: Files, overrides: Overrides, notes: list[str]) -> Description:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from math import log
 from typing import Self
 
-from halfbyte.checkpoint.config import ModelConfig
+from halfbyte.checkpoint.config import LongRopeScaling, ModelConfig, Rope
 from halfbyte.checkpoint.declaration import Layout
 from halfbyte.checkpoint.raw_config import RawConfig
 from halfbyte.checkpoint.unknown_keys import UnknownKey
@@ -48,6 +48,25 @@ def check_heads(config: ModelConfig, where: str) -> None:
                 f"{where} describes {layer.heads} heads of size {layer.head_dim} over "
                 f"{layer.kv_heads} key/value heads, but the size must be even and the heads must "
                 "divide evenly. Correct the file or download it again."
+            )
+        _check_rope(layer.rope, layer.head_dim, where)
+
+
+def _check_rope(rope: Rope, head_dim: int, where: str) -> None:
+    span = head_dim if rope.span is None else rope.span
+    if span % 2 or not 0 < span <= head_dim:
+        raise CheckpointError(
+            f"{where} has RoPE turn {span} elements of a head of {head_dim}, but they must be "
+            "pairs within it. Correct the file or download it again."
+        )
+    factors = {"rope_freqs.weight": rope.divisors}
+    if isinstance(scaling := rope.scaling, LongRopeScaling):
+        factors |= {"short_factor": scaling.short_factors, "long_factor": scaling.long_factors}
+    for name, values in factors.items():
+        if values is not None and len(values) != span // 2:
+            raise CheckpointError(
+                f"{where}: {name} has {len(values)} numbers for {span // 2} rotary pairs. "
+                "Correct the file or download it again."
             )
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from halfbyte.checkpoint.config import (
     AttentionConfig,
     LinearScaling,
+    LongRopeScaling,
     ModelConfig,
     Rope,
     RopeScaling,
@@ -27,7 +28,10 @@ from halfbyte.checkpoint.unknown_keys import UnknownKey
 from halfbyte.errors import CheckpointError
 from halfbyte.quant.dense import read_vector
 
-ROPE_DIVISORS = "rope_freqs.weight"
+_DIVISORS = "rope_freqs.weight"  # the only record of Llama 3.1's scaling
+_LONG_ROPE = ("rope_factors_short.weight", "rope_factors_long.weight")
+ROPE_TENSORS = (_DIVISORS, *_LONG_ROPE)
+"""Settings, though stored as tensors."""
 
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "attention.causal": (True,),
@@ -68,7 +72,7 @@ def describe(stored: Container) -> Description:
         general.refuse(rotation, "which means that the weights expect rotated inputs,")
     prefix = f"{architecture}."
     own = {k.removeprefix(prefix): v for k, v in stored.metadata.items() if k.startswith(prefix)}
-    own[ROPE_DIVISORS] = stored.tensors.get(ROPE_DIVISORS)  # a setting, though stored as a tensor
+    own |= {name: stored.tensors.get(name) for name in ROPE_TENSORS}
     model = RawConfig(own, stored.file)
     ends = [general.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom")]
     token_ids = {
@@ -95,7 +99,8 @@ def read_config(architecture: str, model: RawConfig, notes: list[str]) -> ModelC
     if isinstance(scaling, YarnScaling):
         context = max(context, int(scaling.original_context * scaling.factor))
     kv_heads = model.count("attention.head_count_kv", heads)
-    rope = Rope(model.positive("rope.freq_base", 10000), scaling, _divisors(model, head_dim))
+    divisors = _factors(model, _DIVISORS) if _DIVISORS in model else None
+    rope = Rope(model.positive("rope.freq_base", 10000), scaling, divisors)
     model.require({"rope.freq_base_swa": (rope.theta,)})
     windows = read_windows(model, "attention.sliding_window", "block_count")
     config = ModelConfig(
@@ -132,11 +137,16 @@ def _scaling(model: RawConfig, context: int) -> RopeScaling | None:
     kind = model.text("rope.scaling.type", "linear")
     older = _nonzero(model, "rope.scale_linear")
     factor = _nonzero(model, "rope.scaling.factor") or older or 1.0
+    if kind == "longrope" or any(name in model for name in _LONG_ROPE):
+        model.require({"rope.scaling.factor": (0, 1), "rope.scale_linear": (0, 1), _DIVISORS: ()})
+        short, long = (_factors(model, name) for name in _LONG_ROPE)
+        original = model.count("rope.scaling.original_context_length", context)
+        return LongRopeScaling(short, long, original, model.positive("rope.scaling.attn_factor", 1))
     if kind in ("none", "linear"):
         model.require({"rope.scaling.attn_factor": (1,)})
         return LinearScaling(factor) if kind == "linear" and factor != 1 else None
     if kind != "yarn":
-        model.refuse("rope.scaling.type", "a RoPE scaling other than linear or yarn,")
+        model.refuse("rope.scaling.type", "a RoPE scaling other than linear, yarn or longrope,")
     magnitude = yarn_magnitude(factor)
     magnitude /= yarn_magnitude(factor, _nonzero(model, "rope.scaling.yarn_log_multiplier") or 0)
     return YarnScaling(
@@ -149,14 +159,11 @@ def _scaling(model: RawConfig, context: int) -> RopeScaling | None:
     )
 
 
-def _divisors(model: RawConfig, head_dim: int) -> tuple[float, ...] | None:
-    """Reads the divisors of RoPE's frequencies, the only record of Llama 3.1's scaling."""
-    tensor = model.get(ROPE_DIVISORS)
-    if tensor is None:
-        return None
-    if tensor.shape != (head_dim // 2,) or (values := read_vector(tensor)).min() <= 0:
+def _factors(model: RawConfig, name: str) -> tuple[float, ...]:
+    tensor = model.get(name)
+    if tensor is None or len(tensor.shape) != 1 or not ((values := read_vector(tensor)) > 0).all():
         raise CheckpointError(
-            f"{tensor.file}: {ROPE_DIVISORS} must hold {head_dim // 2} positive numbers, one for "
-            "each rotary pair. Convert the model again."
+            f"{model.where} must have {name} hold a positive number for each rotary pair. "
+            "Convert the model again."
         )
     return tuple(values.tolist())

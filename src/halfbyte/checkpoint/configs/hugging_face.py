@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
+from math import log, sqrt
 from typing import Any, NamedTuple
 
 from halfbyte.checkpoint.config import (
     AttentionConfig,
     LinearScaling,
     Llama3Scaling,
+    LongRopeScaling,
     ModelConfig,
     Rope,
     RopeScaling,
@@ -137,7 +139,7 @@ def read_config(
     text.require(_NEUTRAL)
     hidden, heads = text.count("hidden_size"), text.count("num_attention_heads")
     context = text.count("max_position_embeddings")
-    rope = text.section("rope_scaling" if text.get("rope_scaling") else "rope_parameters")
+    rope = text.section(rope_key(text))
     scaling, context = read_scaling(rope, text, context)
     holders = (rope, text.section("rope_parameters"), text)
     theta = next((s.positive("rope_theta") for s in holders if "rope_theta" in s), 10000.0)
@@ -161,6 +163,11 @@ def read_config(
         limit = text.section("dual_chunk_attention_config").count("chunk_size")
         config = limit_context(config, limit, "dual chunk attention", notes)
     return config
+
+
+def rope_key(text: RawConfig) -> str:
+    """Names the section that describes RoPE. transformers 4's outranks transformers 5's."""
+    return "rope_scaling" if text.get("rope_scaling") else "rope_parameters"
 
 
 def read_scaling(rope: RawConfig, text: RawConfig, context: int) -> tuple[RopeScaling | None, int]:
@@ -189,8 +196,10 @@ def _scaling(rope: RawConfig, text: RawConfig, context: int) -> RopeScaling | No
     if kind == "llama3":
         low, high = rope.positive("low_freq_factor"), rope.positive("high_freq_factor")
         return Llama3Scaling(rope.positive("factor"), low, high, original)
+    if kind == "su" or kind == "longrope" or (kind == "yarn" and "long_factor" in rope):
+        return _long_rope(rope, original, context)  # the other two are its names in Phi-3's past
     if kind != "yarn":
-        rope.refuse(kind_key, "a RoPE scaling other than linear, llama3 or yarn,")
+        rope.refuse(kind_key, "a RoPE scaling other than linear, llama3, yarn or longrope,")
     rope.require({"extrapolation_factor": (1,)})
     factor = rope.positive("factor", context / original)
     magnitude = yarn_magnitude(factor) if rope.flag("apply_yarn_scaling", True) else 1.0
@@ -205,6 +214,14 @@ def _scaling(rope: RawConfig, text: RawConfig, context: int) -> RopeScaling | No
         rope.positive("beta_slow", 1),
         rope.flag("truncate", True),
     )
+
+
+def _long_rope(rope: RawConfig, original: int, context: int) -> LongRopeScaling:
+    rope.require({"short_mscale": (), "long_mscale": ()})
+    factor = rope.positive("factor", context / original)
+    magnitude = sqrt(1 + log(factor, max(original, 2))) if factor > 1 else 1.0
+    short, long = rope.positives("short_factor"), rope.positives("long_factor")
+    return LongRopeScaling(short, long, original, rope.positive("attention_factor", magnitude))
 
 
 def layer_windows(text: RawConfig, key: str, first: int = 0) -> tuple[int | None, ...]:
