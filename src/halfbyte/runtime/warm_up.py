@@ -1,5 +1,6 @@
 """Does all that requests may ask of a model, so that a back end can check, compile and record."""
 
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -8,6 +9,7 @@ from halfbyte.backends.protocol import BLOCK_TOKENS, Batch, Ints
 from halfbyte.backends.sampling import Adjustments, Draw
 from halfbyte.image import Image
 from halfbyte.models.family import ImageEncoder
+from halfbyte.models.rope import long_rope_positions
 from halfbyte.runtime.protocol import Model
 
 _PATCHES_IN_A_TOKEN = (1, 4)  # before a tower merges them, and after
@@ -47,10 +49,18 @@ def _warm_up_text(model: Model, tokens: int) -> None:
     ids = np.random.default_rng(0).integers(model.vocab_size, size=len(rows), dtype=np.int32)
 
     draws = [Draw(logprobs=0)] * len(rows)
-    model.draw(model.forward(Batch(ids, positions, starts, (tables,)), rows), draws).result()
+    prompts = Batch(ids, positions, starts, (tables,))
     last = slice(longest - 1, longest)
     lone = Batch(ids[last], positions[last], _count(2), (tables[:1],))
-    model.draw(model.forward(lone, np.zeros(len(_DRAWS), np.int32)), _DRAWS).result()
+    steps = [(prompts, rows, draws), (lone, np.zeros(len(_DRAWS), np.int32), list(_DRAWS))]
+    if memory.needs_long_rope(memory.max_model_len):  # such a batch needs a recording of its own
+        steps += [(_with_long_rope(step[0]), *step[1:]) for step in steps]
+    for batch, wanted, its_draws in steps:
+        model.draw(model.forward(batch, wanted), its_draws).result()
+
+
+def _with_long_rope(batch: Batch) -> Batch:
+    return replace(batch, rotary_positions=long_rope_positions(batch.positions, is_long=True))
 
 
 def _count(stop: int) -> Ints:
