@@ -137,7 +137,7 @@ def test_the_class_name_stands_in_for_the_model_type(folder, tiny_checkpoint):
     [
         ({"model_type": "gemma2", "architectures": ["Gemma2ForCausalLM"]}, "Gemma2ForCausalLM"),
         ({"model_type": "olmo2", "architectures": None}, "olmo2"),
-        ({"model_type": "phimoe", "num_local_experts": 8}, "experts"),
+        ({"model_type": "phimoe", "num_local_experts": 8}, "phimoe"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         ({"model_type": "llava", "text_config": {"model_type": "llama"}}, "llava"),
         ({"model_type": None, "architectures": None}, "model_type"),

@@ -4,6 +4,7 @@ import pytest
 
 from halfbyte import LLM, Sampling
 from halfbyte.errors import CheckpointError
+from halfbyte.models import registry
 from halfbyte.runtime.planner import plan_checkpoint
 from tests.support import corpus
 
@@ -25,3 +26,8 @@ def test_logits_and_greedy_ids_are_as_expected(case, precision):
 def test_a_family_that_halfbyte_lacks_is_refused_by_name(case):
     with pytest.raises(CheckpointError, match=r"describes .*(gemma|qwen3_?5|gpt.oss).* not supp"):
         plan_checkpoint(case.path)
+
+
+def test_the_readme_lists_the_families_of_the_registry():
+    readme = (corpus.REPOSITORY / "README.md").read_text(encoding="utf-8")
+    assert f"The families are {registry.titles()}." in " ".join(readme.split())

@@ -55,7 +55,7 @@ class ParallelLayer:
 
 @dataclass(frozen=True)
 class Patchwork(Family):
-    title = "Patchwork"
+    titles = ("Patchwork",)
     architectures = {Layout.HUGGING_FACE: ("patch_work",)}  # noqa: RUF012
 
     experts: int

@@ -70,7 +70,7 @@ class Tower(TowerConfig, ABC):
 class Family(ModelConfig, ABC):
     """Language models that share their tensors and their forward pass."""
 
-    title: ClassVar[str]  # completes "Use a ... language model."
+    titles: ClassVar[tuple[str, ...]]  # the names that people know its models by
     architectures: ClassVar[Mapping[Layout, Collection[str]]]  # as each layout's config names them
     tower: ClassVar[type[Tower] | None] = None
 

@@ -65,7 +65,7 @@ _NAMES = experts.names(
 
 @dataclass(frozen=True)
 class Granite(PreNormDecoder):
-    title = "Granite"
+    titles = ("Granite",)
     architectures = _ARCHITECTURES
     defaults = _DEFAULTS
     names = NAMES | _NAMES

@@ -69,7 +69,7 @@ _ARCHITECTURES = {
 
 @dataclass(frozen=True)
 class Llama(PreNormDecoder):
-    title = "dense Llama, Mistral, Qwen2 or Qwen3"
+    titles = ("Llama 1 to 3", "Mistral", "Ministral", "Qwen2", "Qwen3")
     architectures = _ARCHITECTURES
     tower = Pixtral
     defaults = _DEFAULTS

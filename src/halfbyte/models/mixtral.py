@@ -40,7 +40,7 @@ _NAMES = experts.names(
 
 @dataclass(frozen=True)
 class Mixtral(PreNormDecoder):
-    title = "Mixtral"
+    titles = ("Mixtral",)
     architectures = _ARCHITECTURES
     defaults = _DEFAULTS
     names = NAMES | _NAMES

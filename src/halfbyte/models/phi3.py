@@ -31,7 +31,7 @@ _SHARE, _SPAN = "partial_rotary_factor", "rope.dimension_count"
 
 @dataclass(frozen=True)
 class Phi3(PreNormDecoder):
-    title = "Phi-3 or Phi-4"
+    titles = ("Phi-3", "Phi-4")
     architectures = _ARCHITECTURES
     names = NAMES | _FUSED
     defaults = _DEFAULTS

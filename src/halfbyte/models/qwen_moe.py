@@ -51,7 +51,7 @@ _ARCHITECTURES = {Layout.HUGGING_FACE: tuple(_DEFAULTS), Layout.GGUF: ("qwen2moe
 
 @dataclass(frozen=True)
 class QwenMoe(PreNormDecoder):
-    title = "Qwen2-MoE or Qwen3-MoE"
+    titles = ("Qwen2-MoE", "Qwen3-MoE")
     architectures = _ARCHITECTURES
     defaults = _DEFAULTS
     names = NAMES | experts.names("mlp")

@@ -32,12 +32,13 @@ def read_config(description: Description, notes: list[str]) -> Family:
     if family is None:
         name, experts = description.architecture, description.experts
         name += f" with {experts} experts" if experts else ""
-        raise UnknownArchitectureError.of(description.where, name, experts=experts > 0)
+        raise UnknownArchitectureError.of(description.where, name)
     config = family.read(description, notes)
     check_heads(config, description.where)
     return config
 
 
-def advice() -> str:
-    """Returns the remedy for an architecture that no family accepts."""
-    return f"Use a {', or a '.join(family.title for family in FAMILIES)} language model."
+def titles() -> str:
+    """Lists the families' models for people, as the README does."""
+    *most, last = (title for family in FAMILIES for title in family.titles)
+    return f"{', '.join(most)} and {last}"

@@ -41,7 +41,7 @@ def describe(
         description = _describe(files, stored, layout, overrides, notes)
         config = registry.read_config(description, notes)
     except UnknownArchitectureError as error:
-        raise CheckpointError(f"{error} {registry.advice()}") from None
+        raise CheckpointError(f"{error} halfbyte runs {registry.titles()}.") from None
     declaration = config.tensors(description)
     if description.layout is not Layout.HUGGING_FACE:
         config = _with_rope(config, overrides.entries)

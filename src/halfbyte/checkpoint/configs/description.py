@@ -19,9 +19,8 @@ class UnknownArchitectureError(CheckpointError):
     """A config names an architecture that no family has. The planner adds the remedy."""
 
     @classmethod
-    def of(cls, where: str, name: str, *, experts: bool = False) -> Self:
-        kind = "a mixture of experts" if experts else "an architecture"
-        return cls(f"{where} describes {name}, {kind} that is not supported.")
+    def of(cls, where: str, name: str) -> Self:
+        return cls(f"{where} describes {name}, an architecture that is not supported.")
 
 
 @dataclass(frozen=True)

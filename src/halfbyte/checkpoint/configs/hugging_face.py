@@ -114,10 +114,7 @@ def _model_type(settings: RawConfig, known: Collection[str], default: str = "") 
     of_classes = [_type_of_class(str(name), known) for name in classes]
     if not all(of_classes) or (model_type and model_type not in known):
         name = " ".join([*map(str, classes), *([f"({model_type})"] if model_type else [])])
-        experts = "num_local_experts" in settings or "num_experts" in settings
-        raise UnknownArchitectureError.of(
-            settings.where, name if classes else model_type, experts=experts
-        )
+        raise UnknownArchitectureError.of(settings.where, name if classes else model_type)
     return model_type or next(iter(of_classes), default) or settings.text("model_type")
 
 
