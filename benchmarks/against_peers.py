@@ -20,7 +20,7 @@ from pathlib import Path
 import halfbyte
 from benchmarks.llama_cpp import LlamaCpp
 from benchmarks.openvino_peer import OpenVino
-from benchmarks.random_models import random_model
+from benchmarks.random_models import IQ_TYPES, random_model
 from halfbyte.backends.protocol import BackendOptions
 from halfbyte.backends.select import open_backend
 from halfbyte.frontend.speed import CROWD, DECODING, PREFILL, Stopwatch, Timing, Workload
@@ -181,6 +181,12 @@ def wide(arena: Arena) -> None:
     arena.against_peers(three_kinds_of_work, "bf16.gguf", "ct-fp8")
 
 
+def iq(arena: Arena) -> None:
+    for name in (f"{kind.lower()}.gguf" for kind in IQ_TYPES):
+        arena.against_peers(three_kinds_of_work, name)
+        arena.compare("Start-up", *arena.start_ups(name))
+
+
 def experts(arena: Arena) -> None:
     for name in ("moe-q4_k_m.gguf", "granite-q4_k_m.gguf"):
         arena.against_peers(three_kinds_of_work, name)
@@ -222,7 +228,19 @@ def memory(arena: Arena) -> None:
 
 SUITES = {
     suite.__name__: suite
-    for suite in (headline, q4_k_m, wide, experts, formats, batches, context, small, start, memory)
+    for suite in (
+        headline,
+        q4_k_m,
+        wide,
+        iq,
+        experts,
+        formats,
+        batches,
+        context,
+        small,
+        start,
+        memory,
+    )
 }
 
 

@@ -187,7 +187,15 @@ _GGUF_SCALES = {
     GgufType.Q8_0: (0, 2e-4),
     GgufType.Q4_K: (0, 1e-4),
     GgufType.Q6_K: (208, 1e-5),
+    GgufType.IQ1_S: (0, 2e-3),
+    GgufType.IQ2_XXS: (0, 4e-4),
+    GgufType.IQ2_XS: (0, 4e-4),
+    GgufType.IQ2_S: (0, 4e-4),
+    GgufType.IQ3_XXS: (0, 1e-4),
+    GgufType.IQ3_S: (0, 1e-4),
 }
+IQ_TYPES = ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "MXFP4"]
+_MIXES = {GgufType.Q4_K: "Q4_K_M", GgufType.MXFP4: "MXFP4_MOE"}
 # Embeddings outweigh what the layers add to them. Otherwise all tokens would soon look alike to a
 # router, and take the same few experts.
 _EMBEDDING_GAIN = 50
@@ -200,13 +208,23 @@ def _blocks(kind: GgufType, *shape: int, gain: float) -> Array:
         return weights.astype(ml_dtypes.bfloat16).view(np.uint8)
     columns, size = gguf.GGML_QUANT_SIZES[kind]
     blocks = _random(np.uint8, math.prod(shape) // columns, size)
-    place, magnitude = _GGUF_SCALES[kind]
-    scales = _scales(len(blocks), 1, size=gain * magnitude)
-    blocks[:, place : place + 2] = scales.view(np.uint8)
+    _set_scales(blocks, kind, gain)
+    return blocks.reshape(*shape[:-1], -1)
+
+
+def _set_scales(blocks: Array, kind: GgufType, gain: float) -> None:
+    if kind == GgufType.MXFP4:
+        blocks[:, 0] = 127 + np.log2(_scales(len(blocks), size=gain * 0.01))
+    elif kind == GgufType.IQ1_M:  # its scale is the top nibbles of its last four 16-bit words
+        scales = _scales(len(blocks), 1, size=gain * 2e-3).view(np.uint16)
+        blocks[:, 49::2] = blocks[:, 49::2] % 16 | (scales >> np.uint16([0, 4, 8, 12])) % 16 * 16
+    else:
+        place, magnitude = _GGUF_SCALES[kind]
+        scales = _scales(len(blocks), 1, size=gain * magnitude)
+        blocks[:, place : place + 2] = scales.view(np.uint8)
     if kind == GgufType.Q4_K:  # each group's offset is 7.5 times its scale, so weights average zero
         blocks[:, 2:4] = (7.5 * scales).view(np.uint8)
         blocks[:, 8:12], blocks[:, 12:16] = blocks[:, 4:8], blocks[:, 12:16] % 16 * 17
-    return blocks.reshape(*shape[:-1], -1)
 
 
 def _add_tokenizer(writer: gguf.GGUFWriter, vocab: int) -> None:
@@ -227,7 +245,7 @@ def _add_tokenizer(writer: gguf.GGUFWriter, vocab: int) -> None:
 
 def _write_gguf(path: Path, layers: int, kind: GgufType, model: _GgufModel = _MISTRAL_7B) -> None:
     """Q4_K stands for the mix Q4_K_M: its head, and two matrices of half its layers, are Q6_K."""
-    mix, wider = ("Q4_K_M", GgufType.Q6_K) if kind == GgufType.Q4_K else (kind.name, kind)
+    mix, wider = _MIXES.get(kind, kind.name), GgufType.Q6_K if kind == GgufType.Q4_K else kind
     writer = gguf.GGUFWriter(path, model.architecture)
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{mix}"])
     writer.add_context_length(CONTEXT)
@@ -274,6 +292,7 @@ _WRITERS: dict[str, Callable[[Path, int], None]] = {
     "q4_k_m.gguf": partial(_write_gguf, kind=GgufType.Q4_K),
     "q6_k.gguf": partial(_write_gguf, kind=GgufType.Q6_K),
     "q8_0.gguf": partial(_write_gguf, kind=GgufType.Q8_0),
+    **{f"{name.lower()}.gguf": partial(_write_gguf, kind=GgufType[name]) for name in IQ_TYPES},
     "moe-q4_k_m.gguf": partial(_write_gguf, kind=GgufType.Q4_K, model=_QWEN3_30B_A3B),
 }
 
