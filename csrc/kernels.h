@@ -56,18 +56,21 @@ struct PackedFactor {
 enum class Levels { kUniform, kTable, kFloat8 };  // what a code stands for
 
 // A matrix with a codebook keeps indices of runs of 4-bit codes. Its panel is a record for each
-// chunk, and a record is words of 32 bits, as [word][row]:
+// chunk, with no more bits than GGUF's files have. A record is words of 32 bits, as [word][row]:
 //
 //   subscales  eight groups to a word, in four bits each: n stands for 2 * n + 1
-//   signs      a word for each unit; bit i of nibble k goes to nibble k of the unit's word i
+//   signs      a word for each unit: bit i of each nibble goes to that nibble of the unit's word i
 //   high       the bits of each index above its lowest 8, as a plane of codes (see panel.h)
 //   low        the lowest 8 bits of four indices to a word
+//
+// Even signs and a shared top bit each save a word; codebook.h says how.
 struct PackedCodebook {
   const uint32_t* entries = nullptr;  // as words of a 4-bit unit; null if there is no codebook
   int width = 0;                      // columns in an entry: 4 or 8
   int high_bits = 0;
   bool has_subscales = false, has_signs = false;
-  bool even_signs = false;                    // the file leaves out each eighth sign
+  bool even_signs = false;      // each eighth sign is the XOR of the seven before it
+  bool shared_top_bit = false;  // a unit's indices have the same one, and subscales have 3 bits
   int signs = 0, high = 0, low = 0, end = 0;  // in words from the start of a record
 };
 

@@ -108,8 +108,8 @@ std::vector<UnitWords> find_words(const BitField& field, int rows, int columns) 
 
 }  // namespace
 
-Codebook::Codebook(std::span<const uint8_t> codes, int width, bool even_signs)
-    : width(width), even_signs(even_signs) {
+Codebook::Codebook(std::span<const uint8_t> codes, int width, bool even_signs, bool shared_top_bit)
+    : width(width), even_signs(even_signs), shared_top_bit(shared_top_bit) {
   require((width == 4 || width == 8) && !codes.empty() && codes.size() % width == 0 &&
               std::ranges::max(codes) < 16,
           "a codebook has 4 or 8 codes of 4 bits in each entry");
@@ -233,9 +233,11 @@ void Matrix::take_codebook(const QuantizedSource& source, int index_bits) {
           .has_subscales = source.factors[kSubscale].has_value(),
           .has_signs = source.signs.has_value(),
           .even_signs = codebook_->even_signs};
+  book.shared_top_bit = codebook_->shared_top_bit && book.has_subscales && high_bits == 4 &&
+                        book.width == 8 && packed_.group == kUnitColumns;
   book.signs = book.has_subscales ? ceil_div(kChunkColumns / packed_.group, 8) : 0;
-  book.high = book.signs + (book.has_signs ? kChunkColumns / 32 : 0);
-  book.low = book.high + indices * high_bits / 32;
+  book.high = book.signs + (book.has_signs ? kChunkColumns / 32 - book.even_signs : 0);
+  book.low = book.high + indices * high_bits / 32 - book.shared_top_bit;
   book.end = book.low + indices / 4;
 }
 
@@ -264,12 +266,12 @@ void Matrix::take_nibble_subscales(Device& device, const QuantizedSource::Factor
           const uint32_t even = row[places[first + g]] ^ 1;
           stray_bits |= even, nibbles |= even >> 1 << 4 * g;
         }
-        records[word * panel_rows + r] = nibbles;
+        records[word * panel_rows + r] |= nibbles;
       }
     }
-    if (stray_bits & ~30u) fits = false;
+    if (stray_bits & ~(packed_.codebook.shared_top_bit ? 14u : 30u)) fits = false;
   });
-  require(fits, "a codebook's subscales are odd and below 32");
+  require(fits, "a codebook's subscales are odd and fit in four bits");
 }
 
 void Matrix::take_codes(Device& device, const QuantizedSource& source) {

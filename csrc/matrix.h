@@ -13,11 +13,11 @@ namespace halfbyte {
 
 // The runs of 4-bit codes that an index chooses from. Matrices share one, so it stays in the cache.
 struct Codebook {
-  Codebook(std::span<const uint8_t> codes, int width, bool even_signs);
+  Codebook(std::span<const uint8_t> codes, int width, bool even_signs, bool shared_top_bit);
 
   std::vector<uint32_t> entries;
   int width;
-  bool even_signs;
+  bool even_signs, shared_top_bit;
 };
 
 // The arguments of w = (table[code] - zero) * (scale * subscale) - offset * suboffset.

@@ -104,59 +104,89 @@ HALFBYTE_INLINE void write_by_column(uint8_t* to, const U32 (&steps)[kUnitSteps]
   }
 }
 
-// Returns a unit's signs, which `steps` has one to a byte, as one word.
-HALFBYTE_INLINE U32 sign_word(const U32 (&steps)[kUnitSteps], bool even) {
-  U32 word{};
-  for (int step = 0; step < kUnitSteps; ++step) word |= steps[step] << (step / 2 + step % 2 * 4);
-  if (!even) return word;
-  word &= 0x0fffffff;  // the top nibble has the last sign of each run of eight
-  U32 parity = word ^ word << 16;
-  parity ^= parity << 8, parity ^= parity << 4;
-  return word | (parity & 0xf0000000);
-}
+// Packs half a panel with a codebook. codebook.h reads what this writes.
+class IndexPacker {
+ public:
+  IndexPacker(const BitField* fields, int field_count, const PackedMatrix& matrix, int panel,
+              int half)
+      : fields_(fields),
+        matrix_(matrix),
+        book_(matrix.codebook),
+        index_fields_(field_count - book_.has_signs),
+        half_(half) {
+    for (int f = 0; f < field_count; ++f)
+      rows_[f].locate(fields[f], panel * kPanelRows + half * kLanes, matrix.rows);
+  }
 
-// Packs the indices and signs of half a panel with a codebook.
-inline void pack_indices(const BitField* fields, int field_count, const PackedMatrix& matrix,
-                         int panel, int half) {
-  const PackedCodebook& book = matrix.codebook;
-  FieldRows rows[kMostFields];
-  for (int f = 0; f < field_count; ++f)
-    rows[f].locate(fields[f], panel * kPanelRows + half * kLanes, matrix.rows);
-  const auto read = [&](int f, int unit, int bit, U32* steps) {
-    read_field(fields[f], rows[f], fields[f].units[unit], bit, steps);
-  };
-  const auto word_at = [&](int chunk, int word) {
-    return chunk_record(matrix, panel, chunk) + word * kPairBytes + half * kVectorBytes;
-  };
+  void pack(Record record, int chunk) const {
+    pack_indices(record, chunk);
+    if (book_.has_signs) pack_signs(record, chunk);
+  }
 
-  const int index_fields = field_count - book.has_signs;
-  const int unit_columns = kUnitColumns * book.width, chunk_units = kChunkColumns / unit_columns;
-  for (int unit = 0; unit < ceil_div(matrix.columns, unit_columns); ++unit) {
-    U32 low[kUnitSteps] = {}, high[kUnitSteps] = {}, planes[4] = {};
-    rows[0].prefetch_ahead(fields[0], fields[0].units + unit, unit);
-    read(0, unit, 0, low);
-    for (int f = 1, bit = 0; f < index_fields; bit += fields[f++].width) read(f, unit, bit, high);
-    const int chunk = unit / chunk_units, part = unit % chunk_units;
-    for (int step = 0; step < kUnitSteps; ++step) {
-      store(word_at(chunk, book.low + part * kUnitSteps + step), low[step]);
-      planes[step * book.high_bits / 8] |= high[step] << step * book.high_bits % 8;
+ private:
+  void read(int field, int unit, int first_bit, U32* steps) const {
+    read_field(fields_[field], rows_[field], fields_[field].units[unit], first_bit, steps);
+  }
+
+  void write(Record record, int first, int end, const U32* words) const {
+    for (int word = first; word < end; ++word) store(record.at(word, half_), words[word - first]);
+  }
+
+  void pack_indices(Record record, int chunk) const {
+    const int unit_columns = kUnitColumns * book_.width, parts = kChunkColumns / unit_columns;
+    U32 low[2 * kUnitSteps] = {}, high[2 * kUnitSteps] = {}, plane[kUnitSteps] = {};
+    for (int part = 0; part < parts; ++part) {
+      const int unit = chunk * parts + part;
+      if (unit * unit_columns >= matrix_.columns) break;
+      rows_[0].prefetch_ahead(fields_[0], fields_[0].units + unit, unit);
+      read(0, unit, 0, low + part * kUnitSteps);
+      for (int f = 1, bit = 0; f < index_fields_; bit += fields_[f++].width)
+        read(f, unit, bit, high + part * kUnitSteps);
     }
-    for (int i = 0; i < book.high_bits; ++i)
-      store(word_at(chunk, book.high + part * book.high_bits + i), planes[i]);
+    for (int w = 0; w < parts * kUnitSteps; ++w)
+      plane[w * book_.high_bits / 8] |= high[w] << w * book_.high_bits % 8;
+    if (book_.shared_top_bit) {
+      U32 tops{};
+      for (int i = 0; i < 4; ++i) tops |= (plane[i] & 0x88) << 8 * i;
+      for (int i = 0; i < 3; ++i)
+        plane[i] = (plane[i] & 0x77777777) | (plane[3] << (3 - i) & 0x88888888);
+      write(record, 0, 1, &tops);
+    }
+    write(record, book_.high, book_.low, plane);
+    write(record, book_.low, book_.end, low);
   }
-  for (int unit = 0; book.has_signs && unit < matrix.columns / kUnitColumns; ++unit) {
-    constexpr int kUnits = kChunkColumns / kUnitColumns;
-    U32 steps[kUnitSteps] = {};
-    read(index_fields, unit, 0, steps);
-    store(word_at(unit / kUnits, book.signs + unit % kUnits), sign_word(steps, book.even_signs));
+
+  void pack_signs(Record record, int chunk) const {
+    U32 words[kRecordUnits] = {};
+    const int first = chunk * kRecordUnits;
+    for (int u = 0; u < min(kRecordUnits, matrix_.columns / kUnitColumns - first); ++u) {
+      U32 steps[kUnitSteps] = {};
+      read(index_fields_, first + u, 0, steps);
+      for (int s = 0; s < kUnitSteps; ++s) words[u] |= steps[s] << (s / 2 + s % 2 * 4);
+    }
+    if (book_.even_signs) {
+      for (U32& word : words) word ^= word << 4, word ^= word << 8, word ^= word << 16;
+      for (int u = 0; u < kRecordUnits - 1; ++u)
+        words[u] = (words[u] & 0x0fffffff) | words[kRecordUnits - 1] >> 4 * u << 28;
+    }
+    write(record, book_.signs, book_.high, words);
   }
-}
+
+  const BitField* fields_;
+  const PackedMatrix& matrix_;
+  const PackedCodebook& book_;
+  int index_fields_, half_;
+  FieldRows rows_[kMostFields];
+};
 
 inline bool pack(const BitField* fields, int field_count, const PackedMatrix& matrix,
                  int first_panel, int end_panel) {
   if (matrix.codebook.entries) {
-    for (int v = 2 * first_panel; v < 2 * end_panel; ++v)
-      pack_indices(fields, field_count, matrix, v / 2, v % 2);
+    for (int v = 2 * first_panel; v < 2 * end_panel; ++v) {
+      const IndexPacker packer(fields, field_count, matrix, v / 2, v % 2);
+      for (int chunk = 0; chunk * kChunkColumns < matrix.columns; ++chunk)
+        packer.pack({matrix, v / 2, chunk}, chunk);
+    }
     return false;
   }
   FieldRows rows[kMostFields][kPackRows / kLanes];

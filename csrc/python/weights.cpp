@@ -97,8 +97,10 @@ void bind_weights(nb::module_& module) {
       .value("nf4", Method::kTable);
 
   nb::class_<Codebook>(module, "Codebook")
-      .def("__init__", [](Codebook* self, const Array<const uint8_t, 2>& entries, bool even_signs) {
-        new (self) Codebook({entries.data(), entries.size()}, entries.shape(1), even_signs);
+      .def("__init__", [](Codebook* self, const Array<const uint8_t, 2>& entries, bool even_signs,
+                          bool shared_top_bit) {
+        new (self) Codebook({entries.data(), entries.size()}, entries.shape(1), even_signs,
+                            shared_top_bit);
       });
 
   nb::class_<Matrix>(module, "Matrix")

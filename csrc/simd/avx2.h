@@ -33,9 +33,12 @@ HALFBYTE_INLINE U32 lookup(U32 table, U32 indices) {
   return U32(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
 }
 
-template <class Index>
-HALFBYTE_INLINE U32 lookup_words(const uint32_t* table, const Index* indices) {
-  return U32(lookup_eight_words(table, indices));
+template <int kCount>
+HALFBYTE_INLINE void lookup_words(const uint32_t* table, const uint8_t* indices,
+                                  U32 (&found)[kCount]) {
+  __m256i words[kCount] = {};
+  lookup_eight_lanes(table, indices, words);
+  for (int i = 0; i < kCount; ++i) found[i] = U32(words[i]);
 }
 
 using Dot = __m256i;

@@ -42,11 +42,13 @@ HALFBYTE_INLINE U32 lookup(U32 table, U32 indices) {
   return U32(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
 }
 
-template <class Index>
-HALFBYTE_INLINE U32 lookup_words(const uint32_t* table, const Index* indices) {
-  const __m256i low = lookup_eight_words(table, indices);
-  const __m256i high = lookup_eight_words(table, indices + 32 / sizeof(Index));
-  return U32(_mm512_inserti64x4(_mm512_castsi256_si512(low), high, 1));
+template <int kCount>
+HALFBYTE_INLINE void lookup_words(const uint32_t* table, const uint8_t* indices,
+                                  U32 (&found)[kCount]) {
+  __m256i low[kCount] = {}, high[kCount] = {};
+  lookup_eight_lanes(table, indices, low), lookup_eight_lanes(table, indices + 32, high);
+  for (int i = 0; i < kCount; ++i)
+    found[i] = U32(_mm512_inserti64x4(_mm512_castsi256_si512(low[i]), high[i], 1));
 }
 
 using Dot = __m512i;

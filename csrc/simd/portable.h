@@ -41,10 +41,15 @@ __attribute__((noinline)) inline U32 lookup(U32 table, U32 indices) {
   return U32(found);
 }
 
-template <class Index>
-HALFBYTE_INLINE U32 lookup_words(const uint32_t* table, const Index* indices) {
-  const auto at = [&](int lane) { return table[index_of_lane(indices, lane)]; };
-  return U32{at(0), at(1), at(2), at(3)};
+template <int kCount>
+HALFBYTE_INLINE void lookup_words(const uint32_t* table, const uint8_t* indices,
+                                  U32 (&found)[kCount]) {
+  for (int i = 0; i < kCount; ++i) {
+    const auto at = [&](int lane) {
+      return table[index_in<kCount>(load<uint32_t>(indices + 4 * lane), i)];
+    };
+    found[i] = U32{at(0), at(1), at(2), at(3)};
+  }
 }
 
 using Dot = int16_t __attribute__((vector_size(kVectorBytes)));

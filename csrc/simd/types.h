@@ -7,7 +7,8 @@
 //   widen_half(pointer)      kLanes float16 values
 //   gather(base, offsets)    4 bytes from each byte offset
 //   lookup(table, indices)   bytewise, in a table of 16 that fills each 16 bytes of its vector
-//   lookup_words(table, p)   the table's word for each of kLanes indices, 4 bytes apart from p on
+//   lookup_words(t, p, out)  out[i] is the word of table t for index i of each lane of the vector
+//                            at p, whose lanes hold 2 or 4 indices, as many as `out` has vectors
 //   dot(codes, inputs)       unsigned times signed bytes, summed within each lane into a Dot
 //   dot(sum, codes, inputs)  the same, added to a Dot
 //   add_scaled(sum, dot, m)  a GroupSum plus a Dot times n, where m is multiplier_for(n)
@@ -38,10 +39,10 @@ HALFBYTE_INLINE void store(void* to, Vector vector) {
   __builtin_memcpy(to, &vector, sizeof vector);
 }
 
-// Returns the index that lookup_words takes for a lane.
-template <class Index>
-HALFBYTE_INLINE size_t index_of_lane(const Index* indices, int lane) {
-  return load<Index>(indices + 4 / sizeof(Index) * lane);
+// Returns index i of the kCount that share a lane.
+template <int kCount>
+HALFBYTE_INLINE size_t index_in(size_t lane, int i) {
+  return lane >> 32 / kCount * i & ((1u << 32 / kCount) - 1);
 }
 
 // Stops the compiler from regrouping a chain of integer additions into a tree, which spills.

@@ -230,16 +230,21 @@ enum Signs { kUnsigned, kEverySign, kEvenSigns };
 void check_codebook(Device& device, int rows, int columns, int width, int high_bits, Signs signing,
                     int span) {
   const int scale_span = high_bits == 1 ? 64 : 256, groups = ceil_div(columns, span ? span : 16);
+  const bool shared_top_bit = high_bits == 4 && span == 32;
   const ByteField entries(256 << high_bits, width, signing == kUnsigned ? 4 : 3),
-      low(rows, columns / width, 8), high(rows, columns / width, high_bits),
-      signs(rows, columns, 1);
-  ByteField subscales(rows, groups, 5);
+      low(rows, columns / width, 8), signs(rows, columns, 1);
+  ByteField high(rows, columns / width, high_bits), subscales(rows, groups, shared_top_bit ? 4 : 5);
   for (uint8_t& subscale : subscales.values) subscale = span ? subscale | 1 : 1;
+  for (int i = 0; shared_top_bit && i < rows * columns; i += width) {
+    const int first = (i - i % columns % span) / width;
+    high.values[i / width] = (high.values[i / width] & 7) | (high.values[first] & 8);
+  }
   const Numbers scales(Type::kFloat16, rows, ceil_div(columns, scale_span));
   const Floats table = normal(16);
 
   QuantizedSource source{rows, columns, {low.field}, {}, table, {}};
-  source.codebook = std::make_shared<Codebook>(entries.values, width, signing == kEvenSigns);
+  source.codebook =
+      std::make_shared<Codebook>(entries.values, width, signing == kEvenSigns, shared_top_bit);
   if (high_bits) source.fields.push_back(high.field);
   if (signing != kUnsigned) source.signs = signs.field;
   source.factors[kScale] = {scales.strided, scale_span};
@@ -374,6 +379,7 @@ int main() {
         check_codebook(device, rows, round_up(columns, 8), width, 1, kEvenSigns, 16);
         check_codebook(device, rows, round_up(columns, 8), width, 2, kEverySign, 128);
         check_codebook(device, rows, round_up(columns, 8), width, 4, kUnsigned, 16);
+        check_codebook(device, rows, round_up(columns, 8), width, 4, kUnsigned, 32);
       }
       for (const Type type : {Type::kFloat32, Type::kFloat16, Type::kBFloat16}) {
         const Numbers weights(type, rows, columns);

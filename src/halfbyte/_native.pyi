@@ -38,7 +38,9 @@ class Device:
     def measure_bandwidth(self, size: int, /) -> float: ...
 
 class Codebook:
-    def __init__(self, entries: NDArray[np.uint8], even_signs: bool, /) -> None: ...
+    def __init__(
+        self, entries: NDArray[np.uint8], even_signs: bool, shared_top_bit: bool, /
+    ) -> None: ...
 
 class Matrix:
     @property

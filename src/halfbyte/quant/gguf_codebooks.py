@@ -12,9 +12,9 @@ bit here, in a grid of twice the size.
 """
 
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property, reduce
+from functools import cache, cached_property, partial, reduce
 from importlib.resources import files
 
 import numpy as np
@@ -61,6 +61,9 @@ def _run(width: int, byte: int, count: int) -> _Bits:
     return _at(width, byte, 0, (count, width))
 
 
+_FIRST_16_BITS = _run(16, 0, 1)
+
+
 def _signed(*magnitudes: float, unit: float = 1) -> NDArray[np.float32]:
     """Returns the table of codes whose low bits choose a magnitude, and whose bit 3 negates it."""
     half = np.resize(np.array(magnitudes, np.float32), 8) * np.float32(unit)
@@ -68,48 +71,55 @@ def _signed(*magnitudes: float, unit: float = 1) -> NDArray[np.float32]:
 
 
 @cache
+def _grids() -> dict[str, str]:
+    return tomllib.loads(files(__package__).joinpath("ggml_grids.toml").read_text("ascii"))
+
+
 def _grid(name: str, bits: int) -> NDArray[np.uint8]:
     """Returns a grid as [entries, weights], where each weight is a number of `bits`."""
-    text = tomllib.loads(files(__package__).joinpath("ggml_grids.toml").read_text("ascii"))[name]
-    words = np.frombuffer(bytes.fromhex(text), ">u2")
+    words = np.frombuffer(bytes.fromhex(_grids()[name]), ">u2")
     return (words[:, None] >> steps(16 // bits, bits) & (1 << bits) - 1).astype(np.uint8)
 
 
-@cache
-def _codebook(grid: str, even_signs: bool) -> Codebook:
-    if grid == "bits":
-        entries = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], 1, bitorder="little")
-    else:
-        entries = _grid(grid, 4 if grid.startswith("iq3") else 2)
-    if grid == "iq1":
-        entries = np.concatenate([entries, entries | 8])
-    return Codebook(entries, even_signs)
+def _iq1_grid() -> NDArray[np.uint8]:
+    return np.concatenate([grid := _grid("iq1", 2), grid | 8])
+
+
+def _bits_of_bytes() -> NDArray[np.uint8]:
+    return np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], 1, bitorder="little")
 
 
 @dataclass(frozen=True)
 class CodebookType:
+    """Where a block has each of its parts, and what they stand for."""
+
     block_bytes: int
-    grid: str
+    grid: Callable[[], NDArray[np.uint8]]
     table: NDArray[np.float32]
     index: Sequence[_Bits]  # its lowest bits first
     scales: _Bits | None = None
     signs: _Bits | None = None
     even_signs: bool = False
-    d: _Bits = _run(16, 0, 1)  # noqa: RUF009  Its pieces, lowest first.
+    shared_top_bit: bool = False
+    d: _Bits = _FIRST_16_BITS  # or its pieces, the lowest first
     weights: int = 256
 
     bits = 4
 
-    @cached_property
+    @property
     def group(self) -> int:
         return self.weights // len(self.scales.starts) if self.scales else self.weights
 
+    @cached_property
+    def codebook(self) -> Codebook:
+        return Codebook(self.grid(), self.even_signs, self.shared_top_bit)
+
     def nbytes(self, shape: Shape) -> int:
         """Returns what a matrix takes once loaded, when each scale has four bits."""
-        bits = sum(part.width * len(part.starts) for part in self.index) + 16
-        bits += self.weights if self.signs else 0
-        bits += 4 * len(self.scales.starts) if self.scales else 0
-        return shape[0] * shape[1] // self.weights * bits // 8
+        spare_bits = 0
+        if self.scales and not self.shared_top_bit:
+            spare_bits = (4 - self.scales.width) * len(self.scales.starts)
+        return shape[0] * shape[1] // self.weights * (self.block_bytes + spare_bits // 8)
 
     def load(self, tensor: StoredTensor) -> QuantizedWeight:
         raw = tensor.read()
@@ -119,7 +129,7 @@ class CodebookType:
             Factor(finite(d.reshape(len(raw), -1), tensor), self.weights),
             subscale=Factor(scales.reshape(len(raw), -1), self.group) if self.scales else None,
             table=self.table,
-            codebook=_codebook(self.grid, self.even_signs),
+            codebook=self.codebook,
             signs=self.signs.field(raw, self.block_bytes) if self.signs else None,
         )
 
@@ -143,7 +153,7 @@ _IQ2_LEVELS = _signed(8, 25, 43, unit=1 / 8)
 CODEBOOK_TYPES = {
     "IQ1_S": CodebookType(
         50,
-        "iq1",
+        _iq1_grid,
         _IQ1_LEVELS,
         index=[
             _run(8, 2, 32),
@@ -151,10 +161,11 @@ CODEBOOK_TYPES = {
             _at(1, 34, 15, (8, 16), (4, 0)),
         ],
         scales=_at(3, 34, 12, (8, 16)),
+        shared_top_bit=True,
     ),
     "IQ1_M": CodebookType(
         56,
-        "iq1",
+        _iq1_grid,
         _IQ1_LEVELS,
         index=[_run(8, 0, 32), _run(4, 32, 32)],
         scales=_at(3, 48, 0, (4, 16), (4, 3)),
@@ -162,7 +173,7 @@ CODEBOOK_TYPES = {
     ),
     "IQ2_XXS": CodebookType(
         66,
-        "iq2_xxs",
+        partial(_grid, "iq2_xxs", 2),
         _IQ2_LEVELS,
         index=[_at(8, 2, 0, (8, 64), (4, 8))],
         scales=_at(4, 6, 28, (8, 64)),
@@ -171,7 +182,7 @@ CODEBOOK_TYPES = {
     ),
     "IQ2_XS": CodebookType(
         74,
-        "iq2_xs",
+        partial(_grid, "iq2_xs", 2),
         _IQ2_LEVELS,
         index=[_at(8, 2, 0, (32, 16)), _at(1, 3, 0, (32, 16))],
         scales=_run(4, 66, 16),
@@ -180,7 +191,7 @@ CODEBOOK_TYPES = {
     ),
     "IQ2_S": CodebookType(
         82,
-        "iq2_s",
+        partial(_grid, "iq2_s", 2),
         _IQ2_LEVELS,
         index=[_run(8, 2, 32), _run(2, 66, 32)],
         scales=_run(4, 74, 16),
@@ -188,7 +199,7 @@ CODEBOOK_TYPES = {
     ),
     "IQ3_XXS": CodebookType(
         98,
-        "iq3_xxs",
+        partial(_grid, "iq3_xxs", 4),
         _signed(4, 12, 20, 28, 36, 44, 52, 62, unit=1 / 4),
         index=[_run(8, 2, 64)],
         scales=_at(4, 66, 28, (8, 32)),
@@ -197,11 +208,11 @@ CODEBOOK_TYPES = {
     ),
     "IQ3_S": CodebookType(
         110,
-        "iq3_s",
+        partial(_grid, "iq3_s", 4),
         _signed(*range(1, 16, 2)),
         index=[_run(8, 2, 64), _run(1, 66, 64)],
         scales=_run(4, 106, 8),
         signs=_run(1, 74, 256),
     ),
-    "Q1_0": CodebookType(18, "bits", _signed(-1, 1), index=[_run(8, 2, 16)], weights=128),
+    "Q1_0": CodebookType(18, _bits_of_bytes, _signed(-1, 1), index=[_run(8, 2, 16)], weights=128),
 }

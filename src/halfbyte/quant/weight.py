@@ -19,7 +19,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
 from math import gcd
 from typing import Any, Self
 
@@ -130,19 +129,12 @@ class Codebook:
 
     entries: NDArray[np.uint8]  # [2 ** bits of an index, 4 or 8 columns]
     even_signs: bool = False  # each eighth sign is not stored, but is the XOR of the seven before
+    shared_top_bit: bool = False  # a group's indices have the same one, and subscales are below 16
 
     @property
     def width(self) -> int:
         """How many columns one index stands for."""
         return int(self.entries.shape[1])
-
-    @cached_property
-    def words(self) -> NDArray[np.uint32]:
-        """Each entry's codes as the nibbles of one word, the first in the lowest."""
-        words: NDArray[np.uint32] = np.bitwise_or.reduce(
-            self.entries << np.arange(0, 4 * self.width, 4, dtype=np.uint32), axis=1
-        )
-        return words
 
     def codes(self, indices: Integers, signs: BitField | None) -> NDArray[np.uint8]:
         """Returns [rows, stored columns] of codes, one a byte."""

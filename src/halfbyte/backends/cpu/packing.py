@@ -60,7 +60,7 @@ def _field(
 
 @cache
 def _codebook(codebook: Codebook) -> _native.Codebook:
-    return _native.Codebook(codebook.entries, codebook.even_signs)
+    return _native.Codebook(codebook.entries, codebook.even_signs, codebook.shared_top_bit)
 
 
 def _has_no_number(weight: QuantizedWeight) -> bool:
