@@ -136,6 +136,7 @@ class NameMap:
     ) -> Modules:
         """Puts each tensor in its slot, unless it is known to be harmless. Refuses any other."""
         modules: Modules = {}
+        unused = self.declaration.unused
         parse_numbered = cache(self._parse_numbered)  # most tensors may be experts'
         for tensor in tensors:
             numbered = _LAST_NUMBER.fullmatch(tensor.name)
@@ -144,9 +145,7 @@ class NameMap:
                 slot = Slot(role, layer, number := int(numbered[2]))
                 if number >= experts:
                     raise refusal(tensor)
-            elif (
-                _HARMLESS.fullmatch(name := unwrap(tensor.name)) or name in self.declaration.unused
-            ):
+            elif _HARMLESS.fullmatch(name := unwrap(tensor.name)) or name in unused:
                 continue
             elif parsed := self._parse(_bare(name, self.layout)):
                 slot, part = parsed

@@ -176,7 +176,7 @@ def build_report(settings: Settings) -> Report:
 
     report.source = Source(plan.layout.value, dict(plan.files), plan.commit, plan.adapter)
     report.architecture = _architecture(plan)
-    report.experts = plan.config.mixture and _experts(plan, plan.config.mixture)
+    report.experts = _experts(plan, plan.config.mixture) if plan.config.mixture else None
     on_load = applicable_method(plan, method)
     report.quantization = Quantization(plan.quantization, _formats(plan), on_load)
     with _recording(report):

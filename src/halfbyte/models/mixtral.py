@@ -67,5 +67,5 @@ class Mixtral(PreNormDecoder):
         counts = experts.read_softmax_routing(description, raw)
         raw.require({"expert_weights_norm": (True,)})
         layers = tuple(range(len(fields["attention"])))
-        mixture = MixtureConfig(*counts, fields["intermediate_size"], layers)
-        return cls(**fields | {"mixture": mixture})
+        fields["mixture"] = MixtureConfig(*counts, fields["intermediate_size"], layers)
+        return cls(**fields)

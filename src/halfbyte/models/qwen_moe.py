@@ -75,7 +75,8 @@ class QwenMoe(PreNormDecoder):
         mixture = MixtureConfig(
             count, top, width, sparse, renormalize, shared_width=shared, shared_gate=is_qwen2
         )
-        return cls(**fields | {"mixture": mixture if sparse else None})
+        fields["mixture"] = mixture if sparse else None
+        return cls(**fields)
 
     @classmethod
     def read_windows(

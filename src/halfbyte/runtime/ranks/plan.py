@@ -5,7 +5,7 @@ after each matrix whose inputs are divided. The first rank alone embeds, sees an
 others have an embedding of zeros, so the same sum gives them its embeddings.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import cache, partial
 from itertools import accumulate, pairwise
@@ -106,6 +106,9 @@ class _Part:
         self.indices = indices
 
 
+_PartOf = Callable[[Axis], _Part]
+
+
 class _LayerCutter:
     """Cuts one rank's share out of each tensor of a layer."""
 
@@ -137,23 +140,23 @@ class _LayerCutter:
             tensor = self._layer.by_role[spec.role]
             if isinstance(tensor, Stack):
                 by_role[spec.role] = self._stack(tensor, spec)
+            elif isinstance(tensor, Matrix):
+                by_role[spec.role] = self._matrix(tensor, spec, self._part)
             else:
-                by_role[spec.role] = self._tensor(tensor, spec, self._part)
+                by_role[spec.role] = self._own_rows(tensor, spec, self._part)
         return replace(self._layer, by_role=by_role)
 
-    def _tensor(self, tensor: Planned, spec: TensorSpec, part: Callable[[Axis], _Part]) -> Planned:
-        outputs, *inputs = map(axes_of, spec.shape)
-        if outputs:
-            tensor = tensor.take_rows(*self._rows(outputs, [*map(part, outputs)]))
-        if isinstance(tensor, Matrix) and inputs[0]:
-            return self._columns(tensor, inputs[0][0], part(inputs[0][0]))
-        return tensor
+    def _matrix(self, matrix: Matrix, spec: TensorSpec, part: _PartOf) -> Matrix:
+        matrix = self._own_rows(matrix, spec, part)
+        for axis in axes_of(spec.shape[-1]):
+            matrix = self._columns(matrix, axis, part(axis))
+        return matrix
 
     def _stack(self, stack: Stack, spec: TensorSpec) -> Stack:
         """Cuts every expert, so that the ranks have equal work whichever a token takes."""
         return Stack(
-            tuple(self._tensor(kind, spec, self._part) for kind in stack.kinds),
-            lambda i: self._tensor(stack.expert(i), spec, partial(self._expert_part, i)),
+            tuple(self._matrix(kind, spec, self._part) for kind in stack.kinds),
+            lambda i: self._matrix(stack.expert(i), spec, partial(self._expert_part, i)),
         )
 
     def _expert_part(self, expert: int, axis: Axis) -> _Part:
@@ -174,15 +177,19 @@ class _LayerCutter:
         return _Part(range(own.start * width, own.stop * width))
 
     @staticmethod
-    def _rows(axes: Sequence[Axis], parts: Sequence[_Part]) -> tuple[int, Callable[[], Rows]]:
-        """Returns how many rows of these axes, laid end to end, are this rank's, and which."""
+    def _own_rows(tensor: Planned, spec: TensorSpec, part: _PartOf) -> Planned:
+        """Takes this rank's rows of each of the tensor's axes, which lie end to end."""
+        if not (axes := axes_of(spec.shape[0])):
+            return tensor
+        parts = [part(axis) for axis in axes]
 
         def joined() -> Rows:
             ends = pairwise(accumulate((axis.size for axis in axes), initial=0))
             spans = zip(ends, parts, strict=True)
             return np.hstack([np.arange(*span)[part.indices()] for span, part in spans])
 
-        return sum(len(p.share) for p in parts), joined if len(parts) > 1 else parts[0].indices
+        rows = joined if len(parts) > 1 else parts[0].indices
+        return tensor.take_rows(sum(len(p.share) for p in parts), rows)
 
     def _columns(self, matrix: Matrix, axis: Axis, part: _Part) -> Matrix:
         quantize = self._quantize
