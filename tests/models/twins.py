@@ -9,6 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 from tests.checkpoint.outcomes import read_bundled_gguf
 from tests.support import corpus
+from tests.support.mixtures import stacked
 from tests.support.tiny import TOKENIZER_FOLDER
 
 MISTRAL_NAMES = {
@@ -17,6 +18,7 @@ MISTRAL_NAMES = {
     "model.": "",
     "input_layernorm": "attention_norm",
     "post_attention_layernorm": "ffn_norm",
+    "block_sparse_moe": "feed_forward",
     "mlp.gate_proj": "feed_forward.w1",
     "mlp.down_proj": "feed_forward.w2",
     "mlp.up_proj": "feed_forward.w3",
@@ -24,10 +26,20 @@ MISTRAL_NAMES = {
 
 
 def write_gguf(
-    source, path, architecture="llama", describe=lambda writer: None, quantized=False, join=False
+    source,
+    path,
+    architecture="llama",
+    describe=lambda writer: None,
+    quantized=False,
+    join=False,
+    stack=True,
+    encode=None,
 ):
-    """`describe(writer)` adds whatever records the RoPE scaling. `join` is --fuse-qkv."""
-    config, tensors = _read(source, interleave=architecture == "llama")
+    """`describe(writer)` adds whatever records the RoPE scaling. `join` is --fuse-qkv.
+
+    Without `stack`, each expert has its own tensors. `encode(name, values)` -> (data, its type).
+    """
+    config, tensors = _read(source, interleave=architecture in ("llama", "granitemoe"))
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
@@ -43,15 +55,19 @@ def write_gguf(
     for key, field in read_bundled_gguf(corpus.case("gguf-q4-k-m").path).fields.items():
         if key.startswith("tokenizer."):
             writer.add_key_value(key, field.contents(), *field.types)
-    kind = gguf.MODEL_ARCH[architecture.upper()]
+    kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(kind, config["num_hidden_layers"])
-    tensors = {names.get_name(n, try_suffixes=(".weight", ".bias")): v for n, v in tensors.items()}
+    tensors = _with_experts_converted(tensors)
+    tensors = {names.get_name(n, (".weight", ".bias")) or n: v for n, v in tensors.items()}
+    for name in [name for name in tensors if "_exps" in name and not stack]:
+        tensors |= {name.replace("_exps", f".{i}"): t for i, t in enumerate(tensors.pop(name))}
     for query in [name for name in tensors if join and ".attn_q." in name]:
         parts = [tensors.pop(query.replace("attn_q", f"attn_{part}")) for part in "qkv"]
         tensors[query.replace("attn_q", "attn_qkv")] = np.concatenate(parts)
     for name, values in tensors.items():
-        kind = gguf.GGMLQuantizationType["Q4_0" if quantized and values.ndim == 2 else "F32"]
-        writer.add_tensor(name, gguf.quantize(values, kind), raw_dtype=kind)
+        kind = gguf.GGMLQuantizationType["Q4_0" if quantized and values.ndim > 1 else "F32"]
+        data, kind = encode(name, values) if encode else (gguf.quantize(values, kind), kind)
+        writer.add_tensor(name, data, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -81,6 +97,22 @@ def write_consolidated(source, folder, **params):
     save_file(tensors, folder / "consolidated.safetensors")
     shutil.copyfile(TOKENIZER_FOLDER / "tokenizer.model", folder / "tokenizer.model")
     return folder
+
+
+def _with_experts_converted(tensors):
+    """Stacks experts, takes Granite's gate and up apart, and drops the axis of a one-row matrix."""
+    result = {}
+    for name, values in stacked(tensors, lambda *names: ".".join(names)).items():
+        layer = name.split(".")[2] if "layers" in name else None
+        if "input_linear" in name:
+            kind = "shexp" if "shared" in name else "exps"
+            for role, half in zip(("gate", "up"), np.split(values, 2, axis=-2), strict=True):
+                result[f"blk.{layer}.ffn_{role}_{kind}.weight"] = np.ascontiguousarray(half)
+        else:
+            name = name.replace("block_sparse_moe.experts", "feed_forward.experts")
+            name = name.removeprefix("model.") if "feed_forward" in name else name
+            result[name] = values[0] if len(values) == 1 else values
+    return result
 
 
 def _read(source, interleave):

@@ -2,6 +2,7 @@
 readers. Each writer returns a module's tensors by part."""
 
 import json
+import math
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -137,10 +138,10 @@ def compressed_tensors(matrix, zero_point="packed", packed=True, g_idx=False):
     return parts | ({"weight_g_idx": matrix.group_of.astype(np.int32)} if g_idx else {})
 
 
-def bitsandbytes_4_bit(shape, block=64, nested=False, storage=np.uint8):
+def bitsandbytes_4_bit(shape, block=64, nested=False, storage=np.uint8, seed=0):
     """The parts, and the matrix that they hold."""
-    rng = np.random.default_rng(0)
-    count = shape[0] * shape[1]
+    rng = np.random.default_rng(seed)
+    count = math.prod(shape)
     codes, blocks = rng.integers(0, 16, count + count % 2), -(-count // block)
     table = rng.uniform(-1, 1, 16).astype(np.float32)
     absmax = rng.uniform(0.01, 0.1, blocks).astype(np.float32)
@@ -163,9 +164,9 @@ def bitsandbytes_4_bit(shape, block=64, nested=False, storage=np.uint8):
     return parts, (table[codes[:count]] * absmax[np.arange(count) // block]).reshape(shape)
 
 
-def nvfp4(outputs=8, inputs=48):
+def nvfp4(outputs=8, inputs=48, seed=0):
     """The parts, and the matrix that they hold."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     codes = rng.integers(0, 16, (outputs, inputs)).astype(np.uint8)
     scales = rng.uniform(1, 400, (outputs, inputs // 16)).astype(ml_dtypes.float8_e4m3fn)
     parts = {

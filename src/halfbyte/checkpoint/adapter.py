@@ -167,8 +167,8 @@ def _replace_module(weights: Weights, slot: Slot, piece: Piece, spec: TensorSpec
         weights.matrices[slot] = replace(old, bias=as_declared(stored, spec).bias)
         return
     rows = None if slot in (EMBEDDING, HEAD) else piece.total_rows or outputs
-    new, _ = plan_module(parts, (rows, inputs), Declared())
-    new = as_declared(rows_of(new, piece.rows) if piece.rows else new, spec)
+    new, _ = plan_module(parts, (rows, inputs), Declared(), rows=piece.rows)
+    new = as_declared(new, spec)
     keeps_bias = new.bias is None and new.shape == old.shape
     weights.matrices[slot] = replace(new, bias=old.bias) if keeps_bias else new
 

@@ -16,7 +16,6 @@ _VARIANTS = {
     "use_bdlora": "block-diagonal LoRA",
     "alora_invocation_tokens": "activated LoRA",
     "layer_replication": "replicated layers",
-    "target_parameters": "LoRA on bare parameters",
     "trainable_token_indices": "separately trained token rows",
     "enable_lora": "LoRA on part of a fused layer",
 }
@@ -68,7 +67,13 @@ class AdapterConfig:
             is_switch = key.startswith("use_") or key.endswith("_config")
             if value and (key in _VARIANTS or (is_switch and key not in _HARMLESS)):
                 raise _unsupported(settings, f"uses {_VARIANTS.get(key, 'a LoRA variant')} ({key})")
-        return cls(settings)
+        config = cls(settings)
+        if bare := [n for n in config._list("target_parameters") if not str(n).endswith(".weight")]:
+            names = ", ".join(sorted(map(str, bare)))
+            raise _unsupported(
+                settings, f"adapts experts or other bare parameters ({names} in target_parameters)"
+            )
+        return config
 
     @property
     def ties_weights(self) -> bool:
@@ -100,6 +105,8 @@ class AdapterConfig:
         return (layer is not None or not self._targets_all) and self.targets(module, layer)
 
     def targets(self, module: str, layer: int | None) -> bool:
+        if self._targets_weight(module):
+            return True
         if self._selects("exclude_modules", module):
             return False
         wanted = self.settings.get("target_modules")
@@ -109,9 +116,15 @@ class AdapterConfig:
         in_layers = isinstance(wanted, str) or not layers or layer in layers
         return in_layers and self._selects("target_modules", module)
 
+    def _targets_weight(self, module: str) -> bool:
+        """Whether it is targeted by its weight, as a router is, which is no linear layer."""
+        return any(f".{module}.weight".endswith(f".{n}") for n in self._list("target_parameters"))
+
     @property
     def _targets_all(self) -> bool:
         wanted = self._list("target_modules")
+        if not wanted and self._list("target_parameters"):
+            return False
         return [str(name).lower() for name in wanted] in ([], ["all-linear"])
 
     def _selects(self, key: str, module: str) -> bool:
@@ -122,6 +135,7 @@ class AdapterConfig:
     def _setting(self, module: str, patterns_key: str, key: str) -> tuple[RawConfig, str]:
         """The first pattern that matches the end of the module's name, or the common value."""
         patterns = self.settings.section(patterns_key)
+        module += ".weight" if self._targets_weight(module) else ""
         for pattern in patterns.values:
             if self._matches(patterns_key, rf"(.*\.)?({pattern})", module):
                 return patterns, pattern

@@ -45,6 +45,7 @@ _LAST_NUMBER = re.compile(r"(.*\.)([0-9]{1,9})(\..*)")
 # A stack of experts is a bare parameter in transformers, whose parts follow it after an underscore.
 _STACK_PART = re.compile(r"(?<=_proj)_(?=\w+$)")
 _STACK_PARTS = {"scale": "weight_scale", "scale_inv": "weight_scale_inv"}
+_BITSANDBYTES_PART = re.compile(r"(nested_)?(absmax|quant_map)|quant_state\..*")
 
 
 class Joint(NamedTuple):
@@ -172,6 +173,8 @@ class NameMap:
         for count in range(len(words), 0, -1):
             if slot := self._slots.get(".".join(words[:count])):
                 part = ".".join(words[count:]) or "weight"
+                if _BITSANDBYTES_PART.fullmatch(part):  # of a bare parameter
+                    return slot, f"weight.{part}"
                 return None if part[0].isdigit() else (slot, part)  # a number is a submodule
         module, *part_of_stack = _STACK_PART.split(name, 1)
         if part_of_stack and (slot := self._slots.get(module)) and self.spec(slot).experts:

@@ -1,7 +1,8 @@
 """Finds a declared matrix inside what a checkpoint stores: alone, joined to others, or stacked.
 
-Stacked experts have one more axis, the first, in each of their tensors. Joined matrices are cut
-apart in the file where rows lie one after another, and otherwise once their scheme has read them.
+Stacked experts have one more axis, the first, in each of their tensors, except that bitsandbytes
+quantizes a stack as one matrix. Joined matrices are cut apart in the file where rows lie one after
+another, and otherwise once their scheme has read them.
 """
 
 from collections.abc import Mapping
@@ -24,33 +25,42 @@ class Piece(NamedTuple):
 
 def find_piece(modules: Modules, names: NameMap, slot: Slot) -> Piece:
     """Returns what is stored for a slot, which may be nothing."""
-    count = names.specs[slot._replace(expert=None)].experts
-    own = _stored(modules, slot, count)
-    joint = names.joints.get(slot._replace(expert=None))
+    spec, joint = names.spec(slot), names.joints.get(slot._replace(expert=None))
+    own = _stored(modules, slot, spec.experts, spec.sizes[0])
     if joint is None:
-        return Piece(own)
-    whole = _stored(modules, joint.whole._replace(expert=slot.expert), count)
-    if whole.keys() <= {"weight", "bias"} and not any(t.strides for t in whole.values()):
-        for part in own.keys() & whole.keys():
-            raise twice(own[part], whole[part])
-        return Piece(own | {p: _rows(t, joint.rows, joint.total_rows) for p, t in whole.items()})
-    if own:
-        raise twice(next(iter(own.values())), next(iter(whole.values())))
-    return Piece(whole, joint.rows, joint.total_rows)
+        return own
+    whole = joint.whole._replace(expert=slot.expert)
+    parts, rows, total_rows = _stored(modules, whole, spec.experts, joint.total_rows)
+    if not parts:
+        return own
+    if parts.keys() <= {"weight", "bias"} and not any(t.strides for t in parts.values()):
+        for part in own.parts.keys() & parts.keys():
+            raise twice(own.parts[part], parts[part])
+        cut = {part: _rows(tensor, joint.rows, joint.total_rows) for part, tensor in parts.items()}
+        return Piece({**own.parts, **cut})
+    if own.parts:
+        raise twice(next(iter(own.parts.values())), next(iter(parts.values())))
+    first = rows.start if rows else 0
+    within = slice(first + joint.rows.start, first + joint.rows.stop)
+    return Piece(parts, within, total_rows or joint.total_rows)
 
 
-def _stored(modules: Modules, slot: Slot, experts: int) -> dict[str, Tensor]:
+def _stored(modules: Modules, slot: Slot, experts: int, rows: int | None) -> Piece:
     """Returns a module's own tensors, or for an expert its share of the stacked ones."""
     own = modules.get(slot, {})
     if slot.expert is None or not (stacked := modules.get(slot._replace(expert=None))):
-        return own
+        return Piece(own)
     if own:
         raise twice(next(iter(own.values())), next(iter(stacked.values())))
-    return {
-        part: tensor if tensor.shape in ((), (1,)) else _expert(tensor, slot.expert, experts)
-        for part, tensor in stacked.items()
-        if (part, tensor.shape) != ("weight_shape", (3,))  # the config says the same
-    }
+    if rows and "weight.absmax" in stacked:
+        return Piece(stacked, slice(slot.expert * rows, (slot.expert + 1) * rows), experts * rows)
+    return Piece(
+        {
+            part: tensor if tensor.shape in ((), (1,)) else _expert(tensor, slot.expert, experts)
+            for part, tensor in stacked.items()
+            if (part, tensor.shape) != ("weight_shape", (3,))  # the config says the same
+        }
+    )
 
 
 def _expert(tensor: Tensor, index: int, count: int) -> Tensor:

@@ -120,9 +120,9 @@ class _SlotPlanner:
         spec, piece = self._names.spec(slot), find_piece(self._modules, self._names, slot)
         rows, columns = spec.sizes
         shape, declared = (piece.total_rows or rows, columns), self._description.declared
-        matrix, own_notes = plan_module(piece.parts, shape, declared, self._plan_matrix)
+        matrix, own_notes = plan_module(piece.parts, shape, declared, self._plan_matrix, piece.rows)
         notes += own_notes
-        return as_declared(rows_of(matrix, piece.rows) if piece.rows else matrix, spec)
+        return as_declared(matrix, spec)
 
     def stack(self, slot: Slot, kinds: Mapping[Slot, int], notes: list[str]) -> Stack:
         def kind(first: Slot, copies: int) -> Matrix:
@@ -136,11 +136,16 @@ class _SlotPlanner:
 
     def _spell(self, slot: Slot) -> str:
         """Names a missing module as the checkpoint names others of its role."""
-        spellings = self._names.spellings
+        spellings, joint = self._names.spellings, self._names.joints.get(Slot(*slot[:2]))
+        holders = {slot.role: slot}
+        if joint:
+            holders[joint.whole.role] = joint.whole._replace(expert=slot.expert)
         for other, parts in self._modules.items():
-            stored = next(iter(parts.values())).name
-            if other.role == slot.role and len(spellings(other)) == len(spellings(slot)):
-                for theirs, own in zip(spellings(other), spellings(slot), strict=True):
+            if other.role in holders:
+                stored = next(iter(parts.values())).name
+                for theirs, own in zip(
+                    spellings(other), spellings(holders[other.role]), strict=True
+                ):
                     if theirs in stored:
                         return own
         return self._names.spell(slot)
@@ -165,8 +170,9 @@ def plan_module(
     shape: ExpectedShape,
     declared: Declared,
     planner: Callable[..., PlannedMatrix] = plan_matrix,
+    rows: slice | None = None,
 ) -> tuple[Matrix, tuple[str, ...]]:
-    """Plans one linear layer or embedding, and returns its scheme's notes too."""
+    """Plans a linear layer or an embedding, or some of its rows, and returns its notes too."""
     planned = planner({k: v for k, v in parts.items() if k != "bias"}, shape, declared)
     details = [planned.scheme]
     if planned.quantized and not planned.scheme.startswith("GGUF"):  # whose names say it all
@@ -185,6 +191,10 @@ def plan_module(
         act_order=planned.act_order,
         bias=plan_vector(parts["bias"], planned.shape[0]) if "bias" in parts else None,
     )
+    if rows:
+        matrix = rows_of(matrix, rows)
+        if planned.load_rows:
+            matrix = replace(matrix, load=partial(planned.load_rows, rows))
     return matrix, planned.notes
 
 

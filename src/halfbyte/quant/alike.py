@@ -29,5 +29,8 @@ class AlikePlanner:
             self._examined[kind] = planned, codes
         planned, codes = self._examined[kind]
         return replace(
-            planned, codes=parts[codes], load=lambda: plan_matrix(parts, expected, declared).load()
+            planned,
+            codes=parts[codes],
+            load=lambda: plan_matrix(parts, expected, declared).load(),
+            load_rows=None,
         )

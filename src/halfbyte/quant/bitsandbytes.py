@@ -6,7 +6,7 @@ weight.absmax              float32 [blocks], or uint8 under double quantization,
                            nested_quant_map[absmax] * nested_absmax[block] + nested_offset
 weight.quant_state.bitsandbytes__nf4        JSON in uint8: shape, block sizes, nested_offset
 
-Blocks run over the flattened matrix, so they can cross rows.
+Blocks run over the flattened matrix, so they can cross rows. A stack of experts is one tall matrix.
 
 At 8 bits: weight[n, k] = int8[n, k] * SCB[n] / 127.
 """
@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
+from dataclasses import replace
 from math import gcd
 from typing import Any
 
@@ -60,18 +61,21 @@ def plan_4_bit(module: Module) -> PlannedMatrix:
     module.compare_method("bitsandbytes")
     span = gcd(inputs, block)
 
-    def load() -> QuantizedWeight:
-        scales = read_absmax()
+    def load(rows: slice = slice(0, outputs)) -> QuantizedWeight:
+        start, stop = rows.start * inputs, rows.stop * inputs
+        scales = read_absmax(slice(start // block, ceil_div(stop, block)))
         if span != block:
-            scales = scales[steps(outputs * inputs // span, span) // block]
+            scales = scales[(start % block + steps((stop - start) // span, span)) // block]
         return QuantizedWeight(
-            (_high_nibble_first(weight, shape),),
-            Factor(scales.reshape(outputs, -1), span),
+            (_high_nibble_first(weight, shape, rows),),
+            Factor(scales.reshape(rows.stop - rows.start, -1), span),
             table=read_finite(table).astype(np.float32),
         )
 
     scheme = f"bitsandbytes {state_part.removeprefix(STATE_PREFIX).upper()}"
-    return module.planned(scheme, shape, 4, block, load, factor_bytes=4 * outputs * inputs // span)
+    factor_bytes = 4 * outputs * inputs // span
+    planned = module.planned(scheme, shape, 4, block, load, factor_bytes=factor_bytes)
+    return replace(planned, load_rows=load)
 
 
 def plan_8_bit(module: Module) -> PlannedMatrix:
@@ -95,11 +99,11 @@ def plan_8_bit(module: Module) -> PlannedMatrix:
     return module.planned("bitsandbytes int8", shape, 8, None, load, factor_bytes=4 * shape[0])
 
 
-def _high_nibble_first(weight: StoredTensor, shape: Shape) -> BitField:
+def _high_nibble_first(weight: StoredTensor, shape: Shape, rows: slice) -> BitField:
     outputs, inputs = shape
     data, row_bits, column_bits = (
         as_bytes(weight.read()),
-        steps(outputs, 4 * inputs),
+        steps(outputs, 4 * inputs)[rows],
         steps(inputs, 4),
     )
     if inputs % 2:  # every other row starts in mid-byte, which offsets alone cannot describe
@@ -107,13 +111,13 @@ def _high_nibble_first(weight: StoredTensor, shape: Shape) -> BitField:
     return BitField(data, row_bits, column_bits ^ 4, 4)
 
 
-def _plan_absmax(module: Module, state: _State, blocks: int) -> Callable[[], Array]:
+def _plan_absmax(module: Module, state: _State, blocks: int) -> Callable[[slice], Array]:
     stored = module.parts.get("weight.absmax")
     nested = "weight.nested_absmax" in module.parts or (stored and stored.dtype == "U8")
     absmax = module.take("weight.absmax", ["U8"] if nested else FLOATS)
     check_shape(absmax, (blocks,))
     if not nested:
-        return lambda: read_finite(absmax)
+        return lambda some: finite(absmax.read()[some], absmax, "values")
 
     outer = module.take("weight.nested_absmax", FLOATS)
     table = module.take("weight.nested_quant_map", FLOATS)
@@ -121,10 +125,11 @@ def _plan_absmax(module: Module, state: _State, blocks: int) -> Callable[[], Arr
     check_shape(outer, (ceil_div(blocks, run),))
     check_shape(table, (256,))
 
-    def read() -> Array:
-        scales = read_finite(table).astype(np.float32).take(absmax.read(), mode="clip")
+    def read(some: slice) -> Array:
+        scales = read_finite(table).astype(np.float32).take(absmax.read()[some], mode="clip")
+        runs = read_finite(outer)[some.start // run : ceil_div(some.stop, run)].astype(np.float32)
         with np.errstate(over="ignore", invalid="ignore"):
-            scales *= read_finite(outer).astype(np.float32).repeat(min(run, blocks))[:blocks]
+            scales *= runs.repeat(min(run, blocks))[some.start % run :][: len(scales)]
             scales += offset
         return finite(scales, absmax)
 
@@ -150,6 +155,8 @@ class _State:
         match self._values.get("shape"):
             case [int(outputs), int(inputs)] if outputs > 0 and inputs > 0:
                 return outputs, inputs
+            case [int(experts), int(outputs), int(inputs)] if min(experts, outputs, inputs) > 0:
+                return experts * outputs, inputs
         raise refusal(self._tensor, "has no valid shape", _SAVE_AGAIN)
 
     def size(self, key: str) -> int:

@@ -50,5 +50,7 @@ def find_grid(module: Module, scales: StoredTensor, shape: Shape) -> Grid:
         groups = find_groups(module, scales, inputs, count, "weight_g_idx")
         return Grid(outputs, outputs // rows, groups)
     block = module.declared.block_shape or ()
+    if (rows, count) == (2, 1) and not block and outputs % 2 == 0:  # gate's, then up's
+        return Grid(outputs, outputs // 2, Groups(1, inputs))
     height = consecutive_size(scales, outputs, rows, block[:1], "outputs")
     return Grid(outputs, height, Groups(count, consecutive_size(scales, inputs, count, block[1:])))

@@ -26,6 +26,8 @@ class PlannedMatrix:
     # Disagreements with the metadata and what is done about them. They name no tensor, so that
     # equal ones from many matrices can be reported once.
     notes: tuple[str, ...] = ()
+    # Does `load().take_rows(rows)`, where a scheme can do that without decoding the other rows.
+    load_rows: Callable[[slice], Weight] | None = field(default=None, repr=False, compare=False)
 
     @property
     def quantized(self) -> bool:

@@ -51,7 +51,9 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 _HARMLESS = re.compile(
     # Of no effect without the scaling, the experts or the kind of norm that they belong to.
     r"rope\.scaling\.(finetuned|original_context_length|yarn_(beta_fast|beta_slow|truncate))"
-    r"|rope\.scaling\.yarn_log_multiplier|expert_\w+|attention\.layer_norm_epsilon"
+    r"|rope\.scaling\.yarn_log_multiplier|expert_group_used_count|attention\.layer_norm_epsilon"
+    # The tensors show these.
+    r"|expert_(shared_count|(shared_)?feed_forward_length)"
     # llama.cpp writes these for any model, and never reads them.
     r"|rope\.scaling\.yarn_attn_factor|use_parallel_residual|tensor_data_layout"
     # For embeddings and images.
@@ -123,7 +125,8 @@ def unread_keys(description: Description) -> Iterator[UnknownKey]:
     model = description.raw
     for key, value in model.values.items():
         is_set = value.any() if isinstance(value, np.ndarray) else value
-        if is_set and key not in model.asked and not _HARMLESS.fullmatch(key):
+        is_idle = key.startswith("expert_") and not description.experts
+        if is_set and not is_idle and key not in model.asked and not _HARMLESS.fullmatch(key):
             yield UnknownKey(model.where, f"{description.architecture}.{key}", value)
 
 
