@@ -13,7 +13,7 @@ QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 
 def widened_reference():
-    """Computes in float32, but widens one layer at a time, which halves the memory."""
+    """Computes in float32, but holds one widened layer at a time, and so works only once."""
     import torch
     from transformers import AutoModelForCausalLM
 
@@ -21,7 +21,7 @@ def widened_reference():
         layer.float()
 
     def narrow(layer, *_):
-        layer.bfloat16()
+        layer.to("meta")  # each layer runs once
 
     torch.set_num_threads(1)
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
