@@ -38,14 +38,18 @@ def test_a_requests_time_is_divided_into_its_phases(api):
     assert (per_token, inference) == pytest.approx((decode / (TOKENS - 1), prefill + decode))
     assert grew("tgi_batch_inference_duration_sum", method="prefill") == pytest.approx(prefill)
 
+    drafted, accepted = (
+        grew(f"vllm:spec_decode_num_{n}_tokens_total") for n in ("draft", "accepted")
+    )
+    steps = TOKENS - 1 - accepted
     for name in ("inference", "forward", "decode"):
         count = f"tgi_batch_{name}_duration_count"
-        assert (grew(count, method="prefill"), grew(count, method="decode")) == (1, TOKENS - 1)
+        assert (grew(count, method="prefill"), grew(count, method="decode")) == (1, steps)
     forward, step = (
         grew(f"tgi_batch_{name}_duration_sum", method="decode") for name in ("forward", "inference")
     )
     assert 0 < forward < step < elapsed
-    assert grew("vllm:iteration_tokens_total_sum") == 70 + TOKENS - 1
+    assert grew("vllm:iteration_tokens_total_sum") == 70 + steps + drafted
     assert grew("vllm:request_max_num_generation_tokens_sum") == TOKENS
 
     buckets = [
