@@ -10,13 +10,13 @@ import pytest
 from halfbyte import CheckpointError
 from halfbyte.quant.on_load import NF4
 from halfbyte.quant.weight import BitField, Factor, QuantizedWeight
-from tests.support.weights import GGUF_KINDS, KINDS, float8, uniform
+from tests.support.weights import KINDS, float8, uniform
 
 SHAPE = ROWS, COLUMNS = 75, 600
 
 
 WEIGHTS = {
-    **{name: partial(make, shape=SHAPE) for name, make in (KINDS | GGUF_KINDS).items()},
+    **{name: partial(make, shape=SHAPE) for name, make in KINDS.items()},
     **{
         f"{bits} bits in whole groups": partial(uniform, shape=(ROWS, 640), bits=bits)
         for bits in (2, 3, 4, 5, 6, 8)

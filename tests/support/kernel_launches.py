@@ -9,15 +9,24 @@ import torch
 from halfbyte.backends.cuda import packing
 from halfbyte.backends.cuda.attention_plan import AttentionPlan
 from halfbyte.backends.cuda.cache import PagedCache
-from halfbyte.backends.cuda.gemm_tiles import warm_up_counts
-from halfbyte.backends.protocol import GELU, SILU, Activation, AttentionSpec, Heads
+from halfbyte.backends.cuda.gemm_tiles import grouped_warm_up_counts, warm_up_counts
+from halfbyte.backends.protocol import (
+    GELU,
+    SILU,
+    Activation,
+    AttentionSpec,
+    Experts,
+    Heads,
+    Routing,
+)
 from halfbyte.backends.sampling import Draw
 from tests.support.weights import KINDS
 
 AWQ = "4 bits in groups of 128"
 # Between them: one plane and two, each kind of level, the most factors, and the most bytes.
 AT_EVERY_SIZE = (AWQ, "8 bits in groups of 16", "bfloat16")
-WHEN_DECODING = ("nested 6 bits", "table", "float8 e4m3")
+WHEN_DECODING = ("nested 6 bits", "table", "float8 e4m3", "MXFP4")
+CODEBOOKS = ("IQ3_S", "IQ1_M", "IQ2_XXS")  # both widths, with signs and high bits and without
 SPLIT, WHOLE = 4096, 512  # inputs that are summed in several parts, and in one
 
 MISTRAL = Heads(32, 8, 128)
@@ -39,6 +48,7 @@ class Label(NamedTuple):
     tokens: int = 1
     inputs: int = 0
     spare: bool = False  # of a version that serves only if the first one fails
+    grouped: bool = False
 
 
 def sample(card, versions):
@@ -46,6 +56,7 @@ def sample(card, versions):
     yield from with_dot(card, versions)
     versions["embed"][0].run(_packed(card, AWQ, SPLIT), torch.zeros(1, dtype=torch.int32))
     yield Label("rows")
+    yield from _products(card, versions, CODEBOOKS[0], SPLIT, [1])
     yield from _rows(card, versions)
 
 
@@ -54,6 +65,8 @@ def with_dot(card, versions):
     counts = warm_up_counts(4096) if card.wgmma else [1, 2, 60, 257]
     yield from _products(card, versions, AWQ, SPLIT, counts)
     yield from _products(card, versions, "uneven act-order", WHOLE, [1], float32_outputs=True)
+    yield from _experts(card, versions, AWQ, [1])
+    yield from _grouped(card, versions, [AWQ], [2, 257])
     yield from _attention(card, versions, MISTRAL)
 
 
@@ -62,8 +75,12 @@ def other_tilings(card, versions):
     for kind in ("float32",) if exact else AT_EVERY_SIZE:
         yield from _products(card, versions, kind, SPLIT, warm_up_counts(4096))
     yield from _products(card, versions, "bfloat16", SPLIT, [1, 60], float32_outputs=True)
-    for kind in WHEN_DECODING:
+    for kind in (*WHEN_DECODING, *CODEBOOKS):
         yield from _products(card, versions, kind, SPLIT, [1, 60])
+    yield from _products(card, versions, CODEBOOKS[0], SPLIT, warm_up_counts(4096))
+    yield from _experts(card, versions, AWQ, grouped_warm_up_counts())
+    unlike = ["uneven act-order", "nested factors", CODEBOOKS[0], "bfloat16"]
+    yield from _grouped(card, versions, unlike, [1, 2, 257])
     yield from _products(card, versions, AWQ, WHOLE, warm_up_counts(4096))
     for heads, int8 in OTHER_HEADS[card.dtype if exact else None]:
         yield from _attention(card, versions, heads, int8)
@@ -85,6 +102,28 @@ def _products(card, versions, kind, inputs, counts, **changes):
         for tokens in counts:
             version.run(torch.zeros((tokens, inputs), dtype=card.dtype), packed)
             yield Label(kind, tokens, inputs, bool(spare))
+
+
+def _groups(card, kinds, shape):
+    rng = np.random.default_rng(0)
+    return packing.load_grouped([[KINDS[kind](rng, shape)] for kind in kinds], None, card)
+
+
+def _experts(card, versions, kind, counts):
+    gate_up, down = (_groups(card, [kind] * 8, shape) for shape in [(32, SPLIT), (SPLIT, 16)])
+    for spare, version in enumerate(versions["mix_experts"][:-1]):
+        for tokens in counts:
+            x, logits = torch.zeros((tokens, SPLIT), dtype=card.dtype), torch.zeros((tokens, 8))
+            version.run(x, logits, Experts(gate_up, down, Routing(2)), None)
+            yield Label(kind, tokens, SPLIT, bool(spare), grouped=True)
+
+
+def _grouped(card, versions, kinds, counts):
+    packed = _groups(card, kinds, (16, SPLIT))
+    for tokens in counts:
+        x = torch.zeros((tokens, len(kinds) * SPLIT), dtype=card.dtype)
+        versions["grouped_linear"][0].run(x, packed)
+        yield Label(tuple(kinds), tokens, SPLIT, grouped=True)
 
 
 def _attention(card, versions, stored, int8=False, /, **changes):

@@ -83,8 +83,6 @@ def _kind(make, *arguments):
     return lambda rng, shape: make(rng, shape, *arguments)
 
 
-GGUF_KINDS = {"MXFP4": mxfp4, **{name: _kind(with_codebook, name) for name in CODEBOOK_TYPES}}
-
 KINDS = {
     **{
         f"{bits} bits in groups of {span}": _kind(uniform, bits, span)
@@ -107,6 +105,8 @@ KINDS = {
     "table of 256": lambda rng, shape: replace(
         uniform(rng, shape, 8), zero=None, table=rng.standard_normal(256, np.float32)
     ),
+    "MXFP4": mxfp4,
+    **{name: _kind(with_codebook, name) for name in CODEBOOK_TYPES},
     "float8 e4m3": float8,
     "float8 e4m3fnuz": _kind(float8, ml_dtypes.float8_e4m3fnuz),
     "float8 e5m2": _kind(float8, ml_dtypes.float8_e5m2),

@@ -14,10 +14,10 @@ from halfbyte.backends.cuda.budget import CudaBudget
 from halfbyte.backends.cuda.cache import PagedCache
 from halfbyte.backends.cuda.card import Card
 from halfbyte.backends.cuda.check import first_line
-from halfbyte.backends.cuda.gemm_tiles import warm_up_counts
+from halfbyte.backends.cuda.gemm_tiles import grouped_warm_up_counts, warm_up_counts
 from halfbyte.backends.cuda.graphs import Graphs
 from halfbyte.backends.cuda.kernels import Kernels
-from halfbyte.backends.cuda.layout import PackedLinear
+from halfbyte.backends.cuda.layout import PackedGroups, PackedLinear
 from halfbyte.backends.cuda.staging import StagedBatch
 from halfbyte.backends.cuda.steps import CudaExecutor, padded_sizes
 from halfbyte.backends.cuda.switches import graphs_wanted, kernel_choice
@@ -28,6 +28,7 @@ from halfbyte.backends.protocol import (
     BackendOptions,
     Batch,
     Executor,
+    Experts,
     Floats,
     Forward,
     Heads,
@@ -60,6 +61,7 @@ class CudaBackend(CudaBudget):
         self.card = self._run.card
         self._records = graphs_wanted() and Graphs.exist_on(self.card)
         self._limits = self.usual_limits
+        self._has_groups = False
         self._constants: dict[tuple[int, bytes], torch.Tensor] = {}
         # Or a closed model's memory would stay PyTorch's, and the next one be refused for it.
         weakref.finalize(self, self.card.release_memory).atexit = False
@@ -103,6 +105,13 @@ class CudaBackend(CudaBudget):
         with self._starting("loading the weights"):
             return packing.load_linear(segments, bias, self.card)
 
+    def load_grouped(
+        self, groups: Sequence[Sequence[Weight]], biases: Floats | None = None
+    ) -> PackedGroups:
+        self._has_groups = True
+        with self._starting("loading the weights"):
+            return packing.load_grouped(groups, biases, self.card)
+
     def with_float32_outputs(self, weights: PackedLinear) -> PackedLinear:
         return replace(weights, float32_outputs=True)
 
@@ -139,6 +148,8 @@ class CudaBackend(CudaBudget):
             # The limits bound text alone: an image has all its sizes whatever they are.
             both = self._limits, _ANY_CARDS_LIMITS
             checked = [*warm_up_counts(_ANY_CARDS_LIMITS.tokens), _SPLIT_CONTEXT]
+            if self._has_groups:
+                checked = sorted({*checked, *grouped_warm_up_counts()})
             counts = {limits.tokens for limits in both}
             counts.update(*(padded_sizes(limits, large=self._large) for limits in both))
             # The longest shows that memory suffices, and the largest graph sizes the shared pool.
@@ -167,9 +178,16 @@ class CudaBackend(CudaBudget):
         return tuple(self._run("add_rms_norm", x, residual, weight, eps))
 
     def linear(self, x: Tensor, weights: PackedLinear) -> Tensor:
-        # The float32 stream may come here with no norm between, and no tiling has room for it.
-        dtype = self.card.dtype
-        return self._run("linear", x if x.dtype == dtype else x.to(dtype), weights)
+        return self._run("linear", self._narrowed(x), weights)
+
+    def grouped_linear(self, x: Tensor, weights: PackedGroups) -> Tensor:
+        return self._run("grouped_linear", self._narrowed(x), weights)
+
+    def mix_experts(
+        self, x: Tensor, router_logits: Tensor, experts: Experts, large: Tensor | None = None
+    ) -> Tensor:
+        large = None if large is None else self._narrowed(large)
+        return self._run("mix_experts", self._narrowed(x), router_logits, experts, large)
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x.add_(y)
@@ -245,6 +263,10 @@ class CudaBackend(CudaBudget):
         """Whether the card is large. Ranks must pad alike, so they go by their common limits."""
         limits = self._limits if self._options.all_reduce else self.usual_limits
         return limits.tokens > _ANY_CARDS_LIMITS.tokens
+
+    def _narrowed(self, x: Tensor) -> Tensor:
+        """The float32 stream may reach a product with no norm between, and fits no tiling."""
+        return x if x.dtype == self.card.dtype else x.to(self.card.dtype)
 
     def _constant(self, values: Floats) -> Tensor:
         """Uploads each array once, since a graph cannot copy from the host."""

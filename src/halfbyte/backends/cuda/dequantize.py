@@ -6,9 +6,10 @@ Codes never go through an integer-to-float conversion. They are written into the
 
 Between the loads and the result there are only constants, elementwise operations and views. Only
 then does Triton load straight into the tensor cores' layout: one `arange`, or one scalar that is
-not a constant, and every weight goes through shared memory. The compiling tests notice.
+not a constant, and every weight goes through shared memory. The compiling tests notice. A
+codebook's weights do go that way, since an entry's columns belong to several threads.
 
-The interpreter has no assembler, so each of the three instructions at the end has a twin for it.
+The interpreter has no assembler, so each of the four instructions at the end has a twin for it.
 """
 
 # mypy: ignore-errors
@@ -22,24 +23,39 @@ _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
-def dequantize(matrix, tile, row, live, form: tl.constexpr, dtype: tl.constexpr):
-    """[rows, 128] in `dtype`. Rows that are not `live` are not read, and hold anything."""
-    low, high, records, table, height = matrix
+def rows_before(stack, place, tiles, outputs, form: tl.constexpr):
+    """Counts the rows, of a plane or dense, that lie before one matrix of a stack."""
+    return place.to(tl.int64) * (outputs if form is None else tiles * stack[5])
+
+
+@triton.jit
+def dequantize(matrix, before, tile, row, live, form: tl.constexpr, dtype: tl.constexpr):
+    """[rows, 128] in `dtype`. Rows that are not `live` are not read, and hold anything.
+
+    `before` is from `rows_before`, or 0 without a stack. Only offsets within a matrix are 32 bits.
+    """
+    low, high, records, table, codebook, height = matrix
     if form is None:  # dense, and `height` is the length of a row
         column = tile * TILE + tl.arange(0, TILE)
-        address = low + row[:, None].to(tl.int64) * height + column[None, :]
+        address = low + before * height + row[:, None].to(tl.int64) * height + column[None, :]
         weights = tl.load(address, live[:, None] & (column < height)[None, :], 0.0)
     else:
         work: tl.constexpr = dtype if form.fits_16_bits else tl.float32
+        records += before * form.record_words
         record = records + tile * form.record_words * height + row, height, live
         zero, scale, offset = _terms(record, form, work)
-        words = _load_plane(low, tile * height + row, live, form.low_width)
+        words = _load_plane(low, before, tile * height + row, live, form.low_width)
+        if form.entry_columns:
+            words = _entries(codebook, words, record, form)
+            if form.high_width:
+                signs = _fields(_load_plane(high, before, tile * height + row, live, 1), 4, 1)
+                words = _mask_into(signs << 3, -0x77777778, words)  # each nibble's top bit
         if form.levels == "uniform":
             carrier: tl.constexpr = tl.bfloat16 if work == tl.bfloat16 else tl.float16
             base: tl.constexpr = 128 if work == tl.bfloat16 else 1024
             pairs = _pairs(words, form.low_width, 0, 0x43004300 if base == 128 else 0x64006400)
             if form.high_width:
-                words = _load_plane(high, tile * height + row, live, form.high_width)
+                words = _load_plane(high, before, tile * height + row, live, form.high_width)
                 pairs = _pairs(words, form.high_width, form.low_width, pairs)
             levels = _halves(pairs, carrier, form.run).to(work)
             levels -= _repeat((zero + base).to(work), TILE)
@@ -49,7 +65,8 @@ def dequantize(matrix, tile, row, live, form: tl.constexpr, dtype: tl.constexpr)
                 levels = _halves(pairs, tl.float16, form.run).to(work)
                 zero, scale = zero / unit, scale * unit
             elif work == tl.float32:
-                codes = _halves(_pairs(words, form.low_width, 0, 0), tl.int16, form.run)
+                width: tl.constexpr = 4 if form.entry_columns else form.low_width
+                codes = _halves(_pairs(words, width, 0, 0), tl.int16, form.run)
                 levels = tl.load(table + codes)
             else:
                 levels = _halves(_look_up(words, form), work, form.run)
@@ -85,13 +102,20 @@ def _terms(record, form: tl.constexpr, work: tl.constexpr):
 
 
 @triton.jit
-def _factor(record, form: tl.constexpr, name: tl.constexpr):
+def _slot(record, form: tl.constexpr, name: tl.constexpr):
+    """[rows, count] words, whose lowest bits are the slot's values."""
     first, height, live = record
     slot: tl.constexpr = getattr(form, name)
     words: tl.constexpr = (slot.count * slot.bits + 31) // 32
     word = slot.first_bit // 32 + tl.arange(0, words)
     bits = tl.load(first[:, None] + word[None, :] * height, live[:, None]) >> slot.first_bit % 32
-    bits = _fields(bits, slot.count // words, slot.bits)
+    return _fields(bits, slot.count // words, slot.bits)
+
+
+@triton.jit
+def _factor(record, form: tl.constexpr, name: tl.constexpr):
+    slot: tl.constexpr = getattr(form, name)
+    bits = _slot(record, form, name)
     if slot.kind == "float32":
         values = bits.to(tl.float32, bitcast=True)
     elif slot.kind == "bfloat16":
@@ -102,6 +126,10 @@ def _factor(record, form: tl.constexpr, name: tl.constexpr):
         values = (bits & 0xFF | 0x4B000000).to(tl.float32, bitcast=True) - 2.0**23
     elif slot.kind == "int8":
         values = (bits & 0xFF ^ 0x4B000080).to(tl.float32, bitcast=True) - (2.0**23 + 128)
+    elif slot.kind == "odd":
+        values = (bits << 1 & 0x1E | 0x4B000001).to(tl.float32, bitcast=True) - 2.0**23
+    elif slot.kind == "float8_e8m0fnu":  # an exponent, of which 0 needs a subnormal number
+        values = tl.maximum((bits & 0xFF) << 23, 0x400000).to(tl.float32, bitcast=True)
     else:
         bits, unit = _float8(bits & 0xFF, tl.constexpr(slot.kind))
         values = bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * unit
@@ -109,7 +137,21 @@ def _factor(record, form: tl.constexpr, name: tl.constexpr):
 
 
 @triton.jit
-def _load_plane(plane, row, live, width: tl.constexpr):
+def _entries(codebook, low_bytes, record, form: tl.constexpr):
+    """Looks a tile's indices up, and returns [rows, 16] words of 4-bit codes."""
+    index = _fields(low_bytes, 4, 8) & 0xFF
+    if form.index_high is not None:
+        index |= (_slot(record, form, "index_high") & (1 << form.index_high.bits) - 1) << 8
+    words = _gather(codebook + index)
+    if form.entry_columns == 4:
+        first, second = tl.split(tl.reshape(words, (words.shape[0], 16, 2)))
+        words = first | second << 8
+    return words
+
+
+@triton.jit
+def _load_plane(plane, before, row, live, width: tl.constexpr):
+    plane += before * (4 * width)
     address = plane + row[:, None] * (4 * width) + tl.arange(0, 4 * width)[None, :]
     return tl.load(address, live[:, None])
 
@@ -117,7 +159,7 @@ def _load_plane(plane, row, live, width: tl.constexpr):
 @triton.jit
 def _fields(words, count: tl.constexpr, width: tl.constexpr):
     """[rows, n] -> [rows, n * count]: each word, shifted down by 0, 1, 2... fields."""
-    for halving in tl.static_range(1, 5):
+    for halving in tl.static_range(1, 6):
         if count >> halving:
             both = tl.join(words, words >> (count >> halving) * width)
             words = tl.reshape(both, (words.shape[0], 2 * words.shape[1]))
@@ -201,6 +243,18 @@ def _pick(first, second, selector):
             "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [first, second, selector], tl.int32, True, 1
         )
     return picked
+
+
+@triton.jit
+def _gather(address):
+    """Loads in any layout. Triton would give its own load one, and move the words to and fro."""
+    if _INTERPRETED:
+        words = tl.load(address)
+    else:
+        words = tl.inline_asm_elementwise(
+            "ld.global.nc.b32 $0, [$1];", "=r,l", [address.to(tl.int64)], tl.int32, True, 1
+        )
+    return words
 
 
 @triton.jit

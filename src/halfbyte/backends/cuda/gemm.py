@@ -1,6 +1,7 @@
 """Products with packed matrices, and rows of them, through Triton. Nothing here synchronizes."""
 
-from typing import Any, Literal
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -9,6 +10,7 @@ from halfbyte.backends.cuda.card import Card
 from halfbyte.backends.cuda.gemm_tiles import (
     FEW_TOKENS,
     LONG_BATCH,
+    Tiling,
     choose_tiling,
     multiplies_by_element,
     tiles_in_part,
@@ -28,13 +30,24 @@ _ROWS_READ_TOGETHER = 16
 _COLUMNS_REORDERED_TOGETHER = 1024
 
 
+class Grouping(NamedTuple):
+    """Which matrix of a stack multiplies each tile of the output's rows."""
+
+    groups: torch.Tensor | None = None  # int32 [tiles]; None if there is only one matrix
+    counts: torch.Tensor | None = None  # int32 [tiles]: a tile's rows, or more if it is full
+    members: torch.Tensor | None = None  # int32 [tiles, a tile's rows]; None: each row is a tile
+    sharers: int = 1  # so many consecutive rows of the output have one row of the input
+    places: torch.Tensor | None = None  # see `Stack`
+
+
+_UNGROUPED = Grouping()  # Triton 3.6 cannot compare such a tuple with None
+
+
 def linear(
     x: torch.Tensor, weights: PackedLinear, card: Card, prefill: Prefill = "same bits"
 ) -> torch.Tensor:
     """[tokens, inputs] -> [tokens, outputs]. Only one stream at a time may use the same weights."""
-    if not x.is_contiguous() or x.data_ptr() % 16:  # or it would need a kernel of its own
-        x = x.clone(memory_format=torch.contiguous_format)
-    tokens, start = x.shape[0], 0
+    x, tokens, start = well_aligned(x), x.shape[0], 0
     out = weights.new_outputs(x)
     if not tokens:
         return out
@@ -49,7 +62,9 @@ def linear(
         else:
             whole = tokens > LONG_BATCH and prefill == "fused"
             part_tiles = matrix.tiles if whole else tiles_in_part(matrix, card)
-            _multiply(_in_stored_order(x, matrix), matrix, bias, columns, part_tiles, card)
+            stored = x if matrix.input_index is None else in_stored_order(x, matrix)
+            tiling, few = choose_tiling(matrix, tokens, card), tokens <= LONG_BATCH
+            multiply(stored, matrix, bias, columns, card, tiling, part_tiles, split=few)
         start = own.stop
     return out
 
@@ -57,34 +72,50 @@ def linear(
 def embed(table: PackedLinear, token_ids: torch.Tensor) -> torch.Tensor:
     """[tokens] -> [tokens, inputs]: rows of a one-segment matrix."""
     (matrix,) = table.matrices
-    return _read_rows(matrix, token_ids.contiguous(), table.inputs, table.dtype)
+    return read_rows(matrix, token_ids.contiguous(), table.inputs, table.dtype)
+
+
+def well_aligned(x: torch.Tensor) -> torch.Tensor:
+    """Copies a view that would need a kernel of its own."""
+    usual = x.is_contiguous() and x.data_ptr() % 16 == 0
+    return x if usual else x.clone(memory_format=torch.contiguous_format)
 
 
 def _operands(matrix: PackedMatrix) -> tuple[Any, ...]:
     """What `dequantize` takes. Last comes a plane's rows, or the length of a dense row."""
-    return matrix.low, matrix.high, matrix.records, matrix.table, matrix.low.shape[1]
+    length = matrix.low.shape[-2 if matrix.format else -1]
+    return matrix.low, matrix.high, matrix.records, matrix.table, matrix.codebook, length
 
 
-def _multiply(
+def multiply(
     x: torch.Tensor,
     matrix: PackedMatrix,
     bias: torch.Tensor | None,
     out: torch.Tensor,
-    part_tiles: int,
     card: Card,
+    tiling: Tiling,
+    part_tiles: int,
+    *,
+    split: bool,
+    grouping: Grouping = _UNGROUPED,
 ) -> None:
-    tokens, parts = x.shape[0], -(-matrix.tiles // part_tiles)
-    tiling = choose_tiling(matrix, tokens, card)
-    split = parts > 1 and tokens <= LONG_BATCH
+    """Launches the product, whose inputs are in stored order. `split` gives each part a program."""
+    tokens, parts = out.shape[0], -(-matrix.tiles // part_tiles)
+    split = split and parts > 1
     partials = x.new_empty((parts, tokens, matrix.outputs), dtype=torch.float32) if split else None
-    grid = -(-tokens // tiling.tokens), -(-matrix.outputs // tiling.rows), parts if split else 1
-    gemm_kernels.multiply[grid](
+    row_tiles = -(-matrix.outputs // tiling.rows)
+    if grouping.groups is not None:
+        tiles = len(grouping.groups) * row_tiles, 1
+    else:
+        tiles = -(-tokens // tiling.tokens), row_tiles
+    gemm_kernels.multiply[*tiles, parts if split else 1](
         x,
         _operands(matrix),
         bias,
         out,
         partials,
         matrix.arrivals,
+        grouping,
         tokens,
         x.shape[1],
         matrix.outputs,
@@ -110,29 +141,41 @@ def _multiply_slabs(
     x: torch.Tensor, matrix: PackedMatrix, bias: torch.Tensor | None, out: torch.Tensor
 ) -> None:
     x, inputs = x.to(out.dtype), x.shape[1]
-    step = aligned(_SLAB_BYTES // (inputs * x.element_size()), 256)
-    for start in range(0, matrix.outputs, step):
-        stop = min(start + step, matrix.outputs)
+    for start, stop in slabs(matrix.outputs, inputs * x.element_size(), 256):
         if matrix.format is None:
             slab = matrix.low[start:stop, :inputs].to(x.dtype)
         else:
             rows = torch.arange(start, stop, dtype=torch.int32, device=x.device)
-            slab = _read_rows(matrix, rows, inputs, x.dtype)
+            slab = read_rows(matrix, rows, inputs, x.dtype)
         torch.mm(x, slab.T, out=out[:, start:stop])
     if bias is not None:
         out += bias
 
 
-def _read_rows(
-    matrix: PackedMatrix, rows: torch.Tensor, inputs: int, dtype: torch.dtype
+def slabs(count: int, item_bytes: int, multiple: int = 1) -> Iterator[tuple[int, int]]:
+    """Cuts rows or matrices into the ranges that are dequantized to memory at a time."""
+    step = aligned(max(_SLAB_BYTES // item_bytes, 1), multiple)
+    return ((start, min(start + step, count)) for start in range(0, count, step))
+
+
+def read_rows(
+    matrix: PackedMatrix,
+    rows: torch.Tensor,
+    inputs: int,
+    dtype: torch.dtype,
+    places: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    out = rows.new_empty((len(rows), inputs), dtype=dtype)
-    gemm_kernels.read_rows[-(-len(rows) // _ROWS_READ_TOGETHER), matrix.tiles](
+    """Returns these rows of a matrix, or those of each of these matrices of a stack, end to end."""
+    matrices = 1 if places is None else len(places)
+    out = rows.new_empty((matrices * len(rows), inputs), dtype=dtype)
+    gemm_kernels.read_rows[-(-len(rows) // _ROWS_READ_TOGETHER), matrix.tiles, matrices](
         _operands(matrix),
         rows,
+        places,
         matrix.input_index,
         out,
         len(rows),
+        matrix.outputs,
         matrix.columns,
         inputs,
         matrix.format,
@@ -142,14 +185,17 @@ def _read_rows(
     return out
 
 
-def _in_stored_order(x: torch.Tensor, matrix: PackedMatrix) -> torch.Tensor:
-    if matrix.input_index is None:
-        return x
-    out = x.new_empty((len(x), matrix.columns))
-    gemm_kernels.reorder_inputs[len(x), -(-matrix.columns // _COLUMNS_REORDERED_TOGETHER)](
+def in_stored_order(
+    x: torch.Tensor, matrix: PackedMatrix, by_row: Grouping = _UNGROUPED
+) -> torch.Tensor:
+    """Applies the matrix's `input_index`; or for a stack, that of each row's own group."""
+    rows = len(x if by_row.groups is None else by_row.groups)
+    out = x.new_empty((rows, matrix.columns))
+    gemm_kernels.reorder_inputs[rows, -(-matrix.columns // _COLUMNS_REORDERED_TOGETHER)](
         x,
         matrix.input_index,
         out,
+        by_row,
         x.shape[1],
         matrix.columns,
         _COLUMNS_REORDERED_TOGETHER,

@@ -17,10 +17,10 @@ from halfbyte.backends.cuda.card import Card
 from halfbyte.backends.cuda.check import disagreement, first_line, unsteadiness
 from halfbyte.backends.cuda.gemm_tiles import multiplies_by_element
 from halfbyte.backends.cuda.installation import kernel_obstacle
-from halfbyte.backends.cuda.layout import PackedLinear
+from halfbyte.backends.cuda.layout import PackedGroups, PackedLinear, PackedMatrix
 from halfbyte.backends.cuda.switches import PLAIN, TRITON, KernelChoice
 from halfbyte.backends.cuda.versions import all_versions, plain_versions
-from halfbyte.backends.protocol import Activation, AttentionSpec, Heads
+from halfbyte.backends.protocol import Activation, AttentionSpec, Experts, Heads, Routing
 from halfbyte.backends.sampling import Draw
 
 logger = logging.getLogger(__name__)
@@ -28,8 +28,10 @@ logger = logging.getLogger(__name__)
 REPEATS = 8
 """How often the check runs an operation again, if its programs could race."""
 
-_MAY_RACE = ("linear", "paged_attention")
-_LEAVE_INPUTS = ("linear", "embed")
+_PRODUCTS = ("linear", "grouped_linear", "mix_experts")
+_MAY_RACE = (*_PRODUCTS, "paged_attention")
+_LEAVE_INPUTS = (*_PRODUCTS, "embed")
+_PLAIN_READS_HOST = ("paged_attention", "mix_experts")
 
 
 class Kernels:
@@ -68,8 +70,9 @@ class Kernels:
 
     @property
     def recordable(self) -> bool:
-        """Says whether steps can be recorded: plain attention and the check read the host."""
-        return self._checked is None and self._versions["paged_attention"][0].kind != PLAIN
+        """Says whether steps can be recorded: the check and some plain versions read the host."""
+        kinds = (self._versions[name][0].kind for name in _PLAIN_READS_HOST)
+        return self._checked is None and PLAIN not in kinds
 
     def prepare_attention(self, heads: Heads) -> None:
         """Gives up the attention kernel if it has no tiling for these heads."""
@@ -167,7 +170,7 @@ class Kernels:
         kind = self._fallen[name] = self._versions[name][0].kind
         if self._checked is not None:
             self._checked[name].clear()
-        graphs = " and no CUDA graphs" if (name, kind) == ("paged_attention", PLAIN) else ""
+        graphs = " and no CUDA graphs" if name in _PLAIN_READS_HOST and kind == PLAIN else ""
         logger.warning(
             "The %s kernel %s. Using %s for it%s, which is slower.", name, fault, kind, graphs
         )
@@ -183,15 +186,21 @@ def _kind(argument: Any) -> Hashable:
         case torch.Tensor():
             return argument.shape, argument.dtype
         case PackedLinear():
-            matrices = ((m.outputs, m.format, m.input_index is None) for m in argument.matrices)
-            return argument.float32_outputs, argument.bias is None, *matrices
+            return argument.float32_outputs, argument.bias is None, *map(_kind, argument.matrices)
+        case PackedGroups():
+            stacks = ((_kind(stack.matrices), stack.places is None) for stack in argument.stacks)
+            return argument.biases is None, *stacks
+        case PackedMatrix():
+            return argument.outputs, argument.format, argument.input_index is None
+        case Experts():
+            return tuple(map(_kind, argument))
         case AttentionPlan():
             return argument.sequences, int(argument.host.positions[0])
         case AttentionSpec():
             return argument.heads, not argument.window, argument.scale, argument.sinks is None
         case PagedCache():
             return argument.heads
-        case Activation() | Heads():
+        case Activation() | Heads() | Routing():
             return argument
         case list():
             return tuple(logits.shape for logits, _ in argument)

@@ -9,6 +9,7 @@ from halfbyte.backends.cuda.layout import (
     PackedLinear,
     PackedMatrix,
     column_order,
+    sign_order,
 )
 from halfbyte.quant.weight import PADDING
 
@@ -49,21 +50,36 @@ def _dequantize(matrix: PackedMatrix, rows: slice | torch.Tensor) -> torch.Tenso
     form = matrix.format
     if form is None or matrix.records is None:
         return matrix.low[rows, : matrix.columns]
-    codes = _codes(matrix.low[:, rows], form.run)
-    if matrix.high is not None:
-        codes |= _codes(matrix.high[:, rows], form.run) << form.low_width
-    weights = codes.float() if matrix.table is None else matrix.table[codes.int()]
-
     records = matrix.records[:, :, rows].permute(2, 0, 1)
     record_bytes = records.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+    def read(slot: FactorSlot) -> torch.Tensor:
+        raw = record_bytes[..., slot.first_bit // 8 :][..., : slot.count * slot.bits // 8]
+        return _fields(raw, slot.bits) if slot.bits < 8 else raw.view(getattr(torch, slot.kind))
 
     def factor(slot: FactorSlot | None, default: float = 1) -> torch.Tensor | float:
         if slot is None:
             return default
-        raw = record_bytes[..., slot.first_bit // 8 :][..., : slot.count * slot.bits // 8]
-        values = raw.view(getattr(torch, slot.kind)).float()
+        values = 2.0 * read(slot) + 1 if slot.kind == "odd" else read(slot).float()
         return values.repeat_interleave(form.groups // slot.count, dim=-1)[..., None]
 
+    words = matrix.low[:, rows].transpose(0, 1)
+    if matrix.codebook is not None:
+        index = words.view(torch.uint8).int()
+        if form.index_high:
+            index |= read(form.index_high).int() << 8
+        words = matrix.codebook[index]
+        if form.entry_columns == 4:
+            words = (words[..., ::2] | words[..., 1::2] << 8).contiguous()
+    width, device = words.shape[-1] // 4, words.device
+    codes = _codes(words, column_order(width, form.run, device))
+    if matrix.high is not None:
+        high = matrix.high[:, rows].transpose(0, 1)
+        if form.entry_columns:
+            codes |= _codes(high, sign_order(device)) << 3
+        else:
+            codes |= _codes(high, column_order(form.high_width, form.run, device)) << width
+    weights = codes.float() if matrix.table is None else matrix.table[codes.int()]
     weights = torch.unflatten(weights, -1, (form.groups, -1))
     weights -= factor(form.zero, form.common_zero)
     weights *= factor(form.scale) * factor(form.subscale)
@@ -72,10 +88,13 @@ def _dequantize(matrix: PackedMatrix, rows: slice | torch.Tensor) -> torch.Tenso
     return weights.flatten(1)[:, : matrix.columns]
 
 
-def _codes(words: torch.Tensor, run: int) -> torch.Tensor:
-    """A plane's int32 [tiles, rows, 4 * width] -> uint8 [rows, tiles, 128]."""
+def _codes(words: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
+    """A plane's int32 [rows, tiles, 4 * width] -> uint8 [rows, tiles, 128]."""
     width = 32 * words.shape[2] // TILE_COLUMNS
-    shifts = torch.arange(0, 8, width, dtype=torch.uint8, device=words.device)
-    packed = words.view(torch.uint8).transpose(0, 1)
-    fields = (packed[..., None] >> shifts & (1 << width) - 1).flatten(-2)
-    return fields[..., column_order(width, run, words.device).argsort()]
+    return _fields(words.view(torch.uint8), width)[..., order.argsort()]
+
+
+def _fields(packed: torch.Tensor, width: int) -> torch.Tensor:
+    """Unpacks bytes along the last dimension into values of `width` bits, lowest bits first."""
+    shifts = torch.arange(0, 8, width, dtype=torch.uint8, device=packed.device)
+    return (packed[..., None] >> shifts & (1 << width) - 1).flatten(-2)

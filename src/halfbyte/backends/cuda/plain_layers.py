@@ -29,12 +29,7 @@ class PlainLayers:
         return _rms_norm(stream, weight, eps).to(self.card.dtype), stream
 
     def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
-        gate, up = gate_up.float().chunk(2, dim=1)
-        slope, cubic, shift, limit, erf = activation
-        if limit < torch.inf or shift:
-            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + shift
-        falling = gate * -(slope + cubic * gate * gate if cubic else slope)
-        return ((_gelu(gate) if erf else gate / (1 + falling.exp())) * up).to(gate_up.dtype)
+        return gated(gate_up, activation)
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
         return x.mul_(gate.sigmoid())
@@ -81,6 +76,15 @@ class PlainLayers:
 
     def sample(self, parts: Iterable[tuple[Tensor, Sequence[Draw]]]) -> DeviceSampled:
         return self._sampler(parts)
+
+
+def gated(gate_up: Tensor, activation: Activation) -> Tensor:
+    gate, up = gate_up.float().chunk(2, dim=1)
+    slope, cubic, shift, limit, erf = activation
+    if limit < torch.inf or shift:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + shift
+    falling = gate * -(slope + cubic * gate * gate if cubic else slope)
+    return ((_gelu(gate) if erf else gate / (1 + falling.exp())) * up).to(gate_up.dtype)
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

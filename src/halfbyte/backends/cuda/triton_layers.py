@@ -83,7 +83,7 @@ class TritonLayers(PlainLayers):
         return out, stream
 
     def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
-        return _activate(gate_up, activation, gated=True)
+        return activate(gate_up, activation, gated=True)
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
         rows, hidden = x.shape
@@ -94,7 +94,7 @@ class TritonLayers(PlainLayers):
         return x
 
     def gelu(self, x: Tensor) -> Tensor:
-        return _activate(x, GELU, gated=False)
+        return activate(x, GELU, gated=False)
 
     def norm_heads(
         self, qkv: Tensor, heads: Heads, query_weight: Tensor, key_weight: Tensor, eps: float
@@ -175,7 +175,7 @@ class TritonLayers(PlainLayers):
         return self._sampler(parts)
 
 
-def _activate(x: Tensor, activation: Activation, *, gated: bool) -> Tensor:
+def activate(x: Tensor, activation: Activation, *, gated: bool) -> Tensor:
     inner = x.shape[1] // 2 if gated else x.shape[1]
     out, width = x.new_empty((len(x), inner)), min(_padded(inner), 1024)
     rowwise_kernels.activate[(len(x), -(-inner // width))](
