@@ -99,10 +99,11 @@ def test_phi_4_mini_finds_its_tools_in_the_system_message(messages):
     ("name", "script"),
     [
         (GRANITE_3, f"<|tool_call|>{LISTED}"),
+        (GRANITE_3, f"<tool_call>{LISTED}"),
         (GRANITE_4, "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in CALLS)),
         (PHI_4_MINI, f"<|tool_call|>{LISTED}<|/tool_call|>"),
     ],
-    ids=[GRANITE_3, GRANITE_4, PHI_4_MINI],
+    ids=[GRANITE_3, "granite-3.1", GRANITE_4, PHI_4_MINI],
 )
 def test_calls_are_read_and_shown_again_in_the_models_own_syntax(name, script, choice):
     codec, strict = codec_for(name), WEATHER | {"function": WEATHER["function"] | {"strict": True}}
@@ -113,6 +114,7 @@ def test_calls_are_read_and_shown_again_in_the_models_own_syntax(name, script, c
     with pytest.raises(ForbiddenError):
         written(codec, conversation, script.replace("Paris", "Rome"))
     alone = script.replace(f", {CALLS[1]}", "").partition("\n<tool_call>")[0]
+    alone = alone.replace("<tool_call> [", "<|tool_call|>[")
     shown = chat_text(codec, [*ASK, *tool_round("call_1")], tools=[WEATHER])
     assert alone.replace(" ", "") in shown.replace(" ", "")
 

@@ -22,7 +22,7 @@ _ANY = "(?s:.*)"
 
 def calls_grammar(use: ToolUse) -> str:
     """Returns the grammar of an answer that is nothing but calls."""
-    opening = _marker(use, use.syntax.opening)
+    opening = f"({' | '.join(_marker(use, text) for text in use.syntax.openings)})"
     if use.syntax.is_bare:
         tag = f"{opening}? " if PYTHON_TAG in use.tokens and not use.choice.forced else ""
         return _with_calls(use, f"start: {tag}calls")
@@ -46,13 +46,15 @@ def text_or_calls_grammar(use: ToolUse, stops: Collection[int]) -> str:
         tag = f"{_marker(use, PYTHON_TAG)}? " if PYTHON_TAG in use.tokens else ""
         text = f"TEXT: /{_ANY}/ & ~/{like_a_call}/"
         return _with_calls(use, f"start: {tag}(calls | TEXT) {end}", text)
-    opening = use.syntax.opening
-    if opening in use.tokens:
-        lead = f"lead: TEXT? {_marker(use, opening)}"
-    else:
-        lead = f"lead[lazy]: /{_ANY}/ {_literal(opening)}"
+    leads = {
+        f"lead_{n}": f": TEXT? {_marker(use, opening)}"
+        if opening in use.tokens
+        else f"[lazy]: /{_ANY}/ {_literal(opening)}"
+        for n, opening in enumerate(use.syntax.openings)
+    }
+    rules = [f"lead: {' | '.join(leads)}", *(name + rule for name, rule in leads.items())]
     start = "(lead calls)* TEXT?" if use.choice.parallel else "(lead calls | TEXT?)"
-    return _with_calls(use, f"start: {start} {end}", lead, "TEXT: /(?s:.+)/")
+    return _with_calls(use, f"start: {start} {end}", *rules, "TEXT: /(?s:.+)/")
 
 
 def _with_calls(use: ToolUse, *rules: str) -> str:

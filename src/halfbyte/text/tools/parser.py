@@ -116,7 +116,10 @@ class ToolParser:
         if (yield from self._skip()) == _END and self.call_count:
             return
         syntax = self._use.syntax
-        if not (yield from self._opening(syntax.opening)):
+        for opening in syntax.openings:
+            if (yield from self._opening(opening)):
+                break
+        else:
             raise _NotACallError
         if (yield from self._skip()) == "{" or syntax.body is Body.OBJECT:
             yield from self._call_object()

@@ -24,24 +24,28 @@ class Body(Enum):
 
 
 class ToolSyntax(Enum):
-    """A name for people, a body, and the markers before and after it."""
+    """A name for people, a body, the markers before and after it, and any second opening."""
 
     MISTRAL_LIST = "Mistral (JSON list)", Body.LIST, TOOL_CALLS
     MISTRAL_ARGS = "Mistral", Body.NAMED, TOOL_CALLS
     HERMES = "Hermes", Body.OBJECT, OPEN_TAG, CLOSE_TAG
-    GRANITE = "Granite 3", Body.LIST, BARRED_OPEN_TAG
+    # Its template asks for the barred tag, but Granite 3.1 writes the other, in letters.
+    GRANITE = "Granite 3", Body.LIST, BARRED_OPEN_TAG, "", OPEN_TAG
     PHI = "Phi-4-mini", Body.LIST, BARRED_OPEN_TAG, BARRED_CLOSE_TAG
     LLAMA = "Llama 3", Body.BARE, PYTHON_TAG
     JSON = "plain JSON", Body.BARE  # for models with no syntax
 
-    def __init__(self, title: str, body: Body, opening: str = "", closing: str = "") -> None:
+    def __init__(
+        self, title: str, body: Body, opening: str = "", closing: str = "", variant: str = ""
+    ) -> None:
         self.title, self.body, self.opening, self.closing = title, body, opening, closing
+        self.openings = tuple(filter(None, (opening, variant)))
 
     @property
     def markers(self) -> tuple[str, ...]:
         """The text that opens a call, then any other that may be a token of its own."""
         others = (CALL_ID, ARGS) if self.is_mistral else (self.closing,)
-        return tuple(filter(None, (self.opening, *others)))
+        return (*self.openings, *filter(None, others))
 
     @property
     def is_bare(self) -> bool:
