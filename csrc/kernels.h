@@ -49,7 +49,7 @@ enum FactorName { kScale, kSubscale, kZero, kOffset, kSuboffset, kFactorCount };
 struct PackedFactor {
   uint8_t* values = nullptr;  // [panel][entry][row]; null if the matrix has no such factor
   Type type = Type::kFloat32;
-  int entries = 0;
+  int entries = 0, span = 0;  // of a row, and columns in each
   const int32_t* entry_of_group = nullptr;
 };
 

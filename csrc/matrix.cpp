@@ -200,7 +200,7 @@ void Matrix::take_factor(Device& device, FactorName name, const QuantizedSource:
     entry_of_group_[name].push_back(std::min(column / factor.span, entries - 1));
   }
   packed_.factors[name] = {interleave(device, factor.values, entries), factor.values.type, entries,
-                           entry_of_group_[name].data()};
+                           factor.span, entry_of_group_[name].data()};
 }
 
 void Matrix::take_table(std::span<const float> table) {

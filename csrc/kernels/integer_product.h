@@ -1,7 +1,7 @@
 // Quantized weights times 8-bit inputs: which tile takes which tokens.
 #pragma once
 
-#include "codebook.h"
+#include "gguf_factors.h"
 #include "integer_tile.h"
 #include "sweep.h"
 #ifdef HALFBYTE_AMX
@@ -13,14 +13,13 @@ namespace halfbyte::HALFBYTE_ISA {
 constexpr int kFirstTileTokens = 4;  // it needs registers for unpacking too
 
 template <int kBits, bool kTable, Grouping kGrouping>
-void add_chunk(const PackedMatrix& matrix, int panel, int chunk, const QuantizedChunk* inputs,
-               int tokens, PanelRow* sums) {
+void add_chunk(const PackedMatrix& matrix, FactorReader read, int panel, int chunk,
+               const QuantizedChunk* inputs, int tokens, PanelRow* sums) {
   const int first = chunk * kChunkColumns, columns = min(kChunkColumns, matrix.columns - first);
   const int units = columns / kUnitColumns, group_units = matrix.group / kUnitColumns;
   const int group_bits = __builtin_ctz(matrix.group);
   Factors factors;
-  find_factors(matrix, panel, first >> group_bits, columns >> group_bits, Rounding::kSmallTable,
-               factors);
+  read(matrix, panel, first >> group_bits, columns >> group_bits, Rounding::kSmallTable, factors);
 
   ExpandedChunk room;
   const uint8_t* codes = find_units<kBits>(matrix, panel, first, columns, room);
@@ -74,11 +73,12 @@ inline void multiply_integers(const Product& product, int first_panel, int end_p
 #ifdef HALFBYTE_AMX
   const TileShapes shapes(product.tokens, min(matrix.group, kUnitColumns));
 #endif
+  const FactorReader read = factor_reader(matrix);
   const auto* inputs = static_cast<const QuantizedChunk*>(product.inputs);
   sweep(product, first_panel, end_panel, ceil_div(matrix.columns, kChunkColumns),
         [&](int panel, int chunk, int token, int tokens, PanelRow* sums) {
-          kernel(matrix, panel, chunk, inputs + int64_t{chunk} * product.tokens + token, tokens,
-                 sums);
+          kernel(matrix, read, panel, chunk, inputs + int64_t{chunk} * product.tokens + token,
+                 tokens, sums);
         });
 }
 
