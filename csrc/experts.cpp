@@ -63,24 +63,6 @@ struct Assignment {
     return end > first ? end : first + kWaveRows;
   }
 
-  // One task for each expert in rows [first, end), whose results are rows [0, end - first) of
-  // `out`. If `by_token`, x has a row for each token, and otherwise for each row of the wave.
-  std::vector<GroupTask> tasks(const GroupedLinear& weights, int first, int end,
-                               FloatRows<const float> x, bool by_token,
-                               FloatRows<float> out) const {
-    std::vector<GroupTask> found;
-    for (int expert = 0; expert < weights.groups(); ++expert) {
-      const int from = std::max(starts[expert], first), to = std::min(starts[expert + 1], end);
-      if (from >= to) continue;
-      found.push_back({&weights[expert],
-                       to - from,
-                       {x[by_token ? 0 : from - first], x.stride},
-                       by_token ? &token_of[from] : nullptr,
-                       {out[from - first], out.stride}});
-    }
-    return found;
-  }
-
   int top;
   std::vector<Choice> choices;    // [token][top]
   std::vector<int32_t> token_of;  // [row]
@@ -110,21 +92,29 @@ void Experts::mix(Device& device, const float* x, const float* logits, const flo
   const FloatRows<float> results =
       scratch_rows(Scratch::kResults, most_rows, std::max(width, outliers ? 2 * inner : 0));
 
+  std::vector<GroupTask> ups, downs;
   for (int first = 0, end; first < assignment.rows(); first = end) {
     end = assignment.end_of_wave(first);
     const int64_t rows = end - first;
-    multiply_groups(
-        device, assignment.tasks(gate_up, first, end, {x, gate_up.inputs()}, true, gates), &shared);
-    if (outliers) {
-      multiply_groups(device, assignment.tasks(*outliers, first, end, {large, outliers->inputs()},
-                                               true, results));
+    ups.clear(), downs.clear();
+    for (int e = 0; e < experts; ++e) {
+      const int start = std::max(assignment.starts[e], first), row = start - first;
+      const int count = std::min(assignment.starts[e + 1], end) - start;
+      if (count <= 0) continue;
+      const int32_t* own = &assignment.token_of[start];
+      ups.push_back({&gate_up[e], count, {x, gate_up.inputs()}, own, gates.from(row), &shared});
+      if (outliers)
+        ups.push_back(
+            {&(*outliers)[e], count, {large, outliers->inputs()}, own, results.from(row)});
+      downs.push_back({&down[e], count, {gates[row], gates.stride}, nullptr, results.from(row)});
     }
+
+    multiply_groups(device, ups);
     device.pool.for_each(rows, 4 * rows * inner, [&](int64_t row) {
       if (outliers) device.kernels.add(gates[row], results[row], 2 * inner);
       device.kernels.activate(activation, gates[row], gates[row] + inner, inner, gates[row]);
     });
-    multiply_groups(device,
-                    assignment.tasks(down, first, end, {gates.data, gates.stride}, false, results));
+    multiply_groups(device, downs);
     device.pool.for_each(tokens, rows * width, [&](int64_t token) {
       float* sum = out + token * width;
       if (first == 0) std::fill_n(sum, width, 0.0f);

@@ -40,7 +40,8 @@ struct Part {
   }
 };
 
-void write_inputs(const Part& part, int token, const SharedInputs* shared, uint8_t* to) {
+void write_inputs(const Part& part, int token, uint8_t* to) {
+  const SharedInputs* shared = part.task.shared;
   const auto& [matrix, chunks, chunk_bytes, write] = part.format;
   const int64_t row = part.task.rows ? part.task.rows[token] : token;
   if (!part.copies_inputs) return write(matrix, part.task.x[row], token, part.task.tokens, to);
@@ -52,7 +53,7 @@ void write_inputs(const Part& part, int token, const SharedInputs* shared, uint8
 
 void multiply_panels(const Kernels& kernels, const Part& part, const uint8_t* inputs, int first,
                      int end) {
-  const auto& [linear, tokens, x, rows, out] = part.task;
+  const auto& [linear, tokens, x, rows, out, shared] = part.task;
   const Product product{&part.format.matrix,
                         inputs,
                         tokens,
@@ -74,8 +75,7 @@ SharedInputs::SharedInputs(Device& device, const Linear::Segment& segment, const
   });
 }
 
-void multiply_groups(Device& device, std::span<const GroupTask> tasks, const SharedInputs* shared,
-                     const Footprint* upcoming) {
+void multiply_groups(Device& device, std::span<const GroupTask> tasks, const Footprint* upcoming) {
   std::vector<Part> parts;
   parts.reserve(3 * tasks.size());
   int64_t offset = 0, bytes = 0, rows = 0, cost = 0, items = 0;
@@ -85,7 +85,7 @@ void multiply_groups(Device& device, std::span<const GroupTask> tasks, const Sha
       const InputFormat format(device, segment);
       bool copies = false;
       if (!segment.reuses_inputs) {
-        copies = shared && segment.takes_inputs_like(shared->segment);
+        copies = task.shared && segment.takes_inputs_like(task.shared->segment);
         offset = bytes, bytes += format.bytes(task.tokens), rows += task.tokens;
         cost += format.cost(task.tokens) / (copies ? 8 : 1);
       }
@@ -99,8 +99,7 @@ void multiply_groups(Device& device, std::span<const GroupTask> tasks, const Sha
   auto* inputs = static_cast<uint8_t*>(scratch(Scratch::kInputs, bytes));
   device.pool.for_each(rows, cost, [&](int64_t row) {
     const Part& part = *std::ranges::upper_bound(parts, row, {}, &Part::end_row);
-    write_inputs(part, row - (part.end_row - part.task.tokens), shared,
-                 inputs + part.inputs_offset);
+    write_inputs(part, row - (part.end_row - part.task.tokens), inputs + part.inputs_offset);
   });
 
   const auto multiply_range = [&](int64_t begin, int64_t end) {

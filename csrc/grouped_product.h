@@ -12,15 +12,7 @@ struct FloatRows {
   int64_t stride;
 
   Float* operator[](int64_t row) const { return data + row * stride; }
-};
-
-// out[t] = x[rows[t]] times the weights, plus the bias, for each t below `tokens`.
-struct GroupTask {
-  const Linear* linear;
-  int tokens;
-  FloatRows<const float> x;
-  const int32_t* rows;  // null for the first `tokens` in order
-  FloatRows<float> out;
+  FloatRows from(int64_t row) const { return {(*this)[row], stride}; }
 };
 
 // Inputs that several tasks pick their rows from, rounded once for all the matrices that take them
@@ -33,9 +25,19 @@ struct SharedInputs {
   uint8_t* data;
 };
 
-// `shared`, if given, was made from every task's `x`. Idle threads then prefetch `upcoming`.
+// out[t] = x[rows[t]] times the weights, plus the bias, for each t below `tokens`.
+struct GroupTask {
+  const Linear* linear;
+  int tokens;
+  FloatRows<const float> x;
+  const int32_t* rows;  // null for the first `tokens` in order
+  FloatRows<float> out;
+  const SharedInputs* shared = nullptr;  // made from `x`
+};
+
+// Afterwards, idle threads prefetch `upcoming`.
 void multiply_groups(Device& device, std::span<const GroupTask> tasks,
-                     const SharedInputs* shared = nullptr, const Footprint* upcoming = nullptr);
+                     const Footprint* upcoming = nullptr);
 
 inline const PackedMatrix& packed_for(const Device& device, const Matrix& matrix) {
   require(&matrix.kernels() == &device.kernels, "a matrix was packed for other kernels");

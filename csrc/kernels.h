@@ -77,7 +77,7 @@ struct PackedCodebook {
 // w = (level(code) - zero) * (scale * subscale) - offset * suboffset, or dense if bits is 0.
 struct PackedMatrix {
   int rows = 0;
-  int columns = 0;  // as stored: whole groups and whole units
+  int columns = 0;  // as stored: whole groups and whole units, if it is quantized
   int inputs = 0;
   const int32_t* input_index = nullptr;  // [columns], -1 for padding; null if in order
   uint8_t* data = nullptr;

@@ -49,7 +49,7 @@ Linear::Linear(const std::vector<std::shared_ptr<const Matrix>>& matrices, std::
 void Linear::multiply(Device& device, const float* x, int tokens, float* out) const {
   const GroupTask task{this, tokens, {x, inputs()}, nullptr, {out, outputs_}};
   const Footprint upcoming = device.products.visit(panels_, successor_);
-  multiply_groups(device, {&task, 1}, nullptr, &upcoming);
+  multiply_groups(device, {&task, 1}, &upcoming);
 }
 
 void Linear::read_rows(Device& device, std::span<const int32_t> rows, float* out) const {

@@ -122,8 +122,7 @@ Matrix::Matrix(Device& device, const Strided& dense) : kernels_(device.kernels) 
   require_shape(dense.rows, dense.columns);
   require(size_of(dense.type) > 1, "a dense matrix has 16 or 32 bits");
   packed_.rows = dense.rows;
-  packed_.inputs = dense.columns;
-  packed_.columns = round_up(dense.columns, kMinGroup);
+  packed_.inputs = packed_.columns = dense.columns;
   packed_.dense_type = dense.type;
   packed_.panel_bytes = int64_t{packed_.columns} * kernels_.panel_rows * size_of(dense.type);
   packed_.data = interleave(device, dense, packed_.columns);

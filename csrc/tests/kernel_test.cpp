@@ -88,8 +88,22 @@ void check_products(Device& device, std::shared_ptr<const Matrix> matrix, const 
 }
 
 // kNested has a scale, a zero and an offset for each 256 columns. kSymmetric has only a scale and
-// one zero a row, and kFloat8 only a scale and a subscale.
-enum Extra { kPlain, kTable, kShuffled, kNested, kSymmetric, kFloat8 };
+// one zero a row, and kFloat8 only a scale and a subscale. The rest have the factors of GGUF's
+// types.
+enum Extra { kPlain, kTable, kShuffled, kNested, kSymmetric, kFloat8, kQ4_0, kQ4_K, kQ6_K };
+
+// Returns how many columns share a value of a factor, or 0 if the matrix has no such factor.
+int span_of(int name, Extra extra, int span, int columns) {
+  const int spans[][kFactorCount] = {{256, span, 256, 256, span}, {span, 0, columns, 0, 0},
+                                     {span, span, 0, 0, 0},       {span, 0, columns, 0, 0},
+                                     {256, span, 0, 256, span},   {256, span, columns, 0, 0}};
+  return extra < kNested ? span : spans[extra - kNested][name];
+}
+
+Type gguf_type_of(int name, Extra extra) {
+  if (name == kSubscale || name == kSuboffset) return extra == kQ6_K ? Type::kInt8 : Type::kUInt8;
+  return name == kZero ? Type::kFloat32 : Type::kFloat16;
+}
 
 Floats float8_table() {
   Floats table;
@@ -119,13 +133,11 @@ void check_quantized(Device& device, int rows, int columns, int bits, int span, 
   std::vector<Numbers> factors;
   const int first_type = generator() % 7;
   for (int name = 0; name < kFactorCount; ++name) {
-    const bool is_wide = extra == kNested && name != kSubscale && name != kSuboffset;
-    const int own_span = is_wide ? 256 : extra == kSymmetric && name == kZero ? columns : span;
-    factors.emplace_back(static_cast<Type>((first_type + name) % 7), rows,
-                         ceil_div(columns, own_span));
-    const bool is_absent = extra == kSymmetric ? name != kScale && name != kZero
-                                               : extra == kFloat8 && name > kSubscale;
-    if (!is_absent) source.factors[name] = {factors.back().strided, own_span};
+    const int own_span = span_of(name, extra, span, columns);
+    const Type type =
+        extra >= kQ4_0 ? gguf_type_of(name, extra) : static_cast<Type>((first_type + name) % 7);
+    factors.emplace_back(type, rows, own_span ? ceil_div(columns, own_span) : 0);
+    if (own_span) source.factors[name] = {factors.back().strided, own_span};
   }
 
   Floats weights(codes.size());
@@ -387,6 +399,10 @@ int main() {
         check_quantizing(device, rows, columns, type);
       }
       check_rowwise(device, columns);
+    }
+    for (const int span : {16, 32}) {
+      for (const Extra extra : {kQ4_0, kQ4_K, kQ6_K})
+        check_quantized(device, 35, 544, extra == kQ6_K ? 6 : 4, span, extra);
     }
     for (const bool exact : {false, true}) {
       check_experts(device, 7, 290, 19, exact);
