@@ -107,7 +107,7 @@ def test_a_tower_that_fails_as_it_loads_leaves_a_server_of_text(copy_case):
         assert answer(blind.post(CHAT, {"messages": [user("Hi")], **GREEDY}))
         assert "NaN or infinity" in complaint(ask(blind, PICTURE))
         assert blind.get("/v1/models").json()["data"][0]["input_modalities"] == ["text"]
-        assert blind.log.count("Only text is served") == 1
+        assert blind.log.count("WARNING Only text is served") == 1
 
 
 @pytest.mark.parametrize("field", ["images", "image_data", "multi_modal_data"])
