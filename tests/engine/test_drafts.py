@@ -58,6 +58,7 @@ def looked_up(prompt, output, prediction=()):
         ([7, 8], [7], [8, 7, 8, 7]),  # a loop goes on
         ([0xD800, 0xDC00, 0, 70_000, 5], [0xD800], [0xDC00, 0, 70_000, 5]),  # no ids are special
         # After an edit, a copy resumes where it broke off.
+        ([*range(10, 30)], [*range(10, 20), 99], [21, 22, 23, 24]),
         ([*range(10, 30), 21, 50, 51, 52, 53], [*range(10, 20), 99, 21], [22, 23, 24, 25]),
     ],
 )
@@ -100,7 +101,8 @@ def test_matches_that_keep_failing_stop_being_drafted():
     misleading = [token for right in ANSWER for token in (right, rng.randrange(POISON))]
     request = replace(REQUEST, prediction=tuple(misleading))
     engine = run(Speculator([Lookup(keeps_history=False)], FixedCosts(8)), request)
-    assert engine.stats().drafted < 10
+    assert engine.stats().drafted > 0
+    assert engine.runner.batches[40:] == [[1]] * 60
 
 
 @pytest.mark.parametrize(("streams", "drafts"), [(1, True), (8, True), (24, False), (40, False)])

@@ -33,11 +33,12 @@ class Drafter(Protocol):
 class HitRate:
     """The share of recent guesses that were right, starting from an expectation."""
 
-    __slots__ = ("value",)
-    _MEMORY = 8  # guesses
-
     def __init__(self, expected: float) -> None:
         self.value = expected
+        # About as many guesses as hold two of the rarer outcome, so that neither is too noisy.
+        self._memory = max(2 / min(expected, 1 - expected), 8)
+        self._guesses = self._memory / 3  # what the expectation is worth
 
     def add(self, outcome: float, weight: float = 1.0) -> None:
-        self.value += (outcome - self.value) * weight / self._MEMORY
+        self._guesses = min(self._guesses + weight, self._memory)
+        self.value += (outcome - self.value) * weight / self._guesses

@@ -11,10 +11,11 @@ from halfbyte.engine.drafts.drafter import LONGEST_DRAFT, Drafts, HitRate, Offer
 from halfbyte.engine.sequence import Sequence
 
 _LONGEST_MATCH = 32
-# That a match goes on, by its length's `bit_length`, until a request's own text shows otherwise.
-_CHANCES = (0.0, 0.15, 0.35, 0.6, 0.8, 0.9, 0.95)
+# That a match goes on, at lengths from 1, 2, 4 and so on, until a request shows otherwise.
+_CHANCES = (0.15, 0.35, 0.6, 0.8, 0.9, 0.95)
+_CHANCES_AFTER_AN_EDIT = (0.55, 0.85, 0.9)
 _TRUSTED_MATCH = 8  # a prediction starts as one, and a copy that breaks off after one may resume
-_RESUME_WITHIN = 256  # tokens
+_RESUME_WITHIN = 32  # tokens
 _SHORTEST_IN_HISTORY = 3
 _HISTORY_TOKENS, _HISTORIES = 16_384, 64  # of each salt's recent outputs; salts
 _PREDICTION, _OWN, _HISTORY = range(3)  # of equal matches, the first wins
@@ -62,35 +63,42 @@ class _Match:
         self.length = _TRUSTED_MATCH if request.prediction else 0
         self._source, self._text, self._end = _PREDICTION, self.texts[_PREDICTION], 0
         self._rates = [HitRate(chance) for chance in _CHANCES]
+        self._rates_after_an_edit = [*map(HitRate, _CHANCES_AFTER_AN_EDIT), *self._rates[3:]]
         self._copied = _PREDICTION, 0  # the source and the end of the last long match
+        self._edited = False  # this match takes that one up again
 
     def follow(self, new: str) -> None:
         """Takes the sequence's new tokens, and searches again if they left the match."""
         self.texts[_OWN] += new
         if self._source == _OWN:
             self._text = self.texts[_OWN]
+        broke_off = False
         for token in new:
             if not self.length:
+                broke_off = False
                 break
             right = self._text.startswith(token, self._end)
-            self._rates[self.length.bit_length()].add(right)
+            self._rate(self.length).add(right)
             if self.length >= _TRUSTED_MATCH:
-                self._copied = self._source, self._end
+                self._copied, broke_off = (self._source, self._end), not right
             self.length = min(self.length + 1, _LONGEST_MATCH) if right else 0
             self._end += 1
-        if new and (not self.length or self._end == len(self._text)):
-            self._search()
+        if new and (not self.length or self._end >= len(self._text)):
+            self._search(broke_off)
 
     def chances(self) -> list[float]:
-        lengths = range(self.length, self.length + LONGEST_DRAFT + 1)
-        return [self._rates[length.bit_length()].value for length in lengths]
+        return [self._rate(self.length + index).value for index in range(LONGEST_DRAFT + 1)]
 
     def continuation(self, count: int) -> list[int]:
         following = self._text[self._end : self._end + count]
         # A match that runs into the sequence's own end is a loop.
         return [*map(ord, islice(cycle(following), count) if self._source == _OWN else following)]
 
-    def _search(self) -> None:
+    def _rate(self, length: int) -> HitRate:
+        rates = self._rates_after_an_edit if self._edited else self._rates
+        return rates[length.bit_length() - 1]
+
+    def _search(self, broke_off: bool) -> None:
         tail = self.texts[_OWN][-_LONGEST_MATCH:]
         self.length = 0
         for source, text in enumerate(self.texts):
@@ -100,14 +108,22 @@ class _Match:
                 end = start + length
                 self.length, self._source, self._end = length, source, end
                 length += 1
-        if self.length:
-            source, near = self._copied
-            text = self.texts[source]
+        self._edited = self.length < _TRUSTED_MATCH and self._resume(tail, broke_off)
+        self._text = self.texts[self._source]
+
+    def _resume(self, tail: str, broke_off: bool) -> bool:
+        """Moves the match to just after the last long one, if it fits there as well."""
+        source, near = self._copied
+        text = self.texts[source]
+        if self.length and (near or source == _PREDICTION):
             stop = min(near + _RESUME_WITHIN, len(text) - 1)
-            start = text.find(tail[-self.length :], max(near - self.length, 0), stop)
-            if start >= 0 and (near or source == _PREDICTION):
+            if (start := text.find(tail[-self.length :], max(near - self.length, 0), stop)) >= 0:
                 self._source, self._end = source, start + self.length
-            self._text = self.texts[self._source]
+                return True
+        if broke_off and near + 1 < len(text):  # perhaps one token took another's place
+            self.length, self._source, self._end = 1, source, near + 1
+            return True
+        return False
 
 
 def _spell(tokens: Iterable[int]) -> str:
