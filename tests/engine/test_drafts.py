@@ -7,6 +7,7 @@ import pytest
 
 from halfbyte.engine.drafts.costs import StepCosts
 from halfbyte.engine.drafts.draft_model import DraftModel
+from halfbyte.engine.drafts.drafter import Offer
 from halfbyte.engine.drafts.lookup import Lookup
 from halfbyte.engine.drafts.speculator import Speculator
 from halfbyte.engine.messages import EngineRequest
@@ -124,6 +125,23 @@ def test_costs_are_learnt_while_the_machine_s_speed_drifts(milliseconds):
     for tokens in 2, 4, 8, 16:
         expected = milliseconds(tokens) / milliseconds(1)
         assert costs.ratios(1, 15)[tokens - 2] == pytest.approx(expected, rel=0.1)
+
+
+@pytest.mark.parametrize(("seconds", "writes"), [(0.0, True), (0.5, False)])
+def test_the_likelier_drafter_is_passed_over_if_it_is_too_slow(seconds, writes):
+    class Sure(Scripted):
+        def offer(self, sequence):
+            return Offer([1.0] * 16, seconds)
+
+    class Timed(FixedCosts):
+        def seconds(self, tokens):
+            return 1.0
+
+    asked = []
+    sure = Sure(lambda request: asked.append(request) or ANSWER, 1, POISON)
+    request = replace(REQUEST, prediction=tuple(ANSWER))
+    engine = run(Speculator([sure, Lookup(keeps_history=False)], Timed(8)), request)
+    assert (bool(asked), engine.stats().steps < 20) == (writes, True)
 
 
 def test_a_draft_that_breaks_a_step_costs_no_request_its_answer():

@@ -41,10 +41,10 @@ class Speculator:
         `reserve` says for how many of a draft's tokens the cache has room.
         """
         width = len(sequences)
-        offers = {one: best for one in sequences if (best := self._best_offer(one))}
+        offers = {one: best for one in sequences if (best := self._best_offer(one, width))}
         if not offers:
             return {}
-        counts = self._lengths({one: offer for one, (_, offer) in offers.items()}, width, budget)
+        _, counts = self._choose({one: offer for one, (_, offer) in offers.items()}, width, budget)
         wanted: dict[Drafter, dict[Sequence, int]] = {}
         for one, count in counts.items():
             if room := reserve(one, count):
@@ -67,17 +67,22 @@ class Speculator:
         for drafter in self._drafters:
             drafter.forget(sequence)
 
-    def _best_offer(self, sequence: Sequence) -> tuple[Drafter, Offer] | None:
+    def _best_offer(self, sequence: Sequence, width: int) -> tuple[Drafter, Offer] | None:
         if sequence.request.beams or (sequence.matcher and sequence.matcher.slow):
             return None
-        best = None
-        for drafter in self._drafters:
-            offer = drafter.offer(sequence)
-            if offer and offer.chances[0] >= (best[1].chances[0] if best else _LEAST_CHANCE):
-                best = drafter, offer
-        return best
+        offers = [(each, offer) for each in self._drafters if (offer := each.offer(sequence))]
+        if len(offers) < 2:
+            return offers[0] if offers else None
+        # As if every sequence had this offer, since they would share the time to write it.
+        return max(
+            offers,
+            key=lambda pair: self._choose({sequence: pair[1]}, width, LONGEST_DRAFT, width)[0],
+        )
 
-    def _lengths(self, offers: dict[Sequence, Offer], width: int, budget: int) -> Counter[Sequence]:
+    def _choose(
+        self, offers: dict[Sequence, Offer], width: int, budget: int, copies: int = 1
+    ) -> tuple[float, Counter[Sequence]]:
+        """Returns the greatest gain in speed that the offers promise, and its drafts' lengths."""
         candidates = []  # each with the chance that it is accepted
         for one, offer in offers.items():
             skipped, chance = _in_flight(one), 1.0
@@ -91,13 +96,14 @@ class Speculator:
 
         plain_seconds = self.costs.seconds(width)
         expected, writing, best_gain, taken = float(width), 0.0, _LEAST_GAIN, 0
-        for index, cost in enumerate(self.costs.ratios(width, len(candidates))):
+        costs = self.costs.ratios(width, len(candidates) * copies)[copies - 1 :: copies]
+        for index, cost in enumerate(costs):
             chance, _, seconds = candidates[index]
-            expected += chance
+            expected += chance * copies
             writing = max(writing, seconds / plain_seconds if plain_seconds else 0)
             if (gain := expected / width / (cost + writing)) > best_gain:
                 best_gain, taken = gain, index + 1
-        return Counter(one for _, one, _ in candidates[:taken])
+        return best_gain, Counter(one for _, one, _ in candidates[:taken])
 
 
 def _in_flight(sequence: Sequence) -> int:
