@@ -64,6 +64,10 @@ enum class Levels { kUniform, kTable, kFloat8 };  // what a code stands for
 //   low        the lowest 8 bits of four indices to a word
 //
 // Even signs and a shared top bit each save a word; codebook.h says how.
+struct RecordLayout {
+  int signs = 0, high = 0, low = 0, end = 0;  // in words from its start
+};
+
 struct PackedCodebook {
   const uint32_t* entries = nullptr;  // as words of a 4-bit unit; null if there is no codebook
   int width = 0;                      // columns in an entry: 4 or 8
@@ -71,7 +75,7 @@ struct PackedCodebook {
   bool has_subscales = false, has_signs = false;
   bool even_signs = false;      // each eighth sign is the XOR of the seven before it
   bool shared_top_bit = false;  // a unit's indices have the same one, and subscales have 3 bits
-  int signs = 0, high = 0, low = 0, end = 0;  // in words from the start of a record
+  RecordLayout whole, last;     // a panel's last record may have fewer units
 };
 
 // w = (level(code) - zero) * (scale * subscale) - offset * suboffset, or dense if bits is 0.

@@ -106,6 +106,19 @@ std::vector<UnitWords> find_words(const BitField& field, int rows, int columns) 
   return units;
 }
 
+RecordLayout record_layout(const PackedMatrix& matrix, int columns) {
+  const PackedCodebook& book = matrix.codebook;
+  const int indices = columns / book.width,
+            sign_words = std::min(columns / 32, 8 - book.even_signs);
+  const int high_words = ceil_div(indices * book.high_bits, 32);
+  RecordLayout layout;
+  layout.signs = book.has_subscales ? ceil_div(columns / matrix.group, 8) : 0;
+  layout.high = layout.signs + (book.has_signs ? sign_words : 0);
+  layout.low = layout.high + (book.shared_top_bit ? std::min(high_words, 3) : high_words);
+  layout.end = layout.low + indices / 4;
+  return layout;
+}
+
 }  // namespace
 
 Codebook::Codebook(std::span<const uint8_t> codes, int width, bool even_signs, bool shared_top_bit)
@@ -214,7 +227,7 @@ void Matrix::take_table(std::span<const float> table) {
 
 void Matrix::take_codebook(const QuantizedSource& source, int index_bits) {
   codebook_ = source.codebook;
-  const int high_bits = index_bits - 8, indices = kChunkColumns / codebook_->width;
+  const int high_bits = index_bits - 8;
   require(source.fields[0].width == 8 && high_bits <= 4 && high_bits != 3 &&
               codebook_->entries.size() == 1u << index_bits && source.columns % 8 == 0,
           "the indices do not fit their codebook");
@@ -231,13 +244,13 @@ void Matrix::take_codebook(const QuantizedSource& source, int index_bits) {
           .high_bits = high_bits,
           .has_subscales = source.factors[kSubscale].has_value(),
           .has_signs = source.signs.has_value(),
-          .even_signs = codebook_->even_signs};
+          .even_signs = codebook_->even_signs,
+          .whole = {},
+          .last = {}};
   book.shared_top_bit = codebook_->shared_top_bit && book.has_subscales && high_bits == 4 &&
                         book.width == 8 && packed_.group == kUnitColumns;
-  book.signs = book.has_subscales ? ceil_div(kChunkColumns / packed_.group, 8) : 0;
-  book.high = book.signs + (book.has_signs ? kChunkColumns / 32 - book.even_signs : 0);
-  book.low = book.high + indices * high_bits / 32 - book.shared_top_bit;
-  book.end = book.low + indices / 4;
+  book.whole = record_layout(packed_, kChunkColumns);
+  book.last = record_layout(packed_, (packed_.columns - 1) % kChunkColumns + 1);
 }
 
 void Matrix::take_nibble_subscales(Device& device, const QuantizedSource::Factor& factor) {
@@ -245,8 +258,9 @@ void Matrix::take_nibble_subscales(Device& device, const QuantizedSource::Factor
   require(values.type == Type::kUInt8, "a codebook's subscales are bytes");
   const int panel_rows = kernels_.panel_rows, chunk_groups = kChunkColumns / packed_.group;
   const int word_groups = std::min(chunk_groups, 8);
-  std::vector<int64_t> places;  // of each group's subscale in a row, up to a whole chunk's
-  for (int column = 0; column < round_up(packed_.columns, kChunkColumns); column += packed_.group)
+  std::vector<int64_t> places;  // of each group's subscale in a row, up to a whole word's
+  for (int column = 0; column < round_up(packed_.columns, word_groups * packed_.group);
+       column += packed_.group)
     places.push_back(std::min<int64_t>(column / factor.span, values.columns - 1) *
                      values.column_stride);
 
@@ -256,7 +270,7 @@ void Matrix::take_nibble_subscales(Device& device, const QuantizedSource::Factor
     const int rows = std::min<int64_t>(panel_rows, values.rows - panel * panel_rows);
     uint32_t stray_bits = 0;
     for (int first = 0; first < std::ssize(places); first += word_groups) {
-      const int word = first / chunk_groups * packed_.codebook.end + first % chunk_groups / 8;
+      const int word = first / chunk_groups * packed_.codebook.whole.end + first % chunk_groups / 8;
       for (int r = 0; r < rows; ++r) {
         const auto* row =
             static_cast<const uint8_t*>(values.data) + (panel * panel_rows + r) * values.row_stride;
@@ -288,11 +302,15 @@ void Matrix::take_codes(Device& device, const QuantizedSource& source) {
     field.data = static_cast<uint8_t*>(std::memcpy(short_fields[f], field.data, field.bytes));
     field.bytes = 4;
   }
+  const PackedCodebook& book = packed_.codebook;
   const int64_t row_bytes =
-      codebook_ ? int64_t{4} * packed_.codebook.end * ceil_div(packed_.columns, kChunkColumns)
-                : int64_t{packed_.columns} * packed_.bits / 8;
+      codebook_
+          ? 4 * (int64_t{packed_.columns - 1} / kChunkColumns * book.whole.end + book.last.end)
+          : int64_t{packed_.columns} * packed_.bits / 8;
   packed_.panel_bytes = row_bytes * kernels_.panel_rows;
-  packed_.data = allocate(device, panels() * packed_.panel_bytes);
+  // Kernels read as far into a short record as into a whole one.
+  const int slack = 4 * (book.whole.end - book.last.end) * kernels_.panel_rows;
+  packed_.data = allocate(device, panels() * packed_.panel_bytes + slack);
 
   const int step = kPackRows / kernels_.panel_rows;
   std::atomic<bool> has_nan = false;

@@ -23,7 +23,10 @@ static_assert(sizeof(ExpandedChunk) == kRecordUnits * Unit<4>::kBytes);
 // One chunk of a panel, as PackedCodebook describes it.
 struct Record {
   Record(const PackedMatrix& matrix, int panel, int chunk)
-      : data(matrix.data + panel * matrix.panel_bytes + chunk * matrix.codebook.end * kPairBytes) {}
+      : data(matrix.data + panel * matrix.panel_bytes +
+             chunk * matrix.codebook.whole.end * kPairBytes),
+        layout((chunk + 1) * kChunkColumns < matrix.columns ? matrix.codebook.whole
+                                                            : matrix.codebook.last) {}
 
   HALFBYTE_INLINE uint8_t* at(int word, int half) const {
     return data + word * kPairBytes + half * kVectorBytes;
@@ -31,15 +34,16 @@ struct Record {
   HALFBYTE_INLINE U32 read(int word, int half) const { return load<U32>(at(word, half)); }
 
   uint8_t* data;
+  const RecordLayout& layout;
 };
 
 // Even signs take seven nibbles a unit, each the XOR of the unit's nibbles so far. The last unit's
 // lie in the top nibbles of the other seven words.
-HALFBYTE_INLINE void read_even_signs(Record record, int first_word, U32 (&out)[kRecordUnits][2]) {
+HALFBYTE_INLINE void read_even_signs(Record record, U32 (&out)[kRecordUnits][2]) {
   HALFBYTE_UNROLL for (int h = 0; h < 2; ++h) {
     U32 last{};
     HALFBYTE_UNROLL for (int unit = 0; unit < kRecordUnits - 1; ++unit) {
-      const U32 word = record.read(first_word + unit, h), running = word << 4;
+      const U32 word = record.read(record.layout.signs + unit, h), running = word << 4;
       out[unit][h] = running ^ running >> 4;
       last = last >> 4 | (word & 0xf0000000);
     }
@@ -49,11 +53,11 @@ HALFBYTE_INLINE void read_even_signs(Record record, int first_word, U32 (&out)[k
 
 // A unit's shared top bit lies above its subscale. That frees a bit in each nibble of three high
 // words, and those hold the fourth.
-HALFBYTE_INLINE void read_shared_top_bits(Record record, int first_word, U32 (&out)[4][2]) {
+HALFBYTE_INLINE void read_shared_top_bits(Record record, U32 (&out)[4][2]) {
   HALFBYTE_UNROLL for (int h = 0; h < 2; ++h) {
     U32 words[4] = {};
     HALFBYTE_UNROLL for (int i = 0; i < 3; ++i) {
-      const U32 word = record.read(first_word + i, h);
+      const U32 word = record.read(record.layout.high + i, h);
       words[i] = word & 0x77777777, words[3] |= (word & 0x88888888) >> (3 - i);
     }
     HALFBYTE_UNROLL for (int i = 0; i < 4; ++i) out[i][h] =
@@ -83,18 +87,20 @@ template <int kWidth, bool kWide, bool kSigned>
 class Expander {
  public:
   HALFBYTE_INLINE Expander(const PackedCodebook& book, Record record)
-      : entries_(book.entries), low_(record.at(book.low, 0)), signs_(record.at(book.signs, 0)) {
-    for (int at = 0; at < book.end * kPairBytes; at += kCacheLine)
+      : entries_(book.entries),
+        low_(record.at(record.layout.low, 0)),
+        signs_(record.at(record.layout.signs, 0)) {
+    for (int at = 0; at < record.layout.end * kPairBytes; at += kCacheLine)
       prefetch(record.data, kPrefetchBytes + at);
     if (kSigned && book.even_signs) {
-      read_even_signs(record, book.signs, even_signs_);
+      read_even_signs(record, even_signs_);
       signs_ = bytes_of(even_signs_);
     }
     if constexpr (kWide) {
-      const uint8_t* high = record.at(book.high, 0);
+      const uint8_t* high = record.at(record.layout.high, 0);
       U32 tops[4][2];
       if (kWidth == 8 && book.shared_top_bit)
-        read_shared_top_bits(record, book.high, tops), high = bytes_of(tops);
+        read_shared_top_bits(record, tops), high = bytes_of(tops);
       if (book.high_bits == 1)
         widen_indices<1>(low_, high, wide_);
       else if (book.high_bits == 2)

@@ -152,8 +152,8 @@ class IndexPacker {
         plane[i] = (plane[i] & 0x77777777) | (plane[3] << (3 - i) & 0x88888888);
       write(record, 0, 1, &tops);
     }
-    write(record, book_.high, book_.low, plane);
-    write(record, book_.low, book_.end, low);
+    write(record, record.layout.high, record.layout.low, plane);
+    write(record, record.layout.low, record.layout.end, low);
   }
 
   void pack_signs(Record record, int chunk) const {
@@ -169,7 +169,7 @@ class IndexPacker {
       for (int u = 0; u < kRecordUnits - 1; ++u)
         words[u] = (words[u] & 0x0fffffff) | words[kRecordUnits - 1] >> 4 * u << 28;
     }
-    write(record, book_.signs, book_.high, words);
+    write(record, record.layout.signs, record.layout.high, words);
   }
 
   const BitField* fields_;

@@ -27,6 +27,13 @@ def test_a_matrix_takes_what_the_plan_says_and_its_file_has(name):
 
 
 @pytest.mark.parametrize("name", GRID_TYPES)
+def test_a_shard_that_ends_within_a_block_takes_only_its_share(name):
+    weight, device = with_codebook(np.random.default_rng(0), (2048, 768), name), open_device(1)
+    half = pack(device, weight.take_inputs(slice(384, 768)))
+    assert half.nbytes < 0.55 * pack(device, weight).nbytes
+
+
+@pytest.mark.parametrize("name", GRID_TYPES)
 def test_every_weight_of_any_shard_is_the_references(backend_for, name):
     rows = random_blocks(name, 3 * 37)[0].reshape(37, -1)
     whole = gguf.dequantize(rows, gguf.GGMLQuantizationType[name])
