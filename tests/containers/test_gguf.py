@@ -22,6 +22,8 @@ def parts(tmp_path):
 
 def test_the_type_table_is_that_of_llama_cpp():
     for number, entry in TENSOR_TYPES.items():
+        if entry[0] == "Q2_0":  # newer than the gguf package
+            continue
         kind = gguf.GGMLQuantizationType(number)
         assert entry == (kind.name, *gguf.GGML_QUANT_SIZES[kind])
 

@@ -18,6 +18,7 @@ bits of the same bytes hold the weights after those, and so on.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -26,10 +27,10 @@ from halfbyte.quant.factors import finite, negated, read_finite
 from halfbyte.quant.gguf_codebooks import CODEBOOK_TYPES, CodebookType
 from halfbyte.quant.module import Module, check_shape, matrix_shape
 from halfbyte.quant.nvfp4 import E2M1
-from halfbyte.quant.packing import as_bytes, steps
+from halfbyte.quant.packing import BlockBits, steps
 from halfbyte.quant.planned import PlannedMatrix, Shape
 from halfbyte.quant.stored import DTYPES, StoredTensor
-from halfbyte.quant.weight import Array, BitField, Factor, QuantizedWeight
+from halfbyte.quant.weight import Array, Factor, QuantizedWeight
 
 _IQ4_LEVELS = np.array(
     [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.float32
@@ -116,7 +117,7 @@ class _BlockType:
     def bits(self) -> int:
         return sum(planes.width for planes in self.planes)
 
-    @property
+    @cached_property
     def dtype(self) -> np.dtype[Any]:
         return np.dtype(list(self.members.items()))
 
@@ -147,7 +148,7 @@ class _BlockType:
         if self.d_type == "F8_E4M3":  # ggml ignores its sign bit
             d = d.view(np.uint8) & 0x7F
         return QuantizedWeight(
-            tuple(self.field(planes, as_bytes(raw), *blocks["d"].shape) for planes in self.planes),
+            tuple(bits.field(raw, self.dtype.itemsize) for bits in self._code_bits),
             per_block(d.view(DTYPES[self.d_type])),
             subscale=per_group(scales),
             zero=Factor.constant(self.middle, shape) if self.middle else None,
@@ -156,17 +157,18 @@ class _BlockType:
             table=self.levels,
         )
 
-    def field(self, planes: _Planes, data: Array, rows: int, blocks: int) -> BitField:
+    @cached_property
+    def _code_bits(self) -> tuple[BlockBits, ...]:
+        return tuple(map(self._locate, self.planes))
+
+    def _locate(self, planes: _Planes) -> BlockBits:
         members = self.dtype.fields
         assert members is not None
         start = members[planes.name][1]
         run, weight = divmod(steps(self.weights), planes.run * 8 // planes.width)
         plane, byte = divmod(weight, planes.run)
-        within = 8 * (start + run * planes.run + byte) + plane * planes.width
-        block_bits = 8 * self.dtype.itemsize
-        column_bits = (steps(blocks, block_bits)[:, None] + within).reshape(-1)
-        row_bits = steps(rows, blocks * block_bits)
-        return BitField(data, row_bits, column_bits, planes.width, 0x80 if self.signed else 0)
+        starts = 8 * (start + run * planes.run + byte) + plane * planes.width
+        return BlockBits(planes.width, starts, 0x80 if self.signed else 0)
 
 
 _NIBBLES = _Planes("qs", 4, 16)

@@ -21,42 +21,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halfbyte.quant.factors import finite
-from halfbyte.quant.packing import Offsets, as_bytes, steps
+from halfbyte.quant.packing import BlockBits, steps
 from halfbyte.quant.planned import Shape
 from halfbyte.quant.stored import StoredTensor
-from halfbyte.quant.weight import Array, BitField, Codebook, Factor, QuantizedWeight
+from halfbyte.quant.weight import Array, Codebook, Factor, QuantizedWeight
 
 _SLAB_BLOCKS = 1 << 12
 
 
-@dataclass(frozen=True)
-class _Bits:
-    """Numbers of `width` bits, and the bit of a block at which each one starts."""
-
-    width: int
-    starts: Offsets
-
-    def field(self, raw: Array, block_bytes: int) -> BitField:
-        """Returns where they lie in a tensor of [rows, bytes in a row]."""
-        rows, row_bytes = raw.shape
-        column_bits = steps(row_bytes // block_bytes, 8 * block_bytes)[:, None] + self.starts
-        return BitField(
-            as_bytes(raw), steps(rows, 8 * row_bytes), column_bits.reshape(-1), self.width
-        )
-
-    def read(self, words: NDArray[np.uint16]) -> Array:
-        """Returns them as [numbers, blocks], given [words in a block, blocks]."""
-        word, shift = np.divmod(self.starts, 16)
-        return words[word] >> shift.astype(np.uint16)[:, None] & (1 << self.width) - 1
+def _read(bits: BlockBits, blocks: NDArray[np.uint16]) -> Array:
+    """Returns [numbers, blocks], given [blocks, words]. No number may straddle two words."""
+    word, shift = np.divmod(bits.starts, 16)
+    return blocks.T[word] >> shift.astype(np.uint16)[:, None] & (1 << bits.width) - 1
 
 
-def _at(width: int, byte: int, bit: int, *loops: tuple[int, int]) -> _Bits:
+def _at(width: int, byte: int, bit: int, *loops: tuple[int, int]) -> BlockBits:
     """Returns numbers that start here, and repeat in nested loops of (count, stride in bits)."""
     starts = reduce(np.add.outer, [steps(count, stride) for count, stride in loops])
-    return _Bits(width, 8 * byte + bit + starts.reshape(-1))
+    return BlockBits(width, 8 * byte + bit + starts.reshape(-1))
 
 
-def _run(width: int, byte: int, count: int) -> _Bits:
+def _run(width: int, byte: int, count: int) -> BlockBits:
     """Returns numbers that follow one another without gaps."""
     return _at(width, byte, 0, (count, width))
 
@@ -96,12 +81,12 @@ class CodebookType:
     block_bytes: int
     grid: Callable[[], NDArray[np.uint8]]
     table: NDArray[np.float32]
-    index: Sequence[_Bits]  # its lowest bits first
-    scales: _Bits | None = None
-    signs: _Bits | None = None
+    index: Sequence[BlockBits]  # its lowest bits first
+    scales: BlockBits | None = None
+    signs: BlockBits | None = None
     even_signs: bool = False
     shared_top_bit: bool = False
-    d: _Bits = _FIRST_16_BITS  # or its pieces, the lowest first
+    d: BlockBits = _FIRST_16_BITS  # or its pieces, the lowest first
     weights: int = 256
 
     bits = 4
@@ -140,9 +125,9 @@ class CodebookType:
         places = steps(len(self.d.starts), self.d.width).astype(np.uint16)[:, None]
         for start in range(0, len(blocks), _SLAB_BLOCKS):
             slab = slice(start, start + _SLAB_BLOCKS)
-            d[slab] = np.bitwise_or.reduce(self.d.read(blocks[slab].T) << places)
+            d[slab] = np.bitwise_or.reduce(_read(self.d, blocks[slab]) << places)
             if self.scales:
-                scales[slab] = (2 * self.scales.read(blocks[slab].T) + 1).T
+                scales[slab] = (2 * _read(self.scales, blocks[slab]) + 1).T
         return d.view(np.float16), scales
 
 

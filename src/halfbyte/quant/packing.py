@@ -1,6 +1,8 @@
 """Integers packed end to end into bytes, lowest bits first."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
 from math import gcd
 
 import numpy as np
@@ -45,6 +47,28 @@ def row_fields(packed: Array, columns: int, bits: int) -> tuple[BitField, ...]:
     """Returns the fields of [rows, words] in which each row holds its own codes."""
     rows, words = packed.shape
     return stream_fields(packed, steps(rows, 8 * words * packed.itemsize), columns, bits)
+
+
+@dataclass(frozen=True, eq=False)
+class BlockBits:
+    """Numbers of `width` bits in every block of a row, and the bit at which each one starts."""
+
+    width: int
+    starts: Offsets
+    flip: int = 0
+
+    def field(self, raw: Array, block_bytes: int) -> BitField:
+        """Returns where they lie in a tensor of [rows, bytes in a row]."""
+        row_bits, column_bits = _block_offsets(self, *raw.shape, block_bytes)
+        return BitField(as_bytes(raw), row_bits, column_bits, self.width, self.flip)
+
+
+@lru_cache(maxsize=16)  # a layer's experts are all alike
+def _block_offsets(
+    bits: BlockBits, rows: int, row_bytes: int, block_bytes: int
+) -> tuple[Offsets, Offsets]:
+    block_starts = steps(row_bytes // block_bytes, 8 * block_bytes)
+    return steps(rows, 8 * row_bytes), (block_starts[:, None] + bits.starts).reshape(-1)
 
 
 def signed_byte_field(codes: Array) -> BitField:

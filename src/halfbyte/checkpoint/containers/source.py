@@ -62,7 +62,8 @@ class FileSource:
     @contextmanager
     def _open(self, needed: int = 0) -> Iterator[BinaryIO]:
         try:
-            if self.path.exists() and not self.path.is_file():  # opening a pipe would block
+            # Opening a pipe would block. Reads skip the check, as there are thousands of them.
+            if not needed and self.path.exists() and not self.path.is_file():
                 raise CheckpointError(f"{self.name} is not a regular file. Download it again.")
             with self.path.open("rb") as file:
                 if os.fstat(file.fileno()).st_size < needed:
