@@ -78,7 +78,7 @@ F, G = f'{{"name": "f", "arguments": {TRICKY}}}', '{"name":"g","arguments":{},"i
         (HERMES, '<tool_call>{"name": "f", "arguments": "{\\"a\\":1}"}', "", [("f", '{"a":1}')]),
         (HERMES, '<tool_call>{"name": "g"}</tool_call>', "", BOTH[1:]),
         (GRANITE, f"<|tool_call|>[{F}, {G}]", "", BOTH),
-        (GRANITE, '<tool_call>[{"arguments": {}, "name": "g"}]', "", BOTH[1:]),
+        (GRANITE, '<tool_call>[{"arguments": {}, "name": "g"}}]', "", BOTH[1:]),
         (PHI, f"<|tool_call|>[{F}]<|/tool_call|><|tool_call|>{G}<|/tool_call|>", "", BOTH),
         (LLAMA, f'<|python_tag|>{{"name": "f", "parameters": {TRICKY}}}; {G}', "", BOTH),
         (LLAMA, '{"type": "function", "name": "g", "parameters": {}}\n', "", BOTH[1:]),

@@ -125,7 +125,7 @@ class ToolParser:
             yield from self._call_object()
         elif (yield from self._accept("[")):
             yield from self._call_object()
-            while (yield from self._skip(",")) == "{":
+            while (yield from self._skip(",}")) == "{":  # small models add a brace too many
                 yield from self._call_object()
             yield from self._accept("]")
         else:
