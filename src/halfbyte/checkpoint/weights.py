@@ -141,11 +141,9 @@ class _SlotPlanner:
         if joint:
             holders[joint.whole.role] = joint.whole._replace(expert=slot.expert)
         for other, parts in self._modules.items():
-            if other.role in holders:
+            if holder := holders.get(other.role):
                 stored = next(iter(parts.values())).name
-                for theirs, own in zip(
-                    spellings(other), spellings(holders[other.role]), strict=True
-                ):
+                for theirs, own in zip(spellings(other), spellings(holder), strict=True):
                     if theirs in stored:
                         return own
         return self._names.spell(slot)

@@ -12,7 +12,7 @@ import numpy as np
 from halfbyte.checkpoint.config import MixtureConfig
 from halfbyte.checkpoint.configs.description import MOST_LAYERS, Description
 from halfbyte.checkpoint.declaration import Layout, Names
-from halfbyte.checkpoint.raw_config import RawConfig
+from halfbyte.checkpoint.raw_config import RawConfig, is_number
 from halfbyte.models import experts
 from halfbyte.models.decoder import NAMES, PreNormDecoder
 from halfbyte.models.family import Loaded
@@ -41,6 +41,10 @@ _MULTIPLIERS = {
         *("residual_multiplier", "logits_scaling"),
     ),
     Layout.GGUF: ("attention.scale", "embedding_scale", "residual_scale", "logit_scale"),
+}
+_EXPERT_KEYS = {
+    Layout.HUGGING_FACE: ("num_local_experts", "shared_intermediate_size"),
+    Layout.GGUF: ("expert_count", "expert_shared_feed_forward_length"),
 }
 # llama.cpp's converter writes these for Granite 4 even if no layer has a state.
 _UNUSED_IN_GGUF = (
@@ -80,17 +84,15 @@ class Granite(PreNormDecoder):
         raw, is_gguf = cls.settings(description), description.layout is Layout.GGUF
         _require_attention(description, raw)
         keys = _MULTIPLIERS[description.layout]
-        # In GGUF, 0 means that a multiplier is not set.
-        stated = [None if is_gguf and not raw.get(key) else raw.positive(key, 1) for key in keys]
+        stated = [None if is_gguf and _is_zero(raw, key) else raw.positive(key, 1) for key in keys]
         scale, embedding, residual, logits = stated
         rest = raw.updated(dict.fromkeys(keys) | (_plain_gguf_keys(raw) if is_gguf else {}))
         fields = cls.read_fields(replace(description, raw=rest), notes)
         fields["attention"] = tuple(replace(layer, scale=scale) for layer in fields["attention"])
 
-        key = "expert_shared_feed_forward_length" if is_gguf else "shared_intermediate_size"
-        may_share = description.architecture not in ("granite", "granitemoe") or is_gguf
-        shared = raw.count(key) if may_share and raw.get(key) else 0
-        if description.experts if is_gguf else raw.get("num_local_experts"):
+        count_key, shared_key = _EXPERT_KEYS[description.layout]
+        shared = 0 if _is_zero(raw, shared_key) else raw.count(shared_key)
+        if not _is_zero(raw, count_key):
             counts = experts.read_softmax_routing(description, raw)
             width, layers = fields["intermediate_size"], tuple(range(len(fields["attention"])))
             fields["mixture"] = MixtureConfig(*counts, width, layers, shared_width=shared)
@@ -123,6 +125,11 @@ class Granite(PreNormDecoder):
         return PreNormDecoder.build(scaled, {**outer, **ends}, layers)
 
 
+def _is_zero(raw: RawConfig, key: str) -> bool:
+    """Says whether a key is absent or 0, which both mean that it is not set."""
+    return is_number(value := raw.get(key, 0)) and value == 0
+
+
 def _require_attention(description: Description, raw: RawConfig) -> None:
     """Refuses the Granite 4 models that have Mamba layers, or no rotary embedding."""
     raw.require({"rope.scaling.finetuned": (True,), "position_embedding_type": ("rope",)})
@@ -133,7 +140,7 @@ def _require_attention(description: Description, raw: RawConfig) -> None:
         if any(kind not in ("attention", "full_attention") for kind in kinds):
             raw.refuse("layer_types", "which gives the model Mamba layers")
         if "position_embedding_type" not in raw:
-            raw.refuse("position_embedding_type")
+            raw.refuse("position_embedding_type", "which leaves out the rotary embedding")
 
 
 def _plain_gguf_keys(raw: RawConfig) -> dict[str, Any]:
