@@ -21,7 +21,7 @@ from tests.models.reference import ROUNDING, our_logits, random_ids, reference_l
 from tests.models.twins import write_gguf
 from tests.support import packers
 from tests.support.corpus import relative_error
-from tests.support.matrix import exhaustive, sampled
+from tests.support.matrix import exhaustive, slow
 from tests.support.mixtures import (
     EXPERTS,
     SINGLE_EXPERT,
@@ -114,13 +114,15 @@ def bare(module, projection, part):
     return f"{module}.{projection}{part.removeprefix('weight')}"
 
 
-@pytest.mark.parametrize("scheme", sampled(SCHEMES, ["gptq", "awq", "bitsandbytes", "fp8-blocks"]))
+@pytest.mark.parametrize("scheme", [s if s == "gptq" else slow(s) for s in SCHEMES])
 def test_experts_stored_singly_match_transformers(tmp_path, scheme, thread_ranks):
     (quantize, settings), (config, tensors) = SCHEMES[scheme], tiny_mixture("qwen2_moe", **SMALL)
     check(tmp_path, config, settings, *quantized(tensors, quantize))
 
 
-@pytest.mark.parametrize("scheme", sampled(sorted(SCHEMES.keys() - {"mixed", "bitsandbytes"}), []))
+@pytest.mark.parametrize(
+    "scheme", [slow("mlx"), *map(exhaustive, ["gptq", "awq", "fp8", "compressed-tensors"])]
+)
 def test_stacked_experts_match_transformers(tmp_path, scheme, thread_ranks):
     (quantize, settings), (config, tensors) = SCHEMES[scheme], tiny_mixture("qwen3_moe", **SMALL)
     packed, held = quantized(tensors, quantize)
@@ -129,7 +131,7 @@ def test_stacked_experts_match_transformers(tmp_path, scheme, thread_ranks):
     check(tmp_path, config, settings, packed, held)
 
 
-@pytest.mark.parametrize("scheme", sampled(["fp8-blocks", "gptq", "nvfp4"], ["fp8-blocks"]))
+@pytest.mark.parametrize("scheme", ["fp8-blocks", exhaustive("gptq"), exhaustive("nvfp4")])
 def test_stacks_with_gate_and_up_joined_match_transformers(tmp_path, scheme, thread_ranks):
     (quantize, settings), (config, tensors) = SCHEMES[scheme], tiny_mixture("qwen3_moe", **SMALL)
     packed, held = quantized(with_gate_up_joined(tensors), quantize)
@@ -146,7 +148,7 @@ def test_joined_float8_may_keep_a_scale_for_gate_and_one_for_up(tmp_path, thread
     check(tmp_path, config, {"quant_method": "fp8"}, packed, held)
 
 
-@pytest.mark.parametrize("nested", [True, exhaustive(False)])
+@pytest.mark.parametrize("nested", [slow(True), exhaustive(False)])
 def test_bitsandbytes_quantizes_a_stack_as_one_tensor(tmp_path, nested, thread_ranks):
     config, tensors = tiny_mixture("qwen3_moe", **SMALL)
     held = stacked(with_gate_up_joined(tensors), bare)
@@ -157,10 +159,18 @@ def test_bitsandbytes_quantizes_a_stack_as_one_tensor(tmp_path, nested, thread_r
     check(tmp_path, config, {"quant_method": "bitsandbytes"}, packed, held)
 
 
-@pytest.mark.exhaustive
-def test_a_quantized_shared_expert_with_gate_and_up_joined(tmp_path, thread_ranks):
+@pytest.mark.slow
+def test_granites_joined_matrices_may_be_quantized_one_expert_at_a_time(tmp_path, thread_ranks):
     (quantize, settings), (config, tensors) = SCHEMES["awq"], tiny_mixture("granitemoeshared")
-    check(tmp_path, config, settings, *quantized(tensors, quantize, re.compile(".*shared_mlp.*")))
+    stacks = {name: tensors.pop(name) for name in list(tensors) if tensors[name].ndim == 3}
+    singly = {
+        n: [n.replace("weight", f"experts.{i}.weight") for i in range(EXPERTS)] for n in stacks
+    }
+    for name, values in stacks.items():
+        tensors |= zip(singly[name], values, strict=True)
+    packed, held = quantized(tensors, quantize, re.compile(r".*put_linear\..*"))
+    held |= {name: np.stack([held.pop(one) for one in singly[name]]) for name in stacks}
+    check(tmp_path, config, settings, packed, held)
 
 
 @pytest.mark.exhaustive

@@ -12,7 +12,6 @@ from tests.models.reference import ROUNDING, our_logits, random_ids, reference_l
 from tests.models.test_lora import PROMPT, write_adapter
 from tests.models.twins import write_consolidated, write_gguf
 from tests.parallel.models import check_same_as_one_rank
-from tests.support import corpus
 from tests.support.corpus import ERROR_BOUNDS, relative_error
 from tests.support.matrix import exhaustive, sampled
 from tests.support.mixtures import EXPERTS, SHARED, TOP, WIDTH, write_mixture
@@ -125,11 +124,16 @@ def test_a_gguf_file_gives_what_its_source_does(tmp_path, model_type, architectu
 
 @pytest.mark.parametrize(
     ("key", "value"),
-    [("expert_gating_func", 2), ("expert_weights_scale", 2.5), ("expert_novelty", 1)],
+    [
+        ("expert_gating_func", 2),
+        exhaustive("expert_weights_scale", 2.5),
+        exhaustive("expert_new", 1),
+    ],
 )
 def test_another_kind_of_routing_in_a_gguf_file_is_refused(tmp_path, key, value):
-    source = corpus.case("mixtral-gguf-q4-k-m").path
-    assert_refused(rewrite_gguf(source, tmp_path / "x.gguf", {f"llama.{key}": value}), key)
+    source = write_mixture(tmp_path / "source", "mixtral", num_hidden_layers=1)
+    file = write_gguf(source, tmp_path / "x.gguf", describe=describe_as_converted)
+    assert_refused(rewrite_gguf(file, tmp_path / "y.gguf", {f"llama.{key}": value}), key)
 
 
 def test_mistrals_own_layout_gives_the_same(tmp_path):

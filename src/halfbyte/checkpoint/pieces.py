@@ -58,7 +58,7 @@ def _stored(modules: Modules, slot: Slot, experts: int, rows: int | None) -> Pie
         {
             part: tensor if tensor.shape in ((), (1,)) else _expert(tensor, slot.expert, experts)
             for part, tensor in stacked.items()
-            if (part, tensor.shape) != ("weight_shape", (3,))  # the config says the same
+            if (part, len(tensor.shape)) != ("weight_shape", 1)  # the whole stack's
         }
     )
 

@@ -54,8 +54,8 @@ _UNUSED_IN_GGUF = (
 _NAMES = experts.names(
     "block_sparse_moe",
     router=["router.layer", "router"],
-    expert_gate_up=["input_linear"],
-    expert_down=["output_linear"],
+    expert_gate_up=["input_linear", "input_linear.experts.{}"],
+    expert_down=["output_linear", "output_linear.experts.{}"],
 ) | {
     "shared_gate": Names(None, "ffn_gate_shexp"),
     "shared_up": Names(None, "ffn_up_shexp"),
