@@ -6,7 +6,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from halfbyte.checkpoint.configs import gguf, hugging_face, mistral, opennmt
-from halfbyte.checkpoint.configs.description import Description, UnknownArchitectureError
+from halfbyte.checkpoint.configs.description import (
+    Description,
+    UnknownArchitectureError,
+    check_heads,
+)
 from halfbyte.checkpoint.configs.overrides import Overrides
 from halfbyte.checkpoint.containers.container import Container
 from halfbyte.checkpoint.declaration import Declaration, Layout
@@ -45,6 +49,7 @@ def describe(
     declaration = config.tensors(description)
     if description.layout is not Layout.HUGGING_FACE:
         config = _with_rope(config, overrides.entries)
+        check_heads(config, overrides.entries.where)
     overrides.refuse_unread(stored.file)
     if layout is Layout.GGUF:
         description = replace(description, unknown=tuple(gguf.unread_keys(description)))
@@ -55,7 +60,7 @@ def _with_rope(config: Family, given: RawConfig) -> Family:
     """Applies the overrides that mean the same in every layout: RoPE's and the context."""
     context = given.count("max_position_embeddings", config.context)
     ropes = [layer.rope for layer in config.attention]
-    section = given.section("rope_scaling" if given.get("rope_scaling") else "rope_parameters")
+    section = given.section(hugging_face.rope_key(given))
     if given.values.keys() & {"rope_scaling", "rope_parameters"}:
         scaling, context = hugging_face.read_scaling(section, given, context)
         ropes = [replace(rope, scaling=scaling, divisors=None) for rope in ropes]
