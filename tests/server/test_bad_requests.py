@@ -118,6 +118,7 @@ BAD_FOR_CHAT = {
     "top_logprobs": [1, -1, 21],
     "chat_template": ["{{ 1 }}"],
     "chat_template_kwargs": [[1]],
+    "documents": ["x", [{"text": "This template has no place for it."}]],
     "functions": [[{"name": "f"}]],
     "modalities": [["audio"]],
     "reasoning_effort": [3],

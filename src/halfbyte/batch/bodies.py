@@ -20,7 +20,7 @@ _ONLY_IN_REPLIES = frozenset(
 )
 _IN_A_SEARCH = frozenset(
     {"max_tokens", "min_tokens", "truncate_prompt_tokens", "add_special_tokens", "cache_salt"}
-    | {"chat_template_kwargs", "reasoning_effort"}
+    | {"chat_template_kwargs", "documents", "reasoning_effort"}
 )
 
 

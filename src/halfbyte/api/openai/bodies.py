@@ -166,7 +166,6 @@ class ConversationBody(Body):
 
     screened: ClassVar[Collection[str]] = (
         "chat_template",
-        "documents",
         "function_call",
         "functions",
         "images",
@@ -182,6 +181,7 @@ class ConversationBody(Body):
     parallel_tool_calls: bool = True
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    documents: List[JsonObject] | None = None
     chat_template_kwargs: JsonObject = Field({})
     reasoning_effort: str | None = None
 
@@ -191,6 +191,7 @@ class ConversationBody(Body):
         choice = self.tool_choice
         if isinstance(choice, str) and choice not in ("auto", "none", "required"):
             choice = {"type": "function", "function": {"name": choice}}  # TGI takes a bare name
+        documents = {"documents": self.documents} if self.documents else {}
         return Conversation(
             self.messages,
             tools=self.tools,
@@ -198,7 +199,7 @@ class ConversationBody(Body):
             parallel_tool_calls=self.parallel_tool_calls,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
-            template_kwargs=self.chat_template_kwargs,
+            template_kwargs=self.chat_template_kwargs | documents,
             reasoning_effort=self.reasoning_effort,
         )
 
