@@ -5,6 +5,7 @@ from functools import partial
 import gguf
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from halfbyte import LLM, Sampling
 from tests.checkpoint.outcomes import assert_refused, edit_tensors, rewrite_gguf
@@ -13,7 +14,7 @@ from tests.models.test_lora import PROMPT, write_adapter
 from tests.models.twins import write_consolidated, write_gguf
 from tests.parallel.models import check_same_as_one_rank
 from tests.support.corpus import ERROR_BOUNDS, relative_error
-from tests.support.matrix import exhaustive, sampled
+from tests.support.matrix import exhaustive, slow
 from tests.support.mixtures import EXPERTS, SHARED, TOP, WIDTH, write_mixture
 
 WINDOW = {"use_sliding_window": True, "sliding_window": 8}
@@ -34,7 +35,12 @@ MODELS = {
     "granite-4": ("granitemoehybrid", {}),
     "granite-4-dense": ("granitemoehybrid", {"num_local_experts": 0, "num_experts_per_tok": 0}),
 }
-SAMPLE = ["qwen2", "granitemoeshared"]
+FAMILIES = ["qwen2", "granitemoeshared", "mixtral", "qwen3", "granite"]
+
+
+def graded(names, quick):
+    """Leaves the other families to the slow tests, and their variations to the exhaustive ones."""
+    return [n if n in quick else slow(n) if n in FAMILIES else exhaustive(n) for n in names]
 
 
 def write(folder, name):
@@ -42,18 +48,18 @@ def write(folder, name):
     return write_mixture(folder, model_type, **overrides)
 
 
-@pytest.mark.parametrize("name", sampled(MODELS, [*SAMPLE, "mixtral", "qwen3", "granite"]))
+@pytest.mark.parametrize("name", graded(MODELS, FAMILIES[:2]))
 def test_logits_are_transformers(tmp_path, name):
     folder = write(tmp_path, name)
     assert relative_error(our_logits(folder, PROMPT), reference_logits(folder, PROMPT)) < ROUNDING
 
 
-@pytest.mark.parametrize("name", sampled(MODELS, SAMPLE))
+@pytest.mark.parametrize("name", graded(MODELS, FAMILIES[:1]))
 def test_ranks_give_the_same(tmp_path, name, thread_ranks):
     check_same_as_one_rank(write(tmp_path, name), [2])
 
 
-@pytest.mark.parametrize("method", sampled(["int4", "int8", "nf4"], ["int4"]))
+@pytest.mark.parametrize("method", [slow("int4"), exhaustive("int8"), exhaustive("nf4")])
 def test_ranks_quantize_the_same_groups(tmp_path, method, thread_ranks):
     check_same_as_one_rank(write_mixture(tmp_path, "qwen2_moe"), [3], quantize=method)
 
@@ -151,11 +157,9 @@ ROUTER = {"target_parameters": ["mlp.gate.weight"], "rank_pattern": {"gate.weigh
 @pytest.mark.parametrize(
     ("model_type", "settings"),
     [
-        ("qwen2_moe", {"target_modules": SHARED_EXPERT, **ROUTER}),
+        slow("qwen2_moe", {"target_modules": SHARED_EXPERT, **ROUTER}),
         exhaustive("mixtral", {"target_modules": ["o_proj", "gate"]}),
-        exhaustive(
-            "granitemoeshared", {"target_modules": ["input_linear", "output_linear", "lm_head"]}
-        ),
+        slow("granitemoeshared", {"target_modules": ["input_linear", "output_linear", "lm_head"]}),
     ],
 )
 def test_an_adapter_beside_the_experts_matches_peft(tmp_path, model_type, settings, thread_ranks):
@@ -166,20 +170,17 @@ def test_an_adapter_beside_the_experts_matches_peft(tmp_path, model_type, settin
     assert relative_error(found, expected) < ROUNDING
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning:peft")
 def test_an_adapter_of_the_experts_is_refused(tmp_path):
     base, adapter = write_mixture(tmp_path / "base", "qwen3_moe"), tmp_path / "adapter"
-    settings = {"target_modules": ["q_proj"], "target_parameters": ["mlp.experts.down_proj"]}
-    write_adapter(base, adapter, settings)
-    assert_refused(base, "adapts experts", "mlp.experts.down_proj", adapter=adapter)
-
-    # As PEFT saves one under transformers 4, where each expert is a module.
-    (adapter / "adapter_config.json").write_text('{"r": 2, "target_modules": ["up_proj"]}')
+    adapter.mkdir()
     name = "base_model.model.model.layers.0.mlp.experts.3.up_proj.lora_A.weight"
-    with edit_tensors(adapter, "adapter_model.safetensors") as tensors:
-        tensors.clear()
-        tensors[name] = np.ones((2, 128), np.float32)
+    save_file({name: np.ones((2, 128), np.float32)}, adapter / "adapter_model.safetensors")
+    # Each expert is a module in transformers 4, and their stack a bare parameter in 5.
+    config = adapter / "adapter_config.json"
+    config.write_text('{"r": 2, "target_modules": ["up_proj"]}')
     assert_refused(base, name, "adapts a mixture's experts", adapter=adapter)
+    config.write_text('{"r": 2, "target_parameters": ["mlp.experts.down_proj"]}')
+    assert_refused(base, "adapts experts", "mlp.experts.down_proj", adapter=adapter)
 
 
 @pytest.mark.parametrize("gain", [128, exhaustive(1 / 128)])

@@ -18,7 +18,7 @@ from halfbyte.checkpoint.containers.container import Tensor
 from halfbyte.checkpoint.declaration import EMBEDDING, HEAD, Slot, TensorSpec
 from halfbyte.checkpoint.discovery import ADAPTER_WEIGHTS, open_file
 from halfbyte.checkpoint.files import Files
-from halfbyte.checkpoint.names import Modules, NameMap, unexpected, unwrap
+from halfbyte.checkpoint.names import Modules, NameMap, twice, unexpected, unwrap
 from halfbyte.checkpoint.pieces import Piece, find_piece
 from halfbyte.checkpoint.plan import Lora
 from halfbyte.checkpoint.weights import (
@@ -102,23 +102,31 @@ def apply_adapter(
     was_tied = weights.tied
     for slot, parts in replaced.items():
         for each in names.joined.get(slot, [slot]):
-            _replace_module(
-                weights, each, find_piece({slot: parts}, names, each), names.specs[each]
-            )
+            piece = find_piece({slot: parts}, names, each)
+            _replace_module(weights, each, piece, names.specs[each])
     if was_tied:
         _retie(weights, replaced, config, names)
     for slot, parts in factors.items():
-        adapted = names.joined.get(slot, [slot])
-        if adapted[0] not in weights.matrices:
-            raise unexpected(next(iter(parts.values())))
-        shapes = [weights.matrices[each].shape for each in adapted]
-        lora = _plan_lora((sum(s[0] for s in shapes), shapes[0][1]), slot, parts, config, names)
-        for each in adapted:
-            b = lora.b if each == slot else rows_of(lora.b, names.joints[each].rows)
-            own = lora if slot == EMBEDDING else replace(lora, b=as_declared(b, names.specs[each]))
-            weights.matrices[each] = replace(weights.matrices[each], lora=own)
+        if slot in names.joints and (whole := factors.get(names.joints[slot].whole)):
+            raise twice(next(iter(whole.values())), next(iter(parts.values())))
+        _add_lora(weights, slot, parts, config, names)
     if modules:  # an adapter may leave the language model, or the vision part, alone
         _refuse_missing(weights, factors, replaced, config, names)
+
+
+def _add_lora(
+    weights: Weights, slot: Slot, parts: dict[str, Tensor], config: AdapterConfig, names: NameMap
+) -> None:
+    """Adapts a matrix, or each matrix of a joined module with its own rows of `b`."""
+    adapted = names.joined.get(slot, [slot])
+    if adapted[0] not in weights.matrices:
+        raise unexpected(next(iter(parts.values())))
+    outputs, inputs = zip(*(weights.matrices[each].shape for each in adapted), strict=True)
+    lora = _plan_lora((sum(outputs), inputs[0]), slot, parts, config, names)
+    for each in adapted:
+        b = lora.b if each == slot else rows_of(lora.b, names.joints[each].rows)
+        own = lora if slot == EMBEDDING else replace(lora, b=as_declared(b, names.specs[each]))
+        weights.matrices[each] = replace(weights.matrices[each], lora=own)
 
 
 def _adapts_experts(tensor: Tensor) -> CheckpointError:

@@ -41,9 +41,9 @@ _HARMLESS = re.compile(
 _EXPERTS = re.compile(
     r"experts|block_sparse_moe|switch_mlp|_exps\.|ffn_gate_inp|ffn_(gate|up|down)\.\d"
 )
-_LAST_NUMBER = re.compile(r"(.*\.)([0-9]{1,9})(\..*)")
+_LAST_NUMBER = re.compile(r"(.*\.)([0-9]{1,9})(\..*)", re.DOTALL)
 # A stack of experts is a bare parameter in transformers, whose parts follow it after an underscore.
-_STACK_PART = re.compile(r"(?<=_proj)_(?=\w+$)")
+_STACK_PART = re.compile(r"(?<=_proj)_(?=\w{1,32}$)")
 _STACK_PARTS = {"scale": "weight_scale", "scale_inv": "weight_scale_inv"}
 _BITSANDBYTES_PART = re.compile(r"(nested_)?(absmax|quant_map)|quant_state\..*")
 
@@ -123,8 +123,8 @@ class NameMap:
 
     def spell(self, slot: Slot) -> str:
         """Returns the usual name of the module that holds a slot."""
-        if joint := None if self.spellings(slot) else self.joints.get(slot):
-            slot = joint.whole
+        if slot in self.joints and not self.spellings(slot):
+            slot = self.joints[slot].whole
         return next(iter(self.spellings(slot)), slot.role)
 
     def spec(self, slot: Slot) -> TensorSpec:

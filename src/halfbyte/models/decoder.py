@@ -24,6 +24,17 @@ from halfbyte.models.transformer import Stream, Transformer
 Block = Callable[[Backend, Step, Tensor], Tensor]
 """Attention up to its output projection, or a feed-forward network before the sum over ranks."""
 
+LLAMA_DEFAULTS = {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-6,
+}
+"""transformers' values for the keys that a config leaves out, which many families inherit."""
+
 _LAYERS = Names("layers", "blk", "layers", "decoder.transformer_layers")
 NAMES = {
     "embedding": Names(

@@ -14,22 +14,13 @@ from halfbyte.checkpoint.configs.description import MOST_LAYERS, Description
 from halfbyte.checkpoint.declaration import Layout, Names
 from halfbyte.checkpoint.raw_config import RawConfig, is_number
 from halfbyte.models import experts
-from halfbyte.models.decoder import NAMES, PreNormDecoder
+from halfbyte.models.decoder import LLAMA_DEFAULTS, NAMES, PreNormDecoder
 from halfbyte.models.family import Loaded
 from halfbyte.models.transformer import Transformer
 
-_DENSE = {
-    "vocab_size": 32000,
-    "hidden_size": 4096,
-    "intermediate_size": 11008,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "max_position_embeddings": 2048,
-    "rms_norm_eps": 1e-6,
-}
-_SPARSE = _DENSE | {"num_local_experts": 8, "num_experts_per_tok": 2}
+_SPARSE = LLAMA_DEFAULTS | {"num_local_experts": 8, "num_experts_per_tok": 2}
 _DEFAULTS = {
-    "granite": _DENSE,
+    "granite": LLAMA_DEFAULTS,
     "granitemoe": _SPARSE,
     "granitemoeshared": _SPARSE,
     "granitemoehybrid": _SPARSE | {"shared_intermediate_size": 1024},

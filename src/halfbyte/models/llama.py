@@ -8,25 +8,16 @@ from halfbyte.checkpoint.configs import hugging_face
 from halfbyte.checkpoint.configs.description import MOST_LAYERS, Description
 from halfbyte.checkpoint.declaration import Layout
 from halfbyte.checkpoint.raw_config import RawConfig
-from halfbyte.models.decoder import Biases, PreNormDecoder
+from halfbyte.models.decoder import LLAMA_DEFAULTS, Biases, PreNormDecoder
 from halfbyte.models.pixtral import Pixtral
 
-_LLAMA = {
-    "vocab_size": 32000,
-    "hidden_size": 4096,
-    "intermediate_size": 11008,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "max_position_embeddings": 2048,
-    "rms_norm_eps": 1e-6,
-}
-_MISTRAL = _LLAMA | {
+_MISTRAL = LLAMA_DEFAULTS | {
     "intermediate_size": 14336,
     "num_key_value_heads": 8,
     "max_position_embeddings": 131072,
     "sliding_window": 4096,
 }
-_QWEN = _LLAMA | {
+_QWEN = LLAMA_DEFAULTS | {
     "vocab_size": 151936,
     "intermediate_size": 22016,
     "num_key_value_heads": 32,
@@ -52,7 +43,7 @@ _MINISTRAL3: dict[str, Any] = {
     },
 }
 _DEFAULTS: dict[str, dict[str, Any]] = {
-    "llama": _LLAMA,
+    "llama": LLAMA_DEFAULTS,
     "mistral": _MISTRAL,
     "ministral": _MISTRAL,
     "ministral3": _MINISTRAL3,

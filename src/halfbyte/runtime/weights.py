@@ -226,8 +226,8 @@ def _naming(matrices: Sequence[Matrix]) -> Iterator[None]:
     try:
         yield
     except CheckpointError as error:  # a weight or a back end knows no names
-        if any(matrix.name.rpartition(".")[0] in str(error) for matrix in matrices):
-            raise
+        if any(f"{matrix.name.rpartition('.')[0]}." in str(error) for matrix in matrices):
+            raise  # a scheme has named one of the module's tensors
         names = " or ".join(dict.fromkeys(matrix.name for matrix in matrices))
         raise CheckpointError(f"{names}: {error}") from None
 
