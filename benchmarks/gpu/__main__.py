@@ -8,6 +8,7 @@ that read checkpoints. With TRITON_INTERPRET=1 and --tiny it runs without a GPU,
 
 import argparse
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -22,10 +23,10 @@ from pathlib import Path
 from benchmarks.gpu import report
 
 ROOT = Path(__file__).resolve().parents[2]
-PARTS = "tests", "repeats", "products", "model"
+PARTS = "tests", "repeats", "products", "model", "mixture"
 TESTS = ["tests/cuda/test_models.py", "tests/cuda/test_graphs.py"]
 TINY_TESTS = ["-k", "test_the_kernels_give and awq-gemm-g128 and not onmt"]
-TEST_SECONDS = 270
+TEST_SECONDS = 240
 """Whatever the tests do, this leaves the benchmark time to end within ten minutes."""
 
 _WORKER_BYTES = 3 << 30
@@ -60,7 +61,7 @@ def run_parts(names: Sequence[str], folder: Path, tiny: bool) -> list[str]:
 
     @cache
     def path() -> Path:
-        return checkpoint.write(folder, checkpoint.TOY if tiny else checkpoint.MISTRAL_7B)
+        return checkpoint.write(folder / "dense", checkpoint.TOY if tiny else checkpoint.MISTRAL_7B)
 
     @cache
     def bandwidth() -> float:
@@ -68,11 +69,20 @@ def run_parts(names: Sequence[str], folder: Path, tiny: bool) -> list[str]:
         print(f"\nMeasured bandwidth: {measured / 1e9:,.0f} GB/s")
         return measured
 
+    def mixture() -> bool:
+        shutil.rmtree(folder / "dense", ignore_errors=True)  # so that one model's disk suffices
+        shape = checkpoint.TOY_MIXTURE if tiny else checkpoint.QWEN3_30B_A3B
+        written = checkpoint.write(folder / "mixture", shape)
+        steady = repeats.report_experts(written, tiny=tiny)
+        model.report_mixture(written, shape["num_hidden_layers"], bandwidth(), tiny=tiny)
+        return steady
+
     parts = {
         "tests": lambda: run_tests(open_budget("cuda").free_memory(), tiny=tiny),
         "repeats": lambda: repeats.report(path(), tiny=tiny),
         "products": lambda: products.report(path(), bandwidth(), tiny=tiny),
         "model": lambda: model.report(path(), bandwidth(), tiny=tiny),
+        "mixture": mixture,
     }
     return [name for name in names if not succeeds(parts[name])]
 

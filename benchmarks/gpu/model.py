@@ -28,22 +28,44 @@ def report(path: Path, bandwidth: float, *, tiny: bool) -> None:
         print(f"{'workload':26}{'sampling':22}{'tokens/s':>9}{'of bandwidth':>14}", end="")
         print(f"{'H100 target':>13}{'of that':>9}")
 
-        def median(workload: Workload, sampling: Sampling) -> Timing:
-            timings, end = [], time.perf_counter() + (0 if tiny else _ENOUGH_SECONDS)
-            while not timings or (len(timings) < 3 and time.perf_counter() < end):
-                timings.append(stopwatch.time(workload, sampling))
-            return sorted(timings, key=lambda timing: timing.total_rate)[(len(timings) - 1) // 2]
-
         for work, target in zip(decoding, H100_TARGETS, strict=True):
-            label = f"{work.streams} x ({work.prompt_tokens} in, {work.decode_steps + 1} out)"
             for name, sampling in list(SAMPLINGS.items())[-1 if tiny else 0 :]:
-                rate = _generated_rate(median(work, sampling))
+                rate = _generated_rate(_median(stopwatch, work, sampling, tiny))
+                share = rate / work.streams / most_steps
                 print(
-                    f"{label:26}{name:22}{rate:9,.0f}{rate / work.streams / most_steps:14.0%}"
+                    f"{_label(work):26}{name:22}{rate:9,.0f}{share:14.0%}"
                     f"{target:13,}{rate / target:9.0%}"
                 )
-        rate = median(long, SAMPLINGS["greedy"]).prefill_rate
-        print(f"One prompt of {long.prompt_tokens:,}: {rate:,.0f} prompt tokens/s")
+        _report_prompt(stopwatch, long, tiny)
+
+
+def report_mixture(path: Path, layers: int, bandwidth: float, *, tiny: bool) -> None:
+    """A crowd reads more experts than one stream, so only that is held against the bandwidth."""
+    start, (one, crowd, long) = time.perf_counter(), TINY_WORKLOADS if tiny else WORKLOADS
+    with Stopwatch(Settings(str(path), device="cuda")) as stopwatch:
+        started, most_steps = time.perf_counter() - start, bandwidth / stopwatch.bytes_per_step
+        print(f"\nA mixture of {layers} layers on {stopwatch.device}; started in {started:.0f} s")
+        for work in (one,) if tiny else (one, crowd):
+            rate = _generated_rate(_median(stopwatch, work, SAMPLINGS["greedy"], tiny))
+            share = f", {rate / most_steps:.0%} of bandwidth" if work is one else ""
+            print(f"{_label(work)}: {rate:,.0f} tokens/s{share}")
+        _report_prompt(stopwatch, long, tiny)
+
+
+def _report_prompt(stopwatch: Stopwatch, work: Workload, tiny: bool) -> None:
+    rate = _median(stopwatch, work, SAMPLINGS["greedy"], tiny).prefill_rate
+    print(f"One prompt of {work.prompt_tokens:,}: {rate:,.0f} prompt tokens/s")
+
+
+def _median(stopwatch: Stopwatch, work: Workload, sampling: Sampling, tiny: bool) -> Timing:
+    timings, end = [], time.perf_counter() + (0 if tiny else _ENOUGH_SECONDS)
+    while not timings or (len(timings) < 3 and time.perf_counter() < end):
+        timings.append(stopwatch.time(work, sampling))
+    return sorted(timings, key=lambda timing: timing.total_rate)[(len(timings) - 1) // 2]
+
+
+def _label(work: Workload) -> str:
+    return f"{work.streams} x ({work.prompt_tokens} in, {work.decode_steps + 1} out)"
 
 
 def _generated_rate(timing: Timing) -> float:

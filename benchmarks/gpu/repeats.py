@@ -1,10 +1,11 @@
-"""Repeats full-size products and attention, requiring equal bits and the plain version's result.
+"""Repeats full-size operations, requiring equal bits and the plain version's result.
 
 A race shows only at sizes that fill the card, and only now and then.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +21,16 @@ from halfbyte.backends.protocol import (
     AttentionSpec,
     BackendOptions,
     Batch,
+    Experts,
     Heads,
+    Routing,
     StepLimits,
 )
 from halfbyte.runtime.planner import plan_checkpoint
 
 REPEATS, TINY_REPEATS = 100, 1
 BATCHES, TINY_BATCHES = (1, 16, 32, 60, 128, 256, 2048), (1,)  # every tiling
+EXPERTS_BATCHES = 1, 16, 60, 256, 1024, 2048
 HEADS, TINY_HEADS = Heads(32, 8, 128), Heads(2, 1, 32)
 # Sequences, the new tokens of each, and its length with them.
 STEPS = (1, 1, 288), (1, 1, 16_000), (60, 1, 288), (8, 1, 4000), (60, 32, 32), (1, 2048, 4096)
@@ -36,20 +40,29 @@ Case = tuple[str, str, tuple[Any, ...]]  # a label, an operation and its argumen
 
 
 def report(path: Path, *, tiny: bool) -> bool:
+    ops = CudaBackend(0, BackendOptions())
+    return _report(ops, chain(_products(ops, path, tiny), _attention(ops, tiny)), tiny)
+
+
+def report_experts(path: Path, *, tiny: bool) -> bool:
+    ops = CudaBackend(0, BackendOptions())
+    return _report(ops, _experts(ops, path, tiny), tiny)
+
+
+def _report(ops: CudaBackend, cases: Iterable[Case], tiny: bool) -> bool:
     """Prints each failure, and a count for each version of an operation. Says if all passed."""
-    ops, repeats = CudaBackend(0, BackendOptions()), TINY_REPEATS if tiny else REPEATS
+    repeats = TINY_REPEATS if tiny else REPEATS
     versions = all_versions(ops.card, "triton")
     results: dict[str, list[bool]] = {}
     print(f"\nEach case, against the plain version and {repeats} repeats of itself:")
-    for cases in _products(ops, path, tiny), _attention(ops, tiny):
-        for label, name, arguments in cases:
-            *kernels, plain = versions[name]
-            expected = _run(plain, arguments)
-            for kernel in kernels:
-                fault = _fault(kernel, arguments, expected, ops.card.dtype, repeats)
-                results.setdefault(f"{name} by {kernel.kind}", []).append(fault is None)
-                if fault:
-                    print(f"  FAILED: {label}, by {kernel.kind}, {fault}", flush=True)
+    for label, name, arguments in cases:
+        *kernels, plain = versions[name]
+        expected = _run(plain, arguments)
+        for kernel in kernels:
+            fault = _fault(kernel, arguments, expected, ops.card.dtype, repeats)
+            results.setdefault(f"{name} by {kernel.kind}", []).append(fault is None)
+            if fault:
+                print(f"  FAILED: {label}, by {kernel.kind}, {fault}", flush=True)
     for version, passed in results.items():
         print(f"  {version}: {sum(passed)} of {len(passed)} cases passed")
     return all(map(all, results.values()))
@@ -85,6 +98,24 @@ def _products(ops: CudaBackend, path: Path, tiny: bool) -> Iterator[Case]:
         for batch in TINY_BATCHES if tiny else BATCHES:
             label = f"{name} {weights.outputs} x {weights.inputs}, batch {batch}"
             yield label, "linear", (_random(ops, batch, weights.inputs), weights)
+
+
+def _experts(ops: CudaBackend, path: Path, tiny: bool) -> Iterator[Case]:
+    plan = plan_checkpoint(str(path))
+    count, top = plan.config.mixture.experts, plan.config.mixture.top
+    gate_up, down = (
+        ops.load_grouped([[stack.expert(i).load() for stack in stacks] for i in range(count)])
+        for stacks in plan.layers[0].grouped_products().values()
+    )
+    for batch in TINY_BATCHES if tiny else EXPERTS_BATCHES:
+        # Some experts are far more popular than others, as in a real model.
+        logits = (_random(ops, batch, count) + _random(ops, count)).float()
+        arguments = (
+            _random(ops, batch, gate_up.inputs),
+            logits,
+            Experts(gate_up, down, Routing(top)),
+        )
+        yield f"{top} of {count} experts, batch {batch}", "mix_experts", (*arguments, None)
 
 
 def _attention(ops: CudaBackend, tiny: bool) -> Iterator[Case]:

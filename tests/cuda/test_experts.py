@@ -198,6 +198,23 @@ def test_experts_in_one_tensor_are_uploaded_once_and_several_at_a_time(card, kin
     assert relative_error(found, on_host(x) @ stacked.dequantize().T) < BOUNDS[card.dtype]
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", ["float16", "8 bits in groups of 128"])
+def test_a_stack_may_have_more_elements_than_32_bits_count(card, kind):
+    """Only its last matrix is written, so without a GPU the rest takes no memory."""
+    groups = Groups(card, [[kind]], (16, 256))
+    [stack] = groups.packed.stacks
+    last, parts = 2**31 // stack.matrices.low.numel() + 1, {}
+    for name in ("low", "records"):
+        if (one := getattr(stack.matrices, name)) is not None:
+            parts[name] = one.new_empty((last + 1, *one.shape[1:]))
+            parts[name][last] = one[0]
+    places = to_card([last], card, torch.int32)
+    far = replace(stack, matrices=replace(stack.matrices, **parts), places=places)
+    groups.packed = replace(groups.packed, stacks=(far,))
+    assert_grouped_linear_is_right(experts, card, groups, tokens=1)
+
+
 @pytest.mark.slow
 def test_bits_do_not_depend_on_the_batch(card, products_in_one_order):
     layer = Layer(card, count=3, hidden=1000, inner=16)

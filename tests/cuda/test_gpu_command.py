@@ -49,6 +49,8 @@ def test_it_needs_neither_the_native_module_nor_the_servers_dependencies(tmp_pat
         "5 of 5 cases passed",
         "PyTorch int4  ",
         "penalty",
+        "mix_experts by Triton kernels: 1 of 1",
+        "A mixture of",
         "All passed",
     )
     assert [part for part in parts if part not in report] == []

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.gpu.checkpoint import TOY
+from benchmarks.gpu.checkpoint import TOY, TOY_MIXTURE
 from benchmarks.gpu.checkpoint import write as checkpoint_in_awq
 from halfbyte import Sampling
 from halfbyte.backends.cuda import gemm
@@ -22,6 +22,7 @@ from halfbyte.backends.cuda.triton_layers import TritonLayers
 from halfbyte.backends.protocol import BackendOptions, Batch, StepLimits
 from tests.support import graph_recorder
 from tests.support.cuda import cuda_llm, fallbacks
+from tests.support.matrix import exhaustive
 from tests.support.tiny import write_tiny
 
 pytestmark = pytest.mark.slow
@@ -83,6 +84,26 @@ def test_graphs_go_on_when_every_kernel_but_attention_has_failed(
         llm.generate(PROMPTS[2:3], SAMPLINGS[2])
     assert ["kernel failed" in line for line in fallbacks(caplog)] == [True] * 5
     assert len(replays) > len(set(replays))
+
+
+@pytest.mark.parametrize("tensor_cores", [True, exhaustive(False)])
+def test_a_replayed_mixture_follows_its_new_tokens_to_their_experts(
+    tensor_cores, tmp_path, quick_start, replays, monkeypatch, caplog
+):
+    """Steps are padded, and the second prompt replays the graph that the first one recorded."""
+    of = Card.of
+    if not tensor_cores:
+        monkeypatch.setattr(Card, "of", lambda *args: replace(of(*args), tensor_cores=False))
+    path, length = checkpoint_in_awq(tmp_path, TOY_MIXTURE), 3 if tensor_cores else 33
+    first, second = (list(range(start, start + length)) for start in (3, 200))
+    with cuda_llm(path) as llm:
+        llm.generate([first], SAMPLINGS[3])
+        replays.clear()
+        replayed = llm.generate([second], SAMPLINGS[3])
+    assert (len(replays), fallbacks(caplog)) == (2, [])
+    monkeypatch.setenv("HALFBYTE_CUDA_GRAPHS", "0")
+    with cuda_llm(path) as llm:
+        assert llm.generate([second], SAMPLINGS[3]) == replayed
 
 
 def test_a_card_without_tensor_cores_has_graphs_of_few_tokens_and_of_many(

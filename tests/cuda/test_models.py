@@ -5,7 +5,7 @@ import pytest
 
 from halfbyte import LLM, Sampling
 from halfbyte.backends.cuda.driver import Gpu, interpreting
-from tests.support import corpus
+from tests.support import corpus, mixtures
 from tests.support.bfloat16 import lend_bfloat16
 from tests.support.cuda import cuda_llm, fallbacks
 from tests.support.images import SEER, image_part, seer_file, seer_messages
@@ -13,7 +13,11 @@ from tests.support.matrix import exhaustive, sampled, sampled_cases, slow
 from tests.support.tiny import write_tiny
 
 FIRST = corpus.case("gguf-q4-k-m")
-ONE_OF_EACH_FAMILY = {case.family: case for case in [*reversed(corpus.cases()), FIRST]}.values()
+ONE_OF_EACH_KIND = {
+    (case.architecture, case.family, case.name if "-iq" in case.name else ""): case
+    for case in [*reversed(corpus.every_case()), FIRST]
+}.values()
+"""A case of each architecture in each family of formats, and every codebook."""
 
 
 @pytest.fixture(autouse=True)
@@ -39,7 +43,7 @@ def assert_as_expected(case, precision, tokens):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", sampled(ONE_OF_EACH_FAMILY, [FIRST.name]), ids=corpus.name_of)
+@pytest.mark.parametrize("case", sampled(ONE_OF_EACH_KIND, [FIRST.name]), ids=corpus.name_of)
 def test_the_kernels_give_the_expected_logits(case, quick_start, caplog):
     assert_as_expected(case, "fast", tokens=0 if interpreting() else 16)
     assert fallbacks(caplog) == []
@@ -93,6 +97,29 @@ def test_options_that_change_the_numbers_agree_with_the_cpu(options, monkeypatch
     expected = LLM(case.path, device="cpu", precision="exact", threads=1, **options).logits(prompt)
     found = cuda_llm(case.path, precision="exact", **options).logits(prompt)
     assert corpus.relative_error(found, expected) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("family", "choice"),
+    [
+        *((family, "plain") for family in ("qwen2_moe", "granitemoe")),
+        slow("qwen2_moe", "triton"),
+        *(exhaustive(family, "triton") for family in mixtures.FAMILIES if family != "qwen2_moe"),
+    ],
+)
+def test_a_mixture_gives_what_transformers_gives(
+    family, choice, tmp_path, quick_start, monkeypatch, caplog
+):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    monkeypatch.setenv("HALFBYTE_CUDA_KERNELS", choice)
+    layers = {} if family == "granitemoehybrid" else {"num_hidden_layers": 1}
+    path, prompt = mixtures.write_mixture(tmp_path, family, **layers), [1, 5, 9]
+    with cuda_llm(path, precision="exact") as llm, torch.no_grad():
+        expected = AutoModelForCausalLM.from_pretrained(path)(torch.tensor([prompt])).logits[0]
+        assert corpus.relative_error(llm.logits(prompt), expected.numpy()) < 1e-4
+    assert fallbacks(caplog) == []
 
 
 @pytest.mark.slow

@@ -18,12 +18,17 @@ from tests.support.ahead_of_time import pretend_to_have
 from tests.support.cuda import compiling_environment, cuda_llm, typical_card
 from tests.support.images import SEER, image_part, noise, text_part
 from tests.support.matrix import sampled
+from tests.support.mixtures import write_mixture
+
+# With so many experts, tiles still grow beyond the batches that a dense model warms up with.
+MIXTURE = {"num_experts": 24, "moe_intermediate_size": 32, "num_hidden_layers": 1}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", sampled([70, 75, 86, 90], [90]))
-def test_no_request_needs_a_kernel_that_the_start_up_did_not(capability):
-    program = f"import runpy; runpy.run_path({__file__!r})['serve_without_a_card']({capability})"
+def test_no_request_needs_a_kernel_that_the_start_up_did_not(capability, tmp_path):
+    arguments = capability, str(write_mixture(tmp_path, "qwen2_moe", **MIXTURE))
+    program = f"import runpy; runpy.run_path({__file__!r})['serve_without_a_card']{arguments}"
     command = [sys.executable, "-c", program]
     subprocess.run(command, env=compiling_environment(), cwd=corpus.REPOSITORY, check=True)
 
@@ -55,19 +60,23 @@ def test_warming_up_keeps_within_tight_limits(tiny_checkpoint, limits, monkeypat
         assert batch.block_tables[0].max() < memory.blocks
 
 
-def serve_without_a_card(capability):
-    asked = compilations_on(capability)
-    for name, options in [
-        ("gptq-4bit-g32-act-order", {}),
-        ("gguf-q4-k-m", {"kv_cache_dtype": "int8", "max_num_batched_tokens": 100}),
-        (SEER, {"max_num_batched_tokens": 40}),
+def serve_without_a_card(capability, mixture):
+    asked, seer = compilations_on(capability), corpus.case(SEER).path
+    for path, options in [
+        (corpus.case("gptq-4bit-g32-act-order").path, {}),
+        (
+            corpus.case("gguf-q4-k-m").path,
+            {"kv_cache_dtype": "int8", "max_num_batched_tokens": 100},
+        ),
+        (seer, {"max_num_batched_tokens": 40}),
+        (mixture, {}),
     ]:
         asked.clear()
-        with cuda_llm(corpus.case(name).path, **options) as llm:
+        with cuda_llm(path, **options) as llm:
             assert llm._local.engine.runner.device.split(", ")[1:-1] == ["Triton kernels"]
             warmed = set(asked)
             assert len(warmed) > 10
-            make_requests(llm, with_images=name == SEER)
+            make_requests(llm, with_images=path == seer)
             assert asked == warmed, asked - warmed
 
 

@@ -139,7 +139,14 @@ def _pack_quantized(
         for places in _batches(segment):
             batch = segment[places]
             staged = _staged_records(batch, form, tiles, device)
-            _write_codes(batch, form, [p[places, :, rows].transpose(1, 2) for p in planes], staged)
+            targets = [plane[places, :, rows].transpose(1, 2) for plane in planes]
+            if not _write_codes(batch, form, targets, staged):
+                shape = " x ".join(map(str, batch[0].shape))
+                among = " among this layer's experts" * (len(matrices) > 1)
+                raise CheckpointError(
+                    f"A matrix of {shape} float8 weights holds NaN{among}, so the "
+                    "checkpoint is damaged; download or quantize it again."
+                )
             records[places, :, :, rows] = staged.view(torch.int32).permute(0, 2, 3, 1)
         start = rows.stop
     orders = _input_orders([parts[0] for parts in matrices], columns)
@@ -215,8 +222,11 @@ def _write_codes(
     form: Format,
     planes: Sequence[torch.Tensor],
     staged: torch.Tensor,
-) -> None:
-    """Fills the planes, [matrices, rows, tiles, words], and a codebook's part of the records."""
+) -> bool:
+    """Fills the planes, [matrices, rows, tiles, words], and a codebook's part of the records.
+
+    Returns whether every code stands for a finite number.
+    """
     first, device = batch[0], staged.device
     count, height, tiles, _ = staged.shape
     fields = _upload_fields(batch, tiles, device)
@@ -240,11 +250,7 @@ def _write_codes(
             ordered = codes[..., column_order(width, form.run, device)] & (1 << width) - 1
             plane[:, rows] = _packed(ordered, width).view(torch.int32)
             codes = codes >> width
-    if bad_codes and damaged:
-        raise CheckpointError(
-            f"A matrix of {height} x {first.shape[1]} float8 weights holds NaN, so the checkpoint "
-            "is damaged; download or quantize it again."
-        )
+    return not (bad_codes and damaged)
 
 
 def _sign_words(signs: torch.Tensor, codebook: Codebook) -> torch.Tensor:
