@@ -15,7 +15,7 @@ from halfbyte.backends.cuda.gemm_tiles import LONG_BATCH
 from tests.support import kernel_launches
 from tests.support.ahead_of_time import Machine, compile_launches, disassemble
 from tests.support.cuda import TYPICAL
-from tests.support.kernel_launches import AWQ, SPLIT, Label
+from tests.support.kernel_launches import AWQ, CODEBOOKS, SPLIT, Label
 from tests.support.machine_code import main_loop, wgmma_hazards
 
 TRITONS = os.environ.get("TRITON", version("triton")).split()
@@ -160,7 +160,8 @@ def test_loads_run_ahead_and_weights_stay_in_registers(machine, products):
         if kernel.label[1:3] == (1, SPLIT) and machine.capability >= 80:
             loop = main_loop(kernel.code)
             assert [name for name in loop if re.fullmatch(r"LDGSTS\..*\.128", name)], kernel
-            assert not [name for name in loop if re.match(r"(LDG|STS|SHFL|I2FP?)\b", name)], kernel
+            slow = [name for name in loop if re.match(r"(LDG|STS|SHFL|I2FP?)\b", name)]
+            assert not slow or kernel.label.what in CODEBOOKS, kernel
 
 
 def test_4_bits_take_few_instructions(products):

@@ -10,14 +10,20 @@ import torch
 
 from halfbyte import CheckpointError
 from halfbyte.backends.cuda import gemm, packing, plain_gemm
+from halfbyte.backends.cuda.budget import FORMAT_BITS, PACKING_GROWTH
 from halfbyte.backends.cuda.gemm_tiles import FEW_TOKENS, LONG_BATCH, tiles_in_part
+from halfbyte.backends.select import open_budget
+from halfbyte.quant.gguf import BLOCK_TYPES
+from halfbyte.quant.gguf_codebooks import CODEBOOK_TYPES
 from halfbyte.quant.weight import BitField, DenseWeight, Factor, QuantizedWeight
 from halfbyte.runtime.planner import plan_checkpoint
+from halfbyte.runtime.weights import weight_bytes
 from tests.support import corpus, weights
 from tests.support.bfloat16 import lend_bfloat16
 from tests.support.corpus import relative_error
 from tests.support.cuda import card_here
 from tests.support.matrix import sampled
+from tests.support.packers import InMemory
 from tests.support.weights import KINDS
 
 SHAPE = 75, 300
@@ -225,3 +231,30 @@ def test_weights_stay_packed(card, kind):
     else:
         size = weight.values.nbytes
     assert packing.load_linear([weight], None, card).nbytes < 1.1 * size
+
+
+def codes_and_factors(weight, card):
+    [matrix] = packing.load_linear([weight], None, card).matrices
+    return sum(x.nbytes for x in (matrix.low, matrix.high, matrix.records) if x is not None)
+
+
+@pytest.mark.parametrize("name", BLOCK_TYPES)
+def test_gguf_types_take_what_the_memory_plan_expects(card, name):
+    kind, shape = BLOCK_TYPES[name], (16, 1024)
+    block_bytes = kind.block_bytes if name in CODEBOOK_TYPES else kind.dtype.itemsize
+    raw = np.zeros((shape[0], shape[1] // kind.weights * block_bytes), np.uint8)
+    weight = kind.load(InMemory("weight", raw, name, shape))
+    size = codes_and_factors(weight, card)
+    if bits := FORMAT_BITS.get(f"GGUF {name}"):
+        assert size == bits * shape[0] * shape[1] / 8 < 1.15 * raw.nbytes
+    else:
+        assert size < PACKING_GROWTH * kind.nbytes(shape)
+
+
+def test_the_memory_plan_counts_a_codebook_format_as_the_card_holds_it(card):
+    plan, budget = plan_checkpoint(corpus.case("llama-gguf-iq1-m").path), open_budget("cuda")
+    planned = weight_bytes(plan, budget, None)
+    budget.format_bits = {}
+    grown = [m for layer in plan.layers for m in layer.matrices if m.format in FORMAT_BITS]
+    held = sum(codes_and_factors(m.load(), card) for m in grown)
+    assert planned - weight_bytes(plan, budget, None) == held - sum(m.nbytes for m in grown) > 0

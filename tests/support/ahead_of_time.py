@@ -134,6 +134,8 @@ def _serve(exchange):
     assert not started.plain
     assembler = toolchain.release(toolchain.assembler(machine.capability))
 
+    # No kernel fills its outputs, which PyTorch may then take as indices.
+    patch.object(torch.Tensor, "new_empty", torch.Tensor.new_zeros).start()
     found, kernels, run = [], [], triton.JITFunction.run
 
     def compile_only(self, *arguments, **options):

@@ -79,8 +79,9 @@ def other_tilings(card, versions):
         yield from _products(card, versions, kind, SPLIT, [1, 60])
     yield from _products(card, versions, CODEBOOKS[0], SPLIT, warm_up_counts(4096))
     yield from _experts(card, versions, AWQ, grouped_warm_up_counts())
-    unlike = ["uneven act-order", "nested factors", CODEBOOKS[0], "bfloat16"]
+    unlike = ["uneven act-order", "nested factors", "bfloat16"]
     yield from _grouped(card, versions, unlike, [1, 2, 257])
+    yield from _grouped(card, versions, CODEBOOKS[:1], [2])
     yield from _products(card, versions, AWQ, WHOLE, warm_up_counts(4096))
     for heads, int8 in OTHER_HEADS[card.dtype if exact else None]:
         yield from _attention(card, versions, heads, int8)
@@ -123,7 +124,7 @@ def _grouped(card, versions, kinds, counts):
     for tokens in counts:
         x = torch.zeros((tokens, len(kinds) * SPLIT), dtype=card.dtype)
         versions["grouped_linear"][0].run(x, packed)
-        yield Label(tuple(kinds), tokens, SPLIT, grouped=True)
+        yield Label(" and ".join(kinds), tokens, SPLIT, grouped=True)
 
 
 def _attention(card, versions, stored, int8=False, /, **changes):

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol, Self
 
@@ -175,6 +175,10 @@ class Budget(Protocol):
     @property
     def head_method(self) -> Method | None:
         """How a dense output head is quantized, if the precision allows that at all."""
+
+    @property
+    def format_bits(self) -> Mapping[str, float]:
+        """What a weight takes here, by format, where that is much more than the plan counts."""
 
     @property
     def usual_limits(self) -> StepLimits:

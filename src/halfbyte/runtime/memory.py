@@ -166,7 +166,8 @@ def _with_vision(
         IDLE_FEATURE_ROWS + IMAGES_IN_USE * vision.image.most_tokens
     ) * plan.config.hidden_size
     assert isinstance(vision.config, Tower)
-    size = tower_bytes(vision) + (vision.config.activation_values() + features) * FLOAT_BYTES
+    size = tower_bytes(vision, budget)
+    size += (vision.config.activation_values() + features) * FLOAT_BYTES
     seeing = replace(blind, blocks=max(0, spare - size) // blind.block_bytes, vision_bytes=size)
     asked = (limits.cache_bytes or 0) // blind.block_bytes
     asked = asked or blind.blocks_for(limits.max_model_len or 0)

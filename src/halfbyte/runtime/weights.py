@@ -34,7 +34,9 @@ def applicable_method(plan: LoadPlan, method: Method | None) -> Method | None:
 
 def weight_bytes(plan: LoadPlan, budget: Budget, method: Method | None) -> int:
     """Estimates the loaded size: matrices stay as they are stored, and vectors are negligible."""
-    embedding = _update_bytes([plan.embedding]) + (0 if plan.tied else plan.embedding.nbytes)
+    embedding = _update_bytes([plan.embedding]) + (
+        0 if plan.tied else _held(plan.embedding, budget)
+    )
     return _computed_bytes(plan, budget, method, 1) + embedding
 
 
@@ -44,8 +46,8 @@ def step_bytes(plan: LoadPlan, budget: Budget, method: Method | None) -> int:
     return _computed_bytes(plan, budget, method, mixture.top / mixture.experts if mixture else 1)
 
 
-def tower_bytes(plan: VisionPlan) -> int:
-    return sum(map(_tensors_bytes, (plan.outer, *plan.layers)))
+def tower_bytes(plan: VisionPlan, budget: Budget) -> int:
+    return sum(_tensors_bytes(tensors, budget) for tensors in (plan.outer, *plan.layers))
 
 
 class _Apart(NamedTuple):
@@ -235,24 +237,35 @@ def _naming(matrices: Sequence[Matrix]) -> Iterator[None]:
 def _computed_bytes(plan: LoadPlan, budget: Budget, method: Method | None, share: float) -> int:
     """Returns the size of all matrices but the embedding, counting this share of the experts."""
     method = applicable_method(plan, method)
-    layers = sum(_tensors_bytes(layer, method, share) for layer in plan.layers)
-    return layers + _tensors_bytes(plan.outer) + _product_bytes([plan.head], budget.head_method)
+    layers = sum(_tensors_bytes(layer, budget, method, share) for layer in plan.layers)
+    head = _product_bytes([plan.head], budget, budget.head_method)
+    return layers + _tensors_bytes(plan.outer, budget) + head
 
 
-def _tensors_bytes(tensors: TensorPlan, method: Method | None = None, share: float = 1) -> int:
+def _tensors_bytes(
+    tensors: TensorPlan, budget: Budget, method: Method | None = None, share: float = 1
+) -> int:
     stacks = (stack for fused in tensors.grouped_products().values() for stack in fused)
-    experts = sum(_product_bytes(stack.kinds, method) for stack in stacks)
+    experts = sum(_product_bytes(stack.kinds, budget, method) for stack in stacks)
     return round(share * experts) + sum(
-        _product_bytes(matrices, None if tensors.routes(name) else method)
+        _product_bytes(matrices, budget, None if tensors.routes(name) else method)
         for name, matrices in tensors.products().items()
     )
 
 
-def _product_bytes(matrices: Sequence[Matrix], method: Method | None) -> int:
+def _product_bytes(matrices: Sequence[Matrix], budget: Budget, method: Method | None) -> int:
     return _update_bytes(matrices) + sum(
-        m.copies * quantized_bytes(m.shape, method) if method and not m.quantized else m.nbytes
+        m.copies * quantized_bytes(m.shape, method)
+        if method and not m.quantized
+        else _held(m, budget)
         for m in matrices
     )
+
+
+def _held(matrix: Matrix, budget: Budget) -> int:
+    """Returns what a matrix takes on the device, in the format that it is stored in."""
+    bits = budget.format_bits.get(matrix.format)
+    return matrix.nbytes if bits is None else int(matrix.parameters * bits / 8)
 
 
 def _update_bytes(matrices: Sequence[Matrix]) -> int:

@@ -1,6 +1,6 @@
 """`Backend` on the processor. Tensors are float32 NumPy arrays; see the protocol for meanings."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -61,6 +61,10 @@ class CpuBackend:
     @property
     def head_method(self) -> Method | None:
         return None if self._exact else "int8"
+
+    @property
+    def format_bits(self) -> Mapping[str, float]:
+        return {}
 
     def free_memory(self) -> int:
         return machine.free_memory()

@@ -16,6 +16,18 @@ WORKSPACE_BYTES = 640 << 20
 PACKING_GROWTH = 1.06
 """What weights may take on the card, at usual widths, for each byte that the plan counts."""
 
+FORMAT_BITS = {
+    "GGUF Q1_0": 1.25,
+    "GGUF IQ1_S": 1.75,
+    "GGUF IQ1_M": 2,
+    "GGUF IQ2_XXS": 2.25,
+    "GGUF IQ2_XS": 2.5,
+    "GGUF IQ2_S": 2.75,
+    "GGUF IQ3_XXS": 3.25,
+    "GGUF TQ2_0": 2.25,
+}
+"""The formats that grow by more, since each tile of a row keeps its factors in whole words."""
+
 LARGE_CARD_BYTES = 60 << 30
 
 
@@ -23,6 +35,7 @@ class CudaBudget:
     """`Budget` on GPU `index`; see the protocol for meanings."""
 
     head_method: Method | None = None
+    format_bits = FORMAT_BITS
 
     def __init__(self, index: int, options: BackendOptions) -> None:
         self.gpu = driver.INTERPRETER if driver.interpreting() else driver.visible_gpus()[index]

@@ -20,6 +20,7 @@ FEW_TOKENS = 16
 
 _TOKEN_TILES = (16, 32, 64, 128)
 _LONGEST_GROUPED = 2048  # longer batches are tiled as one of this length is
+_CODEBOOK_SCRATCH = 2 * TILE_COLUMNS + 32  # a row's weights and factors go through shared memory
 _MOST_PARTS = 8
 _FEWEST_TILES_IN_PART = 4  # or the pipeline would hardly fill
 _PROGRAMS_A_PROCESSOR = 2.75  # so that some dequantize while others wait for memory
@@ -95,8 +96,8 @@ def choose_tiling(matrix: PackedMatrix, tokens: int, card: Card) -> Tiling:
     stage_bytes = rows * _row_bytes(matrix) + width * TILE_COLUMNS * card.dtype.itemsize
     # Small tiles leave room for three programs on a processor.
     budget = card.shared_bytes // (3 if width < 64 else 1)
-    if matrix.format and matrix.format.entry_columns:  # these weights go through shared memory
-        budget -= rows * TILE_COLUMNS * card.dtype.itemsize
+    if matrix.format and matrix.format.entry_columns:
+        budget -= rows * _CODEBOOK_SCRATCH
     buffers = min(max(budget // stage_bytes, 2), 4)
     if card.wgmma:
         return Tiling(rows, width, warps, buffers, registers=None)

@@ -107,6 +107,7 @@ class _Reduced:
         self.budget, self.taken, self.ranks = budget, taken, ranks
         self.description = budget.description
         self.head_method = budget.head_method
+        self.format_bits = budget.format_bits
         self.usual_limits = budget.usual_limits
 
     def free_memory(self) -> int:
