@@ -31,7 +31,7 @@ WORDS = ("river", "stone", "light", "winter", "bread", "garden", "ship", "letter
 def through_generate(model, prompts, tokens):
     """(seconds answering, seconds in all, the answers)"""
     started = time.perf_counter()
-    with LLM(model) as llm:
+    with LLM(model, draft="off") as llm:
         loaded = time.perf_counter()
         completions = llm.generate(prompts, Sampling(temperature=0, max_tokens=tokens))
         answering = time.perf_counter() - loaded
@@ -45,7 +45,17 @@ def through_batch(model, prompts, tokens):
     arguments = [model, "--src", source, "--output", output, "--report-time"]
     started = time.perf_counter()
     with contextlib.redirect_stderr(io.StringIO()) as log:
-        batch([*map(str, arguments), "--temperature", "0", "--max-tokens", str(tokens)])
+        batch(
+            [
+                *map(str, arguments),
+                "--temperature",
+                "0",
+                "--max-tokens",
+                str(tokens),
+                "--draft",
+                "off",
+            ]
+        )
     whole = time.perf_counter() - started
     milliseconds = float(re.search(r"Average translation time \(ms\): (.*)", log.getvalue())[1])
     return milliseconds / 1000 * len(prompts), whole, output.read_bytes().decode().split("\n")[:-1]

@@ -50,12 +50,12 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
 
-    flags = ["--quantize", options.quantize, "--threads", options.threads]
+    flags = ["--quantize", options.quantize, "--threads", options.threads, "--draft", "off"]
     if options.replicas:
         flags[-1] = max(options.threads // options.replicas, 1)
         flags += ["--replicas", options.replicas]
     with (
-        LLM(options.model, quantize=options.quantize, threads=options.threads) as llm,
+        LLM(options.model, quantize=options.quantize, threads=options.threads, draft="off") as llm,
         start_server(options.model, *flags) as server,
     ):
 

@@ -64,7 +64,7 @@ def main() -> int:
         backend = open_backend("cpu", BackendOptions(threads=1, cache_type=cache_type))
         cache = cache_block_bytes(config, backend) * tokens // BLOCK_TOKENS
         limits = {"max_model_len": tokens + 1, "max_num_batched_tokens": CHUNK_TOKENS}
-        with LLM(model, device="cpu", kv_cache_dtype=cache_type, **limits) as llm:
+        with LLM(model, device="cpu", draft="off", kv_cache_dtype=cache_type, **limits) as llm:
             # A whole chunk's activations are not growth.
             beside_a_stream(llm, prompt[-2 * CHUNK_TOKENS :])
             before = resident()

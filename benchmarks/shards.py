@@ -77,7 +77,7 @@ def seconds(llm, prompt_tokens, new_tokens):
 
 def measure(model, count):
     start = time.perf_counter()
-    with LLM(model, device="cpu", tensor_parallel_size=count) as llm:
+    with LLM(model, device="cpu", draft="off", tensor_parallel_size=count) as llm:
         loaded = time.perf_counter() - start
         seconds(llm, 4, 2)
         decode = NEW_TOKENS / min(seconds(llm, 1, NEW_TOKENS) for _ in range(3))
@@ -88,7 +88,9 @@ def measure(model, count):
 
 
 def exact_logits(model, count):
-    with LLM(model, device="cpu", precision="exact", tensor_parallel_size=count) as llm:
+    with LLM(
+        model, device="cpu", draft="off", precision="exact", tensor_parallel_size=count
+    ) as llm:
         return llm.logits([1, 50, 60, 70])
 
 

@@ -67,7 +67,7 @@ def main() -> None:
         size = (model / "model.safetensors").stat().st_size
         report_long_context(model)
         start = time.perf_counter()
-        with LLM(model, device="cpu") as llm:
+        with LLM(model, device="cpu", draft="off") as llm:
             print(f"Loaded {format_bytes(size)} in {time.perf_counter() - start:.1f} s")
             answer(llm, "Text", "Why is the sky blue?")
             pixels = np.random.default_rng(0).integers(0, 256, (options.side, options.side, 3))
