@@ -39,7 +39,7 @@ function(add_kernels name)
 endfunction()
 
 add_kernels(portable)
-set(avx2 -mavx2 -mfma -mf16c)
+set(avx2 -mavx2 -mfma -mf16c -mprfchw)  # processors without prefetchw ignore it
 set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 if(HALFBYTE_EMULATE)
   target_compile_definitions(core PRIVATE HALFBYTE_EMULATE)

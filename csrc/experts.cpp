@@ -70,7 +70,9 @@ struct Assignment {
 };
 
 FloatRows<float> scratch_rows(Scratch use, int64_t rows, int64_t width) {
-  return {static_cast<float*>(scratch(use, rows * width * sizeof(float))), width};
+  // An odd number of cache lines, so that a column's lines do not all fall in one set of the cache.
+  const int64_t stride = round_up(width, 16) | 16;
+  return {static_cast<float*>(scratch(use, rows * stride * sizeof(float))), stride};
 }
 
 }  // namespace

@@ -6,14 +6,30 @@
 
 namespace halfbyte::HALFBYTE_ISA {
 
+constexpr int kFactorChunksAhead = 4;
+
+// Asks for the start of a panel and its factors. The kernels prefetch only further ahead, and
+// without this would begin each small matrix by waiting for one line after another.
+HALFBYTE_INLINE void prefetch_start(const PackedMatrix& matrix, int panel) {
+  const int chunks = ceil_div(matrix.columns, kChunkColumns);
+  for (const PackedFactor& factor : matrix.factors) {
+    const int64_t bytes = int64_t{factor.entries} * kPanelRows * size_of(factor.type);
+    for (int line = 0; line * chunks < kFactorChunksAhead * bytes; line += kCacheLine)
+      prefetch(factor.values, panel * bytes + line);
+  }
+  for (int line = 0; line < kPrefetchBytes; line += kCacheLine)
+    prefetch(matrix.data, panel * matrix.panel_bytes + line);
+}
+
 // The next `count` entries of a panel's factor, whose type is known.
 template <class Value>
 struct Entries {
   HALFBYTE_INLINE Entries(const PackedFactor& factor, int panel, int first, int count)
       : values(reinterpret_cast<const Value*>(factor.values) +
                (int64_t{panel} * factor.entries + first) * kPanelRows) {
-    for (size_t line = 0; line < sizeof(Value) * kPanelRows * count; line += kCacheLine)
-      prefetch(values, kPrefetchBytes / 4 + line);
+    const int bytes = sizeof(Value) * kPanelRows * count;
+    for (int line = 0; line < bytes; line += kCacheLine)
+      prefetch(values, kFactorChunksAhead * bytes + line);
   }
 
   HALFBYTE_INLINE F32 read(int entry, int half) const {

@@ -65,6 +65,7 @@ auto chunk_kernel(int group) {
 
 inline void multiply_integers(const Product& product, int first_panel, int end_panel) {
   const PackedMatrix& matrix = *product.matrix;
+  prefetch_start(matrix, first_panel);
   auto kernel = chunk_kernel<4, true>(matrix.group);
   if (matrix.levels == Levels::kUniform) {
     with_bits(matrix.bits,
