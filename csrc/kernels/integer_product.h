@@ -1,7 +1,7 @@
 // Quantized weights times 8-bit inputs: which tile takes which tokens.
 #pragma once
 
-#include "gguf_factors.h"
+#include "common_factors.h"
 #include "integer_tile.h"
 #include "sweep.h"
 #ifdef HALFBYTE_AMX

@@ -87,22 +87,27 @@ void check_products(Device& device, std::shared_ptr<const Matrix> matrix, const 
   check(error(row, {weights.end() - inputs, weights.end()}) < 1e-6, device, "reading a row");
 }
 
-// kNested has a scale, a zero and an offset for each 256 columns. kSymmetric has only a scale and
-// one zero a row, and kFloat8 only a scale and a subscale. The rest have the factors of GGUF's
-// types.
-enum Extra { kPlain, kTable, kShuffled, kNested, kSymmetric, kFloat8, kQ4_0, kQ4_K, kQ6_K };
+enum Extra { kPlain, kTable, kShuffled, kFloat8 };
 
-// Returns how many columns share a value of a factor, or 0 if the matrix has no such factor.
-int span_of(int name, Extra extra, int span, int columns) {
-  const int spans[][kFactorCount] = {{256, span, 256, 256, span}, {span, 0, columns, 0, 0},
-                                     {span, span, 0, 0, 0},       {span, 0, columns, 0, 0},
-                                     {256, span, 0, 256, span},   {256, span, columns, 0, 0}};
-  return extra < kNested ? span : spans[extra - kNested][name];
-}
+// How many columns share a value of each factor: kGroup, kRow, a number, or 0 if there is no such
+// factor. Without types, the factors take random ones.
+constexpr int kGroup = -1, kRow = 1 << 20;
+struct Scheme {
+  int spans[kFactorCount] = {kGroup, kGroup, kGroup, kGroup, kGroup};
+  std::vector<Type> types = {};
+};
 
-Type gguf_type_of(int name, Extra extra) {
-  if (name == kSubscale || name == kSuboffset) return extra == kQ6_K ? Type::kInt8 : Type::kUInt8;
-  return name == kZero ? Type::kFloat32 : Type::kFloat16;
+const Scheme kNested{{256, kGroup, 256, 256, kGroup}}, kSymmetric{{kGroup, 0, kRow}},
+    kScaled{{kGroup, kGroup}};
+
+// Those that have readers of their own.
+std::vector<Scheme> common_schemes() {
+  constexpr Type f16 = Type::kFloat16, f32 = Type::kFloat32, u8 = Type::kUInt8, i8 = Type::kInt8;
+  return {{{kGroup, 0, kRow}, {f16, u8, f32, f16, u8}},
+          {{kGroup, 0, kRow}, {f32, u8, f32, f16, u8}},
+          {{kGroup, 0, 0, kGroup}, {f16, u8, f32, f16, u8}},
+          {{256, kGroup, kRow}, {f16, i8, f32, f16, u8}},
+          {{256, kGroup, 0, 256, kGroup}, {f16, u8, f32, f16, u8}}};
 }
 
 Floats float8_table() {
@@ -115,7 +120,8 @@ Floats float8_table() {
   return table;
 }
 
-void check_quantized(Device& device, int rows, int columns, int bits, int span, Extra extra) {
+void check_quantized(Device& device, int rows, int columns, int bits, int span, Extra extra,
+                     const Scheme& scheme = {}) {
   std::vector<uint8_t> codes(rows * columns);
   for (uint8_t& code : codes) code = generator() % (1 << bits);
   std::vector<int64_t> row_bits, column_bits;
@@ -133,9 +139,9 @@ void check_quantized(Device& device, int rows, int columns, int bits, int span, 
   std::vector<Numbers> factors;
   const int first_type = generator() % 7;
   for (int name = 0; name < kFactorCount; ++name) {
-    const int own_span = span_of(name, extra, span, columns);
+    const int own_span = scheme.spans[name] == kGroup ? span : scheme.spans[name];
     const Type type =
-        extra >= kQ4_0 ? gguf_type_of(name, extra) : static_cast<Type>((first_type + name) % 7);
+        scheme.types.empty() ? static_cast<Type>((first_type + name) % 7) : scheme.types[name];
     factors.emplace_back(type, rows, own_span ? ceil_div(columns, own_span) : 0);
     if (own_span) source.factors[name] = {factors.back().strided, own_span};
   }
@@ -146,7 +152,7 @@ void check_quantized(Device& device, int rows, int columns, int bits, int span, 
     const auto f = [&](FactorName name) {
       const auto& factor = source.factors[name];
       return factor ? factors[name].values[r * factor->values.columns + c / factor->span]
-                    : name == kSubscale;
+                    : name == kSubscale || name == kSuboffset;
     };
     const float level = table.empty() ? codes[i] : table[codes[i]];
     weights[r * columns + order[c]] =
@@ -379,9 +385,9 @@ int main() {
         for (const int bits : {2, 3, 4, 5, 6, 8})
           check_quantized(device, rows, columns, bits, span, kPlain);
         check_quantized(device, rows, columns, 4, span, kShuffled);
-        check_quantized(device, rows, columns, 4, span, kNested);
-        check_quantized(device, rows, columns, 4, span, kSymmetric);
-        check_quantized(device, rows, columns, 8, span, kFloat8);
+        check_quantized(device, rows, columns, 4, span, kPlain, kNested);
+        check_quantized(device, rows, columns, 4, span, kPlain, kSymmetric);
+        check_quantized(device, rows, columns, 8, span, kFloat8, kScaled);
         check_quantized(device, rows, columns, 4, span, kTable);
         check_quantized(device, rows, columns, 8, span, kTable);
       }
@@ -401,8 +407,8 @@ int main() {
       check_rowwise(device, columns);
     }
     for (const int span : {16, 32}) {
-      for (const Extra extra : {kQ4_0, kQ4_K, kQ6_K})
-        check_quantized(device, 35, 544, extra == kQ6_K ? 6 : 4, span, extra);
+      for (const Scheme& scheme : common_schemes())
+        check_quantized(device, 19, 544, 4, span, kPlain, scheme);
     }
     for (const bool exact : {false, true}) {
       check_experts(device, 7, 290, 19, exact);

@@ -1,0 +1,145 @@
+// Reads the factors of the common schemes to the same bits as read_factors, in a third of the time.
+// That counts where a matrix has few tokens, as an expert has in most steps.
+#pragma once
+
+#include "codebook.h"
+
+namespace halfbyte::HALFBYTE_ISA {
+
+constexpr int kFactorChunksAhead = 4;
+
+// Asks for the start of a panel and its factors. The kernels prefetch only further ahead, and
+// without this would begin each small matrix by waiting for one line after another.
+HALFBYTE_INLINE void prefetch_start(const PackedMatrix& matrix, int panel) {
+  const int chunks = ceil_div(matrix.columns, kChunkColumns);
+  for (const PackedFactor& factor : matrix.factors) {
+    const int64_t bytes = int64_t{factor.entries} * kPanelRows * size_of(factor.type);
+    for (int line = 0; line * chunks < kFactorChunksAhead * bytes; line += kCacheLine)
+      prefetch(factor.values, panel * bytes + line);
+  }
+  for (int line = 0; line < kPrefetchBytes; line += kCacheLine)
+    prefetch(matrix.data, panel * matrix.panel_bytes + line);
+}
+
+// The next `count` entries of a panel's factor, whose type is known. A whole chunk has
+// `chunk_count`.
+template <class Value>
+struct Entries {
+  HALFBYTE_INLINE Entries(const PackedFactor& factor, int panel, int first, int count,
+                          int chunk_count)
+      : values(reinterpret_cast<const Value*>(factor.values) +
+               (int64_t{panel} * factor.entries + first) * kPanelRows) {
+    constexpr int kBytes = sizeof(Value) * kPanelRows;
+    for (int line = 0; line < count * kBytes; line += kCacheLine)
+      prefetch(values, kFactorChunksAhead * chunk_count * kBytes + line);
+  }
+
+  HALFBYTE_INLINE F32 read(int entry, int half) const {
+    return load_floats(values + entry * kPanelRows + half * kLanes);
+  }
+
+  const Value* values;
+};
+
+// One chunk of a panel. A factor has an entry for each of its groups, for all of it, or for a row.
+struct ChunkFactors {
+  const PackedMatrix& matrix;
+  int panel, first_group, groups;
+
+  template <class Value>
+  HALFBYTE_INLINE Entries<Value> by_group(FactorName name) const {
+    return {matrix.factors[name], panel, first_group, groups,
+            kChunkColumns >> __builtin_ctz(matrix.group)};
+  }
+
+  template <class Value>
+  HALFBYTE_INLINE PanelRow at(FactorName name, int entry) const {
+    const Entries<Value> entries(matrix.factors[name], panel, entry, 1, 1);
+    return {entries.read(0, 0), entries.read(0, 1)};
+  }
+
+  HALFBYTE_INLINE PanelRow of_chunk(FactorName name) const {
+    return at<Float16>(name, first_group * matrix.group / kChunkColumns);
+  }
+
+  template <class Body>
+  HALFBYTE_INLINE void each(const Body& body) const {
+    _Pragma("GCC unroll 2") for (int g = 0; g < groups; ++g) body(g, 0), body(g, 1);
+  }
+};
+
+// Q4_0, Q5_0, Q8_0, and int8 made on load.
+template <class Scale>
+HALFBYTE_INLINE void read_scales(const ChunkFactors& chunk, Factors& out) {
+  const PanelRow zeros = chunk.at<float>(kZero, 0);
+  const auto scales = chunk.by_group<Scale>(kScale);
+  chunk.each([&](int g, int h) {
+    const F32 scale = scales.read(g, h);
+    out.scale[g][h] = scale, out.offset[g][h] = zeros.halves[h] * scale;
+  });
+}
+
+// Q4_1, Q5_1, and int4 made on load.
+HALFBYTE_INLINE void read_scales_and_offsets(const ChunkFactors& chunk, Factors& out) {
+  const auto scales = chunk.by_group<Float16>(kScale), offsets = chunk.by_group<Float16>(kOffset);
+  chunk.each([&](int g, int h) {
+    out.scale[g][h] = scales.read(g, h), out.offset[g][h] = offsets.read(g, h);
+  });
+}
+
+// Q3_K and Q6_K.
+HALFBYTE_INLINE void read_subscales(const ChunkFactors& chunk, Factors& out) {
+  const PanelRow scales = chunk.of_chunk(kScale), zeros = chunk.at<float>(kZero, 0);
+  const auto subscales = chunk.by_group<int8_t>(kSubscale);
+  chunk.each([&](int g, int h) {
+    const F32 scale = scales.halves[h] * subscales.read(g, h);
+    out.scale[g][h] = scale, out.offset[g][h] = zeros.halves[h] * scale;
+  });
+}
+
+// Q2_K, Q4_K and Q5_K.
+HALFBYTE_INLINE void read_subscales_and_suboffsets(const ChunkFactors& chunk, Factors& out) {
+  const PanelRow scales = chunk.of_chunk(kScale), offsets = chunk.of_chunk(kOffset);
+  const auto subscales = chunk.by_group<uint8_t>(kSubscale),
+             suboffsets = chunk.by_group<uint8_t>(kSuboffset);
+  chunk.each([&](int g, int h) {
+    out.scale[g][h] = scales.halves[h] * subscales.read(g, h);
+    out.offset[g][h] = offsets.halves[h] * suboffsets.read(g, h);
+  });
+}
+
+using FactorReader = decltype(&read_factors);
+
+template <void kRead(const ChunkFactors&, Factors&)>
+void read_scheme(const PackedMatrix& matrix, int panel, int first_group, int groups, Rounding,
+                 Factors& out) {
+  kRead({matrix, panel, first_group, groups}, out);
+}
+
+// Returns the quickest function that reads a matrix's factors, a chunk at a time.
+inline FactorReader factor_reader(const PackedMatrix& matrix) {
+  if (matrix.codebook.has_subscales) return read_nibble_factors;
+  if (matrix.levels != Levels::kUniform) return read_factors;
+  const auto& [scale, subscale, zero, offset, suboffset] = matrix.factors;
+  const auto is = [&](const PackedFactor& factor, Type type, int span) {
+    return factor.type == type && factor.span == span && factor.entries * span >= matrix.columns;
+  };
+  const int group = matrix.group;
+  const bool plain = is(scale, Type::kFloat16, group) && !subscale.values;
+  const bool nested = is(scale, Type::kFloat16, kChunkColumns);
+  if (zero.entries == 1 && zero.type == Type::kFloat32 && !offset.values) {
+    if (plain) return read_scheme<read_scales<Float16>>;
+    if (is(scale, Type::kFloat32, group) && !subscale.values)
+      return read_scheme<read_scales<float>>;
+    if (nested && is(subscale, Type::kInt8, group)) return read_scheme<read_subscales>;
+  } else if (!zero.values) {
+    if (plain && is(offset, Type::kFloat16, group) && !suboffset.values)
+      return read_scheme<read_scales_and_offsets>;
+    if (nested && is(subscale, Type::kUInt8, group) && is(offset, Type::kFloat16, kChunkColumns) &&
+        is(suboffset, Type::kUInt8, group))
+      return read_scheme<read_subscales_and_suboffsets>;
+  }
+  return read_factors;
+}
+
+}  // namespace halfbyte::HALFBYTE_ISA
