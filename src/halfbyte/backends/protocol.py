@@ -137,7 +137,9 @@ class Batch:
     # For models that need them. Rows that a device adds as padding hold -1.
     rotary_positions: Indices | None = None  # [tokens, axes], in place of `positions` in RoPE
     adapters: Indices | None = None  # [tokens]
-    state_slots: Indices | None = None  # [sequences, 2]: the state to read, and the one to write
+    # [tokens, 2]: at a run's first token the slot to read (-1 at position 0), and else -1; then the
+    # slot that takes the state after the token, or -1. No step both reads and writes a slot.
+    state_slots: Indices | None = None
 
 
 Forward = Callable[[Batch, Indices], Tensor | None]
@@ -163,6 +165,17 @@ class KVCache(Protocol):
 
     def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         """Copies whole blocks, in every layer."""
+
+
+class States(Protocol):
+    """What every recurrent layer remembers of a sequence, in numbered slots."""
+
+    @property
+    def layers(self) -> Sequence[Tensor]:
+        """float32 [slots, values] for each recurrent layer."""
+
+    def release(self, slots: Sequence[int]) -> None:
+        """Forgets these slots' contents, giving their memory back where the device can."""
 
 
 class Budget(Protocol):
@@ -244,6 +257,9 @@ class Backend(Budget, Protocol):
         """[rows, width] -> an activation, which later operations may overwrite."""
 
     def allocate_cache(self, layers: int, heads: Heads, blocks: int) -> KVCache: ...
+
+    def allocate_states(self, values: Sequence[int], slots: int) -> States:
+        """`values` holds each recurrent layer's `state_values`."""
 
     def open_executor(
         self, forward: Forward, limits: StepLimits, context: int, *, reused: bool

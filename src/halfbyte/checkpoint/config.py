@@ -68,6 +68,15 @@ class AttentionConfig:
     scale: float | None = None  # of the scores; by default head_dim ** -0.5
     keys_from: int | None = None  # an earlier layer, whose keys and values it reads
     recurrent: bool = False  # it has a state, and no keys; `heads` counts its value heads
+    value_dim: int | None = None  # of a recurrent layer, if not `head_dim`, which is its keys'
+    taps: int = 1  # how many tokens a recurrent layer's convolution sees
+
+    @property
+    def state_values(self) -> int:
+        """The float32 numbers in a state: a matrix a head, and the convolution's last inputs."""
+        values = self.heads * (self.value_dim or self.head_dim)
+        tail = (self.taps - 1) * (2 * self.kv_heads * self.head_dim + values)
+        return values * self.head_dim + tail if self.recurrent else 0
 
 
 @dataclass(frozen=True)

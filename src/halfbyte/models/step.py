@@ -12,6 +12,7 @@ from halfbyte.backends.protocol import (
     Indices,
     KVCache,
     Rotation,
+    States,
 )
 from halfbyte.checkpoint.config import ModelConfig
 from halfbyte.models.rope import Rotary
@@ -28,6 +29,7 @@ class Step:
     batch: Batch
     rows: Indices  # the tokens whose hidden states are wanted
     caches: Sequence[KVCache]  # one for each cache group
+    states: States | None = None  # if any layer is recurrent
     _rotations: dict[Rotary, Rotation] = field(default_factory=dict)
 
     def rotation(self, ops: Backend, rotary: Rotary) -> Rotation:

@@ -7,6 +7,7 @@ import numpy as np
 
 from halfbyte import _native, machine
 from halfbyte.backends.cpu.packing import pack
+from halfbyte.backends.cpu.states import MappedStates
 from halfbyte.backends.protocol import (
     BLOCK_TOKENS,
     GELU,
@@ -22,6 +23,7 @@ from halfbyte.backends.protocol import (
     Heads,
     Ints,
     KVCache,
+    States,
     StepLimits,
 )
 from halfbyte.backends.sampling import Draw, Drawn, Finished, Sampled, from_fields
@@ -113,6 +115,9 @@ class CpuBackend:
 
     def allocate_cache(self, layers: int, heads: Heads, blocks: int) -> KVCache:
         return _native.Cache(layers, heads, blocks, self._entry_bytes[self._cache_type])
+
+    def allocate_states(self, values: Sequence[int], slots: int) -> States:
+        return MappedStates(values, slots)
 
     def open_executor(
         self, forward: Forward, limits: StepLimits, context: int, *, reused: bool

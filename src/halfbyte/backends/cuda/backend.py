@@ -19,6 +19,7 @@ from halfbyte.backends.cuda.graphs import Graphs
 from halfbyte.backends.cuda.kernels import Kernels
 from halfbyte.backends.cuda.layout import PackedGroups, PackedLinear
 from halfbyte.backends.cuda.staging import StagedBatch
+from halfbyte.backends.cuda.states import CardStates
 from halfbyte.backends.cuda.steps import CudaExecutor, padded_sizes
 from halfbyte.backends.cuda.switches import graphs_wanted, kernel_choice
 from halfbyte.backends.cuda.uploads import upload
@@ -35,6 +36,7 @@ from halfbyte.backends.protocol import (
     Indices,
     Ints,
     KVCache,
+    States,
     StepLimits,
     Tensor,
 )
@@ -129,6 +131,10 @@ class CudaBackend(CudaBudget):
         int8 = self._options.cache_type == "int8"
         with self._starting("making the cache"):
             return PagedCache(layers, heads, blocks, self.card.dtype, int8, self.card.device)
+
+    def allocate_states(self, values: Sequence[int], slots: int) -> States:
+        with self._starting("making the cache"):
+            return CardStates(values, slots, self.card.device)
 
     def open_executor(
         self, forward: Forward, limits: StepLimits, context: int, *, reused: bool
