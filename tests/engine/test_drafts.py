@@ -1,10 +1,12 @@
 """Drafts come from the right places, are as long as pays, and cost nobody anything but time."""
 
 import random
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
 
+from halfbyte.engine.blocks import BlockPool
 from halfbyte.engine.drafts.costs import StepCosts
 from halfbyte.engine.drafts.draft_model import DraftModel
 from halfbyte.engine.drafts.drafter import Offer
@@ -47,7 +49,7 @@ def looked_up(prompt, output, prediction=()):
     for token in output:
         sequence.tokens.append(token)
         offer = lookup.offer(sequence)
-    return offer and lookup.write({sequence: 4})[sequence]
+    return offer and lookup.write({sequence: 4}, nullcontext())[sequence]
 
 
 @pytest.mark.parametrize(
@@ -176,3 +178,40 @@ def test_a_draft_model_recovers_from_its_mistakes_and_reads_a_prefix_once():
     twin.batches.clear()
     finish(engine, EngineRequest(1, (*REQUEST.prompt, *ANSWER), 5))
     assert twin.batches[0] == [104 - 96]
+
+
+def test_ctrl_c_can_end_a_draft_model_s_step_but_not_its_book_keeping(monkeypatch):
+    class Computing:
+        inside = False
+
+        def __enter__(self, *_):
+            self.inside = not self.inside
+
+        __exit__ = __enter__
+
+    def spy(owner, name):
+        method = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *a: seen.add((name, context.inside)) or method(*a))
+
+    seen, context, twin = set(), Computing(), PretendRunner(64, 8, 64, None, False)
+    engine = make_engine()
+    engine.speculator = eager(DraftModel(twin, 8))
+    spy(twin, "forward"), spy(BlockPool, "allocate"), spy(BlockPool, "publish")
+    engine.add(EngineRequest(0, (7,) * 40, 40))
+    while engine.busy:
+        engine.step(context)
+    assert seen == {("forward", True), ("allocate", False), ("publish", False)}
+
+
+def test_one_stalled_step_does_not_make_a_draft_model_look_slow_for_long(monkeypatch):
+    class Stalling(PretendRunner):
+        def forward(self, batch, rows):
+            clock[0] += 0.001 if self.batches else 60
+            return super().forward(batch, rows)
+
+    clock, short = [0.0], replace(REQUEST, prompt=(1,))
+    monkeypatch.setattr("time.monotonic", lambda: clock[0])
+    drafter, sequence = DraftModel(Stalling(64, 8, 64, None, False), 8), Sequence(short)
+    drafter.offer(sequence)
+    drafter.write({sequence: 2}, nullcontext())
+    assert drafter.offer(sequence).seconds < 0.003

@@ -1,4 +1,4 @@
-"""Beams, images, windows and running ahead, amid preemption, cancelling, failures and Ctrl-C."""
+"""Beams, images, windows, running ahead and drafts, amid preemption, failures and Ctrl-C."""
 
 import random
 from collections import defaultdict
@@ -8,12 +8,16 @@ from dataclasses import replace
 import pytest
 
 from halfbyte.engine import scheduler
+from halfbyte.engine.drafts.draft_model import DraftModel
+from halfbyte.engine.drafts.lookup import Lookup
 from halfbyte.engine.messages import Beams, EngineRequest, Penalties
 from halfbyte.errors import EngineError
 from halfbyte.image import Image, PlacedImage
+from tests.support.drafters import eager
 from tests.support.matrix import sampled
 from tests.support.pretend import (
     POISON,
+    PretendRunner,
     continuation,
     embedded,
     found_by,
@@ -56,13 +60,17 @@ class Interrupting:
     __exit__ = __enter__
 
 
-@pytest.mark.parametrize("seed", sampled(range(60), range(12)))
+@pytest.mark.parametrize("seed", sampled(range(120), range(12)))
 def test_every_request_ends_as_it_would_alone(seed, monkeypatch):
     rng = random.Random(seed)
     monkeypatch.setattr(scheduler, "_PATIENCE_STEPS", rng.choice([1, 32]))
     window, budget = rng.choice([None, 1, 40]), rng.choice([5, 64, 512])
     blocks, seqs = rng.choice([9, 12, 100]), rng.choice([3, 16])
     engine = make_engine(blocks, seqs, budget, rng.choice([0, 2, blocks]), window, seed % 2)
+    twin = PretendRunner(rng.choice([4, 100]), seqs, budget, window, overlaps=False)
+    draft_model = DraftModel(twin, max_cached_blocks=2)
+    if seed // 2 % 2:
+        engine.speculator = eager(draft_model, Lookup(keeps_history=True))
     stem = tuple(rng.choices(range(POISON), k=100))
     requests = [random_request(rng, number, stem) for number in range(25)]
     arriving, live, cancelled, updates = requests[::-1], set(), set(), defaultdict(list)
@@ -87,6 +95,7 @@ def test_every_request_ends_as_it_would_alone(seed, monkeypatch):
 
     assert not live
     assert engine.stats().blocks_used == 0
+    draft_model._pool.check([])
     assert not any(engine.runner.images.values())
     for request in (each for each in requests if each.id not in cancelled):
         got, seen = updates[request.id], tuple(embedded(request))

@@ -4,10 +4,11 @@ import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import psutil
 import pytest
-from llguidance import LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from halfbyte import LLM, RequestError, Sampling
 from halfbyte.engine import grammar, grammar_check, matcher
@@ -256,3 +257,31 @@ def test_a_slow_token_is_consumed_while_python_goes_on(compiler):
             seen.set()
     thread.join()
     assert seen.is_set()
+
+
+def test_a_draft_that_breaks_the_shared_lexer_fails_no_request(compiler, monkeypatch):
+    limits = LLParserLimits(max_lexer_states=40, precompute_large_lexemes=False)
+    monkeypatch.setattr(matcher, "new_matcher", partial(LLMatcher, log_level=0, limits=limits))
+    source = ('start: "<" ("a" /[0-9]+/ | "b" /[xy]*x[xy]{9}/)',)
+    costly = b"bxxyxyyxxxyxyyyyxxxxxyyxyxyxxyyyxyxxyyxxxxxxyyyyyy"
+    drafted, beside, at_fault = (compiler.matcher(source, None) for _ in range(3))
+    drafted.accept(ord("<"))
+    assert "lexer" in str(drafted.look_ahead([*costly]).exception())
+    for follower, text in (drafted, b"a1"), (beside, b"<a1"):
+        for token in text:
+            follower.accept(token)
+        assert follower.next.result().allows(END)
+    with pytest.raises(RequestError, match="lexer"):
+        [at_fault.accept(token) for token in b"<" + costly]
+
+
+def test_a_run_of_forced_tokens_is_worked_out_once(compiler, monkeypatch):
+    asked, forced_by = [], matcher._forced_by
+    monkeypatch.setattr(matcher, "_SLOW_MASK_SECONDS", ())
+    monkeypatch.setattr(matcher, "_forced_by", lambda mask: asked.append(mask) or forced_by(mask))
+    text = b"no choice at all"
+    follower = compiler.matcher(grammar.from_choice((text.decode(),)), None)
+    for length, token in enumerate(text[:-1], 1):
+        follower.accept(token)
+        assert bytes(follower.next.result().forced) == text[length:]
+    assert len(asked) == 1

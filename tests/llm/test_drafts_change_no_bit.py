@@ -41,7 +41,7 @@ PROMPTS = [_rng.choices(range(3, VOCAB), k=length) for length in (1, 3, 20, 31, 
 def _no_clock(monkeypatch):
     monkeypatch.setattr(StepCosts, "observe", lambda *_: None)
     monkeypatch.setattr("halfbyte.engine.engine._MASK_WAIT_SHARE", 1e9)
-    monkeypatch.setattr("halfbyte.engine.drafts.forced._WAIT_SECONDS", 60)
+    monkeypatch.setattr("halfbyte.engine.drafts.speculator._MASK_WAIT_SECONDS", 60)
 
 
 @pytest.fixture(scope="module")

@@ -27,7 +27,7 @@ class Scripted:
     def offer(self, sequence):
         return Offer([1.0] * self._rng.randint(1, LONGEST_DRAFT + 1))
 
-    def write(self, counts):
+    def write(self, counts, computing):
         return {one: self._guess(one, count) for one, count in counts.items()}
 
     def forget(self, sequence):

@@ -22,6 +22,7 @@ from halfbyte.engine.grammar import refusal
 from halfbyte.engine.grammar_worker import new_matcher, with_room
 from halfbyte.engine.messages import Grammar
 from halfbyte.engine.shortest_first import ShortestFirst
+from halfbyte.errors import RequestError
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -40,7 +41,7 @@ class Mask(NamedTuple):
     allowed: Bitmask
     complete: bool  # nothing but an end token may follow
     parsers: list[tuple["LLMatcher", Bitmask]]  # of the alternatives that the output still fits
-    forced: list[int]  # the next tokens, as far as there is no choice
+    forced: tuple[int, ...] = ()  # the next tokens, as far as there is no choice
     slowness: int = 0  # how many of `_SLOW_MASK_SECONDS` it passed
 
     def allows(self, token: int) -> bool:
@@ -51,6 +52,7 @@ class _Compiled(NamedTuple):
     """What the requests with one grammar share."""
 
     first: Future[Mask]
+    again: Callable[[], Future[Mask]]  # compiles it anew, with a lexer that nobody shares
     thread: ThreadPoolExecutor  # only one, since copies of a parser take turns at its lexer
     slow_turns: Sequence[threading.Lock]  # which all grammars share
 
@@ -65,21 +67,28 @@ class Matcher:
         self._on_failure = on_failure
         self._process = os.getpid()
         self._ahead: list[tuple[int, Future[Mask]]] = []  # a draft's tokens, and the masks after
+        self._output: list[int] = []
+        self._restarted = False
 
     @property
-    def forced(self) -> list[int]:
+    def takes_drafts(self) -> bool:
+        return not (self.slow or self._restarted)
+
+    @property
+    def forced(self) -> tuple[int, ...]:
         """The next tokens, as far as it is known by now that there is no choice."""
-        return self.next.result().forced if _has_result(self.next) else []
+        return self.next.result().forced if _has_result(self.next) else ()
 
     def accept(self, token: int) -> None:
         """Starts on the mask that follows this token, unless `look_ahead` has made it."""
         last, shared = self.next.result(), self.next is self._compiled.first
         self.slow = last.slowness > 0
+        self._output.append(token)
         if self._ahead and self._ahead[0][0] == token and _has_result(self._ahead[0][1]):
             self.next = self._ahead.pop(0)[1]
         else:
             self._stop_looking_ahead()
-            self.next = self._compiled.thread.submit(self._advance, last, token, shared)
+            self.next = self._compiled.thread.submit(self._advance_or_restart, last, token, shared)
 
     def look_ahead(self, draft: list[int]) -> Future[Mask]:
         """Starts on the masks that would follow a draft's tokens, and returns the last."""
@@ -102,6 +111,7 @@ class Matcher:
         if self._process != os.getpid():  # a thread that the fork left behind may hold the future
             return
         self._stop_looking_ahead()
+        self._output.clear()  # which ends a restart
         if self.next.done() and self.next.exception():
             self._on_failure()  # a lexer that has passed a limit would fail all who share it
         elif self.next is not self._compiled.first:
@@ -115,9 +125,27 @@ class Matcher:
     def _try(self, before: Future[Mask], token: int) -> Mask:
         """Advances copies of the parsers. The thread works in order, so `before` has ended."""
         last = before.result()
-        if last.slowness or not last.allows(token):
-            raise LookupError("The draft leaves the grammar, or its masks are slow.")
+        if last.slowness or self._restarted or not last.allows(token):
+            raise LookupError("The draft leaves the grammar, or is too costly to follow.")
         return self._advance(last, token, shared=True)
+
+    def _advance_or_restart(self, last: Mask, token: int, shared: bool) -> Mask:
+        """Advances, and after a first failure reads the whole output again with a new lexer.
+
+        A lexer that has passed a limit stays broken, and the cause may have been a wrong draft or
+        another request.
+        """
+        try:
+            return self._advance(last, token, shared)
+        except RequestError:
+            if self._restarted:
+                raise
+        self._restarted = True
+        self._on_failure()
+        mask = self._compiled.again().result()
+        for each in self._output:
+            mask = self._advance(mask, each, shared=False)
+        return mask
 
     def _advance(self, last: Mask, token: int, shared: bool) -> Mask:
         with self._compiled.slow_turns[last.slowness - 1] if last.slowness else nullcontext():
@@ -133,7 +161,9 @@ class Matcher:
                 else:
                     parser.consume_token(token)
             mask = _mask_of(parsers)
-            return mask._replace(slowness=bisect(_SLOW_MASK_SECONDS, time.thread_time() - started))
+            slowness = bisect(_SLOW_MASK_SECONDS, time.thread_time() - started)
+            forced = last.forced[1:] or (() if slowness else _forced_by(mask))
+            return mask._replace(forced=forced, slowness=slowness)
 
 
 class Compiler:
@@ -167,8 +197,10 @@ def _start_compiling(
     def compile_one(source: str) -> "LLMatcher":
         return with_room(source, functools.partial(new_matcher, tokenizer(), source))
 
-    first = queue.submit(sum(map(len, grammar)), lambda: _mask_of([*map(compile_one, grammar)]))
-    return _Compiled(first, ThreadPoolExecutor(1, "grammar-masks"), slow_turns)
+    def start() -> Future[Mask]:
+        return queue.submit(sum(map(len, grammar)), lambda: _mask_of([*map(compile_one, grammar)]))
+
+    return _Compiled(start(), start, ThreadPoolExecutor(1, "grammar-masks"), slow_turns)
 
 
 def _mask_of(parsers: list["LLMatcher"]) -> Mask:
@@ -176,14 +208,19 @@ def _mask_of(parsers: list["LLMatcher"]) -> Mask:
     for parser in parsers:
         if parser.is_error():
             raise refusal("The output's schema or grammar", parser.get_error())
-    allowed = functools.reduce(np.bitwise_or, masks)
-    no_choice = len(parsers) == np.count_nonzero(allowed) == int(allowed.max()).bit_count() == 1
     return Mask(
-        allowed=allowed,
+        allowed=functools.reduce(np.bitwise_or, masks),
         complete=all(parser.is_stopped() for parser in parsers),
         parsers=list(zip(parsers, masks, strict=True)),
-        forced=parsers[0].deep_copy().compute_ff_tokens() if no_choice else [],
     )
+
+
+def _forced_by(mask: Mask) -> tuple[int, ...]:
+    """Returns the tokens that must come next, if the mask allows only one. It costs as a mask."""
+    (parser, allowed), *others = mask.parsers
+    if others or np.count_nonzero(allowed) != 1 or int(allowed.max()).bit_count() != 1:
+        return ()
+    return tuple(parser.deep_copy().compute_ff_tokens())
 
 
 def _has(mask: Bitmask, token: int) -> bool:

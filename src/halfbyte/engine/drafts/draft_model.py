@@ -11,12 +11,13 @@ import numpy as np
 from halfbyte.backends.protocol import BLOCK_TOKENS, Batch
 from halfbyte.backends.sampling import Draw
 from halfbyte.engine.blocks import BlockPool
-from halfbyte.engine.drafts.drafter import LONGEST_DRAFT, Drafts, HitRate, Offer
+from halfbyte.engine.drafts.drafter import LONGEST_DRAFT, Drafts, HitRate, Interruptible, Offer
 from halfbyte.engine.sequence import Sequence
 from halfbyte.runtime.protocol import Model
 
 _EXPECTED_CHANCE = 0.7
-_HOPE = 0.1  # of a guess, at each step
+# Each step moves the figures a little towards drafting, or bad ones would never be measured again.
+_IMAGINED_GUESSES, _IMAGINED_SPEED_UP = 0.1, 0.999
 _PACE_MEMORY = 8  # steps
 
 
@@ -27,9 +28,8 @@ class _Progress:
     blocks: list[int] = field(default_factory=list)
     computed: int = 0
     published: int = 0  # blocks
-    guesses: list[int] = field(
-        default_factory=list
-    )  # after `computed`; all but the last are cached
+    # The last draft, which starts at `computed`. All but its last token are in the cache.
+    guesses: list[int] = field(default_factory=list)
     rate: HitRate = field(default_factory=lambda: HitRate(_EXPECTED_CHANCE))
 
 
@@ -50,16 +50,15 @@ class DraftModel:
         progress = self._progress.setdefault(sequence, _Progress())
         if progress.guesses and sequence.known > progress.computed:
             self._check_guesses(sequence, progress)
-        # Or figures that stop all drafts would never be measured again.
-        progress.rate.add(_EXPECTED_CHANCE, _HOPE)
-        self._seconds *= 1 - _HOPE / 100
+        progress.rate.add(_EXPECTED_CHANCE, _IMAGINED_GUESSES)
+        self._seconds *= _IMAGINED_SPEED_UP
         end = min(sequence.known + LONGEST_DRAFT, sequence.longest)
         lacking = _blocks_for(end) - len(progress.blocks)
         if end > self._runner.memory.max_model_len or lacking > self._pool.available:
             return None
         return Offer([progress.rate.value] * (LONGEST_DRAFT + 1), self._seconds)
 
-    def write(self, counts: Mapping[Sequence, int]) -> Drafts:
+    def write(self, counts: Mapping[Sequence, int], computing: Interruptible) -> Drafts:
         budget, runs = self._runner.memory.step_tokens, {}
         for one in [*counts][: self._runner.memory.step_sequences]:
             progress = self._progress[one]
@@ -70,7 +69,9 @@ class DraftModel:
                 budget -= len(runs[one][1])
         drafts: Drafts = {one: [] for one in runs}
         while runs:
-            drawn, last_runs, runs = self._step(runs), runs, {}
+            with computing:
+                drawn = self._step(runs)
+            last_runs, runs = runs, {}
             for (one, (start, tokens)), token in zip(last_runs.items(), drawn, strict=True):
                 end = start + len(tokens)
                 if end <= one.known:
@@ -139,7 +140,7 @@ class DraftModel:
         drawn = runner.draw(runner.forward(batch, starts[1:] - 1), draws).result()
         if len(ids) <= 2 * len(runs):
             seconds = time.monotonic() - started
-            usual = self._seconds or seconds
+            usual = min(self._seconds or seconds, 2 * seconds)  # a first step may have stalled
             self._seconds = usual + (min(seconds, 2 * usual) - usual) / _PACE_MEMORY
         return [one.token for one in drawn]
 

@@ -1,6 +1,7 @@
 """What a source of drafts provides."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 from halfbyte.engine.sequence import Sequence
@@ -8,6 +9,8 @@ from halfbyte.engine.sequence import Sequence
 LONGEST_DRAFT = 15
 
 Drafts = dict[Sequence, list[int]]
+Interruptible = AbstractContextManager[object]
+"""The only context in which a signal's handler, such as Ctrl-C's, may raise during a step."""
 
 
 class Offer(NamedTuple):
@@ -21,13 +24,13 @@ class Drafter(Protocol):
     """Guesses tokens. A wrong guess only wastes time, so it may return any valid ids."""
 
     def offer(self, sequence: Sequence) -> Offer | None:
-        """Is quick, and learns from the tokens that have come since the last offer."""
+        """Says quickly what a draft would be worth, and learns from the sequence's new tokens."""
 
-    def write(self, counts: Mapping[Sequence, int]) -> Drafts:
-        """Returns up to that many tokens of each latest offer. It may be interrupted."""
+    def write(self, counts: Mapping[Sequence, int], computing: Interruptible) -> Drafts:
+        """Returns the tokens last offered, up to each count. A model runs inside `computing`."""
 
     def forget(self, sequence: Sequence) -> None:
-        """Hears that a sequence has ended, whether or not it knows it."""
+        """Frees what it holds for a sequence that has ended, which it may never have seen."""
 
 
 class HitRate:

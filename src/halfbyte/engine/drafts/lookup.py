@@ -3,11 +3,12 @@
 Tokens are held as strings, a character for each id, so that `str.rfind` does the searching.
 """
 
+from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from itertools import cycle, islice
 
-from halfbyte.engine.drafts.drafter import LONGEST_DRAFT, Drafts, HitRate, Offer
+from halfbyte.engine.drafts.drafter import LONGEST_DRAFT, Drafts, HitRate, Interruptible, Offer
 from halfbyte.engine.sequence import Sequence
 
 _LONGEST_MATCH = 32
@@ -36,7 +37,7 @@ class Lookup:
         match.follow(_spell(sequence.tokens[len(match.texts[_OWN]) : sequence.known]))
         return Offer(match.chances()) if match.length else None
 
-    def write(self, counts: Mapping[Sequence, int]) -> Drafts:
+    def write(self, counts: Mapping[Sequence, int], computing: Interruptible) -> Drafts:
         return {one: self._matches[one].continuation(count) for one, count in counts.items()}
 
     def forget(self, sequence: Sequence) -> None:
@@ -127,4 +128,4 @@ class _Match:
 
 
 def _spell(tokens: Iterable[int]) -> str:
-    return "".join(map(chr, tokens))
+    return array("i", tokens).tobytes().decode("utf-32-le", "surrogatepass")

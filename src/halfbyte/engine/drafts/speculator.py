@@ -3,11 +3,11 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from concurrent.futures import wait
 from operator import itemgetter
 
 from halfbyte.engine.drafts.costs import StepCosts
-from halfbyte.engine.drafts.drafter import LONGEST_DRAFT, Drafter, Drafts, Offer
+from halfbyte.engine.drafts.drafter import LONGEST_DRAFT, Drafter, Drafts, Interruptible, Offer
 from halfbyte.engine.sequence import Sequence
 
 logger = logging.getLogger(__name__)
@@ -16,6 +16,7 @@ _MOST_SEQUENCES = 32  # with more, looking for drafts takes the host longer than
 _FULL_GROWTH = 0.9  # the processor is full, and a draft's token costs as much as any
 _LEAST_CHANCE = 0.1
 _LEAST_GAIN = 1.04  # drafts also cost the host something, and stop a GPU's steps from overlapping
+_MASK_WAIT_SECONDS = 0.001  # for all of a step's masks, which say what their grammars force
 
 
 class Speculator:
@@ -34,13 +35,16 @@ class Speculator:
         sequences: list[Sequence],
         budget: int,
         reserve: Callable[[Sequence, int], int],
-        computing: AbstractContextManager[object],
+        computing: Interruptible,
     ) -> Drafts:
         """Returns at most `budget` tokens for sequences that each have one token to compute.
 
         `reserve` says for how many of a draft's tokens the cache has room.
         """
         width = len(sequences)
+        sequences = [one for one in sequences if _takes_drafts(one)]
+        if masks := [one.matcher.next for one in sequences if one.matcher]:
+            wait(masks, _MASK_WAIT_SECONDS)
         offers = {one: best for one in sequences if (best := self._best_offer(one, width))}
         if not offers:
             return {}
@@ -52,8 +56,7 @@ class Speculator:
         drafts: Drafts = {}
         for drafter, own in wanted.items():
             try:
-                with computing:
-                    written = drafter.write(own)
+                written = drafter.write(own, computing)
             except Exception:
                 logger.exception("A drafter failed, and is used no more")
                 self._drafters.remove(drafter)
@@ -68,8 +71,6 @@ class Speculator:
             drafter.forget(sequence)
 
     def _best_offer(self, sequence: Sequence, width: int) -> tuple[Drafter, Offer] | None:
-        if sequence.request.beams or (sequence.matcher and sequence.matcher.slow):
-            return None
         offers = [(each, offer) for each in self._drafters if (offer := each.offer(sequence))]
         if len(offers) < 2:
             return offers[0] if offers else None
@@ -104,6 +105,10 @@ class Speculator:
             if (gain := expected / width / (cost + writing)) > best_gain:
                 best_gain, taken = gain, index + 1
         return best_gain, Counter(one for _, one, _ in candidates[:taken])
+
+
+def _takes_drafts(sequence: Sequence) -> bool:
+    return not sequence.request.beams and (not sequence.matcher or sequence.matcher.takes_drafts)
 
 
 def _in_flight(sequence: Sequence) -> int:
