@@ -4,15 +4,15 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, wait
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import partial
-from itertools import islice
 from typing import TYPE_CHECKING
 
-from halfbyte.backends.sampling import Draw, Drawn, Sampled
+from halfbyte.backends.sampling import Drawn, Sampled
 from halfbyte.engine.blocks import BlockPool
-from halfbyte.engine.drafts.drafter import LONGEST_DRAFT, Drafts
+from halfbyte.engine.drafts.drafter import LONGEST_DRAFT, Drafts, Interruptible
 from halfbyte.engine.drafts.speculator import Speculator
+from halfbyte.engine.draws import draws_for, drop_late_masks, sort_results
 from halfbyte.engine.encoder_cache import EncoderCache, with_salted_images
 from halfbyte.engine.matcher import Compiler, Matcher
 from halfbyte.engine.messages import Capacity, EngineRequest, Stats, StepFigures, Update
@@ -32,10 +32,7 @@ _IDLE_WAIT_SECONDS = 0.005  # for a grammar or a mask, before the caller may bri
 # A step waits for masks for this share of the model's time, and no longer than these seconds.
 _MASK_WAIT_SHARE, _MASK_WAIT_SECONDS = 0.25, 0.05
 _HIDDEN_WAIT_SECONDS = 0.002  # it may always wait this long while a GPU is at work
-_UNWANTED = Draw()  # for a row whose token nobody will read
 _NO_CONTEXT = nullcontext()
-
-Interruptible = AbstractContextManager[object]
 
 
 class Engine:
@@ -230,7 +227,8 @@ class Engine:
             if self._pending:
                 self._commit(computing)
                 since = time.monotonic()
-            draws = self._draws(work)
+            drop_late_masks(work, self._mask_wait_seconds())
+            draws = draws_for(work, self._fail)
             started = time.monotonic()
             with computing:
                 sampled = self.runner.draw(hidden, draws)
@@ -265,41 +263,9 @@ class Engine:
                 self._launch([run], {}, computing)
                 self._commit(computing)
 
-    def _draws(self, work: Work) -> list[Draw]:
-        """Returns a draw for each wanted row. A run whose mask is late is taken out of the work."""
-        for sequence in self._wait_for_masks(work):
-            del work.ends[sequence]
-        draws = []
-        for sequence in work.drawing:
-            try:
-                if sequence.ended or sequence not in work.ends:
-                    draws.append(_UNWANTED)
-                else:
-                    draws.append(sequence.next_draw())
-            except Exception as error:
-                self._fail(sequence.request.id, error)
-                draws.append(_UNWANTED)
-        for sequence, draft in work.drafts.items():
-            wanted = not sequence.ended and sequence in work.ends
-            own = sequence.draws_after(draft) if wanted else []
-            work.checked[sequence] = len(own)
-            draws += own + [_UNWANTED] * (len(draft) - len(own))
-        for sequence, positions in work.scoring:
-            draws += sequence.score_draws(positions)
-        return draws
-
-    def _wait_for_masks(self, work: Work) -> list[Sequence]:
-        """Waits briefly, and returns the sequences whose masks are still not ready."""
-        matchers = {one: one.matcher for one in work.drawing if one.matcher and not one.ended}
-        if not matchers:
-            return []
+    def _mask_wait_seconds(self) -> float:
         share = _MASK_WAIT_SHARE * self._last_step.forward_seconds if self._last_step else 0
-        seconds = max(min(share, _MASK_WAIT_SECONDS), _HIDDEN_WAIT_SECONDS * self.runner.overlaps)
-        wait([m.look_ahead(work.drafts.get(one, [])) for one, m in matchers.items()], seconds)
-        late = [one for one, matcher in matchers.items() if not matcher.next.done()]
-        for one in late:
-            matchers[one].slow = True
-        return late
+        return max(min(share, _MASK_WAIT_SECONDS), _HIDDEN_WAIT_SECONDS * self.runner.overlaps)
 
     def _commit(self, computing: Interruptible) -> None:
         """Waits for the pending step, if there is one, and makes its results final."""
@@ -318,29 +284,20 @@ class Engine:
             return
         self._pending = None
         self._scheduler.commit(work.ends)
-        streams = len(work.drawing)
-        width = streams + sum(map(len, work.drafts.values()))
-        if self.speculator and not work.reading and 0 < streams == len(work.ends):
-            self.speculator.costs.observe(streams, width, time.monotonic() - self._pending_since)
-        self._accept_scores(work, results[width:])
-        self._accept_tokens(work, results)
+        if self.speculator and not work.reading and 0 < len(work.drawing) == len(work.ends):
+            streams, drafted = len(work.drawing), sum(map(len, work.drafts.values()))
+            seconds = time.monotonic() - self._pending_since
+            self.speculator.costs.observe(streams, streams + drafted, seconds)
+        self._accept(work, results)
 
-    def _accept_scores(self, work: Work, scores: list[Drawn]) -> None:
-        remaining = iter(scores)
-        for sequence, positions in work.scoring:
-            own = [*islice(remaining, len(positions))]
+    def _accept(self, work: Work, results: list[Drawn]) -> None:
+        checks, scores = sort_results(work, results)
+        for sequence, own in scores.items():
             try:
                 if not sequence.ended:
                     sequence.add_scores(own)
             except Exception as error:
                 self._fail(sequence.request.id, error)
-
-    def _accept_tokens(self, work: Work, results: list[Drawn]) -> None:
-        following = iter(results[len(work.drawing) :])
-        checks = {
-            one: [*islice(following, len(draft))][: work.checked[one]]
-            for one, draft in work.drafts.items()
-        }
         for sequence, drawn in zip(work.drawing, results, strict=False):
             if sequence.ended or (end := work.ends.get(sequence)) is None:
                 continue
@@ -355,7 +312,7 @@ class Engine:
                 self._fail(sequence.request.id, error)
 
     def _accept_draft(self, sequence: Sequence, draft: list[int], results: list[Drawn]) -> None:
-        """Takes tokens up to and with the first that the draft does not have."""
+        """Commits the drawn tokens, of which the last is the first that differs from the draft."""
         self._drafts += 1
         self._drafted += len(draft)
         for index, drawn in enumerate(results):

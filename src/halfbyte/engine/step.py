@@ -1,4 +1,4 @@
-"""One step's work, from the scheduler's runs to a batch and back."""
+"""One step's work, from the scheduler's runs to a batch."""
 
 from array import array
 from dataclasses import replace
