@@ -223,6 +223,15 @@ def test_mistral_small_4s_template_gives_mistral_commons_ids(tmp_path, asked, st
     assert (output.reasoning, calls_of(output)) == ("Hm.", [("get_weather", '{"a": 1}')])
 
 
+def test_a_template_that_would_dump_a_thoughts_part_as_json_is_not_given_one():
+    codec = small_codec(
+        "{% for m in messages %}{{ m.content if m.content is string else m.content | tojson }}"
+        "{% endfor %}"
+    )
+    messages = [*ASK, assistant("Hello") | {"reasoning_content": "Hm."}, *ASK]
+    assert chat_text(codec, messages).endswith("HiHelloHi")
+
+
 def test_ministral_3_is_shown_its_earlier_thought(tmp_path):
     write_tekken(tmp_path, 13)
     template = real_template("Ministral-3-14B-Reasoning-2512")

@@ -36,6 +36,7 @@ TOOL = {
         },
     },
 }
+_DUMPED = re.compile(f"'text': '{PROBE}'|thinking['\"]: ?['\"]{PROBE}")
 _HAS_TOOLS = "You are a helpful assistant with some tools."  # as in Phi-4-mini's model card
 
 
@@ -173,12 +174,12 @@ class Template:
     def _first_to_show(
         self, messages: Sequence[Message], shapes: Iterable[_Shape]
     ) -> _Shape | None:
-        """Returns the first shape in which the probe is shown, and not as part of a Python repr."""
+        """Returns the first shape in which the probe is shown, and not in a dump of its data."""
         for shape, tools in product(shapes, (None, [TOOL])):
             with suppress(RefusedError):
                 variables = {"tools": tools, "add_generation_prompt": False}
                 rendered = self._render(messages, shape, variables).replace(f"{PROBE}_tool", "")
-                if PROBE in rendered and not re.search(f"'(text|thinking)': '{PROBE}'", rendered):
+                if PROBE in rendered and not _DUMPED.search(rendered):
                     return shape
         return None
 
