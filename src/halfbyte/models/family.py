@@ -73,6 +73,11 @@ class Family(ModelConfig, ABC):
     titles: ClassVar[tuple[str, ...]]  # the names that people know its models by
     architectures: ClassVar[Mapping[Layout, Collection[str]]]  # as each layout's config names them
     tower: ClassVar[type[Tower] | None] = None
+    wrappers: ClassVar[Mapping[str, Wrapper]] = {}  # besides its tower's
+    other_parts: ClassVar[
+        tuple[str, ...]
+    ] = ()  # top-level modules that are never run, as for audio
+    tied_by_default: ClassVar[bool] = False  # if its own config.json does not say
 
     @classmethod
     def accepts(cls, description: Description) -> bool:

@@ -21,8 +21,12 @@ FAMILIES: list[type[Family]] = [Llama, Mixtral, QwenMoe, Granite, Phi3]
 
 def describe_hugging_face(files: Files, overrides: Overrides, notes: list[str]) -> Description:
     """Reads config.json, whose model types and classes must be those of some family."""
-    types = [name for f in FAMILIES for name in f.architectures.get(Layout.HUGGING_FACE, ())]
-    wrappers = {name: w for f in FAMILIES if f.tower for name, w in f.tower.wrappers.items()}
+    types: dict[str, bool] = {}
+    wrappers: dict[str, hugging_face.Wrapper] = {}
+    for family in FAMILIES:
+        own = family.architectures.get(Layout.HUGGING_FACE, ())
+        types |= dict.fromkeys(own, family.tied_by_default)
+        wrappers |= {**family.wrappers, **(family.tower.wrappers if family.tower else {})}
     return hugging_face.describe(files, overrides, types, wrappers, notes)
 
 

@@ -84,7 +84,8 @@ def _plan(settings: Settings, base: Location, adapter: Files | None, notes: list
     stored, layout, description, config, declaration = describe(files, chosen, overrides, notes)
     names = NameMap(declaration, layout)
     tower_prefixes = config.tower.prefixes if config.tower else ()
-    tensors, vision_tensors = split_off(stored.tensors, tower_prefixes)
+    tensors, _ = split_off(stored.tensors, config.other_parts)
+    tensors, vision_tensors = split_off(tensors, tower_prefixes)
     modules, built_in = lora.split_off_adapter(names.sort(tensors.values()))
     weights = plan_weights(modules, names, description, notes)
     # Only now, since the tensors' refusals say more.
@@ -98,7 +99,7 @@ def _plan(settings: Settings, base: Location, adapter: Files | None, notes: list
     trained = replace(description, layout=Layout.HUGGING_FACE, interleaved=False)
     adapter_names = NameMap(config.tensors(trained), Layout.HUGGING_FACE)
     if not (adapter or built_in or settings.adapter == NO_ADAPTER) and holds_unmerged_adapter(
-        files, stored, weights, adapter_names, tower_prefixes, notes
+        files, stored, weights, adapter_names, (*tower_prefixes, *config.other_parts), notes
     ):
         adapter, adapter_config = files, AdapterConfig.read(files)
 
@@ -108,7 +109,9 @@ def _plan(settings: Settings, base: Location, adapter: Files | None, notes: list
     else:
         defaults = generation.generation_settings(files) or RawConfig({}, files.name)
     used = [tensor for tensor in tensors.values() if tensor.name not in declaration.unused]
-    adapter_tensors = lora.read_adapter(adapter) if adapter else {}
+    adapter_tensors, _ = split_off(
+        lora.read_adapter(adapter) if adapter else {}, config.other_parts
+    )
     adapter_text, adapter_vision = split_off(adapter_tensors, tower_prefixes)
     adapter_modules = lora.sort_adapter(adapter_text, adapter_names)
     built_in_config = partial(_built_in_config, files=files, layout=layout, adapter=adapter)

@@ -64,6 +64,8 @@ def plan_vision(source: VisionSource, notes: list[str]) -> Vision:
 
 
 def _absent(source: VisionSource) -> str:
+    if source.config.tower is None:
+        return f"The vision tower of {source.config.titles[0]} is not supported."
     if source.text.sees:
         wanted = f"{source.text.where} describes a vision tower"
     else:

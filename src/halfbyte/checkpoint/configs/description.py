@@ -1,6 +1,6 @@
 """What a checkpoint says about itself, before it is compared with its tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from math import log
 from typing import Self
@@ -33,6 +33,7 @@ class Description:
     where: str
     tied: bool | None = None  # None: tied exactly if no head is stored
     experts: int = 0  # where the architecture's name does not tell
+    stored: Collection[str] = ()  # a GGUF's tensors, which tell what its keys leave unsaid
     interleaved: bool = False  # the layout says that rotary pairs are neighbouring rows
     declared: Declared = field(default_factory=Declared)
     unknown: tuple[UnknownKey, ...] = ()  # keys that are set, and neither obeyed nor harmless

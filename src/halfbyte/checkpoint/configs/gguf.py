@@ -87,6 +87,7 @@ def describe(stored: Container) -> Description:
         model,
         stored.file,
         experts=model.count("expert_count") if _nonzero(model, "expert_count") else 0,
+        stored=stored.tensors.keys(),
         token_ids=RawConfig(token_ids, stored.file),
     )
 

@@ -67,11 +67,14 @@ class Wrapper(NamedTuple):
 def describe(
     files: Files,
     overrides: Overrides,
-    text_types: Collection[str],
+    text_types: Mapping[str, bool],
     wrappers: Mapping[str, Wrapper],
     notes: list[str],
 ) -> Description:
-    """Refuses a config that names any model type or class besides those that are given."""
+    """Refuses a config that names any model type or class besides those that are given.
+
+    `text_types` says of each whether its head is tied by default.
+    """
     outer = overrides.laid_over(RawConfig.read(files, "config.json"))
     known = [*text_types, *wrappers]
     outer_type = _model_type(outer, known)
@@ -95,7 +98,7 @@ def describe(
         text_type,
         text,
         outer.where,
-        tied=wrapper.tied if wrapper and not ties else any(ties),
+        tied=any(ties) if ties else wrapper.tied if wrapper else text_types[text_type],
         declared=declared,
         unknown=unknown,
         sees=wrapper is not None,
