@@ -3,23 +3,123 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <utility>
 
 namespace halfbyte {
 namespace {
 
 // Queries that take one pass over the keys together. Their scores and outputs must stay in L2.
 constexpr int kTaskRows = 96;
+constexpr int kReadingRows = 6;  // reading and converting the keys costs as much as so many queries
+constexpr int kTasksPerThread = 4;          // with more, waiting for the last one costs little
+constexpr int64_t kMostPartials = 8 << 20;  // floats
 
 CacheLayer layout_of(int layers, Heads heads, int entry_bytes) {
   require(
       layers > 0 && heads.dim > 0 && heads.kv > 0 && heads.query > 0 && heads.query % heads.kv == 0,
       "the cache's shape is not valid");
   require(entry_bytes == 1 || entry_bytes == 2 || entry_bytes == 4, "no such type of entry");
-  const int padded_dim = round_up(heads.dim, 32);
+  require(!heads.latent || (heads.latent > 0 && heads.latent < heads.dim && heads.kv == 1),
+          "a latent is a part of the only key");
+  const int padded_dim = heads.latent ? 0 : round_up(heads.dim, 32);
   const int64_t token_bytes = int64_t{heads.dim + padded_dim} * entry_bytes + 2 * sizeof(float);
   const int64_t head_bytes = kBlockTokens * token_bytes;
   return {nullptr, head_bytes * heads.kv * layers, head_bytes, entry_bytes, padded_dim, heads};
 }
+
+// Cuts a batch's attention into tasks that keep every thread busy. No cut changes a bit.
+class Schedule {
+ public:
+  Schedule(Heads heads, int threads) : heads_(heads), threads_(threads) {}
+
+  // Adds a run of tokens, with all the query heads of one KV head: they read it together.
+  void add(const AttentionTask& run) {
+    const int pieces = ceil_div(run.tokens, std::max(1, kTaskRows / run.head_count));
+    cut(run, pieces, 1, [&](const AttentionTask& tile) {
+      tiles_.push_back(tile);
+      cost_ += cost_of(tile);
+    });
+  }
+
+  void run(Device& device, const CacheLayer& cache) {
+    for (const AttentionTask& tile : tiles_) share_out(tile);
+    const auto attend = heads_.latent ? device.kernels.attend_latent : device.kernels.attend;
+    for (const auto* tasks : {&tasks_, &joins_}) {
+      if (tasks->empty()) continue;
+      device.pool.for_each(tasks->size(), cost_ * heads_.dim,
+                           [&](int64_t i) { attend(cache, (*tasks)[i]); });
+    }
+  }
+
+ private:
+  static int rows_of(const AttentionTask& task) { return task.tokens * task.head_count; }
+
+  static int64_t cost_of(const AttentionTask& task) {
+    const int keys = std::max(task.position + task.tokens, task.shared_end);
+    return int64_t{std::min(keys, task.window)} * (kReadingRows + rows_of(task));
+  }
+
+  // Calls take(part) for near-equal parts of a task's tokens and heads.
+  template <class Take>
+  void cut(const AttentionTask& whole, int token_parts, int head_parts, const Take& take) const {
+    for (int t = 0; t < token_parts; ++t) {
+      const int64_t first = int64_t{whole.tokens} * t / token_parts;
+      AttentionTask part = whole;
+      part.qkv += first * whole.qkv_width, part.out += first * output_width(heads_);
+      part.position += first, part.scales += first;
+      part.tokens = int64_t{whole.tokens} * (t + 1) / token_parts - first;
+      for (int h = 0; h < head_parts; ++h) {
+        const int head = whole.head_count * h / head_parts;
+        part.first_head = whole.first_head + head;
+        part.head_count = whole.head_count * (h + 1) / head_parts - head;
+        take(part);
+      }
+    }
+  }
+
+  // Returns the parts of its tokens and heads with which `alike` such tasks would end soonest.
+  std::pair<int, int> best_cut(const AttentionTask& task, int64_t alike) const {
+    std::pair best{1, 1};
+    int64_t least = INT64_MAX;
+    for (int parts = 1; parts <= rows_of(task) && parts * alike <= kTasksPerThread * threads_;
+         ++parts) {
+      const int tokens = std::min(parts, task.tokens), heads = parts / tokens;
+      const int rows = ceil_div(task.tokens, tokens) * ceil_div(task.head_count, heads);
+      const int64_t time = ceil_div(alike * tokens * heads, threads_) * (kReadingRows + rows);
+      if (time < least) least = time, best = {tokens, heads};
+    }
+    return best;
+  }
+
+  // Gives a tile to several threads if the others would wait for it. They divide its context if
+  // it has a latent, and then each key is still read once; or else its queries.
+  void share_out(const AttentionTask& tile) {
+    const int64_t alike = cost_ / cost_of(tile);
+    int segments = 1;
+    if (heads_.latent && threads_ > 1 && alike < kTasksPerThread * threads_) {
+      while (segment_start(segments) < tile.position + tile.tokens) ++segments;
+      if (partials_used_ + partials_of(tile, segments) > kMostPartials) segments = 1;
+    }
+    const auto [token_parts, head_parts] = best_cut(tile, alike * segments);
+    cut(tile, token_parts, head_parts, [&](AttentionTask task) {
+      if (segments == 1) return tasks_.push_back(task);
+      task.partials =
+          static_cast<float*>(scratch(Scratch::kResults, kMostPartials * sizeof(float)));
+      task.partials += std::exchange(partials_used_, partials_used_ + partials_of(task, segments));
+      joins_.push_back(task);
+      for (task.segment = 0; task.segment < segments; ++task.segment) tasks_.push_back(task);
+    });
+  }
+
+  int64_t partials_of(const AttentionTask& task, int segments) const {
+    return int64_t{segments} * rows_of(task) * partial_width(heads_);
+  }
+
+  Heads heads_;
+  int threads_;
+  int64_t cost_ = 0, partials_used_ = 0;
+  std::vector<AttentionTask> tiles_, tasks_, joins_;
+};
 
 }  // namespace
 
@@ -70,49 +170,43 @@ void Cache::check(const Batch& batch, int window) const {
 void Cache::attend(Device& device, int layer, const Batch& batch, const Attention& how,
                    const float* qkv, float* out) {
   require(layer >= 0 && layer < layers_ && how.window >= 0, "no such layer or window");
+  require(how.query_scaling.length > 0, "the queries' scaling has no length");
+  require(!layout_.heads.latent || (how.causal && how.stores), "a latent is one causal layer's");
   const int window = how.window ? how.window : INT32_MAX;
   check(batch, window);
   CacheLayer cache = layout_;
   const Heads heads = cache.heads;
   cache.data = pages_.data() + layer * heads.kv * cache.head_bytes;
-  const int64_t qkv_width = (heads.query + 2 * heads.kv * how.stores) * heads.dim,
-                out_width = heads.query * heads.dim;
+  const int64_t qkv_width = how.stores ? row_width(heads) : heads.query * heads.dim;
   const int sequences = batch.starts.size() - 1, tokens = batch.positions.size();
-  const float scale = how.scale ? how.scale : 1 / std::sqrt(static_cast<float>(heads.dim));
 
+  const auto store = heads.latent ? device.kernels.store_latent : device.kernels.store_token;
   const int stored = how.stores ? tokens : 0;
   device.pool.for_each(stored, int64_t{16} * stored * heads.kv * heads.dim, [&](int64_t token) {
     const int64_t s = std::ranges::upper_bound(batch.starts, token) - batch.starts.begin() - 1;
     const int position = batch.positions[token];
     const int block = batch.block_tables[s * batch.table_width + position / kBlockTokens];
-    device.kernels.store_token(cache, qkv + token * qkv_width, block, position % kBlockTokens);
+    store(cache, qkv + token * qkv_width, block, position % kBlockTokens);
   });
 
-  // The query heads of one KV head read it together, unless that would leave threads idle.
+  const auto [beta, length] = how.query_scaling;
+  std::vector<float> scales(tokens, how.scale ? how.scale : 1 / std::sqrt(float(heads.dim)));
+  for (int t = 0; beta && t < tokens; ++t)
+    scales[t] *= 1 + beta * std::log1p(batch.positions[t] / length);
+
+  Schedule schedule(heads, device.pool.threads());
   const int sharing = heads.query / heads.kv;
-  const int splits = std::clamp(device.pool.threads() / std::max(1, tokens * heads.kv), 1, sharing);
-  const int task_heads = ceil_div(sharing, splits),
-            task_tokens = std::max(1, kTaskRows / task_heads);
-  std::vector<AttentionTask> tasks;
-  int64_t cost = 0;
   for (int kv_head = 0; kv_head < heads.kv; ++kv_head) {
     for (int s = 0; s < sequences; ++s) {
-      const int end = batch.starts[s + 1];
-      for (int token = batch.starts[s]; token < end; token += task_tokens) {
-        for (int head = 0; head < sharing; head += task_heads) {
-          const AttentionTask& task = tasks.emplace_back(
-              AttentionTask{qkv + token * qkv_width, out + token * out_width, qkv_width,
-                            &batch.block_tables[s * batch.table_width], batch.positions[token],
-                            std::min(task_tokens, end - token), kv_head * sharing + head,
-                            std::min(task_heads, sharing - head), window, scale, how.sinks,
-                            how.causal ? 0 : batch.positions[end - 1] + 1});
-          cost += int64_t{task.position + task.tokens} * task.tokens * task.head_count * heads.dim;
-        }
-      }
+      const int token = batch.starts[s], end = batch.starts[s + 1];
+      if (token == end) continue;
+      schedule.add({qkv + token * qkv_width, out + token * output_width(heads), qkv_width,
+                    &batch.block_tables[s * batch.table_width], batch.positions[token], end - token,
+                    kv_head * sharing, sharing, window, &scales[token], how.sinks,
+                    how.causal ? 0 : batch.positions[end - 1] + 1});
     }
   }
-  device.pool.for_each(tasks.size(), cost,
-                       [&](int64_t i) { device.kernels.attend(cache, tasks[i]); });
+  schedule.run(device, cache);
 }
 
 }  // namespace halfbyte

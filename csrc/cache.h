@@ -15,6 +15,12 @@ struct Batch {
   int64_t table_width;
 };
 
+// Queries at position p are multiplied by 1 + beta * ln(1 + floor(p / length)).
+struct QueryScaling {
+  float beta = 0;
+  int length = 1;
+};
+
 // One layer's way to attend.
 struct Attention {
   int window = 0;                // 0 is none
@@ -22,7 +28,16 @@ struct Attention {
   const float* sinks = nullptr;  // [query heads]
   bool causal = true;            // or else each token sees the whole of its run
   bool stores = true;            // or else rows hold only queries, for what is already stored
+  QueryScaling query_scaling = {};
 };
+
+inline int64_t row_width(Heads heads) {
+  return int64_t{heads.query + (heads.latent ? 1 : 2) * heads.kv} * heads.dim;
+}
+
+inline int64_t output_width(Heads heads) {
+  return int64_t{heads.query} * (heads.latent ? heads.latent : heads.dim);
+}
 
 class Cache {
  public:
@@ -35,7 +50,7 @@ class Cache {
   void copy(int source, int target);
 
   // Stores the batch's keys and values, then attends.
-  // qkv is [tokens, (query + 2 * kv) * dim], and out [tokens, query * dim].
+  // qkv is [tokens, row_width], and out [tokens, output_width].
   void attend(Device& device, int layer, const Batch& batch, const Attention& how, const float* qkv,
               float* out);
 

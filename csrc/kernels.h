@@ -147,13 +147,15 @@ struct Product {
 
 constexpr int kBlockTokens = 32;
 
+// A row has the query heads, the keys and the values. With a latent, the one key's first `latent`
+// elements are also the value; a row then has that part of every head, and then the rest of each.
 struct Heads {
-  int query, kv, dim;
+  int query, kv, dim, latent = 0;
 };
 
 // [block][layer][kv head] of {keys [dim][32], values [32][padded dim], 32 key and 32 value scales}.
 // Entries of 8 and 16 bits are integers with a scale for each token's head: unlike float8 and
-// float16, they cannot overflow.
+// float16, they cannot overflow. A latent has no values, and their scales are its rotary part's.
 struct CacheLayer {
   uint8_t* data;
   int64_t block_bytes, head_bytes;
@@ -171,10 +173,22 @@ struct AttentionTask {
   int position, tokens;
   int first_head, head_count;
   int window;
-  float scale;
-  const float* sinks;  // [query heads], or null
-  int shared_end;      // if not 0, each token sees all positions below it, later ones included
+  const float* scales;  // of each token's scores
+  const float* sinks;   // [query heads], or null
+  int shared_end;       // if not 0, each token sees all positions below it, later ones included
+
+  // A latent is summed in segments, whose sums are added in order. So threads can take one each.
+  int segment = -1;           // the only one to sum, or -1 for all
+  float* partials = nullptr;  // [segment][token][head][partial_width], if they were summed apart
 };
+
+// Segments lengthen with the context, so that their number grows only as its logarithm.
+static constexpr int64_t segment_start(int segment) {
+  return segment < 32 ? 256 * segment : int64_t{256} * (32 + segment % 32) << (segment / 32 - 1);
+}
+
+// A query's weighted latents, and then its softmax.
+static constexpr int partial_width(Heads heads) { return round_up(heads.latent, 32) + 16; }
 
 // ---- Quantizing on load ----
 
@@ -212,6 +226,8 @@ struct Kernels {
 
   void (*store_token)(const CacheLayer&, const float* qkv, int block, int slot);
   void (*attend)(const CacheLayer&, const AttentionTask&);
+  void (*store_latent)(const CacheLayer&, const float* qkv, int block, int slot);
+  void (*attend_latent)(const CacheLayer&, const AttentionTask&);
 
   void (*add)(float* x, const float* y, int count);
   void (*rms_norm)(const float* x, const float* weight, float eps, int count, float* out);

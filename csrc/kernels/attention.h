@@ -73,7 +73,7 @@ inline void spread(float* x, int count) {
 
 template <class Entry>
 void store_token(const CacheLayer& cache, const float* qkv, int block, int slot) {
-  const auto [query_heads, kv_heads, dim] = cache.heads;
+  const int query_heads = cache.heads.query, kv_heads = cache.heads.kv, dim = cache.heads.dim;
   for (int head = 0; head < kv_heads; ++head) {
     const CachedHead<Entry> to(cache, block, head);
     const float *key = qkv + (query_heads + head) * dim, *value = key + kv_heads * dim;
@@ -138,7 +138,7 @@ struct RunningSoftmax {
 
 template <class Entry>
 void attend(const CacheLayer& cache, const AttentionTask& task) {
-  const auto [query_heads, kv_heads, dim] = cache.heads;
+  const int query_heads = cache.heads.query, kv_heads = cache.heads.kv, dim = cache.heads.dim;
   const int padded = cache.padded_dim, rows = task.tokens * task.head_count;
   const int kv_head = task.first_head / (query_heads / kv_heads);
 
@@ -149,7 +149,7 @@ void attend(const CacheLayer& cache, const AttentionTask& task) {
   for (int r = 0; r < rows; ++r) {
     const int64_t token = r / task.head_count, head = task.first_head + r % task.head_count;
     const float* query = task.qkv + token * task.qkv_width + head * dim;
-    for (int i = 0; i < dim; ++i) queries[r * padded + i] = query[i] * task.scale;
+    for (int i = 0; i < dim; ++i) queries[r * padded + i] = query[i] * task.scales[token];
     if constexpr (sizeof(Entry) == 1) spread(queries + r * padded, dim);
     for (int i = 0; i < padded; ++i) outputs[r * padded + i] = 0;
     softmax[r] = task.sinks ? RunningSoftmax{task.sinks[head], 1} : RunningSoftmax{-3e38f, 0};

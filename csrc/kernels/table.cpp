@@ -2,6 +2,7 @@
 #include "attention.h"
 #include "float_product.h"
 #include "integer_product.h"
+#include "latent_attention.h"
 #include "pack.h"
 #include "quantize_inputs.h"
 #include "quantize_weights.h"
@@ -24,6 +25,8 @@ extern const Kernels kKernels = {
     .quantize_weights = quantize_weights,
     .store_token = store_token,
     .attend = attend,
+    .store_latent = store_latent,
+    .attend_latent = attend_latent,
     .add = add,
     .rms_norm = rms_norm,
     .activate = activate,

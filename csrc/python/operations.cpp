@@ -24,7 +24,9 @@ struct from_tuple {
 };
 
 template <>
-struct type_caster<halfbyte::Heads> : from_tuple<halfbyte::Heads, int, int, int> {};
+struct type_caster<halfbyte::Heads> : from_tuple<halfbyte::Heads, int, int, int, int> {};
+template <>
+struct type_caster<halfbyte::QueryScaling> : from_tuple<halfbyte::QueryScaling, float, int> {};
 template <>
 struct type_caster<halfbyte::Activation>
     : from_tuple<halfbyte::Activation, float, float, float, float, bool> {};
@@ -37,8 +39,9 @@ namespace halfbyte {
 namespace {
 
 size_t qkv_width(Heads heads) {
-  require(heads.query > 0 && heads.kv >= 0 && heads.dim > 0, "the heads are not valid");
-  return int64_t{heads.query + 2 * heads.kv} * heads.dim;
+  require(heads.query > 0 && heads.kv >= 0 && heads.latent >= 0 && heads.dim > heads.latent,
+          "the heads are not valid");
+  return row_width(heads);
 }
 
 void linear(Device& device, const Linear& weights, const Input& x, const Output& out) {
@@ -98,20 +101,22 @@ void activate(Device& device, const Activation& how, const Input& x, const Outpu
   });
 }
 
-// Calls body(token, head number, head) for each query head, then each key head.
+// Calls body(token, head number, head) for each query head, then each key head, less their latents.
 template <class Body>
 void for_query_and_key_heads(Device& device, const Output& qkv, Heads heads, const Body& body) {
   require_shape(qkv, qkv.shape(0), qkv_width(heads));
   device.pool.for_each(qkv.shape(0), qkv.size(), [&](int64_t t) {
-    float* row = qkv.data() + t * qkv.shape(1);
-    for (int h = 0; h < heads.query + heads.kv; ++h) body(t, h, row + h * heads.dim);
+    const int count = heads.query + heads.kv;
+    float* row = qkv.data() + t * qkv.shape(1) + count * heads.latent;
+    for (int h = 0; h < count; ++h) body(t, h, row + h * (heads.dim - heads.latent));
   });
 }
 
 void norm_heads(Device& device, Heads heads, const Floats& query_weight, const Floats& key_weight,
                 float eps, const Output& qkv) {
-  require(std::ssize(query_weight) == heads.dim && std::ssize(key_weight) == heads.dim,
-          "a head's norm has the wrong size");
+  require(
+      std::ssize(query_weight) == heads.dim && std::ssize(key_weight) == heads.dim && !heads.latent,
+      "a head's norm has the wrong size");
   for_query_and_key_heads(device, qkv, heads, [&](int64_t, int h, float* head) {
     device.kernels.rms_norm(head, (h < heads.query ? query_weight : key_weight).data(), eps,
                             heads.dim, head);
@@ -119,7 +124,7 @@ void norm_heads(Device& device, Heads heads, const Floats& query_weight, const F
 }
 
 void rope(Device& device, Heads heads, const Input& cos, const Input& sin, const Output& qkv) {
-  const int half = heads.dim / 2;
+  const int half = (heads.dim - heads.latent) / 2;
   require_shape(cos, qkv.shape(0), half);
   require_shape(sin, qkv.shape(0), half);
   for_query_and_key_heads(device, qkv, heads, [&](int64_t t, int, float* head) {
@@ -129,17 +134,18 @@ void rope(Device& device, Heads heads, const Input& cos, const Input& sin, const
 
 void attend(Device& device, Cache& cache, int layer, const Indices& positions,
             const Indices& starts, const Array<const int32_t, 2>& block_tables, int window,
-            float scale, const std::optional<Floats>& sinks, bool causal, const Input& qkv,
-            const Output& out) {
+            float scale, QueryScaling query_scaling, const std::optional<Floats>& sinks,
+            bool causal, const Input& qkv, const Output& out) {
   const Heads heads = cache.heads();
   const size_t queries = heads.query * heads.dim;
   const bool stores = qkv.shape(1) != queries;
   require_shape(qkv, positions.size(), stores ? qkv_width(heads) : queries);
-  require_shape(out, positions.size(), queries);
+  require_shape(out, positions.size(), output_width(heads));
   require(!sinks || std::ssize(*sinks) == heads.query, "each query head has one sink");
   const Batch batch{span_of(positions), span_of(starts), span_of(block_tables),
                     block_tables.shape_ptr()[1]};
-  const Attention how{window, scale, sinks ? sinks->data() : nullptr, causal, stores};
+  const Attention how{window, scale,  sinks ? sinks->data() : nullptr,
+                      causal, stores, query_scaling};
   cache.attend(device, layer, batch, how, qkv.data(), out.data());
 }
 
@@ -183,8 +189,8 @@ void bind_operations(nb::module_& module) {
              "eps"_a, "qkv"_a.noconvert());
   module.def("rope", rope, "device"_a, "heads"_a, "cos"_a, "sin"_a, "qkv"_a.noconvert());
   module.def("attend", attend, "device"_a, "cache"_a, "layer"_a, "positions"_a, "starts"_a,
-             "block_tables"_a, "window"_a, "scale"_a, "sinks"_a.none(), "causal"_a, "qkv"_a,
-             "out"_a.noconvert(), unlocked);
+             "block_tables"_a, "window"_a, "scale"_a, "query_scaling"_a, "sinks"_a.none(),
+             "causal"_a, "qkv"_a, "out"_a.noconvert(), unlocked);
 }
 
 }  // namespace halfbyte

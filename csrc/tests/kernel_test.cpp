@@ -307,31 +307,37 @@ void check_quantizing(Device& device, int rows, int columns, Type type) {
 }
 
 void check_attention(Device& device, Heads heads, int window, int entry_bytes) {
-  const int tokens = 141, dim = heads.dim, width = (heads.query + 2 * heads.kv) * dim,
-            out = heads.query * dim;
+  const int tokens = heads.latent ? 281 : 141, dim = heads.dim, width = row_width(heads),
+            out = output_width(heads);
+  const int latent = heads.latent, values = out / heads.query, rotary = dim - latent;
   const Floats qkv = normal(tokens * width);
   Floats expected(tokens * out), found(tokens * out), apart(tokens * out);
   for (int i = 0; i < tokens * heads.query; ++i) {
     const int t = i / heads.query, h = i % heads.query;
-    const float* query = &qkv[t * width + h * dim];
+    const auto element = [&](int token, int head, int d) {
+      const int rest = (heads.query + heads.kv) * latent + head * rotary - latent;
+      return qkv[token * width + (d < latent ? head * latent : rest) + d];
+    };
     double total = 0;
     for (int p = window ? std::max(0, t - window + 1) : 0; p <= t; ++p) {
-      const float* key = &qkv[p * width + (heads.query + h * heads.kv / heads.query) * dim];
-      const double weight =
-          std::exp(std::inner_product(query, query + dim, key, 0.0) / std::sqrt(dim));
-      for (int d = 0; d < dim; ++d) expected[i * dim + d] += weight * key[heads.kv * dim + d];
+      const int key = heads.query + h * heads.kv / heads.query;
+      double score = 0;
+      for (int d = 0; d < dim; ++d) score += element(t, h, d) * element(p, key, d);
+      const double weight = std::exp(score / std::sqrt(dim));
+      for (int d = 0; d < values; ++d)
+        expected[i * values + d] += weight * element(p, latent ? key : key + heads.kv, d);
       total += weight;
     }
-    for (int d = 0; d < dim; ++d) expected[i * dim + d] /= total;
+    for (int d = 0; d < values; ++d) expected[i * values + d] /= total;
   }
 
   std::vector<int32_t> positions(tokens);
   std::iota(positions.begin(), positions.end(), 0);
-  const int32_t blocks[] = {4, 0, 3, 1, 2};
-  Cache cache(2, heads, 5, entry_bytes);
+  const int32_t blocks[] = {4, 0, 3, 1, 2, 8, 6, 5, 7};
+  Cache cache(2, heads, 9, entry_bytes);
   const auto attend = [&](int first, int count, Floats& result) {
     const int32_t starts[] = {0, count};
-    const Batch batch{std::span(positions).subspan(first, count), starts, blocks, 5};
+    const Batch batch{std::span(positions).subspan(first, count), starts, blocks, 9};
     cache.attend(device, 1, batch, {window}, &qkv[first * width], &result[first * out]);
   };
   attend(0, tokens, found);
@@ -340,6 +346,27 @@ void check_attention(Device& device, Heads heads, int window, int entry_bytes) {
   const double bound = entry_bytes == 4 ? 1e-6 : entry_bytes == 2 ? 1e-4 : 0.02;
   check(error(found, expected) < bound, device, "attention");
   check(apart == found, device, "attention in chunks");
+}
+
+// How a run at the end of a long context is shared out: its tasks, and how often a key is read.
+void check_sharing(const Kernels& real, Heads heads, int tokens, int threads, int most_reads) {
+  static std::atomic<int64_t> tasks, keys;
+  tasks = keys = 0;
+  Kernels counting = real;
+  counting.attend = counting.attend_latent = [](const CacheLayer&, const AttentionTask& task) {
+    if (task.partials && task.segment < 0) return;  // it only joins
+    ++tasks, keys += task.partials ? 256 : task.position + task.tokens;
+  };
+  Device device(counting, threads);
+  const int context = 4096;
+  std::vector<int32_t> positions(tokens), blocks(context / kBlockTokens);
+  std::iota(positions.begin(), positions.end(), context - tokens);
+  const int32_t starts[] = {0, tokens};
+  Floats qkv(tokens * row_width(heads)), out(tokens * output_width(heads));
+  Cache(1, heads, 1, 2)
+      .attend(device, 0, {positions, starts, blocks, std::ssize(blocks)}, {}, &qkv[0], &out[0]);
+  check(tasks >= threads, device, "every thread has a task");
+  check(keys <= most_reads * heads.kv * context, device, "keys are read no oftener than needed");
 }
 
 void check_rowwise(Device& device, int count) {
@@ -414,11 +441,15 @@ int main() {
       check_experts(device, 7, 290, 19, exact);
       check_experts(device, 270, 5, 3, exact);  // more rows than are computed at once
     }
-    for (const Heads heads : {Heads{6, 2, 10}, {1, 1, 70}}) {
+    for (const Heads heads : {Heads{6, 2, 10}, {1, 1, 70}, {2, 1, 42, 36}}) {
       for (const int window : {0, 37}) {
         for (const int entry_bytes : {1, 2, 4}) check_attention(device, heads, window, entry_bytes);
       }
     }
+    check_sharing(*kernels, {32, 8, 16}, 16, 8, 1);
+    check_sharing(*kernels, {32, 4, 16}, 16, 16, 4);
+    check_sharing(*kernels, {32, 1, 24, 16}, 1, 16, 1);
+    check_sharing(*kernels, {32, 1, 24, 16}, 3, 16, 1);
     std::printf("checked %s\n", kernels->name);
   }
   std::printf("kernels: %d passed, %d failed\n", passed, failed);

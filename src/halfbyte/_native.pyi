@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _Floats: TypeAlias = NDArray[np.float32]
-_Heads: TypeAlias = tuple[int, int, int]
+_Heads: TypeAlias = tuple[int, int, int, int]
 _Activation: TypeAlias = tuple[float, float, float, float, bool]
 _Indices: TypeAlias = NDArray[np.int32]
 _Typed: TypeAlias = tuple[NDArray[Any], Type]
@@ -129,6 +129,7 @@ def attend(
     block_tables: _Indices,
     window: int,
     scale: float,
+    query_scaling: tuple[float, int],
     sinks: _Floats | None,
     causal: bool,
     qkv: _Floats,

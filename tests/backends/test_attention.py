@@ -1,28 +1,19 @@
 """Paged attention against the textbook formula in float64."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from halfbyte.backends.protocol import BLOCK_TOKENS, AttentionSpec, Batch, Heads
+from tests.support.attention import reference, row_width
 
 TOKENS = 300
 TABLE = np.random.default_rng(0).permutation(-(-TOKENS // BLOCK_TOKENS)).astype(np.int32)
 
 
 def random_qkv(heads):
-    width = (heads.query + 2 * heads.kv) * heads.dim
-    return np.random.default_rng(1).standard_normal((TOKENS, width), np.float32)
-
-
-def reference(qkv, heads, window, causal=True):
-    split = qkv.astype(np.float64).reshape(TOKENS, -1, heads.dim).transpose(1, 0, 2)
-    q, k, v = np.split(split, [heads.query, heads.query + heads.kv])
-    k, v = (np.repeat(x, heads.query // heads.kv, axis=0) for x in (k, v))
-    age = np.arange(TOKENS)[:, None] - np.arange(TOKENS)
-    scores = q @ k.transpose(0, 2, 1) / np.sqrt(heads.dim)
-    scores[:, (causal & (age < 0)) | (age >= (window or TOKENS))] = -np.inf
-    weights = np.exp(scores - scores.max(-1, keepdims=True))
-    return (weights / weights.sum(-1, keepdims=True) @ v).transpose(1, 0, 2).reshape(TOKENS, -1)
+    return np.random.default_rng(1).standard_normal((TOKENS, row_width(heads)), np.float32)
 
 
 def attend(ops, heads, qkv, window=None, cuts=(), cache=None):
@@ -35,7 +26,8 @@ def attend(ops, heads, qkv, window=None, cuts=(), cache=None):
 
 
 @pytest.mark.parametrize(
-    "heads", [Heads(8, 2, 128), Heads(7, 1, 100), Heads(2, 2, 6), Heads(1, 1, 288)]
+    "heads",
+    [Heads(8, 2, 128), Heads(7, 1, 100), Heads(2, 2, 6), Heads(1, 1, 288), Heads(5, 1, 46, 36)],
 )
 @pytest.mark.parametrize("window", [None, 1, 45, 200])
 @pytest.mark.parametrize(("precision", "bound"), [("exact", 1e-5), ("fast", 3e-4)])
@@ -59,12 +51,16 @@ def test_values_beyond_float16_survive_the_16_bit_cache(backend_for):
     np.testing.assert_allclose(found / 1e7, reference(qkv, heads, None) / 1e7, atol=3e-4)
 
 
-@pytest.mark.parametrize("column", [64, 96], ids=["key", "value"])
+@pytest.mark.parametrize(
+    ("latent", "column"),
+    [(0, 64), (0, 96), (16, 32), (16, 80)],
+    ids=["key", "value", "latent", "rotary"],
+)
 @pytest.mark.parametrize(
     ("precision", "cache_type"), [("exact", "auto"), ("fast", "auto"), ("fast", "int8")]
 )
-def test_nan_spoils_just_the_tokens_that_see_it(backend_for, column, precision, cache_type):
-    ops, heads = backend_for(precision, cache_type=cache_type), Heads(2, 1, 32)
+def test_nan_spoils_just_the_tokens_that_see_it(backend_for, latent, column, precision, cache_type):
+    ops, heads = backend_for(precision, cache_type=cache_type), Heads(2, 1, 32, latent)
     qkv = random_qkv(heads)
     qkv[5, column] = np.nan
     found = attend(ops, heads, qkv)
@@ -78,7 +74,9 @@ def test_a_block_outside_the_cache_is_refused(backend_for):
         attend(ops, heads, random_qkv(heads), cache=ops.allocate_cache(2, heads, len(TABLE) - 1))
 
 
-@pytest.mark.parametrize("heads", [Heads(8, 2, 128), Heads(3, 1, 80), Heads(2, 2, 6)])
+@pytest.mark.parametrize(
+    "heads", [Heads(8, 2, 128), Heads(3, 1, 80), Heads(2, 2, 6), Heads(3, 1, 80, 64)]
+)
 def test_the_8_bit_cache_is_close_and_keeps_its_bits_however_it_is_cut(backend_for, heads):
     ops, qkv = backend_for(cache_type="int8"), random_qkv(heads)
     whole = attend(ops, heads, qkv, 200)
@@ -103,6 +101,50 @@ def test_the_8_bit_cache_takes_half_the_memory(backend_for):
         for cache_type in ("int8", "auto")
     )
     assert small / usual == pytest.approx(0.5, abs=0.01)
+
+
+def test_a_latent_is_stored_once(backend_for):
+    ops = backend_for()
+    assert ops.cache_block_bytes(36, Heads(32, 1, 320, 256)) == 36 * BLOCK_TOKENS * (2 * 320 + 8)
+
+
+def test_large_elements_of_a_latent_or_its_rotary_part_do_not_use_up_8_bits(backend_for):
+    ops, heads = backend_for(cache_type="int8"), Heads(1, 1, 160, 128)
+    qkv = random_qkv(heads)
+    qkv[:, 128 + 7] += 50
+    qkv[:, -32:] *= 1000
+    qkv[:, -64:-32] /= 1000
+    found, expected = attend(ops, heads, qkv), reference(qkv, heads, None)
+    assert np.linalg.norm(found - expected) < 0.03 * np.linalg.norm(np.delete(expected, 7, axis=1))
+
+
+@pytest.mark.parametrize(
+    ("heads", "length", "window"),
+    [
+        (Heads(8, 2, 32), 700, None),
+        (Heads(32, 1, 320, 256), 600, None),
+        (Heads(2, 1, 544, 512), 600, 300),
+        (Heads(3, 1, 12, 8), 17_000, None),  # where segments have lengthened
+    ],
+)
+def test_a_short_run_gets_its_tokens_own_bits_on_any_threads(backend_for, heads, length, window):
+    qkv = np.random.default_rng(1).standard_normal((length, row_width(heads)), np.float32)
+    table = np.arange(-(-length // BLOCK_TOKENS), dtype=np.int32)
+    spec = AttentionSpec(heads, window, 0, 0, query_scaling=(0.3, length - 5))
+    cache = backend_for("exact").allocate_cache(1, heads, len(table))
+
+    def step(start, stop, threads, spec=spec):
+        run = np.arange(start, stop, dtype=np.int32)
+        batch = Batch(run, run, np.int32([0, len(run)]), (table[None],))
+        return backend_for("exact", threads).paged_attention(qkv[run], spec, None, cache, batch)
+
+    start = length - 16
+    step(0, start, 1, replace(spec, window=1))
+    lone = np.concatenate([step(at, at + 1, 1) for at in range(start, length)])
+    expected = reference(qkv, heads, window, start, query_scaling=spec.query_scaling)
+    np.testing.assert_allclose(lone, expected, atol=1e-5)
+    for threads, count in (1, 16), (2, 16), (5, 16), (5, 3), (5, 1):
+        assert np.array_equal(step(length - count, length, threads), lone[-count:])
 
 
 def test_a_copied_block_serves_and_blocks_before_the_window_are_not_read(backend_for):

@@ -15,7 +15,7 @@ from halfbyte.backends.cuda.gemm_tiles import LONG_BATCH
 from tests.support import kernel_launches
 from tests.support.ahead_of_time import Machine, compile_launches, disassemble
 from tests.support.cuda import TYPICAL
-from tests.support.kernel_launches import AWQ, CODEBOOKS, SPLIT, Label
+from tests.support.kernel_launches import AWQ, CODEBOOKS, SCALED, SPLIT, Label
 from tests.support.machine_code import main_loop, wgmma_hazards
 
 TRITONS = os.environ.get("TRITON", version("triton")).split()
@@ -180,4 +180,6 @@ def test_without_tensor_cores_weights_stay_in_registers_too(machine, kernels):
 
 def test_keys_are_rounded_as_the_plain_version_rounds_them(kernels):
     """The interpreter never fuses a product with a sum, so only the compiled code shows this."""
-    assert not [kernel for kernel in kernels if kernel.name == "store" and "fma." in kernel.ptx]
+    stores = [kernel for kernel in kernels if kernel.name.startswith("store")]
+    # A logarithm has fused products of its own.
+    assert not [kernel for kernel in stores if "fma." in kernel.ptx and kernel.label.what != SCALED]

@@ -10,6 +10,7 @@ from halfbyte.backends.cuda import attention_plan
 from halfbyte.backends.cuda.attention_plan import AttentionPlan, plan_capacity, write_plan
 from halfbyte.backends.cuda.cache import PagedCache
 from halfbyte.backends.protocol import BLOCK_TOKENS, AttentionSpec, Batch, Heads
+from tests.support import attention
 from tests.support.cuda import card_here, typical_card
 from tests.support.cuda_layers import BOTH, ROUNDING, open_layers, relative_error, to_card
 from tests.support.matrix import exhaustive, slow
@@ -26,7 +27,7 @@ class Rig:
         self.card, self.heads, self.window = card_here(precision), heads, window
         self.layers = open_layers(kind, self.card)
         random = np.random.default_rng(0)
-        width = (heads.query + 2 * heads.kv) * heads.dim
+        width = attention.row_width(heads)
         self.qkv = [to_card(random.standard_normal((n, width)), self.card) for n in lengths]
         blocks = -(-max(lengths) // BLOCK_TOKENS)
         self.tables = random.permutation(len(lengths) * blocks).reshape(-1, blocks).astype(np.int32)
@@ -48,13 +49,16 @@ class Rig:
         tokens = len(positions) + padding
         words = np.full(plan_capacity(tokens, len(runs), positions.max() + 1), -7, np.int32)
         used = write_plan(words, batch, tokens)
-        self.lone_jobs = words[1]
-        plan = AttentionPlan(torch.from_numpy(words[:used]).to(self.card.device), len(runs), batch)
+        self.run_jobs, self.lone_jobs = words[1:3]
+        padded = to_card(np.pad(positions, (0, padding)), self.card, torch.int32)
+        plan = AttentionPlan(
+            to_card(words[:used], self.card, torch.int32), len(runs), batch, padded
+        )
         rows = [self.qkv[sequence][start:stop] for sequence, start, stop in runs]
         qkv = torch.cat([*rows, rows[0].new_full((padding, rows[0].shape[1]), torch.nan)])
         attend = (layers or self.layers).paged_attention
         spec = replace(AttentionSpec(self.heads, self.window, 0, 1), **spec)
-        qkv = qkv[:, : (spec.heads.query + 2 * spec.heads.kv) * spec.heads.dim].contiguous()
+        qkv = qkv[:, : attention.row_width(spec.heads)].contiguous()
         return attend(qkv, self.cache, spec, plan, rotation).split([*counts, padding])
 
     def recall(self, sequence, stop):
@@ -66,20 +70,8 @@ class Rig:
         return relative_error(found, expected)
 
 
-def reference(qkv, heads, window, start, stop, scale=None, sinks=None):
-    split = qkv[:stop].double().cpu().numpy().reshape(stop, -1, heads.dim).transpose(1, 0, 2)
-    q, k, v = np.split(split, [heads.query, heads.query + heads.kv])
-    k, v = (np.repeat(x, heads.query // heads.kv, axis=0) for x in (k, v))
-    age = np.arange(start, stop)[:, None] - np.arange(stop)
-    scores = q[:, start:] @ k.transpose(0, 2, 1) * (scale or heads.dim**-0.5)
-    scores[:, (age < 0) | (age >= (window or stop))] = -np.inf
-    peak = scores.max(-1, keepdims=True)
-    weights, sunk = (
-        np.exp(scores - peak),
-        0 if sinks is None else np.exp(sinks[:, None, None] - peak),
-    )
-    found = weights / (weights.sum(-1, keepdims=True) + sunk) @ v
-    return found.transpose(1, 0, 2).reshape(stop - start, -1)
+def reference(qkv, heads, window, start, stop, **how):
+    return attention.reference(qkv[:stop].double().cpu().numpy(), heads, window, start, **how)
 
 
 def bound(rig):
@@ -102,6 +94,10 @@ def bound(rig):
         exhaustive(Heads(2, 1, 256), "fast", True, None),
         exhaustive(Heads(24, 1, 32), "exact", False, 33),
         slow(Heads(1, 1, 288), "fast", False, None),
+        exhaustive(Heads(3, 1, 46, 36), "exact", False, 300),
+        slow(Heads(2, 1, 48, 32), "fast", True, None),
+        exhaustive(Heads(32, 1, 320, 256), "fast", False, None),
+        exhaustive(Heads(20, 1, 320, 256), "exact", True, 200),
     ],
     ids=str,
 )
@@ -122,9 +118,11 @@ def test_a_mixed_batch_is_right(kind, heads, precision, int8, window):
     ("precision", "int8", "window"),
     [("fast", False, None), exhaustive("exact", False, 300), exhaustive("fast", True, 40)],
 )
+@pytest.mark.parametrize("heads", [Heads(3, 1, 32), Heads(3, 1, 48, 32)], ids=str)
 @pytest.mark.slow
-def test_bits_do_not_depend_on_the_batch_or_the_chunks(precision, int8, window):
-    rig = Rig("triton", Heads(3, 1, 32), [780, 9], precision, int8, window)
+@pytest.mark.usefixtures("products_in_one_order")
+def test_bits_do_not_depend_on_the_batch_or_the_chunks(heads, precision, int8, window):
+    rig = Rig("triton", heads, [780, 9], precision, int8, window)
     rig.recall(0, 760)
     whole = rig.step((0, 760, 780))[0]
     parts = [
@@ -135,6 +133,42 @@ def test_bits_do_not_depend_on_the_batch_or_the_chunks(precision, int8, window):
         rig.step((0, 769, 780))[0],
     ]
     assert torch.equal(torch.cat(parts), whole)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("window", "partials", "jobs"),
+    [(None, 64, 4), (300, 63, 3), exhaustive(None, 16, 1), exhaustive(9, 48, 3)],
+)
+@pytest.mark.usefixtures("products_in_one_order")
+def test_a_short_run_is_split_and_has_its_tokens_own_bits(window, partials, jobs, monkeypatch):
+    """It ends in another span than it starts in, and has several tiles."""
+    rig, scaling = Rig("triton", Heads(10, 2, 16), [771], window=window), (0.3, 760)
+    rig.recall(0, 754)
+    whole = rig.step((0, 754, 771), query_scaling=scaling)[0][1:]
+    assert rig.run_jobs == 0
+    expected = reference(rig.qkv[0], rig.heads, window, 755, 771, query_scaling=scaling)
+    assert relative_error(whole, expected) < 2 * bound(rig)  # the queries are rounded again
+    assert torch.equal(rig.step((0, 770, 771), query_scaling=scaling)[0], whole[-1:])
+    monkeypatch.setattr(attention_plan, "MOST_PARTIALS", partials)
+    assert torch.equal(rig.step((0, 755, 771), query_scaling=scaling)[0], whole)
+    assert rig.run_jobs == jobs
+    assert not rig.cache.arrivals.any()
+
+
+@BOTH
+@pytest.mark.parametrize("int8", [False, True])
+def test_a_latents_rotary_part_turns_and_its_queries_grow_with_position(kind, int8):
+    heads, scaling = Heads(9, 1, 40, 24), (0.5, 2)
+    rig = Rig(kind, heads, [5], "exact", int8)
+    angles = np.arange(5)[:, None, None] * np.linspace(0.1, 1, 8)
+    rotation = to_card(np.hstack([np.cos(angles), np.sin(angles)]), rig.card)
+    found = rig.step((0, 0, 5), rotation=rotation, query_scaling=scaling)[0]
+    rotary = rig.qkv[0][:, 10 * 24 :].view(5, 10, 2, 8)
+    turned = (rotary[:, :, 0] + 1j * rotary[:, :, 1]).cpu().numpy() * np.exp(1j * angles)
+    rotary[:] = to_card(np.stack([turned.real, turned.imag], axis=2), rig.card)
+    expected = reference(rig.qkv[0], heads, None, 0, 5, query_scaling=scaling)
+    assert relative_error(found, expected) < bound(rig)
 
 
 @pytest.mark.slow
@@ -154,9 +188,9 @@ def test_long_spans_are_right_split_or_not(window, monkeypatch):
     split = rig.step((0, 10_249, 10_250))[0]
     assert rig.lone_jobs == 32 + 3
     assert rig.error(split, 0, 10_249) < bound(rig)
-    monkeypatch.setattr(attention_plan, "MOST_PARTIALS", 34)
+    monkeypatch.setattr(attention_plan, "MOST_PARTIALS", 2)
     assert torch.equal(rig.step((0, 10_249, 10_250))[0], split)
-    assert rig.lone_jobs == 1
+    assert rig.lone_jobs == 2
 
 
 @BOTH
@@ -179,6 +213,18 @@ def test_an_overflow_spoils_just_the_tokens_that_see_it(kind, int8, column, valu
     found = rig.step((0, 0, 7))[0]
     assert found[2:5].isnan().all()
     assert found[[0, 1, 5, 6]].isfinite().all()
+
+
+@BOTH
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("column", [16, 63], ids=["latent", "rotary"])
+def test_an_overflow_in_a_latent_spoils_just_the_tokens_that_see_it(kind, int8, column):
+    rig = Rig(kind, Heads(1, 1, 32, 16), [7], int8=int8, window=3)
+    rig.qkv[0][2, column] = -np.inf
+    found, padding = rig.step((0, 0, 7), padding=1)
+    assert found[2:5].isnan().all()
+    assert found[[0, 1, 5, 6]].isfinite().all()
+    assert not padding.any()
 
 
 @BOTH
@@ -206,10 +252,10 @@ def test_a_layer_without_keys_has_its_own_scale_and_sinks_whole_or_split(kind):
     rig, sinks = Rig(kind, Heads(4, 2, 32), [602]), np.array([-3.0, 5, 8, 12])
     rig.recall(0, 602)
     own = {"heads": Heads(4, 0, 32), "scale": 0.3, "sinks": to_card(sinks, rig.card, torch.float32)}
-    whole, split = rig.step((0, 600, 602), **own)[0], rig.step((0, 601, 602), **own)[0]
+    whole, split = rig.step((0, 510, 512), **own)[0], rig.step((0, 601, 602), **own)[0]
     assert rig.lone_jobs > 1
-    expected = reference(rig.qkv[0], rig.heads, None, 600, 602, 0.3, sinks)
-    assert relative_error(torch.cat([whole, split]), expected[[0, 1, 1]]) < bound(rig)
+    expected = reference(rig.qkv[0], rig.heads, None, 510, 602, scale=0.3, sinks=sinks)
+    assert relative_error(torch.cat([whole, split]), expected[[0, 1, -1]]) < bound(rig)
 
 
 @pytest.mark.parametrize("int8", [False, True])
@@ -266,18 +312,22 @@ def test_bfloat16_holds_values_beyond_float16(int8, monkeypatch):
     assert rig.error(rig.step((0, 520, 521))[0], 0, 520) < bound(rig)
 
 
-@pytest.mark.parametrize("sequences", [0, 1, 300])
-def test_a_plan_fits_its_capacity_and_its_partial_sums(sequences):
-    positions = np.full(sequences, 131_071, np.int32)
-    starts, tables = np.arange(sequences + 1, dtype=np.int32), np.zeros((sequences, 4096), np.int32)
+@pytest.mark.parametrize(("sequences", "count"), [(0, 1), (1, 1), (300, 1), (1, 16), (18, 16)])
+def test_a_plan_fits_its_capacity_and_its_partial_sums(sequences, count):
+    positions = np.tile(np.arange(131_072 - count, 131_072, dtype=np.int32), sequences)
+    starts = np.arange(sequences + 1, dtype=np.int32) * count
+    tables = np.zeros((sequences, 4096), np.int32)
     words = np.zeros(plan_capacity(300, sequences, 131_072), np.int32)
     assert write_plan(words, Batch(positions, positions, starts, (tables,)), 300) <= len(words)
-    jobs = words[attention_plan.HEADER + 300 :][: words[1] * attention_plan.FIELDS]
+    jobs = words[attention_plan.HEADER + 300 :][: words[:3].sum() * attention_plan.FIELDS]
     jobs = jobs.reshape(-1, attention_plan.FIELDS)
-    assert sorted(set(jobs[:, attention_plan.ROW])) == list(range(sequences))
+    assert sorted(set(jobs[:, attention_plan.ROW])) == starts[:-1].tolist()
     split = jobs[jobs[:, attention_plan.SPAN] >= 0]
-    places = split[:, attention_plan.PARTIALS] + split[:, attention_plan.SPAN]
-    assert len(set(places)) == len(places) <= attention_plan.MOST_PARTIALS
+    assert sequences != 1 or len(split) == 32 + 120
+    apart = split[:, attention_plan.SPAN] - split[:, attention_plan.LEADING]
+    places = split[:, attention_plan.PARTIALS] + apart * count
+    assert sorted(places) == list(range(0, len(places) * count, count))
+    assert len(places) * count <= attention_plan.MOST_PARTIALS
 
 
 @pytest.mark.parametrize("heads", [Heads(2, 2, 64), Heads(4, 2, 20)], ids=str)

@@ -20,6 +20,7 @@ from halfbyte.backends.protocol import (
     Routing,
 )
 from halfbyte.backends.sampling import Draw
+from tests.support.attention import row_width
 from tests.support.weights import KINDS
 
 AWQ = "4 bits in groups of 128"
@@ -27,9 +28,10 @@ AWQ = "4 bits in groups of 128"
 AT_EVERY_SIZE = (AWQ, "8 bits in groups of 16", "bfloat16")
 WHEN_DECODING = ("nested 6 bits", "table", "float8 e4m3", "MXFP4")
 CODEBOOKS = ("IQ3_S", "IQ1_M", "IQ2_XXS")  # both widths, with signs and high bits and without
+SCALED = "queries scaled by position"
 SPLIT, WHOLE = 4096, 512  # inputs that are summed in several parts, and in one
 
-MISTRAL = Heads(32, 8, 128)
+MISTRAL, MISTRAL_4 = Heads(32, 8, 128), Heads(32, 1, 320, latent=256)
 # Between them they reach every tiling, with padded heads and groups that divide no tile.
 OTHER_HEADS = {
     torch.float32: [(Heads(4, 2, 32), True), (Heads(9, 3, 64), False)],
@@ -58,6 +60,7 @@ def sample(card, versions):
     yield Label("rows")
     yield from _products(card, versions, CODEBOOKS[0], SPLIT, [1])
     yield from _rows(card, versions)
+    yield from _attention(card, versions, MISTRAL_4, True)
 
 
 def with_dot(card, versions):
@@ -85,6 +88,8 @@ def other_tilings(card, versions):
     yield from _products(card, versions, AWQ, WHOLE, warm_up_counts(4096))
     for heads, int8 in OTHER_HEADS[card.dtype if exact else None]:
         yield from _attention(card, versions, heads, int8)
+    for heads in MISTRAL, MISTRAL_4:
+        yield from _attention(card, versions, heads, query_scaling=(0.1, 8192))
     sinks = torch.empty(32)
     yield from _attention(card, versions, MISTRAL, heads=Heads(32, 0, 128), scale=1.0, sinks=sinks)
     for activation in GELU, Activation(slope=1.702, shift=1.0, limit=7.0):
@@ -130,11 +135,12 @@ def _grouped(card, versions, kinds, counts):
 def _attention(card, versions, stored, int8=False, /, **changes):
     cache = PagedCache(2, stored, 3, card.dtype, int8, card.device)
     spec = replace(AttentionSpec(stored, None, 0, 0), **changes)
-    qkv = torch.empty((1, (stored.query + 2 * spec.heads.kv) * stored.dim), dtype=card.dtype)
-    plan = AttentionPlan(torch.empty(99, dtype=torch.int32), 1, None)
+    qkv = torch.empty((1, row_width(spec.heads)), dtype=card.dtype)
+    words = torch.empty(99, dtype=torch.int32)
+    plan = AttentionPlan(words, 1, None, words)
     for spare, version in enumerate(versions["paged_attention"][:-1]):
-        version.run(qkv, cache, spec, plan, torch.empty((1, 2, stored.dim // 2)))
-        yield Label(stored, spare=bool(spare))
+        version.run(qkv, cache, spec, plan, torch.empty((1, 2, stored.rotary_dim // 2)))
+        yield Label(SCALED if spec.query_scaling else stored, spare=bool(spare))
 
 
 def _rows(card, versions):

@@ -31,11 +31,24 @@ BLOCK_TOKENS = 32
 
 
 class Heads(NamedTuple):
-    """How a row of a fused q/k/v tensor divides: `query` heads, then `kv` keys, `kv` values."""
+    """How a row of a fused q/k/v tensor divides: `query` heads, then `kv` keys, `kv` values.
+
+    With a `latent` there is one key, and so many of its elements are the value too. A row then has
+    that part of each query and of the key, followed by the rest of each, which alone rotates.
+    """
 
     query: int
     kv: int
     dim: int
+    latent: int = 0
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent or self.dim
+
+    @property
+    def rotary_dim(self) -> int:
+        return self.dim - self.latent
 
 
 @dataclass(frozen=True)
@@ -48,6 +61,7 @@ class AttentionSpec:
     layer: int  # its place in that cache
     scale: float | None = None  # of the scores; by default dim ** -0.5
     sinks: Tensor | None = None  # [query heads]: one more score each, which has no value
+    query_scaling: tuple[float, int] | None = None  # (b, n): scores gain 1 + b * ln(1 + p // n)
 
 
 class Activation(NamedTuple):
@@ -329,9 +343,9 @@ class Backend(Budget, Protocol):
         cache: KVCache,
         batch: Batch,
     ) -> Tensor:
-        """Applies `rope`, caches the keys and values, and attends: -> [tokens, query heads * dim].
+        """Applies `rope`, caches the keys and values, and attends. May overwrite `qkv`.
 
-        May overwrite `qkv`.
+        The result is [tokens, query heads * value_dim].
         """
 
     def full_attention(self, qkv: Tensor, heads: Heads) -> Tensor:
@@ -341,6 +355,9 @@ class Backend(Budget, Protocol):
 
     def slice_rows(self, x: Tensor, start: int, stop: int) -> Tensor:
         """Returns a view of these rows."""
+
+    def take_columns(self, *parts: tuple[Tensor, slice]) -> Tensor:
+        """Returns a copy of some columns of each tensor, side by side."""
 
     def split_columns(self, x: Tensor, columns: Indices) -> tuple[Tensor, Tensor]:
         """Returns a copy of `x` with zeros in these columns, and the columns."""

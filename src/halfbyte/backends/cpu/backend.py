@@ -222,6 +222,9 @@ class CpuBackend:
     def slice_rows(self, x: Floats, start: int, stop: int) -> Floats:
         return x[start:stop]
 
+    def take_columns(self, *parts: tuple[Floats, slice]) -> Floats:
+        return np.concatenate([x[:, columns] for x, columns in parts], axis=1)
+
     def split_columns(self, x: Floats, columns: Ints) -> tuple[Floats, Floats]:
         rest = x.copy()
         rest[:, columns] = 0
@@ -245,9 +248,9 @@ class CpuBackend:
     def _attend(
         self, qkv: Floats, cache: _native.Cache, spec: AttentionSpec, batch: Batch, causal: bool
     ) -> Floats:
-        out = np.empty((len(qkv), spec.heads.query * spec.heads.dim), np.float32)
+        out = np.empty((len(qkv), spec.heads.query * spec.heads.value_dim), np.float32)
         table = batch.block_tables[spec.group % len(batch.block_tables)]
         where = cache, spec.layer, batch.positions, batch.starts, table
-        how = min(spec.window or 0, 2**31 - 1), spec.scale or 0, spec.sinks, causal
-        _native.attend(self._device, *where, *how, qkv, out)
+        how = min(spec.window or 0, 2**31 - 1), spec.scale or 0, spec.query_scaling or (0, 1)
+        _native.attend(self._device, *where, *how, spec.sinks, causal, qkv, out)
         return out

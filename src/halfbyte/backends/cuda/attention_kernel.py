@@ -2,6 +2,7 @@
 
 A tile's rows are (token, query head) pairs that share a key head, so keys are read once for the
 whole group. A lone token fills few of the rows, but waits for memory and not for the tensor cores.
+A latent's tile is read once, and serves as keys and as values.
 
 A row's bits depend on its own sequence alone. Tiles of keys and spans start at fixed positions,
 and a tile of which a row sees nothing leaves it unchanged. Scores are in base 2 and their peaks
@@ -26,6 +27,7 @@ _POSITION = tl.constexpr(attention_plan.POSITION)
 _TABLE = tl.constexpr(attention_plan.TABLE)
 _SPAN = tl.constexpr(attention_plan.SPAN)
 _PARTIALS = tl.constexpr(attention_plan.PARTIALS)
+_LEADING = tl.constexpr(attention_plan.LEADING)
 _JOB_TOKENS = tl.constexpr(attention_plan.JOB_TOKENS)
 _SHORT_SPAN = tl.constexpr(attention_plan.SHORT_SPAN)
 _LONG_SPAN = tl.constexpr(attention_plan.LONG_SPAN)
@@ -75,8 +77,57 @@ def _look_up(table, start, low, high, KEYS: tl.constexpr):
 
 
 @triton.jit
+def _score_keys(q, blocks, scales, place, read, DIM: tl.constexpr, SCALE: tl.constexpr):
+    """A tile's scores and values."""
+    column = tl.arange(0, q.shape[1])[None, :]
+    at, inside = blocks + place[:, None] * DIM + column, read[:, None] & (column < DIM)
+    k = tl.load(at, inside, 0.0).to(q.dtype)
+    v = tl.load(at + _BLOCK_TOKENS * DIM, inside, 0.0).to(q.dtype)
+    scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (_LOG2_E * SCALE)
+    if scales is not None:
+        scores *= tl.load(scales + place, read, 0.0)[None, :]
+        v *= tl.load(scales + place + _BLOCK_TOKENS, read, 0.0).to(q.dtype)[:, None]
+    return scores, v
+
+
+@triton.jit
+def _load_part(at, real, scales, COUNT: tl.constexpr, WIDTH: tl.constexpr, DTYPE: tl.constexpr):
+    """`COUNT` elements from each address that is real, times its scale if they have any."""
+    column = tl.arange(0, WIDTH)[None, :]
+    x = tl.load(at[:, None] + column, real[:, None] & (column < COUNT), 0.0).to(DTYPE)
+    if scales is not None:
+        x *= tl.load(scales, real, 0.0).to(DTYPE)[:, None]
+    return x
+
+
+@triton.jit
+def _score_latents(
+    q,
+    q_rotary,
+    blocks,
+    scales,
+    block,
+    slot,
+    read,
+    DIM: tl.constexpr,
+    LATENT: tl.constexpr,
+    SCALE: tl.constexpr,
+):
+    """A tile's scores and values, from one block."""
+    at = blocks + block * _BLOCK_TOKENS * DIM + slot * DIM
+    own = None if scales is None else scales + block * 2 * _BLOCK_TOKENS + slot
+    latents = _load_part(at, read, own, LATENT, q.shape[1], q.dtype)
+    own = None if scales is None else own + _BLOCK_TOKENS
+    rotary = _load_part(at + LATENT, read, own, DIM - LATENT, q_rotary.shape[1], q.dtype)
+    scores = tl.dot(q, tl.trans(latents), input_precision="ieee")
+    scores = tl.dot(q_rotary, tl.trans(rotary), scores, input_precision="ieee")
+    return scores * (_LOG2_E * SCALE), latents
+
+
+@triton.jit
 def _sum_span(
     q,
+    q_rotary,
     positions,
     window,
     low,
@@ -86,12 +137,13 @@ def _sum_span(
     scales,
     KV: tl.constexpr,
     DIM: tl.constexpr,
+    LATENT: tl.constexpr,
     KEYS: tl.constexpr,
     SCALE: tl.constexpr,
 ):
     """Each row's peak, weight and weighted values over the keys it sees from `low` to `high`."""
     peak, weight, total = _nothing(q.shape[0], q.shape[1])
-    offset, column = tl.arange(0, KEYS), tl.arange(0, q.shape[1])[None, :]
+    offset = tl.arange(0, KEYS)
     # Blocks are looked up a tile ahead, or Triton would spend its stages on that.
     first = low // KEYS * KEYS
     one, other = _look_up(table, first, low, high, KEYS)
@@ -99,20 +151,19 @@ def _sum_span(
         key = start + offset
         # The rest of a block is another request's, or was never written.
         read = (key >= low) & (key < high)
-        place = (one.to(tl.int64) * KV + tl.program_id(0)) * 2 * _BLOCK_TOKENS
+        block, slot = one.to(tl.int64), offset if KEYS >= _BLOCK_TOKENS else key % _BLOCK_TOKENS
+        place = (block * KV + tl.program_id(0)) * 2 * _BLOCK_TOKENS
         if KEYS > _BLOCK_TOKENS:
+            tl.static_assert(not LATENT)
             beyond = ((other - one).to(tl.int64) * KV * 2 - 1) * _BLOCK_TOKENS
             place += tl.where(offset < _BLOCK_TOKENS, 0, beyond)
-        place += offset if KEYS >= _BLOCK_TOKENS else key % _BLOCK_TOKENS
         one, other = _look_up(table, start + KEYS, low, high, KEYS)
-        at, inside = blocks + place[:, None] * DIM + column, read[:, None] & (column < DIM)
-        k = tl.load(at, inside, 0.0).to(q.dtype)
-        v = tl.load(at + _BLOCK_TOKENS * DIM, inside, 0.0).to(q.dtype)
-
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (_LOG2_E * SCALE)
-        if scales is not None:
-            scores *= tl.load(scales + place, read, 0.0)[None, :]
-            v *= tl.load(scales + place + _BLOCK_TOKENS, read, 0.0).to(q.dtype)[:, None]
+        if LATENT:
+            scores, v = _score_latents(
+                q, q_rotary, blocks, scales, block, slot, read, DIM, LATENT, SCALE
+            )
+        else:
+            scores, v = _score_keys(q, blocks, scales, place + slot, read, DIM, SCALE)
         age = (positions[:, None] - key[None, :]).to(tl.uint32)  # the future wraps around
         scores = tl.where(age < window.to(tl.uint32), scores, float("-inf"))
 
@@ -125,8 +176,29 @@ def _sum_span(
 
 
 @triton.jit
+def _rows(job, first_pair, HEADS: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr):
+    """In a [the job's tokens, HEADS]: each row, and which rows are real."""
+    pair = first_pair + tl.arange(0, ROWS)
+    row = pair // GROUP * HEADS + pair % GROUP + tl.program_id(0) * GROUP
+    return row, pair < tl.load(job + _COUNT) * GROUP
+
+
+@triton.jit
+def _store_mean(
+    out, job, row, real, peak, weight, total, sinks, QUERY: tl.constexpr, VALUE: tl.constexpr
+):
+    if sinks is not None:
+        weight += tl.exp2(tl.load(sinks + row % QUERY) * _LOG2_E - peak)
+    column = tl.arange(0, total.shape[1])[None, :]
+    at = out + tl.load(job + _ROW).to(tl.int64) * QUERY * VALUE + (row[:, None] * VALUE + column)
+    tl.store(at, total * (1 / weight)[:, None], real[:, None] & (column < VALUE))
+
+
+@triton.jit
 def _join_partials(
     out,
+    job,
+    first_pair,
     sums,
     weights,
     sinks,
@@ -134,19 +206,21 @@ def _join_partials(
     last,
     QUERY: tl.constexpr,
     KV: tl.constexpr,
-    DIM: tl.constexpr,
+    VALUE: tl.constexpr,
     WIDTH: tl.constexpr,
-    GROUP_ROWS: tl.constexpr,
+    ROWS: tl.constexpr,
 ):
-    member, column = tl.arange(0, GROUP_ROWS), tl.arange(0, WIDTH)[None, :]
-    head = tl.program_id(0) * (QUERY // KV) + member
-    AT_ONCE: tl.constexpr = 8 if GROUP_ROWS * WIDTH <= 1024 else 1  # loads in flight together
-    peak, weight, total = _nothing(GROUP_ROWS, WIDTH)
+    """Joins a tile's partial sums from `first` to `last`, and stores the result."""
+    row, real = _rows(job, first_pair, QUERY, QUERY // KV, ROWS)
+    partials, count = tl.load(job + _PARTIALS), tl.load(job + _COUNT)
+    column = tl.arange(0, WIDTH)[None, :]
+    AT_ONCE: tl.constexpr = 8 if ROWS * WIDTH <= 1024 else 1  # loads in flight together
+    peak, weight, total = _nothing(ROWS, WIDTH)
     for some in range(first, last + 1, AT_ONCE):
         for offset in tl.static_range(AT_ONCE):
-            at = (some + offset) * QUERY + head
-            live = member < tl.where(some + offset <= last, QUERY // KV, 0)
-            inside = live[:, None] & (column < DIM)
+            at = (partials + (some + offset) * count) * QUERY + row
+            live = real & (tl.zeros_like(row) + some + offset <= last)
+            inside = live[:, None] & (column < VALUE)
             # Other processors wrote these, so this one's own cache may be stale.
             peak, weight, total = _join(
                 peak,
@@ -154,27 +228,22 @@ def _join_partials(
                 total,
                 tl.load(weights + 2 * at, live, _NO_PEAK, cache_modifier=".cg"),
                 tl.load(weights + 2 * at + 1, live, 0.0, cache_modifier=".cg"),
-                tl.load(sums + at[:, None] * DIM + column, inside, 0.0, cache_modifier=".cg"),
+                tl.load(sums + at[:, None] * VALUE + column, inside, 0.0, cache_modifier=".cg"),
             )
-    inside = (member < QUERY // KV)[:, None] & (column < DIM)
-    tl.store(
-        out + head[:, None] * DIM + column, _mean(peak, weight, total, sinks, head, QUERY), inside
-    )
+    _store_mean(out, job, row, real, peak, weight, total, sinks, QUERY, VALUE)
 
 
 @triton.jit
-def _mean(peak, weight, total, sinks, head, QUERY: tl.constexpr):
-    if sinks is not None:
-        weight += tl.exp2(tl.load(sinks + head, head < QUERY, 0.0) * _LOG2_E - peak)
-    return total * (1 / weight)[:, None]
-
-
-@triton.jit
-def _rows(job, first_pair, HEADS: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr):
-    """In a [tokens, HEADS]: where the job starts, each row from there, and which rows are real."""
-    pair = first_pair + tl.arange(0, ROWS)
-    start = tl.load(job + _ROW).to(tl.int64) * HEADS + tl.program_id(0) * GROUP
-    return start, pair // GROUP * HEADS + pair % GROUP, pair < tl.load(job + _COUNT) * GROUP
+def _locate(plan, tile, GROUP: tl.constexpr, ROWS: tl.constexpr):
+    """A tile's job and first pair, and how many tiles there are. A kind's jobs all have as many."""
+    index, first_pair, before, jobs_before = 0, 0, 0, 0
+    for kind in tl.static_range(3):
+        longest = _JOB_TOKENS if kind == 0 else tl.load(plan + 3) if kind == 1 else 1
+        jobs, each = tl.load(plan + kind), (longest * GROUP - 1) // ROWS + 1
+        index = tl.where(tile >= before, jobs_before + (tile - before) // each, index)
+        first_pair = tl.where(tile >= before, (tile - before) % each * ROWS, first_pair)
+        before, jobs_before = before + jobs * each, jobs_before + jobs
+    return index, first_pair, before
 
 
 @triton.jit(do_not_specialize=["tokens", "window"])
@@ -193,75 +262,84 @@ def attend(
     QUERY: tl.constexpr,
     KV: tl.constexpr,
     DIM: tl.constexpr,
-    ROW_HEADS: tl.constexpr,
+    LATENT: tl.constexpr,
+    ROW_WIDTH: tl.constexpr,
     SCALE: tl.constexpr,
     WIDTH: tl.constexpr,
-    GROUP_ROWS: tl.constexpr,
+    ROTARY_WIDTH: tl.constexpr,
+    LONE_ROWS: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ):
     """The grid is (key heads, any number): programs take turns at the plan's tiles."""
     GROUP: tl.constexpr = QUERY // KV
-    TILES: tl.constexpr = _JOB_TOKENS * GROUP // ROWS  # of a job with several tokens
-    chunks, lone = tl.load(plan), tl.load(plan + 1)
-    for tile in tl.range(
-        tl.program_id(1), chunks * TILES + lone, tl.num_programs(1), disable_licm=True
-    ):
-        in_chunk = tile < chunks * TILES
-        index = tl.where(in_chunk, tile // TILES, tile - chunks * (TILES - 1))
+    VALUE: tl.constexpr = LATENT if LATENT else DIM
+    _, _, tiles = _locate(plan, 0, GROUP, ROWS)
+    for tile in tl.range(tl.program_id(1), tiles, tl.num_programs(1), disable_licm=True):
+        index, first_pair, _ = _locate(plan, tile, GROUP, ROWS)
         job = plan + _HEADER + tokens + index * _FIELDS
         count, position = tl.load(job + _COUNT), tl.load(job + _POSITION)
         table, own_span = plan + tl.load(job + _TABLE), tl.load(job + _SPAN)
 
-        first_pair = tl.where(in_chunk, tile - index * TILES, 0) * ROWS
         low = tl.maximum(position + first_pair // GROUP - window + 1, 0)
         high = position + tl.minimum((first_pair + ROWS - 1) // GROUP + 1, count)
         first, last = _span_of(low), _span_of(high - 1)
-        split = own_span >= 0
-        if (first_pair < count * GROUP) & (~split | (own_span >= first)):
-            column = tl.arange(0, WIDTH)[None, :]
-            start, row, real = _rows(job, first_pair, ROW_HEADS, GROUP, ROWS)
-            inside = real[:, None] & (column < DIM)
-            q = tl.load(qkv + start * DIM + (row[:, None] * DIM + column), inside, 0.0)
-            positions = position + (first_pair + tl.arange(0, ROWS)) // GROUP
+        split, leading = own_span >= 0, tl.load(job + _LEADING)
+        needed = (own_span >= first) & (own_span <= tl.maximum(last, leading))
+        if (first_pair < count * GROUP) & (~split | needed):
+            pair = first_pair + tl.arange(0, ROWS)
+            token, head = pair // GROUP, tl.program_id(0) * GROUP + pair % GROUP
+            start, real = qkv + tl.load(job + _ROW).to(tl.int64) * ROW_WIDTH, token < count
+            DTYPE: tl.constexpr = qkv.dtype.element_ty
+            at = start + (token * ROW_WIDTH + head * VALUE)
+            q, q_rotary = _load_part(at, real, None, VALUE, WIDTH, DTYPE), None
+            if LATENT:
+                at = start + (token * ROW_WIDTH + (QUERY + 1) * LATENT + head * (DIM - LATENT))
+                q_rotary = _load_part(at, real, None, DIM - LATENT, ROTARY_WIDTH, DTYPE)
 
             peak, weight, total = _nothing(ROWS, WIDTH)
-            for span in range(tl.maximum(own_span, first), tl.where(split, own_span, last) + 1):
-                since = tl.maximum(_span_start(span), low)
-                until = tl.minimum(_span_start(span + 1), high)
+            for span in range(
+                tl.where(own_span > leading, own_span, first),
+                tl.where(split, tl.minimum(own_span, last), last) + 1,
+            ):
                 span_peak, span_weight, span_total = _sum_span(
-                    q, positions, window, since, until, table, blocks, scales, KV, DIM, KEYS, SCALE
+                    q,
+                    q_rotary,
+                    position + token,
+                    window,
+                    tl.maximum(_span_start(span), low),
+                    tl.minimum(_span_start(span + 1), high),
+                    table,
+                    blocks,
+                    scales,
+                    KV,
+                    DIM,
+                    LATENT,
+                    KEYS,
+                    SCALE,
                 )
                 peak, weight, total = _join(peak, weight, total, span_peak, span_weight, span_total)
 
             # The job is read again, since no register is free to hold it meanwhile.
+            row, real = _rows(job, first_pair, QUERY, GROUP, ROWS)
             if split:
-                partials, member = tl.load(job + _PARTIALS), tl.arange(0, ROWS)
-                at = (partials + own_span) * QUERY + tl.program_id(0) * GROUP + member
-                tl.store(partial_weights + 2 * at, peak, member < GROUP)
-                tl.store(partial_weights + 2 * at + 1, weight, member < GROUP)
-                inside = (member < GROUP)[:, None] & (column < DIM)
-                tl.store(partial_sums + at[:, None] * DIM + column, total, inside)
+                partials, count = tl.load(job + _PARTIALS), tl.load(job + _COUNT)
+                leading, column = tl.load(job + _LEADING), tl.arange(0, WIDTH)[None, :]
+                place = (partials + (own_span - leading) * count) * QUERY + row
+                tl.store(partial_weights + 2 * place, peak, real)
+                tl.store(partial_weights + 2 * place + 1, weight, real)
+                inside = real[:, None] & (column < VALUE)
+                tl.store(partial_sums + place[:, None] * VALUE + column, total, inside)
                 # Nobody waits: whichever span arrives last joins them all, in their order.
                 tl.debug_barrier()
-                arrived = arrivals + partials * KV + tl.program_id(0)
+                arrived = arrivals + partials * QUERY + first_pair * KV + tl.program_id(0)
+                first, last = tl.maximum(first - leading, 0), tl.maximum(last - leading, 0)
                 if tl.atomic_add(arrived, 1, sem="acq_rel", scope="gpu") == last - first:
                     tl.store(arrived, 0)
-                    _join_partials(
-                        out + tl.load(job + _ROW).to(tl.int64) * QUERY * DIM,
-                        partial_sums,
-                        partial_weights,
-                        sinks,
-                        partials + first,
-                        partials + last,
-                        QUERY,
-                        KV,
-                        DIM,
-                        WIDTH,
-                        GROUP_ROWS,
-                    )
+                    sums = out, job, first_pair, partial_sums, partial_weights, sinks, first, last
+                    if LONE_ROWS < ROWS and count == 1:  # fewer rows, so more spans at once
+                        _join_partials(*sums, QUERY, KV, VALUE, WIDTH, LONE_ROWS)
+                    else:
+                        _join_partials(*sums, QUERY, KV, VALUE, WIDTH, ROWS)
             else:
-                start, row, real = _rows(job, first_pair, QUERY, GROUP, ROWS)
-                inside = real[:, None] & (column < DIM)
-                mean = _mean(peak, weight, total, sinks, (start + row) % QUERY, QUERY)
-                tl.store(out + start * DIM + (row[:, None] * DIM + column), mean, inside)
+                _store_mean(out, job, row, real, peak, weight, total, sinks, QUERY, VALUE)

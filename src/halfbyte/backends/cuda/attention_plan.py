@@ -2,14 +2,14 @@
 
 The plan is one run of int32, of which only the used start has to be copied to the device:
 
-header  [HEADER]       how many jobs hold several tokens, and how many hold one
+header  [HEADER]       how many jobs are chunks, short runs and lone tokens; the longest short run
 slots   [tokens]       block * 32 + position % 32 of each token, or -1 for padding
-jobs    [jobs, FIELDS] those with several tokens first; the longest first within each kind
+jobs    [jobs, FIELDS] in that order of kinds; the longest first within each
 tables  [...]          the batch's block table, a row for each sequence
 
 Keys are summed in spans that start at fixed positions, and the spans' sums are added in order.
-One job may do all of that, or each span of a lone token may be a job. The bits are the same, so
-the choice can follow the batch.
+One job may do all of that, or each span of a lone token or a short run may be a job. The bits are
+the same, so the choice can follow the batch.
 """
 
 from dataclasses import dataclass
@@ -21,15 +21,19 @@ from halfbyte.backends.protocol import BLOCK_TOKENS, Batch, Ints
 
 HEADER = 4
 FIELDS = 8
-ROW, COUNT, POSITION, TABLE, SPAN, PARTIALS = range(6)
+ROW, COUNT, POSITION, TABLE, SPAN, PARTIALS, LEADING = range(7)
 """A job's first row in the batch, its tokens, the first one's position and where its table starts;
-then its one span, and where its token's partial sums start, or -1 twice if it does every span."""
+then its span, or -1 if it does every span. The job of span LEADING does the spans before it too,
+and leaves its sums at PARTIALS, one for each token; those of later spans follow."""
 
 JOB_TOKENS = 64
+SHORT_RUN = 16
+"""A run of up to so many tokens, such as a draft, waits for memory as a lone token does."""
+
 SHORT_SPAN, LONG_SPAN, SHORT_SPANS = 256, 1024, 32
 """Short spans spread a short context over the card; long ones keep a long context's sums few."""
 
-MOST_PARTIALS = 2048
+MOST_PARTIALS = 4096
 _UNSPLIT_KEYS = 2 * SHORT_SPAN  # up to here, adding up partial sums costs what splitting saves
 _ENOUGH_JOBS = 64  # times the key heads, they fill any card
 
@@ -41,6 +45,7 @@ class AttentionPlan:
     words: torch.Tensor  # int32 on the device, starting with what `write_plan` wrote
     sequences: int  # at least as many as the step has; it sizes the grid, so a graph fixes it
     host: Batch  # of NumPy arrays, unpadded, with one table; only the plain version reads it
+    positions: torch.Tensor  # the padded batch's, on the device
 
 
 def plan_capacity(tokens: int, sequences: int, context: int) -> int:
@@ -63,16 +68,19 @@ def write_plan(out: Ints, batch: Batch, tokens: int) -> int:
     runs = np.empty((len(counts), FIELDS), np.int32)
     runs[:, ROW], runs[:, COUNT], runs[:, POSITION] = rows, counts, positions.take(rows)
     runs[:, TABLE], runs[:, SPAN:] = offsets, -1
-    chunks = runs[:0]
-    if len(positions) > len(runs):
-        chunks, runs = _longest_first(_chunks(runs[counts > 1])), runs[counts == 1]
-    lone = _split(_longest_first(runs))
+    if len(positions) == len(runs):
+        jobs = _split(_longest_first(runs))
+        out[:HEADER] = 0, 0, len(jobs), 1
+    else:
+        chunks = _longest_first(_chunks(runs[counts > SHORT_RUN]))
+        jobs = _split(_longest_first(runs[counts <= SHORT_RUN]))
+        short, lone = jobs[jobs[:, COUNT] > 1], jobs[jobs[:, COUNT] == 1]
+        out[:HEADER] = len(chunks), len(short), len(lone), short[:, COUNT].max(initial=1)
+        jobs = np.concatenate([chunks, short, lone])
 
-    first_table = HEADER + tokens + chunks.size + lone.size
-    jobs = out[HEADER + tokens : first_table].reshape(-1, FIELDS)
-    jobs[: len(chunks)], jobs[len(chunks) :] = chunks, lone
+    first_table = HEADER + tokens + jobs.size
     jobs[:, TABLE] += first_table
-    out[:HEADER] = len(chunks), len(lone), 0, 0
+    out[HEADER + tokens : first_table] = jobs.ravel()
     out[first_table : first_table + tables.size] = tables.ravel()
     return first_table + int(tables.size)
 
@@ -96,17 +104,25 @@ def _chunks(runs: Ints) -> Ints:
     return jobs
 
 
-def _split(lone: Ints) -> Ints:
-    """Gives each span a job where a token would otherwise keep the card waiting for it."""
-    if not len(lone) or lone[0, POSITION] < _UNSPLIT_KEYS:  # the first is the longest
-        return lone
-    positions = lone[:, POSITION]
+def _split(runs: Ints) -> Ints:
+    """Gives each span a job where a run would otherwise keep the card waiting for it."""
+    if not len(runs) or runs[0, POSITION] < _UNSPLIT_KEYS:  # the first is the longest
+        return runs
+    positions = runs[:, POSITION]
     slow = positions >= max(_UNSPLIT_KEYS, int(positions.sum()) // _ENOUGH_JOBS)
     if not slow.any():
-        return lone
-    short = np.minimum(positions // SHORT_SPAN, SHORT_SPANS)
-    spans = 1 + short + np.maximum(positions - SHORT_SPANS * SHORT_SPAN, 0) // LONG_SPAN
-    slow &= np.cumsum(spans) <= MOST_PARTIALS
-    jobs, index = _repeat(lone[slow], spans[slow])
-    jobs[:, SPAN], jobs[:, PARTIALS] = index, np.arange(len(jobs)) - index
-    return np.concatenate([lone[~slow], jobs])
+        return runs
+    split = runs[slow]
+    counts = split[:, COUNT]
+    ends = split[:, POSITION] + counts - 1
+    short = np.minimum(ends // SHORT_SPAN, SHORT_SPANS)
+    last = apart = short + np.maximum(ends - SHORT_SPANS * SHORT_SPAN, 0) // LONG_SPAN
+    # Sums are added in order, so only a run's first spans can share one when there are too few.
+    wanted, spare = int(last @ counts), MOST_PARTIALS - int(counts.sum())
+    if wanted > spare:
+        apart = last * spare // wanted
+    partials = (apart + 1) * counts
+    split[:, LEADING], split[:, PARTIALS] = last - apart, partials.cumsum() - partials
+    jobs, index = _repeat(split, apart + 1)
+    jobs[:, SPAN] = jobs[:, LEADING] + index
+    return np.concatenate([runs[~slow], jobs])

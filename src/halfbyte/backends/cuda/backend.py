@@ -246,6 +246,9 @@ class CudaBackend(CudaBudget):
     def slice_rows(self, x: Tensor, start: int, stop: int) -> Tensor:
         return x[start:stop]
 
+    def take_columns(self, *parts: tuple[Tensor, slice]) -> Tensor:
+        return torch.cat([x[:, columns] for x, columns in parts], dim=1)
+
     def split_columns(self, x: Tensor, columns: Indices) -> tuple[Tensor, Tensor]:
         return x.index_fill(1, columns, 0), x.index_select(1, columns)
 

@@ -67,11 +67,12 @@ class CudaBudget:
     def cache_block_bytes(
         self, layers: int, heads: Heads, cache_type: CacheType | None = None
     ) -> int:
+        entries = heads.dim if heads.latent else 2 * heads.dim
         if (cache_type or self._options.cache_type) == "int8":
-            head_bytes = heads.dim + 4  # and a float32 scale
+            head_bytes = entries + 2 * 4  # and two float32 scales
         else:
-            head_bytes = heads.dim * (4 if self._options.precision == "exact" else 2)
-        return 2 * layers * heads.kv * BLOCK_TOKENS * head_bytes
+            head_bytes = entries * (4 if self._options.precision == "exact" else 2)
+        return layers * heads.kv * BLOCK_TOKENS * head_bytes
 
     def _describe(self, kernels: str) -> str:
         return f"{self.gpu.name}, {kernels}, {self.gpu.activation_type(self._options.precision)}"

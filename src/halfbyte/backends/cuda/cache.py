@@ -8,6 +8,9 @@ A scale is a number of the activations' type, so that a code is decoded with one
 
 If a token's key or value is not finite, the key is stored as NaN and the value as zeros. It then
 spoils just the tokens that see it: the others give it a weight of 0, and 0 * NaN would be NaN.
+
+A latent is stored once, so the blocks have 1 in place of the 2. Its two scales are the latent's and
+the rotary part's, which are spread apart from each other, and only the latter is ever NaN.
 """
 
 from collections.abc import Sequence
@@ -29,6 +32,8 @@ def spread(x: torch.Tensor) -> torch.Tensor:
     """
     dim = x.shape[-1]
     size = dim & -dim
+    if size == 1:
+        return x
     x = x * size**-0.5
     for step in [*(1 << level for level in range(size.bit_length() - 2)), dim // 2]:
         first, second = torch.unflatten(x, -1, (-1, 2, step)).unbind(-2)
@@ -50,15 +55,17 @@ class PagedCache:
     ) -> None:
         self.heads = heads
         shape = (layers, blocks, heads.kv, 2, BLOCK_TOKENS)
+        entries = (*shape[:3], 1, BLOCK_TOKENS) if heads.latent else shape
         stored = torch.int8 if int8 else dtype
-        self.blocks = torch.empty((*shape, heads.dim), dtype=stored, device=device)
+        self.blocks = torch.empty((*entries, heads.dim), dtype=stored, device=device)
         self.scales = torch.empty(shape, dtype=torch.float32, device=device) if int8 else None
 
-        # Where the spans of a split token meet. The last to arrive sets the count back to 0.
+        # Where the spans of a split run meet. The last to arrive sets the count back to 0.
         partials = (MOST_PARTIALS, heads.query)
-        self.partial_sums = torch.empty((*partials, heads.dim), dtype=torch.float32, device=device)
+        sums = (*partials, heads.value_dim)
+        self.partial_sums = torch.empty(sums, dtype=torch.float32, device=device)
         self.partial_weights = torch.empty((*partials, 2), dtype=torch.float32, device=device)
-        self.arrivals = torch.zeros((MOST_PARTIALS, heads.kv), dtype=torch.int32, device=device)
+        self.arrivals = torch.zeros(partials, dtype=torch.int32, device=device)
 
     def layer(self, index: int) -> tuple[torch.Tensor, torch.Tensor | None]:
         return self.blocks[index], None if self.scales is None else self.scales[index]

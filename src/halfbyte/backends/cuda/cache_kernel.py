@@ -31,6 +31,18 @@ def _spread(x, y, DIM: tl.constexpr):
 
 
 @triton.jit
+def _store_queries(
+    at, x, y, inside, positions, BETA: tl.constexpr, LENGTH: tl.constexpr, DIM: tl.constexpr
+):
+    """Given positions, scales them as `AttentionSpec.query_scaling` says."""
+    if positions is not None:
+        lengths = tl.load(positions + tl.program_id(0)) // LENGTH + 1
+        gain = 1 + BETA * tl.log(lengths.to(tl.float32))
+        x, y = x.to(tl.float32) * gain, y.to(tl.float32) * gain
+    store_halves(at, x, y, inside, DIM)
+
+
+@triton.jit
 def _is_finite(x):
     return tl.abs(x.to(tl.float32)) < float("inf")
 
@@ -53,6 +65,9 @@ def store(
     blocks,
     scales,
     out,
+    positions,
+    BETA: tl.constexpr,
+    LENGTH: tl.constexpr,
     QUERY: tl.constexpr,
     KV: tl.constexpr,
     DIM: tl.constexpr,
@@ -75,7 +90,7 @@ def store(
         q0, q1 = load_halves(query, inside, rotation, DIM, HALF)
         if scales is not None:
             q0, q1 = _spread(q0, q1, DIM)
-        store_halves(query, q0, q1, inside, DIM)
+        _store_queries(query, q0, q1, inside, positions, BETA, LENGTH, DIM)
         store_halves(
             out + (token * QUERY + head) * DIM + column, 0.0, 0.0, inside & (slot < 0), DIM
         )
@@ -103,3 +118,84 @@ def store(
         target = blocks + place * DIM + column
         store_halves(target, k0, k1, inside & (slot >= 0), DIM)
         store_halves(target + _BLOCK_TOKENS * DIM, v0, v1, inside & (slot >= 0), DIM)
+
+
+@triton.jit
+def _ready_part(
+    part, head, real, rotation, SPREAD: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr
+):
+    """One part of some heads, rotated and spread as needed, with its addresses and their mask."""
+    column = tl.arange(0, HALF)[None, :]
+    at, inside = part + head * DIM + column, real & (column < DIM // 2)
+    x, y = load_halves(at, inside, rotation, DIM, HALF)
+    if SPREAD:
+        x, y = _spread(x, y, DIM)
+    return x, y, at, inside
+
+
+@triton.jit
+def store_latent(
+    qkv,
+    rotation,
+    plan,
+    blocks,
+    scales,
+    out,
+    positions,
+    BETA: tl.constexpr,
+    LENGTH: tl.constexpr,
+    QUERY: tl.constexpr,
+    LATENT: tl.constexpr,
+    ROTARY: tl.constexpr,
+    HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    ROTARY_HALF: tl.constexpr,
+):
+    """As `store`, for heads with a latent. A token's last program has the key."""
+    INT8: tl.constexpr = scales is not None
+    token = tl.program_id(0).to(tl.int64)
+    latents = qkv + token * (QUERY + 1) * (LATENT + ROTARY)
+    slot = tl.zeros([HEADS, 1], tl.int64) + tl.load(plan + _HEADER + token)
+    is_key = tl.program_id(1) * HEADS >= QUERY
+    head = tl.minimum(tl.program_id(1) * HEADS, QUERY) + tl.arange(0, HEADS)[:, None]
+    real = head < QUERY + is_key.to(tl.int32)
+    c0, c1, c_at, c_inside = _ready_part(latents, head, real, None, INT8, LATENT, HALF)
+    r0, r1, r_at, r_inside = _ready_part(
+        latents + (QUERY + 1) * LATENT, head, real, rotation, INT8, ROTARY, ROTARY_HALF
+    )
+
+    if is_key:
+        finite = tl.min((_is_finite(c0) & _is_finite(c1)).to(tl.int32), 1)
+        sound = (finite & tl.min((_is_finite(r0) & _is_finite(r1)).to(tl.int32), 1))[:, None] == 1
+        v0, v1 = tl.where(sound, c0, 0.0), tl.where(sound, c1, 0.0)
+        if scales is None:
+            k0, k1 = tl.where(sound, r0.to(tl.float32), float("nan")), r1
+        else:
+            v0, v1, latent_scale = _quantize(v0, v1, qkv.dtype.element_ty)
+            k0, k1, rotary_scale = _quantize(r0, r1, qkv.dtype.element_ty)
+            own = scales + slot + slot // _BLOCK_TOKENS * _BLOCK_TOKENS
+            rotary_scale = tl.where(sound, rotary_scale, float("nan"))
+            tl.store(own, latent_scale, real & (slot >= 0))
+            tl.store(own + _BLOCK_TOKENS, rotary_scale, real & (slot >= 0))
+        key = blocks + slot * (LATENT + ROTARY)
+        store_halves(key + tl.arange(0, HALF)[None, :], v0, v1, c_inside & (slot >= 0), LATENT)
+        key += LATENT
+        store_halves(
+            key + tl.arange(0, ROTARY_HALF)[None, :], k0, k1, r_inside & (slot >= 0), ROTARY
+        )
+    else:
+        _store_queries(c_at, c0, c1, c_inside, positions, BETA, LENGTH, LATENT)
+        _store_queries(r_at, r0, r1, r_inside, positions, BETA, LENGTH, ROTARY)
+        padding = out + (token * QUERY + head) * LATENT + tl.arange(0, HALF)[None, :]
+        store_halves(padding, 0.0, 0.0, c_inside & (slot < 0), LATENT)
+
+
+@triton.jit
+def spread_heads(
+    x, COUNT: tl.constexpr, DIM: tl.constexpr, HEADS: tl.constexpr, HALF: tl.constexpr
+):
+    """`cache.spread` in place. It is its own inverse, so it restores a mean of spread latents."""
+    head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
+    row = x + tl.program_id(0).to(tl.int64) * COUNT * DIM
+    first, second, at, inside = _ready_part(row, head, head < COUNT, None, True, DIM, HALF)
+    store_halves(at, first, second, inside, DIM)

@@ -197,7 +197,8 @@ def _kind(argument: Any) -> Hashable:
         case AttentionPlan():
             return argument.sequences, int(argument.host.positions[0])
         case AttentionSpec():
-            return argument.heads, not argument.window, argument.scale, argument.sinks is None
+            scales = argument.scale, argument.query_scaling
+            return argument.heads, not argument.window, scales, argument.sinks is None
         case PagedCache():
             return argument.heads
         case Activation() | Heads() | Routing():

@@ -19,12 +19,12 @@ def paged_attention(
     qkv: Tensor, cache: PagedCache, spec: AttentionSpec, plan: AttentionPlan
 ) -> Tensor:
     heads, batch = cache.heads, plan.host
-    split = qkv.view(len(qkv), -1, heads.dim)
-    tokens = len(batch.positions)
+    split, tokens = _by_head(qkv, heads), len(batch.positions)
     if spec.heads.kv:
-        _store(split[:tokens, heads.query :], plan.words[HEADER:][:tokens], cache, spec.layer)
+        store = _store_latents if heads.latent else _store
+        store(split[:tokens, heads.query :], plan.words[HEADER:][:tokens], cache, spec.layer)
 
-    out = qkv.new_zeros((len(qkv), heads.query, heads.dim))
+    out = qkv.new_zeros((len(qkv), heads.query, heads.value_dim))
     for sequences, rows in _groups(batch.starts):
         positions, tables = batch.positions[rows], batch.block_tables[0][sequences]
         index = torch.from_numpy(rows).to(qkv.device)
@@ -47,6 +47,41 @@ def full_attention(qkv: Tensor, heads: Heads) -> Tensor:
     return out.masked_fill_(~qkv.isfinite().all(), torch.nan)
 
 
+def _by_head(qkv: Tensor, heads: Heads) -> Tensor:
+    """[tokens, width] -> [tokens, heads, dim]."""
+    if not heads.latent:
+        return qkv.view(len(qkv), -1, heads.dim)
+    count = heads.query + 1
+    parts = qkv.tensor_split([count * heads.latent], dim=1)
+    return torch.cat([part.view(len(qkv), count, -1) for part in parts], dim=2)
+
+
+def _spread(x: Tensor, heads: Heads) -> Tensor:
+    parts = x.float().tensor_split([heads.latent] if heads.latent else [], dim=-1)
+    return torch.cat([spread(part) for part in parts], dim=-1)
+
+
+def _quantize(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Float32 [..., dim] -> its codes, and their scales: [...]."""
+    scale = (x.abs().amax(-1) * (1 / LARGEST_CODE)).clamp(min=LEAST_SCALE).to(dtype).float()
+    return (x / scale[..., None] + 0.5).floor().clamp(-LARGEST_CODE, LARGEST_CODE), scale
+
+
+def _store_latents(keys: Tensor, slots: Tensor, cache: PagedCache, layer: int) -> None:
+    (blocks, scales), latent = cache.layer(layer), cache.heads.latent
+    key = keys[:, 0] if scales is None else _spread(keys[:, 0], cache.heads)
+    spoiled = ~key.isfinite().all(1)
+    key = key.masked_fill(spoiled[:, None], 0)
+    block, offset = slots // BLOCK_TOKENS, slots % BLOCK_TOKENS
+    if scales is None:
+        key[:, latent:].masked_fill_(spoiled[:, None], torch.nan)
+    else:
+        for index, part in enumerate(key.tensor_split([latent], dim=1)):
+            part[:], scale = _quantize(part, keys.dtype)
+            scales[block, 0, index, offset] = scale.masked_fill(spoiled & (index == 1), torch.nan)
+    blocks[block, 0, 0, offset] = key.to(blocks.dtype)
+
+
 def _store(keys_values: Tensor, slots: Tensor, cache: PagedCache, layer: int) -> None:
     blocks, scales = cache.layer(layer)
     pairs = torch.unflatten(keys_values, 1, (2, -1)).transpose(1, 2)  # [tokens, kv, 2, dim]
@@ -58,9 +93,7 @@ def _store(keys_values: Tensor, slots: Tensor, cache: PagedCache, layer: int) ->
     if scales is None:
         pairs[:, :, 0].masked_fill_(spoiled[..., None], torch.nan)
     else:
-        scale = (pairs.abs().amax(3) * (1 / LARGEST_CODE)).clamp(min=LEAST_SCALE)
-        scale = scale.to(keys_values.dtype).float()
-        pairs = (pairs / scale[..., None] + 0.5).floor().clamp(-LARGEST_CODE, LARGEST_CODE)
+        pairs, scale = _quantize(pairs, keys_values.dtype)
         scale[:, :, 0].masked_fill_(spoiled, torch.nan)
         scales[block, :, :, offset] = scale
     blocks[block, :, :, offset] = pairs.to(blocks.dtype)
@@ -86,17 +119,22 @@ def _groups(starts: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
 def _attend(
     queries: Tensor, positions: Indices, tables: Indices, cache: PagedCache, spec: AttentionSpec
 ) -> Tensor:
-    """[sequences, tokens, query heads, dim] -> the same, in float32."""
+    """[sequences, tokens, query heads, dim] -> float32 [sequences, tokens, query heads, values]."""
     heads, device = cache.heads, queries.device
     blocks, scales = cache.layer(spec.layer)
     end = int(positions.max()) + 1
     window = min(spec.window or end, end)
     position, table = torch.from_numpy(positions).to(device), torch.from_numpy(tables).to(device)
 
-    q = (queries if scales is None else spread(queries.float()).to(queries.dtype)).float()
-    q = torch.unflatten(q, 2, (heads.kv, -1)) * (spec.scale or heads.dim**-0.5)
+    q = queries if scales is None else _spread(queries, heads)
+    if spec.query_scaling:
+        beta, length = spec.query_scaling
+        q = q * (1 + beta * (position[..., None, None] // length + 1).float().log())
+    q = torch.unflatten(q.to(queries.dtype).float(), 2, (heads.kv, -1)) * (
+        spec.scale or heads.dim**-0.5
+    )
     peak = q.new_full((*q.shape[:-1], 1), torch.finfo(torch.float32).min)
-    weight, total = torch.zeros_like(peak), torch.zeros_like(q)
+    weight, total = torch.zeros_like(peak), torch.zeros_like(q[..., : heads.value_dim])
     first = max(int(positions.min()) - window + 1, 0) // _KEYS * _KEYS
     for start in range(first, end, _KEYS):
         keys = torch.arange(start, min(start + _KEYS, end), device=device)
@@ -106,8 +144,15 @@ def _attend(
         block, offset = table[:, keys // BLOCK_TOKENS].masked_fill(unread, 0), keys % BLOCK_TOKENS
         pairs = blocks[block, :, :, offset].float()  # [sequences, keys, kv, 2, dim]
         if scales is not None:
-            pairs *= scales[block, :, :, offset][..., None]
-        k, v = pairs.masked_fill_(unread[..., None, None, None], 0).unbind(3)
+            parts = (
+                pairs[:, :, :, 0].tensor_split([heads.latent], dim=3)
+                if heads.latent
+                else pairs.unbind(3)
+            )
+            for part, scale in zip(parts, scales[block, :, :, offset].unbind(3), strict=True):
+                part.mul_(scale[..., None])
+        pairs.masked_fill_(unread[..., None, None, None], 0)
+        k, v = pairs[:, :, :, 0], pairs[:, :, :, -1, : heads.value_dim]
 
         scores = torch.einsum("sthgd,skhd->sthgk", q, k)
         scores.masked_fill_(~seen[:, :, None, None], -torch.inf)
@@ -118,4 +163,5 @@ def _attend(
         peak = higher
     if spec.sinks is not None:
         weight += (spec.sinks.view(heads.kv, -1, 1) - peak).exp()
-    return (total / weight).flatten(2, 3)
+    mean = (total / weight).flatten(2, 3)
+    return spread(mean) if heads.latent and scales is not None else mean

@@ -52,7 +52,8 @@ class PlainLayers:
         return torch.stack([angles.cos(), angles.sin()], dim=1).mul_(magnitudes)
 
     def rope(self, qkv: Tensor, heads: Heads, rotation: Tensor) -> Tensor:
-        turned = qkv.view(len(qkv), -1, heads.dim)[:, : heads.query + heads.kv]
+        count = heads.query + heads.kv
+        turned = qkv[:, count * heads.latent : count * heads.dim].view(len(qkv), count, -1)
         x, y = turned.float().chunk(2, dim=2)
         cos, sin = rotation.chunk(2, dim=1)
         turned.copy_(torch.cat([x * cos - y * sin, y * cos + x * sin], dim=2))

@@ -88,10 +88,10 @@ class Staging:
                 self._padded_views[size] = views
 
         sequences = min(size or len(batch.starts) - 1, self._limits.sequences)
-        plans = [AttentionPlan(views.plan, sequences, first)]
+        plans = [AttentionPlan(views.plan, sequences, first, views.positions)]
         for group, other in enumerate(others):
             words = self._send(group, host[: write_plan(host, other, tokens)], self._plan_words)
-            plans.append(AttentionPlan(words, sequences, other))
+            plans.append(AttentionPlan(words, sequences, other, views.positions))
         arrays = vars(batch) | self._optional(batch, tokens)
         arrays.update(token_ids=views.token_ids, positions=views.positions, plans=tuple(plans))
         return Staged(arrays, upload(rows, self._device) if apart else views.rows, self._drawn)

@@ -41,11 +41,14 @@ class HeadTiling:
     rows: int
     keys: int
     stages: int
+    warps: int = 4
 
 
 @cache
 def attention_tiling(card: Card, heads: Heads, int8: bool) -> HeadTiling | None:
     """Returns the largest tiling whose two sums fit in registers, or None if none does."""
+    if heads.latent:
+        return _latent_tiling(card, heads, int8)
     head_bytes, group = _padded(heads.dim) * card.dtype.itemsize, _padded(heads.query // heads.kv)
     if head_bytes > _LARGEST_HEAD_BYTES or group > JOB_TOKENS:
         return None
@@ -63,6 +66,20 @@ def attention_tiling(card: Card, heads: Heads, int8: bool) -> HeadTiling | None:
     # Two programs should share a processor, so that one computes while the other waits.
     roomy = card.shared_bytes >= 160 << 10 and not int8
     return HeadTiling(max(group, 32), 64 if roomy else 32, 3)
+
+
+def _latent_tiling(card: Card, heads: Heads, int8: bool) -> HeadTiling | None:
+    """A token's heads may take several tiles, whose programs find the latents in the L2 cache."""
+    width, rotary_width = _padded(heads.latent), _padded(heads.rotary_dim)
+    if (
+        heads.latent % 2
+        or rotary_width > 64
+        or width * card.dtype.itemsize > 2 * _LARGEST_HEAD_BYTES
+    ):
+        return None
+    if card.tensor_cores and width <= 256:
+        return HeadTiling(16, 32, 3) if int8 else HeadTiling(32, 32, 3, warps=8)
+    return HeadTiling(16, 16, 2, warps=8)
 
 
 class TritonLayers(PlainLayers):
@@ -101,14 +118,14 @@ class TritonLayers(PlainLayers):
     ) -> Tensor:
         grid, width = (len(qkv), _head_programs(heads.query + heads.kv)), _padded(heads.dim)
         rowwise_kernels.norm_heads[grid](
-            qkv, query_weight, key_weight, eps, *heads, _HEADS_AT_ONCE, width, **_FUSED
+            qkv, query_weight, key_weight, eps, *heads[:3], _HEADS_AT_ONCE, width, **_FUSED
         )
         return qkv
 
     def rope(self, qkv: Tensor, heads: Heads, rotation: Tensor) -> Tensor:
         grid, half = (len(qkv), _head_programs(heads.query + heads.kv)), _padded(heads.dim // 2)
         rowwise_kernels.rope[grid](
-            qkv, rotation, *heads, _HEADS_AT_ONCE, half, num_warps=2, **_UNFUSED
+            qkv, rotation, *heads[:3], _HEADS_AT_ONCE, half, num_warps=2, **_UNFUSED
         )
         return qkv
 
@@ -126,20 +143,19 @@ class TritonLayers(PlainLayers):
         if tiling is None:
             return super().paged_attention(qkv, cache, spec, plan, rotation)
 
-        out = qkv.new_empty((tokens, heads.query * heads.dim))
-        cache_kernel.store[(tokens, _head_programs(heads.query) + _head_programs(spec.heads.kv))](
-            qkv,
-            rotation,
-            plan.words,
-            blocks,
-            scales,
-            out,
-            *spec.heads,
-            _HEADS_AT_ONCE,
-            _padded(heads.dim // 2),
-            num_warps=2,
-            **_UNFUSED,
-        )
+        out = qkv.new_empty((tokens, heads.query * heads.value_dim))
+        own, positions = spec.heads, plan.positions if spec.query_scaling else None
+        scaling = spec.query_scaling or (0, 1)
+        arguments = qkv, rotation, plan.words, blocks, scales, out, positions, *scaling
+        half, rotary_half = _padded(heads.value_dim // 2), _padded(heads.rotary_dim // 2)
+        grid = tokens, _head_programs(own.query) + _head_programs(own.kv)
+        if heads.latent:
+            sizes = own.query, own.latent, own.rotary_dim, _HEADS_AT_ONCE, half, rotary_half
+            cache_kernel.store_latent[grid](*arguments, *sizes, **_UNFUSED)
+        else:
+            cache_kernel.store[grid](
+                *arguments, *own[:3], _HEADS_AT_ONCE, half, num_warps=2, **_UNFUSED
+            )
 
         # A program for each tile of a prompt, and never too few for a lone token's spans.
         group = heads.query // heads.kv
@@ -158,17 +174,23 @@ class TritonLayers(PlainLayers):
             tokens,
             min(spec.window or _NO_WINDOW, _NO_WINDOW),
             *heads,
-            ROW_HEADS=heads.query + 2 * spec.heads.kv,
+            ROW_WIDTH=qkv.shape[1],
             SCALE=spec.scale or heads.dim**-0.5,
-            WIDTH=max(_padded(heads.dim), 16),
-            GROUP_ROWS=_padded(group),
+            WIDTH=max(_padded(heads.value_dim), 16),
+            ROTARY_WIDTH=max(_padded(heads.rotary_dim), 16),
+            LONE_ROWS=_padded(group),
             ROWS=tiling.rows,
             KEYS=tiling.keys,
             num_stages=tiling.stages,
+            num_warps=tiling.warps,
             maxnreg=255,  # or ptxas spills a little, to fit one more program on a processor
             **_FUSED,
             **turing.OPTIONS if self.card.turing else {},
         )
+        if heads.latent and scales is not None:
+            cache_kernel.spread_heads[(tokens, _head_programs(heads.query))](
+                out, heads.query, heads.latent, _HEADS_AT_ONCE, half, **_UNFUSED
+            )
         return out
 
     def sample(self, parts: Iterable[tuple[Tensor, Sequence[Draw]]]) -> DeviceSampled:
