@@ -73,7 +73,7 @@ def test_yarn_lengthens_the_context(tmp_path):
     assert read(tmp_path, tiny_config(rope_scaling=YARN))[0].context == 8192
 
 
-def test_ministral_3_is_exact_up_to_where_its_context_is_cut(tmp_path):
+def test_ministral_3_is_exact_past_its_original_context(tmp_path):
     rope = YARN | {"original_max_position_embeddings": 64, "llama_4_scaling_beta": 0.1}
     rope |= {"mscale": 1.0, "mscale_all_dim": 1.0, "rope_theta": 1e6}
     keys = {"model_type": "ministral3", "architectures": ["Ministral3ForCausalLM"], "head_dim": 32}
@@ -81,9 +81,8 @@ def test_ministral_3_is_exact_up_to_where_its_context_is_cut(tmp_path):
     config = tiny_config("mistral") | keys
     del config["rope_theta"]
     plan = plan_checkpoint(write_checkpoint(tmp_path, config, tiny_tensors(config)))
-    assert plan.config.context == 64
-    assert ["llama_4_scaling_beta" in note for note in plan.notes] == [True]
-    prompt = random_ids(63)
+    assert (plan.config.context, plan.notes) == (256, ())
+    prompt = random_ids(200)
     expected = reference_logits(tmp_path, prompt)
     assert relative_error(our_logits(tmp_path, prompt), expected) < ROUNDING
 

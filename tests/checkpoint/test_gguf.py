@@ -138,10 +138,9 @@ def test_mistral3_has_llamas_row_order_and_its_own_yarn(tmp_path, clean):
     metadata["general.architecture"] = "mistral3"
     plan = plan_checkpoint(rewrite_gguf(clean, tmp_path / "x.gguf", metadata))
     assert_same_weights(plan, plan_checkpoint(clean))
-    assert (plan.config.attention[0].rope.scaling, plan.config.context) == (
-        YarnScaling(4, 128, 1),
-        128,
-    )
+    layer = plan.config.attention[0]
+    assert (layer.rope.scaling, plan.config.context) == (YarnScaling(4, 128, 1), 512)
+    assert layer.query_scaling == pytest.approx((0.1, 128))
 
 
 @pytest.mark.parametrize("divisors", [np.zeros(16), np.ones(8)])

@@ -92,6 +92,7 @@ def test_the_json_report_of_a_7b_model(mistral_7b, set_free_memory, spy_on_backe
         "heads": 32,
         "kv_heads": 8,
         "head_dim": 128,
+        "latent_dim": 0,
         "context": 32768,
         "sliding_windows": [4096] * 32,
         "rope_theta": 10000.0,
@@ -304,3 +305,9 @@ def test_a_hub_model_is_inspected_without_downloading_its_weights(tmp_path):
     assert all(found[part] == local[part] for part in ("architecture", "quantization", "tokenizer"))
     size = (folder / "model.safetensors").stat().st_size
     assert 0 < hub.bytes_sent("model.safetensors") < size / 10
+
+
+def test_a_latent_is_counted_once():
+    path = corpus.case("mistral4-gguf-q4-k-m").path
+    assert "4 heads · one latent of 128 and one rotary key of 32" in page(path)[1]
+    assert report(path)["memory"]["bytes_per_token"] == 2 * (2 * (128 + 32) + 8)

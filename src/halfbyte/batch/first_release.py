@@ -69,6 +69,7 @@ def _model_digests(
 
 def _config(config: ModelConfig, metadata: Mapping[str, Any]) -> dict[str, Any]:
     first = config.attention[0]
+    scaling = first.query_scaling  # that release ended the context where it begins
     rope, prefix = first.rope, f"{config.architecture}.rope.scaling."
     if metadata and isinstance(yarn := rope.scaling, YarnScaling):
         if factor := metadata.get(f"{prefix}yarn_attn_factor"):
@@ -85,7 +86,7 @@ def _config(config: ModelConfig, metadata: Mapping[str, Any]) -> dict[str, Any]:
         "head_dim": first.head_dim,
         "norm_eps": config.norm_eps,
         "rope": rope,
-        "context": config.context,
+        "context": min(config.context, scaling.length) if scaling else config.context,
         "windows": config.windows,
     }
 

@@ -18,6 +18,7 @@ from halfbyte.checkpoint.containers.container import Tensor
 from halfbyte.checkpoint.declaration import EMBEDDING, HEAD, Slot, TensorSpec
 from halfbyte.checkpoint.discovery import ADAPTER_WEIGHTS, open_file
 from halfbyte.checkpoint.files import Files
+from halfbyte.checkpoint.head_rows import join_heads, split_heads
 from halfbyte.checkpoint.names import Modules, NameMap, twice, unexpected, unwrap
 from halfbyte.checkpoint.pieces import Piece, find_piece
 from halfbyte.checkpoint.plan import Lora
@@ -99,6 +100,13 @@ def apply_adapter(
             side = factors if plain.startswith("lora_") else replaced
             side.setdefault(slot, {})[plain] = parts[part]
 
+    # A base may store apart what the adapter knows as one matrix.
+    apart = [s for s in modules if names.spec(s).by_head and s not in weights.matrices]
+    for slot in apart:
+        spec = names.specs[slot]
+        stored = [weights.matrices[Slot(part.name, slot.layer)] for part in spec.by_head]
+        weights.matrices[slot] = join_heads(stored, spec.by_head, spec.sizes[0] or 0)
+
     was_tied = weights.tied
     for slot, parts in replaced.items():
         for each in names.joined.get(slot, [slot]):
@@ -110,6 +118,9 @@ def apply_adapter(
         if slot in names.joints and (whole := factors.get(names.joints[slot].whole)):
             raise twice(next(iter(whole.values())), next(iter(parts.values())))
         _add_lora(weights, slot, parts, config, names)
+    for slot in apart:
+        merged = split_heads(weights.matrices.pop(slot), names.specs[slot].by_head)
+        weights.matrices |= {Slot(role, slot.layer): part for role, part in merged.items()}
     if modules:  # an adapter may leave the language model, or the vision part, alone
         _refuse_missing(weights, factors, replaced, config, names)
 
@@ -144,7 +155,7 @@ def _refuse_missing(
     slot, some = min(saved.items(), key=lambda item: item[0] == HEAD)
     prefix, _ = _split_name(some, slot, names)
     ends = {EMBEDDING, HEAD}
-    for slot in (*weights.matrices, *weights.vectors):
+    for slot in filter(names.specs.__contains__, (*weights.matrices, *weights.vectors)):
         if weights.tied and slot in ends and ends & saved.keys():
             continue  # a tied weight is saved once, under either name
         module = ("" if slot == HEAD else prefix) + names.spell(slot)

@@ -1,6 +1,7 @@
 """What a checkpoint says about its model, in the same terms whatever file it came from."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,13 @@ class Rope:
     span: int | None = None  # only so many of a head's elements turn; `spread_span` orders them
 
 
+class QueryScaling(NamedTuple):
+    """Queries at position p are multiplied by 1 + beta * ln(1 + p // length), as in Llama 4."""
+
+    beta: float
+    length: int
+
+
 @dataclass(frozen=True)
 class AttentionConfig:
     """One layer's attention, which also decides what the layer keeps in the cache."""
@@ -68,6 +76,8 @@ class AttentionConfig:
     scale: float | None = None  # of the scores; by default head_dim ** -0.5
     keys_from: int | None = None  # an earlier layer, whose keys and values it reads
     recurrent: bool = False  # it has a state, and no keys; `heads` counts its value heads
+    query_scaling: QueryScaling | None = None
+    latent: int = 0  # so many of the one key's elements are also the value; only the rest rotate
     value_dim: int | None = None  # of a recurrent layer, if not `head_dim`, which is its keys'
     taps: int = 1  # how many tokens a recurrent layer's convolution sees
 

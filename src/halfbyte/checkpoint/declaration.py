@@ -60,6 +60,14 @@ Size = int | Axis | tuple[Axis, ...] | None
 part. None leaves the size to the file, as for a vocabulary."""
 
 
+class HeadRows(NamedTuple):
+    """A run of each head's rows of a matrix, which is loaded as a small matrix for each head."""
+
+    name: str
+    rows: int
+    transposed: bool = False
+
+
 @dataclass(frozen=True)
 class TensorSpec:
     """A vector, or a matrix of [outputs, inputs] in any quantization scheme."""
@@ -75,6 +83,7 @@ class TensorSpec:
     stack: int = 0  # may be stored as [stack, outputs / stack, inputs]
     experts: int = 0  # if set, each of so many experts has such a matrix
     routes: bool = False  # it weighs experts: never quantized on load, and its outputs are float32
+    by_head: tuple[HeadRows, ...] = ()  # it loads as these, each of which is a `GroupedLinear`
     convert: Callable[[NDArray[np.float32]], NDArray[np.float32]] | None = None  # a vector's values
 
     @property

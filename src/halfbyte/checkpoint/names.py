@@ -152,6 +152,8 @@ class NameMap:
                 slot, part = parsed
                 if slot not in self.joined:
                     tensor = _as_matrix(tensor, self.specs[slot], part)
+            elif 0 in tensor.shape:  # transformers saves a shared expert of no width
+                continue
             else:
                 raise refusal(tensor)
             first = modules.setdefault(slot, {}).setdefault(part, tensor)

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halfbyte.checkpoint.config import GenerationDefaults, ImageConfig, ModelConfig, TowerConfig
-from halfbyte.checkpoint.declaration import Layout, TensorSpec
+from halfbyte.checkpoint.declaration import HeadRows, Layout, TensorSpec
 from halfbyte.quant.weight import Rows, Weight
 
 BASE_TOKENIZER_CONFIG = "the base model's tokenizer_config.json"
@@ -130,6 +130,9 @@ class TensorPlan:
 
     def routes(self, product: str) -> bool:
         return any(spec.routes and product == (spec.fuse or spec.role) for spec in self.specs)
+
+    def by_head(self, product: str) -> tuple[HeadRows, ...]:
+        return next((spec.by_head for spec in self.specs if spec.role == product), ())
 
     def _fused(self, kind: type[Fusable]) -> dict[str, list[Fusable]]:
         groups: dict[str, list[Fusable]] = {}

@@ -72,6 +72,7 @@ class Architecture:
     heads: int  # these three, and RoPE, are the first layer's
     kv_heads: int
     head_dim: int
+    latent_dim: int  # so many of the one cached key's elements are also the value, if not 0
     context: int
     sliding_windows: list[int | None]  # one a layer
     rope_theta: float
@@ -248,6 +249,7 @@ def _architecture(plan: LoadPlan) -> Architecture:
         heads=first.heads,
         kv_heads=first.kv_heads,
         head_dim=first.head_dim,
+        latent_dim=first.latent,
         context=config.context,
         sliding_windows=list(config.windows),
         rope_theta=rope.theta,

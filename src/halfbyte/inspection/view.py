@@ -103,10 +103,12 @@ def _model(model: Architecture, experts: ExpertsSummary | None) -> Iterator[Text
             f"shared expert of {experts.shared_width:,}" if experts.shared_width else None,
             f"{_short_count(experts.active_parameters)} parameters a token",
         )
-    windows = Counter(window for window in model.sliding_windows if window)
+    windows, latent = Counter(filter(None, model.sliding_windows)), model.latent_dim
     yield _line(
-        f"{_counted(model.heads, 'head')} of {model.head_dim}",
-        _counted(model.kv_heads, "KV head"),
+        _counted(model.heads, "head") + ("" if latent else f" of {model.head_dim}"),
+        f"one latent of {latent} and one rotary key of {model.head_dim - latent}"
+        if latent
+        else _counted(model.kv_heads, "KV head"),
         *(
             f"window {window:,}" + (f" in {_counted(n, 'layer')}" if n < model.layers else "")
             for window, n in windows.items()

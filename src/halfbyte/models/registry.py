@@ -12,11 +12,12 @@ from halfbyte.checkpoint.files import Files
 from halfbyte.models.family import Family
 from halfbyte.models.granite import Granite
 from halfbyte.models.llama import Llama
+from halfbyte.models.mistral4 import Mistral4
 from halfbyte.models.mixtral import Mixtral
 from halfbyte.models.phi3 import Phi3
 from halfbyte.models.qwen_moe import QwenMoe
 
-FAMILIES: list[type[Family]] = [Llama, Mixtral, QwenMoe, Granite, Phi3]
+FAMILIES: list[type[Family]] = [Llama, Mixtral, Mistral4, QwenMoe, Granite, Phi3]
 
 
 def describe_hugging_face(files: Files, overrides: Overrides, notes: list[str]) -> Description:

@@ -54,14 +54,18 @@ def attention_specs(config: ModelConfig) -> dict[int, AttentionSpec]:
     """Gives each layer that has keys a place in the cache group of those with the same heads."""
     specs, groups = dict[int, AttentionSpec](), Counter[Heads]()
     for index, layer in enumerate(config.attention):
-        heads = Heads(layer.heads, layer.kv_heads, layer.head_dim)
+        heads = Heads(layer.heads, layer.kv_heads, layer.head_dim, layer.latent)
         if layer.keys_from is not None:
-            source, queries = specs[layer.keys_from], heads._replace(kv=0)
-            specs[index] = replace(source, heads=queries, window=layer.window, scale=layer.scale)
-        elif not layer.recurrent:
+            source, heads = specs[layer.keys_from], heads._replace(kv=0)
+            place = source.group, source.layer
+        elif layer.recurrent:
+            continue
+        else:
             groups[heads] += 1
             place = list(groups).index(heads), groups[heads] - 1
-            specs[index] = AttentionSpec(heads, layer.window, *place, layer.scale)
+        specs[index] = AttentionSpec(
+            heads, layer.window, *place, layer.scale, query_scaling=layer.query_scaling
+        )
     return specs
 
 

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from halfbyte.backends.protocol import Backend, Budget, Floats, Ints
-from halfbyte.checkpoint.declaration import EMBEDDING, HEAD
+from halfbyte.backends.protocol import Backend, Budget, Floats, GroupedLinear, Ints
+from halfbyte.checkpoint.declaration import EMBEDDING, HEAD, HeadRows
+from halfbyte.checkpoint.head_rows import head_count, split_heads, unpacked
 from halfbyte.checkpoint.plan import LoadPlan, Lora, Matrix, Stack, TensorPlan, Vector, VisionPlan
 from halfbyte.errors import CheckpointError
 from halfbyte.models.family import Loaded
@@ -83,6 +84,9 @@ class WeightLoader:
         """Loads the vectors and the fused matrices, quantizing dense ones by `method`."""
         loaded: dict[str, Any] = {}
         for name, matrices in tensors.products().items():
+            if parts := tensors.by_head(name):
+                loaded |= self._by_head(matrices[0], parts, method, tensors.norms(name))
+                continue
             routes = tensors.routes(name)
             product, _ = self._projection(matrices, None if routes else method, tensors.norms(name))
             loaded[name] = _with_float32_outputs(self.ops, product) if routes else product
@@ -97,6 +101,7 @@ class WeightLoader:
         """Loads the embedding and the head, which share one packed matrix if they are tied."""
         # The first layer's norms magnify what rounding does to a tied embedding.
         norms = [*plan.outer.norms(HEAD.role), *(plan.layers[0].norms() if plan.tied else ())]
+        norms = [norm for norm in norms if norm.size == plan.config.hidden_size]
         head, correction = self._projection([plan.head], self.ops.head_method, norms, plan.tied)
         lookup = replace(plan.embedding, lora=None)
         updates = [self._table_update(plan.embedding.lora)] if plan.embedding.lora else []
@@ -155,6 +160,28 @@ class WeightLoader:
             return GroupedProjection(linear)
         columns = ops.load_grouped([outlying[index] for index in range(len(experts))])
         return GroupedProjection(linear, Outliers(ops.load_indices(channels), columns))
+
+    def _by_head(
+        self,
+        matrix: Matrix,
+        parts: Sequence[HeadRows],
+        method: Method | None,
+        norms: Sequence[Vector],
+    ) -> dict[str, GroupedLinear]:
+        """These matrices are small, so one with outlier channels is simply kept in float32."""
+        ops, heads, loaded = self.ops, head_count(matrix, parts), {}
+        whole = _before_splitting(matrix, method, lambda: self._as_run(matrix.load(), method))
+        if whole.quantized and ops.rounds_inputs and len(large_inputs(norms)):
+            whole = unpacked(whole)
+        with _naming([matrix]):
+            for name, part in split_heads(whole, parts).items():
+                weight, rows, bias = part.load(), part.shape[0] // heads, _joined_bias([part])
+                weight, starts = self._as_run(weight, None), range(0, part.shape[0], rows)
+                groups = [[weight.take_rows(slice(start, start + rows))] for start in starts]
+                biases = None if bias is None else bias.reshape(heads, rows)
+                loaded[name] = ops.load_grouped(groups, biases)
+        self.advance(matrix.nbytes)
+        return loaded
 
     def _apart(
         self, matrices: Sequence[Matrix], method: Method | None, channels: Ints, heavy: Ints
@@ -247,10 +274,21 @@ def _tensors_bytes(
 ) -> int:
     stacks = (stack for fused in tensors.grouped_products().values() for stack in fused)
     experts = sum(_product_bytes(stack.kinds, budget, method) for stack in stacks)
-    return round(share * experts) + sum(
-        _product_bytes(matrices, budget, None if tensors.routes(name) else method)
-        for name, matrices in tensors.products().items()
-    )
+    size = round(share * experts)
+    for name, matrices in tensors.products().items():
+        if parts := tensors.by_head(name):
+            whole = _before_splitting(matrices[0], method, matrices[0].load)
+            size += sum(part.nbytes for part in split_heads(whole, parts).values())
+        else:
+            size += _product_bytes(matrices, budget, None if tensors.routes(name) else method)
+    return size
+
+
+def _before_splitting(matrix: Matrix, method: Method | None, load: Callable[[], Weight]) -> Matrix:
+    """Quantizing saves a matrix of heads nothing, so only NF4 does it, to match bitsandbytes."""
+    if method != "nf4" or matrix.quantized:
+        return matrix
+    return replace(matrix, quantized=True, nbytes=quantized_bytes(matrix.shape, method), load=load)
 
 
 def _product_bytes(matrices: Sequence[Matrix], budget: Budget, method: Method | None) -> int:

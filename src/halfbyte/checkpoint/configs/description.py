@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from math import log
 from typing import Self
 
-from halfbyte.checkpoint.config import LongRopeScaling, ModelConfig, Rope
+from halfbyte.checkpoint.config import LongRopeScaling, ModelConfig, QueryScaling, Rope
 from halfbyte.checkpoint.declaration import Layout
 from halfbyte.checkpoint.raw_config import RawConfig
 from halfbyte.checkpoint.unknown_keys import UnknownKey
@@ -43,13 +43,14 @@ class Description:
 
 def check_heads(config: ModelConfig, where: str) -> None:
     for layer in config.attention:
-        if layer.heads % layer.kv_heads or layer.head_dim % 2 or not layer.head_dim:
+        rotary_dim = layer.head_dim - layer.latent
+        if layer.heads % layer.kv_heads or rotary_dim % 2 or not rotary_dim:
             raise CheckpointError(
                 f"{where} describes {layer.heads} heads of size {layer.head_dim} over "
                 f"{layer.kv_heads} key/value heads, but the size must be even and the heads must "
                 "divide evenly. Correct the file or download it again."
             )
-        _check_rope(layer.rope, layer.head_dim, where)
+        _check_rope(layer.rope, rotary_dim, where)
 
 
 def _check_rope(rope: Rope, head_dim: int, where: str) -> None:
@@ -82,6 +83,13 @@ def read_windows(settings: RawConfig, key: str, layers_key: str) -> tuple[int | 
 
 def yarn_magnitude(factor: float, weight: float = 1.0) -> float:
     return 1.0 + 0.1 * weight * log(factor) if factor > 1 else 1.0
+
+
+def read_query_scaling(settings: RawConfig, beta_key: str = "beta") -> QueryScaling | None:
+    if settings.get(beta_key, 0) == 0:
+        return None
+    length = settings.count("original_max_position_embeddings")
+    return QueryScaling(settings.positive(beta_key), length)
 
 
 def limit_context(config: ModelConfig, limit: int, feature: str, notes: list[str]) -> ModelConfig:

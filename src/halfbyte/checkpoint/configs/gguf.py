@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,13 @@ from halfbyte.checkpoint.config import (
     LinearScaling,
     LongRopeScaling,
     ModelConfig,
+    QueryScaling,
     Rope,
     RopeScaling,
     YarnScaling,
 )
 from halfbyte.checkpoint.configs.description import (
     Description,
-    limit_context,
     read_windows,
     yarn_magnitude,
 )
@@ -106,19 +107,17 @@ def read_config(architecture: str, model: RawConfig, notes: list[str]) -> ModelC
     rope = Rope(model.positive("rope.freq_base", 10000), scaling, divisors)
     model.require({"rope.freq_base_swa": (rope.theta,)})
     windows = read_windows(model, "attention.sliding_window", "block_count")
-    config = ModelConfig(
+    query_scaling = _query_scaling(model, context)
+    layer = AttentionConfig(heads, kv_heads, head_dim, rope, None, query_scaling=query_scaling)
+    return ModelConfig(
         architecture=architecture,
         vocab_size=model.count("vocab_size") if "vocab_size" in model else 0,
         hidden_size=hidden,
         intermediate_size=model.count("feed_forward_length"),
         norm_eps=model.positive("attention.layer_norm_rms_epsilon"),
         context=context,
-        attention=tuple(AttentionConfig(heads, kv_heads, head_dim, rope, w) for w in windows),
+        attention=tuple(replace(layer, window=window) for window in windows),
     )
-    if _nonzero(model, "attention.temperature_scale"):
-        limit = model.count("rope.scaling.original_context_length", context)
-        config = limit_context(config, limit, "attention.temperature_scale", notes)
-    return config
 
 
 def unread_keys(description: Description) -> Iterator[UnknownKey]:
@@ -161,6 +160,14 @@ def _scaling(model: RawConfig, context: int) -> RopeScaling | None:
         model.positive("rope.scaling.yarn_beta_slow", 1),
         model.flag("rope.scaling.yarn_truncate", True),
     )
+
+
+def _query_scaling(model: RawConfig, context: int) -> QueryScaling | None:
+    beta, length = (_nonzero(model, f"attention.temperature_{key}") for key in ("scale", "length"))
+    if beta is None:
+        return None
+    key = "attention.temperature_length" if length else "rope.scaling.original_context_length"
+    return QueryScaling(beta, model.count(key, context))
 
 
 def _factors(model: RawConfig, name: str) -> tuple[float, ...]:

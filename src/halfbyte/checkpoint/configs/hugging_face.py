@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from math import log, sqrt
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from halfbyte.checkpoint.configs.description import (
     Description,
     UnknownArchitectureError,
     limit_context,
+    read_query_scaling,
     read_windows,
     yarn_magnitude,
 )
@@ -30,6 +32,7 @@ from halfbyte.checkpoint.raw_config import RawConfig
 from halfbyte.checkpoint.unknown_keys import UnknownKey
 
 _CLASS = re.compile(r"(?:fsdp)?(\w+)(?:forcausallm|forconditionalgeneration|model)")
+_QUERY_BETA = "llama_4_scaling_beta"
 # Settings of related architectures, with the values at which they change nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
@@ -147,6 +150,11 @@ def read_config(
         notes.append(f"config.json has two values of rope_theta; the nested {theta:g} is used.")
     kv_heads = text.count("num_key_value_heads", heads)
     head_dim, rotary = text.count("head_dim", hidden // heads), Rope(theta, scaling)
+    # The second is vLLM's, and is kept from params.json.
+    query_scaling = read_query_scaling(
+        next((s for s in holders if _QUERY_BETA in s), rope), _QUERY_BETA
+    ) or read_query_scaling(text.section("llama_4_scaling"))
+    layer = AttentionConfig(heads, kv_heads, head_dim, rotary, None, query_scaling=query_scaling)
     config = ModelConfig(
         architecture=architecture,
         vocab_size=text.count("vocab_size"),
@@ -154,11 +162,8 @@ def read_config(
         intermediate_size=text.count("intermediate_size"),
         norm_eps=text.positive("rms_norm_eps"),
         context=context,
-        attention=tuple(AttentionConfig(heads, kv_heads, head_dim, rotary, w) for w in windows),
+        attention=tuple(replace(layer, window=window) for window in windows),
     )
-    if rope.get("llama_4_scaling_beta"):
-        limit = rope.count("original_max_position_embeddings")
-        config = limit_context(config, limit, "llama_4_scaling_beta", notes)
     if text.get("dual_chunk_attention_config"):
         limit = text.section("dual_chunk_attention_config").count("chunk_size")
         config = limit_context(config, limit, "dual chunk attention", notes)

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 
 from halfbyte.checkpoint.config import AttentionConfig, ModelConfig, Rope, YarnScaling
 from halfbyte.checkpoint.configs.description import (
     Description,
     UnknownArchitectureError,
-    limit_context,
+    read_query_scaling,
     read_windows,
     yarn_magnitude,
 )
@@ -73,19 +74,17 @@ def read_config(architecture: str, params: RawConfig, notes: list[str]) -> Model
     kv_heads = params.count("n_kv_heads", heads)
     head_dim = params.count("head_dim", hidden // heads)
     rope = Rope(theta, _yarn(params.section("yarn")) if params.get("yarn") else None)
-    config = ModelConfig(
+    query_scaling = read_query_scaling(params.section("llama_4_scaling"))
+    layer = AttentionConfig(heads, kv_heads, head_dim, rope, None, query_scaling=query_scaling)
+    return ModelConfig(
         architecture=architecture,
         vocab_size=params.count("vocab_size"),
         hidden_size=hidden,
         intermediate_size=params.count("hidden_dim"),
         norm_eps=params.positive("norm_eps"),
         context=params.count("max_position_embeddings"),
-        attention=tuple(AttentionConfig(heads, kv_heads, head_dim, rope, w) for w in windows),
+        attention=tuple(replace(layer, window=window) for window in windows),
     )
-    if params.get("llama_4_scaling"):
-        limit = params.section("llama_4_scaling").count("original_max_position_embeddings")
-        config = limit_context(config, limit, "llama_4_scaling", notes)
-    return config
 
 
 def _yarn(yarn: RawConfig) -> YarnScaling:
