@@ -8,17 +8,14 @@ namespace halfbyte::HALFBYTE_ISA {
 
 constexpr int kFactorChunksAhead = 4;
 
-// Asks for the start of a panel and its factors. The kernels prefetch only further ahead, and
-// without this would begin each small matrix by waiting for one line after another.
-HALFBYTE_INLINE void prefetch_start(const PackedMatrix& matrix, int panel) {
+// Asks for a panel's first factors, which the readers take to have been asked for.
+inline void prefetch_factors(const PackedMatrix& matrix, int panel) {
   const int chunks = ceil_div(matrix.columns, kChunkColumns);
   for (const PackedFactor& factor : matrix.factors) {
     const int64_t bytes = int64_t{factor.entries} * kPanelRows * size_of(factor.type);
-    for (int line = 0; line * chunks < kFactorChunksAhead * bytes; line += kCacheLine)
+    for (int64_t line = 0; line * chunks < kFactorChunksAhead * bytes; line += kCacheLine)
       prefetch(factor.values, panel * bytes + line);
   }
-  for (int line = 0; line < kPrefetchBytes; line += kCacheLine)
-    prefetch(matrix.data, panel * matrix.panel_bytes + line);
 }
 
 // The next `count` entries of a panel's factor, whose type is known. A whole chunk has

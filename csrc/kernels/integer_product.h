@@ -31,8 +31,17 @@ void add_chunk(const PackedMatrix& matrix, FactorReader read, int panel, int chu
     });
   }
 
+  // When several panels take turns, what follows a panel's last chunk is another group's first.
+  int64_t ahead = kPrefetchBytes;
+  if (const int panels = panels_at_once(tokens); panels > 1) {
+    ahead = kChunkUnits * Unit<kBits>::kBytes;
+    if (first + columns == matrix.columns) {
+      ahead = panels * matrix.panel_bytes - chunk * ahead;
+      prefetch_factors(matrix, panel + panels);
+    }
+  }
   UnpackedChunk kept;
-  const FromMatrix<kBits, kTable, true> packed{codes, table, &kept};
+  const FromMatrix<kBits, kTable, true> packed{codes, table, &kept, ahead};
 #ifdef HALFBYTE_AMX
   if (tokens >= kAmxTokens) {
     unpack(packed, units);
@@ -65,7 +74,10 @@ auto chunk_kernel(int group) {
 
 inline void multiply_integers(const Product& product, int first_panel, int end_panel) {
   const PackedMatrix& matrix = *product.matrix;
-  prefetch_start(matrix, first_panel);
+  // Tiles prefetch only further ahead, and would begin by waiting for one line after another.
+  prefetch_factors(matrix, first_panel);
+  for (int line = 0; line < kPrefetchBytes; line += kCacheLine)
+    prefetch(matrix.data, first_panel * matrix.panel_bytes + line);
   auto kernel = chunk_kernel<4, true>(matrix.group);
   if (matrix.levels == Levels::kUniform) {
     with_bits(matrix.bits,

@@ -31,9 +31,10 @@ struct FromMatrix {
   const uint8_t* data;
   U32 table;
   UnpackedChunk* kept;
+  int64_t ahead = kPrefetchBytes;
 
   HALFBYTE_INLINE void begin(int unit) const {
-    Unit<kBits>::prefetch_ahead(data + unit * Unit<kBits>::kBytes);
+    Unit<kBits>::prefetch_ahead(data + unit * Unit<kBits>::kBytes, kKeep ? ahead : kPrefetchBytes);
   }
 
   HALFBYTE_INLINE U32 read(int unit, int part, int step, int half) const {

@@ -29,9 +29,9 @@ struct Unit {
     if constexpr (kHigh > 0) write_plane<kHigh, kLow>(unit, half, steps);
   }
 
-  static HALFBYTE_INLINE void prefetch_ahead(const uint8_t* unit) {
+  static HALFBYTE_INLINE void prefetch_ahead(const uint8_t* unit, int64_t ahead = kPrefetchBytes) {
     HALFBYTE_UNROLL
-    for (int line = 0; line < kBytes; line += kCacheLine) prefetch(unit, kPrefetchBytes + line);
+    for (int line = 0; line < kBytes; line += kCacheLine) prefetch(unit, ahead + line);
   }
 
  private:

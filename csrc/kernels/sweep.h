@@ -42,6 +42,8 @@ struct Outputs {
   }
 };
 
+constexpr int panels_at_once(int tokens) { return tokens > 24 ? max(4, 64 / kPanelRows) : 1; }
+
 // Calls add_chunk(panel, chunk, first token, tokens, sums) for every chunk in turn, then stores
 // the sums. A few tokens stream each panel from end to end, as memory likes it. Many tokens take
 // several panels through one chunk of inputs while that chunk is in the cache.
@@ -49,13 +51,13 @@ template <class AddChunk>
 HALFBYTE_INLINE void sweep(const Product& product, int first_panel, int end_panel, int chunks,
                            const AddChunk& add_chunk) {
   constexpr int kMostTokens = 512;  // their inputs to a chunk and their sums stay in L2
-  const int panels_at_once = product.tokens > 24 ? max(4, 64 / kPanelRows) : 1;
+  const int most_panels = panels_at_once(product.tokens);
   const int tokens_at_once = ceil_div(product.tokens, ceil_div(product.tokens, kMostTokens));
-  const size_t sums_bytes = sizeof(PanelRow) * panels_at_once * tokens_at_once;
+  const size_t sums_bytes = sizeof(PanelRow) * most_panels * tokens_at_once;
   auto* sums = static_cast<PanelRow*>(scratch(Scratch::kTask, sums_bytes));
 
-  for (int panel = first_panel; panel < end_panel; panel += panels_at_once) {
-    const int panels = min(panels_at_once, end_panel - panel), row = panel * kPanelRows;
+  for (int panel = first_panel; panel < end_panel; panel += most_panels) {
+    const int panels = min(most_panels, end_panel - panel), row = panel * kPanelRows;
     for (int token = 0; token < product.tokens; token += tokens_at_once) {
       const int tokens = min(tokens_at_once, product.tokens - token);
       const Outputs outputs{product.out + token * product.out_stride + row, product.out_stride,
