@@ -99,8 +99,9 @@ class WeightLoader:
 
     def load_ends(self, plan: LoadPlan) -> Loaded:
         """Loads the embedding and the head, which share one packed matrix if they are tied."""
-        # The first layer's norms magnify what rounding does to a tied embedding.
-        norms = [*plan.outer.norms(HEAD.role), *(plan.layers[0].norms() if plan.tied else ())]
+        # The first layer's norms magnify what quantizing on load does to a tied embedding.
+        magnifying = plan.layers[0].norms() if plan.tied and not plan.head.quantized else ()
+        norms = [*plan.outer.norms(HEAD.role), *magnifying]
         norms = [norm for norm in norms if norm.size == plan.config.hidden_size]
         head, correction = self._projection([plan.head], self.ops.head_method, norms, plan.tied)
         lookup = replace(plan.embedding, lora=None)
