@@ -20,9 +20,9 @@ import numpy as np
 
 from benchmarks.resident import peak_resident, resident
 from halfbyte import LLM, Sampling
-from halfbyte.backends.protocol import BLOCK_TOKENS, BackendOptions, CacheType
+from halfbyte.backends.protocol import BackendOptions, CacheType
 from halfbyte.backends.select import open_backend
-from halfbyte.runtime.memory import cache_block_bytes, format_bytes
+from halfbyte.runtime.memory import MemoryLimits, divide_memory, format_bytes
 from halfbyte.runtime.planner import plan_checkpoint
 from tests.support.tiny import write_tiny
 
@@ -60,9 +60,10 @@ def main() -> int:
 
     with tempfile.TemporaryDirectory() as folder:
         model = write_tiny(folder, "mistral", max_position_embeddings=131_072, rope_theta=1e9)
-        config = plan_checkpoint(model).config
         backend = open_backend("cpu", BackendOptions(threads=1, cache_type=cache_type))
-        cache = cache_block_bytes(config, backend) * tokens // BLOCK_TOKENS
+        cache = divide_memory(plan_checkpoint(model), backend, None, MemoryLimits()).bytes_for(
+            tokens
+        )
         limits = {"max_model_len": tokens + 1, "max_num_batched_tokens": CHUNK_TOKENS}
         with LLM(model, device="cpu", draft="off", kv_cache_dtype=cache_type, **limits) as llm:
             # A whole chunk's activations are not growth.

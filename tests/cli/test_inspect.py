@@ -130,7 +130,8 @@ def test_the_page_of_a_7b_model(mistral_7b, set_free_memory):
         "will load, with its whole context of 32,768 tokens.",
     ):
         assert fact in printed
-    assert re.search(r"32,768 tokens of context 4\.\d\d GiB 1[23]\d KiB a token", printed)
+    # A window and a step, not all 32,768 tokens.
+    assert re.search(r"32,768 tokens of context [56]\d\d MiB 1[23]\d KiB a token", printed)
 
 
 @pytest.mark.parametrize("columns", [50, 80])

@@ -183,7 +183,7 @@ def test_a_request_that_cannot_run_is_refused_rather_than_queued(prompt, max_tok
 
 def test_the_books_notice_a_leak():
     engine = make_engine()
-    engine._pool.allocate()
+    engine._caches.pool.allocate()
     with pytest.raises(EngineError, match="don't add up"):
         engine.check()
 

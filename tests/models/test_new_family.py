@@ -280,7 +280,8 @@ def test_a_step_has_a_table_for_each_group_and_rotary_positions_of_its_own(
     with LLM(model, device=device, kv_cache_memory="4MiB", **options) as llm:
         runner = llm._local.engine.runner
         first = step(runner, 0, 35, [0, 1], [1, 2])
-        runner.copy_blocks([0, 1, 2], [3, 4, 5])
+        for pool in range(len(runner.memory.pools)):
+            runner.copy_blocks(pool, [0, 1, 2], [3, 4, 5])
         rest = step(runner, 35, 40, [3, 1], [4, 5])
     expected = hidden_states(random_weights(), PROMPT, order // 3)
     assert relative_error(np.vstack([first, rest]), expected) < ROUNDING
@@ -298,7 +299,7 @@ def test_inspect_and_the_memory_plan_follow_from_its_declaration(model):
     assert report.memory.weight_bytes == sum(matrix.nbytes for matrix in matrices)
     ops = open_backend("cpu", BackendOptions("exact", threads=1))
     block_bytes = sum(ops.cache_block_bytes(1, Heads(*layer[:3])) for layer in LAYERS[:3])
-    assert report.memory.bytes_per_token == block_bytes // BLOCK_TOKENS
+    assert report.memory.context_bytes == block_bytes * report.memory.context // BLOCK_TOKENS
     quantized = build_report(replace(settings, quantize="int8"))
     assert quantized.memory.weight_bytes < 0.6 * report.memory.weight_bytes
 

@@ -105,12 +105,12 @@ class PretendRunner:
         top = likeliest(seen, draw.logprobs) if draw.logprobs else ()
         return Drawn(token, float(digest(seen)), top=top)
 
-    def copy_blocks(self, sources, targets):
+    def copy_blocks(self, pool, sources, targets):
         assert not set(sources) & set(targets)
         self.cache[list(targets)] = self.cache[list(sources)]
         self.copied += len(targets)
 
-    def release(self, blocks):
+    def release(self, pool, blocks):
         self.cache[blocks] = -1
         self.resident.difference_update(blocks)
 

@@ -5,8 +5,6 @@ from collections.abc import Iterable, Sequence
 
 from halfbyte.errors import EngineError
 
-_SPARE_BLOCKS = 64  # kept for the next requests, rather than given back and faulted in again
-
 
 class BlockPool:
     """The cache's blocks and their holders. Every block is in exactly one state.
@@ -19,7 +17,9 @@ class BlockPool:
     Blocks that already take memory are used first, so that memory follows the load.
     """
 
-    def __init__(self, total: int, max_cached: int) -> None:
+    def __init__(self, total: int, max_cached: int, kept_spare: int = 64) -> None:
+        """`kept_spare` blocks stay for the next requests, or they would be faulted in again."""
+        self._kept_spare = kept_spare
         self.total = total
         self.max_cached = max_cached
         self._holders: dict[int, int] = {}
@@ -79,6 +79,12 @@ class BlockPool:
             self._block_of[digest] = block
             self._hash_of[block] = digest
 
+    def retract(self, digest: bytes) -> None:
+        """Forgets a prefix, unless some sequence holds its block."""
+        if (block := self._block_of.get(digest, -1)) in self._cached:
+            self._cached.move_to_end(block, last=False)
+            self._spare.append(self._evict())
+
     def drop(self, blocks: Sequence[int]) -> None:
         """Lets go of one sequence's blocks. Its end is evicted before its start."""
         for block in reversed(blocks):
@@ -95,9 +101,9 @@ class BlockPool:
 
     def take_surplus(self) -> list[int]:
         """Hands over all but a few spare blocks, whose memory the caller gives back."""
-        surplus = self._spare[_SPARE_BLOCKS:]
+        surplus = self._spare[self._kept_spare :]
         if surplus:
-            del self._spare[_SPARE_BLOCKS:]
+            del self._spare[self._kept_spare :]
             self._given_back += surplus
         return surplus
 

@@ -9,7 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from halfbyte.backends.sampling import Drawn, Sampled
-from halfbyte.engine.blocks import BlockPool
+from halfbyte.engine.caches import Caches
 from halfbyte.engine.drafts.drafter import LONGEST_DRAFT, Drafts, Interruptible
 from halfbyte.engine.drafts.speculator import Speculator
 from halfbyte.engine.draws import draws_for, drop_late_masks, sort_results
@@ -68,9 +68,9 @@ class Engine:
             sees_images=runner.sees_images,
             vision_problem=memory.vision_problem,
         )
-        self._pool = BlockPool(memory.blocks, max_cached_blocks)
+        self._caches = Caches(memory, max_cached_blocks)
         self._encoder_cache = EncoderCache(runner)
-        self._scheduler = Scheduler(self._pool, memory, partial(_computable, self._encoder_cache))
+        self._scheduler = Scheduler(self._caches, memory, partial(_computable, self._encoder_cache))
         self._pending: tuple[Work, Sampled] | None = None  # launched, and not yet committed
         self._pending_since = 0.0  # or since the step before it ended, if that was later
         self._may_run_ahead = False
@@ -146,9 +146,9 @@ class Engine:
         return Stats(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting) + len(self._compiling),
-            blocks_used=self._pool.held,
-            blocks_cached=self._pool.cached,
-            blocks_total=self._pool.total,
+            blocks_used=self._caches.pool.held,
+            blocks_cached=self._caches.pool.cached,
+            blocks_total=self._caches.pool.total,
             reserved_tokens=sum(
                 len(one.request.prompt) + one.request.max_tokens for one in scheduler.running
             ),
@@ -166,7 +166,7 @@ class Engine:
 
     def check(self) -> None:
         """Raises if any block is lost or counted twice. Takes time in proportion to the cache."""
-        self._scheduler.check()
+        self._caches.check(self._scheduler.running)
 
     def close(self) -> None:
         self.runner.close()
@@ -220,8 +220,8 @@ class Engine:
         self._may_run_ahead = False  # stand-ins name the draws of the very last launch
         try:
             started = since = time.monotonic()
+            work, batch, rows = pack(runs, drafts, self._caches)
             with computing:
-                work, batch, rows = pack(runs, drafts, self._scheduler.tables)
                 hidden = self.runner.forward(batch, rows)
             self._forward_seconds += time.monotonic() - started
             if self._pending:
@@ -283,7 +283,7 @@ class Engine:
                 self._fail(sequence.request.id, error)
             return
         self._pending = None
-        self._scheduler.commit(work.ends)
+        self._caches.commit(work.ends)
         if self.speculator and not work.reading and 0 < len(work.drawing) == len(work.ends):
             streams, drafted = len(work.drawing), sum(map(len, work.drafts.values()))
             seconds = time.monotonic() - self._pending_since
@@ -318,7 +318,7 @@ class Engine:
         for index, drawn in enumerate(results):
             if index:
                 sequence.computed += 1
-                self._scheduler.commit({sequence: sequence.computed})
+                self._caches.commit({sequence: sequence.computed})
             right = draft[index : index + 1] == [drawn.token]
             update = sequence.accept(drawn, sequence.computed)
             if right:
@@ -349,13 +349,16 @@ class Engine:
 
     def _copy_blocks(self, runs: list[Run]) -> list[Run]:
         """Gives beams their own last blocks, and returns the runs for which that worked."""
-        if copies := self._scheduler.take_copies():
-            try:
-                self.runner.copy_blocks(*zip(*copies.values(), strict=True))
-            except Exception as error:
-                for request_id in {beam.request.id for beam in copies}:
-                    self._fail(request_id, error)
-                return [run for run in runs if not run[0].ended]
+        for group in self._caches.groups:
+            if copies := group.copies:
+                group.copies = {}
+                try:
+                    sources, targets = zip(*copies.values(), strict=True)
+                    self.runner.copy_blocks(group.index, sources, targets)
+                except Exception as error:
+                    for request_id in {beam.request.id for beam in copies}:
+                        self._fail(request_id, error)
+                    runs = [run for run in runs if not run[0].ended]
         return runs
 
     def _encode_an_image(self, computing: Interruptible) -> bool:
@@ -392,10 +395,13 @@ class Engine:
             sequence.search.end()
         if sequence.request.images:
             self._encoder_cache.evict(self._scheduler.running)
-        if surplus := self._pool.take_surplus():
-            self.runner.release(surplus)
-        if not self._sequences and self._pool.held:
-            logger.error("%d cache blocks have leaked; please report this", self._pool.held)
+        for group in self._caches.groups:
+            if surplus := group.pool.take_surplus():
+                self.runner.release(group.index, surplus)
+        if (states := self._caches.states) and (surplus := states.pool.take_surplus()):
+            self.runner.release_states(surplus)
+        if not self._sequences and (held := self._caches.held):
+            logger.error("%d cache blocks have leaked; please report this", held)
 
 
 def _computable(encoder_cache: EncoderCache, sequence: Sequence) -> int:

@@ -1,12 +1,10 @@
 """Decides which tokens each step computes. There are no phases, only tokens left to compute."""
 
-from array import array
 from collections import Counter
 from collections.abc import Callable
 
 from halfbyte.backends.protocol import BLOCK_TOKENS
-from halfbyte.engine.block_tables import BlockTables
-from halfbyte.engine.blocks import BlockPool
+from halfbyte.engine.caches import Caches
 from halfbyte.engine.search import Beam, Continuation, Search, search_of
 from halfbyte.engine.sequence import Sequence
 from halfbyte.engine.waiting import WaitingQueue
@@ -15,7 +13,6 @@ from halfbyte.runtime.memory import MemoryPlan
 Run = tuple[Sequence, int]
 """A sequence, and how many of its pending tokens to compute."""
 
-_PASSED = -1
 _PATIENCE_STEPS = 32  # a shorter wait is not worth the work that overtaking may waste
 
 
@@ -33,11 +30,10 @@ class Scheduler:
     """
 
     def __init__(
-        self, pool: BlockPool, memory: MemoryPlan, computable: Callable[[Sequence], int]
+        self, caches: Caches, memory: MemoryPlan, computable: Callable[[Sequence], int]
     ) -> None:
         """`computable` says how many pending tokens are ready, of a sequence that `may_wait`."""
-        self.pool = pool
-        self.tables = BlockTables(memory)
+        self.caches = caches
         self.running: list[Sequence] = []  # oldest first
         self.waiting = WaitingQueue()
         self.preemptions = 0
@@ -45,11 +41,9 @@ class Scheduler:
         self.prefix_hits = 0
         self._memory = memory
         self._token_budget = memory.step_tokens
-        self._window = memory.window
         self._computable = computable
         self._steps = 0
         self._owes_a_place = False  # a newcomer waits for the pending step, to preempt
-        self._copies: dict[Sequence, tuple[int, int]] = {}
 
     def schedule(self, *, committed: bool) -> list[Run]:
         """Returns the next step's work. Nothing counts as computed until `advance` says so.
@@ -57,6 +51,9 @@ class Scheduler:
         `committed` says that no step is pending, which it must if `must_preempt` is true.
         """
         self._steps += 1
+        if states := self.caches.states:
+            for one in self.running:
+                states.forget_ahead(one)
         while outgrown := self._outgrown():
             outgrown.long_rope = True
             self._preempt([outgrown])
@@ -78,50 +75,24 @@ class Scheduler:
 
     def reserve(self, sequence: Sequence, count: int) -> int:
         """Makes room for a draft, and says for how much of it. Nobody is preempted for one."""
-        blocks, length = sequence.blocks, len(sequence.tokens)
         if self._memory.short_context and not sequence.long_rope:
-            count = min(count, self._memory.short_context - length)
-        if len(blocks) * BLOCK_TOKENS < length + count and self.pool.available > len(self.running):
-            blocks.append(self.pool.allocate())  # no draft is longer than a block
-            self.tables.update(sequence)
-        return min(count, len(blocks) * BLOCK_TOKENS - length)
-
-    def take_copies(self) -> dict[Sequence, tuple[int, int]]:
-        """Blocks to copy, from and to, before the step that was just scheduled."""
-        copies, self._copies = self._copies, {}
-        return copies
+            count = min(count, self._memory.short_context - len(sequence.tokens))
+        return self.caches.reserve(sequence, count, len(self.running))
 
     def must_preempt(self) -> bool:
         """Says whether the next `schedule` will preempt: for a newcomer, blocks or LongRoPE."""
         if self._owes_a_place or self._outgrown():
             return True
-        if not self._window and self.pool.available >= len(self.running):  # each takes one at most
-            return False
-        wanted = (self._reach(one, one.computed) - len(one.blocks) for one in self._growing())
-        return sum(max(count, 0) for count in wanted) > self.pool.available
+        caches = self.caches
+        return caches.may_lack_blocks(len(self.running)) and caches.lack_blocks(self._growing())
 
     def advance(self, ends: dict[Sequence, int]) -> None:
         """Counts launched runs as computed, so that the next step can be planned."""
+        if states := self.caches.states:
+            for sequence in ends:
+                states.advance(sequence)
         for sequence, end in ends.items():
             sequence.computed = end
-
-    def commit(self, ends: dict[Sequence, int]) -> None:
-        """Publishes the blocks that finished runs filled, and frees those behind the window.
-
-        Until then a run may fail or be repeated. Each ends before its position in `ends`, and its
-        sequence must not have been preempted since its launch.
-        """
-        for sequence, end in ends.items():
-            while sequence.published_blocks < end // BLOCK_TOKENS and not sequence.ended:
-                index = sequence.published_blocks
-                self.pool.publish(sequence.blocks[index], sequence.block_hash(index))
-                sequence.published_blocks += 1
-        for sequence, end in ends.items() if self._window else ():
-            while sequence.passed_blocks < self._first_visible(end) and not sequence.ended:
-                self.pool.drop([sequence.blocks[sequence.passed_blocks]])
-                sequence.blocks[sequence.passed_blocks] = _PASSED
-                sequence.passed_blocks += 1
-                self.tables.update(sequence)
 
     def branch(self, search: Search, continuations: list[Continuation]) -> None:
         """Replaces a search's beams. Forks share their blocks until they write to them."""
@@ -129,17 +100,16 @@ class Scheduler:
         for logprob, beam, _ in continuations:
             if beam in beams:
                 beam = beam.fork()
-                self.pool.share(beam.held_blocks)
+                self.caches.share(beam)
             beams[beam] = logprob
         for beam, continuation in zip(beams, continuations, strict=True):
             beam.tokens.append(continuation.token)
         for beam in search.living:
             if beam not in beams:
-                self.pool.drop(beam.held_blocks)
-                self.tables.remove(beam)
+                self.caches.stop(beam)
         for beam in beams:
             if beam not in search.living:
-                self.tables.add(beam)
+                self.caches.add(beam)
         place = self.running.index(next(iter(search.living)))
         self.running[place : place + len(search.living)] = beams
         search.living = beams
@@ -148,34 +118,15 @@ class Scheduler:
         """Takes it out of the queue or off the model, with the other beams of its search."""
         search = search_of(sequence)
         for one in [sequence] if search is None else search.living:
-            if one.blocks:
+            if one.tables:
                 self._stop(one)
             else:
                 self.waiting.remove(one)
 
-    def check(self) -> None:
-        self.pool.check(sequence.held_blocks for sequence in self.running)
-        self.tables.check(self.running)
-
     def _stop(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self.waiting.end_turn(sequence.group)
-        self.pool.drop(sequence.held_blocks)
-        self.tables.remove(sequence)
-        self._copies.pop(sequence, None)
-        del sequence.blocks[:]
-        sequence.computed = sequence.passed_blocks = sequence.published_blocks = 0
-
-    def _first_visible(self, position: int) -> int:
-        """Returns the first block that the token at `position` attends to."""
-        return max(0, position - self._window + 1) // BLOCK_TOKENS if self._window else 0
-
-    def _reach(self, sequence: Sequence, computed: int) -> int:
-        """Returns how many blocks the sequence's table needs for its next step."""
-        end = len(sequence.tokens)
-        if self._window:
-            end = min(end, max(computed, self._window) + self._token_budget)
-        return -(-end // BLOCK_TOKENS)
+        self.caches.stop(sequence)
 
     def _outgrown(self) -> Sequence | None:
         """Finds a sequence that has outgrown LongRoPE's short factors, and must be recomputed."""
@@ -189,31 +140,14 @@ class Scheduler:
         return [
             one
             for one in self.running
-            if len(one.tokens) > len(one.blocks) * BLOCK_TOKENS or one.request.beams
+            if len(one.tokens) > len(one.tables[-1]) * BLOCK_TOKENS or one.request.beams
         ]
 
     def _grow(self) -> None:
         """Finds each running sequence the blocks that it is about to write, oldest first."""
         for sequence in self._growing():
-            blocks = sequence.blocks  # preemption empties it
-            while blocks and len(blocks) < self._reach(sequence, sequence.computed):
-                if self._make_room():
-                    blocks.append(self.pool.allocate())
-            writes_last = isinstance(sequence, Beam) and sequence.pending == 1
-            while writes_last and blocks and self.pool.is_shared(blocks[-1]):
-                if self._make_room():
-                    shared, blocks[-1] = blocks[-1], self.pool.allocate()
-                    self.pool.drop([shared])
-                    self._copies[sequence] = shared, blocks[-1]
-            if blocks:
-                self.tables.update(sequence)
-
-    def _make_room(self) -> bool:
-        """Says whether a block is available. If not, it preempts a sequence."""
-        if self.pool.available:
-            return True
-        self._preempt(self._surplus(share=1) or self.running[-1:])
-        return False
+            while sequence.tables and not self.caches.grow(sequence):  # until it is preempted
+                self._preempt(self._surplus(share=1) or self.running[-1:])
 
     def _preempt(self, candidates: list[Sequence]) -> None:
         """Sends the youngest candidate of the group with the most places back to the queue."""
@@ -246,7 +180,7 @@ class Scheduler:
                 skipped |= reading
             if (sequence := self.waiting.head(places, skipped)) is None:
                 return
-            if self._next_block_is_coming(sequence):
+            if self.caches.is_coming(sequence, self.running):
                 skipped.add(sequence.group)
                 continue
             while not self._start(sequence):
@@ -272,26 +206,15 @@ class Scheduler:
         if self._steps - blocked.blocked_since < _PATIENCE_STEPS:
             return
         for one in self.waiting.heads():
-            small = self._memory.blocks_for(len(one.tokens)) <= self.pool.available
-            if small and not places[one.group] and not self._next_block_is_coming(one):
+            small = not places[one.group] and self.caches.could_hold(one)
+            if small and not self.caches.is_coming(one, self.running):
                 self._start(one)
 
     def _start(self, sequence: Sequence) -> bool:
         """Moves a sequence from the queue onto the model, unless it would not fit."""
-        if not _has_a_place(sequence, self.running, self._memory):
+        has_a_place = _has_a_place(sequence, self.running, self._memory)
+        if not (has_a_place and self.caches.start(sequence, len(self.running))):
             return False
-        passed, found = self._find_prefix(sequence)
-        known = passed + len(found)
-        fresh = self._reach(sequence, known * BLOCK_TOKENS) - known
-        # A block is left for each running sequence, or the newcomer would soon be preempted.
-        needed = fresh + len(found) - self.pool.count_held(found) + len(self.running)
-        if needed > self.pool.available:
-            return False
-        self.pool.share(found)
-        found += [self.pool.allocate() for _ in range(fresh)]
-        sequence.blocks += array("i", [_PASSED] * passed + found)
-        sequence.passed_blocks, sequence.published_blocks = passed, known
-        sequence.computed = known * BLOCK_TOKENS
         if sequence.begin():
             self.prefix_queries += len(sequence.tokens)
             self.prefix_hits += sequence.computed
@@ -299,7 +222,6 @@ class Scheduler:
         sequence.blocked_since = None
         self.waiting.remove(sequence)
         self.running.append(sequence)
-        self.tables.add(sequence)
         return True
 
     def _in_the_way(self, sequence: Sequence, places: Counter[int]) -> list[Sequence]:
@@ -311,39 +233,10 @@ class Scheduler:
         if not candidates:
             return []
         kept = [one for one in self.running if one not in candidates]
-        blocks = len(set().union(*(one.held_blocks for one in kept))) + len(kept)
-        fits = blocks + self._memory.blocks_for(len(sequence.tokens)) <= self.pool.total
+        fits = self.caches.could_hold_beside(sequence, kept)
         if not (fits and _has_a_place(sequence, kept, self._memory)):
             return []
         return [one for one in self.running if one in candidates]
-
-    def _find_prefix(self, sequence: Sequence) -> tuple[int, list[int]]:
-        """Finds the longest cached prefix: how many blocks its window has passed, and the rest."""
-        reusable = sequence.reusable_blocks
-        blocks: list[int] = []
-        gap = end = 0  # just past the last block that is missing; the longest prefix so far
-        for index in range(reusable):
-            block = self.pool.find(sequence.block_hash(index))
-            blocks.append(_PASSED if block is None else block)
-            if block is None:
-                gap = index + 1
-                if gap > self._first_visible(reusable * BLOCK_TOKENS):
-                    break
-            elif gap <= self._first_visible((index + 1) * BLOCK_TOKENS):
-                end = index + 1
-        passed = self._first_visible(end * BLOCK_TOKENS)
-        return passed, blocks[passed:end]
-
-    def _next_block_is_coming(self, sequence: Sequence) -> bool:
-        """Says whether waiting saves work: a running sequence will publish a block for it."""
-        reusable = sequence.reusable_blocks if self.pool.max_cached else 0
-        return any(
-            (index := other.published_blocks) < reusable
-            and (index + 1) * BLOCK_TOKENS <= other.known
-            and other.block_hash(index) == sequence.block_hash(index)
-            and self.pool.find(sequence.block_hash(index)) is None
-            for other in self.running
-        )
 
 
 def _places(running: list[Sequence]) -> Counter[int]:
@@ -358,9 +251,10 @@ def _has_a_place(sequence: Sequence, running: list[Sequence], memory: MemoryPlan
     """Says whether it may join these. A search reserves places and blocks for all its beams."""
     everyone = [*running, sequence]
     if isinstance(sequence, Beam):
-        searches = filter(None, set(map(search_of, everyone)))
-        if sum(search.most_blocks for search in searches) > memory.blocks:
-            return False
+        searches = [*filter(None, set(map(search_of, everyone)))]
+        for index, pool in enumerate(memory.pools):
+            if sum(search.most_blocks[index] for search in searches) > pool.blocks:
+                return False
     return sum(one.places for one in everyone) <= memory.step_sequences
 
 

@@ -14,6 +14,7 @@ from halfbyte.engine.rules import banned_ids, rules_of
 from halfbyte.engine.sequence import Sequence
 from halfbyte.errors import EngineError, RequestError
 from halfbyte.runtime.memory import MemoryPlan
+from halfbyte.runtime.pools import Pool
 
 
 class Beam(Sequence):
@@ -34,7 +35,8 @@ class Beam(Sequence):
     def fork(self) -> "Beam":
         """Returns a copy that shares the blocks. The caller must raise their reference counts."""
         fork = copy.copy(self)
-        fork.tokens, fork.blocks, fork._chain = self.tokens[:], self.blocks[:], self._chain[:]
+        fork.tokens, fork._chain, fork.states = self.tokens[:], self._chain[:], self.states.copy()
+        fork.tables, fork.passed = [blocks[:] for blocks in self.tables], self.passed[:]
         return fork
 
 
@@ -56,8 +58,9 @@ class Search:
     ) -> None:
         self._request = request
         self.size = beams.size
-        self.most_blocks = _most_blocks(request, beams.size, memory)
-        _check(request, beams, memory.step_sequences, self.most_blocks, memory.blocks)
+        self.most_blocks = [_most_blocks(request, beams.size, pool) for pool in memory.pools]
+        for needed, pool in zip(self.most_blocks, memory.pools, strict=True):
+            _check(request, beams, memory.step_sequences, needed, pool.blocks)
         self._beams = beams
         self._rules = rules_of(request)  # held, so that `banned_ids` finds them made
         self._vocab_size = vocab_size
@@ -127,14 +130,12 @@ class Search:
         return True
 
 
-def _most_blocks(request: EngineRequest, size: int, memory: MemoryPlan) -> int:
+def _most_blocks(request: EngineRequest, size: int, pool: Pool) -> int:
     """Returns the most blocks that a search holds, if its beams share only the prompt's."""
     longest = len(request.prompt) + request.max_tokens - 1
     shared = len(request.prompt) // BLOCK_TOKENS
     own = -(-longest // BLOCK_TOKENS) - shared
-    return min(
-        memory.blocks_for(shared * BLOCK_TOKENS) + size * own, size * memory.blocks_for(longest)
-    )
+    return min(pool.blocks_for(shared * BLOCK_TOKENS) + size * own, size * pool.blocks_for(longest))
 
 
 def _check(request: EngineRequest, beams: Beams, max_seqs: int, needed: int, blocks: int) -> None:

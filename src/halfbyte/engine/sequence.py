@@ -14,9 +14,9 @@ from halfbyte.errors import EngineError, RequestError
 
 
 class Sequence:
-    """A request's tokens, of which the first `computed` have keys and values in `blocks`.
+    """A request's tokens, of which the first `computed` are in the cache.
 
-    `computed` counts a step from its launch. Preemption only resets those two, so nothing that
+    `computed` counts a step from its launch. Preemption only empties its cache, so nothing that
     was drawn or scored is ever redone. While the engine runs ahead, the last token is negative: a
     draw that is still under way.
     """
@@ -27,9 +27,15 @@ class Sequence:
         self.group = ~request.id if request.group is None else request.group
         self.tokens: array[int] = like.tokens if like else array("i", request.prompt)
         self.computed = 0
-        self.blocks = array("i")  # empty unless it is running
+        self.tables: list[array[int]] = []  # its blocks in each cache group, while it is running
         self.slot = 0  # its row of the block tables, while it is running
-        self.passed_blocks = 0  # the window has left these behind, and their entries are -1
+        self.passed: list[
+            int
+        ] = []  # how many of each a window has left behind; their entries are -1
+        self.states: dict[
+            int, int
+        ] = {}  # the slots of recurrent states, by the position after them
+        self.checkpoints: tuple[int, ...] = ()  # positions from which other requests may go on
         self.published_blocks = 0  # these are committed, and offered to the prefix cache
         self.first_step = 0  # the scheduler's step that first admitted it
         self.blocked_since: int | None = None  # the step since which it has led the queue in vain
@@ -74,10 +80,6 @@ class Sequence:
     def known(self) -> int:
         """The number of tokens, not counting a stand-in for one that is still being drawn."""
         return len(self.tokens) - (self.tokens[-1] < 0)
-
-    @property
-    def held_blocks(self) -> "array[int]":
-        return self.blocks[self.passed_blocks :]
 
     @property
     def reusable_blocks(self) -> int:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from halfbyte.backends.protocol import Batch, ImageRows, Ints
-from halfbyte.engine.block_tables import BlockTables
+from halfbyte.engine.caches import Caches
 from halfbyte.engine.drafts.drafter import Drafts
 from halfbyte.engine.sequence import Sequence
 from halfbyte.models.rope import long_rope_positions
@@ -28,7 +28,7 @@ class Work(NamedTuple):
 
 
 def pack(
-    runs: list[tuple[Sequence, int]], drafts: Drafts, tables: BlockTables
+    runs: list[tuple[Sequence, int]], drafts: Drafts, caches: Caches
 ) -> tuple[Work, Batch, Ints]:
     """Returns the work of these runs, their batch, and its rows whose logits are wanted."""
     ends, drawing, scoring, reading, *_ = work = Work({}, [], [], [], {}, {})
@@ -62,8 +62,11 @@ def pack(
             row += len(draft)
         starts.append(row)
         slots.append(sequence.slot)
-    table = tables.gather(_ints(slots))
-    batch = Batch(_ints(token_ids), _ints(positions), _ints(starts), (table,), tuple(images))
+    tables = caches.tables(_ints(slots))
+    batch = Batch(_ints(token_ids), _ints(positions), _ints(starts), tables, tuple(images))
+    if states := caches.states:
+        each = [states.slots(one, end, len(drafts.get(one, ()))) for one, end in ends.items()]
+        batch = replace(batch, state_slots=np.concatenate(each))
     if any(is_long := [sequence.long_rope for sequence in ends]):
         rotary = long_rope_positions(_ints(positions), np.repeat(is_long, np.diff(starts)))
         batch = replace(batch, rotary_positions=rotary)

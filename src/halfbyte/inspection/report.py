@@ -135,6 +135,7 @@ class Memory:
     activation_bytes: int
     bytes_per_token: int
     cache_tokens: int  # over all requests
+    context_bytes: int  # the cache that one request of the whole context needs
     context: int  # of one request; 0 if the weights do not fit
     vision_bytes: int  # 0 if no vision part is loaded
     ranks: list[RankMemory]
@@ -329,6 +330,7 @@ def _memory(memory: MemoryPlan, division: Division, precision: str) -> Memory:
         bytes_per_token=memory.token_bytes,
         cache_tokens=memory.cache_tokens,
         context=memory.max_model_len,
+        context_bytes=memory.bytes_for(memory.max_model_len or 1),
         vision_bytes=memory.vision_bytes,
         ranks=[
             RankMemory(rank.weight_bytes, rank.activation_bytes, rank.token_bytes)

@@ -202,7 +202,7 @@ def _memory(memory: Memory) -> Group:
         (
             Text("▒", "green"),
             f"{tokens:,} tokens of context",
-            tokens * memory.bytes_per_token,
+            memory.context_bytes,
             per_token,
         ),
     ]

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from halfbyte.backends.protocol import (
     AttentionSpec,
@@ -14,7 +15,7 @@ from halfbyte.backends.protocol import (
     Rotation,
     States,
 )
-from halfbyte.checkpoint.config import ModelConfig
+from halfbyte.checkpoint.config import AttentionConfig, ModelConfig
 from halfbyte.models.rope import Rotary
 
 
@@ -50,25 +51,65 @@ class Step:
         return replace(self, batch=replace(self.batch, adapters=ops.take_rows(adapters, self.rows)))
 
 
+class CacheGroup(NamedTuple):
+    """What the layers that share one cache have in common."""
+
+    heads: Heads
+    pool: int  # its place in `pool_windows`
+
+
+def pool_windows(config: ModelConfig) -> tuple[int | None, ...]:
+    """Returns the window behind which each pool of blocks frees them.
+
+    Layers with a window have a second pool to themselves, unless all layers have one.
+    """
+    windows = _kept_tokens(config).values()
+    widest = max(filter(None, windows), default=None)
+    return (None, widest) if widest and not all(windows) else (widest,)
+
+
 def attention_specs(config: ModelConfig) -> dict[int, AttentionSpec]:
-    """Gives each layer that has keys a place in the cache group of those with the same heads."""
-    specs, groups = dict[int, AttentionSpec](), Counter[Heads]()
+    """Gives each layer that has keys a place in its cache group."""
+    specs, groups = dict[int, AttentionSpec](), Counter[CacheGroup]()
+    group_of = _groups_by_layer(config)
     for index, layer in enumerate(config.attention):
-        heads = Heads(layer.heads, layer.kv_heads, layer.head_dim, layer.latent)
         if layer.keys_from is not None:
-            source, heads = specs[layer.keys_from], heads._replace(kv=0)
-            place = source.group, source.layer
-        elif layer.recurrent:
-            continue
+            source = specs[layer.keys_from]
+            heads, place = _heads(layer)._replace(kv=0), (source.group, source.layer)
+        elif group := group_of.get(index):
+            groups[group] += 1
+            heads, place = group.heads, (list(groups).index(group), groups[group] - 1)
         else:
-            groups[heads] += 1
-            place = list(groups).index(heads), groups[heads] - 1
+            continue
         specs[index] = AttentionSpec(
             heads, layer.window, *place, layer.scale, query_scaling=layer.query_scaling
         )
     return specs
 
 
-def cache_groups(config: ModelConfig) -> dict[Heads, int]:
-    """Returns each cache group's heads and its number of layers."""
-    return Counter(spec.heads for spec in attention_specs(config).values() if spec.heads.kv)
+def cache_groups(config: ModelConfig) -> dict[CacheGroup, int]:
+    """Returns each cache group's number of layers."""
+    return Counter(_groups_by_layer(config).values())
+
+
+def _groups_by_layer(config: ModelConfig) -> dict[int, CacheGroup]:
+    last_pool = len(pool_windows(config)) - 1
+    return {
+        index: CacheGroup(_heads(config.attention[index]), last_pool if window else 0)
+        for index, window in _kept_tokens(config).items()
+    }
+
+
+def _kept_tokens(config: ModelConfig) -> dict[int, int | None]:
+    """Returns, for each layer that stores keys, the widest window of those that read them."""
+    kept: dict[int, int | None] = {}
+    for index, layer in enumerate(config.attention):
+        if not layer.recurrent:
+            owner = index if layer.keys_from is None else layer.keys_from
+            so_far = kept.get(owner, layer.window)
+            kept[owner] = so_far and layer.window and max(so_far, layer.window)
+    return kept
+
+
+def _heads(layer: AttentionConfig) -> Heads:
+    return Heads(layer.heads, layer.kv_heads, layer.head_dim, layer.latent)

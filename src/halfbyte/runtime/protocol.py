@@ -22,6 +22,7 @@ class Model(Protocol):
     def forward(self, batch: Batch, rows: Ints) -> Tensor | None:
         """Computes and caches the batch, and gives the hidden states of these rows for `draw`.
 
+        The batch has a table for each of `memory.pools`, or one that is valid in them all.
         Rows index the batch's tokens. They may repeat, come in any order, or be none at all.
         If the model `overlaps`, token id `~i` stands for draw i of the step before this one,
         whose result may be asked for before or after this call.
@@ -36,11 +37,14 @@ class Model(Protocol):
         Between the two calls, blocks may be released and the step before may be waited for.
         """
 
-    def copy_blocks(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        """Copies cache blocks. No block is in both lists."""
+    def copy_blocks(self, pool: int, sources: Sequence[int], targets: Sequence[int]) -> None:
+        """Copies blocks of one of `memory.pools`. No block is in both lists."""
 
-    def release(self, blocks: Sequence[int]) -> None:
+    def release(self, pool: int, blocks: Sequence[int]) -> None:
         """Gives back the memory of blocks whose contents nobody wants. They stay usable."""
+
+    def release_states(self, slots: Sequence[int]) -> None:
+        """Does the same for slots of recurrent states."""
 
     def open_image(self, image: Image) -> None:
         """Takes an image under its key. Its features are not yet there."""

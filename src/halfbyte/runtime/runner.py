@@ -1,6 +1,7 @@
 """A loaded model and its cache: token ids in, drawn tokens out."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -14,6 +15,7 @@ from halfbyte.backends.protocol import (
     Indices,
     Ints,
     KVCache,
+    States,
     StepLimits,
     Tensor,
 )
@@ -26,7 +28,7 @@ from halfbyte.models.step import Step, cache_groups
 from halfbyte.models.transformer import Transformer
 from halfbyte.runtime.features import FeatureStore
 from halfbyte.runtime.memory import MemoryPlan
-from halfbyte.runtime.warm_up import warm_up
+from halfbyte.runtime.warm_up import warm_up, with_state_slots
 
 
 class Runner:
@@ -46,13 +48,15 @@ class Runner:
         self.sees_images = vision is not None
         self._ops = ops
         self._model = model
-        self._groups = cache_groups(config).items()
+        self._groups = cache_groups(config)
+        self._state_values = [layer.state_values for layer in config.attention if layer.recurrent]
         self._vision = vision
         self._features = FeatureStore(ops, vision)
-        self._caches = self._allocate_caches(memory.blocks)
+        self._caches = self._allocate_caches([pool.blocks for pool in memory.pools])
+        self._states = self._allocate_states(memory.state_pool.blocks if memory.state_pool else 0)
         self._sampled: Sampled | None = None
         # No reference back to this object, so that dropping it frees the weights at once.
-        forward = partial(_forward, ops, model, self._caches, self._features)
+        forward = partial(_forward, ops, model, self._caches, self._states, self._features)
         limits = StepLimits(memory.step_tokens, memory.step_sequences)
         self._executor = ops.open_executor(forward, limits, memory.max_model_len, reused=True)
         ops.warm_up(partial(warm_up, self, vision))
@@ -60,6 +64,10 @@ class Runner:
         self.same_bits = ops.same_bits
 
     def forward(self, batch: Batch, rows: Ints) -> Tensor | None:
+        if self.memory.window_pool:  # back ends take a table for each group
+            tables = batch.block_tables
+            own = tuple([tables[group.pool % len(tables)] for group in self._groups])
+            batch = replace(batch, block_tables=own)
         return self._executor.run(batch, rows, self._sampled)
 
     def read(self, hidden: Tensor | None, rows: int) -> Floats:
@@ -74,13 +82,17 @@ class Runner:
         self._sampled = self._ops.sample((self._head(hidden, part), draws[part]) for part in parts)
         return self._sampled
 
-    def copy_blocks(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        for cache in self._caches:
+    def copy_blocks(self, pool: int, sources: Sequence[int], targets: Sequence[int]) -> None:
+        for cache in self._caches_of(pool):
             cache.copy(sources, targets)
 
-    def release(self, blocks: Sequence[int]) -> None:
-        for cache in self._caches:
+    def release(self, pool: int, blocks: Sequence[int]) -> None:
+        for cache in self._caches_of(pool):
             cache.release(blocks)
+
+    def release_states(self, slots: Sequence[int]) -> None:
+        assert self._states is not None
+        self._states.release(slots)
 
     def open_image(self, image: Image) -> None:
         self._features.open(image)
@@ -99,8 +111,9 @@ class Runner:
             features.open(image)
             while not features.advance(image.key):
                 pass
-        caches = self._allocate_caches(len(table))
-        forward = partial(_forward, self._ops, self._model, caches, features)
+        caches = self._allocate_caches([len(table)] * len(self.memory.pools))
+        states = self._allocate_states(2)
+        forward = partial(_forward, self._ops, self._model, caches, states, features)
         executor = self._ops.open_executor(forward, StepLimits(step, 1), len(ids), reused=False)
 
         is_long = self.memory.needs_long_rope(len(ids))
@@ -112,6 +125,9 @@ class Runner:
             seen = ImageRows.within(images, start, len(chunk), first_row=0)
             rotary = long_rope_positions(start + rows, is_long=True) if is_long else None
             batch = Batch(chunk, start + rows, starts, (table[None],), seen, rotary)
+            if states is not None:  # two slots take turns
+                turn = start // step % 2
+                batch = with_state_slots(batch, reads=1 - turn, first_write=turn)
             hidden = executor.run(batch, rows, None)
             for part in _slices(len(rows), self.memory.logit_rows):
                 result[start:][part] = self._ops.to_numpy(self._head(hidden, part))
@@ -123,8 +139,16 @@ class Runner:
     def close(self) -> None:
         """Does nothing: it started no process, and its memory goes when it does."""
 
-    def _allocate_caches(self, blocks: int) -> list[KVCache]:
-        return [self._ops.allocate_cache(layers, heads, blocks) for heads, layers in self._groups]
+    def _allocate_caches(self, blocks: Sequence[int]) -> list[KVCache]:
+        allocate, groups = self._ops.allocate_cache, self._groups.items()
+        return [allocate(layers, group.heads, blocks[group.pool]) for group, layers in groups]
+
+    def _allocate_states(self, slots: int) -> States | None:
+        return self._ops.allocate_states(self._state_values, slots) if self._state_values else None
+
+    def _caches_of(self, pool: int) -> list[KVCache]:
+        pairs = zip(self._groups, self._caches, strict=True)
+        return [cache for group, cache in pairs if group.pool == pool]
 
     def _head(self, hidden: Tensor, rows: slice) -> Tensor:
         some = self._ops.slice_rows(hidden, rows.start, rows.stop)
@@ -140,11 +164,12 @@ def _forward(
     ops: Backend,
     model: Transformer,
     caches: Sequence[KVCache],
+    states: States | None,
     features: FeatureStore,
     batch: Batch,
     rows: Indices,
 ) -> Tensor | None:
-    step = Step(batch, rows, caches)
+    step = Step(batch, rows, caches, states)
     x = model.embedding(ops, step)
     for image in batch.images:
         x = ops.put_rows(x, image.rows, features.rows(image))

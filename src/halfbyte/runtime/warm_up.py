@@ -13,6 +13,8 @@ from halfbyte.models.rope import long_rope_positions
 from halfbyte.runtime.protocol import Model
 
 _PATCHES_IN_A_TOKEN = (1, 4)  # before a tower merges them, and after
+# Past this context, a GPU divides a draft's attention between programs.
+_SPLIT_CONTEXT, _DRAFT_TOKENS = 512, 5
 _DRAWS = (
     Draw(temperature=0.8, top_k=40, top_p=0.9, min_p=0.01, logprobs=2),
     Draw(allowed=np.array([0b1010], np.uint32)),
@@ -36,12 +38,13 @@ def warm_up(model: Model, vision: ImageEncoder | None, tokens: int) -> None:
 
 
 def _warm_up_text(model: Model, tokens: int) -> None:
-    """Runs a step that reads and scores prompts, then a lone token, which reads the cache."""
+    """Runs a step that reads and scores prompts, then shorter ones, which read the cache."""
     memory = model.memory
     tokens = min(tokens, memory.step_tokens)
-    longest = min(tokens, memory.max_model_len, memory.cache_tokens)
+    blocks = min(pool.blocks for pool in memory.pools)
+    longest = min(tokens, memory.max_model_len, blocks * BLOCK_TOKENS)
     width = -(-longest // BLOCK_TOKENS)
-    sequences = min(-(-tokens // longest), memory.step_sequences, memory.blocks // width)
+    sequences = min(-(-tokens // longest), memory.step_sequences, blocks // width)
     starts = np.minimum(_count(sequences + 1) * longest, tokens)
     positions = np.concatenate([_count(stop - start) for start, stop in pairwise(starts)])
     tables = _count(sequences * width).reshape(sequences, width)
@@ -53,10 +56,24 @@ def _warm_up_text(model: Model, tokens: int) -> None:
     last = slice(longest - 1, longest)
     lone = Batch(ids[last], positions[last], _count(2), (tables[:1],))
     steps = [(prompts, rows, draws), (lone, np.zeros(len(_DRAWS), np.int32), list(_DRAWS))]
+    if longest > _SPLIT_CONTEXT:
+        run = slice(longest - _DRAFT_TOKENS, longest)
+        drafted = Batch(ids[run], positions[run], _count(2) * _DRAFT_TOKENS, (tables[:1],))
+        steps.append((drafted, _count(_DRAFT_TOKENS), draws[:_DRAFT_TOKENS]))
+    if memory.state_pool:  # the later steps read a state that the first has written
+        steps = [(with_state_slots(s[0], 0, min(i, 1)), *s[1:]) for i, s in enumerate(steps)]
     if memory.needs_long_rope(memory.max_model_len):  # such a batch needs a recording of its own
         steps += [(_with_long_rope(step[0]), *step[1:]) for step in steps]
     for batch, wanted, its_draws in steps:
         model.draw(model.forward(batch, wanted), its_draws).result()
+
+
+def with_state_slots(batch: Batch, reads: int, first_write: int) -> Batch:
+    """Has the runs write consecutive slots. Any that goes on from earlier tokens reads `reads`."""
+    slots, firsts = np.full((len(batch.positions), 2), -1, np.int32), batch.starts[:-1]
+    slots[firsts, 0] = np.where(batch.positions[firsts], reads, -1)
+    slots[batch.starts[1:] - 1, 1] = first_write + _count(len(firsts))
+    return replace(batch, state_slots=slots)
 
 
 def _with_long_rope(batch: Batch) -> Batch:

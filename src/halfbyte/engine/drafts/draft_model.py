@@ -88,7 +88,8 @@ class DraftModel:
         if progress := self._progress.pop(sequence, None):
             self._pool.drop(progress.blocks)
             if surplus := self._pool.take_surplus():
-                self._runner.release(surplus)
+                for pool in range(len(self._runner.memory.pools)):  # one table serves them all
+                    self._runner.release(pool, surplus)
 
     def _check_guesses(self, sequence: Sequence, progress: _Progress) -> None:
         """Keeps the cached guesses that came true."""

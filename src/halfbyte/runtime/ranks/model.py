@@ -54,11 +54,14 @@ class ParallelModel:
         self._ranks.call([Call("draw", (number, draws))])
         return _PendingDraws(self._ranks, number)
 
-    def copy_blocks(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        self._call(Call("copy_blocks", (list(sources), list(targets))))
+    def copy_blocks(self, pool: int, sources: Sequence[int], targets: Sequence[int]) -> None:
+        self._call(Call("copy_blocks", (pool, list(sources), list(targets))))
 
-    def release(self, blocks: Sequence[int]) -> None:
-        self._call(Call("release", (list(blocks),)))
+    def release(self, pool: int, blocks: Sequence[int]) -> None:
+        self._call(Call("release", (pool, list(blocks))))
+
+    def release_states(self, slots: Sequence[int]) -> None:
+        self._call(Call("release_states", (list(slots),)))
 
     def open_image(self, image: Image) -> None:
         self._ranks.call([Call("open_image", (image,))])
