@@ -170,6 +170,24 @@ def test_the_matrix_that_expands_the_latent_may_be_in_any_scheme(tmp_path, schem
     assert relative_error(found, logits_of(reference(CONFIG, held), PROMPT)) < ROUNDING
 
 
+def test_mlx_lms_split_of_that_matrix_matches_its_twin(tmp_path):
+    stored, held = dict(usual_tensors()), dict(usual_tensors())
+    for name in filter(re.compile("kv_b_proj").search, held):
+        del stored[name]
+        halves = []
+        for module, shape in ("embed_q", (3, 64, 16)), ("unembed_out", (3, 32, 64)):
+            codes = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
+            scales = (
+                np.random.default_rng(1).uniform(1, 2, (*shape[:2], 1)).astype(np.float32) / 999
+            )
+            parts = {"weight": codes.view(np.uint32), "scales": scales, "biases": -128 * scales}
+            stored |= {name.replace("kv_b_proj.weight", f"{module}.{p}"): parts[p] for p in parts}
+            halves.append(codes * scales + parts["biases"])
+        held[name] = np.concatenate([halves[0].swapaxes(1, 2), halves[1]], axis=1).reshape(-1, 64)
+    found = our_logits(write_checkpoint(tmp_path, CONFIG, stored), PROMPT)
+    assert relative_error(found, logits_of(reference(CONFIG, held), PROMPT)) < ROUNDING
+
+
 def test_fp8_as_mistral_publishes_it_for_transformers(tmp_path):
     stored, held = replaced(usual_tensors(), r"_proj(_with_mqa)?\.weight", fp8)
     for name in filter(re.compile(r"\.experts\.").search, held):

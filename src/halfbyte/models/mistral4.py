@@ -71,8 +71,8 @@ _NAMES = {
     "kv_a": Names("self_attn.kv_a_proj_with_mqa", "attn_kv_a_mqa", "attention.wkv_a_with_mqa"),
     "kv_a_norm": Names("self_attn.kv_a_layernorm", "attn_kv_a_norm", "attention.kv_a_norm"),
     "kv_b": Names("self_attn.kv_b_proj", None, "attention.wkv_b"),
-    "k_b": Names(None, "attn_k_b"),
-    "v_b": Names(None, "attn_v_b"),
+    "k_b": Names("self_attn.embed_q", "attn_k_b"),
+    "v_b": Names("self_attn.unembed_out", "attn_v_b"),
 }
 # What config.json, GGUF and the `moe` of params.json call the experts' settings.
 _MIXTURE_KEYS = {
@@ -188,7 +188,8 @@ class Mistral4(PreNormDecoder):
             ]
         parts = HeadRows("k_b", content, transposed=True), HeadRows("v_b", value)
         kv_b = [TensorSpec("kv_b", (of_heads(content + value), latent), by_head=parts)]
-        if stored.layout is Layout.GGUF:  # its converter has split and transposed them
+        # llama.cpp and mlx-lm store them split, and transposed already.
+        if stored.layout is Layout.GGUF or any(".embed_q." in name for name in stored.stored):
             kv_b = [
                 TensorSpec(
                     role,

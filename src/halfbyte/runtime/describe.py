@@ -46,7 +46,7 @@ def describe(
         config = registry.read_config(description, notes)
     except UnknownArchitectureError as error:
         raise CheckpointError(f"{error} halfbyte runs {registry.titles()}.") from None
-    declaration = config.tensors(description)
+    declaration = config.tensors(replace(description, stored=stored.tensors.keys()))
     if description.layout is not Layout.HUGGING_FACE:
         config = _with_rope(config, overrides.entries)
         check_heads(config, overrides.entries.where)

@@ -33,7 +33,7 @@ class Description:
     where: str
     tied: bool | None = None  # None: tied exactly if no head is stored
     experts: int = 0  # where the architecture's name does not tell
-    stored: Collection[str] = ()  # a GGUF's tensors, which tell what its keys leave unsaid
+    stored: Collection[str] = ()  # tensors' names; outside GGUF, only for declaring them
     interleaved: bool = False  # the layout says that rotary pairs are neighbouring rows
     declared: Declared = field(default_factory=Declared)
     unknown: tuple[UnknownKey, ...] = ()  # keys that are set, and neither obeyed nor harmless
