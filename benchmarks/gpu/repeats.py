@@ -33,7 +33,10 @@ BATCHES, TINY_BATCHES = (1, 16, 32, 60, 128, 256, 2048), (1,)  # every tiling
 EXPERTS_BATCHES = 1, 16, 60, 256, 1024, 2048
 HEADS, TINY_HEADS = Heads(32, 8, 128), Heads(2, 1, 32)
 # Sequences, the new tokens of each, and its length with them.
-STEPS = (1, 1, 288), (1, 1, 16_000), (60, 1, 288), (8, 1, 4000), (60, 32, 32), (1, 2048, 4096)
+STEPS = (
+    *((1, 1, 288), (1, 1, 16_000), (60, 1, 288), (8, 1, 4000)),
+    *((2, 16, 16_000), (60, 32, 32), (1, 2048, 4096)),
+)
 TINY_STEPS = ((2, 1, 40),)
 
 Case = tuple[str, str, tuple[Any, ...]]  # a label, an operation and its arguments
