@@ -46,7 +46,7 @@ def describe(
         config = registry.read_config(description, notes)
     except UnknownArchitectureError as error:
         raise CheckpointError(f"{error} halfbyte runs {registry.titles()}.") from None
-    declaration = config.tensors(replace(description, stored=stored.tensors.keys()))
+    declaration = config.tensors(description)
     if description.layout is not Layout.HUGGING_FACE:
         config = _with_rope(config, overrides.entries)
         check_heads(config, overrides.entries.where)
@@ -98,4 +98,5 @@ def _describe(
             f"{stored.file} cannot be read without {wanted}, which describes the model. "
             "Put that file beside it."
         )
-    return replace(registry.describe_hugging_face(files, overrides, notes), interleaved=native)
+    description = registry.describe_hugging_face(files, overrides, notes)
+    return replace(description, interleaved=native, stored=stored.tensors)

@@ -96,7 +96,7 @@ def _plan(settings: Settings, base: Location, adapter: Files | None, notes: list
             "quantized; the weights are used as they are."
         )
 
-    trained = replace(description, layout=Layout.HUGGING_FACE, interleaved=False)
+    trained = replace(description, layout=Layout.HUGGING_FACE, interleaved=False, stored={})
     adapter_names = NameMap(config.tensors(trained), Layout.HUGGING_FACE)
     if not (adapter or built_in or settings.adapter == NO_ADAPTER) and holds_unmerged_adapter(
         files, stored, weights, adapter_names, (*tower_prefixes, *config.other_parts), notes

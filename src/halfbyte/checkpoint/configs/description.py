@@ -1,11 +1,12 @@
 """What a checkpoint says about itself, before it is compared with its tensors."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import log
 from typing import Self
 
 from halfbyte.checkpoint.config import LongRopeScaling, ModelConfig, QueryScaling, Rope
+from halfbyte.checkpoint.containers.container import Tensor
 from halfbyte.checkpoint.declaration import Layout
 from halfbyte.checkpoint.raw_config import RawConfig
 from halfbyte.checkpoint.unknown_keys import UnknownKey
@@ -33,7 +34,7 @@ class Description:
     where: str
     tied: bool | None = None  # None: tied exactly if no head is stored
     experts: int = 0  # where the architecture's name does not tell
-    stored: Collection[str] = ()  # tensors' names; outside GGUF, only for declaring them
+    stored: Mapping[str, Tensor] = field(default_factory=dict)  # they tell what keys leave unsaid
     interleaved: bool = False  # the layout says that rotary pairs are neighbouring rows
     declared: Declared = field(default_factory=Declared)
     unknown: tuple[UnknownKey, ...] = ()  # keys that are set, and neither obeyed nor harmless

@@ -88,7 +88,7 @@ def describe(stored: Container) -> Description:
         model,
         stored.file,
         experts=model.count("expert_count") if _nonzero(model, "expert_count") else 0,
-        stored=stored.tensors.keys(),
+        stored=stored.tensors,
         token_ids=RawConfig(token_ids, stored.file),
     )
 
