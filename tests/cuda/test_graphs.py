@@ -19,8 +19,9 @@ from halfbyte.backends.cuda.gemm_tiles import FEW_TOKENS
 from halfbyte.backends.cuda.graphs import Graphs
 from halfbyte.backends.cuda.kernels import Kernels
 from halfbyte.backends.cuda.triton_layers import TritonLayers
-from halfbyte.backends.protocol import BackendOptions, Batch, StepLimits
+from halfbyte.backends.protocol import AttentionSpec, BackendOptions, Batch, Heads, StepLimits
 from tests.support import graph_recorder
+from tests.support.attention import row_width
 from tests.support.cuda import cuda_llm, fallbacks
 from tests.support.matrix import exhaustive
 from tests.support.tiny import write_tiny
@@ -104,6 +105,33 @@ def test_a_replayed_mixture_follows_its_new_tokens_to_their_experts(
     monkeypatch.setenv("HALFBYTE_CUDA_GRAPHS", "0")
     with cuda_llm(path) as llm:
         assert llm.generate([second], SAMPLINGS[3]) == replayed
+
+
+@pytest.mark.usefixtures("products_in_one_order")
+@pytest.mark.parametrize("heads", [Heads(2, 1, 32), Heads(2, 1, 48, latent=32)], ids=str)
+def test_a_replayed_short_run_has_its_own_positions_and_its_lone_tokens_bits(heads, replays):
+    """The graph was recorded for a prompt's start, where no context is split and no query scaled."""
+    ops, table = CudaBackend(0, BackendOptions()), np.arange(17, dtype=np.int32)[None]
+    ops._run.trust()
+    cache = ops.allocate_cache(1, heads, table.size)
+    cache.blocks.normal_()
+    rows = ops.from_numpy(np.random.default_rng(0).normal(size=(4, row_width(heads))))
+    spec = AttentionSpec(heads, None, 0, 0, query_scaling=(0.3, 522))
+
+    def forward(batch, _):
+        return ops.paged_attention(ops.take_rows(rows, batch.token_ids), spec, None, cache, batch)
+
+    def step(ids, position):
+        ids, count = np.int32(ids), np.arange(len(ids), dtype=np.int32)
+        batch = Batch(ids, position + count, np.int32([0, len(ids)]), (table,))
+        return executor.run(batch, count, None)[: len(ids)].clone()
+
+    executor = ops.open_executor(forward, StepLimits(4, 1), 544, reused=True)
+    step([3, 2, 1, 0], 0)
+    replays.clear()
+    run = step([0, 1, 2], 520)
+    assert len(replays) == 1
+    assert torch.equal(step([2], 522), run[2:])
 
 
 def test_a_card_without_tensor_cores_has_graphs_of_few_tokens_and_of_many(

@@ -16,6 +16,7 @@ from tests.models.reference import ROUNDING, logits_of, our_logits, random_ids
 from tests.parallel.models import check_same_as_one_rank
 from tests.support import corpus, packers
 from tests.support.corpus import relative_error
+from tests.support.matrix import slow
 from tests.support.tiny import write_checkpoint
 
 PROMPT = random_ids(50)
@@ -154,7 +155,7 @@ def nvfp4(weight):
 
 
 @pytest.mark.filterwarnings("ignore:Initializing zero-element")
-@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize("name", [slow(name) if "published" in name else name for name in SHAPES])
 def test_other_shapes_and_settings_match_transformers(tmp_path, name):
     model = reference(config := CONFIG | SHAPES[name])
     folder = write_checkpoint(tmp_path, config, tensors_of(model))
@@ -345,7 +346,7 @@ ATTENTION = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft", "ignore:.*lora_bias")
 @pytest.mark.usefixtures("thread_ranks")
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, slow(2)])
 def test_an_adapter_on_attention_matches_peft(usual, tmp_path, ranks):
     model = adapt(reference(CONFIG), tmp_path, target_modules=ATTENTION, lora_bias=True)
     found = our_logits(usual, PROMPT, adapter=tmp_path, tensor_parallel_size=ranks)
@@ -354,7 +355,7 @@ def test_an_adapter_on_attention_matches_peft(usual, tmp_path, ranks):
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
 @pytest.mark.usefixtures("thread_ranks")
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, slow(2)])
 def test_an_adapter_fits_the_matrices_that_gguf_splits(tmp_path, ranks):
     """The twin has the file's own weights, put back together here."""
     import gguf
@@ -406,6 +407,6 @@ def test_of_deepseeks_gguf_architecture_only_mistrals_files_are_read(tmp_path, m
 
 
 @pytest.mark.usefixtures("thread_ranks")
-@pytest.mark.parametrize("quantize", [None, "nf4"])
+@pytest.mark.parametrize("quantize", [None, slow("nf4")])
 def test_ranks_divide_the_heads_and_each_keeps_the_latent(usual, quantize):
     check_same_as_one_rank(usual, (2, 3), quantize=quantize)
