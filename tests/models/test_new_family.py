@@ -299,7 +299,8 @@ def test_inspect_and_the_memory_plan_follow_from_its_declaration(model):
     assert report.memory.weight_bytes == sum(matrix.nbytes for matrix in matrices)
     ops = open_backend("cpu", BackendOptions("exact", threads=1))
     block_bytes = sum(ops.cache_block_bytes(1, Heads(*layer[:3])) for layer in LAYERS[:3])
-    assert report.memory.context_bytes == block_bytes * report.memory.context // BLOCK_TOKENS
+    three_states = 3 * 4 * 4 * 16 * 16  # of float32, in the recurrent layer's 4 heads
+    assert report.memory.context_bytes == block_bytes * 256 // BLOCK_TOKENS + three_states
     quantized = build_report(replace(settings, quantize="int8"))
     assert quantized.memory.weight_bytes < 0.6 * report.memory.weight_bytes
 
