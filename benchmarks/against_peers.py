@@ -11,7 +11,6 @@ import os
 import statistics
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -20,6 +19,7 @@ from pathlib import Path
 import halfbyte
 from benchmarks.llama_cpp import LlamaCpp
 from benchmarks.openvino_peer import OpenVino
+from benchmarks.programs import run
 from benchmarks.random_models import IQ_TYPES, random_model
 from halfbyte.backends.protocol import BackendOptions
 from halfbyte.backends.select import open_backend
@@ -33,6 +33,14 @@ SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Hub ids, and the mixes to which llama.cpp quantizes them.
 REAL_MODELS = {"granite-q4_k_m.gguf": ("ibm-granite/granite-3.1-1b-a400m-instruct", "Q4_K_M")}
 READ_BY_OPENVINO = {"q4_0.gguf", "q4_k_m.gguf"}
+
+# Linux starts a child's peak memory at its parent's, so a small process stands between them.
+_WATCH = """
+import resource, subprocess, sys, time
+start, quiet = time.perf_counter(), subprocess.DEVNULL
+subprocess.run(sys.argv[1:], stdout=quiet, stderr=quiet, check=True)
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 Figures = dict[str, float]
 Timer = Callable[[Sequence[Workload]], list[Timing]]
@@ -68,17 +76,11 @@ def start_up(command: Sequence[object], model: Path) -> Figures:
     """Time and peak resident memory, mapped files included, with the model in the page cache."""
     files = list(model.iterdir()) if model.is_dir() else [model]
     subprocess.run(["cat", *files], stdout=subprocess.DEVNULL, check=True)
-    quiet = subprocess.DEVNULL
-    start = time.perf_counter()
-    child = subprocess.Popen(list(map(str, command)), stdin=quiet, stdout=quiet, stderr=quiet)
-    _, status, usage = os.wait4(child.pid, 0)
-    seconds = time.perf_counter() - start
-    if status:
-        sys.exit(f"Failed: {' '.join(map(str, command))}")
+    seconds, kibibytes = map(float, run(sys.executable, "-S", "-c", _WATCH, *command).split())
     size = sum(file.stat().st_size for file in files)
     return {
         "Seconds to the first token": seconds,
-        "Peak memory / file": 1024 * usage.ru_maxrss / size,
+        "Peak memory / file": 1024 * kibibytes / size,
     }
 
 
@@ -136,8 +138,8 @@ class Arena:
         """Prints the median figures, and the median of each round's ratio to those `beside`."""
         results: dict[str, list[Figures]] = {name: [] for name in beside | entries}
         for _ in range(self.rounds):
-            for name, run in (beside | entries).items():
-                results[name].append(run())
+            for name, measure in (beside | entries).items():
+                results[name].append(measure())
                 print(name, {k: round(v, 2) for k, v in results[name][-1].items()}, file=sys.stderr)
         medians = {
             name: {key: statistics.median(r[key] for r in rounds) for key in rounds[0]}

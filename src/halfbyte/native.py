@@ -1,6 +1,7 @@
 """Opens the native kernels, and hands them arrays."""
 
 import os
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -36,4 +37,9 @@ def open_device(threads: int | None = None) -> _native.Device:
 def typed(values: NDArray[Any]) -> tuple[NDArray[Any], _native.Type]:
     """A matrix as integers of its size, and its type: NumPy cannot export bfloat16 or float8."""
     integers = values.view(f"u{values.itemsize}")
-    return np.require(integers, requirements="A"), _native.Type[values.dtype.name]
+    return integers if integers.flags.aligned else integers.copy(), _type_of(values.dtype)
+
+
+@cache  # NumPy works a name out anew each time, and a mixture of experts asks 100,000 times
+def _type_of(dtype: np.dtype[Any]) -> _native.Type:
+    return _native.Type[dtype.name]

@@ -161,7 +161,7 @@ class CpuBackend:
         return x
 
     def scale(self, x: Floats, factor: float) -> Floats:
-        x *= np.float32(factor)
+        x *= factor
         return x
 
     def sigmoid_gate(self, x: Floats, gate: Floats) -> Floats:
