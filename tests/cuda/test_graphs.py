@@ -107,10 +107,13 @@ def test_a_replayed_mixture_follows_its_new_tokens_to_their_experts(
         assert llm.generate([second], SAMPLINGS[3]) == replayed
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, about a tile's padding
 @pytest.mark.usefixtures("products_in_one_order")
-@pytest.mark.parametrize("heads", [Heads(2, 1, 32), Heads(2, 1, 48, latent=32)], ids=str)
+@pytest.mark.parametrize(
+    "heads", [exhaustive(Heads(2, 1, 32)), Heads(2, 1, 48, latent=32)], ids=str
+)
 def test_a_replayed_short_run_has_its_own_positions_and_its_lone_tokens_bits(heads, replays):
-    """The graph was recorded for a prompt's start, where no context is split and no query scaled."""
+    """The graph is recorded at a prompt's start, where nothing is split and no query scaled."""
     ops, table = CudaBackend(0, BackendOptions()), np.arange(17, dtype=np.int32)[None]
     ops._run.trust()
     cache = ops.allocate_cache(1, heads, table.size)

@@ -27,6 +27,8 @@ pytestmark = pytest.mark.usefixtures("thread_ranks")
 @pytest.mark.parametrize("case", sampled_cases(), ids=corpus.name_of)
 def test_every_case_of_the_corpus(case, counts):
     prompt = case.expected["input_ids"].tolist()
+    heads = plan_checkpoint(case.path).config.attention[0].heads
+    counts = [count for count in counts if count <= heads]
     check_same_as_one_rank(case.path, counts, prompt, adapter=case.adapter)
 
 
