@@ -16,8 +16,8 @@ find_package(Threads REQUIRED)
 set(options -Wall -Wextra -ffp-contract=off -fno-math-errno)
 
 add_library(core STATIC
-  csrc/cache.cpp csrc/device.cpp csrc/experts.cpp csrc/grouped_product.cpp csrc/linear.cpp
-  csrc/matrix.cpp csrc/memory.cpp csrc/sampler.cpp csrc/thread_pool.cpp)
+  csrc/cache.cpp csrc/delta_net.cpp csrc/device.cpp csrc/experts.cpp csrc/grouped_product.cpp
+  csrc/linear.cpp csrc/matrix.cpp csrc/memory.cpp csrc/sampler.cpp csrc/thread_pool.cpp)
 target_compile_options(core PUBLIC ${options})
 target_link_libraries(core PUBLIC Threads::Threads)
 if(HALFBYTE_ONLY)

@@ -190,6 +190,32 @@ static constexpr int64_t segment_start(int segment) {
 // A query's weighted latents, and then its softmax.
 static constexpr int partial_width(Heads heads) { return round_up(heads.latent, 32) + 16; }
 
+// ---- Gated delta net ----
+
+constexpr int kMostTaps = 16;
+
+// A slot holds each head's matrix as [strip][key_dim][columns of the strip], and then the
+// convolution's last inputs, laid out like its weights.
+struct DeltaNet {
+  int heads, key_heads, key_dim, value_dim, taps;
+  float eps;
+  const float* convolution;  // [query, key and value heads][taps][the head's dim]
+  const float* log_decay;    // [heads]
+  const float* time_bias;    // [heads]
+  const float* norm;         // [value_dim]
+};
+
+// Consecutive tokens of one sequence, and one value head.
+struct DeltaTask {
+  const float* qkvz;     // [tokens][queries, keys, values, the output's gates]
+  const float* gates;    // [tokens][each head's beta, each head's time step], before any function
+  float* out;            // [tokens][heads * value_dim]
+  const int32_t* slots;  // [tokens][read, write], or -1
+  int tokens, head;
+  float* states;
+  int64_t slot_stride;
+};
+
 // ---- Quantizing on load ----
 
 enum class Method { kInt4, kInt8, kTable };
@@ -228,11 +254,14 @@ struct Kernels {
   void (*attend)(const CacheLayer&, const AttentionTask&);
   void (*store_latent)(const CacheLayer&, const float* qkv, int block, int slot);
   void (*attend_latent)(const CacheLayer&, const AttentionTask&);
+  void (*delta_net)(const DeltaNet&, const DeltaTask&);
 
   void (*add)(float* x, const float* y, int count);
   void (*rms_norm)(const float* x, const float* weight, float eps, int count, float* out);
   // `up` may be null.
   void (*activate)(const Activation&, const float* gate, const float* up, int count, float* out);
+  // x *= sigmoid(gate), where `gate` has `count` values or one for all.
+  void (*sigmoid_gate)(float* x, const float* gate, bool one_gate, int count);
   void (*rotate)(float* head, const float* cos, const float* sin, int half);
 
   // The largest value; NaN if any is NaN.

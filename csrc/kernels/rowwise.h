@@ -43,6 +43,13 @@ inline void activate(const Activation& given, const float* gate, const float* up
   }
 }
 
+inline void sigmoid_gate(float* x, const float* gate, bool one_gate, int count) {
+  for (int i = 0; i < count; i += kLanes) {
+    const F32 gates = one_gate ? splat(*gate) : load_some(gate + i, count - i);
+    store_some(x + i, count - i, load_some(x + i, count - i) / (1.0f + exp(-gates)));
+  }
+}
+
 inline void rotate(float* __restrict head, const float* cos, const float* sin, int half) {
   for (int i = 0; i < half; ++i) {
     const float first = head[i], second = head[half + i];

@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, into the namespace HALFBYTE_ISA.
 #include "attention.h"
+#include "delta_net.h"
 #include "float_product.h"
 #include "integer_product.h"
 #include "latent_attention.h"
@@ -27,9 +28,11 @@ extern const Kernels kKernels = {
     .attend = attend,
     .store_latent = store_latent,
     .attend_latent = attend_latent,
+    .delta_net = delta_net,
     .add = add,
     .rms_norm = rms_norm,
     .activate = activate,
+    .sigmoid_gate = sigmoid_gate,
     .rotate = rotate,
     .maximum = maximum,
     .exponentiate = exponentiate,

@@ -4,6 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "../cache.h"
+#include "../delta_net.h"
 #include "../experts.h"
 #include "arrays.h"
 
@@ -101,6 +102,15 @@ void activate(Device& device, const Activation& how, const Input& x, const Outpu
   });
 }
 
+// `gate` has one column, or else begins with one for each of `x`'s.
+void sigmoid_gate(Device& device, const Input& gate, const Output& x) {
+  const size_t tokens = x.shape(0), width = x.shape(1), gates = gate.shape(1);
+  require_shape(gate, tokens, gates == 1 ? 1 : std::max(gates, width));
+  device.pool.for_each(tokens, 4 * tokens * width, [&](int64_t t) {
+    device.kernels.sigmoid_gate(x.data() + t * width, gate.data() + t * gates, gates == 1, width);
+  });
+}
+
 // Calls body(token, head number, head) for each query head, then each key head, less their latents.
 template <class Body>
 void for_query_and_key_heads(Device& device, const Output& qkv, Heads heads, const Body& body) {
@@ -149,6 +159,29 @@ void attend(Device& device, Cache& cache, int layer, const Indices& positions,
   cache.attend(device, layer, batch, how, qkv.data(), out.data());
 }
 
+void delta_net(Device& device, int heads, int key_heads, int key_dim, int value_dim, int taps,
+               float eps, const Floats& convolution, const Floats& log_decay,
+               const Floats& time_bias, const Floats& norm,
+               const nb::ndarray<float, nb::ndim<2>, nb::device::cpu>& states,
+               const Indices& starts, const Array<const int32_t, 2>& slots, const Input& qkvz,
+               const Input& gates, const Output& out) {
+  const DeltaNet net{heads, key_heads,          key_dim,          value_dim,        taps,
+                     eps,   convolution.data(), log_decay.data(), time_bias.data(), norm.data()};
+  require_shape(states, states.shape(0), state_values(net));
+  const int64_t tokens = qkvz.shape(0), values = int64_t{heads} * value_dim,
+                channels = int64_t{2} * key_heads * key_dim + values;
+  require(std::ssize(convolution) == channels * taps && std::ssize(log_decay) == heads &&
+              std::ssize(time_bias) == heads && std::ssize(norm) == value_dim &&
+              states.stride(1) == 1,
+          "a recurrent layer's tensor has the wrong shape");
+  require_shape(qkvz, tokens, channels + values);
+  require_shape(gates, tokens, 2 * heads);
+  require_shape(slots, tokens, 2);
+  require_shape(out, tokens, values);
+  run_delta_net(device, net, {states.data(), states.shape_ptr()[0], states.stride(0)},
+                span_of(starts), span_of(slots), qkvz.data(), gates.data(), out.data());
+}
+
 void release(Cache& cache, const std::vector<int>& blocks) {
   for (const int block : blocks) cache.release(block);
 }
@@ -185,6 +218,11 @@ void bind_operations(nb::module_& module) {
   module.def("add_rms_norm", add_rms_norm, "device"_a, "x"_a.none(), "weight"_a, "eps"_a,
              "residual"_a.noconvert(), "out"_a.noconvert());
   module.def("activate", activate, "device"_a, "activation"_a, "x"_a, "out"_a.noconvert());
+  module.def("sigmoid_gate", sigmoid_gate, "device"_a, "gate"_a, "x"_a.noconvert());
+  module.def("delta_net", delta_net, "device"_a, "heads"_a, "key_heads"_a, "key_dim"_a,
+             "value_dim"_a, "taps"_a, "eps"_a, "convolution"_a, "log_decay"_a, "time_bias"_a,
+             "norm"_a, "states"_a.noconvert(), "starts"_a, "slots"_a, "qkvz"_a, "gates"_a,
+             "out"_a.noconvert(), unlocked);
   module.def("norm_heads", norm_heads, "device"_a, "heads"_a, "query_weight"_a, "key_weight"_a,
              "eps"_a, "qkv"_a.noconvert());
   module.def("rope", rope, "device"_a, "heads"_a, "cos"_a, "sin"_a, "qkv"_a.noconvert());

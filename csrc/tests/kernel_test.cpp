@@ -7,6 +7,7 @@
 #include <random>
 
 #include "../cache.h"
+#include "../delta_net.h"
 #include "../experts.h"
 #include "../sampler.h"
 
@@ -306,6 +307,69 @@ void check_quantizing(Device& device, int rows, int columns, Type type) {
   }
 }
 
+void check_delta_net(Device& device, int heads, int key_heads, int key_dim, int value_dim,
+                     int taps) {
+  const int tokens = 71, keys = key_heads * key_dim, values = heads * value_dim;
+  const int channels = 2 * keys + values, width = channels + values;
+  const Floats qkvz = normal(tokens * width), gates = normal(tokens * 2 * heads);
+  const Floats filters = normal(channels * taps), bias = normal(heads), norm = normal(value_dim);
+  const Floats log_decay(heads, -0.1f);
+  const auto sigmoid = [](double x) { return 1 / (1 + std::exp(-x)); };
+  const auto length = [](const std::vector<double>& x, double eps) {
+    return std::sqrt(std::inner_product(x.begin(), x.end(), x.begin(), eps));
+  };
+  const auto convolved = [&](int token, int first, int dim) {
+    std::vector<double> sums(dim);
+    for (int i = 0; i < dim; ++i) {
+      for (int age = 0; age < std::min(taps, token + 1); ++age) {
+        sums[i] += filters[first * taps + (taps - 1 - age) * dim + i] *
+                   qkvz[(token - age) * width + first + i];
+      }
+      sums[i] *= sigmoid(sums[i]);
+    }
+    return sums;
+  };
+  Floats expected(tokens * values), found(tokens * values), apart(tokens * values);
+  for (int h = 0; h < heads; ++h) {
+    std::vector<double> state(key_dim * value_dim);
+    for (int t = 0, first = h * key_heads / heads * key_dim; t < tokens; ++t) {
+      const auto q = convolved(t, first, key_dim), k = convolved(t, keys + first, key_dim),
+                 v = convolved(t, 2 * keys + h * value_dim, value_dim);
+      const double q_length = length(q, 1e-6) * std::sqrt(key_dim), k_length = length(k, 1e-6);
+      const double time = std::log1p(std::exp(gates[(2 * t + 1) * heads + h] + bias[h]));
+      for (double& s : state) s *= std::exp(log_decay[h] * time);
+      std::vector<double> read(value_dim);
+      for (int j = 0; j < value_dim; ++j) {
+        double *column = &state[j * key_dim], beta = sigmoid(gates[2 * t * heads + h]);
+        const double change = v[j] - std::inner_product(k.begin(), k.end(), column, 0.0) / k_length;
+        for (int i = 0; i < key_dim; ++i) column[i] += k[i] / k_length * change * beta;
+        read[j] = std::inner_product(q.begin(), q.end(), column, 0.0) / q_length;
+      }
+      const double rms = length(read, 1e-3 * value_dim) / std::sqrt(value_dim);
+      for (int j = 0; j < value_dim; ++j) {
+        const double z = qkvz[t * width + channels + h * value_dim + j];
+        expected[t * values + h * value_dim + j] = read[j] / rms * norm[j] * z * sigmoid(z);
+      }
+    }
+  }
+
+  const DeltaNet net{heads, key_heads,      key_dim,          value_dim,   taps,
+                     1e-3f, filters.data(), log_decay.data(), bias.data(), norm.data()};
+  Floats states(2 * state_values(net), NAN);
+  const auto run = [&](int first, int count, int source, int target, Floats& result) {
+    std::vector<int32_t> slots(2 * count, -1);
+    slots.front() = source, slots.back() = target;
+    const int32_t starts[] = {0, count};
+    run_delta_net(device, net, {states.data(), 2, state_values(net)}, starts, slots,
+                  &qkvz[first * width], &gates[first * 2 * heads], &result[first * values]);
+  };
+  run(0, tokens, -1, 0, found);
+  for (int t = 0, count = 1; t < tokens; t += count++)
+    run(t, std::min(count, tokens - t), t ? count % 2 : -1, 1 - count % 2, apart);
+  check(error(found, expected) < 1e-5, device, "delta net");
+  check(apart == found, device, "delta net in chunks");
+}
+
 void check_attention(Device& device, Heads heads, int window, int entry_bytes) {
   const int tokens = heads.latent ? 281 : 141, dim = heads.dim, width = row_width(heads),
             out = output_width(heads);
@@ -446,6 +510,9 @@ int main() {
         for (const int entry_bytes : {1, 2, 4}) check_attention(device, heads, window, entry_bytes);
       }
     }
+    check_delta_net(device, 4, 2, 24, 64, 4);
+    check_delta_net(device, 3, 1, 5, 37, 2);
+    check_delta_net(device, 1, 1, 16, 3, 1);
     check_sharing(*kernels, {32, 8, 16}, 16, 8, 1);
     check_sharing(*kernels, {32, 4, 16}, 16, 16, 4);
     check_sharing(*kernels, {32, 1, 24, 16}, 1, 16, 1);

@@ -111,6 +111,26 @@ def add_rms_norm(
     device: Device, x: _Floats | None, weight: _Floats, eps: float, residual: _Floats, out: _Floats
 ) -> None: ...
 def activate(device: Device, activation: _Activation, x: _Floats, out: _Floats) -> None: ...
+def sigmoid_gate(device: Device, gate: _Floats, x: _Floats) -> None: ...
+def delta_net(
+    device: Device,
+    heads: int,
+    key_heads: int,
+    key_dim: int,
+    value_dim: int,
+    taps: int,
+    eps: float,
+    convolution: _Floats,
+    log_decay: _Floats,
+    time_bias: _Floats,
+    norm: _Floats,
+    states: _Floats,
+    starts: _Indices,
+    slots: _Indices,
+    qkvz: _Floats,
+    gates: _Floats,
+    out: _Floats,
+) -> None: ...
 def norm_heads(
     device: Device,
     heads: _Heads,

@@ -93,6 +93,7 @@ def test_the_json_report_of_a_7b_model(mistral_7b, set_free_memory, spy_on_backe
         "kv_heads": 8,
         "head_dim": 128,
         "latent_dim": 0,
+        "recurrent_layers": 0,
         "context": 32768,
         "sliding_windows": [4096] * 32,
         "rope_theta": 10000.0,

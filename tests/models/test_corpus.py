@@ -1,5 +1,7 @@
 """Every checkpoint that a real quantizer wrote gives the output that its writer computes."""
 
+from itertools import takewhile
+
 import pytest
 
 from halfbyte import LLM, Sampling
@@ -18,8 +20,11 @@ def test_logits_and_greedy_ids_are_as_expected(case, precision):
     with LLM(case.path, adapter=case.adapter, precision=precision, threads=1) as llm:
         logits = llm.logits(prompt)
         [completion] = llm.generate([prompt], sampling)
+        tokens = llm._frontend.tokenizer.size
     assert corpus.relative_error(logits, expected["logits"]) < corpus.ERROR_BOUNDS[precision]
-    assert list(completion.token_ids) == greedy
+    # Random weights may favour a row past the tokenizer's last, which is never drawn.
+    drawable = list(takewhile(lambda token: token < tokens, greedy))
+    assert list(completion.token_ids[: len(drawable)]) == drawable
 
 
 @pytest.mark.parametrize("case", corpus.unsupported_cases(), ids=corpus.name_of)

@@ -10,11 +10,13 @@ from halfbyte.backends.cuda import packing
 from halfbyte.backends.cuda.attention_plan import AttentionPlan
 from halfbyte.backends.cuda.cache import PagedCache
 from halfbyte.backends.cuda.gemm_tiles import grouped_warm_up_counts, warm_up_counts
+from halfbyte.backends.cuda.states import LayerStates
 from halfbyte.backends.protocol import (
     GELU,
     SILU,
     Activation,
     AttentionSpec,
+    DeltaRule,
     Experts,
     Heads,
     Routing,
@@ -60,6 +62,7 @@ def sample(card, versions):
     yield Label("rows")
     yield from _products(card, versions, CODEBOOKS[0], SPLIT, [1])
     yield from _rows(card, versions)
+    yield from _delta_net(card, versions)
     yield from _attention(card, versions, MISTRAL_4, True)
 
 
@@ -141,6 +144,14 @@ def _attention(card, versions, stored, int8=False, /, **changes):
     for spare, version in enumerate(versions["paged_attention"][:-1]):
         version.run(qkv, cache, spec, plan, torch.empty((1, 2, stored.rotary_dim // 2)))
         yield Label(SCALED if spec.query_scaling else stored, spare=bool(spare))
+
+
+def _delta_net(card, versions):
+    qkvz, floats = torch.empty((1, 12288), dtype=card.dtype), torch.empty((1, 64))
+    rule, indices = DeltaRule(32, 16, 128, 128, 4, 1e-6, *[floats] * 4), floats.int()
+    versions["delta_net"][0].run(qkvz, floats, rule, LayerStates(floats), indices, indices)
+    versions["sigmoid_gate"][0].run(qkvz[:, :4096], qkvz)
+    yield Label()
 
 
 def _rows(card, versions):

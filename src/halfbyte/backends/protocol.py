@@ -98,6 +98,32 @@ class Experts(NamedTuple):
     outliers: GroupedLinear | None = None  # the columns of `gate_up` for a few large inputs
 
 
+MOST_TAPS = 16
+
+
+class DeltaRule(NamedTuple):
+    """A gated delta net layer, in which value head h has key head h // (heads / key_heads).
+
+    q, k and v pass a causal convolution and SiLU; then k gets length 1, and q key_dim ** -0.5.
+    A head's state S, [key_dim, value_dim], gives each token's output:
+
+        S *= exp(log_decay * softplus(a + time_bias))
+        S += outer(k, v - k @ S) * sigmoid(b)
+        output = rms_norm(q @ S) * norm * silu(z)
+    """
+
+    heads: int
+    key_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int
+    eps: float
+    convolution: Tensor  # [taps, dim] for each head of q, k and v in turn, the oldest tap first
+    log_decay: Tensor  # [heads]
+    time_bias: Tensor  # [heads]
+    norm: Tensor  # [value_dim]
+
+
 @dataclass(frozen=True)
 class BackendOptions:
     precision: Precision = "fast"
@@ -310,7 +336,7 @@ class Backend(Budget, Protocol):
         """x * factor. May overwrite `x`."""
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
-        """x * sigmoid(gate), where `gate` is float32 [tokens, 1]. May overwrite `x`."""
+        """x * sigmoid(gate), by its one column or by as many as `x` has. May overwrite `x`."""
 
     def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
         """[tokens, 2 * inner] -> [tokens, inner]. The first half is the gate."""
@@ -346,6 +372,14 @@ class Backend(Budget, Protocol):
         """Applies `rope`, caches the keys and values, and attends. May overwrite `qkv`.
 
         The result is [tokens, query heads * value_dim].
+        """
+
+    def delta_net(
+        self, qkvz: Tensor, ba: Tensor, rule: DeltaRule, states: Tensor, batch: Batch
+    ) -> Tensor:
+        """Takes each run from the slot of `states` that it reads to those that it writes.
+
+        q, k, v and z side by side, and float32 [tokens, 2 * heads] -> [tokens, heads * value_dim].
         """
 
     def full_attention(self, qkv: Tensor, heads: Heads) -> Tensor:

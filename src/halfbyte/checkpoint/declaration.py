@@ -3,7 +3,7 @@
 Planning, adapters, `inspect`, the memory plan, sharding and loading all follow from a declaration.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from enum import StrEnum
 from typing import Literal, NamedTuple
@@ -79,10 +79,12 @@ class TensorSpec:
     biased: bool = False  # it must have a bias; one that is stored is applied in any case
     feeds: str | tuple[str, ...] = ()  # of a norm: the matrices that read it, by role or `fuse`
     reorder: Callable[[int], NDArray[np.intp]] | None = None  # row count -> stored row of each row
+    reorder_inputs: Callable[[int], NDArray[np.intp]] | None = None  # the same for columns
+    taps: int = 0  # a vector that is stored as [channels, taps], with any other axes of 1
     convolution: bool = False  # may be stored as [outputs, channels, side, side]
     stack: int = 0  # may be stored as [stack, outputs / stack, inputs]
     experts: int = 0  # if set, each of so many experts has such a matrix
-    routes: bool = False  # it weighs experts: never quantized on load, and its outputs are float32
+    routes: bool = False  # it sets gates: never quantized on load, and its outputs are float32
     by_head: tuple[HeadRows, ...] = ()  # it loads as these, each of which is a `GroupedLinear`
     convert: Callable[[NDArray[np.float32]], NDArray[np.float32]] | None = None  # a vector's values
 
@@ -117,7 +119,7 @@ class Declaration:
     layers: Sequence[Sequence[TensorSpec]]
     names: Mapping[str, Names]  # each role's module, without the layer's prefix or `.weight`
     layer_prefix: Names  # what stands before a layer's number
-    unused: tuple[str, ...] = ()  # stored tensors that are known to play no part
+    unused: Collection[str] = ()  # stored tensors that are known to play no part
 
     def slots(self) -> dict[Slot, TensorSpec]:
         inner = {Slot(spec.role, i): spec for i, specs in enumerate(self.layers) for spec in specs}

@@ -191,13 +191,19 @@ def _bare(name: str, layout: Layout) -> str:
 def _as_matrix(tensor: Tensor, spec: TensorSpec, part: str) -> Tensor:
     """Flattens a stack, a convolution whose stride is its size, or a factor of its adapter.
 
-    A matrix of one row gets back the axis that GGUF drops.
+    A matrix of one row gets back the axis that GGUF drops, and filters become one vector.
     """
     shape = tensor.shape
     if spec.convolution and len(shape) == 4 and shape[2] == shape[3]:
         shape = shape[0], prod(shape[1:])
     elif len(shape) > (1 if tensor.name.endswith("bias") else 2) and shape[0] == spec.stack:
         shape = prod(shape[:2]), *shape[2:]
+    elif spec.taps and _without_ones(shape) == _without_ones((prod(shape) // spec.taps, spec.taps)):
+        shape = (prod(shape),)
     elif part == "weight" and (1, *shape) == spec.sizes:
         shape = 1, *shape
     return tensor if tensor.strides else replace(tensor, shape=shape)
+
+
+def _without_ones(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]

@@ -154,10 +154,12 @@ def rows_of(matrix: Matrix, rows: slice) -> Matrix:
 
 
 def as_declared(tensor: Planned, spec: TensorSpec) -> Planned:
-    """Reorders a stored tensor's rows, and converts its values, as the model needs them."""
+    """Reorders a stored tensor's rows and columns, and converts its values, for the model."""
     if spec.reorder:
         count = tensor.shape[0] if isinstance(tensor, Matrix) else tensor.size
         tensor = tensor.take_rows(count, partial(spec.reorder, count))
+    if isinstance(tensor, Matrix) and (order := spec.reorder_inputs):
+        return replace(tensor, load=lambda: tensor.load().take_inputs(order(tensor.shape[1])))
     if isinstance(tensor, Vector) and (convert := spec.convert):
         return replace(tensor, load=lambda: convert(tensor.load()))
     return tensor

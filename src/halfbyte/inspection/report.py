@@ -69,10 +69,11 @@ class Architecture:
     hidden_size: int
     intermediate_size: int
     vocab_size: int
-    heads: int  # these three, and RoPE, are the first layer's
+    heads: int  # these three, and RoPE, are those of the first layer with keys
     kv_heads: int
     head_dim: int
     latent_dim: int  # so many of the one cached key's elements are also the value, if not 0
+    recurrent_layers: int  # these have a state instead of keys and values
     context: int
     sliding_windows: list[int | None]  # one a layer
     rope_theta: float
@@ -231,7 +232,7 @@ def _recording(report: Report) -> Iterator[None]:
 
 
 def _architecture(plan: LoadPlan) -> Architecture:
-    config, first = plan.config, plan.config.attention[0]
+    config, first = plan.config, min(plan.config.attention, key=lambda layer: layer.recurrent)
     rope = first.rope
     scaling, factor = None, None
     if isinstance(rope.scaling, LongRopeScaling):
@@ -251,6 +252,7 @@ def _architecture(plan: LoadPlan) -> Architecture:
         kv_heads=first.kv_heads,
         head_dim=first.head_dim,
         latent_dim=first.latent,
+        recurrent_layers=sum(layer.recurrent for layer in config.attention),
         context=config.context,
         sliding_windows=list(config.windows),
         rope_theta=rope.theta,

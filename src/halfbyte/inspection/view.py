@@ -113,6 +113,7 @@ def _model(model: Architecture, experts: ExpertsSummary | None) -> Iterator[Text
             f"window {window:,}" + (f" in {_counted(n, 'layer')}" if n < model.layers else "")
             for window, n in windows.items()
         ),
+        _counted(model.recurrent_layers, "recurrent layer") if model.recurrent_layers else None,
     )
     yield _line(
         f"RoPE theta {model.rope_theta:,.10g}",

@@ -100,7 +100,10 @@ class Attention:
 
     def __call__(self, ops: Backend, step: Step, x: Tensor) -> Tensor:
         """[tokens, hidden] -> [tokens, query heads * dim], leaving keys and values in the cache."""
-        qkv, spec, norms = self.qkv(ops, step, x), self.spec, self.norms
+        return self.attend(ops, step, self.qkv(ops, step, x))
+
+    def attend(self, ops: Backend, step: Step, qkv: Tensor) -> Tensor:
+        spec, norms = self.spec, self.norms
         if norms is not None:
             qkv = ops.norm_heads(qkv, spec.heads, norms.query, norms.key, norms.eps)
         rotation = step.rotation(ops, self.rotary)

@@ -15,9 +15,10 @@ from halfbyte.models.llama import Llama
 from halfbyte.models.mistral4 import Mistral4
 from halfbyte.models.mixtral import Mixtral
 from halfbyte.models.phi3 import Phi3
+from halfbyte.models.qwen3_5 import Qwen35
 from halfbyte.models.qwen_moe import QwenMoe
 
-FAMILIES: list[type[Family]] = [Llama, Mixtral, Mistral4, QwenMoe, Granite, Phi3]
+FAMILIES: list[type[Family]] = [Llama, Mixtral, Mistral4, QwenMoe, Qwen35, Granite, Phi3]
 
 
 def describe_hugging_face(files: Files, overrides: Overrides, notes: list[str]) -> Description:

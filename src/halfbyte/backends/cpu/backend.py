@@ -16,6 +16,7 @@ from halfbyte.backends.protocol import (
     BackendOptions,
     Batch,
     CacheType,
+    DeltaRule,
     Executor,
     Experts,
     Floats,
@@ -165,7 +166,7 @@ class CpuBackend:
         return x
 
     def sigmoid_gate(self, x: Floats, gate: Floats) -> Floats:
-        x *= 0.5 + 0.5 * np.tanh(0.5 * gate)  # which, unlike exp, cannot overflow
+        _native.sigmoid_gate(self._device, gate, x)
         return x
 
     def gated(self, gate_up: Floats, activation: Activation) -> Floats:
@@ -208,6 +209,15 @@ class CpuBackend:
         if rotation is not None:
             self.rope(qkv, spec.heads, rotation)
         return self._attend(qkv, cache, spec, batch, causal=True)
+
+    def delta_net(
+        self, qkvz: Floats, ba: Floats, rule: DeltaRule, states: Floats, batch: Batch
+    ) -> Floats:
+        assert batch.state_slots is not None
+        out = np.empty((len(qkvz), rule.heads * rule.value_dim), np.float32)
+        where = states, batch.starts, batch.state_slots
+        _native.delta_net(self._device, *rule, *where, qkvz, ba, out)
+        return out
 
     def full_attention(self, qkv: Floats, heads: Heads) -> Floats:
         positions = np.arange(len(qkv), dtype=np.int32)

@@ -19,7 +19,7 @@ from halfbyte.backends.cuda.graphs import Graphs
 from halfbyte.backends.cuda.kernels import Kernels
 from halfbyte.backends.cuda.layout import PackedGroups, PackedLinear
 from halfbyte.backends.cuda.staging import StagedBatch
-from halfbyte.backends.cuda.states import CardStates
+from halfbyte.backends.cuda.states import CardStates, LayerStates
 from halfbyte.backends.cuda.steps import CudaExecutor, padded_sizes
 from halfbyte.backends.cuda.switches import graphs_wanted, kernel_choice
 from halfbyte.backends.cuda.uploads import upload
@@ -28,6 +28,7 @@ from halfbyte.backends.protocol import (
     AttentionSpec,
     BackendOptions,
     Batch,
+    DeltaRule,
     Executor,
     Experts,
     Floats,
@@ -236,6 +237,12 @@ class CudaBackend(CudaBudget):
         assert isinstance(batch, StagedBatch)
         plan = batch.plans[spec.group % len(batch.plans)]
         return self._run("paged_attention", qkv, cache, spec, plan, rotation)
+
+    def delta_net(
+        self, qkvz: Tensor, ba: Tensor, rule: DeltaRule, states: Tensor, batch: Batch
+    ) -> Tensor:
+        where = LayerStates(states), batch.state_slots, batch.positions
+        return self._run("delta_net", qkvz, ba, rule, *where)
 
     def full_attention(self, qkv: Tensor, heads: Heads) -> Tensor:
         return self._run("full_attention", qkv, heads)

@@ -31,7 +31,7 @@ REPEATS = 8
 _PRODUCTS = ("linear", "grouped_linear", "mix_experts")
 _MAY_RACE = (*_PRODUCTS, "paged_attention")
 _LEAVE_INPUTS = (*_PRODUCTS, "embed")
-_PLAIN_READS_HOST = ("paged_attention", "mix_experts")
+_PLAIN_READS_HOST = ("paged_attention", "delta_net", "mix_experts")
 
 
 class Kernels:

@@ -8,12 +8,13 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from halfbyte.backends.cuda import plain_attention, plain_sampling
+from halfbyte.backends.cuda import plain_attention, plain_delta, plain_sampling
 from halfbyte.backends.cuda.attention_plan import AttentionPlan
 from halfbyte.backends.cuda.cache import PagedCache
 from halfbyte.backends.cuda.card import Card
 from halfbyte.backends.cuda.draws import DeviceSampled, Sampler
-from halfbyte.backends.protocol import Activation, AttentionSpec, Heads
+from halfbyte.backends.cuda.states import LayerStates
+from halfbyte.backends.protocol import Activation, AttentionSpec, DeltaRule, Heads
 from halfbyte.backends.sampling import Draw
 
 
@@ -32,7 +33,7 @@ class PlainLayers:
         return gated(gate_up, activation)
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
-        return x.mul_(gate.sigmoid())
+        return x.mul_(gate[:, : x.shape[1]].float().sigmoid())
 
     def gelu(self, x: Tensor) -> Tensor:
         return _gelu(x.float()).to(x.dtype)
@@ -71,6 +72,21 @@ class PlainLayers:
         if rotation is not None:
             qkv = self.rope(qkv, spec.heads, rotation)
         return plain_attention.paged_attention(qkv, cache, spec, plan)
+
+    def delta_net(
+        self,
+        qkvz: Tensor,
+        ba: Tensor,
+        rule: DeltaRule,
+        states: LayerStates,
+        slots: Tensor,
+        positions: Tensor,
+    ) -> Tensor:
+        """A row of padding is a run of its own, which keeps no state."""
+        qkv, z = qkvz.tensor_split([-rule.heads * rule.value_dim], dim=1)
+        read = plain_delta.recur(qkv, ba, rule, states.slots, slots, positions)
+        normed = _rms_norm(read, rule.norm, rule.eps).flatten(1)
+        return (normed * torch.nn.functional.silu(z.float())).to(qkvz.dtype)
 
     def full_attention(self, qkv: Tensor, heads: Heads) -> Tensor:
         return plain_attention.full_attention(qkv, heads)

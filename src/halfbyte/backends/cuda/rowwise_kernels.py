@@ -8,7 +8,7 @@ import triton.language as tl
 
 
 @triton.jit
-def _inverse_rms(sum_of_squares, eps, COUNT: tl.constexpr):
+def inverse_rms(sum_of_squares, eps, COUNT: tl.constexpr):
     # If the sum overflowed, scaling by 0 would hide it.
     finite = sum_of_squares < float("inf")
     return tl.where(finite, tl.rsqrt(sum_of_squares * (1.0 / COUNT) + eps), float("nan"))
@@ -22,7 +22,7 @@ def add_rms_norm(x, residual, weight, out, stream, eps, HIDDEN: tl.constexpr, WI
     total = tl.load(x + at, inside, 0.0).to(tl.float32)
     if residual is not None:
         total += tl.load(residual + at, inside, 0.0)
-    tl.store(out + at, total * _inverse_rms(tl.sum(total * total), eps, HIDDEN) * gains, inside)
+    tl.store(out + at, total * inverse_rms(tl.sum(total * total), eps, HIDDEN) * gains, inside)
     tl.store(stream + at, total, inside)
 
 
@@ -53,11 +53,14 @@ def activate(
 
 
 @triton.jit
-def sigmoid_gate(x, gate, HIDDEN: tl.constexpr, WIDTH: tl.constexpr):
+def sigmoid_gate(x, gate, HIDDEN: tl.constexpr, GATES: tl.constexpr, WIDTH: tl.constexpr):
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
     x += row * HIDDEN + column
     values = tl.load(x, column < HIDDEN, 0.0).to(tl.float32)
-    tl.store(x, values / (1 + tl.exp(-tl.load(gate + row))), column < HIDDEN)
+    gates = (
+        tl.load(gate + row) if GATES == 1 else tl.load(gate + row * GATES + column, column < HIDDEN)
+    )
+    tl.store(x, values / (1 + tl.exp(-gates.to(tl.float32))), column < HIDDEN)
 
 
 @triton.jit
@@ -79,7 +82,7 @@ def norm_heads(
     x = tl.load(at, inside, 0.0).to(tl.float32)
     query_gains = tl.load(query_weight + column, column < DIM)
     gains = tl.where(head < QUERY, query_gains, tl.load(key_weight + column, column < DIM))
-    tl.store(at, x * _inverse_rms(tl.sum(x * x, 1), eps, DIM)[:, None] * gains, inside)
+    tl.store(at, x * inverse_rms(tl.sum(x * x, 1), eps, DIM)[:, None] * gains, inside)
 
 
 @triton.jit

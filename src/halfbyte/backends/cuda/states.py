@@ -1,8 +1,19 @@
-"""Recurrent layers' states on the card."""
+"""Recurrent layers' states on the card.
+
+A slot of a gated delta net is [heads, key_dim, value_dim], and then the convolution's last inputs,
+[taps - 1, channels].
+"""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
+
+
+class LayerStates(NamedTuple):
+    """One layer's slots. Unlike a bare tensor, the check at start-up does not copy them."""
+
+    slots: torch.Tensor
 
 
 class CardStates:

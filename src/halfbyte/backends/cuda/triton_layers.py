@@ -14,6 +14,7 @@ from torch import Tensor
 from halfbyte.backends.cuda import (
     attention_kernel,
     cache_kernel,
+    delta_kernels,
     rowwise_kernels,
     sampling_kernel,
     turing,
@@ -23,13 +24,15 @@ from halfbyte.backends.cuda.cache import PagedCache
 from halfbyte.backends.cuda.card import Card
 from halfbyte.backends.cuda.draws import DeviceSampled, Sampler
 from halfbyte.backends.cuda.plain_layers import PlainLayers
-from halfbyte.backends.protocol import GELU, Activation, AttentionSpec, Heads
+from halfbyte.backends.cuda.states import LayerStates
+from halfbyte.backends.protocol import GELU, Activation, AttentionSpec, DeltaRule, Heads
 from halfbyte.backends.sampling import Draw
 
 _NO_WINDOW = 2**30
 _LARGEST_HEAD_BYTES = 512
 _PROGRAMS_PER_PROCESSOR = 4
 _HEADS_AT_ONCE = 8
+_STRIP, _RUNS_AT_ONCE = 8, 64  # a warp's columns of a recurrent state, and the grid's depth
 _FUSED = {"enable_fp_fusion": True}  # Triton's default differs between its versions
 _UNFUSED = {"enable_fp_fusion": False}
 """Queries and keys get the plain version's very bits. Some models' are in the hundreds, where one
@@ -106,7 +109,7 @@ class TritonLayers(PlainLayers):
         rows, hidden = x.shape
         width = _padded(hidden)
         rowwise_kernels.sigmoid_gate[(rows,)](
-            x, gate, hidden, width, num_warps=_warps(width), **_FUSED
+            x, gate, hidden, gate.shape[1], width, num_warps=_warps(width), **_FUSED
         )
         return x
 
@@ -191,6 +194,61 @@ class TritonLayers(PlainLayers):
             cache_kernel.spread_heads[(tokens, _head_programs(heads.query))](
                 out, heads.query, heads.latent, _HEADS_AT_ONCE, half, **_UNFUSED
             )
+        return out
+
+    def delta_net(
+        self,
+        qkvz: Tensor,
+        ba: Tensor,
+        rule: DeltaRule,
+        states: LayerStates,
+        slots: Tensor,
+        positions: Tensor,
+    ) -> Tensor:
+        heads, key_heads, key_dim, value_dim, _ = shape = rule[:5]
+        tokens, values = len(qkvz), heads * value_dim
+        channels, where = qkvz.shape[1] - values, (states.slots, slots, positions)
+        qkv, read = ba.new_empty((tokens, channels)), ba.new_empty((tokens, values))
+        gates, out = torch.empty_like(ba), qkvz.new_empty((tokens, values))
+        options = {"num_warps": 1, **_FUSED}
+
+        vectors = rule.convolution, rule.log_decay, rule.time_bias
+        delta_kernels.convolve[(tokens, 2 * key_heads + heads)](
+            qkvz,
+            ba,
+            *vectors,
+            *where,
+            qkv,
+            gates,
+            *shape,
+            _padded(max(key_dim, value_dim)),
+            **options,
+        )
+        strip = _padded(value_dim) if self.card.interpreted else _STRIP
+        delta_kernels.recur[(-(-value_dim // strip), heads, min(tokens, _RUNS_AT_ONCE))](
+            qkv,
+            gates,
+            *where,
+            read,
+            tokens,
+            *shape,
+            _padded(key_dim),
+            strip,
+            _RUNS_AT_ONCE,
+            **options,
+        )
+        delta_kernels.gated_norm[(tokens, heads)](
+            read,
+            qkvz,
+            rule.norm,
+            out,
+            rule.eps,
+            heads,
+            value_dim,
+            channels,
+            _padded(value_dim),
+            **options,
+        )
         return out
 
     def sample(self, parts: Iterable[tuple[Tensor, Sequence[Draw]]]) -> DeviceSampled:

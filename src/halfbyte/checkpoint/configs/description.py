@@ -51,7 +51,8 @@ def check_heads(config: ModelConfig, where: str) -> None:
                 f"{layer.kv_heads} key/value heads, but the size must be even and the heads must "
                 "divide evenly. Correct the file or download it again."
             )
-        _check_rope(layer.rope, rotary_dim, where)
+        if not layer.recurrent:
+            _check_rope(layer.rope, rotary_dim, where)
 
 
 def _check_rope(rope: Rope, head_dim: int, where: str) -> None:

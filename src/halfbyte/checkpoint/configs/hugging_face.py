@@ -82,7 +82,8 @@ def describe(
     known = [*text_types, *wrappers]
     outer_type = _model_type(outer, known)
     text, text_type = outer, outer_type
-    if wrapper := wrappers.get(outer_type):
+    is_flat = outer_type in text_types and "text_config" not in outer
+    if wrapper := None if is_flat else wrappers.get(outer_type):
         if "text_config" not in outer:
             outer.reject("text_config", "an object")
         text = overrides.laid_over_text(outer.section("text_config"))
