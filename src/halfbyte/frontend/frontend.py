@@ -29,7 +29,8 @@ T = TypeVar("T")
 # Past these, nothing changes but the risk of overflow in float32.
 _COLDEST_TEMPERATURE = 1e-5
 _STRONGEST_BIAS = 1e9
-_LONG_TOKEN_CHARACTERS, _PREDICTION_CHARACTERS = 16, 500_000
+# The engine searches a prediction at many steps, for each choice, so only its start is used.
+_PREDICTION_TOKENS, _CHARACTERS_A_TOKEN = 32_768, 8
 
 
 class Frontend:
@@ -160,12 +161,11 @@ class Frontend:
         )
 
     def _prediction(self, text: str) -> tuple[int, ...]:
-        """Returns the ids of as much of a prediction as could matter."""
         if not text:
             return ()
-        start = text[: min(self.max_model_len * _LONG_TOKEN_CHARACTERS, _PREDICTION_CHARACTERS)]
-        ids = self.tokenizer.encode(start, add_special_tokens=False)
-        return tuple(token for token in ids if token < self.vocab_size)
+        most = min(self.max_model_len, _PREDICTION_TOKENS)
+        ids = self.tokenizer.encode(text[: most * _CHARACTERS_A_TOKEN], add_special_tokens=False)
+        return tuple(token for token in ids[:most] if token < self.vocab_size)
 
     def _with_prompt(
         self,
