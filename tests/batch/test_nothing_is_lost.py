@@ -52,6 +52,7 @@ def test_no_input_is_written_to(batch, flag):
     for name in ("first.yaml", "second.yaml"):
         Path(name).write_text("max_length: 2")
     options = "--chat-template", "chat.jinja", "--config", "first.yaml", "--config", "second.yaml"
+    options += "--draft", write_tiny("draft")
     before = contents()
     for path in before:
         written = {"output": str(path)} if flag == "--output" else {}

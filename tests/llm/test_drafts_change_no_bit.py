@@ -10,10 +10,14 @@ from halfbyte.engine.drafts.costs import StepCosts
 from halfbyte.engine.drafts.forced import Forced
 from halfbyte.frontend.request import Request
 from halfbyte.llm import request_path
+from halfbyte.runtime.memory import plan_memory
+from halfbyte.runtime.pools import Pool
+from halfbyte.text import codec
 from halfbyte.text.chat.conversation import Conversation
 from tests.support import corpus
 from tests.support.drafters import Scripted, eager
 from tests.support.matrix import exhaustive
+from tests.support.tiny import write_tiny
 
 VOCAB = 512
 SCHEMA = {
@@ -22,6 +26,7 @@ SCHEMA = {
     "required": ["the_capital_of_france", "n"],
     "additionalProperties": False,
 }
+MIXED = {"layer_types": ["sliding_attention", "full_attention"]}
 COMMON = {"max_tokens": 48, "logprobs": 2}
 SAMPLINGS = [
     Sampling(temperature=0, **COMMON),
@@ -156,6 +161,66 @@ def test_a_draft_model_s_memory_comes_out_of_the_cache(load, trained_checkpoint,
     set_free_memory(64 << 20)
     alone, beside = (memory_of(load(draft=d)) for d in ("off", trained_checkpoint))
     assert alone.cache_bytes - beside.cache_bytes > alone.weight_bytes + alone.activation_bytes
+
+
+def test_a_draft_model_s_cache_shrinks_to_what_the_model_leaves(
+    load, trained_checkpoint, set_free_memory
+):
+    set_free_memory(1 << 30)
+    alone = memory_of(load(draft="off"))
+    room = alone.cache_bytes - alone.weight_bytes - alone.activation_bytes
+    tight = room - (1 << 20)
+    assert memory_of(load(draft=trained_checkpoint, kv_cache_memory=tight)).cache_bytes <= tight
+    with pytest.raises(ValueError, match=r"That is after .* for the draft model"):
+        load(draft=trained_checkpoint, kv_cache_memory=room + (1 << 20))
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"vocab_size": 500},
+        exhaustive({"vocab_size": 640}),
+        exhaustive({"max_position_embeddings": 64}),
+        exhaustive({"architecture": "mistral", "sliding_window": 8}),
+        {"architecture": "qwen2", "sliding_window": 8, "use_sliding_window": True} | MIXED,
+    ],
+    ids=str,
+)
+def test_a_draft_model_of_another_shape(load, plain, tmp_path, caplog, shape):
+    llm = load(draft=write_tiny(tmp_path, **shape))
+    completions = llm.generate(PROMPTS[:3], SAMPLINGS[:3]) + llm.generate(PROMPTS[6], SAMPLINGS[6])
+    assert completions == [*plain[:3], plain[6]]
+    assert any(one.drafted for one in completions)
+    assert not caplog.records
+
+
+def test_a_recurrent_draft_model_is_refused(load, trained_checkpoint, monkeypatch):
+    def recurrent(*arguments):
+        return replace(plan_memory(*arguments), state_pool=Pool(3, 1))
+
+    monkeypatch.setattr("halfbyte.runtime.draft_model.plan_memory", recurrent)
+    with pytest.raises(ValueError, match="cannot draft, since it has recurrent layers"):
+        load(draft=trained_checkpoint)
+
+
+def test_a_draft_model_makes_nothing_load_twice(load, trained_checkpoint, monkeypatch):
+    read, read_codec = [], codec.read_codec
+    monkeypatch.setattr(codec, "read_codec", lambda *a, **k: read.append(a) or read_codec(*a, **k))
+    load(draft=trained_checkpoint)
+    assert len(read) == 1
+
+
+def test_only_the_start_of_a_huge_prediction_reaches_the_engine(load):
+    frontend, _ = request_path(load(max_model_len=256))
+    (choice,) = frontend.prepare(Request([[5]], Sampling(), prediction="🙂" * 10**6)).choices
+    assert len(choice.engine_request.prediction) == 256
+
+
+def test_a_step_waits_once_for_all_its_grammars_masks(load, monkeypatch):
+    llm, waits = load(), []
+    monkeypatch.setattr("halfbyte.engine.drafts.speculator.wait", lambda *a: waits.append(a[0]))
+    llm.generate([PROMPTS[1]] * 4, SAMPLINGS[6])
+    assert 0 < len(waits) < llm._local.engine.stats().steps
 
 
 def test_a_draft_that_cannot_work_is_refused_by_name(load, tmp_path):

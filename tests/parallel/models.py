@@ -91,7 +91,7 @@ def check_images_and_beams(count):
         image_id = plan.vision.image.image_id
         places = tuple(place for place, token in enumerate(ids) if token == image_id)
         images = (PlacedImage(Image.of(pixels), places),)
-        with closing(start_engine(settings, plan, vocabulary=pytest.fail)) as engine:
+        with closing(start_engine(settings, plan, None, vocabulary=pytest.fail)) as engine:
             engine.add(EngineRequest(0, ids, 6, images=images, beams=Beams(3, 3)))
             while not (updates := engine.step()):
                 pass

@@ -48,7 +48,8 @@ def ranks_of(pid=None):
 
 
 def load(model):
-    return LLM(model, device="cpu", threads=1, tensor_parallel_size=2)
+    """There are no drafts, with which a long answer could end before it is disturbed."""
+    return LLM(model, device="cpu", threads=1, tensor_parallel_size=2, draft="off")
 
 
 @contextmanager

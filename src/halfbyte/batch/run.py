@@ -33,7 +33,7 @@ from halfbyte.checkpoint.plan import LoadPlan
 from halfbyte.frontend.frontend import Frontend
 from halfbyte.frontend.local import LocalEngine
 from halfbyte.frontend.startup import open_frontend, start_engine
-from halfbyte.runtime.draft_model import plan_draft
+from halfbyte.runtime.draft_model import DraftPlan, plan_draft
 from halfbyte.runtime.startup import open_checkpoint
 
 logger = logging.getLogger(__name__)
@@ -69,6 +69,7 @@ class _Run:
         self._name = "Standard input" if job.src == "-" else job.src
         self._open_log = open_log
         self._settings = job.settings
+        self._draft: DraftPlan | None = None
         if job.configs and job.settings.generation_config == "auto":
             self._settings = replace(job.settings, generation_config="none")
         refuse_overwriting(job.output, job.log_file, job.named_inputs())
@@ -178,6 +179,9 @@ class _Run:
         elif job.subword_model:
             _check_unused(job.subword_model, plan, required=job.subword_model_required)
         self._protect(identity.model_files(plan))
+        self._draft = plan_draft(self._settings, plan)
+        if self._draft:
+            self._protect(identity.model_files(self._draft.plan))
         self._open_log()
 
         frontend = open_frontend(self._settings, plan)
@@ -202,9 +206,7 @@ class _Run:
             refuse_binary(written)
 
     def _start_engine(self, plan: LoadPlan, frontend: Frontend) -> LocalEngine:
-        if draft := plan_draft(self._settings):
-            self._protect(identity.model_files(draft.plan))
-        engine = start_engine(self._settings, plan, lambda: frontend.codec)
+        engine = start_engine(self._settings, plan, self._draft, lambda: frontend.codec)
         self._stack.callback(engine.close)
         frontend.set_capacity(engine.capacity)
         logger.info("Running %s on %s.", plan.name, engine.capacity.device)

@@ -14,6 +14,7 @@ from halfbyte.frontend.frontend import Frontend
 from halfbyte.frontend.generation import Generation
 from halfbyte.frontend.startup import open_frontend, start_engine
 from halfbyte.options import Settings
+from halfbyte.runtime.draft_model import plan_draft
 from halfbyte.runtime.startup import open_checkpoint
 
 
@@ -68,6 +69,6 @@ class LocalEngine(Driver):
 def start_locally(settings: Settings) -> tuple[Frontend, LocalEngine]:
     plan = open_checkpoint(settings)
     frontend = open_frontend(settings, plan)
-    engine = start_engine(settings, plan, lambda: frontend.codec)
+    engine = start_engine(settings, plan, plan_draft(settings, plan), lambda: frontend.codec)
     frontend.set_capacity(engine.capacity)
     return frontend, LocalEngine(engine)

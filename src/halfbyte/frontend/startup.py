@@ -10,9 +10,10 @@ from halfbyte.backends.select import open_backend, resolve_device
 from halfbyte.checkpoint.plan import LoadPlan
 from halfbyte.engine.engine import Engine
 from halfbyte.errors import HalfbyteError
-from halfbyte.frontend.drafting import make_speculator, open_draft
+from halfbyte.frontend.drafting import check_tokenizer, make_speculator
 from halfbyte.frontend.frontend import Frontend
 from halfbyte.options import Settings
+from halfbyte.runtime.draft_model import DraftPlan
 from halfbyte.runtime.startup import backend_options, load_model
 from halfbyte.text.codec import Codec, load_codec
 from halfbyte.text.tokenizers.base import Tokenizer
@@ -59,16 +60,18 @@ def open_frontend(settings: Settings, plan: LoadPlan) -> Frontend:
 def start_engine(
     settings: Settings,
     plan: LoadPlan,
+    draft: DraftPlan | None,
     vocabulary: Callable[[], Vocabulary],
     on_failure: Callable[[HalfbyteError], None] | None = None,
 ) -> Engine:
-    """Loads the weights. `vocabulary` is called at the first grammar, and must read no file.
+    """Loads the weights. `vocabulary` serves a draft model and grammars, and must read no file.
 
     If a rank dies, a background thread calls `on_failure`, and then every request fails.
     """
-    if (draft := open_draft(settings, plan)) is None:
+    if draft is None:
         runner, draft_runner = load_model(settings, plan, on_failure), None
     else:
+        check_tokenizer(draft, vocabulary().tokenizer)
         backend = open_backend(settings.device, backend_options(settings))
         # Two pools of threads would spin against each other. A GPU's back end serves one model.
         runner = load_model(draft.settings, plan, on_failure, None if backend.overlaps else backend)

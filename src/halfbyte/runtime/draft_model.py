@@ -1,21 +1,24 @@
 """Plans and loads a draft model, which takes its memory out of the main model's share."""
 
+from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from halfbyte.backends.protocol import BLOCK_TOKENS, Backend
+from halfbyte.backends.protocol import BLOCK_TOKENS, Backend, Budget
 from halfbyte.backends.select import open_budget
 from halfbyte.checkpoint.plan import LoadPlan
 from halfbyte.errors import CheckpointError, SettingError
 from halfbyte.options import DRAFT_KINDS, Settings
 from halfbyte.runtime.loader import build_runner
-from halfbyte.runtime.memory import MemoryLimits, MemoryPlan, plan_memory
+from halfbyte.runtime.memory import MemoryPlan, format_bytes, plan_memory
 from halfbyte.runtime.planner import plan_model
 from halfbyte.runtime.runner import Runner
-from halfbyte.runtime.startup import backend_options, memory_limits
-from halfbyte.runtime.weights import applicable_method
+from halfbyte.runtime.startup import backend_options, divide, memory_limits
 
 _MOST_CACHE_TOKENS = 65_536
-_CACHE_SHARE = 0.1  # of the memory that the draft model's weights leave
+_CACHE_SHARE = 0.1  # of the memory that both models' weights, and any cache asked for, leave
+_PARTS = 10_000  # in which memory is shared out
 
 
 @dataclass(frozen=True)
@@ -25,32 +28,84 @@ class DraftPlan:
     settings: Settings  # the main model's, with the share of memory that is left to it
 
     def load(self, backend: Backend) -> Runner:
-        method = applicable_method(self.plan, self.settings.quantize)
-        return build_runner(self.plan, backend, method, self.memory)
+        with naming_the_draft():
+            return build_runner(self.plan, backend, self.settings.quantize, self.memory)
 
 
-def plan_draft(settings: Settings, *, download: bool = True) -> DraftPlan | None:
+def plan_draft(settings: Settings, main: LoadPlan, *, download: bool = True) -> DraftPlan | None:
     """Returns the plan of the model that `settings.draft` names, if it names one."""
     if settings.draft == "mtp":
         raise SettingError(f"{settings.model} has no MTP head to draft with; use --draft auto.")
     if settings.draft in DRAFT_KINDS:
         return None
-    budget, limits = (
-        open_budget(settings.device, backend_options(settings)),
-        memory_limits(settings),
+    own = Settings(
+        settings.draft,
+        ignore_config_keys=settings.ignore_config_keys,
+        language_model_only=True,
+        generation_config="none",
     )
-    own = Settings(settings.draft, language_model_only=True, generation_config="none")
+
+    def check_memory(plan: LoadPlan) -> None:
+        _fit_beside(settings, main, plan)
+
+    with naming_the_draft():
+        plan = plan_model(own, download=download, before_download=check_memory)
+        return _fit_beside(settings, main, plan)
+
+
+@contextmanager
+def naming_the_draft() -> Iterator[None]:
+    """Makes a checkpoint's refusal say that it is the draft model's."""
     try:
-        plan = plan_model(own, download=download)
-        steps = replace(limits, max_model_len=None, cache_bytes=None)
-        most = plan_memory(plan, budget, settings.quantize, steps)
+        yield
     except CheckpointError as error:
         kinds = ", ".join(DRAFT_KINDS)
         raise CheckpointError(f"--draft takes {kinds} or a model that loads. {error}") from None
-    blocks = min(int(most.blocks * _CACHE_SHARE) + 1, _MOST_CACHE_TOKENS // BLOCK_TOKENS)
-    memory = replace(most, blocks=blocks)
-    memory = replace(memory, max_model_len=min(most.max_model_len, memory.cache_tokens))
-    taken = memory.weight_bytes + memory.activation_bytes + memory.cache_bytes
-    fraction = settings.memory_utilization or MemoryLimits.memory_fraction
-    left = max(fraction - taken / budget.usable_memory(1), 0.01)
-    return DraftPlan(plan, memory, replace(settings, memory_utilization=left))
+
+
+def _fit_beside(settings: Settings, main: LoadPlan, plan: LoadPlan) -> DraftPlan:
+    """Divides memory between the two models, or raises SettingError if both cannot fit."""
+    budget = open_budget(settings.device, backend_options(settings))
+    limits = memory_limits(settings)
+    steps = replace(limits, max_model_len=None, cache_bytes=None)
+    most = plan_memory(plan, budget, settings.quantize, steps)
+    if most.state_pool:
+        raise SettingError(
+            f"{settings.draft} cannot draft, since it has recurrent layers; use --draft auto."
+        )
+    fixed = most.weight_bytes + most.activation_bytes
+
+    beside = divide(_leaving(fixed, settings, budget), main).most
+    spare = beside.cache_bytes - (limits.cache_bytes or beside.bytes_for(limits.max_model_len or 1))
+    memory = _with_one_table(most, int(spare * _CACHE_SHARE))
+    taken = fixed + memory.cache_bytes
+    settings = _leaving(taken, settings, budget)
+    try:
+        divide(settings, main).within_limits()
+    except (CheckpointError, SettingError) as error:
+        remark = (
+            f"That is after {format_bytes(taken)} for the draft model, which --draft auto saves."
+        )
+        raise SettingError(f"{error} {remark}") from None
+    return DraftPlan(plan, memory, settings)
+
+
+def _with_one_table(most: MemoryPlan, size: int) -> MemoryPlan:
+    """Gives all pools the same blocks, since a draft model frees none behind a window."""
+    blocks = size // sum(pool.block_bytes for pool in most.pools)
+    blocks = max(1, min(blocks, _MOST_CACHE_TOKENS // BLOCK_TOKENS))
+    context = most.short_context or most.max_model_len  # nor does it take LongRoPE's long factors
+    return replace(
+        most,
+        blocks=blocks,
+        window_pool=most.window_pool and most.window_pool._replace(blocks=blocks),
+        max_model_len=min(context, blocks * BLOCK_TOKENS),
+    )
+
+
+def _leaving(taken: int, settings: Settings, budget: Budget) -> Settings:
+    """Lowers the share of memory by this many bytes. On a GPU the two are not in proportion."""
+    left = budget.usable_memory(memory_limits(settings).memory_fraction) - taken
+    shares = range(1, _PARTS + 1)
+    parts = bisect_right(shares, left, key=lambda parts: budget.usable_memory(parts / _PARTS))
+    return replace(settings, memory_utilization=max(parts, 1) / _PARTS)

@@ -11,6 +11,7 @@ import sys
 import threading
 import traceback
 from dataclasses import replace
+from functools import cache
 from queue import SimpleQueue
 from typing import Any, NoReturn
 
@@ -21,6 +22,7 @@ from halfbyte.frontend.driver import Driver, probe_device
 from halfbyte.frontend.startup import start_engine
 from halfbyte.machine import free_memory
 from halfbyte.options import Settings
+from halfbyte.runtime.draft_model import plan_draft
 from halfbyte.runtime.memory import MemoryLimits
 from halfbyte.runtime.startup import open_checkpoint
 from halfbyte.server.channel import Start, StepReport, frame, unpack
@@ -72,8 +74,10 @@ def _load(channel: _ServerLink) -> Engine:
     configure_logging(start.log_level, start.log_format)
     plan = open_checkpoint(_within_share(start))
     channel.send(None)
-    engine = start_engine(_within_share(start), plan, lambda: pickle.loads(text), channel.give_up)
-    text: bytes = channel.receive()
+    settings, text = _within_share(start), cache(channel.receive)
+    draft = plan_draft(settings, plan)
+    engine = start_engine(settings, plan, draft, lambda: pickle.loads(text()), channel.give_up)
+    text()  # it comes before any order
     channel.send(engine.capacity)
     return engine
 
