@@ -27,9 +27,11 @@ from halfbyte.backends.protocol import (
     StepLimits,
 )
 from halfbyte.runtime.planner import plan_checkpoint
+from tests.support.weights import KINDS
 
 REPEATS, TINY_REPEATS = 100, 1
 BATCHES, TINY_BATCHES = (1, 16, 32, 60, 128, 256, 2048), (1,)  # every tiling
+CODEBOOK, CODEBOOK_BATCHES = "IQ3_S", (1, 2048)
 EXPERTS_BATCHES = 1, 16, 60, 256, 1024, 2048
 HEADS, TINY_HEADS = Heads(32, 8, 128), Heads(2, 1, 32)
 # Sequences, the new tokens of each, and its length with them.
@@ -97,8 +99,10 @@ def _products(ops: CudaBackend, path: Path, tiny: bool) -> Iterator[Case]:
     products = plan.layers[0].products()
     matrices = {name: ops.load_linear([m.load() for m in products[key]]) for key, name in NAMES}
     matrices["head"] = ops.with_float32_outputs(ops.load_linear([plan.head.load()]))
+    size, rng = plan.config.hidden_size, np.random.default_rng(0)
+    matrices[CODEBOOK] = ops.load_linear([KINDS[CODEBOOK](rng, (size, size))])
     for name, weights in matrices.items():
-        for batch in TINY_BATCHES if tiny else BATCHES:
+        for batch in TINY_BATCHES if tiny else CODEBOOK_BATCHES if name == CODEBOOK else BATCHES:
             label = f"{name} {weights.outputs} x {weights.inputs}, batch {batch}"
             yield label, "linear", (_random(ops, batch, weights.inputs), weights)
 

@@ -1,6 +1,7 @@
 """Experts and other grouped products against NumPy in float64."""
 
 from dataclasses import replace
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -165,6 +166,20 @@ def test_groups_may_differ_in_scheme_and_order(card, path, tensor_cores, tokens,
     monkeypatch.setattr(gemm, "_SLAB_BYTES", 40_000)
     card = replace(card, tensor_cores=tensor_cores and card.tensor_cores)
     assert_grouped_linear_is_right(path, card, Groups(card, UNLIKE, (20, 100)), tokens)
+
+
+@pytest.mark.parametrize("tensor_cores", [True, False])
+def test_a_split_product_has_a_counter_for_every_tile(card, tensor_cores, monkeypatch):
+    """Each stack is launched over the tiles of all groups, however few of them it has."""
+    card, kernel = replace(card, tensor_cores=tensor_cores and card.tensor_cores), MagicMock()
+    monkeypatch.setattr(gemm.gemm_kernels, "multiply", kernel)
+    monkeypatch.setattr(grouped.routing_kernels, "sort_into_tiles", MagicMock())
+    packed = Groups(card, [["symmetric"]] * 8 + [[AWQ]], (16, 1024)).packed
+    experts.grouped_linear(random(card, FEW_TOKENS, 9 * 1024), packed, card)
+    for stack, launch in zip(packed.stacks, kernel.__getitem__.call_args_list, strict=True):
+        tiles, _, parts = launch.args[0]
+        assert parts > 1
+        assert tiles <= len(stack.matrices.arrivals)
 
 
 def test_like_experts_take_one_launch_whatever_their_orders(card):

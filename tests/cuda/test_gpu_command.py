@@ -46,7 +46,7 @@ def test_it_needs_neither_the_native_module_nor_the_servers_dependencies(tmp_pat
     parts = (
         "Triton 3.",
         "1 passed",
-        "5 of 5 cases passed",
+        "6 of 6 cases passed",
         "PyTorch int4  ",
         "penalty",
         "mix_experts by Triton kernels: 1 of 1",

@@ -42,7 +42,9 @@ class _Operators(TorchDispatchMode):
             self.graph.work.append(lambda: operator(*args, **kwargs))
         elif not operator.is_view and name != "_unsafe_view":
             self.graph.pool.extend(tree_leaves(result))
-            if "empty" not in name:
+            if "empty" in name:  # no kernel fills it yet, but PyTorch may take it as indices
+                result.zero_()
+            else:
                 self.graph.work.append(
                     lambda: tree_map(torch.Tensor.copy_, result, operator(*args, **kwargs))
                 )

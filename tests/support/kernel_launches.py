@@ -114,8 +114,10 @@ def _products(card, versions, kind, inputs, counts, **changes):
 
 
 def _groups(card, kinds, shape):
-    rng = np.random.default_rng(0)
-    return packing.load_grouped([[KINDS[kind](rng, shape)] for kind in kinds], None, card)
+    """Unlike groups have biases too."""
+    rng, biases = np.random.default_rng(0), np.zeros((len(kinds), shape[0]), np.float32)
+    groups = [[KINDS[kind](rng, shape)] for kind in kinds]
+    return packing.load_grouped(groups, biases if len(set(kinds)) > 1 else None, card)
 
 
 def _experts(card, versions, kind, counts):

@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor
-from triton import next_power_of_2
 
 from halfbyte.backends.cuda import routing_kernels
 from halfbyte.backends.cuda.card import Card
@@ -44,10 +43,18 @@ def mix_experts(
 def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
     """[tokens, experts] -> each token's experts and their weights, both [tokens, top]."""
     tokens, count = logits.shape
+    width = 1 << (count - 1).bit_length()
     weights = logits.new_empty((tokens, routing.top), dtype=torch.float32)
     choices = torch.empty_like(weights, dtype=torch.int32)
     routing_kernels.route[(tokens,)](
-        well_aligned(logits), choices, weights, count, next_power_of_2(count), *routing, num_warps=1
+        well_aligned(logits),
+        choices,
+        weights,
+        count,
+        width,
+        *routing,
+        num_warps=1,
+        enable_fp_fusion=False,
     )
     return choices, weights
 

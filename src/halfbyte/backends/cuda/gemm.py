@@ -108,6 +108,7 @@ def multiply(
         tiles = len(grouping.groups) * row_tiles, 1
     else:
         tiles = -(-tokens // tiling.tokens), row_tiles
+    assert not split or tiles[0] * tiles[1] <= len(matrix.arrivals)
     gemm_kernels.multiply[*tiles, parts if split else 1](
         x,
         _operands(matrix),

@@ -75,7 +75,7 @@ def _sorted(choices: torch.Tensor, groups: int, tile: int) -> Grouping:
     tiles = min(pairs, pairs // tile + groups)
     tables = choices.new_empty(tiles), choices.new_empty(tiles), choices.new_empty((tiles, tile))
     routing_kernels.sort_into_tiles[(groups,)](
-        choices, *tables, pairs, tile, _PAIRS_SORTED_TOGETHER, num_warps=8
+        choices, *tables, pairs, tile, _PAIRS_SORTED_TOGETHER, num_warps=8, enable_fp_fusion=False
     )
     return Grouping(*tables)
 

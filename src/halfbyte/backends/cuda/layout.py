@@ -154,7 +154,8 @@ class PackedGroups:
     stacks: tuple[Stack, ...]  # in the order of their outputs
     biases: torch.Tensor | None  # float32 [groups, outputs]
 
-    def __getitem__(self, group: int) -> PackedLinear:
+    def linear(self, group: int) -> PackedLinear:
+        """Returns a view of one group's matrices."""
         own = (s.matrices.at(s.groups.index(group)) for s in self.stacks if group in s.groups)
         bias = None if self.biases is None else self.biases[group]
         return PackedLinear(self.inputs, self.dtype, tuple(own), bias)

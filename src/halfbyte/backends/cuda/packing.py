@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 from halfbyte.backends.cuda.card import Card
 from halfbyte.backends.cuda.formats import format_of
 from halfbyte.backends.cuda.layout import (
-    ALIGNMENT,
     TILE_COLUMNS,
     FactorSlot,
     Format,
@@ -43,6 +42,7 @@ SLAB_WEIGHTS = 1 << 23
 """Weights that are repacked at a time. Each needs about 16 bytes meanwhile."""
 
 _SMALLEST_GROUP = 8
+_COUNTERS = 5  # the most tiles that a split product has for each group and 64 outputs
 
 
 class _Quantized(NamedTuple):
@@ -60,7 +60,7 @@ def load_linear(
     segments: Sequence[Weight], bias: NDArray[np.float32] | None, card: Card
 ) -> PackedLinear:
     """Packs segments for the card. Like neighbours become one matrix, and take one launch."""
-    return load_grouped([segments], None if bias is None else bias[None], card)[0]
+    return load_grouped([segments], None if bias is None else bias[None], card).linear(0)
 
 
 def load_grouped(
@@ -76,12 +76,16 @@ def load_grouped(
             outputs += sum(heights)
 
     stacks = []
-    for (first_output, _, kind), by_group in sorted(alike.items(), key=lambda item: item[0][0]):
+    for (first_output, heights, kind), by_group in sorted(
+        alike.items(), key=lambda item: item[0][0]
+    ):
         matrices: list[Any] = list(by_group.values())
+        counters = len(groups) * -(-sum(heights) // 64) * _COUNTERS
+        arrivals = torch.zeros(counters, dtype=torch.int32, device=card.device)
         if isinstance(kind, _Quantized):
-            packed = _pack_quantized(matrices, kind.format, card.device)
+            packed = _pack_quantized(matrices, kind.format, arrivals)
         else:
-            packed = _pack_dense(matrices, kind, card.device)
+            packed = _pack_dense(matrices, kind, arrivals)
         places = np.full(len(groups), -1, np.int32)
         places[list(by_group)] = range(len(by_group))
         on_card = _upload(places, card.device) if len(by_group) < len(groups) else None
@@ -110,24 +114,24 @@ def _like_neighbours(
 
 
 def _pack_dense(
-    matrices: Sequence[Sequence[DenseWeight]], dtype: torch.dtype, device: torch.device
+    matrices: Sequence[Sequence[DenseWeight]], dtype: torch.dtype, arrivals: torch.Tensor
 ) -> PackedMatrix:
     heights, columns = [part.shape[0] for part in matrices[0]], matrices[0][0].shape[1]
-    count, outputs = len(matrices), sum(heights)
+    count, outputs, device = len(matrices), sum(heights), arrivals.device
     values = torch.zeros((count, outputs, aligned(columns)), dtype=dtype, device=device)
     for parts, matrix in zip(matrices, values, strict=True):
         for part, target in zip(parts, torch.split(matrix, heights), strict=True):
             for rows in _slabs(*part.shape):
                 target[rows, :columns] = _upload(part.values[rows], device)
-    return PackedMatrix(outputs, columns, None, values, _arrivals(count, outputs, device))
+    return PackedMatrix(outputs, columns, None, values, arrivals)
 
 
 def _pack_quantized(
-    matrices: Sequence[Sequence[QuantizedWeight]], form: Format, device: torch.device
+    matrices: Sequence[Sequence[QuantizedWeight]], form: Format, arrivals: torch.Tensor
 ) -> PackedMatrix:
     first, outputs = matrices[0][0], sum(part.shape[0] for part in matrices[0])
     columns = max(parts[0].stored_columns for parts in matrices)
-    tiles, height = -(-columns // TILE_COLUMNS), aligned(outputs)
+    tiles, height, device = -(-columns // TILE_COLUMNS), aligned(outputs), arrivals.device
 
     def words(*shape: int) -> torch.Tensor:
         return torch.zeros((len(matrices), tiles, *shape), dtype=torch.int32, device=device)
@@ -155,7 +159,7 @@ def _pack_quantized(
         columns,
         form,
         planes[0],
-        _arrivals(len(matrices), outputs, device),
+        arrivals,
         high=planes[1] if form.high_width else None,
         records=records,
         table=None if first.table is None else _upload(first.table, device),
@@ -335,12 +339,6 @@ def _used_bytes(by_matrix: Sequence[Sequence[BitField]]) -> tuple[Array, Array]:
 
 def _joined(arrays: Sequence[Array]) -> Array:
     return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
-
-
-def _arrivals(matrices: int, outputs: int, device: torch.device) -> torch.Tensor:
-    """A counter for each tile of a split product: at most 4 to every 64 outputs of a matrix."""
-    count = matrices * aligned(outputs, 64) // ALIGNMENT
-    return torch.zeros(count, dtype=torch.int32, device=device)
 
 
 def _slabs(rows: int, columns: int) -> Iterator[slice]:

@@ -18,10 +18,10 @@ def mix_experts(
     out = x.new_zeros((len(x), experts.down.outputs), dtype=torch.float32)
     for expert in sorted(set(choices.flatten().tolist())):
         tokens, ranks = (choices == expert).nonzero(as_tuple=True)
-        gate_up = linear(x[tokens], experts.gate_up[expert], card)
+        gate_up = linear(x[tokens], experts.gate_up.linear(expert), card)
         if experts.outliers is not None and large is not None:
-            gate_up += linear(large[tokens], experts.outliers[expert], card)
-        down = linear(gated(gate_up, experts.activation), experts.down[expert], card)
+            gate_up += linear(large[tokens], experts.outliers.linear(expert), card)
+        down = linear(gated(gate_up, experts.activation), experts.down.linear(expert), card)
         out[tokens] += weights[tokens, ranks, None] * down
     return out.to(x.dtype)
 
@@ -38,4 +38,4 @@ def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
 def grouped_linear(x: Tensor, weights: PackedGroups, card: Card) -> Tensor:
     """[tokens, groups * inputs] -> [tokens, groups * outputs]."""
     by_group = enumerate(x.chunk(weights.count, dim=1))
-    return torch.cat([linear(own, weights[group], card) for group, own in by_group], dim=1)
+    return torch.cat([linear(own, weights.linear(group), card) for group, own in by_group], dim=1)
