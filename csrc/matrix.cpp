@@ -52,33 +52,43 @@ bool is_float8(std::span<const float> table) {
   return table.size() == 256;
 }
 
-// Products of 8-bit codes can saturate, so the table is rounded to 7 bits, at whichever step
-// suits it best. Zero stays exact.
+// Products of 8-bit codes can saturate, so the table is rounded to 7 bits, on whichever grid
+// suits it best. Zero stays exact if all levels do.
 void fit_small_table(PackedMatrix& matrix) {
   const std::span<const float> table(matrix.table, 16);
   const float low = std::min(0.0f, std::ranges::min(table));
   const float range = std::max(std::ranges::max(table), 0.0f) - low;
   double least_error = std::numeric_limits<double>::infinity();
-  for (float steps = 126; steps >= 86 && range > 0 && least_error > 0; steps -= 0.125f) {
-    const float step = range / steps;
-    double error = 0;
-    for (const float value : table) error += std::pow(std::round(value / step) * step - value, 2);
-    if (error < least_error) least_error = error, matrix.table_step = step;
+  float best_shift = 0;
+  for (const float shift : {0.0f, 0.25f, 0.5f, 0.75f}) {
+    const float fewest = shift == 0 ? 86 : 120;  // coarse grids are only worth it if they are exact
+    for (float steps = 126; steps >= fewest && range > 0 && least_error > 0; steps -= 0.125f) {
+      const float step = range / steps;
+      double error = 0;
+      for (const float value : table)
+        error += std::pow((std::round(value / step + shift) - shift) * step - value, 2);
+      if (error < least_error) least_error = error, matrix.table_step = step, best_shift = shift;
+    }
   }
-  matrix.table_zero = -std::round(low / matrix.table_step);
+  const float lowest = std::round(low / matrix.table_step + best_shift);
+  matrix.table_zero = best_shift - lowest;
   for (size_t i = 0; i < sizeof matrix.small_table; ++i) {
-    matrix.small_table[i] = std::round(table[i % 16] / matrix.table_step) + matrix.table_zero;
+    matrix.small_table[i] = std::round(table[i % 16] / matrix.table_step + best_shift) - lowest;
   }
 }
 
 void require_within_data(const BitField& field, int rows, int columns) {
   const auto [first_row, last_row] = std::minmax_element(field.row_bits, field.row_bits + rows);
   const auto [first, last] = std::minmax_element(field.column_bits, field.column_bits + columns);
-  require(field.bytes < INT32_MAX - 8, "a quantized tensor is larger than 2 GiB");
   require(field.width >= 1 && field.width <= 8 && field.flip >> field.width == 0, "bad bit field");
   const int64_t room = 8 * field.bytes - field.width;
   require(*first_row >= 0 && *first >= 0 && *last_row <= room && *last <= room - *last_row,
           "codes lie outside their tensor");
+  for (int row = 0; row < rows && field.bytes >= INT32_MAX - 8; row += kPackRows) {
+    const auto [low, high] =
+        std::ranges::minmax(std::span(field.row_bits + row, std::min<int>(kPackRows, rows - row)));
+    require((high - low + *last) / 8 < INT32_MAX - 8, "neighbouring rows lie over 2 GiB apart");
+  }
 }
 
 // Groups each unit's columns into words, so that a word is read once for all the codes in it.

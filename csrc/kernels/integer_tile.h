@@ -62,12 +62,11 @@ struct FromKept {
 #define HALFBYTE_EACH_SUM(t, h) \
   HALFBYTE_UNROLL for (int t = 0; t < kTokens; ++t) HALFBYTE_UNROLL for (int h = 0; h < 2; ++h)
 
-// Adds kSteps of a unit, which make one block of the inputs, to `sums`.
+// Adds kSteps of a unit to `sums`. Each run that is widened is one block of the inputs.
 template <int kTokens, int kSteps, class Source>
 HALFBYTE_INLINE void add_block(const Source& source, const QuantizedChunk* inputs, int unit,
                                int first_step, GroupSum (&sums)[kTokens][2]) {
   constexpr int kDepth = min(Source::Shape::kDepth, kSteps);
-  const int block = unit * (kUnitSteps / kSteps) + first_step / kSteps;
   HALFBYTE_UNROLL for (int part = 0; part < Source::Shape::kParts; ++part) {
     HALFBYTE_UNROLL for (int run = 0; run < kSteps; run += kDepth) {
       Dot dots[kTokens][2];
@@ -79,6 +78,7 @@ HALFBYTE_INLINE void add_block(const Source& source, const QuantizedChunk* input
           dots[t][h] = i == 0 ? dot(codes[h], four) : dot(dots[t][h], codes[h], four);
         }
       }
+      const int block = unit * (kUnitSteps / kDepth) + (first_step + run) / kDepth;
       HALFBYTE_EACH_SUM(t, h) {
         sums[t][h] = add_scaled(sums[t][h], dots[t][h], inputs[t].multipliers[block] << 4 * part);
         keep_in_order(sums[t][h]);

@@ -11,45 +11,44 @@ constexpr int kMostFields = 8;
 struct FieldRows {
   enum Spread { kOneWordEach, kWithinTwoWords, kScattered };
 
-  I32 bytes;
+  int64_t first_byte;
+  I32 bytes;  // past that
   U32 shifts;
-  int32_t first_byte, last_byte;
+  int32_t last_byte;  // likewise
   Spread spread;
 
   void locate(const BitField& field, int first_row, int rows) {
-    for (int lane = 0; lane < kLanes; ++lane) {
-      const int64_t bit = field.row_bits[min(first_row + lane, rows - 1)];
-      bytes[lane] = bit / 8, shifts[lane] = bit % 8;
-    }
-    first_byte = reduce<int32_t>(bytes, [](auto a, auto b) { return min(a, b); });
+    const auto bit_of = [&](int lane) { return field.row_bits[min(first_row + lane, rows - 1)]; };
+    first_byte = bit_of(0) / 8;
+    for (int lane = 1; lane < kLanes; ++lane) first_byte = min(first_byte, bit_of(lane) / 8);
+    for (int lane = 0; lane < kLanes; ++lane)
+      bytes[lane] = bit_of(lane) / 8 - first_byte, shifts[lane] = bit_of(lane) % 8;
     last_byte = reduce<int32_t>(bytes, [](auto a, auto b) { return max(a, b); });
-    const bool in_order = !any(bytes - first_byte != 4 * lane_numbers());
-    spread = in_order ? kOneWordEach : last_byte - first_byte < 8 ? kWithinTwoWords : kScattered;
+    const bool in_order = !any(bytes != 4 * lane_numbers());
+    spread = in_order ? kOneWordEach : last_byte < 8 ? kWithinTwoWords : kScattered;
   }
 
   // Every row's copy of each word. Gather instructions are slower than plain loads on many
   // processors, so only the very end of the data uses them.
   HALFBYTE_INLINE void read(const BitField& field, const UnitWords& unit, U32* words) const {
     const uint8_t* first = field.data + first_byte;
-    if (int64_t{last_byte} + unit.last_byte + 8 > field.bytes) {
+    if (first_byte + last_byte + unit.last_byte + 8 > field.bytes) {
       for (int w = 0; w < unit.count; ++w) {
         const I32 wanted = bytes + unit.bytes[w];
-        const I32 within = min(wanted, splat(static_cast<int32_t>(field.bytes - 4)));
-        words[w] = gather(field.data, within) >> (shifts + U32(wanted - within) * 8);
+        const I32 within = min(wanted, splat(static_cast<int32_t>(field.bytes - 4 - first_byte)));
+        words[w] = gather(first, within) >> (shifts + U32(wanted - within) * 8);
       }
     } else if (spread == kOneWordEach) {
       for (int w = 0; w < unit.count; ++w) words[w] = load<U32>(first + unit.bytes[w]) >> shifts;
     } else if (spread == kWithinTwoWords && unit.one_code_a_word) {
-      const I32 past_first = bytes - first_byte;
       for (int w = 0; w < unit.count; ++w) {
         const uint8_t* pair = first + unit.bytes[w];
-        const I32 word =
-            past_first < 4 ? splat(load<int32_t>(pair)) : splat(load<int32_t>(pair + 4));
-        words[w] = U32(word) >> (shifts + U32(past_first & 3) * 8);
+        const I32 word = bytes < 4 ? splat(load<int32_t>(pair)) : splat(load<int32_t>(pair + 4));
+        words[w] = U32(word) >> (shifts + U32(bytes & 3) * 8);
       }
     } else {
       for (int w = 0; w < unit.count; ++w) {
-        const uint8_t* word = field.data + unit.bytes[w];
+        const uint8_t* word = first + unit.bytes[w];
         uint32_t lanes[kLanes];
         HALFBYTE_UNROLL for (int i = 0; i < kLanes; ++i) lanes[i] = load<uint32_t>(word + bytes[i]);
         words[w] = load<U32>(lanes) >> shifts;
@@ -62,12 +61,11 @@ struct FieldRows {
   HALFBYTE_INLINE void prefetch_ahead(const BitField& field, const UnitWords* unit,
                                       int index) const {
     if (spread != kScattered) {
-      for (int w = 0; w < unit[1].count; ++w)
-        prefetch(field.data, int64_t{first_byte} + unit[1].bytes[w]);
+      for (int w = 0; w < unit[1].count; ++w) prefetch(field.data, first_byte + unit[1].bytes[w]);
       return;
     }
     // A share of the next panel's rows, which usually follow these.
-    const int64_t row_bytes = (last_byte - first_byte) / (kLanes - 1);
+    const int64_t row_bytes = last_byte / (kLanes - 1);
     const int64_t share = kLanes * int64_t{field.unit_bytes};
     for (int64_t at = 0; at < share; at += kCacheLine) {
       prefetch(field.data, first_byte + kPanelRows * row_bytes + index * share + at);

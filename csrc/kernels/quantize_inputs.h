@@ -75,8 +75,9 @@ void quantize_chunk(const float* x, int columns, int group, int code_bits, Quant
 
 inline void quantize_inputs(const PackedMatrix& matrix, const float* x, int token, int tokens,
                             void* out) {
+  const bool widens_halves = matrix.group < kUnitColumns || dot_depth(matrix.level_bits) == 4;
   const auto quantize =
-      matrix.group < kUnitColumns ? quantize_chunk<kUnitColumns / 2> : quantize_chunk<kUnitColumns>;
+      widens_halves ? quantize_chunk<kUnitColumns / 2> : quantize_chunk<kUnitColumns>;
   QuantizedChunk* chunk = static_cast<QuantizedChunk*>(out) + token;
   for (int first = 0; first < matrix.columns; first += kChunkColumns, chunk += tokens) {
     const int columns = min(kChunkColumns, matrix.columns - first);

@@ -17,7 +17,6 @@ from halfbyte.quant.weight import (
     Weight,
 )
 
-_MOST_CODE_BYTES = 2**31 - 16
 _E4M3_NANS = [0x7F, 0xFF]  # which packing looks for
 _ROWS_AT_ONCE = 64
 
@@ -26,11 +25,6 @@ def pack(device: _native.Device, weight: Weight) -> _native.Matrix:
     if isinstance(weight, DenseWeight):
         return _native.pack_dense(device, typed(weight.values))
     rows, columns = weight.shape
-    if any(len(field.data) > _MOST_CODE_BYTES for field in weight.fields):
-        raise CheckpointError(
-            f"A matrix of {rows} x {columns} weights has over 2 GiB of codes, which the kernels "
-            "cannot address; if it is a dense output head, --precision exact leaves it dense."
-        )
     weight = weight.with_whole_groups(_native.MIN_GROUP)
     matrix = _native.pack_quantized(
         device,
