@@ -123,7 +123,8 @@ void Experts::mix(Device& device, const float* x, const float* logits, const flo
       for (const auto [expert, weight, row] : assignment.choices_of(token)) {
         if (row < first || row >= end) continue;
         const float* result = results[row - first];
-        for (int i = 0; i < width; ++i) sum[i] += weight * result[i];
+        const float share = scales ? weight * scales[expert] : weight;
+        for (int i = 0; i < width; ++i) sum[i] += share * result[i];
       }
     });
   }

@@ -19,6 +19,7 @@ struct Experts {
   Routing routing;
   Activation activation = {};
   const GroupedLinear* outliers = nullptr;
+  const float* scales = nullptr;  // each multiplies its expert's weight, after routing
 
   // x [tokens, hidden], logits [tokens, experts] -> out [tokens, hidden]. A token's weighted
   // outputs are added in the order of their experts' numbers. A NaN among its logits makes its row

@@ -262,6 +262,7 @@ struct Kernels {
   void (*activate)(const Activation&, const float* gate, const float* up, int count, float* out);
   // x *= sigmoid(gate), where `gate` has `count` values or one for all.
   void (*sigmoid_gate)(float* x, const float* gate, bool one_gate, int count);
+  void (*softcap)(float* x, float limit, int count);
   void (*rotate)(float* head, const float* cos, const float* sin, int half);
 
   // The largest value; NaN if any is NaN.

@@ -50,6 +50,16 @@ inline void sigmoid_gate(float* x, const float* gate, bool one_gate, int count) 
   }
 }
 
+// limit * tanh(x / limit). Infinity becomes NaN, where it would otherwise pass for the limit.
+inline void softcap(float* x, float limit, int count) {
+  const float rate = -2 / limit;
+  for (int i = 0; i < count; i += kLanes) {
+    const F32 values = load_some(x + i, count - i), decay = exp(rate * abs(values));
+    const F32 size = limit * (1.0f - decay) / (1.0f + decay);
+    store_some(x + i, count - i, (values < 0.0f ? -size : size) + values * 0.0f);
+  }
+}
+
 inline void rotate(float* __restrict head, const float* cos, const float* sin, int half) {
   for (int i = 0; i < half; ++i) {
     const float first = head[i], second = head[half + i];

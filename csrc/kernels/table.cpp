@@ -33,6 +33,7 @@ extern const Kernels kKernels = {
     .rms_norm = rms_norm,
     .activate = activate,
     .sigmoid_gate = sigmoid_gate,
+    .softcap = softcap,
     .rotate = rotate,
     .maximum = maximum,
     .exponentiate = exponentiate,

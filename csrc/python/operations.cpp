@@ -60,15 +60,16 @@ void grouped_linear(Device& device, const GroupedLinear& weights, const Input& x
 
 void mix_experts(Device& device, const GroupedLinear& gate_up, const GroupedLinear& down,
                  Routing routing, const Activation& activation, const GroupedLinear* outliers,
-                 const Input& x, const Input& logits, const std::optional<Input>& large,
-                 const Output& out) {
+                 const std::optional<Floats>& scales, const Input& x, const Input& logits,
+                 const std::optional<Input>& large, const Output& out) {
   const size_t tokens = x.shape(0);
   require_shape(x, tokens, gate_up.inputs());
   require_shape(logits, tokens, gate_up.groups());
   require_shape(out, tokens, down.outputs());
   require(!outliers == !large, "large inputs and their columns come together");
   if (large) require_shape(*large, tokens, outliers->inputs());
-  Experts{gate_up, down, routing, activation, outliers}.mix(
+  require(!scales || std::ssize(*scales) == gate_up.groups(), "each expert has one scale");
+  Experts{gate_up, down, routing, activation, outliers, scales ? scales->data() : nullptr}.mix(
       device, x.data(), logits.data(), large ? large->data() : nullptr, tokens, out.data());
 }
 
@@ -111,6 +112,14 @@ void sigmoid_gate(Device& device, const Input& gate, const Output& x) {
   });
 }
 
+void softcap(Device& device, float limit, const Output& x) {
+  constexpr int64_t kRun = 8192;  // one row of logits is worth sharing out
+  const int64_t size = x.size();
+  device.pool.for_each((size + kRun - 1) / kRun, 4 * size, [&](int64_t run) {
+    device.kernels.softcap(x.data() + run * kRun, limit, std::min(kRun, size - run * kRun));
+  });
+}
+
 // Calls body(token, head number, head) for each query head, then each key head, less their latents.
 template <class Body>
 void for_query_and_key_heads(Device& device, const Output& qkv, Heads heads, const Body& body) {
@@ -123,13 +132,17 @@ void for_query_and_key_heads(Device& device, const Output& qkv, Heads heads, con
 }
 
 void norm_heads(Device& device, Heads heads, const Floats& query_weight, const Floats& key_weight,
-                float eps, const Output& qkv) {
+                float eps, bool values, const Output& qkv) {
   require(
       std::ssize(query_weight) == heads.dim && std::ssize(key_weight) == heads.dim && !heads.latent,
       "a head's norm has the wrong size");
+  const std::vector<float> ones(values ? heads.dim : 0, 1.0f);
   for_query_and_key_heads(device, qkv, heads, [&](int64_t, int h, float* head) {
     device.kernels.rms_norm(head, (h < heads.query ? query_weight : key_weight).data(), eps,
                             heads.dim, head);
+    if (!values || h < heads.query) return;
+    float* value = head + heads.kv * heads.dim;
+    device.kernels.rms_norm(value, ones.data(), eps, heads.dim, value);
   });
 }
 
@@ -212,8 +225,8 @@ void bind_operations(nb::module_& module) {
   module.def("grouped_linear", grouped_linear, "device"_a, "weights"_a, "x"_a, "out"_a.noconvert(),
              unlocked);
   module.def("mix_experts", mix_experts, "device"_a, "gate_up"_a, "down"_a, "routing"_a,
-             "activation"_a, "outliers"_a.none(), "x"_a, "logits"_a, "large"_a.none(),
-             "out"_a.noconvert(), unlocked);
+             "activation"_a, "outliers"_a.none(), "scales"_a.none(), "x"_a, "logits"_a,
+             "large"_a.none(), "out"_a.noconvert(), unlocked);
   module.def("embed", embed, "device"_a, "table"_a, "ids"_a, "out"_a.noconvert());
   module.def("add_rms_norm", add_rms_norm, "device"_a, "x"_a.none(), "weight"_a, "eps"_a,
              "residual"_a.noconvert(), "out"_a.noconvert());
@@ -223,8 +236,9 @@ void bind_operations(nb::module_& module) {
              "value_dim"_a, "taps"_a, "eps"_a, "convolution"_a, "log_decay"_a, "time_bias"_a,
              "norm"_a, "states"_a.noconvert(), "starts"_a, "slots"_a, "qkvz"_a, "gates"_a,
              "out"_a.noconvert(), unlocked);
+  module.def("softcap", softcap, "device"_a, "limit"_a, "x"_a.noconvert());
   module.def("norm_heads", norm_heads, "device"_a, "heads"_a, "query_weight"_a, "key_weight"_a,
-             "eps"_a, "qkv"_a.noconvert());
+             "eps"_a, "values"_a, "qkv"_a.noconvert());
   module.def("rope", rope, "device"_a, "heads"_a, "cos"_a, "sin"_a, "qkv"_a.noconvert());
   module.def("attend", attend, "device"_a, "cache"_a, "layer"_a, "positions"_a, "starts"_a,
              "block_tables"_a, "window"_a, "scale"_a, "query_scaling"_a, "sinks"_a.none(),

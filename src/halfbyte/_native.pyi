@@ -101,6 +101,7 @@ def mix_experts(
     routing: tuple[int, bool, float],
     activation: _Activation,
     outliers: GroupedLinear | None,
+    scales: _Floats | None,
     x: _Floats,
     logits: _Floats,
     large: _Floats | None,
@@ -131,12 +132,14 @@ def delta_net(
     gates: _Floats,
     out: _Floats,
 ) -> None: ...
+def softcap(device: Device, limit: float, x: _Floats) -> None: ...
 def norm_heads(
     device: Device,
     heads: _Heads,
     query_weight: _Floats,
     key_weight: _Floats,
     eps: float,
+    values: bool,
     qkv: _Floats,
 ) -> None: ...
 def rope(device: Device, heads: _Heads, cos: _Floats, sin: _Floats, qkv: _Floats) -> None: ...

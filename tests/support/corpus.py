@@ -20,7 +20,7 @@ BUNDLED = REPOSITORY / "tests" / "data" / "checkpoints"
 ERROR_BOUNDS = {"exact": 0.005, "fast": 0.05}
 """The most `relative_error` may be at each precision."""
 
-UNSUPPORTED = ("gemma3", "gemma4", "gpt_oss")
+UNSUPPORTED = ("gpt_oss",)
 """How the architectures begin that the corpus has and halfbyte lacks."""
 
 

@@ -78,6 +78,7 @@ class Activation(NamedTuple):
 
 
 SILU, GELU = Activation(), Activation(erf=True)
+GELU_TANH = Activation(slope=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 / math.pi))
 
 
 class Routing(NamedTuple):
@@ -96,6 +97,7 @@ class Experts(NamedTuple):
     routing: Routing
     activation: Activation = SILU
     outliers: GroupedLinear | None = None  # the columns of `gate_up` for a few large inputs
+    scales: Tensor | None = None  # [experts]: each multiplies its expert's weight, after routing
 
 
 MOST_TAPS = 16
@@ -314,6 +316,9 @@ class Backend(Budget, Protocol):
     ) -> tuple[Tensor, Tensor]:
         """(rms_norm(x + residual) * weight, x + residual). May overwrite `x` and `residual`."""
 
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Normalizes each run of len(weight) columns, into float32. May overwrite `x`."""
+
     def linear(self, x: Tensor, weights: Linear) -> Tensor:
         """[tokens, inputs] -> [tokens, outputs]."""
 
@@ -332,8 +337,11 @@ class Backend(Budget, Protocol):
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         """x + y. May overwrite `x`."""
 
-    def scale(self, x: Tensor, factor: float) -> Tensor:
-        """x * factor. May overwrite `x`."""
+    def scale(self, x: Tensor, factor: float | Tensor) -> Tensor:
+        """x * factor, which may be a vector of one element. May overwrite `x`."""
+
+    def softcap(self, x: Tensor, limit: float) -> Tensor:
+        """limit * tanh(x / limit), or NaN where float32 `x` is infinite. May overwrite `x`."""
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
         """x * sigmoid(gate), by its one column or by as many as `x` has. May overwrite `x`."""
@@ -348,9 +356,18 @@ class Backend(Budget, Protocol):
         """Returns the sum of every rank's `x`. May overwrite `x`."""
 
     def norm_heads(
-        self, qkv: Tensor, heads: Heads, query_weight: Tensor, key_weight: Tensor, eps: float
+        self,
+        qkv: Tensor,
+        heads: Heads,
+        query_weight: Tensor,
+        key_weight: Tensor,
+        eps: float,
+        values: bool = False,
     ) -> Tensor:
-        """RMS-normalizes each query head and each key head. May overwrite `qkv`."""
+        """RMS-normalizes each query head and each key head. May overwrite `qkv`.
+
+        With `values` it does the same to each value head, which has no weight.
+        """
 
     def rotation(self, frequencies: Floats, magnitudes: Floats, positions: Indices) -> Rotation:
         """cos and sin of float32 positions @ frequencies, times `magnitudes`.

@@ -55,6 +55,7 @@ class Rope:
     scaling: RopeScaling | None = None
     divisors: tuple[float, ...] | None = None  # [head_dim / 2]: GGUF's rope_freqs
     span: int | None = None  # only so many of a head's elements turn; `spread_span` orders them
+    still: int = 0  # so many of the slowest pairs do not turn, though they count in the exponents
 
 
 class QueryScaling(NamedTuple):
@@ -128,8 +129,8 @@ class ModelConfig:
     @property
     def short_context(self) -> int | None:
         """The longest sequence that takes LongRoPE's short factors, if the model has any."""
-        scaling = self.attention[0].rope.scaling
-        return scaling.original_context if isinstance(scaling, LongRopeScaling) else None
+        scalings = (layer.rope.scaling for layer in self.attention)
+        return next((s.original_context for s in scalings if isinstance(s, LongRopeScaling)), None)
 
 
 @dataclass(frozen=True)

@@ -84,6 +84,7 @@ class TensorSpec:
     convolution: bool = False  # may be stored as [outputs, channels, side, side]
     stack: int = 0  # may be stored as [stack, outputs / stack, inputs]
     experts: int = 0  # if set, each of so many experts has such a matrix
+    table: bool = False  # tokens look up its rows, as in the embedding; only the first rank has it
     routes: bool = False  # it sets gates: never quantized on load, and its outputs are float32
     by_head: tuple[HeadRows, ...] = ()  # it loads as these, each of which is a `GroupedLinear`
     convert: Callable[[NDArray[np.float32]], NDArray[np.float32]] | None = None  # a vector's values
@@ -120,6 +121,7 @@ class Declaration:
     names: Mapping[str, Names]  # each role's module, without the layer's prefix or `.weight`
     layer_prefix: Names  # what stands before a layer's number
     unused: Collection[str] = ()  # stored tensors that are known to play no part
+    idle: Collection[Slot] = ()  # modules that the model lacks, but that a writer may have stored
 
     def slots(self) -> dict[Slot, TensorSpec]:
         inner = {Slot(spec.role, i): spec for i, specs in enumerate(self.layers) for spec in specs}

@@ -10,6 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from halfbyte.checkpoint.config import GenerationDefaults
 from halfbyte.checkpoint.files import Files
 from halfbyte.checkpoint.locate import locate
@@ -77,6 +79,8 @@ def generation_settings(files: Files) -> RawConfig | None:
 
 def gguf_generation_settings(metadata: Mapping[str, Any], where: str) -> RawConfig:
     values = {key: metadata.get(f"general.sampling.{own}") for key, own in _GGUF_KEYS.items()}
+    if (banned := metadata.get("tokenizer.ggml.suppress_tokens")) is not None:
+        values["suppress_tokens"] = np.asarray(banned).tolist()
     return RawConfig(values, where)
 
 

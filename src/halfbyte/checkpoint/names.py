@@ -108,7 +108,9 @@ class NameMap:
             for slot, rows in zip(slots, pairwise(ends), strict=True):
                 self.joints[slot] = Joint(whole, slice(*rows), ends[-1])
         self._slots = {
-            name: slot for slot in (*self.specs, *self.joined) for name in self.spellings(slot)
+            name: slot
+            for slot in (*self.specs, *self.joined, *declaration.idle)
+            for name in self.spellings(slot)
         }
 
     def spellings(self, slot: Slot) -> list[str]:
@@ -150,6 +152,8 @@ class NameMap:
                 continue
             elif parsed := self._parse(_bare(name, self.layout)):
                 slot, part = parsed
+                if slot in self.declaration.idle:
+                    continue
                 if slot not in self.joined:
                     tensor = _as_matrix(tensor, self.specs[slot], part)
             elif 0 in tensor.shape:  # transformers saves a shared expert of no width
@@ -179,9 +183,12 @@ class NameMap:
                     return slot, f"weight.{part}"
                 return None if part[0].isdigit() else (slot, part)  # a number is a submodule
         module, *part_of_stack = _STACK_PART.split(name, 1)
-        if part_of_stack and (slot := self._slots.get(module)) and self.spec(slot).experts:
+        if part_of_stack and (slot := self._slots.get(module)) and self._is_stack(slot):
             return slot, _STACK_PARTS.get(part_of_stack[0], part_of_stack[0])
         return None
+
+    def _is_stack(self, slot: Slot) -> bool:
+        return slot not in self.declaration.idle and self.spec(slot).experts > 0
 
 
 def _bare(name: str, layout: Layout) -> str:

@@ -103,6 +103,11 @@ class TensorPlan:
     def matrices(self) -> list[Matrix]:
         return [matrix for role in self.by_role for matrix in self.matrices_of(role)]
 
+    @property
+    def tables(self) -> dict[str, Matrix]:
+        """The matrices of which a token reads one row, by role."""
+        return {spec.role: self.matrix(spec.role) for spec in self.specs if spec.table}
+
     def matrices_of(self, role: str) -> tuple[Matrix, ...]:
         """Returns a role's matrix, the kinds of its experts, or nothing for a vector."""
         tensor = self.by_role[role]

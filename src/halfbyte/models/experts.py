@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from halfbyte.backends.protocol import Backend, Experts, Indices, Routing, Tensor
+from halfbyte.backends.protocol import SILU, Activation, Backend, Experts, Indices, Routing, Tensor
 from halfbyte.checkpoint.config import MixtureConfig
 from halfbyte.checkpoint.configs.description import Description
 from halfbyte.checkpoint.declaration import Axis, Layout, Names, TensorSpec
@@ -71,11 +71,17 @@ class Mixture:
     shared: FeedForward | None = None
     shared_router: Projection | None = None  # its sigmoid weighs the shared expert
 
-    def __call__(self, ops: Backend, step: Step, x: Tensor) -> Tensor:
-        """[tokens, hidden] -> [tokens, hidden], not yet summed over ranks."""
+    def __call__(
+        self, ops: Backend, step: Step, x: Tensor, for_router: Tensor | None = None
+    ) -> Tensor:
+        """[tokens, hidden] -> [tokens, hidden], not yet summed over ranks.
+
+        The router reads `x` too, unless it has an input of its own.
+        """
         channels = self.outlier_channels
         rest, large = (x, None) if channels is None else ops.split_columns(x, channels)
-        routed = ops.mix_experts(rest, self.router(ops, step, x), self.experts, large)
+        logits = self.router(ops, step, x if for_router is None else for_router)
+        routed = ops.mix_experts(rest, logits, self.experts, large)
         if self.shared is None:
             return routed
         shared = self.shared(ops, step, x)
@@ -146,13 +152,20 @@ def tensors(mixture: MixtureConfig, hidden: int) -> list[TensorSpec]:
     return [TensorSpec("mlp_norm", (hidden,), feeds=readers), *specs]
 
 
-def build(w: Loaded, mixture: MixtureConfig) -> Mixture:
+def build(w: Loaded, mixture: MixtureConfig, activation: Activation = SILU) -> Mixture:
     """Assembles the block from the loaded `tensors`."""
     gate_up, routing = w["expert_gate_up"], Routing(mixture.top, mixture.renormalize, mixture.scale)
     channels, columns = gate_up.outliers or (None, None)
     return Mixture(
         w["router"],
-        Experts(gate_up.weights, w["expert_down"].weights, routing, outliers=columns),
+        Experts(
+            gate_up.weights,
+            w["expert_down"].weights,
+            routing,
+            activation,
+            columns,
+            w.get("expert_scales"),
+        ),
         channels,
         FeedForward(w["shared_gate_up"], w["shared_down"]) if mixture.shared_width else None,
         w.get("shared_router"),

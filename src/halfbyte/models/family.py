@@ -74,9 +74,7 @@ class Family(ModelConfig, ABC):
     architectures: ClassVar[Mapping[Layout, Collection[str]]]  # as each layout's config names them
     tower: ClassVar[type[Tower] | None] = None
     wrappers: ClassVar[Mapping[str, Wrapper]] = {}  # besides its tower's
-    other_parts: ClassVar[
-        tuple[str, ...]
-    ] = ()  # top-level modules that are never run, as for audio
+    other_parts: ClassVar[tuple[str, ...]] = ()  # top-level modules that are never run
     tied_by_default: ClassVar[bool] = False  # if its own config.json does not say
 
     @classmethod

@@ -1,5 +1,6 @@
 """The blocks that families share. State arrives as arguments; the back end does the arithmetic."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -38,6 +39,7 @@ class Projection:
     update: LowRank | None = None
     outliers: Outliers | None = None
     scale: float = 1.0
+    softcap: float | None = None  # of a head: its outputs stay within this of zero
 
     def __call__(self, ops: Backend, step: Step | None, x: Tensor) -> Tensor:
         """[tokens, inputs] -> [tokens, outputs]. The head and a vision tower have no step."""
@@ -48,7 +50,8 @@ class Projection:
             y = ops.add(ops.linear(rest, self.weights), ops.linear(large, self.outliers.columns))
         if self.update is not None:
             y = ops.add(y, ops.linear(ops.linear(x, self.update.a), self.update.b))
-        return y if self.scale == 1 else ops.scale(y, self.scale)
+        y = y if self.scale == 1 else ops.scale(y, self.scale)
+        return y if self.softcap is None else ops.softcap(y, self.softcap)
 
 
 @dataclass(frozen=True)
@@ -89,11 +92,12 @@ class HeadNorms:
     query: Tensor
     key: Tensor
     eps: float
+    values: bool = False  # they are normalized too, with no weight
 
 
 @dataclass(frozen=True)
 class Attention:
-    qkv: Projection
+    qkv: Callable[[Backend, Step, Tensor], Tensor]
     spec: AttentionSpec
     rotary: Rotary
     norms: HeadNorms | None = None
@@ -105,7 +109,7 @@ class Attention:
     def attend(self, ops: Backend, step: Step, qkv: Tensor) -> Tensor:
         spec, norms = self.spec, self.norms
         if norms is not None:
-            qkv = ops.norm_heads(qkv, spec.heads, norms.query, norms.key, norms.eps)
+            qkv = ops.norm_heads(qkv, spec.heads, norms.query, norms.key, norms.eps, norms.values)
         rotation = step.rotation(ops, self.rotary)
         return ops.paged_attention(qkv, spec, rotation, step.caches[spec.group], step.batch)
 

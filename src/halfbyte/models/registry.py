@@ -10,6 +10,8 @@ from halfbyte.checkpoint.configs.overrides import Overrides
 from halfbyte.checkpoint.declaration import Layout
 from halfbyte.checkpoint.files import Files
 from halfbyte.models.family import Family
+from halfbyte.models.gemma3 import Gemma3
+from halfbyte.models.gemma4 import Gemma4
 from halfbyte.models.granite import Granite
 from halfbyte.models.llama import Llama
 from halfbyte.models.mistral4 import Mistral4
@@ -18,7 +20,17 @@ from halfbyte.models.phi3 import Phi3
 from halfbyte.models.qwen3_5 import Qwen35
 from halfbyte.models.qwen_moe import QwenMoe
 
-FAMILIES: list[type[Family]] = [Llama, Mixtral, Mistral4, QwenMoe, Qwen35, Granite, Phi3]
+FAMILIES: list[type[Family]] = [
+    Llama,
+    Mixtral,
+    Mistral4,
+    QwenMoe,
+    Qwen35,
+    Granite,
+    Phi3,
+    Gemma3,
+    Gemma4,
+]
 
 
 def describe_hugging_face(files: Files, overrides: Overrides, notes: list[str]) -> Description:

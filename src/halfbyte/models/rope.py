@@ -54,6 +54,7 @@ def rotary_of(rope: Rope, head_dim: int) -> Rotary:
     exponents = np.arange(0, span, 2, dtype=np.float32) / np.float32(span)
     # Rounded once from float64, so that the bits do not depend on the platform's powf.
     periods = (float(np.float32(rope.theta)) ** exponents.astype(np.float64)).astype(np.float32)
+    periods[len(periods) - rope.still :] = np.inf
     frequencies = np.reciprocal(periods)
     if rope.divisors is not None:
         frequencies /= np.array(rope.divisors, dtype=np.float32)
@@ -84,7 +85,8 @@ def _slow(frequencies: Floats, factor: float, share: Floats) -> Floats:
 
 def _llama3_share(frequencies: Floats, scaling: Llama3Scaling) -> Floats:
     """Falls from 1 to 0 as the turns made over the original context go from low to high."""
-    turns = scaling.original_context / (2 * math.pi / frequencies)
+    with np.errstate(divide="ignore"):  # by a pair that stands still
+        turns = scaling.original_context / (2 * math.pi / frequencies)
     return (1 - _ramp(turns, scaling.low_freq_factor, scaling.high_freq_factor)).astype(np.float32)
 
 

@@ -57,7 +57,10 @@ def describe(
 
 
 def _with_rope(config: Family, given: RawConfig) -> Family:
-    """Applies the overrides that mean the same in every layout: RoPE's and the context."""
+    """Applies the overrides that mean the same in every layout: RoPE's and the context.
+
+    Window layers that have a RoPE of their own keep it, as in transformers.
+    """
     context = given.count("max_position_embeddings", config.context)
     ropes = [layer.rope for layer in config.attention]
     section = given.section(hugging_face.rope_key(given))
@@ -67,8 +70,12 @@ def _with_rope(config: Family, given: RawConfig) -> Family:
     for holder in (given, section):
         ropes = [replace(rope, theta=holder.positive("rope_theta", rope.theta)) for rope in ropes]
     context = min(context, config.context_limit or context)
-    layers = zip(config.attention, ropes, strict=True)
-    return replace(config, context=context, attention=tuple(replace(a, rope=r) for a, r in layers))
+    widest = max(config.attention, key=lambda layer: layer.window is None)
+    layers = (
+        layer if layer.window and layer.rope != widest.rope else replace(layer, rope=rope)
+        for layer, rope in zip(config.attention, ropes, strict=True)
+    )
+    return replace(config, context=context, attention=tuple(layers))
 
 
 def _tensor_layout(stored: Container) -> Layout:

@@ -23,7 +23,7 @@ from halfbyte.checkpoint.discovery import (
 from halfbyte.checkpoint.files import Files
 from halfbyte.checkpoint.locate import Location, locate
 from halfbyte.checkpoint.names import Modules, NameMap, split_off
-from halfbyte.checkpoint.plan import LoadPlan, TokenizerSource
+from halfbyte.checkpoint.plan import LoadPlan, Matrix, TokenizerSource
 from halfbyte.checkpoint.raw_config import RawConfig
 from halfbyte.checkpoint.tokenizer_files import (
     mistral_files_beside_gguf,
@@ -151,6 +151,8 @@ def _plan(settings: Settings, base: Location, adapter: Files | None, notes: list
         )
 
     rows = _settle_vocabulary(weights, config.vocab_size, notes)
+    for slot in (Slot(spec.role) for spec in declaration.outer if spec.table):
+        _check_table(weights.matrices[slot], rows)
     bos_id, eos_ids = generation.special_ids(defaults, description.token_ids, rows, notes)
     outer = [spec for spec in declaration.outer if Slot(spec.role) not in (EMBEDDING, HEAD)]
     return LoadPlan(
@@ -205,6 +207,14 @@ def _tokenizer(files: Files, stored: Container) -> TokenizerSource:
     return TokenizerSource(
         tokenizer_files(files), onmt_vocab=vocab if isinstance(vocab, dict) else None
     )
+
+
+def _check_table(table: Matrix, tokens: int) -> None:
+    if table.shape[0] < tokens:
+        raise CheckpointError(
+            f"{table.name} has {table.shape[0]} rows, but the embedding has {tokens}. "
+            "Save the model or adapter again with both resized."
+        )
 
 
 def _settle_vocabulary(weights: Weights, declared: int, notes: list[str]) -> int:

@@ -44,7 +44,9 @@ def weight_bytes(plan: LoadPlan, budget: Budget, method: Method | None) -> int:
 def step_bytes(plan: LoadPlan, budget: Budget, method: Method | None) -> int:
     """Returns the size of the weights that one token reads: no embedding, and few experts."""
     mixture = plan.config.mixture
-    return _computed_bytes(plan, budget, method, mixture.top / mixture.experts if mixture else 1)
+    share = mixture.top / mixture.experts if mixture else 1
+    tables = sum(_held(table, budget) for table in plan.outer.tables.values())
+    return _computed_bytes(plan, budget, method, share) - tables
 
 
 def tower_bytes(plan: VisionPlan, budget: Budget) -> int:

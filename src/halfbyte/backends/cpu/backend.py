@@ -140,6 +140,11 @@ class CpuBackend:
         _native.add_rms_norm(self._device, x, weight, eps, residual, x)
         return x, residual
 
+    def rms_norm(self, x: Floats, weight: Floats, eps: float) -> Floats:
+        runs = x.reshape(-1, len(weight))
+        _native.add_rms_norm(self._device, None, weight, eps, runs, runs)
+        return runs.reshape(x.shape)
+
     def linear(self, x: Floats, weights: _native.Linear) -> Floats:
         out = np.empty((len(x), weights.outputs), np.float32)
         _native.linear(self._device, weights, x, out)
@@ -161,8 +166,12 @@ class CpuBackend:
         x += y
         return x
 
-    def scale(self, x: Floats, factor: float) -> Floats:
+    def scale(self, x: Floats, factor: float | Floats) -> Floats:
         x *= factor
+        return x
+
+    def softcap(self, x: Floats, limit: float) -> Floats:
+        _native.softcap(self._device, limit, x)
         return x
 
     def sigmoid_gate(self, x: Floats, gate: Floats) -> Floats:
@@ -182,9 +191,15 @@ class CpuBackend:
         return x if self._all_reduce is None else self._all_reduce(x)
 
     def norm_heads(
-        self, qkv: Floats, heads: Heads, query_weight: Floats, key_weight: Floats, eps: float
+        self,
+        qkv: Floats,
+        heads: Heads,
+        query_weight: Floats,
+        key_weight: Floats,
+        eps: float,
+        values: bool = False,
     ) -> Floats:
-        _native.norm_heads(self._device, heads, query_weight, key_weight, eps, qkv)
+        _native.norm_heads(self._device, heads, query_weight, key_weight, eps, values, qkv)
         return qkv
 
     def rotation(

@@ -184,6 +184,9 @@ class CudaBackend(CudaBudget):
     ) -> tuple[Tensor, Tensor]:
         return tuple(self._run("add_rms_norm", x, residual, weight, eps))
 
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return self._run("rms_norm", x, weight, eps)
+
     def linear(self, x: Tensor, weights: PackedLinear) -> Tensor:
         return self._run("linear", self._narrowed(x), weights)
 
@@ -199,8 +202,11 @@ class CudaBackend(CudaBudget):
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x.add_(y)
 
-    def scale(self, x: Tensor, factor: float) -> Tensor:
+    def scale(self, x: Tensor, factor: float | Tensor) -> Tensor:
         return x.mul_(factor)
+
+    def softcap(self, x: Tensor, limit: float) -> Tensor:
+        return self._run("softcap", x, limit)
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
         return self._run("sigmoid_gate", x, gate)
@@ -215,9 +221,15 @@ class CudaBackend(CudaBudget):
         return x if self._options.all_reduce is None else self._options.all_reduce(x)
 
     def norm_heads(
-        self, qkv: Tensor, heads: Heads, query_weight: Tensor, key_weight: Tensor, eps: float
+        self,
+        qkv: Tensor,
+        heads: Heads,
+        query_weight: Tensor,
+        key_weight: Tensor,
+        eps: float,
+        values: bool = False,
     ) -> Tensor:
-        return self._run("norm_heads", qkv, heads, query_weight, key_weight, eps)
+        return self._run("norm_heads", qkv, heads, query_weight, key_weight, eps, values)
 
     def rotation(self, frequencies: Floats, magnitudes: Floats, positions: Indices) -> Tensor:
         constants = map(self._constant, (frequencies, magnitudes))

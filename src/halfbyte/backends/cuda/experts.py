@@ -19,6 +19,8 @@ def mix_experts(
 ) -> Tensor:
     """See `Backend.mix_experts`. A token's experts are added in order, the likeliest first."""
     choices, weights = route(router_logits, experts.routing)
+    if experts.scales is not None:
+        weights *= experts.scales.index_select(0, choices.flatten()).view_as(weights)
     product = GroupedProduct(choices, experts.gate_up.count, card)
     by_pair = product(x, experts.gate_up)
     if experts.outliers is not None and large is not None:

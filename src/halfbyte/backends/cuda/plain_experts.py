@@ -15,6 +15,8 @@ def mix_experts(
 ) -> Tensor:
     """The host reads the choices, so no graph can hold this."""
     choices, weights = route(router_logits, experts.routing)
+    if experts.scales is not None:
+        weights *= experts.scales.index_select(0, choices.flatten()).view_as(weights)
     out = x.new_zeros((len(x), experts.down.outputs), dtype=torch.float32)
     for expert in sorted(set(choices.flatten().tolist())):
         tokens, ranks = (choices == expert).nonzero(as_tuple=True)

@@ -29,6 +29,12 @@ class PlainLayers:
         stream = x.float() if residual is None else x.float() + residual
         return _rms_norm(stream, weight, eps).to(self.card.dtype), stream
 
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return _rms_norm(x.float().view(-1, len(weight)), weight, eps).view(x.shape)
+
+    def softcap(self, x: Tensor, limit: float) -> Tensor:
+        return (x / limit).tanh_().mul_(limit).masked_fill_(x.isinf(), torch.nan)
+
     def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
         return gated(gate_up, activation)
 
@@ -39,12 +45,20 @@ class PlainLayers:
         return _gelu(x.float()).to(x.dtype)
 
     def norm_heads(
-        self, qkv: Tensor, heads: Heads, query_weight: Tensor, key_weight: Tensor, eps: float
+        self,
+        qkv: Tensor,
+        heads: Heads,
+        query_weight: Tensor,
+        key_weight: Tensor,
+        eps: float,
+        values: bool = False,
     ) -> Tensor:
         split = qkv.view(len(qkv), -1, heads.dim)
-        q, k, _ = split.split_with_sizes([heads.query, heads.kv, heads.kv], dim=1)
+        q, k, v = split.split_with_sizes([heads.query, heads.kv, heads.kv], dim=1)
         q.copy_(_rms_norm(q.float(), query_weight, eps))
         k.copy_(_rms_norm(k.float(), key_weight, eps))
+        if values:
+            v.copy_(_rms_norm(v.float(), 1.0, eps))
         return qkv
 
     def rotation(self, frequencies: Tensor, magnitudes: Tensor, positions: Tensor) -> Tensor:
@@ -104,7 +118,7 @@ def gated(gate_up: Tensor, activation: Activation) -> Tensor:
     return ((_gelu(gate) if erf else gate / (1 + falling.exp())) * up).to(gate_up.dtype)
 
 
-def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def _rms_norm(x: Tensor, weight: Tensor | float, eps: float) -> Tensor:
     mean_square = x.square().mean(-1, keepdim=True)
     # If that overflowed, scaling by 0 would hide it.
     return x * (mean_square + eps).rsqrt().masked_fill_(mean_square.isinf(), torch.nan) * weight

@@ -23,7 +23,18 @@ def add_rms_norm(x, residual, weight, out, stream, eps, HIDDEN: tl.constexpr, WI
     if residual is not None:
         total += tl.load(residual + at, inside, 0.0)
     tl.store(out + at, total * inverse_rms(tl.sum(total * total), eps, HIDDEN) * gains, inside)
-    tl.store(stream + at, total, inside)
+    if stream is not None:
+        tl.store(stream + at, total, inside)
+
+
+@triton.jit
+def softcap(x, COUNT: tl.constexpr, WIDTH: tl.constexpr, LIMIT: tl.constexpr):
+    column = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
+    x += tl.program_id(0).to(tl.int64) * COUNT + column
+    values = tl.load(x, column < COUNT, 0.0)
+    decay = tl.exp(tl.abs(values) * (-2 / LIMIT))
+    size = tl.where(tl.abs(values) < float("inf"), LIMIT * (1 - decay) / (1 + decay), float("nan"))
+    tl.store(x, tl.where(values < 0, -size, size), column < COUNT)
 
 
 @triton.jit
@@ -72,16 +83,19 @@ def norm_heads(
     QUERY: tl.constexpr,
     KV: tl.constexpr,
     DIM: tl.constexpr,
+    COUNT: tl.constexpr,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
 ):
     head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
     column = tl.arange(0, WIDTH)[None, :]
     at = qkv + (tl.program_id(0).to(tl.int64) * (QUERY + 2 * KV) + head) * DIM + column
-    inside = (head < QUERY + KV) & (column < DIM)
+    inside = (head < COUNT) & (column < DIM)
     x = tl.load(at, inside, 0.0).to(tl.float32)
     query_gains = tl.load(query_weight + column, column < DIM)
     gains = tl.where(head < QUERY, query_gains, tl.load(key_weight + column, column < DIM))
+    if COUNT > QUERY + KV:
+        gains = tl.where(head < QUERY + KV, gains, 1.0)
     tl.store(at, x * inverse_rms(tl.sum(x * x, 1), eps, DIM)[:, None] * gains, inside)
 
 

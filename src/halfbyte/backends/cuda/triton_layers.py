@@ -102,6 +102,19 @@ class TritonLayers(PlainLayers):
         )
         return out, stream
 
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        out, run = torch.empty_like(x, dtype=torch.float32), len(weight)
+        width = _padded(run)
+        rowwise_kernels.add_rms_norm[(x.numel() // run,)](
+            x, None, weight, out, None, eps, run, width, num_warps=_warps(width), **_FUSED
+        )
+        return out
+
+    def softcap(self, x: Tensor, limit: float) -> Tensor:
+        rows, count = x.shape
+        rowwise_kernels.softcap[rows, -(-count // 1024)](x, count, 1024, limit, **_FUSED)
+        return x
+
     def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
         return activate(gate_up, activation, gated=True)
 
@@ -117,11 +130,18 @@ class TritonLayers(PlainLayers):
         return activate(x, GELU, gated=False)
 
     def norm_heads(
-        self, qkv: Tensor, heads: Heads, query_weight: Tensor, key_weight: Tensor, eps: float
+        self,
+        qkv: Tensor,
+        heads: Heads,
+        query_weight: Tensor,
+        key_weight: Tensor,
+        eps: float,
+        values: bool = False,
     ) -> Tensor:
-        grid, width = (len(qkv), _head_programs(heads.query + heads.kv)), _padded(heads.dim)
+        count = heads.query + heads.kv * (1 + values)
+        grid, width = (len(qkv), _head_programs(count)), _padded(heads.dim)
         rowwise_kernels.norm_heads[grid](
-            qkv, query_weight, key_weight, eps, *heads[:3], _HEADS_AT_ONCE, width, **_FUSED
+            qkv, query_weight, key_weight, eps, *heads[:3], count, _HEADS_AT_ONCE, width, **_FUSED
         )
         return qkv
 

@@ -41,17 +41,23 @@ def rank_plan(plan: LoadPlan, rank: int, count: int, quantize: Quantizer | None 
     )
     if rank == 0:
         return replace(plan, config=config, layers=layers)
-    zeros = DenseWeight(np.zeros((_BLANK_TOKENS, config.hidden_size), np.float32))
-    blank = Matrix("zeros", zeros.shape, "float32", False, zeros.values.nbytes, lambda: zeros)
+    blank, tables = _blank(config.hidden_size), plan.outer.tables.items()
+    blanks = {role: _blank(table.shape[1]) for role, table in tables}
     return replace(
         plan,
         config=replace(config, vocab_size=_BLANK_TOKENS),
         layers=layers,
+        outer=replace(plan.outer, by_role={**plan.outer.by_role, **blanks}),
         embedding=blank,
         head=blank,
         tied=True,
         vision=None,
     )
+
+
+def _blank(width: int) -> Matrix:
+    zeros = DenseWeight(np.zeros((_BLANK_TOKENS, width), np.float32))
+    return Matrix("zeros", zeros.shape, "float32", False, zeros.values.nbytes, lambda: zeros)
 
 
 def most_ranks(plan: LoadPlan) -> tuple[int, str]:

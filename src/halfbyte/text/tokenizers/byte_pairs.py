@@ -12,6 +12,7 @@ from tokenizers import models, normalizers, pre_tokenizers
 
 from halfbyte.errors import CheckpointError
 from halfbyte.text.files import TokenizerConfig, read_json, read_text, reading
+from halfbyte.text.tokenizers.base import SPACE_MARK
 from halfbyte.text.tokenizers.pipeline import PipelineTokenizer, configured
 
 
@@ -127,6 +128,16 @@ def build_pipeline(
     splits = [pre_tokenizers.Split(tokenizers.Regex(p), "isolated") for p in splitter.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     pipeline.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+    return pipeline
+
+
+def build_unsplit_pipeline(
+    vocabulary: dict[str, int], merges: Iterable[str]
+) -> tokenizers.Tokenizer:
+    """Builds Gemma's BPE: over characters of the whole text, with bytes for those that it lacks."""
+    pairs = [merge.partition(" ")[::2] for merge in merges]
+    pipeline = tokenizers.Tokenizer(models.BPE(vocabulary, pairs, byte_fallback=True))
+    pipeline.normalizer = normalizers.Replace(" ", SPACE_MARK)
     return pipeline
 
 

@@ -1,10 +1,12 @@
 """The tokenizer in a GGUF file's `tokenizer.ggml.*` metadata.
 
-model       "llama": SentencePiece's BPE, by `scores`; "gpt2": byte-level BPE, by `merges`
+model       "llama": SentencePiece's BPE, by `scores`; "gpt2": byte-level BPE, by `merges`;
+            "gemma4": SentencePiece's pieces, by `merges`
 tokens      the pieces in id order, and `token_type` their kinds, numbered as in SentencePiece
 pre         for "gpt2", the name of the pattern that splits the text
 """
 
+import re
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, replace
@@ -17,6 +19,7 @@ from halfbyte.text.tokenizers.base import BARRED_MARKER, BYTE_PIECE, SPACE_MARK,
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 _ADDED_TYPES = (CONTROL, UNKNOWN, USER_DEFINED)
+_HALF_BARRED = re.compile(r"<\|\w+\|?>|<\w+\|>")  # Gemma 4's markers
 _ORIGIN = "The GGUF file's tokenizer.ggml metadata"
 
 # Files from before `pre` existed are known by a token at its id.
@@ -37,10 +40,11 @@ def from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
     fields = _fields(metadata)
     with reading(_ORIGIN, "tokenizer"):
         kind = fields["model"]
-        if kind not in ("llama", "gpt2"):
+        if kind not in ("llama", "gpt2", "gemma4"):
             raise CheckpointError(
-                f"The GGUF file's tokenizer.ggml.model is {kind!r}, but only 'llama' and 'gpt2' "
-                "are supported. Name the model that it was converted from with --tokenizer."
+                f"The GGUF file's tokenizer.ggml.model is {kind!r}, but only 'llama', 'gpt2' and "
+                "'gemma4' are supported. Name the model that it was converted from with "
+                "--tokenizer."
             )
         count = _without_padding(fields["tokens"])
         types = _numbers(fields, "token_type", NORMAL)[:count]
@@ -59,6 +63,9 @@ def from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
             if (types[token] in _ADDED_TYPES and text)
             or (text.startswith("<|") and BARRED_MARKER.fullmatch(text))
         }
+        for token, text in enumerate(tokens) if kind == "gemma4" else ():
+            if types[token] == NORMAL and _HALF_BARRED.fullmatch(text):  # the converter missed it
+                added[token] = AddedToken(text, special=True)
         # Some converters name an ordinary token, such as a comma, as the BOS of a model with none.
         added |= {t: AddedToken(tokens[t], special=True) for t in named.values() if t in added}
         for (at, text), (stripping, lstrip) in _STRIPPING.items():
@@ -66,6 +73,8 @@ def from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
                 added[token] = replace(added[token], lstrip=lstrip, rstrip=True)
         if kind == "llama":
             tokenizer = _sentence_piece(fields, tokens, types, added)
+        elif kind == "gemma4":
+            tokenizer = _merged_pieces(fields, tokens, added)
         else:
             tokenizer = _byte_pairs(fields, tokens, added)
         tokenizer.bos_id = named.get("bos", tokenizer.added.get("<s>"))
@@ -124,7 +133,6 @@ def _byte_pairs(
     fields: Mapping[str, Any], tokens: Sequence[str], added: Mapping[int, AddedToken]
 ) -> Tokenizer:
     from halfbyte.text.tokenizers.byte_pairs import SPLITTERS, build_pipeline
-    from halfbyte.text.tokenizers.pipeline import PipelineTokenizer, whole_token
 
     name = fields.get("pre", "default")
     if name == "default":
@@ -138,13 +146,34 @@ def _byte_pairs(
             "halfbyte knows. Name the model that it was converted from with --tokenizer."
         )
     splitter = SPLITTERS[name]
+    pipeline = build_pipeline(_vocabulary(tokens), fields["merges"], splitter)
+    return _with_added(pipeline, added, name, splitter.adds_bos)
+
+
+def _merged_pieces(
+    fields: Mapping[str, Any], tokens: Sequence[str], added: Mapping[int, AddedToken]
+) -> Tokenizer:
+    from halfbyte.text.tokenizers.byte_pairs import build_unsplit_pipeline
+
+    pipeline = build_unsplit_pipeline(_vocabulary(tokens), fields["merges"])
+    return _with_added(pipeline, added, "gemma4", adds_bos=True)
+
+
+def _with_added(
+    pipeline: Any, added: Mapping[int, AddedToken], name: str, adds_bos: bool
+) -> Tokenizer:
+    from halfbyte.text.tokenizers.pipeline import PipelineTokenizer, whole_token
+
+    pipeline.add_tokens([whole_token(*astuple(entry)) for entry in added.values()])
+    return PipelineTokenizer(pipeline, f"GGUF, {name}", adds_bos=adds_bos)
+
+
+def _vocabulary(tokens: Sequence[str]) -> dict[str, int]:
     vocabulary = {text: token for token, text in enumerate(tokens)}
     # A repeated piece keeps its last id; the library needs the earlier one filled.
     if len(vocabulary) < len(tokens):
         vocabulary |= {f"<unused {t}>": t for t, text in enumerate(tokens) if vocabulary[text] != t}
-    pipeline = build_pipeline(vocabulary, fields["merges"], splitter)
-    pipeline.add_tokens([whole_token(*astuple(entry)) for entry in added.values()])
-    return PipelineTokenizer(pipeline, f"GGUF, {name}", adds_bos=splitter.adds_bos)
+    return vocabulary
 
 
 def _sentence_piece(
