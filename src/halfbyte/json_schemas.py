@@ -43,7 +43,7 @@ def require_finite(schema: object, name: str) -> None:
 def _conditions(node: dict[str, Any], root: object) -> Iterator[list[Any]]:
     """Yields lists of subschemas; `node` has a finite value only if one in each list has."""
     if isinstance(reference := node.get("$ref"), str):
-        yield [_resolve(reference, root)]
+        yield [resolve(reference, root)]
     yield from ([each] for each in _list(node, "allOf"))
     yield from filter(None, (_list(node, "anyOf"), _list(node, "oneOf")))
     if node.get("type") == "object" and isinstance(properties := node.get("properties"), dict):
@@ -57,7 +57,7 @@ def _list(node: dict[str, Any], key: str) -> list[Any]:
     return value if isinstance(value := node.get(key), list) else []
 
 
-def _resolve(reference: str, root: object) -> object:
+def resolve(reference: str, root: object) -> object:
     """Returns what a pointer through objects names, or None for any other reference."""
     start, *steps = unquote(reference).split("/")
     node = root if start == "#" else None

@@ -1,7 +1,10 @@
 """A stand-in for a model, which writes given tokens through the real frontend and grammars."""
 
+import random
 import re
 from functools import cache
+
+import numpy as np
 
 from halfbyte import Sampling
 from halfbyte.backends.sampling import Drawn
@@ -79,6 +82,28 @@ def _check(codec, request, ids):
             raise ForbiddenError(tokenizer.decode(ids[: count + 1], skip_special_tokens=False))
         if count + 1 < len(ids):
             matcher.accept(token)
+
+
+def babble(codec, prompt, seed, **sampling):
+    """The ids of a model that picks at random among what the request's grammar allows.
+
+    It is fond of markers and punctuation, which end free text and test the escaping.
+    """
+    matcher = matcher_for(codec, start(codec, prompt, **sampling).engine_request.grammar)
+    generator, ids, tokenizer = random.Random(seed), [], codec.tokenizer
+    favourites = {*tokenizer.added.values(), *script_ids(tokenizer, '«"\\\n<]}»')}
+    closers = script_ids(tokenizer, "\n</parameter>")
+    while True:
+        mask = np.unpackbits(matcher.next.result().allowed.view(np.uint8), bitorder="little")
+        liked = [token for token in favourites if mask[token]] * (generator.random() < 0.3)
+        run = [int(generator.choice(liked or np.flatnonzero(mask)))]
+        for token in closers if generator.random() < 0.1 else run:
+            if not matcher.next.result().allows(token):
+                break
+            if token in codec.stop_ids:
+                return ids
+            matcher.accept(token)
+            ids.append(token)
 
 
 def calls_of(output):

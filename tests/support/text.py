@@ -1,6 +1,7 @@
 """Tokenizer files and hard text for the tests of `halfbyte.text`."""
 
 import json
+import os
 import shutil
 import tempfile
 from functools import cache
@@ -45,6 +46,8 @@ QWEN_TAGS = (
     *("<tool_response>", "</tool_response>"),
 )
 
+TEMPLATE_FOLDERS = [TEMPLATES, *map(Path, filter(None, [os.environ.get("HALFBYTE_TEMPLATES")]))]
+TEMPLATE_FILES = [file for folder in TEMPLATE_FOLDERS for file in sorted(folder.glob("*.jinja"))]
 WEATHER = {
     "type": "function",
     "function": {
@@ -111,6 +114,13 @@ def small_codec(template, tags=(), special=False, reasoning_parser=None, templat
         add_tokens(folder := copy_tokenizer(Path(name)), *tags, special=special)
         options = ChatOptions(reasoning_parser, dict(template_kwargs))
         return codec_in(folder, template, options=options)
+
+
+def by_transformers(template, messages, **variables):
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    ends = {"bos_token": "<s>", "eos_token": "</s>", "add_generation_prompt": True}
+    return render_jinja_template([messages], chat_template=template, **ends | variables)[0][0]
 
 
 def chat_ids(codec, messages, **options):

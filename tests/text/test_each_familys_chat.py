@@ -16,6 +16,7 @@ from tests.support.text import (
     QWEN_TAGS,
     WEATHER,
     assistant,
+    by_transformers,
     chat_ids,
     chat_text,
     codec_in,
@@ -50,13 +51,6 @@ LISTED = f" [{', '.join(CALLS)}]"  # the small tokenizer puts a space after a to
 
 def codec_for(name):
     return small_codec(real_template(name), MODELS[name], True)
-
-
-def by_transformers(template, messages, **variables):
-    from transformers.utils.chat_template_utils import render_jinja_template
-
-    ends = {"bos_token": "<s>", "eos_token": "</s>", "add_generation_prompt": True}
-    return render_jinja_template([messages], chat_template=template, **ends, **variables)[0][0]
 
 
 def assert_same_ids(codec, text, messages, **options):

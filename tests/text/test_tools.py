@@ -1,9 +1,7 @@
 import json
-import random
 import re
 
 import jsonschema
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -18,7 +16,7 @@ from halfbyte.text.tools.grammar import calls_grammar
 from halfbyte.text.tools.parser import ToolParser, join_calls
 from halfbyte.text.tools.syntax import ToolSyntax, ToolUse
 from tests.support.matrix import sampled
-from tests.support.scripts import start, written
+from tests.support.scripts import babble, start, written
 from tests.support.text import (
     CHATML,
     CLOCK,
@@ -36,7 +34,7 @@ from tests.support.text import (
     write_tekken,
 )
 
-LIST, ARGS, HERMES, GRANITE, PHI, LLAMA, JSON = ToolSyntax
+LIST, ARGS, HERMES, GRANITE, PHI, LLAMA, JSON, *_ = ToolSyntax
 TRICKY = '{"a": "}]\\" </tool_call> [TOOL_CALLS] 🦙\\\\", "b": [{"c": 1}]}'
 
 
@@ -114,7 +112,9 @@ WORDS += ["<|tool_call|>", "<|/tool_call|>"]
 
 
 @settings(derandomize=True, max_examples=150, database=None, deadline=None)
-@given(st.sampled_from(ToolSyntax), st.lists(st.sampled_from([*WORDS, *'{}[]":,;\\ \nf<'])))
+@given(
+    st.sampled_from(list(ToolSyntax)[:7]), st.lists(st.sampled_from([*WORDS, *'{}[]":,;\\ \nf<']))
+)
 def test_the_result_never_depends_on_how_text_is_cut(syntax, pieces):
     text = "".join(pieces)
     assert parse(syntax, pieces) == parse(syntax, [text]) == parse(syntax, list(text))
@@ -177,19 +177,6 @@ def model(request, tmp_path_factory):
     return codec, SYNTAXES[kind]
 
 
-def babble(codec, guide, grammar, seed):
-    """The ids of a model that picks at random among what the grammar allows."""
-    matcher, generator, ids = LLMatcher(guide, grammar), random.Random(seed), []
-    while True:
-        assert not matcher.is_error(), matcher.get_error()
-        mask = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
-        token = int(generator.choice(np.flatnonzero(mask)))
-        if token in codec.stop_ids:
-            return ids
-        matcher.consume_token(token)
-        ids.append(token)
-
-
 @pytest.mark.parametrize(
     ("choice", "names"),
     [
@@ -201,12 +188,10 @@ def babble(codec, guide, grammar, seed):
 def test_even_a_random_model_makes_a_valid_call_when_forced(model, choice, names):
     codec, syntax = model
     prompt = codec.chat.encode(Conversation([user("Hi")], [WEATHER, CLOCK], choice))
-    grammar = calls_grammar(prompt.tool_use)
     assert prompt.tool_use.syntax is syntax
-    guide = grammar_tokenizer(codec.tokenizer, codec.tokenizer.size + 9, codec.stop_ids)
     called = set()
     for seed in range(12 if choice == "required" else 3):
-        output = written(codec, prompt, babble(codec, guide, grammar, seed))
+        output = written(codec, prompt, babble(codec, prompt, seed))
         calls = output.calls
         assert output.content == ""
         assert len(calls) >= 1 if choice == "required" else len(calls) == 1

@@ -1,9 +1,7 @@
 """All that a conversation holds is in the prompt, or a refusal names the message that is not."""
 
 import json
-import os
 import re
-from pathlib import Path
 
 import pytest
 
@@ -12,7 +10,7 @@ from tests.support.text import (
     CHATML,
     MISTRAL_DATA,
     MISTRAL_V3,
-    TEMPLATES,
+    TEMPLATE_FILES,
     assistant,
     chat_text,
     codec_of,
@@ -22,9 +20,6 @@ from tests.support.text import (
     user,
     write_tekken,
 )
-
-FOLDERS = [TEMPLATES, *map(Path, filter(None, [os.environ.get("HALFBYTE_TEMPLATES")]))]
-FILES = [file for folder in FOLDERS for file in sorted(folder.glob("*.jinja"))]
 
 
 def calling(text, *arguments):
@@ -77,7 +72,7 @@ def assert_all_is_shown(codec):
         assert [word for word in words if word not in text] == [], name
 
 
-@pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
+@pytest.mark.parametrize("file", TEMPLATE_FILES, ids=lambda file: file.stem)
 def test_real_templates_show_all_of_every_conversation(file):
     assert_all_is_shown(small_codec(file.read_text()))
 

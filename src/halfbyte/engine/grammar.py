@@ -60,12 +60,16 @@ def after_thought(grammar: Grammar, opening: Marker | None, closing: Marker) -> 
     start = "thought GAP?" if opening is None else f"({_terminal(opening)} thought GAP?)?"
     thought = "thought: TEXT?" if isinstance(closing, int) else "thought[lazy]: TEXT?"
     rules = [f"start: {start} @answer", f"{thought} {_terminal(closing)}"]
-    outer = {"lark_grammar": "\n".join([*rules, "TEXT: /(?s:.+)/", r"GAP: /\n{1,2}/"])}
+    return within("\n".join([*rules, "TEXT: /(?s:.+)/", r"GAP: /\n{1,2}/"]), grammar)
+
+
+def within(outer: str, grammar: Grammar) -> Grammar:
+    """Returns the grammar of the Lark `outer`, in which `@answer` stands for `grammar`."""
 
     def wrapped(answer: str) -> str:
         is_lark = not answer.startswith("{")
         (inner,) = [{"lark_grammar": answer}] if is_lark else json.loads(answer)["grammars"]
-        return json.dumps({"grammars": [outer, inner | {"name": "answer"}]})
+        return json.dumps({"grammars": [{"lark_grammar": outer}, inner | {"name": "answer"}]})
 
     return tuple(map(wrapped, grammar))
 

@@ -18,12 +18,19 @@ from halfbyte.frontend.events import (
 from halfbyte.frontend.request import Request
 from halfbyte.text.chat.conversation import EncodedPrompt
 from halfbyte.text.detokenizer import Detokenizer
+from halfbyte.text.harmony import ChannelParser, Channels
 from halfbyte.text.reasoning import Section, ThoughtParser
 from halfbyte.text.stops import Piece, StopFilter
 from halfbyte.text.tokenizers.base import Tokenizer
-from halfbyte.text.tools.parser import ToolParser
+from halfbyte.text.tools.definitions import ToolChoice
+from halfbyte.text.tools.parser import ToolCall, ToolParser
 
 _END_OF_TURN = End("stop")
+_EVENTS: dict[Section, type[Reasoning | Text | Markup]] = {
+    Section.THOUGHT: Reasoning,
+    Section.ANSWER: Text,
+    Section.MARKUP: Markup,
+}
 
 
 class _OutputParser:
@@ -32,13 +39,14 @@ class _OutputParser:
     def __init__(self, prompt: EncodedPrompt) -> None:
         thinking, use = prompt.thinking, prompt.tool_use
         self._thought = ThoughtParser(thinking) if thinking else None
-        self.tools = ToolParser(use) if use else None
+        self._tools = ToolParser(use) if use else None
+        self.calls = self._tools.calls if self._tools else None
         self.markers = {
             token: text for one in (thinking, use) if one for text, token in one.tokens.items()
         }
 
     def push(self, pieces: Iterable[Piece], *, last: bool) -> list[Event]:
-        if not (self._thought or self.tools):
+        if not (self._thought or self._tools):
             return [from_fields(Text, (text,)) for text, _ in pieces if text]
         if self._thought:
             parts = [part for piece in pieces for part in self._thought.push(piece)]
@@ -50,12 +58,33 @@ class _OutputParser:
             if section is Section.ANSWER:
                 events += self._answer(piece)
             elif piece.text:
-                events.append((Reasoning if section is Section.THOUGHT else Markup)(piece.text))
+                events.append(_EVENTS[section](piece.text))
         return events + self._answer(Piece(""), last=True) if last else events
 
     def _answer(self, piece: Piece, *, last: bool = False) -> list[Event]:
-        parts = self.tools.push(piece, last=last) if self.tools else [piece.text]
+        parts = self._tools.push(piece, last=last) if self._tools else [piece.text]
         return [Text(part) if isinstance(part, str) else part for part in parts if part]
+
+
+class _HarmonyParser:
+    """Does the same for an output whose messages name their channels."""
+
+    def __init__(self, channels: Channels, choice: ToolChoice) -> None:
+        self._parser = ChannelParser(channels, choice)
+        self.calls = self._parser.calls
+        self.markers = {token: text for text, token in channels.tokens.items()}
+
+    def push(self, pieces: Iterable[Piece], *, last: bool) -> list[Event]:
+        parts = [part for piece in pieces for part in self._parser.push(piece)]
+        parts += self._parser.push(Piece(""), last=True) if last else ()
+        return [part if isinstance(part, ToolCall) else _EVENTS[part[0]](part[1]) for part in parts]
+
+
+def _parser_for(prompt: EncodedPrompt) -> _OutputParser | _HarmonyParser:
+    if prompt.channels is None:
+        return _OutputParser(prompt)
+    use = prompt.tool_use
+    return _HarmonyParser(prompt.channels, use.choice if use else ToolChoice())
 
 
 class Choice:
@@ -80,7 +109,7 @@ class Choice:
         self._request = request
         self._tokenizer = tokenizer
         self._prompt = prompt
-        self._parser = _OutputParser(prompt)
+        self._parser = _parser_for(prompt)
         self._context: Sequence[int] = () if prompt.starts_text else self.prompt_ids
         sampling = request.sampling
         formats = sampling.json_schema, sampling.regex, sampling.choice, sampling.grammar
@@ -97,7 +126,7 @@ class Choice:
 
     @property
     def has_calls(self) -> bool:
-        return bool(self._parser.tools and self._parser.tools.call_count)
+        return bool(self._parser.calls and self._parser.calls.count)
 
     def prompt_tokens(self) -> list[Token]:
         """Returns the prompt's tokens. If scores were asked for, all but the first have them."""
@@ -158,10 +187,8 @@ class Choice:
     def _candidate(self, hypothesis: Hypothesis) -> Candidate:
         ids, score, reason = hypothesis
         shown = ids[:-1] if reason == "stop" else ids
-        detokenizer, parser = (
-            Detokenizer(self._tokenizer, self._context),
-            _OutputParser(self._prompt),
-        )
+        detokenizer = Detokenizer(self._tokenizer, self._context)
+        parser = _parser_for(self._prompt)
         pieces = [Piece(detokenizer.push(token), parser.markers.get(token)) for token in shown]
         output = Output(0, parser.push(pieces, last=True))
         return Candidate(output.content, score, reason, len(shown), output.reasoning, output.calls)

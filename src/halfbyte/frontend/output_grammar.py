@@ -6,6 +6,7 @@ from halfbyte.engine import grammar
 from halfbyte.engine.messages import Grammar
 from halfbyte.errors import RequestError
 from halfbyte.sampling import Sampling
+from halfbyte.text import harmony
 from halfbyte.text.chat.conversation import EncodedPrompt
 from halfbyte.text.reasoning import Start
 from halfbyte.text.tools.grammar import calls_grammar, text_or_calls_grammar
@@ -31,6 +32,8 @@ def output_grammar(
             "tool_choice forces a call, so the output can't also have a format of its own; give "
             "only one of the two."
         )
+    if prompt.channels:
+        return _in_channels(prompt.channels, use, sampling, answer, check, stops)
     if thinking and _spells(sampling, thinking.markers, thinking.tokens):
         return answer
     whole = answer
@@ -40,6 +43,25 @@ def output_grammar(
         return whole
     opening, closing = (thinking.tokens.get(marker, marker) for marker in thinking.markers)
     return grammar.after_thought(whole, None if thinking.is_open else opening, closing)
+
+
+def _in_channels(
+    channels: harmony.Channels,
+    use: ToolUse | None,
+    sampling: Sampling,
+    answer: Grammar | None,
+    check: Callable[[str], Grammar],
+    stops: Collection[int],
+) -> Grammar | None:
+    if channels.in_answer or _spells(sampling, harmony.MARKERS, channels.tokens):
+        return answer
+    final = answer and grammar.within(harmony.before_answer(channels), answer)
+    if not (use and use.choice.allowed):
+        return final
+    if final or use.choice.forced:
+        return grammar.either(check(harmony.call_grammar(channels, use.choice)), final or ())
+    is_strict = any(tool.strict for tool in use.choice.allowed)
+    return check(harmony.answer_or_call_grammar(channels, use.choice, stops)) if is_strict else None
 
 
 def _with_calls(
@@ -54,7 +76,7 @@ def _with_calls(
     if answer is None:
         is_strict = any(tool.strict for tool in use.choice.allowed)
         return check(text_or_calls_grammar(use, stops)) if is_strict else None
-    markers = (*use.syntax.markers[:1], *['"name"'] * use.syntax.is_bare)
+    markers = (*use.syntax.openings[:1], *['"name"'] * use.syntax.is_bare)
     if _spells(sampling, markers, use.tokens):
         return answer
     return grammar.either(check(calls_grammar(use)), answer)

@@ -13,6 +13,7 @@ from halfbyte.images.layout import ImageLayout, TextOnly, find_layout
 from halfbyte.text.chat.format import ChatFormat, ChatOptions, NoChat
 from halfbyte.text.chat.sources import Templates, choose_template, find_templates, wrapping_of
 from halfbyte.text.files import TokenizerConfig
+from halfbyte.text.harmony import END_OF_MESSAGE
 from halfbyte.text.tokenizers.base import Tokenizer
 from halfbyte.text.tokenizers.loading import (
     load_tokenizer,
@@ -24,7 +25,11 @@ from halfbyte.text.tokenizers.loading import (
 logger = logging.getLogger(__name__)
 
 # These end an answer wherever a vocabulary has them, though configs often forget to say so.
-_ENDINGS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "</s>")
+_ENDINGS = (
+    *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "</s>"),
+    *("<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>"),  # Gemma's
+    *("<|return|>", "<|call|>"),  # gpt-oss's
+)
 _NO_OPTIONS = ChatOptions()
 
 
@@ -112,6 +117,8 @@ def read_codec(
     ]
     ends += [(source.gguf or {}).get(f"tokenizer.ggml.{role}_token_id") for role in ("eot", "eom")]
     stop_ids = frozenset(end for end in ends if isinstance(end, int))
+    if chat.has_channels:  # whatever the files say, an answer goes on after its thought
+        stop_ids -= {tokenizer.added.get(END_OF_MESSAGE)}
     layout: ImageLayout | TextOnly = TextOnly()
     if images:
         layout = find_layout(images, tokenizer.controls, tokenizer.max_image_size, bool(mistral))

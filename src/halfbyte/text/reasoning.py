@@ -24,6 +24,7 @@ _PARSERS = {
         "nemotron_v3 olmo3 poolside_v1 qwen3 step3 step3p5"
     ),
     Markers("[THINK]", "[/THINK]"): "mistral",
+    Markers("<|channel>", "<channel|>"): "gemma4",
     Markers("<seed:think>", "</seed:think>"): "seed_oss",
     Markers("<mm:think>", "</mm:think>"): "minimax_m3",
     Markers("<|START_THINKING|>", "<|END_THINKING|>"): "",
@@ -33,6 +34,8 @@ _PARSERS = {
     Markers("◁think▷", "◁/think▷"): "",
     Markers("Here is my thought process:", "Here is my response:"): "granite",
 }
+# What follows an opening marker, and is no part of the thought.
+_LABELS = {"<|channel>": "thought\n"}
 # Phi-4-mini-reasoning's files show no markers, but its template has these words.
 _THINKS_UNMARKED = "Your name is Phi, an AI math expert"
 # Granite 3.3's template asks for these around the answer that follows a thought.
@@ -44,7 +47,7 @@ _GAP = re.compile(r"\s*\n|\s*")
 
 def find_markers(parser: str | None, template: str, added: Container[str]) -> Markers | None:
     """Returns the markers that `parser` names, or else those that a template or tokenizer has."""
-    if parser not in (None, "auto", "none"):
+    if parser not in (None, "auto", "none", "openai_gptoss"):  # Harmony has channels, not markers
         if named := _BY_NAME.get(str(parser).replace("-", "_")):
             return named
         raise SettingError(
@@ -131,6 +134,7 @@ class ThoughtParser:
         self._may_open = thinking.start is not Start.INSIDE  # only white space has come so far
         self._after_marker = thinking.start is Start.OPENED  # and likewise since the last marker
         self._held = ""
+        self._label = ""  # that may come next
         self._answer: ThoughtParser | None = None  # finds the answer's own markers
 
     def push(self, piece: Piece) -> Parts:
@@ -170,6 +174,14 @@ class ThoughtParser:
     def _read(self, text: str) -> Parts:
         self._held = held = self._held + text
         end = len(held)
+        if label := self._label:
+            if held.startswith(label):
+                self._held, self._label = "", ""
+                yield Section.MARKUP, Piece(label)
+                yield from self._read(held.removeprefix(label))
+            if held.startswith(label) or label.startswith(held):
+                return
+            self._label = ""
         if self._may_open and self._opening not in self._thinking.tokens:
             if held.lstrip().startswith(self._opening):
                 yield from self._cross_letters(self._opening, inside=True)
@@ -192,8 +204,9 @@ class ThoughtParser:
         yield from self._read(rest)
 
     def _cross(self, marker: str, *, inside: bool) -> Parts:
-        yield from self._release(len(self._held.rstrip()))
+        yield from self._release(0 if self._label else len(self._held.rstrip()))
         yield Section.MARKUP, Piece(self._held + marker)
+        self._label = _LABELS.get(self._opening, "") if inside else ""
         self._held, self._inside, self._may_open, self._after_marker = "", inside, False, True
         if marker == self._closing and (around := self._thinking.answer_markers):
             self._answer = ThoughtParser(Thinking(around, {}))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from halfbyte.image import PlacedImage
+from halfbyte.text.harmony import Channels
 from halfbyte.text.reasoning import Thinking
 from halfbyte.text.tools.syntax import ToolUse
 
@@ -40,3 +41,5 @@ class EncodedPrompt:
     """Present if a thought may come before the answer."""
     banned_ids: frozenset[int] = frozenset()
     """Tokens that the answer must not hold."""
+    channels: Channels | None = None
+    """Present, in place of `thinking`, if the answer is in Harmony's channels."""

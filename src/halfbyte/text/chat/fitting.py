@@ -19,6 +19,7 @@ class Rewrite(Flag):
     """What can be done to a conversation, from the least change to the greatest."""
 
     FILL_IN_TOOLS = auto()
+    DEFAULTS_AS_TEXT = auto()
     NAME_RESULTS = auto()
     ADD_EMPTY_THOUGHTS = auto()
     MERGE_NEIGHBOURS = auto()
@@ -27,6 +28,7 @@ class Rewrite(Flag):
     LATER_SYSTEMS_AS_USER = auto()
     SYSTEM_AS_USER = auto()
     TEXT_BEFORE_CALLS = auto()
+    ONE_CALL_A_TURN = auto()
     CALLS_AS_TEXT = auto()
     RESULTS_AS_TEXT = auto()
     TOOLS_AS_TEXT = auto()
@@ -98,7 +100,7 @@ class Fitter:
         variables = {**self.variables, "tools": draft.tools, **changes}
         text = self.template.render(*draft.messages, variables=variables)
         if draft.aside:
-            return rewrites.with_text_put_back(text, draft.aside, self.syntax.opening)
+            return rewrites.with_text_put_back(text, draft.aside, self.syntax)
         return text
 
     def _rewrite(
@@ -123,14 +125,19 @@ class Fitter:
             messages = rewrites.user_first(messages)
         if Rewrite.MERGE_NEIGHBOURS in chosen:
             messages = rewrites.merge_neighbours(messages)
+        if Rewrite.ONE_CALL_A_TURN in chosen:
+            messages = rewrites.one_call_a_turn(messages)
         if Rewrite.ADD_EMPTY_THOUGHTS in chosen:
             messages = rewrites.with_empty_thoughts(messages)
         aside: Mapping[str, str] = {}
         if Rewrite.TEXT_BEFORE_CALLS in chosen and not self.syntax.is_bare:
             messages, aside = rewrites.text_set_aside(messages)
-        if Rewrite.FILL_IN_TOOLS in chosen:  # which makes a list even of none
-            return _Draft(messages, list(map(rewrites.filled_in, tools)), aside)
-        return _Draft(messages, tools or None, aside)
+        if Rewrite.FILL_IN_TOOLS in chosen:
+            tools = list(map(rewrites.filled_in, tools))
+        if Rewrite.DEFAULTS_AS_TEXT in chosen:
+            tools = list(map(rewrites.defaults_as_text, tools))
+        is_list = tools or Rewrite.FILL_IN_TOOLS in chosen  # which makes a list even of none
+        return _Draft(messages, tools if is_list else None, aside)
 
     def _refusal(self, cause: str | RefusedError) -> RequestError:
         if isinstance(cause, str):

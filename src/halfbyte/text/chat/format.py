@@ -10,6 +10,7 @@ from halfbyte.errors import RequestError
 from halfbyte.image import PlacedImage
 from halfbyte.images.parts import without_images
 from halfbyte.images.reader import ImageReader
+from halfbyte.text import harmony
 from halfbyte.text.chat.conversation import Conversation, EncodedPrompt
 from halfbyte.text.chat.messages import Message, parse_messages
 from halfbyte.text.chat.rewrites import tool_images_as_user
@@ -61,14 +62,17 @@ class ChatFormat(ABC):
         self.template = template
         """The Jinja source, for formats that have one."""
         self._options = options
-        self._markers = find_markers(options.reasoning_parser, template or "", tokenizer.added)
+        self.has_channels = harmony.is_harmony(template or "")
+        """Whether answers are in Harmony's channels."""
+        markers = find_markers(options.reasoning_parser, template or "", tokenizer.added)
+        self._markers = None if self.has_channels else markers
 
     @property
     def description(self) -> str:
         """One line that tells people which format this is."""
         thinking = self._thinking(Start.BEFORE)
         thought = f"; reasoning in {' '.join(thinking.markers)}" if thinking else ""
-        return self._describe() + thought
+        return self._describe() + thought + "; reasoning in channels" * self.has_channels
 
     @abstractmethod
     def _describe(self) -> str:
@@ -114,7 +118,14 @@ class ChatFormat(ABC):
         # Some formats can't ask for no thought, but the model can be kept from opening one.
         opening = self._markers[:1] if self._markers and start is Start.REFUSED else ()
         banned = frozenset(self._ids(opening).values())
-        return EncodedPrompt(ids, use, images, not continues, self._thinking(start), banned)
+        thinking, channels = self._thinking(start), self._channels(start)
+        return EncodedPrompt(ids, use, images, not continues, thinking, banned, channels)
+
+    def _channels(self, start: Start) -> harmony.Channels | None:
+        if not self.has_channels:
+            return None
+        whole_text = self._options.reasoning_parser == "none"
+        return harmony.Channels(self._ids(harmony.MARKERS), start is Start.AFTER, whole_text)
 
     def _thinking(self, start: Start) -> Thinking | None:
         if self._markers is None or self._options.reasoning_parser == "none":

@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 from jinja2.exceptions import SecurityError, TemplateError, UndefinedError
 
 from halfbyte.images.parts import ImagePart
+from halfbyte.text import harmony
 from halfbyte.text.chat.messages import FunctionCall, Message
 from halfbyte.text.chat.rewrites import Definition, calls_as_text
 from halfbyte.text.chat.sandbox import compile_template
 from halfbyte.text.reasoning import EFFORTS, nearest_efforts
-from halfbyte.text.tools.syntax import ToolSyntax, syntax_of_template
+from halfbyte.text.tools.syntax import ToolSyntax, syntax_of_rendering, syntax_of_template
 
 PROBE = "halfbyte_probe"  # a word to look for in what a template renders
 QUESTION = Message(0, "user", ("Hello",))
@@ -90,9 +91,13 @@ class Template:
     @cached_property
     def syntax(self) -> ToolSyntax | None:
         """The syntax in which the template writes calls, if it is one of ours."""
-        if marked := syntax_of_template(self.source):
-            return marked
-        written = self.probe(QUESTION, CALL, tools=[TOOL])
+        if harmony.is_harmony(self.source):
+            return ToolSyntax.HARMONY
+        written, (call,) = self.probe(QUESTION, CALL, tools=[TOOL]), CALL.calls
+        named = syntax_of_template(self.source)
+        shown = syntax_of_rendering(written, (call.name, call.arguments))
+        if shown or named:
+            return shown or named
         if f'"{PROBE}"' not in written:
             return None
         for bare in (ToolSyntax.JSON, ToolSyntax.LLAMA):
@@ -104,6 +109,18 @@ class Template:
     @cached_property
     def shows_tools(self) -> bool:
         return PROBE in self.probe(QUESTION, tools=[TOOL])
+
+    @cached_property
+    def hides_keyword_names(self) -> bool:
+        """Whether it skips a parameter that is named like a schema's keyword, as Gemma 4's does."""
+
+        def shows(name: str) -> bool:
+            properties = {name: {"type": "string", "description": f"{PROBE}_text"}}
+            parameters = {"type": "object", "properties": properties, "required": [name]}
+            function = {"name": "tool", "description": "A tool", "parameters": parameters}
+            return f"{PROBE}_text" in self.probe(QUESTION, tools=[TOOL | {"function": function}])
+
+        return shows("text") and not shows("type")
 
     def shows_images(self, marker: str) -> bool:
         rendered = self.probe(Message(0, "user", (ImagePart("", None), PROBE)))
@@ -133,6 +150,8 @@ class Template:
     def effort_variables(self, effort: str) -> dict[str, Any]:
         """Returns the variables that ask for an effort, or for the nearest that is accepted."""
         known = [other for other in nearest_efforts(effort) if other in self._efforts]
+        if harmony.is_harmony(self.source):
+            known = known or [harmony.LEVELS[0]]
         switches = dict.fromkeys(("enable_thinking", "thinking"), effort != "none")
         return switches | ({"reasoning_effort": known[0]} if known else {})
 
@@ -140,7 +159,7 @@ class Template:
     def _efforts(self) -> list[str]:
         return [
             effort
-            for effort in EFFORTS
+            for effort in (harmony.LEVELS if harmony.is_harmony(self.source) else EFFORTS)
             if self.probe(QUESTION, add_generation_prompt=True, reasoning_effort=effort)
         ]
 

@@ -2,17 +2,21 @@
 
 import json
 import re
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, groupby
 from typing import Any
 
 from halfbyte.text.chat.messages import Message, join_texts
+from halfbyte.text.harmony import PREAMBLE
+from halfbyte.text.tokenizers.base import GUARD
 from halfbyte.text.tools.syntax import ToolSyntax
 
 Definition = Mapping[str, Any]  # of a tool, in OpenAI's shape
 
 _ASIDE = "71530948"  # digits, which no filter changes
+_LONGEST_HEAD = 100  # characters from the start of a call to its name
+_KEYWORDS = ("description", "type", "properties", "required", "nullable")
 _OF_OBJECTS: tuple[tuple[str, object], ...] = (("properties", {}), ("required", []))
 _MAY_BE_NULL = ("default", "const")
 
@@ -107,10 +111,37 @@ def text_set_aside(messages: Sequence[Message]) -> tuple[list[Message], dict[str
     return kept, aside
 
 
-def with_text_put_back(rendered: str, aside: Mapping[str, str], opening: str) -> str:
+def with_text_put_back(rendered: str, aside: Mapping[str, str], syntax: ToolSyntax) -> str:
     """Puts text that was set aside before the marker that opens its call, as a model writes it."""
-    before_name = rf"({re.escape(opening)}[^\w]*(?:name\W*)?)({_ASIDE}\d{{8}})"
-    return re.sub(before_name, lambda found: aside.get(found[2], found[2]) + found[1], rendered)
+    waiting, frame = dict(aside), PREAMBLE if syntax is ToolSyntax.HARMONY else "{}"
+    parts = re.split(rf"({_ASIDE}\d{{8}})", rendered)
+    for index in range(1, len(parts), 2):
+        number, before = parts[index], parts[index - 1]
+        at = before.rfind(syntax.opening, -_LONGEST_HEAD)
+        if number in waiting and at >= 0:
+            parts[index - 1] = before[:at] + frame.format(waiting.pop(number)) + before[at:]
+        if number in aside:  # a result may repeat its call's name
+            parts[index] = ""
+    return "".join(parts)
+
+
+def one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
+    """Gives each of a message's calls a turn of its own, which its result follows."""
+    turns, rest = [], list(reversed(messages))
+    while rest:
+        message, results = rest.pop(), []
+        while message.calls and rest and rest[-1].role == "tool":
+            results.append(rest.pop())
+        if len(message.calls) < 2 or len(results) != len(message.calls):
+            turns += [message, *results]
+            continue
+        order = {call.id: index for index, call in enumerate(message.calls)}
+        if all(result.call_id in order for result in results):
+            results.sort(key=lambda result: order[result.call_id])
+        for call, result in zip(message.calls, results, strict=True):
+            turns += [replace(message, calls=(call,)), result]
+            message = replace(message, parts=(), reasoning=None)
+    return turns
 
 
 def calls_as_text(messages: Sequence[Message], syntax: ToolSyntax) -> list[Message]:
@@ -151,6 +182,54 @@ def filled_in(tool: Definition) -> Definition:
     parameters = _plain_schema({"type": "object", **function.get("parameters", {})})
     function = {**function, "description": function.get("description", "")}
     return {"type": "function", **tool, "function": {**function, "parameters": parameters}}
+
+
+def defaults_as_text(tool: Definition) -> Definition:
+    """Writes a choice's default as text, to which gpt-oss's template joins its own."""
+
+    def change(schema: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(schema.get("default", ""), str) or not schema.keys() & {"enum", "oneOf"}:
+            return schema
+        return schema | {"default": json.dumps(schema["default"], ensure_ascii=False)}
+
+    return _with_each_schema(tool, change)
+
+
+def keyword_names_guarded(tool: Definition) -> Definition:
+    """Keeps a template from taking a parameter's name for a keyword. The ids do not change."""
+
+    def guarded(name: object) -> object:
+        return f"{name}{GUARD}" if name in _KEYWORDS else name
+
+    def change(schema: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(properties := schema.get("properties"), Mapping):
+            schema["properties"] = {guarded(name): value for name, value in properties.items()}
+        if isinstance(required := schema.get("required"), list):
+            schema["required"] = list(map(guarded, required))
+        return schema
+
+    return _with_each_schema(tool, change)
+
+
+def _with_each_schema(
+    tool: Definition, change: Callable[[dict[str, Any]], dict[str, Any]]
+) -> Definition:
+    """Changes a tool's parameters, and the schemas of their properties and items."""
+
+    def visit(given: object) -> object:
+        if not isinstance(given, Mapping):
+            return given
+        schema = dict(given)
+        if isinstance(properties := schema.get("properties"), Mapping):
+            schema["properties"] = {name: visit(value) for name, value in properties.items()}
+        if "items" in schema:
+            schema["items"] = visit(schema["items"])
+        return change(schema)
+
+    function = tool["function"]
+    if "parameters" not in function:
+        return tool
+    return {**tool, "function": {**function, "parameters": visit(function["parameters"])}}
 
 
 def _plain_schema(given: Any) -> Any:

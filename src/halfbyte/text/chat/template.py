@@ -7,11 +7,13 @@ from functools import cached_property
 from typing import Any
 
 from halfbyte.errors import RequestError, SettingError
+from halfbyte.text import harmony
 from halfbyte.text.chat.fitting import WITHOUT_TOOLS, Fitter, Rewrite
 from halfbyte.text.chat.format import ChatFormat, ChatOptions, ParsedChat, Rendered
 from halfbyte.text.chat.guard import Guard
 from halfbyte.text.chat.messages import FunctionCall, Message, join_texts, with_mistral_ids
 from halfbyte.text.chat.probing import PROBE, QUESTION, Template
+from halfbyte.text.chat.rewrites import keyword_names_guarded
 from halfbyte.text.chat.sources import Templates
 from halfbyte.text.reasoning import Start, start_after
 from halfbyte.text.tokenizers.base import Tokenizer, any_of
@@ -98,6 +100,9 @@ class TemplateFormat(ChatFormat):
                 "This model writes tool calls in a syntax that halfbyte can't read. Set "
                 'tool_choice to "required" or to a named tool, or leave tools out.'
             )
+        # Gemma 4's template would put such text after the results, and gpt-oss's in a thought.
+        if syntax in (ToolSyntax.GEMMA, ToolSyntax.HARMONY):
+            needed |= Rewrite.TEXT_BEFORE_CALLS
         if syntax.is_mistral:
             messages = with_mistral_ids(messages)
         if chat.continues:
@@ -105,6 +110,8 @@ class TemplateFormat(ChatFormat):
             messages[-1] = replace(messages[-1], parts=parts)
 
         tools = [self._strict_guard.data(tool.definition) for tool in tool_choice.offered]
+        if tools and template.hides_keyword_names:
+            tools = list(map(keyword_names_guarded, tools))
         variables = self._variables(template, chat)
         fitter = Fitter(template, messages, tools, syntax, self._markers, variables, chat.continues)
         text, turn = fitter.fit(needed)
@@ -112,7 +119,12 @@ class TemplateFormat(ChatFormat):
             text, turn = _cut_after_final_message(text), turn.partition(_CONTINUE.strip())[0]
         turn = self._turn_markers.split(turn)[-1]  # a template may mention a thought before that
         start = start_after(turn, self._markers) if self._markers else Start.BEFORE
-        if chat.effort == "none" and chat.wants_answer and not variables["enable_thinking"]:
+        if self.has_channels:
+            header, start = _open_channel(
+                chat, thinks=variables.get("enable_thinking") is not False
+            )
+            text += header
+        elif chat.effort == "none" and chat.wants_answer and not variables["enable_thinking"]:
             text, start = text + self._empty_thought(template, start), Start.REFUSED
         return Rendered(self.tokenizer.encode(Guard.restore(text)), syntax, start)
 
@@ -148,6 +160,17 @@ class TemplateFormat(ChatFormat):
             tuple(FunctionCall(*strict.data([c.id, c.name, c.arguments])) for c in message.calls),
             *strict.data([message.call_id, message.name, message.reasoning]),
         )
+
+
+def _open_channel(chat: ParsedChat, *, thinks: bool) -> tuple[str, Start]:
+    """Returns what a prompt in Harmony gains, since its template has no switch for the thought."""
+    if chat.continues:
+        return "", Start.AFTER
+    if thinks or not chat.wants_answer:
+        return "", Start.BEFORE
+    if chat.tool_choice.allowed:
+        return harmony.EMPTY_THOUGHT, Start.BEFORE
+    return harmony.EMPTY_THOUGHT + harmony.ANSWER_HEADER, Start.AFTER
 
 
 def _with_images_spelled(message: Message, marker: str) -> Message:

@@ -1,36 +1,37 @@
 """Lark grammars, for llguidance, of tool calls in the model's own syntax."""
 
 import json
-import re
 from collections.abc import Collection
 from typing import Any
 
 from halfbyte.errors import RequestError
 from halfbyte.json_schemas import require_finite
-from halfbyte.text.tools.definitions import Tool
+from halfbyte.text.lark import ANY, Lark, either, literal, pattern
+from halfbyte.text.tools.argument_grammar import SPACING, ArgumentGrammar
+from halfbyte.text.tools.definitions import Tool, ToolChoice
 from halfbyte.text.tools.parser import ID_LENGTH
-from halfbyte.text.tools.syntax import ARGS, CALL_ID, PYTHON_TAG, Body, ToolUse
+from halfbyte.text.tools.schemas import Alternatives
+from halfbyte.text.tools.syntax import ARGS, CALL_ID, FIELD, PYTHON_TAG, Body, Layout, ToolUse
 
-# The spacing of `json.dumps`, which models are trained on. Free white space lets a weak one stall.
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # A call that the model chose to make keeps its own spacing, within bounds.
 _GAP = r"(?:[ \t]{0,2}|\n[ \t]{0,40})"
 _OWN_SPACING = {"whitespace_pattern": r"[ \t]{1,2}|\n[ \t]{0,40}"}
 _COMPOSING = ("$ref", "allOf", "anyOf", "oneOf", "minProperties")
-_ANY = "(?s:.*)"
 
 
 def calls_grammar(use: ToolUse) -> str:
     """Returns the grammar of an answer that is nothing but calls."""
-    opening = f"({' | '.join(_marker(use, text) for text in use.syntax.openings)})"
+    lark, body = Lark(use.tokens), use.syntax.body
+    calls, opening = _calls(lark, use), either(map(lark.text, use.syntax.openings))
     if use.syntax.is_bare:
         tag = f"{opening}? " if PYTHON_TAG in use.tokens and not use.choice.forced else ""
-        return _with_calls(use, f"start: {tag}calls")
-    more = ""
-    if use.choice.parallel and use.syntax.body is not Body.LIST:
-        separator = _space(use, "\n") if use.syntax.body is Body.OBJECT else ""
-        more = f"({separator} {opening} calls)*"
-    return _with_calls(use, f"start: {opening} calls {more}")
+        return lark.source(tag + calls)
+    if isinstance(body, Layout):
+        repeats, separator = not body.grouped, lark.spaced(body.separator)
+    else:
+        repeats, separator = body is not Body.LIST, _space(use, "\n") * (body is Body.OBJECT)
+    more = f"({separator} {opening} {calls})*" if repeats and use.choice.parallel else ""
+    return lark.source(f"{opening} {calls} {more}")
 
 
 def text_or_calls_grammar(use: ToolUse, stops: Collection[int]) -> str:
@@ -38,77 +39,94 @@ def text_or_calls_grammar(use: ToolUse, stops: Collection[int]) -> str:
 
     Text holds no special token, but may end with one of `stops`.
     """
+    lark = Lark(use.tokens)
+    calls = _calls(lark, use)
     stop = " | ".join(f"<[{token}]>" for token in stops if token not in use.tokens.values())
     end = f"({stop})?" if stop else ""
     if use.syntax.is_bare:
-        names = "|".join(_pattern(tool.name) for tool in use.choice.allowed)
-        like_a_call = rf'\s*\{{{_ANY}"name"\s*:\s*"({names})"{_ANY}'
-        tag = f"{_marker(use, PYTHON_TAG)}? " if PYTHON_TAG in use.tokens else ""
-        text = f"TEXT: /{_ANY}/ & ~/{like_a_call}/"
-        return _with_calls(use, f"start: {tag}(calls | TEXT) {end}", text)
-    leads = {
-        f"lead_{n}": f": TEXT? {_marker(use, opening)}"
-        if opening in use.tokens
-        else f"[lazy]: /{_ANY}/ {_literal(opening)}"
-        for n, opening in enumerate(use.syntax.openings)
-    }
-    rules = [f"lead: {' | '.join(leads)}", *(name + rule for name, rule in leads.items())]
-    start = "(lead calls)* TEXT?" if use.choice.parallel else "(lead calls | TEXT?)"
-    return _with_calls(use, f"start: {start} {end}", *rules, "TEXT: /(?s:.+)/")
+        names = "|".join(pattern(tool.name) for tool in use.choice.allowed)
+        like_a_call = rf'\s*\{{{ANY}"name"\s*:\s*"({names})"{ANY}'
+        tag = f"{lark.text(PYTHON_TAG)}? " if PYTHON_TAG in use.tokens else ""
+        text = lark.define("TEXT", f"/{ANY}/ & ~/{like_a_call}/")
+        return lark.source(f"{tag}({calls} | {text}) {end}")
+    text = lark.define("TEXT", "/(?s:.+)/")
+    lead = either(_lead(lark, use, opening) for opening in use.syntax.openings)
+    start = f"({lead} {calls})* {text}?" if use.choice.parallel else f"({lead} {calls} | {text}?)"
+    return lark.source(f"{start} {end}")
 
 
-def _with_calls(use: ToolUse, *rules: str) -> str:
-    """Adds the rule `calls`, which is what follows one opening marker."""
+def json_arguments(lark: Lark, choice: ToolChoice, tool: Tool) -> str:
+    """Returns the rule for a tool's arguments as a JSON object."""
+    spacing = SPACING if choice.forced else _OWN_SPACING
+    return lark.rule(f"%json {json.dumps(_schema(choice, tool) | {'x-guidance': spacing})}")
+
+
+def _lead(lark: Lark, use: ToolUse, opening: str) -> str:
+    """Returns the expression for any text and the marker that opens calls after it."""
+    if opening.startswith(tuple(use.tokens)):
+        return f"TEXT? {lark.text(opening)}"
+    if any(token in opening for token in use.tokens):
+        return lark.until(opening)
+    name = lark.new_name()
+    lark.define(f"{name}[lazy]", f"/{ANY}/ {literal(opening)}")
+    return name
+
+
+def _calls(lark: Lark, use: ToolUse) -> str:
+    """Returns the rule for what follows one opening marker."""
     newline, parallel = _space(use, "\n"), use.choice.parallel
+    call = lark.rule(either(_call(lark, use, tool) for tool in use.choice.allowed))
     match use.syntax.body:
         case Body.LIST:
-            more = f'("," {_space(use, " ")} call)*' if parallel else ""
-            calls = f'{_space(use, " " * use.adds_space)} "[" call {more} "]"'
+            more = f'("," {_space(use, " ")} {call})*' if parallel else ""
+            calls = f'{_space(use, " " * use.adds_space)} "[" {call} {more} "]"'
         case Body.OBJECT:
-            calls = f"{newline} call {newline}"
-        case Body.NAMED:
-            calls = "call"
-        case Body.BARE:
-            calls = "call (/;?[ \\n]/ call)*" if parallel and not use.choice.forced else "call"
-    calls += f" {_marker(use, use.syntax.closing)}"
-    tools = list(enumerate(use.choice.allowed))
-    call = " | ".join(_call(use, tool, f"arguments_{n}") for n, tool in tools)
-    schemas = (f"arguments_{n}: %json {json.dumps(_arguments(use, tool))}" for n, tool in tools)
-    return "\n".join([*rules, f"calls: {calls}", f"call: {call}", *schemas])
+            calls = f"{newline} {call} {newline}" if use.syntax.closing else call
+        case Body.BARE if parallel and not use.choice.forced:
+            calls = f"{call} (/;?[ \\n]/ {call})*"
+        case Layout(grouped=True, separator=separator) if parallel:
+            calls = f"{call} ({lark.spaced(separator)} {call})*"
+        case _:
+            calls = call
+    return lark.rule(f"{calls} {lark.text(use.syntax.closing)}")
 
 
-def _call(use: ToolUse, tool: Tool, arguments: str) -> str:
+def _call(lark: Lark, use: ToolUse, tool: Tool) -> str:
+    if isinstance(use.syntax.body, Layout):
+        return _laid_out_call(lark, use, use.syntax.body, tool)
+    arguments = json_arguments(lark, use.choice, tool)
     if use.syntax.body is Body.NAMED:
-        call_id = f"({_marker(use, CALL_ID)} /[a-zA-Z0-9]{{{ID_LENGTH}}}/)?"
+        call_id = f"({lark.text(CALL_ID)} /[a-zA-Z0-9]{{{ID_LENGTH}}}/)?"
         call_id = call_id if CALL_ID in use.tokens else ""
-        return f"{_literal(tool.name)} {call_id} {_marker(use, ARGS)} {arguments}"
+        return f"{literal(tool.name)} {call_id} {lark.text(ARGS)} {arguments}"
     if use.choice.forced:
-        opening = f'{{"name": {_literal(tool.name)}, "{use.syntax.arguments_key}": '
-        return f'{_literal(opening)} {arguments} "}}"'
-    kind, name = rf'("type": ?"function",{_GAP})?', _pattern(tool.name)
+        opening = f'{{"name": {literal(tool.name)}, "{use.syntax.arguments_key}": '
+        return f'{literal(opening)} {arguments} "}}"'
+    kind, name = rf'("type": ?"function",{_GAP})?', pattern(tool.name)
     opening = rf' ?\{{{_GAP}{kind}"name": ?"{name}",{_GAP}"(arguments|parameters)": ?'
     return rf"/{opening}/ {arguments} /{_GAP}\}}/"
 
 
-def _marker(use: ToolUse, text: str) -> str:
-    return f"<[{use.tokens[text]}]>" if text in use.tokens else text and _literal(text)
+def _laid_out_call(lark: Lark, use: ToolUse, layout: Layout, tool: Tool) -> str:
+    if layout.argument or layout.quote:
+        schemas = Alternatives(tool.name, _schema(use.choice, tool))
+        arguments = ArgumentGrammar(lark, layout, use.syntax.closing, schemas).expression()
+    else:
+        arguments = json_arguments(lark, use.choice, tool)
+    fields = {"$name": literal(tool.name), "$id": "/[0-9]{1,4}/", "$arguments": arguments}
+    return " ".join(fields.get(part) or lark.spaced(part) for part in FIELD.split(layout.call))
 
 
 def _space(use: ToolUse, usual: str) -> str:
     """Returns white space between the parts of calls: in a forced one, only the usual."""
     if use.choice.forced:
-        return _literal(usual) if usual else ""
+        return literal(usual) if usual else ""
     return r"/[ \n]{1,2}/?"
 
 
-def _arguments(use: ToolUse, tool: Tool) -> dict[str, Any]:
-    if use.choice.forced:
-        return _schema(tool) | {"x-guidance": _SPACING}
-    schema = _schema(tool) if tool.strict else {"type": "object"}
-    return schema | {"x-guidance": _OWN_SPACING}
-
-
-def _schema(tool: Tool) -> dict[str, Any]:
+def _schema(choice: ToolChoice, tool: Tool) -> dict[str, Any]:
+    if not (choice.forced or tool.strict):
+        return {"type": "object"}
     schema = {"type": "object", **tool.parameters}
     if schema["type"] != "object":
         raise RequestError(f'The parameters of the tool {tool.name!r} must have the type "object".')
@@ -123,11 +141,3 @@ def _schema(tool: Tool) -> dict[str, Any]:
         schema.setdefault("additionalProperties", False)
     require_finite(schema, f"The schema of the tool {tool.name!r}")
     return schema
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
-def _pattern(text: str) -> str:
-    return re.escape(text).replace("/", r"\/")
