@@ -1,0 +1,154 @@
+"""Qwen3.5 against transformers: other shapes, other writers' layouts, shards and adapters."""
+
+import numpy as np
+import pytest
+
+from halfbyte.inspection.report import build_report
+from halfbyte.options import Settings
+from tests.checkpoint.outcomes import assert_refused, edit_json, edit_tensors
+from tests.models.reference import ROUNDING, our_logits, reference_logits
+from tests.models.test_lora import PROMPT, write_adapter
+from tests.parallel.models import check_same_as_one_rank
+from tests.support import corpus, packers
+from tests.support.corpus import ERROR_BOUNDS, relative_error
+from tests.support.matrix import exhaustive, sampled, slow
+from tests.support.qwen3_5 import DENSE, MOE, is_stored_less_one, write_gguf, write_qwen3_5
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+CONFIGS = {
+    "odd": {
+        "linear_num_key_heads": 3,
+        "linear_num_value_heads": 9,
+        "linear_key_head_dim": 10,
+        "linear_value_head_dim": 21,
+        "linear_conv_kernel_dim": 3,
+        "attention_bias": True,
+        "tie_word_embeddings": True,
+    },
+    "moe": MOE,
+    "as-published": {
+        "head_dim": 256,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_num_value_heads": 2,
+        "rope_parameters": DENSE["rope_parameters"] | YARN | {"mrope_section": [11, 11, 10]},
+    },
+    "attention-first": {
+        "layer_types": ["full_attention", "linear_attention", "linear_attention"],
+        "rope_parameters": ...,
+        "rope_theta": 500.0,
+        "partial_rotary_factor": 1.0,
+    },
+    "no-attention": {"full_attention_interval": 4},
+}
+
+
+@pytest.fixture(scope="module")
+def dense(tmp_path_factory):
+    return write_qwen3_5(tmp_path_factory.mktemp("qwen3_5"))
+
+
+@pytest.fixture(scope="module")
+def logits(dense):
+    return our_logits(dense, PROMPT)
+
+
+@pytest.mark.parametrize("name", [n if n in ("odd", "moe") else exhaustive(n) for n in CONFIGS])
+def test_each_shape_matches_transformers(tmp_path, name):
+    folder = write_qwen3_5(tmp_path, **CONFIGS[name])
+    found = our_logits(folder, PROMPT, max_num_batched_tokens=37)
+    assert relative_error(found, reference_logits(folder, PROMPT)) < ROUNDING
+
+
+@pytest.mark.parametrize("joined", [True, False])
+def test_a_gguf_file_gives_its_sources_logits(tmp_path, dense, logits, joined):
+    path = write_gguf(dense, tmp_path / "model.gguf", joined)
+    assert relative_error(our_logits(path, PROMPT), logits) < ROUNDING
+
+
+def convert_as_mlx(folder):
+    with edit_json(folder / "config.json") as config:
+        config["model_type"] = "qwen3_5"
+    with edit_tensors(folder) as tensors:
+        for name in list(tensors):
+            x = tensors.pop(name) + is_stored_less_one(name)
+            tensors[f"language_model.{name}"] = x.reshape(len(x), -1, 1) if "conv" in name else x
+        tensors["vision_tower.merger.norm.weight"] = np.ones(4, np.float32)
+    return folder
+
+
+def test_mlx_has_already_added_one_to_the_norms(tmp_path, logits):
+    found = our_logits(convert_as_mlx(write_qwen3_5(tmp_path)), PROMPT)
+    np.testing.assert_array_equal(found, logits)
+
+
+PACKERS = {"gptq": packers.gptq, "awq": packers.awq_gemm, "ct": packers.compressed_tensors}
+
+
+@pytest.mark.usefixtures("thread_ranks")
+@pytest.mark.parametrize("scheme", [slow("gptq"), exhaustive("awq"), exhaustive("ct")])
+def test_every_matrix_may_be_quantized_and_sharded(tmp_path, scheme):
+    folders = (write_qwen3_5(tmp_path / name, linear_num_value_heads=8) for name in "ab")
+    plain, packed = folders
+    with edit_tensors(plain) as values, edit_tensors(packed) as tensors:
+        for seed, name in enumerate([name for name in values if "_proj" in name]):
+            shape = tensors.pop(name).shape
+            matrix = packers.grouped(*shape, 4, 32, True, act_order=scheme == "gptq", seed=seed)
+            matrix.scales /= 4
+            values[name] = matrix.weight
+            parts = PACKERS[scheme](matrix)
+            tensors.update({name.replace("weight", part): v for part, v in parts.items()})
+    assert relative_error(our_logits(packed, PROMPT), our_logits(plain, PROMPT)) < ROUNDING
+    check_same_as_one_rank(packed, [2, 3])
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("thread_ranks")
+def test_a_quantized_gguf_file_is_sharded_by_key_head():
+    case = corpus.case("qwen3_5_moe-gguf-q4-k-m")
+    found = our_logits(case.path, case.expected["input_ids"].tolist(), tensor_parallel_size=2)
+    assert relative_error(found, case.expected["logits"]) < ERROR_BOUNDS["exact"]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.usefixtures("thread_ranks")
+def test_an_adapter_matches_peft_on_a_base_of_any_layout(tmp_path, dense):
+    adapter = tmp_path / "adapter"
+    settings = {"target_modules": "all-linear", "modules_to_save": ["q_norm", "conv1d"]}
+    before, expected = write_adapter(dense, adapter, settings)
+    assert relative_error(before, expected) > 0.1
+    converted = write_gguf(dense, tmp_path / "model.gguf", joined=True)
+    for base in dense, convert_as_mlx(write_qwen3_5(tmp_path / "mlx")), converted:
+        assert relative_error(our_logits(base, PROMPT, adapter=adapter), expected) < ROUNDING
+    check_same_as_one_rank(converted, [2], adapter=adapter)
+
+
+@pytest.mark.parametrize("method", sampled(["int8", "int4", "nf4"], ["int8"]))
+def test_it_is_quantized_on_load(dense, logits, method):
+    error = relative_error(our_logits(dense, PROMPT, "fast", quantize=method), logits)
+    assert ROUNDING < error < (ERROR_BOUNDS["fast"] if method == "int8" else 0.4)
+
+
+def test_inspect_describes_the_attention_and_counts_the_recurrent_layers(dense):
+    report = build_report(Settings(str(dense)))
+    found = report.architecture
+    assert (found.heads, found.head_dim, found.recurrent_layers, report.refusals) == (4, 32, 2, [])
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"attn_output_gate": False}, "attn_output_gate"),
+        ({"output_gate_type": "sigmoid"}, "output_gate_type"),
+        ({"layer_types": ["linear_attention", "sliding_attention", []]}, "layer_types"),
+        ({"layer_types": ["linear_attention"]}, "list of 3"),
+        ({"linear_num_key_heads": 3}, "4 heads of size 16 over 3"),
+        ({"linear_conv_kernel_dim": 2}, "conv1d.weight has shape [192, 1, 4]"),
+    ],
+)
+def test_a_config_that_does_not_fit_is_refused(tmp_path, change, words):
+    folder = write_qwen3_5(tmp_path)
+    with edit_json(folder / "config.json") as config:
+        config |= change
+    assert_refused(folder, words)
