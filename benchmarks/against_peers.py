@@ -20,7 +20,7 @@ import halfbyte
 from benchmarks.llama_cpp import LlamaCpp
 from benchmarks.openvino_peer import OpenVino
 from benchmarks.programs import run
-from benchmarks.random_models import IQ_TYPES, random_model
+from benchmarks.random_models import IQ_MODELS, random_model
 from halfbyte.backends.protocol import BackendOptions
 from halfbyte.backends.select import open_backend
 from halfbyte.frontend.speed import CROWD, DECODING, PREFILL, Stopwatch, Timing, Workload
@@ -55,6 +55,11 @@ def three_kinds_of_work(timer: Timer) -> Figures:
         "Prefill": prefill.prefill_rate,
         "60 prompts": crowd.total_rate,
     }
+
+
+def one_stream(timer: Timer) -> Figures:
+    decoding, prefill = timer([DECODING, PREFILL])
+    return {"Decoding": decoding.decode_rate, "Prefill": prefill.prefill_rate}
 
 
 def long_context(timer: Timer) -> Figures:
@@ -184,9 +189,12 @@ def wide(arena: Arena) -> None:
 
 
 def iq(arena: Arena) -> None:
-    for name in (f"{kind.lower()}.gguf" for kind in IQ_TYPES):
-        arena.against_peers(three_kinds_of_work, name)
-        arena.compare("Start-up", *arena.start_ups(name))
+    for name in IQ_MODELS:
+        arena.against_peers(one_stream, name)
+
+
+def iq_memory(arena: Arena) -> None:
+    arena.compare("Start-up", arena.start_ups(*IQ_MODELS)[0], {})
 
 
 def experts(arena: Arena) -> None:
@@ -235,6 +243,7 @@ SUITES = {
         q4_k_m,
         wide,
         iq,
+        iq_memory,
         experts,
         formats,
         batches,

@@ -194,7 +194,10 @@ _GGUF_SCALES = {
     GgufType.IQ3_XXS: (0, 1e-4),
     GgufType.IQ3_S: (0, 1e-4),
 }
-IQ_TYPES = ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "MXFP4"]
+IQ_MODELS = {
+    f"{name.lower()}.gguf": GgufType[name]
+    for name in ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "MXFP4")
+}
 _MIXES = {GgufType.Q4_K: "Q4_K_M", GgufType.MXFP4: "MXFP4_MOE"}
 # Embeddings outweigh what the layers add to them. Otherwise all tokens would soon look alike to a
 # router, and take the same few experts.
@@ -292,7 +295,7 @@ _WRITERS: dict[str, Callable[[Path, int], None]] = {
     "q4_k_m.gguf": partial(_write_gguf, kind=GgufType.Q4_K),
     "q6_k.gguf": partial(_write_gguf, kind=GgufType.Q6_K),
     "q8_0.gguf": partial(_write_gguf, kind=GgufType.Q8_0),
-    **{f"{name.lower()}.gguf": partial(_write_gguf, kind=GgufType[name]) for name in IQ_TYPES},
+    **{name: partial(_write_gguf, kind=kind) for name, kind in IQ_MODELS.items()},
     "moe-q4_k_m.gguf": partial(_write_gguf, kind=GgufType.Q4_K, model=_QWEN3_30B_A3B),
 }
 
