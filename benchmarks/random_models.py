@@ -220,7 +220,7 @@ def _set_scales(blocks: Array, kind: GgufType, gain: float) -> None:
         blocks[:, 0] = 127 + np.log2(_scales(len(blocks), size=gain * 0.01))
     elif kind == GgufType.IQ1_M:  # its scale is the top nibbles of its last four 16-bit words
         scales = _scales(len(blocks), 1, size=gain * 2e-3).view(np.uint16)
-        blocks[:, 49::2] = blocks[:, 49::2] % 16 | (scales >> np.uint16([0, 4, 8, 12])) % 16 * 16
+        blocks[:, 49::2] = blocks[:, 49::2] % 16 | (scales >> np.arange(0, 16, 4)) % 16 * 16
     else:
         place, magnitude = _GGUF_SCALES[kind]
         scales = _scales(len(blocks), 1, size=gain * magnitude)

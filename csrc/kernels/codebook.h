@@ -60,8 +60,9 @@ HALFBYTE_INLINE void read_shared_top_bits(Record record, U32 (&out)[4][2]) {
       const U32 word = record.read(record.layout.high + i, h);
       words[i] = word & 0x77777777, words[3] |= (word & 0x88888888) >> (3 - i);
     }
-    HALFBYTE_UNROLL for (int i = 0; i < 4; ++i) out[i][h] =
-        words[i] | (record.read(0, h) >> 8 * i & 0x88) * 0x01010101;
+    HALFBYTE_UNROLL for (int i = 0; i < 4; ++i) {
+      out[i][h] = words[i] | (record.read(0, h) >> 8 * i & 0x88) * 0x01010101;
+    }
   }
 }
 
@@ -176,27 +177,30 @@ HALFBYTE_INLINE const uint8_t* find_units(const PackedMatrix& matrix, int panel,
   return bytes_of(room) + unit * Unit<4>::kBytes;
 }
 
+HALFBYTE_INLINE uint32_t subscale_mask(const PackedCodebook& book) {
+  return book.shared_top_bit ? 7 : 15;
+}
+
+HALFBYTE_INLINE F32 times_subscale(F32 scale, U32 nibble) {
+  return fma(to_float(I32(nibble)), scale + scale, scale);
+}
+
 // Like read_factors, for a run of groups within one chunk of a matrix with subscales of 4 bits.
 __attribute__((noinline)) inline void read_nibble_factors(const PackedMatrix& matrix, int panel,
                                                           int first_group, int groups,
                                                           Rounding rounding, Factors& out) {
   const int chunk_bits = __builtin_ctz(kChunkColumns) - __builtin_ctz(matrix.group);
   const Record record(matrix, panel, first_group >> chunk_bits);
-  const uint32_t mask = matrix.codebook.shared_top_bit ? 7 : 15;
+  const uint32_t mask = subscale_mask(matrix.codebook);
   const int skipped = first_group & ((1 << chunk_bits) - 1);
   const bool rounded = rounding == Rounding::kSmallTable;
   const float step = rounded ? matrix.table_step : 1, zero = rounded ? matrix.table_zero : 0;
-  const auto put = [&](int g, int h, F32 scale) __attribute__((always_inline)) {
-    const unsigned at = skipped + g;
-    const U32 word = record.read(at / 8, h);
-    const F32 product = fma(to_float(I32(word >> at % 8 * 4 & mask)), scale + scale, scale);
-    out.scale[g][h] = product, out.offset[g][h] = product * zero;
-  };
   const FactorRun scale{matrix.factors[kScale], panel, first_group, groups};
-  if (!scale.is_constant())
-    return scale.each(groups, [&](int g, int h, F32 value) { put(g, h, value * step); });
-  const auto [low, high] = scale.first_or(true, 0).halves;
-  for (int g = 0; g < groups; ++g) put(g, 0, low * step), put(g, 1, high * step);
+  scale.each(groups, [&](int g, int h, F32 value) {
+    const unsigned at = skipped + g;
+    const F32 product = times_subscale(value * step, record.read(at / 8, h) >> at % 8 * 4 & mask);
+    out.scale[g][h] = product, out.offset[g][h] = product * zero;
+  });
 }
 
 // Reads the factors of any quantized matrix.

@@ -105,6 +105,28 @@ HALFBYTE_INLINE void read_subscales_and_suboffsets(const ChunkFactors& chunk, Fa
   });
 }
 
+// The IQ types that have a codebook: a scale for each chunk, and a subscale of 4 bits a group.
+template <int kGroup>
+void read_iq_factors(const PackedMatrix& matrix, int panel, int first_group, int groups,
+                     Rounding rounding, Factors& out) {
+  constexpr int kGroups = kChunkColumns / kGroup;
+  if (groups < kGroups || rounding != Rounding::kSmallTable)
+    return read_nibble_factors(matrix, panel, first_group, groups, rounding, out);
+  const PanelRow scales = ChunkFactors{matrix, panel, first_group, groups}.of_chunk(kScale);
+  const Record record(matrix, panel, first_group / kGroups);
+  const uint32_t mask = subscale_mask(matrix.codebook);
+  const float zero = matrix.table_zero;
+  HALFBYTE_UNROLL for (int h = 0; h < 2; ++h) {
+    const F32 scale = scales.halves[h] * matrix.table_step;
+    U32 word{};
+    HALFBYTE_UNROLL for (int g = 0; g < kGroups; ++g) {
+      word = g % 8 ? word >> 4 : record.read(g / 8, h);
+      const F32 product = times_subscale(scale, word & mask);
+      out.scale[g][h] = product, out.offset[g][h] = product * zero;
+    }
+  }
+}
+
 using FactorReader = decltype(&read_factors);
 
 template <void kRead(const ChunkFactors&, Factors&)>
@@ -115,8 +137,6 @@ void read_scheme(const PackedMatrix& matrix, int panel, int first_group, int gro
 
 // Returns the quickest function that reads a matrix's factors, a chunk at a time.
 inline FactorReader factor_reader(const PackedMatrix& matrix) {
-  if (matrix.codebook.has_subscales) return read_nibble_factors;
-  if (matrix.levels != Levels::kUniform) return read_factors;
   const auto& [scale, subscale, zero, offset, suboffset] = matrix.factors;
   const auto is = [&](const PackedFactor& factor, Type type, int span) {
     return factor.type == type && factor.span == span && factor.entries * span >= matrix.columns;
@@ -124,6 +144,11 @@ inline FactorReader factor_reader(const PackedMatrix& matrix) {
   const int group = matrix.group;
   const bool plain = is(scale, Type::kFloat16, group) && !subscale.values;
   const bool nested = is(scale, Type::kFloat16, kChunkColumns);
+  if (matrix.codebook.has_subscales) {
+    if (!nested || group > 32) return read_nibble_factors;
+    return group == 16 ? read_iq_factors<16> : read_iq_factors<32>;
+  }
+  if (matrix.levels != Levels::kUniform) return read_factors;
   if (zero.entries == 1 && zero.type == Type::kFloat32 && !offset.values) {
     if (plain) return read_scheme<read_scales<Float16>>;
     if (is(scale, Type::kFloat32, group) && !subscale.values)

@@ -248,7 +248,7 @@ enum Signs { kUnsigned, kEverySign, kEvenSigns };
 // The subscale has this span, or there is none if it is 0.
 void check_codebook(Device& device, int rows, int columns, int width, int high_bits, Signs signing,
                     int span) {
-  const int scale_span = high_bits == 1 ? 64 : 256, groups = ceil_div(columns, span ? span : 16);
+  const int scale_span = high_bits == 2 ? 128 : 256, groups = ceil_div(columns, span ? span : 16);
   const bool shared_top_bit = high_bits == 4 && span == 32;
   const ByteField entries(256 << high_bits, width, signing == kUnsigned ? 4 : 3),
       low(rows, columns / width, 8), signs(rows, columns, 1);
