@@ -5,9 +5,7 @@ from itertools import takewhile
 import pytest
 
 from halfbyte import LLM, Sampling
-from halfbyte.errors import CheckpointError
 from halfbyte.models import registry
-from halfbyte.runtime.planner import plan_checkpoint
 from tests.support import corpus
 
 
@@ -25,12 +23,6 @@ def test_logits_and_greedy_ids_are_as_expected(case, precision):
     # Random weights may favour a row past the tokenizer's last, which is never drawn.
     drawable = list(takewhile(lambda token: token < tokens, greedy))
     assert list(completion.token_ids[: len(drawable)]) == drawable
-
-
-@pytest.mark.parametrize("case", corpus.unsupported_cases(), ids=corpus.name_of)
-def test_a_family_that_halfbyte_lacks_is_refused_by_name(case):
-    with pytest.raises(CheckpointError, match=r"describes .*(gemma|qwen3_?5|gpt.oss).* not supp"):
-        plan_checkpoint(case.path)
 
 
 def test_the_readme_lists_the_families_of_the_registry():

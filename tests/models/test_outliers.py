@@ -101,6 +101,6 @@ def test_a_model_without_them_does_no_more_work(spy_on_backend, tmp_path):
 
 @pytest.mark.parametrize("case", sampled_cases(), ids=corpus.name_of)
 def test_a_few_columns_decode_as_the_whole_matrix_does(case):
-    weight = plan_checkpoint(case.path).layers[0].matrix("q").load()
+    weight = plan_checkpoint(case.path).layers[0].matrices[0].load()
     channels = np.int32([0, 37, 38, weight.shape[1] - 1])
     np.testing.assert_array_equal(columns_of(weight, channels), weight.dequantize()[:, channels])

@@ -8,6 +8,7 @@ from safetensors.numpy import save_file
 
 from halfbyte import LLM, Sampling
 from halfbyte.runtime.planner import plan_checkpoint
+from halfbyte.runtime.ranks.plan import most_ranks
 from tests.parallel.models import (
     BIASES,
     ODD_MODELS,
@@ -27,8 +28,8 @@ pytestmark = pytest.mark.usefixtures("thread_ranks")
 @pytest.mark.parametrize("case", sampled_cases(), ids=corpus.name_of)
 def test_every_case_of_the_corpus(case, counts):
     prompt = case.expected["input_ids"].tolist()
-    heads = plan_checkpoint(case.path).config.attention[0].heads
-    counts = [count for count in counts if count <= heads]
+    most, _ = most_ranks(plan_checkpoint(case.path))
+    counts = {min(count, most) for count in counts}
     check_same_as_one_rank(case.path, counts, prompt, adapter=case.adapter)
 
 

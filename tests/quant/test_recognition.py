@@ -116,7 +116,7 @@ def test_any_shapes_and_types_decode_in_bounds_or_are_refused(parts, tries):
             "bitblas",
         ),
         (["qweight", "scales"], {"quant_method": "awq", "version": "marlin"}, "marlin"),
-        (["weight_packed", "weight_scale"], {}, "MXFP4"),
+        (["weight", "weight_scale"], {}, "MXFP4"),
     ],
 )
 def test_other_methods_are_refused_by_name(parts, settings, name):

@@ -20,9 +20,6 @@ BUNDLED = REPOSITORY / "tests" / "data" / "checkpoints"
 ERROR_BOUNDS = {"exact": 0.005, "fast": 0.05}
 """The most `relative_error` may be at each precision."""
 
-UNSUPPORTED = ("gpt_oss",)
-"""How the architectures begin that the corpus has and halfbyte lacks."""
-
 
 @dataclass(frozen=True)
 class Case:
@@ -93,18 +90,14 @@ def absent():
 
 
 def every_case():
-    """Every case that is present and that halfbyte runs. Label them with `ids=name_of`."""
-    return [c for c in _cases_by_name().values() if not c.architecture.startswith(UNSUPPORTED)]
+    """Every case that is present. Label them with `ids=name_of`."""
+    return list(_cases_by_name().values())
 
 
 def cases(*families):
     """The cases of Llama's architecture, or those of some families of formats."""
     llamas = [c for c in every_case() if c.architecture == "llama"]
     return [c for c in llamas if not families or c.family in families]
-
-
-def unsupported_cases():
-    return [c for c in _cases_by_name().values() if c.architecture.startswith(UNSUPPORTED)]
 
 
 def name_of(case):

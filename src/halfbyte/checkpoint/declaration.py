@@ -84,6 +84,8 @@ class TensorSpec:
     convolution: bool = False  # may be stored as [outputs, channels, side, side]
     stack: int = 0  # may be stored as [stack, outputs / stack, inputs]
     experts: int = 0  # if set, each of so many experts has such a matrix
+    alternates: bool = False  # stored joined, the fused matrices take turns row by row
+    inputs_first: bool = False  # as a bare parameter, a stack is [experts, inputs, outputs]
     table: bool = False  # tokens look up its rows, as in the embedding; only the first rank has it
     routes: bool = False  # it sets gates: never quantized on load, and its outputs are float32
     by_head: tuple[HeadRows, ...] = ()  # it loads as these, each of which is a `GroupedLinear`

@@ -44,7 +44,12 @@ _EXPERTS = re.compile(
 _LAST_NUMBER = re.compile(r"(.*\.)([0-9]{1,9})(\..*)", re.DOTALL)
 # A stack of experts is a bare parameter in transformers, whose parts follow it after an underscore.
 _STACK_PART = re.compile(r"(?<=_proj)_(?=\w{1,32}$)")
-_STACK_PARTS = {"scale": "weight_scale", "scale_inv": "weight_scale_inv"}
+_STACK_PARTS = {
+    "scale": "weight_scale",
+    "scale_inv": "weight_scale_inv",
+    "blocks_blocks": "blocks",  # some versions of transformers double this word as they save
+    "blocks_scales": "scales",
+}
 _BITSANDBYTES_PART = re.compile(r"(nested_)?(absmax|quant_map)|quant_state\..*")
 
 
@@ -105,7 +110,8 @@ class NameMap:
         self.joints: dict[Slot, Joint] = {}
         for whole, slots in self.joined.items():
             ends = list(accumulate((self.specs[slot].sizes[0] or 0 for slot in slots), initial=0))
-            for slot, rows in zip(slots, pairwise(ends), strict=True):
+            for index, (slot, run) in enumerate(zip(slots, pairwise(ends), strict=True)):
+                rows = (index, ends[-1], len(slots)) if self.specs[slot].alternates else run
                 self.joints[slot] = Joint(whole, slice(*rows), ends[-1])
         self._slots = {
             name: slot

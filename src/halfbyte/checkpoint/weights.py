@@ -150,7 +150,7 @@ class _SlotPlanner:
 
 
 def rows_of(matrix: Matrix, rows: slice) -> Matrix:
-    return matrix.take_rows(rows.stop - rows.start, lambda: rows)
+    return matrix.take_rows(len(range(matrix.shape[0])[rows]), lambda: rows)
 
 
 def as_declared(tensor: Planned, spec: TensorSpec) -> Planned:
@@ -193,7 +193,7 @@ def plan_module(
     )
     if rows:
         matrix = rows_of(matrix, rows)
-        if planned.load_rows:
+        if planned.load_rows and not rows.step:
             matrix = replace(matrix, load=partial(planned.load_rows, rows))
     return matrix, planned.notes
 

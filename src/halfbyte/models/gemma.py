@@ -5,16 +5,13 @@ can pass float16's range, so the norms whose results join it give float32 on eve
 """
 
 from abc import abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
-
-import numpy as np
 
 from halfbyte.backends.protocol import GELU, GELU_TANH, SILU, Activation, Backend, Tensor
 from halfbyte.checkpoint.config import LinearScaling
 from halfbyte.checkpoint.configs import gguf, hugging_face
-from halfbyte.checkpoint.configs.description import MOST_LAYERS, Description, read_windows
+from halfbyte.checkpoint.configs.description import MOST_LAYERS, Description
 from halfbyte.checkpoint.declaration import Layout, Names, TensorSpec
 from halfbyte.checkpoint.raw_config import RawConfig
 from halfbyte.models import decoder
@@ -25,6 +22,7 @@ from halfbyte.models.step import Step
 from halfbyte.models.transformer import Stream
 
 SLIDING, FULL = "sliding_attention", "full_attention"
+PERIOD = 6  # by default every sixth layer sees everything
 DEFAULTS = {
     "vocab_size": 262144,
     "hidden_size": 2304,
@@ -44,7 +42,6 @@ GGUF_OTHER_PARTS = ("v", "a", "mm")
 """Ollama keeps the vision and audio tensors in the model's own file."""
 
 _ACTIVATIONS = {"gelu_pytorch_tanh": GELU_TANH, "gelu_new": GELU_TANH, "gelu": GELU, "silu": SILU}
-_USUAL_PERIOD = 6  # every sixth layer sees everything
 
 
 @dataclass(frozen=True)
@@ -162,45 +159,20 @@ def is_set(raw: RawConfig, key: str) -> bool:
     return not isinstance(value, int | float) or value != 0
 
 
-def for_each_layer(raw: RawConfig, key: str) -> Sequence[Any]:
-    """Reads a GGUF key that holds one value for all layers, or an array with one for each."""
-    value, layers = raw.get(key), raw.count("block_count", most=MOST_LAYERS)
-    if not isinstance(value, np.ndarray | list):
-        return [value] * layers
-    if len(value) != layers:
-        raw.reject(key, f"one value, or one for each of {layers} layers")
-    return list(np.asarray(value).tolist())
-
-
-def gguf_windows(raw: RawConfig) -> list[int | None]:
-    """Reads each layer's window. The pattern is a period, or says which layers slide."""
-    key = "attention.sliding_window_pattern"
-    sizes = read_windows(raw, "attention.sliding_window", "block_count")
-    if isinstance(raw.get(key), np.ndarray | list):
-        sliding = for_each_layer(raw, key)
-    else:
-        sliding = _periodic(len(sizes), raw.count(key, _USUAL_PERIOD))
-    return [size if slides else None for size, slides in zip(sizes, sliding, strict=True)]
-
-
 def gguf_window_rope(raw: RawConfig) -> dict[str, Any]:
     """Returns the keys of a window layer's RoPE, which llama.cpp never scales."""
     unscaled = [key for key in raw.values if key.startswith(("rope.scal", "rope_f"))]
     return dict.fromkeys(unscaled) | {"rope.freq_base": raw.positive("rope.freq_base_swa", 10000)}
 
 
-def layer_types(raw: RawConfig, period: int = _USUAL_PERIOD) -> list[str]:
+def layer_types(raw: RawConfig, period: int = PERIOD) -> list[str]:
     """Reads each layer's kind from a config.json."""
     if "layer_types" in raw:
         hugging_face.layer_windows(raw, "sliding_window")  # which checks the list
         return list(raw.get("layer_types"))
     layers = raw.count("num_hidden_layers", most=MOST_LAYERS)
-    return [SLIDING if slides else FULL for slides in _periodic(layers, period)]
+    return [SLIDING if (layer + 1) % period else FULL for layer in range(layers)]
 
 
 def window_of(raw: RawConfig, kind: str) -> int | None:
     return raw.count("sliding_window") if kind == SLIDING else None
-
-
-def _periodic(layers: int, period: int) -> list[bool]:
-    return [(layer + 1) % period != 0 for layer in range(layers)]

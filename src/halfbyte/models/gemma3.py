@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from halfbyte.checkpoint.configs import gguf
 from halfbyte.checkpoint.configs.description import Description
 from halfbyte.checkpoint.configs.hugging_face import Wrapper
 from halfbyte.checkpoint.declaration import Declaration, Layout, TensorSpec
@@ -50,7 +51,7 @@ class Gemma3(Gemma):
             return [
                 {"attention.sliding_window": window, "rope.freq_base_swa": None}
                 | (local if window else {})
-                for window in gemma.gguf_windows(raw)
+                for window in gguf.layer_windows(raw, gemma.PERIOD)
             ]
         period = "sliding_window_pattern"
         kinds = gemma.layer_types(raw, 1 if "layer_types" in raw else raw.count(period, 6))

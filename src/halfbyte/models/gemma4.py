@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from halfbyte.backends.protocol import Activation, AttentionSpec, Backend, Tensor
 from halfbyte.checkpoint.config import AttentionConfig, MixtureConfig
+from halfbyte.checkpoint.configs import gguf
 from halfbyte.checkpoint.configs.description import Description
 from halfbyte.checkpoint.configs.hugging_face import Wrapper
 from halfbyte.checkpoint.declaration import Declaration, Layout, Names, Slot, TensorSpec
@@ -188,7 +189,7 @@ class Gemma4(Gemma):
         ]
         layers = _share_keys(raw, shared_key, layers)
         if layout is Layout.GGUF:
-            widths = gemma.for_each_layer(raw, "feed_forward_length")
+            widths = gguf.for_each_layer(raw, "feed_forward_length")
             no_values = [
                 all(
                     f"blk.{i}.attn_{part}.weight" not in description.stored for part in ("v", "qkv")
@@ -340,12 +341,12 @@ def _gguf_layers(raw: RawConfig) -> list[dict[str, Any]]:
     local = gemma.gguf_window_rope(raw) | {key: raw.get(f"{key}_swa") for key in own}
     local["attention.key_length"] = raw.count("attention.key_length_swa")
     arrays = "attention.head_count", "attention.head_count_kv", "feed_forward_length"
-    values = {key: gemma.for_each_layer(raw, key) for key in arrays}
+    values = {key: gguf.for_each_layer(raw, key) for key in arrays}
     return [
         {key: values[key][index] for key in arrays}
         | {"attention.sliding_window": window, "rope.freq_base_swa": None}
         | (local if window else {})
-        for index, window in enumerate(gemma.gguf_windows(raw))
+        for index, window in enumerate(gguf.layer_windows(raw, gemma.PERIOD))
     ]
 
 

@@ -12,6 +12,7 @@ from halfbyte.checkpoint.files import Files
 from halfbyte.models.family import Family
 from halfbyte.models.gemma3 import Gemma3
 from halfbyte.models.gemma4 import Gemma4
+from halfbyte.models.gpt_oss import GptOss
 from halfbyte.models.granite import Granite
 from halfbyte.models.llama import Llama
 from halfbyte.models.mistral4 import Mistral4
@@ -30,6 +31,7 @@ FAMILIES: list[type[Family]] = [
     Phi3,
     Gemma3,
     Gemma4,
+    GptOss,
 ]
 
 

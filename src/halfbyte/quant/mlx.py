@@ -62,16 +62,14 @@ def plan_floats(module: Module) -> PlannedMatrix:
     outputs, inputs, bits, group = _sizes(module, packed, scales)
     if (mode := _FLOAT_MODES.get((bits, group))) is None:
         raise refusal(packed, f"has {bits}-bit floats in groups of {group}", _ANOTHER)
-    # Back ends have no E8M0, and bfloat16 holds all its values.
-    held_as = DTYPES["BF16" if mode.scale_type == "F8_E8M0" else mode.scale_type]
 
     def load() -> QuantizedWeight:
-        values = finite(scales.read().view(DTYPES[mode.scale_type]).astype(held_as), scales)
+        values = finite(scales.read().view(DTYPES[mode.scale_type]), scales)
         fields = row_fields(packed.read(), inputs, bits)
         return QuantizedWeight(fields, Factor(values, group), table=mode.levels)
 
-    name, factor_bytes = f"MLX {mode.name}", scales.nbytes * held_as.itemsize
-    return module.planned(name, (outputs, inputs), bits, group, load, factor_bytes=factor_bytes)
+    name, shape = f"MLX {mode.name}", (outputs, inputs)
+    return module.planned(name, shape, bits, group, load, factor_bytes=scales.nbytes)
 
 
 def _sizes(module: Module, packed: StoredTensor, scales: StoredTensor) -> tuple[int, int, int, int]:

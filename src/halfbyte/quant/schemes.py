@@ -2,7 +2,18 @@
 
 from collections.abc import Callable, Mapping
 
-from halfbyte.quant import awq, bitsandbytes, compressed_tensors, dense, fp8, gguf, gptq, mlx, nvfp4
+from halfbyte.quant import (
+    awq,
+    bitsandbytes,
+    compressed_tensors,
+    dense,
+    fp8,
+    gguf,
+    gptq,
+    mlx,
+    mxfp4,
+    nvfp4,
+)
 from halfbyte.quant.declared import Declared
 from halfbyte.quant.module import Module, matrix_shape, refusal
 from halfbyte.quant.planned import ExpectedShape, PlannedMatrix
@@ -15,7 +26,7 @@ _ANOTHER = "Use a GPTQ, AWQ, GGUF, bitsandbytes or compressed-tensors version of
 # Any other method may give familiar names and shapes another meaning.
 _METHODS = (
     *("gptq", "awq", "auto-round", "bitsandbytes", "compressed-tensors"),
-    *("fp8", "fbgemm-fp8", "modelopt"),
+    *("fp8", "fbgemm-fp8", "modelopt", "mxfp4"),
 )
 
 # These serve only to quantize activations or the KV cache.
@@ -71,8 +82,8 @@ def _refuse_unsupported(module: Module) -> None:
     for part, tensor in parts.items():
         if name := _UNSUPPORTED_PARTS.get(part):
             raise refusal(tensor, f"is quantized with {name}, which is not supported", _ANOTHER)
-        if part == "weight_scale" and tensor.dtype in ("U8", "F8_E8M0"):
-            raise refusal(tensor, "is in MXFP4 or MXFP8, which are not supported", _ANOTHER)
+        if part == "weight_scale" and tensor.dtype in mxfp4.SCALE_TYPES and "weight" in parts:
+            raise refusal(tensor, "is in MXFP8 or a form of MXFP4 that is not supported", _ANOTHER)
         if tensor.dtype not in DTYPES and (
             part != "weight" or tensor.dtype not in gguf.BLOCK_TYPES
         ):
@@ -88,8 +99,12 @@ def _recognise(module: Module) -> Scheme:
     if "qweight" in parts or "qzeros" in parts:
         return _gptq_or_awq(module)
     if "weight_packed" in parts or ("weight" not in parts and parts.keys() & _BESIDE_PACKED):
-        is_fp4 = module.take("weight_packed").dtype == "U8"
-        return nvfp4.plan if is_fp4 else compressed_tensors.plan_packed
+        if module.take("weight_packed").dtype != "U8":
+            return compressed_tensors.plan_packed
+        is_mx = module.take("weight_scale").dtype in mxfp4.SCALE_TYPES
+        return mxfp4.plan_packed if is_mx else nvfp4.plan
+    if "blocks" in parts or ("weight" not in parts and module.declared.method == "mxfp4"):
+        return mxfp4.plan_blocks
     weight = module.take("weight")
     if weight.dtype in gguf.BLOCK_TYPES:
         return gguf.plan

@@ -1,7 +1,7 @@
 """A GGUF file's metadata, as llama.cpp writes and reads it."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from halfbyte.checkpoint.config import (
     YarnScaling,
 )
 from halfbyte.checkpoint.configs.description import (
+    MOST_LAYERS,
     Description,
     read_windows,
     yarn_magnitude,
@@ -118,6 +119,27 @@ def read_config(architecture: str, model: RawConfig, notes: list[str]) -> ModelC
         context=context,
         attention=tuple(replace(layer, window=window) for window in windows),
     )
+
+
+def for_each_layer(model: RawConfig, key: str) -> Sequence[Any]:
+    """Reads a key that holds one value for all layers, or an array with one for each."""
+    value, layers = model.get(key), model.count("block_count", most=MOST_LAYERS)
+    if not isinstance(value, np.ndarray | list):
+        return [value] * layers
+    if len(value) != layers:
+        model.reject(key, f"one value, or one for each of {layers} layers")
+    return list(np.asarray(value).tolist())
+
+
+def layer_windows(model: RawConfig, period: int) -> list[int | None]:
+    """Reads each layer's window. A period's last layer has none, unless the file lists them."""
+    key = "attention.sliding_window_pattern"
+    sizes = read_windows(model, "attention.sliding_window", "block_count")
+    if isinstance(model.get(key), np.ndarray | list):
+        sliding = for_each_layer(model, key)
+    else:
+        sliding = [(layer + 1) % model.count(key, period) for layer in range(len(sizes))]
+    return [size if slides else None for size, slides in zip(sizes, sliding, strict=True)]
 
 
 def unread_keys(description: Description) -> Iterator[UnknownKey]:
