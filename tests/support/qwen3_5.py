@@ -40,6 +40,13 @@ MOE = {
     "moe_intermediate_size": 32,
     "shared_expert_intermediate_size": 40,
 }
+# What llama.cpp's converter calls the parts of an MTP head.
+MTP_NAMES = {
+    "pre_fc_norm_embedding": "enorm",
+    "pre_fc_norm_hidden": "hnorm",
+    "fc": "eh_proj",
+    "norm": "shared_head_norm",
+}
 
 
 def write_qwen3_5(folder, **overrides):
@@ -97,6 +104,10 @@ def _shapes(config):
             attends = (index + 1) % config["full_attention_interval"] == 0
         layer = (attention if attends else delta) | rest
         shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
+    if config.get("mtp_num_hidden_layers"):
+        shapes |= {f"mtp.layers.0.{name}": shape for name, shape in (attention | rest).items()}
+        shapes |= {f"mtp.{name}.weight": (hidden,) for name in MTP_NAMES}
+        shapes["mtp.fc.weight"] = hidden, 2 * hidden
     return shapes | {"model.norm.weight": (hidden,)}
 
 
@@ -111,7 +122,8 @@ def write_gguf(source, path, joined):
     values, layers = heads * config["linear_value_head_dim"], config["num_hidden_layers"]
     writer = gguf.GGUFWriter(path, "qwen35")
     counts = {
-        "block_count": layers,
+        "block_count": layers + (mtp := config.get("mtp_num_hidden_layers", 0)),
+        **({"nextn_predict_layers": mtp} if mtp else {}),
         "context_length": config["max_position_embeddings"],
         "embedding_length": config["hidden_size"],
         "feed_forward_length": config["intermediate_size"],
@@ -138,8 +150,13 @@ def write_gguf(source, path, joined):
         grouped = x[-count:].reshape(key_heads, heads // key_heads, -1)
         return np.concatenate([x[:-count], grouped.swapaxes(0, 1).reshape(x[-count:].shape)])
 
-    names, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN35, layers), {}
+    names, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN35, layers + mtp), {}
     for name, x in load_file(source / "model.safetensors").items():
+        name = name.replace("mtp.layers.0", f"model.layers.{layers}")
+        if name.startswith("mtp."):
+            part = MTP_NAMES[name.split(".")[1]]
+            tensors[f"blk.{layers}.nextn.{part}.weight"] = x + (x.ndim == 1)
+            continue
         x = -np.exp(x) if "A_log" in name else x.squeeze() + is_stored_less_one(name)
         if "out_proj" in name:
             x = tiled(x.T, values).T

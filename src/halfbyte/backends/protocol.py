@@ -214,7 +214,7 @@ class States(Protocol):
 
     @property
     def layers(self) -> Sequence[Tensor]:
-        """float32 [slots, values] for each recurrent layer."""
+        """float32 [slots, values] for each part of a state."""
 
     def release(self, slots: Sequence[int]) -> None:
         """Forgets these slots' contents, giving their memory back where the device can."""
@@ -301,7 +301,7 @@ class Backend(Budget, Protocol):
     def allocate_cache(self, layers: int, heads: Heads, blocks: int) -> KVCache: ...
 
     def allocate_states(self, values: Sequence[int], slots: int) -> States:
-        """`values` holds each recurrent layer's `state_values`."""
+        """`values` is a config's `state_values`."""
 
     def open_executor(
         self, forward: Forward, limits: StepLimits, context: int, *, reused: bool
@@ -398,6 +398,12 @@ class Backend(Budget, Protocol):
 
         q, k, v and z side by side, and float32 [tokens, 2 * heads] -> [tokens, heads * value_dim].
         """
+
+    def previous_rows(self, x: Tensor, states: Tensor, batch: Batch) -> Tensor:
+        """Gives each token the row before it: a run's first gets its slot's, or zeros if none."""
+
+    def keep_rows(self, x: Tensor, states: Tensor, batch: Batch) -> None:
+        """Copies each token's row to the slot that it writes, if it has one."""
 
     def full_attention(self, qkv: Tensor, heads: Heads) -> Tensor:
         """Every token sees every token, and nothing is kept: -> [tokens, query heads * dim]."""

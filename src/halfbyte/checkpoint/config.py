@@ -117,10 +117,17 @@ class ModelConfig:
     attention: tuple[AttentionConfig, ...]  # one for each layer
     context_limit: int | None = field(default=None, kw_only=True)  # no override may pass it
     mixture: MixtureConfig | None = field(default=None, kw_only=True)
+    mtp: bool = field(default=False, kw_only=True)  # the last of `attention` is an MTP head's
 
     @property
     def layers(self) -> int:
-        return len(self.attention)
+        return len(self.attention) - self.mtp
+
+    @property
+    def state_values(self) -> list[int]:
+        """The sizes of a state's parts: each recurrent layer's, and an MTP head's hidden state."""
+        recurrent = [layer.state_values for layer in self.attention if layer.recurrent]
+        return recurrent + [self.hidden_size] * self.mtp
 
     @property
     def windows(self) -> tuple[int | None, ...]:

@@ -15,7 +15,13 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from halfbyte.checkpoint.config import GenerationDefaults, ImageConfig, ModelConfig, TowerConfig
+from halfbyte.checkpoint.config import (
+    AttentionConfig,
+    GenerationDefaults,
+    ImageConfig,
+    ModelConfig,
+    TowerConfig,
+)
 from halfbyte.checkpoint.declaration import HeadRows, Layout, TensorSpec
 from halfbyte.quant.weight import Rows, Weight
 
@@ -164,6 +170,14 @@ class VisionPlan:
             yield from tensors.matrices
 
 
+@dataclass(frozen=True)
+class MtpPlan:
+    """A head for multi-token prediction: one more layer, which guesses the token after the next."""
+
+    attention: AttentionConfig
+    tensors: TensorPlan
+
+
 def text_only(reason: str) -> str:
     """Makes a `vision_problem` from sentences that give the cause and the remedy."""
     return f"Only text is served, not images. {reason}"
@@ -204,6 +218,14 @@ class LoadPlan:
     commit: str | None = None  # of a hub repository
     vision: VisionPlan | None = None
     vision_problem: str | None = None  # why a model that is meant to see cannot; also in `notes`
+    mtp: MtpPlan | None = None  # loaded only from `with_mtp`'s plan
+
+    def with_mtp(self) -> "LoadPlan":
+        """Makes the MTP head the last layer, so that it is counted, sharded and loaded as one."""
+        assert self.mtp is not None
+        attention = (*self.config.attention, self.mtp.attention)
+        config = replace(self.config, attention=attention, mtp=True)
+        return replace(self, config=config, layers=(*self.layers, self.mtp.tensors), mtp=None)
 
     def matrices(self) -> Iterator[Matrix]:
         """Yields every base matrix of the language model, a tied one once."""
@@ -230,7 +252,7 @@ class LoadPlan:
         """The layers' formats in one line: "GGUF Q4_K + GGUF Q6_K", "bfloat16"."""
         in_layers = {
             matrix.format
-            for layer in self.layers
+            for layer in self.layers[: self.config.layers]
             for spec in layer.specs
             if not spec.routes  # quantizers leave routers alone
             for matrix in layer.matrices_of(spec.role)

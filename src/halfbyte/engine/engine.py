@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from halfbyte.backends.sampling import Drawn, Sampled
 from halfbyte.engine.caches import Caches
 from halfbyte.engine.drafts.drafter import LONGEST_DRAFT, Drafts, Interruptible
+from halfbyte.engine.drafts.mtp import MtpHead
 from halfbyte.engine.drafts.speculator import Speculator
 from halfbyte.engine.draws import draws_for, drop_late_masks, sort_results
 from halfbyte.engine.encoder_cache import EncoderCache, with_salted_images
@@ -69,6 +70,8 @@ class Engine:
             vision_problem=memory.vision_problem,
         )
         self._caches = Caches(memory, max_cached_blocks)
+        if speculator and memory.mtp:
+            speculator.add_head(MtpHead(runner, self._caches))
         self._encoder_cache = EncoderCache(runner)
         self._scheduler = Scheduler(self._caches, memory, partial(_computable, self._encoder_cache))
         self._pending: tuple[Work, Sampled] | None = None  # launched, and not yet committed
@@ -242,7 +245,7 @@ class Engine:
         self._steps += 1
         self._pending, self._pending_since = (work, sampled), since
         self._scheduler.advance(work.ends)
-        if self.runner.overlaps and not drafts and Beam not in map(type, work.drawing):
+        if self.runner.overlaps and self._can_run_ahead(work):
             for draw, sequence in enumerate(work.drawing):
                 if sequence.computed == len(sequence.tokens) < sequence.longest - 1:
                     sequence.tokens.append(~draw)  # a stand-in, unless it is the last token
@@ -250,6 +253,10 @@ class Engine:
         else:
             self._commit(computing)
         return bool(work.reading), len(batch.token_ids)
+
+    def _can_run_ahead(self, work: Work) -> bool:
+        waits = self.speculator and self.speculator.waits_for(len(work.ends))
+        return not (work.drafts or waits or Beam in map(type, work.drawing))
 
     def _launch_singly(
         self, runs: list[Run], drafted: bool, computing: Interruptible, error: Exception

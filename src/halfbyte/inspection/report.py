@@ -26,7 +26,13 @@ from halfbyte.runtime.loader import loading_notes
 from halfbyte.runtime.memory import MemoryPlan
 from halfbyte.runtime.planner import plan_model
 from halfbyte.runtime.ranks.memory import Division
-from halfbyte.runtime.startup import divide, memory_limits, naming_workable_counts, workable_counts
+from halfbyte.runtime.startup import (
+    as_loaded,
+    divide,
+    memory_limits,
+    naming_workable_counts,
+    workable_counts,
+)
 from halfbyte.runtime.weights import applicable_method
 from halfbyte.text.chat.conversation import Conversation
 from halfbyte.text.codec import Codec, load_codec
@@ -196,7 +202,7 @@ def build_report(settings: Settings) -> Report:
     report.vision = _vision(plan.vision) if plan.vision else None
     report.vision_problem = plan.vision_problem
     report.shard_counts = workable_counts(settings, plan) if report.loads else []
-    division = None
+    plan, division = as_loaded(settings, plan), None
     with _recording(report), naming_workable_counts(settings, plan):
         division = divide(settings, plan)
     if division is None:

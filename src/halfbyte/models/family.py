@@ -14,6 +14,7 @@ from halfbyte.checkpoint.configs.description import Description
 from halfbyte.checkpoint.configs.hugging_face import Wrapper
 from halfbyte.checkpoint.declaration import Declaration, Layout
 from halfbyte.checkpoint.raw_config import RawConfig
+from halfbyte.models.mtp import StoredHead
 from halfbyte.models.transformer import Transformer
 
 Loaded = Mapping[str, Any]
@@ -89,6 +90,10 @@ class Family(ModelConfig, ABC):
     @abstractmethod
     def tensors(self, description: Description) -> Declaration:
         """Declares the tensors, as the described checkpoint stores them."""
+
+    def mtp_head(self, description: Description) -> StoredHead | None:
+        """Declares the checkpoint's MTP head, if it has one. `build` gets it as the last layer."""
+        return None
 
     @abstractmethod
     def build(self, outer: Loaded, layers: Sequence[Loaded]) -> Transformer:

@@ -18,8 +18,9 @@ from halfbyte.checkpoint.configs import gguf, hugging_face
 from halfbyte.checkpoint.configs.description import MOST_LAYERS, Description
 from halfbyte.checkpoint.configs.hugging_face import Wrapper
 from halfbyte.checkpoint.declaration import Axis, Declaration, Layout, Names, TensorSpec
+from halfbyte.checkpoint.names import split_off
 from halfbyte.checkpoint.raw_config import RawConfig
-from halfbyte.models import experts
+from halfbyte.models import experts, mtp
 from halfbyte.models.decoder import NAMES, Block, DecoderLayer, PreNormDecoder
 from halfbyte.models.family import Loaded
 from halfbyte.models.layers import Attention, HeadNorms, Norm, Projection
@@ -89,7 +90,13 @@ _NAMES = {
     "delta_norm": Names("linear_attn.norm", "ssm_norm"),
     "delta_out": Names("linear_attn.out_proj", "ssm_out"),
 }
-_STORED_LESS_ONE = ("attention_norm", "mlp_norm", "q_norm", "k_norm", "final_norm")
+_STORED_LESS_ONE = ("attention_norm", "mlp_norm", "q_norm", "k_norm", "final_norm", *mtp.NORMS)
+_MTP_NAMES = {
+    "embedding_norm": ("pre_fc_norm_embedding", "enorm"),
+    "hidden_norm": ("pre_fc_norm_hidden", "hnorm"),
+    "join": ("fc", "eh_proj"),
+    "mtp_norm": ("norm", "shared_head_norm"),
+}
 _SHARE, _SECTIONS = "partial_rotary_factor", "mrope_section"
 
 
@@ -138,22 +145,32 @@ class Qwen35(PreNormDecoder):
         return cls(**read(architecture, raw, counts, notes))
 
     def tensors(self, description: Description) -> Declaration:
-        declared, stored = super().tensors(description), description.stored
+        declared = _with_ones(super().tensors(description), description)
         if description.layout is Layout.GGUF:  # any further blocks are the MTP head's
             count = description.raw.count("block_count")
             blocks = tuple(f"blk.{index}." for index in range(self.layers, count))
-            unused = {name for name in stored if name.startswith(blocks)}
+            unused = {name for name in description.stored if name.startswith(blocks)}
             return replace(declared, unused={*declared.unused, *unused})
-        shapes = (stored[name].shape for name in stored if name.endswith(".conv1d.weight"))
-        if any(shape[-1:] == (1,) != shape[1:2] for shape in shapes):  # MLX turns these as well
-            return declared
+        return declared
 
-        def with_ones(specs: Sequence[TensorSpec]) -> list[TensorSpec]:
-            add_one = partial(replace, convert=lambda weight: weight + 1)
-            return [add_one(spec) if spec.role in _STORED_LESS_ONE else spec for spec in specs]
-
-        layers = list(map(with_ones, declared.layers))
-        return replace(declared, outer=with_ones(declared.outer), layers=layers)
+    def mtp_head(self, description: Description) -> mtp.StoredHead | None:
+        stored, block, place = description.stored, f"blk.{self.layers}.", 0
+        if description.layout is Layout.GGUF:
+            own, place = [stored[name] for name in stored if name.startswith(block)], self.layers
+        else:
+            own = [*split_off(stored, ("mtp",))[1].values()]
+        attention = min(self.attention, key=lambda layer: layer.recurrent)
+        if not own or attention.recurrent:
+            return None
+        layer = self.attention_tensors(attention, description) + self.mlp_tensors(0, description)
+        names = {r: Names(f"mtp.{a}", f"{block}nextn.{b}") for r, (a, b) in _MTP_NAMES.items()}
+        declared = Declaration(
+            mtp.outer_tensors(self.hidden_size),
+            [*[()] * place, layer],
+            _NAMES | names,
+            Names("mtp.layers", "blk"),
+        )
+        return mtp.StoredHead(attention, _with_ones(declared, description), own)
 
     def attention_tensors(self, config: AttentionConfig, stored: Description) -> list[TensorSpec]:
         if config.recurrent:
@@ -194,7 +211,28 @@ class Qwen35(PreNormDecoder):
             )
             for index, (w, config) in enumerate(zip(layers, self.attention, strict=True))
         )
-        return Transformer(outer["embedding"], stack, Norm(outer["final_norm"], eps), outer["head"])
+        model = outer["embedding"], stack[: self.layers], Norm(outer["final_norm"], eps)
+        if not self.mtp:
+            return Transformer(*model, outer["head"])
+        norms = {role: Norm(layers[-1][role], eps) for role in mtp.NORMS}
+        return mtp.MtpTransformer(
+            *model, outer["head"], join=layers[-1]["join"], mtp_layer=stack[-1], **norms
+        )
+
+
+def _with_ones(declared: Declaration, description: Description) -> Declaration:
+    """Adds 1 to the norms, unless a converter has. MLX's also turns the convolutions."""
+    stored = description.stored
+    shapes = (stored[name].shape for name in stored if name.endswith(".conv1d.weight"))
+    if description.layout is Layout.GGUF or any(s[-1:] == (1,) != s[1:2] for s in shapes):
+        return declared
+
+    def with_ones(specs: Sequence[TensorSpec]) -> list[TensorSpec]:
+        add_one = partial(replace, convert=lambda weight: weight + 1)
+        return [add_one(spec) if spec.role in _STORED_LESS_ONE else spec for spec in specs]
+
+    layers = list(map(with_ones, declared.layers))
+    return replace(declared, outer=with_ones(declared.outer), layers=layers)
 
 
 def _delta_tensors(config: AttentionConfig, hidden: int, is_gguf: bool) -> list[TensorSpec]:

@@ -34,8 +34,6 @@ class DraftPlan:
 
 def plan_draft(settings: Settings, main: LoadPlan, *, download: bool = True) -> DraftPlan | None:
     """Returns the plan of the model that `settings.draft` names, if it names one."""
-    if settings.draft == "mtp":
-        raise SettingError(f"{settings.model} has no MTP head to draft with; use --draft auto.")
     if settings.draft in DRAFT_KINDS:
         return None
     own = Settings(
@@ -43,6 +41,7 @@ def plan_draft(settings: Settings, main: LoadPlan, *, download: bool = True) -> 
         ignore_config_keys=settings.ignore_config_keys,
         language_model_only=True,
         generation_config="none",
+        draft="off",
     )
 
     def check_memory(plan: LoadPlan) -> None:

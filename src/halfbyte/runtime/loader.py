@@ -15,7 +15,7 @@ from halfbyte.models.transformer import Transformer
 from halfbyte.quant.methods import Method
 from halfbyte.runtime.memory import MemoryLimits, MemoryPlan, format_bytes, plan_memory
 from halfbyte.runtime.runner import Runner
-from halfbyte.runtime.weights import WeightLoader, applicable_method
+from halfbyte.runtime.weights import WeightLoader, applicable_method, layer_methods
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ def build_runner(
     matrices = [*plan.matrices(), *(vision.matrices() if vision else ())]
     with _progress(sum(matrix.nbytes for matrix in matrices) if progress else 0) as advance:
         loader = WeightLoader(backend, advance)
-        model = _load_transformer(plan, loader, applicable_method(plan, quantize))
+        model = _load_transformer(plan, loader, quantize)
         try:
             tower = load_tower(vision, loader) if vision else None
         except CheckpointError as error:
@@ -92,7 +92,7 @@ def _load_transformer(plan: LoadPlan, loader: WeightLoader, method: Method | Non
     outer = {**loader.load_ends(plan), **loader.load(plan.outer)}
     # Two at a time, so that one's scales are decoded on one core while the other's are packed.
     with ThreadPoolExecutor(2) as pool:
-        layers = list(pool.map(lambda layer: loader.load(layer, method), plan.layers))
+        layers = list(pool.map(loader.load, plan.layers, layer_methods(plan, loader.ops, method)))
     return plan.config.build(outer, layers)
 
 

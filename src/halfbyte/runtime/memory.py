@@ -59,6 +59,7 @@ class MemoryPlan:
     short_context: int | None = None  # a longer sequence takes LongRoPE's long factors
     window_pool: Pool | None = None  # of the layers with a window, if others have none
     state_pool: Pool | None = None
+    mtp: bool = False  # the checkpoint's MTP head is loaded, and counted in all of the above
 
     @property
     def pools(self) -> tuple[Pool, ...]:
@@ -134,7 +135,7 @@ def divide_memory(
     )
     spare = budget.usable_memory(limits.memory_fraction) - weights - activations
     first, window_pool = _pools(config, budget, limits.step_tokens)
-    state_bytes = FLOAT_BYTES * sum(layer.state_values for layer in config.attention)
+    state_bytes = FLOAT_BYTES * sum(config.state_values)
     most = MemoryPlan(
         free_bytes=free,
         weight_bytes=weights,
@@ -150,6 +151,7 @@ def divide_memory(
         short_context=config.short_context,
         window_pool=window_pool,
         state_pool=Pool(0, state_bytes) if state_bytes else None,
+        mtp=config.mtp,
     ).with_cache(spare, limits.max_model_len)
     if plan.vision:
         most = _with_vision(plan, plan.vision, budget, most, spare, limits)

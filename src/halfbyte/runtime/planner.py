@@ -36,6 +36,7 @@ from halfbyte.checkpoint.weights import Weights, plan_weights
 from halfbyte.errors import CheckpointError
 from halfbyte.options import Settings
 from halfbyte.runtime.describe import describe
+from halfbyte.runtime.mtp import plan_mtp
 from halfbyte.runtime.vision import Vision, VisionSource, plan_vision
 
 # A stopped batch job holds a digest of these, so a name added here would disown it.
@@ -155,6 +156,7 @@ def _plan(settings: Settings, base: Location, adapter: Files | None, notes: list
         _check_table(weights.matrices[slot], rows)
     bos_id, eos_ids = generation.special_ids(defaults, description.token_ids, rows, notes)
     outer = [spec for spec in declaration.outer if Slot(spec.role) not in (EMBEDDING, HEAD)]
+    mtp = plan_mtp(settings, config, description, layout, notes)
     return LoadPlan(
         name=settings.model,
         layout=layout,
@@ -175,6 +177,7 @@ def _plan(settings: Settings, base: Location, adapter: Files | None, notes: list
         commit=files.commit,
         vision=vision.plan,
         vision_problem=vision.problem,
+        mtp=mtp,
     )
 
 

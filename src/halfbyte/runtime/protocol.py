@@ -8,6 +8,9 @@ from halfbyte.backends.sampling import Draw, Sampled
 from halfbyte.image import Image, PlacedImage
 from halfbyte.runtime.memory import MemoryPlan
 
+MOST_DRAFTING = 32
+"""With more sequences in a step, looking for drafts takes the host longer than they could save."""
+
 
 class Model(Protocol):
     """A loaded model. One thread at a time may call it, and calls take effect in order."""
@@ -26,6 +29,12 @@ class Model(Protocol):
         Rows index the batch's tokens. They may repeat, come in any order, or be none at all.
         If the model `overlaps`, token id `~i` stands for draw i of the step before this one,
         whose result may be asked for before or after this call.
+        """
+
+    def guess(self, batch: Batch) -> Tensor | None:
+        """Is `forward` for the MTP head alone, if `memory.mtp`: a row for each run of one token.
+
+        It may write wherever `forward` may for the same batch, and takes no stand-ins.
         """
 
     def read(self, hidden: Tensor | None, rows: int) -> Floats:

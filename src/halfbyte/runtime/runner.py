@@ -23,6 +23,7 @@ from halfbyte.backends.sampling import Draw, Sampled
 from halfbyte.checkpoint.config import ModelConfig
 from halfbyte.image import Image, PlacedImage
 from halfbyte.models.family import ImageEncoder
+from halfbyte.models.mtp import MtpTransformer
 from halfbyte.models.rope import long_rope_positions
 from halfbyte.models.step import Step, cache_groups
 from halfbyte.models.transformer import Transformer
@@ -49,7 +50,7 @@ class Runner:
         self._ops = ops
         self._model = model
         self._groups = cache_groups(config)
-        self._state_values = [layer.state_values for layer in config.attention if layer.recurrent]
+        self._state_values = config.state_values
         self._vision = vision
         self._features = FeatureStore(ops, vision)
         self._caches = self._allocate_caches([pool.blocks for pool in memory.pools])
@@ -59,16 +60,19 @@ class Runner:
         forward = partial(_forward, ops, model, self._caches, self._states, self._features)
         limits = StepLimits(memory.step_tokens, memory.step_sequences)
         self._executor = ops.open_executor(forward, limits, memory.max_model_len, reused=True)
+        if isinstance(model, MtpTransformer):
+            guess = partial(_guess, ops, model, self._caches, self._states)
+            self._guesser = ops.open_executor(guess, limits, memory.max_model_len, reused=True)
         ops.warm_up(partial(warm_up, self, vision))
         self.device = ops.description  # only now: warming up can change the kernels
         self.same_bits = ops.same_bits
 
     def forward(self, batch: Batch, rows: Ints) -> Tensor | None:
-        if self.memory.window_pool:  # back ends take a table for each group
-            tables = batch.block_tables
-            own = tuple([tables[group.pool % len(tables)] for group in self._groups])
-            batch = replace(batch, block_tables=own)
-        return self._executor.run(batch, rows, self._sampled)
+        return self._executor.run(self._by_group(batch), rows, self._sampled)
+
+    def guess(self, batch: Batch) -> Tensor | None:
+        rows = np.arange(len(batch.token_ids), dtype=np.int32)
+        return self._guesser.run(self._by_group(batch), rows, None)
 
     def read(self, hidden: Tensor | None, rows: int) -> Floats:
         return self._ops.to_numpy(self._ops.slice_rows(hidden, 0, rows))
@@ -139,6 +143,14 @@ class Runner:
     def close(self) -> None:
         """Does nothing: it started no process, and its memory goes when it does."""
 
+    def _by_group(self, batch: Batch) -> Batch:
+        """Gives the batch a table for each cache group, which is what back ends take."""
+        if not self.memory.window_pool:
+            return batch
+        tables = batch.block_tables
+        own = tuple([tables[group.pool % len(tables)] for group in self._groups])
+        return replace(batch, block_tables=own)
+
     def _allocate_caches(self, blocks: Sequence[int]) -> list[KVCache]:
         allocate, groups = self._ops.allocate_cache, self._groups.items()
         return [allocate(layers, group.heads, blocks[group.pool]) for group, layers in groups]
@@ -174,3 +186,15 @@ def _forward(
     for image in batch.images:
         x = ops.put_rows(x, image.rows, features.rows(image))
     return model(ops, step, ops.all_reduce(x))  # only the first rank embeds
+
+
+def _guess(
+    ops: Backend,
+    model: MtpTransformer,
+    caches: Sequence[KVCache],
+    states: States | None,
+    batch: Batch,
+    rows: Indices,
+) -> Tensor:
+    step = Step(batch, rows, caches, states)
+    return model.guess(ops, step, ops.all_reduce(model.embedding(ops, step)))

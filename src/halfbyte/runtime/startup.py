@@ -21,6 +21,8 @@ from halfbyte.runtime.ranks.placement import listed, place_ranks, rank_counts
 
 logger = logging.getLogger(__name__)
 
+_AMPLE_CONTEXT = 32_768
+
 
 def open_checkpoint(settings: Settings) -> LoadPlan:
     """Finds or downloads the model, unless it cannot fit. Reads no weights."""
@@ -44,6 +46,7 @@ def load_model(
     A model on one device uses `backend`, if it is given one.
     """
     method, limits = settings.quantize, memory_limits(settings)
+    plan = as_loaded(settings, plan)
     if settings.tensor_parallel_size == 1:
         backend = backend or open_backend(settings.device, backend_options(settings))
         return load_runner(plan, backend, method, limits)
@@ -54,6 +57,21 @@ def load_model(
         logger.warning("%s", note)
     source = ModelSource(settings, plan.files, memory)
     return ParallelModel(source, _placements(settings, plan), on_failure)
+
+
+def as_loaded(settings: Settings, plan: LoadPlan) -> LoadPlan:
+    """Adds the plan's MTP head. `auto` leaves out one that costs the tower or needed context."""
+    if plan.mtp is None:
+        return plan
+    if settings.draft == "auto":
+        try:
+            plain, aided = (divide(settings, p).within_limits() for p in (plan, plan.with_mtp()))
+        except (CheckpointError, SettingError):
+            return plan
+        too_short = aided.max_model_len < min(plain.max_model_len, _AMPLE_CONTEXT)
+        if too_short or aided.vision_bytes < plain.vision_bytes:
+            return plan
+    return plan.with_mtp()
 
 
 def divide(settings: Settings, plan: LoadPlan) -> Division:

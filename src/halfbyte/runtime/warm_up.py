@@ -10,7 +10,7 @@ from halfbyte.backends.sampling import Adjustments, Draw
 from halfbyte.image import Image
 from halfbyte.models.family import ImageEncoder
 from halfbyte.models.rope import long_rope_positions
-from halfbyte.runtime.protocol import Model
+from halfbyte.runtime.protocol import MOST_DRAFTING, Model
 
 _PATCHES_IN_A_TOKEN = (1, 4)  # before a tower merges them, and after
 # Past this context, a GPU divides a draft's attention between programs.
@@ -66,6 +66,8 @@ def _warm_up_text(model: Model, tokens: int) -> None:
         steps += [(_with_long_rope(step[0]), *step[1:]) for step in steps]
     for batch, wanted, its_draws in steps:
         model.draw(model.forward(batch, wanted), its_draws).result()
+        if memory.mtp and (count := len(batch.token_ids)) <= MOST_DRAFTING:
+            model.draw(model.guess(batch), draws[:count]).result()
 
 
 def with_state_slots(batch: Batch, reads: int, first_write: int) -> Batch:

@@ -33,6 +33,12 @@ def applicable_method(plan: LoadPlan, method: Method | None) -> Method | None:
     return None if plan.quantized else method
 
 
+def layer_methods(plan: LoadPlan, budget: Budget, method: Method | None) -> list[Method | None]:
+    """Returns how each layer's dense matrices are quantized. An MTP head's change no output."""
+    method = applicable_method(plan, method)
+    return [method] * plan.config.layers + [method or budget.head_method] * plan.config.mtp
+
+
 def weight_bytes(plan: LoadPlan, budget: Budget, method: Method | None) -> int:
     """Estimates the loaded size: matrices stay as they are stored, and vectors are negligible."""
     embedding = _update_bytes([plan.embedding]) + (
@@ -46,7 +52,8 @@ def step_bytes(plan: LoadPlan, budget: Budget, method: Method | None) -> int:
     mixture = plan.config.mixture
     share = mixture.top / mixture.experts if mixture else 1
     tables = sum(_held(table, budget) for table in plan.outer.tables.values())
-    return _computed_bytes(plan, budget, method, share) - tables
+    unaided = replace(plan, layers=plan.layers[: plan.config.layers])
+    return _computed_bytes(unaided, budget, method, share) - tables
 
 
 def tower_bytes(plan: VisionPlan, budget: Budget) -> int:
@@ -266,8 +273,8 @@ def _naming(matrices: Sequence[Matrix]) -> Iterator[None]:
 
 def _computed_bytes(plan: LoadPlan, budget: Budget, method: Method | None, share: float) -> int:
     """Returns the size of all matrices but the embedding, counting this share of the experts."""
-    method = applicable_method(plan, method)
-    layers = sum(_tensors_bytes(layer, budget, method, share) for layer in plan.layers)
+    each = zip(plan.layers, layer_methods(plan, budget, method), strict=False)
+    layers = sum(_tensors_bytes(layer, budget, its_method, share) for layer, its_method in each)
     head = _product_bytes([plan.head], budget, budget.head_method)
     return layers + _tensors_bytes(plan.outer, budget) + head
 

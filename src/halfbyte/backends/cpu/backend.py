@@ -234,6 +234,18 @@ class CpuBackend:
         _native.delta_net(self._device, *rule, *where, qkvz, ba, out)
         return out
 
+    def previous_rows(self, x: Floats, states: Floats, batch: Batch) -> Floats:
+        assert batch.state_slots is not None
+        rows, firsts = np.roll(x, 1, axis=0), batch.starts[:-1]
+        slots = batch.state_slots[firsts, :1]
+        rows[firsts] = np.where(slots < 0, 0, states[slots[:, 0].clip(0)])
+        return rows
+
+    def keep_rows(self, x: Floats, states: Floats, batch: Batch) -> None:
+        assert batch.state_slots is not None
+        slots = batch.state_slots[:, 1]
+        states[slots[slots >= 0]] = x[slots >= 0]
+
     def full_attention(self, qkv: Floats, heads: Heads) -> Floats:
         positions = np.arange(len(qkv), dtype=np.int32)
         table = np.arange(-(-len(qkv) // BLOCK_TOKENS), dtype=np.int32)

@@ -19,7 +19,7 @@ from halfbyte.backends.cuda.graphs import Graphs
 from halfbyte.backends.cuda.kernels import Kernels
 from halfbyte.backends.cuda.layout import PackedGroups, PackedLinear
 from halfbyte.backends.cuda.staging import StagedBatch
-from halfbyte.backends.cuda.states import CardStates, LayerStates
+from halfbyte.backends.cuda.states import CardStates, LayerStates, keep_rows, previous_rows
 from halfbyte.backends.cuda.steps import CudaExecutor, padded_sizes
 from halfbyte.backends.cuda.switches import graphs_wanted, kernel_choice
 from halfbyte.backends.cuda.uploads import upload
@@ -255,6 +255,12 @@ class CudaBackend(CudaBudget):
     ) -> Tensor:
         where = LayerStates(states), batch.state_slots, batch.positions
         return self._run("delta_net", qkvz, ba, rule, *where)
+
+    def previous_rows(self, x: Tensor, states: Tensor, batch: Batch) -> Tensor:
+        return previous_rows(x, states, batch.state_slots, batch.positions)
+
+    def keep_rows(self, x: Tensor, states: Tensor, batch: Batch) -> None:
+        keep_rows(x, states, batch.state_slots)
 
     def full_attention(self, qkv: Tensor, heads: Heads) -> Tensor:
         return self._run("full_attention", qkv, heads)

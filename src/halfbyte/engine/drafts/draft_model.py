@@ -9,16 +9,18 @@ from itertools import accumulate
 import numpy as np
 
 from halfbyte.backends.protocol import BLOCK_TOKENS, Batch
-from halfbyte.backends.sampling import Draw
 from halfbyte.engine.blocks import BlockPool
-from halfbyte.engine.drafts.drafter import LONGEST_DRAFT, Drafts, HitRate, Interruptible, Offer
+from halfbyte.engine.drafts.drafter import (
+    LONGEST_DRAFT,
+    Drafts,
+    Interruptible,
+    ModelRecord,
+    Offer,
+    Pace,
+    draw_for,
+)
 from halfbyte.engine.sequence import Sequence
 from halfbyte.runtime.protocol import Model
-
-_EXPECTED_CHANCE = 0.7
-# Each step moves the figures a little towards drafting, or bad ones would never be measured again.
-_IMAGINED_GUESSES, _IMAGINED_SPEED_UP = 0.1, 0.999
-_PACE_MEMORY = 8  # steps
 
 
 @dataclass
@@ -30,33 +32,30 @@ class _Progress:
     published: int = 0  # blocks
     # The last draft, which starts at `computed`. All but its last token are in the cache.
     guesses: list[int] = field(default_factory=list)
-    rate: HitRate = field(default_factory=lambda: HitRate(_EXPECTED_CHANCE))
+    record: ModelRecord = field(default_factory=ModelRecord)
 
 
 class DraftModel:
     """A `Drafter` with a cache and cached prefixes of its own.
 
-    It reads a sequence only when a draft is wanted, and at most a step's tokens at a time. It draws
-    with the request's settings and seed, so where the two models agree, so do their tokens.
+    It reads a sequence only when a draft is wanted, and at most a step's tokens at a time.
     """
 
     def __init__(self, runner: Model, max_cached_blocks: int) -> None:
         self._runner = runner
         self._pool = BlockPool(runner.memory.blocks, max_cached_blocks)
         self._progress: dict[Sequence, _Progress] = {}
-        self._seconds = 0.0  # of a step that reads no prompt
+        self._pace = Pace()  # of a step that reads no prompt
 
     def offer(self, sequence: Sequence) -> Offer | None:
         progress = self._progress.setdefault(sequence, _Progress())
         if progress.guesses and sequence.known > progress.computed:
             self._check_guesses(sequence, progress)
-        progress.rate.add(_EXPECTED_CHANCE, _IMAGINED_GUESSES)
-        self._seconds *= _IMAGINED_SPEED_UP
         end = min(sequence.known + LONGEST_DRAFT, sequence.longest)
         lacking = _blocks_for(end) - len(progress.blocks)
         if end > self._runner.memory.max_model_len or lacking > self._pool.available:
             return None
-        return Offer([progress.rate.value] * (LONGEST_DRAFT + 1), self._seconds)
+        return progress.record.offer(self._pace)
 
     def write(self, counts: Mapping[Sequence, int], computing: Interruptible) -> Drafts:
         budget, runs = self._runner.memory.step_tokens, {}
@@ -94,12 +93,8 @@ class DraftModel:
     def _check_guesses(self, sequence: Sequence, progress: _Progress) -> None:
         """Keeps the cached guesses that came true."""
         actual = sequence.tokens[progress.computed : sequence.known]
-        guesses, progress.guesses, right = progress.guesses, [], 0
-        for guess, token in zip(guesses, actual, strict=False):
-            progress.rate.add(guess == token)
-            if guess != token:
-                break
-            right += 1
+        guesses, progress.guesses = progress.guesses, []
+        right = progress.record.check(guesses, actual)
         self._note_computed(sequence, progress.computed + min(right, len(guesses) - 1))
 
     def _reserve(self, sequence: Sequence, progress: _Progress, end: int) -> bool:
@@ -137,17 +132,11 @@ class DraftModel:
         for row, blocks in zip(table, tables, strict=True):
             row[: len(blocks)] = blocks
         batch = Batch(ids, np.concatenate(spans, dtype=np.int32), starts, (table,))
-        draws = [*map(_draw_after, runs, spans)]
+        draws = [draw_for(one, span.stop) for one, span in zip(runs, spans, strict=True)]
         drawn = runner.draw(runner.forward(batch, starts[1:] - 1), draws).result()
         if len(ids) <= 2 * len(runs):
-            seconds = time.monotonic() - started
-            usual = min(self._seconds or seconds, 2 * seconds)  # a first step may have stalled
-            self._seconds = usual + (min(seconds, 2 * usual) - usual) / _PACE_MEMORY
+            self._pace.observe(time.monotonic() - started)
         return [one.token for one in drawn]
-
-
-def _draw_after(sequence: Sequence, positions: range) -> Draw:
-    return sequence.request.draw._replace(position=positions.stop, logprobs=None)
 
 
 def _blocks_for(tokens: int) -> int:

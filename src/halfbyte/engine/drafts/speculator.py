@@ -9,10 +9,10 @@ from operator import itemgetter
 from halfbyte.engine.drafts.costs import StepCosts
 from halfbyte.engine.drafts.drafter import LONGEST_DRAFT, Drafter, Drafts, Interruptible, Offer
 from halfbyte.engine.sequence import Sequence
+from halfbyte.runtime.protocol import MOST_DRAFTING
 
 logger = logging.getLogger(__name__)
 
-_MOST_SEQUENCES = 32  # with more, looking for drafts takes the host longer than they could save
 _FULL_GROWTH = 0.9  # the processor is full, and a draft's token costs as much as any
 _LEAST_CHANCE = 0.1
 _LEAST_GAIN = 1.04  # drafts also cost the host something, and stop a GPU's steps from overlapping
@@ -24,11 +24,21 @@ class Speculator:
 
     def __init__(self, drafters: Iterable[Drafter], costs: StepCosts) -> None:
         self._drafters = list(drafters)
+        self._head: Drafter | None = None
         self.costs = costs
+
+    def add_head(self, head: Drafter) -> None:
+        """Adds a drafter that can write only while no token is in flight."""
+        self._head = head
+        self._drafters.append(head)
+
+    def waits_for(self, sequences: int) -> bool:
+        """Says whether a step of so many sequences should end before the next one is planned."""
+        return self._head in self._drafters and self.has_room_beside(sequences)
 
     def has_room_beside(self, sequences: int) -> bool:
         """Says whether drafts could pay in a step that decodes this many sequences."""
-        return sequences <= _MOST_SEQUENCES and self.costs.growth(sequences) < _FULL_GROWTH
+        return sequences <= MOST_DRAFTING and self.costs.growth(sequences) < _FULL_GROWTH
 
     def plan(
         self,
@@ -41,11 +51,12 @@ class Speculator:
 
         `reserve` says for how many of a draft's tokens the cache has room.
         """
-        width = len(sequences)
+        width, resting = len(sequences), any(map(_in_flight, sequences)) and self._head
+        ready = [drafter for drafter in self._drafters if drafter is not resting]
         sequences = [one for one in sequences if _takes_drafts(one)]
         if masks := [one.matcher.next for one in sequences if one.matcher]:
             wait(masks, _MASK_WAIT_SECONDS)
-        offers = {one: best for one in sequences if (best := self._best_offer(one, width))}
+        offers = {one: best for one in sequences if (best := self._best_offer(ready, one, width))}
         if not offers:
             return {}
         _, counts = self._choose({one: offer for one, (_, offer) in offers.items()}, width, budget)
@@ -70,8 +81,10 @@ class Speculator:
         for drafter in self._drafters:
             drafter.forget(sequence)
 
-    def _best_offer(self, sequence: Sequence, width: int) -> tuple[Drafter, Offer] | None:
-        offers = [(each, offer) for each in self._drafters if (offer := each.offer(sequence))]
+    def _best_offer(
+        self, drafters: list[Drafter], sequence: Sequence, width: int
+    ) -> tuple[Drafter, Offer] | None:
+        offers = [(each, offer) for each in drafters if (offer := each.offer(sequence))]
         if len(offers) < 2:
             return offers[0] if offers else None
         # As if every sequence had this offer, since they would share the time to write it.

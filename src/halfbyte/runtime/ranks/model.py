@@ -46,6 +46,10 @@ class ParallelModel:
         blank = replace(batch, token_ids=np.zeros_like(batch.token_ids), images=())
         self._call(Call("forward", (batch, rows)), Call("forward", (blank, rows)))
 
+    def guess(self, batch: Batch) -> None:
+        blank = replace(batch, token_ids=np.zeros_like(batch.token_ids))
+        self._call(Call("guess", (batch,)), Call("guess", (blank,)))
+
     def read(self, hidden: None, rows: int) -> Floats:
         return np.asarray(self._ranks.call([Call("read", (rows,), answered=True)])[0])
 

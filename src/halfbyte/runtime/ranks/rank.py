@@ -48,6 +48,7 @@ class Rank:
         plan = plan_model(source.settings, download=False)
         if plan.files != source.files:
             raise CheckpointError(f"{plan.name} changed while it was being loaded; try again.")
+        plan = plan.with_mtp() if source.memory.mtp else plan
         options = replace(placement.options, all_reduce=self._all_reduce)
         ops = open_backend(placement.device, options)
         method = applicable_method(plan, source.settings.quantize)
@@ -70,6 +71,9 @@ class Rank:
             # Any stand-ins name draws that were never made; the engine will discard their rows too.
             batch = replace(batch, token_ids=np.maximum(batch.token_ids, 0))
         self._hidden = self._runner.forward(batch, rows)
+
+    def guess(self, batch: Batch) -> None:
+        self._hidden = self._runner.guess(batch)
 
     def read(self, rows: int) -> Floats:
         return self._runner.read(self._hidden, rows)
