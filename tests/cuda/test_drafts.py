@@ -41,4 +41,5 @@ def test_an_mtp_head_guesses_as_transformers_layer_does(tmp_path, monkeypatch):
     with cuda_llm(folder, draft="mtp", precision="exact") as llm:
         guesses = drafting_with_the_head(llm, depth=2)
         llm.generate([[5, 9, 7], [8]], Sampling(temperature=0, max_tokens=5, ignore_eos=True))
+    monkeypatch.undo()  # transformers reads the real torch.cuda as it is imported
     check_guesses(folder, guesses)

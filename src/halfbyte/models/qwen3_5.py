@@ -211,13 +211,13 @@ class Qwen35(PreNormDecoder):
             )
             for index, (w, config) in enumerate(zip(layers, self.attention, strict=True))
         )
-        model = outer["embedding"], stack[: self.layers], Norm(outer["final_norm"], eps)
+        final_norm = Norm(outer["final_norm"], eps)
+        model = outer["embedding"], stack[: self.layers], final_norm, outer["head"]
         if not self.mtp:
-            return Transformer(*model, outer["head"])
-        norms = {role: Norm(layers[-1][role], eps) for role in mtp.NORMS}
-        return mtp.MtpTransformer(
-            *model, outer["head"], join=layers[-1]["join"], mtp_layer=stack[-1], **norms
-        )
+            return Transformer(*model)
+        of_embedding, of_hidden, last = (Norm(layers[-1][role], eps) for role in mtp.NORMS)
+        join = layers[-1]["join"]
+        return mtp.MtpTransformer(*model, of_embedding, of_hidden, join, stack[-1], last)
 
 
 def _with_ones(declared: Declaration, description: Description) -> Declaration:
@@ -279,7 +279,7 @@ def _read_hugging_face(
 ) -> dict[str, Any]:
     layers = raw.count("num_hidden_layers", most=MOST_LAYERS)
     rope = raw.section(key := hugging_face.rope_key(raw))
-    rest = {_SHARE: None, key: {**rope.values, _SHARE: None, _SECTIONS: None}}
+    rest: dict[str, Any] = {_SHARE: None, key: {**rope.values, _SHARE: None, _SECTIONS: None}}
     widths = "moe_intermediate_size", "shared_expert_intermediate_size"
     if mixture := _mixture(raw, counts, layers, *widths):
         rest["intermediate_size"] = max(mixture.width, mixture.shared_width)

@@ -32,7 +32,7 @@ _SLAB_BLOCKS = 1 << 12
 def _read(bits: BlockBits, blocks: NDArray[np.uint16]) -> Array:
     """Returns [numbers, blocks], given [blocks, words]. No number may straddle two words."""
     word, shift = np.divmod(bits.starts, 16)
-    return blocks.T[word] >> shift.astype(np.uint16)[:, None] & (1 << bits.width) - 1
+    return np.asarray(blocks.T[word] >> shift.astype(np.uint16)[:, None] & (1 << bits.width) - 1)
 
 
 def _at(width: int, byte: int, bit: int, *loops: tuple[int, int]) -> BlockBits:
@@ -63,7 +63,7 @@ def _grids() -> dict[str, str]:
 def _grid(name: str, bits: int) -> NDArray[np.uint8]:
     """Returns a grid as [entries, weights], where each weight is a number of `bits`."""
     words = np.frombuffer(bytes.fromhex(_grids()[name]), ">u2")
-    return (words[:, None] >> steps(16 // bits, bits) & (1 << bits) - 1).astype(np.uint8)
+    return np.array(words[:, None] >> steps(16 // bits, bits) & (1 << bits) - 1, np.uint8)
 
 
 def _iq1_grid() -> NDArray[np.uint8]:
