@@ -213,8 +213,8 @@ def test_a_gguf_may_state_its_windows_and_need_not_say_that_yarn_is_unrounded(tm
         "gpt-oss.attention.sliding_window_pattern": [False, True],
     }
     path = rewrite_gguf(corpus.case("gpt_oss-gguf-mxfp4").path, tmp_path / "x.gguf", metadata)
-    key = b"gpt-oss.rope.scaling.yarn_truncate"
-    assert key in (content := path.read_bytes())
+    key, content = b"gpt-oss.rope.scaling.yarn_truncate", path.read_bytes()
+    assert key in content
     path.write_bytes(content.replace(key, b"general.".ljust(len(key), b"x")))
     layers = plan_checkpoint(path).config.attention
     assert [(a.window, a.rope.scaling.truncate) for a in layers] == [(None, False), (16, False)]
