@@ -23,7 +23,7 @@ from halfbyte.frontend.request import Request
 from halfbyte.images.policy import MediaPolicy
 from halfbyte.options import Settings, parse_size
 from halfbyte.quant.methods import Method
-from halfbyte.sampling import Sampling
+from halfbyte.sampling import Sampling, token_ids
 from halfbyte.text.chat.conversation import Conversation, EncodedPrompt
 
 Messages = Sequence[Mapping[str, Any]]
@@ -223,6 +223,14 @@ class LLM:
         """Returns the ids that the model would see."""
         return self._encode(prompt, only_ids=True).token_ids
 
+    def detokenize(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
+        """Returns the text of token ids."""
+        checked = token_ids("ids", ids)
+        size = max(self._frontend.tokenizer.size, self._frontend.vocab_size)
+        if (highest := max(checked, default=0)) >= size:
+            raise RequestError(f"There is no token {highest}; this model's ids end at {size - 1}.")
+        return self._frontend.tokenizer.decode(checked, skip_special_tokens=skip_special_tokens)
+
     @interruptible
     def logits(self, prompt: Prompt) -> NDArray[np.float32]:
         """Returns [tokens, vocab], where row i holds the scores for the token after token i."""
@@ -231,7 +239,7 @@ class LLM:
         return self._local.logits(encoded.token_ids, encoded.images)
 
     def close(self) -> None:
-        """Frees the weights and the cache. After it, only `tokenize` still works."""
+        """Frees the weights and the cache. After it, only `tokenize` and `detokenize` work."""
         self._local.close()
 
     def __enter__(self) -> Self:

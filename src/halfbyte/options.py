@@ -314,6 +314,7 @@ SAMPLING = {
     "max_tokens": Option(INTEGER, "The most new tokens in an answer."),
     "seed": Option(INTEGER, "Makes sampling repeatable."),
     "stop": Option(replace(VERBATIM, repeats=True), "End before this text. May be repeated."),
+    "skip_special_tokens": Option(SWITCH, "On, unless you give --no-skip-special-tokens."),
 }
 
 # Fields of `MediaPolicy`, which checks them.
@@ -356,6 +357,8 @@ BATCH = {
                        "The input's, if it is not UTF-8 and has no byte order mark."),
     "chat": Option(SWITCH, "Put each prompt through the chat template, as a user's message."),
     "system": Option(VERBATIM, "A system message, for conversations that have none."),
+    "final_answer": Option(choice("replace", "continue"), "For a chat that ends with the "
+                           "assistant's message: answer in its place, or go on from it."),
     "ignore_fields": Option(replace(names("NAME"), nargs=1), "Fields of JSON Lines that are your "
                             "data, although they are named like settings. Takes commas."),
     "config": Option(text("FILE"), "A YAML file of these flags. Brings translate.py's defaults."),

@@ -140,6 +140,7 @@ class Sampling:
         stop: The text ends just before the first of these strings.
         stop_token_ids: Ids that end the output, besides the model's own.
         ignore_eos: Carries on past the model's end-of-text and end-of-turn tokens.
+        skip_special_tokens: False shows special tokens in the text, but for the one that ends it.
         logprobs: Reports each new token's log-probability, and this many likeliest alternatives.
         prompt_logprobs: The same for the prompt's tokens.
         json_schema, regex, choice, grammar: At most one; the text is JSON that fits the schema,
@@ -172,6 +173,7 @@ class Sampling:
     stop: str | Sequence[str] = _field(_strings, ())
     stop_token_ids: Sequence[int] = _field(token_ids, ())
     ignore_eos: bool = _field(flag, False)
+    skip_special_tokens: bool | None = _field(flag)
     logprobs: int | None = _field(count)
     prompt_logprobs: int | None = _field(count)
     json_schema: Mapping[str, Any] | str | None = _field(_schema)

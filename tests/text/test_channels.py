@@ -137,9 +137,9 @@ def test_no_text_is_lost_when_harmony_is_not_kept_to(script, reasoning, content)
 
 def test_harmonys_whole_text_can_be_had():
     script, whole = f"{THOUGHT}{FINAL}7", {"skip_special_tokens": False}
-    assert written(family_codec(OSS), Conversation(ASK), script, request=whole).text == script
+    assert written(family_codec(OSS), Conversation(ASK), script, **whole).text == script
     unparsed = family_codec(OSS, reasoning_parser="none")
-    assert parts(written(unparsed, Conversation(ASK), script, request=whole)) == (None, script, [])
+    assert parts(written(unparsed, Conversation(ASK), script, **whole)) == (None, script, [])
 
 
 def test_a_format_holds_for_the_final_channel():

@@ -73,7 +73,7 @@ def test_special_markers_separate_a_thought_although_they_are_never_shown(magist
     ids=range(7),
 )
 def test_a_thought_is_found_with_no_flag(make, template, script, reasoning, content):
-    output = written(make(template), ASK, script, request={"skip_special_tokens": False})
+    output = written(make(template), ASK, script, skip_special_tokens=False)
     assert (*parts(output), output.text) == (reasoning, content, script)
 
 

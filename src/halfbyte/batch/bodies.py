@@ -20,7 +20,7 @@ _ONLY_IN_REPLIES = frozenset(
 )
 _IN_A_SEARCH = frozenset(
     {"max_tokens", "min_tokens", "truncate_prompt_tokens", "add_special_tokens", "cache_salt"}
-    | {"chat_template_kwargs", "documents", "reasoning_effort"}
+    | {"chat_template_kwargs", "documents", "reasoning_effort", "skip_special_tokens"}
 )
 
 
@@ -29,7 +29,7 @@ def with_defaults(given: JsonObject, flags: Sampling) -> JsonObject:
     defaults = {
         name: list(value) if isinstance(value, tuple) else value
         for name, value in asdict(flags).items()
-        if value not in (None, ()) and value is not False
+        if value != getattr(Sampling, name)
         if given.keys().isdisjoint(GENERATION_SETTINGS[name].names)
     }
     if given.get("do_sample") is True and defaults.get("temperature") == 0:
@@ -49,6 +49,7 @@ class LineSettings:
         self._check(fields, is_chat=is_chat)
         body = with_defaults(fields, self._finder.request(prompt, line_number).sampling)
         if isinstance(prompt, Conversation):
+            body |= {"continue_final_message": True} if prompt.continue_final_message else {}
             return ChatTranslator(self._model, body | {"messages": prompt.messages}).request()
         translator = CompletionTranslator(self._model, body | {"prompt": ""})
         if "max_tokens" not in translator.body.model_fields_set:  # that route has a default of 16

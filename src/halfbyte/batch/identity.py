@@ -114,6 +114,8 @@ def note_upgrade(stored: Mapping[str, Any], now: Mapping[str, Any]) -> None:
 
 
 def _is_set(name: str, value: object) -> bool:
+    if name == "skip_special_tokens":
+        return value is not None
     return bool(value) and not (name in SETTINGS and value == SETTINGS[name].default)
 
 

@@ -13,7 +13,7 @@ from halfbyte.batch.formats import (
     json_line,
     parse_object,
 )
-from halfbyte.batch.prompts import with_images
+from halfbyte.batch.prompts import with_images, without_gold
 from halfbyte.batch.values import Line, LineResult, Task
 from halfbyte.errors import HalfbyteError, RequestError
 from halfbyte.frontend.events import Candidate
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 _SYSTEM = GENERATION_SETTINGS["system"].names
 _IMAGES = (*GENERATION_SETTINGS["images"].names, "image", "image_url")
 _UNREADABLE = ("video", "videos", "audios", "history")  # parts of a prompt in some data sets
+_TRL_ANSWERS = ("completion", "chosen")
 _CHAT_SWITCHES = ("add_generation_prompt", "continue_final_message", "parallel_tool_calls")
 # These are common names of columns, and as fields of a request they change no answer.
 _DATA = ("model", "request_id", "stream", "stream_options", "priority", "details")
@@ -94,11 +95,18 @@ class JsonLines(PromptLines):
                 f'"{name}" would not reach the model, which reads only messages of text and '
                 f"images; put it in those, or give --ignore-fields {name}."
             )
+        final_answer = self._prompts.prompting.final_answer
+        match text, messages:
+            case [dict(), *_], None:  # TRL's form, in which the expected answer has its own field
+                text, messages = None, text
+                final_answer = "continue" if data.keys() & _TRL_ANSWERS else final_answer
+            case str(), list() if {"role": "user", "content": text} in messages:
+                text = None  # data sets often have it in a column too
         if (text is None) == (messages is None):
             raise RequestError('The object must have either "prompt" or "messages".')
         if messages is None:
             if not isinstance(text, str | list):
-                raise RequestError('"prompt" must be a string or a list of token ids.')
+                raise RequestError('"prompt" must be a string, or a list of token ids or messages.')
             if not (isinstance(text, str) and self._prompts.prompting.chat):
                 if extra := [*systems, *images]:
                     raise RequestError(
@@ -114,7 +122,10 @@ class JsonLines(PromptLines):
         messages = [*(each for each in opening if each not in messages), *messages]
         for name, given in images.items():
             messages = with_images(messages, given if isinstance(given, list) else [given], name)
-        return self._prompts.messages(messages)
+        chat = self._prompts.messages(messages)
+        if data.get("continue_final_message") is True or data.get("add_generation_prompt") is False:
+            return chat
+        return without_gold(chat, final_answer)
 
     def _fields(self, line: Line, candidates: list[Candidate]) -> JsonObject:
         best, *others = map(partial(self._describe, line), range(len(candidates)), candidates)

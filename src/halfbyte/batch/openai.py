@@ -120,6 +120,7 @@ def _refuse_other_settings(job: BatchJob) -> None:
     prompting = {"system": job.prompting.system is not None, "with_score": job.with_score}
     prompting |= {
         "ignore_fields": bool(job.ignore_fields),
+        "final_answer": bool(job.prompting.final_answer),
         "src_prefix": bool(job.prompting.prefix),
         "src_suffix": bool(job.prompting.suffix),
     }

@@ -1,9 +1,9 @@
 """From a line's text or messages to its prompt."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from halfbyte.errors import RequestError, SettingError
 from halfbyte.frontend.frontend import Frontend
@@ -22,6 +22,7 @@ _IMAGE_TAG = "<image>"
 class Prompting:
     chat: bool = False  # a text is a message from the user
     system: str | None = None
+    final_answer: Literal["replace", "continue"] | None = None  # for chats that end with one
     prefix: str = ""  # joined to each text with a space, and so is `suffix`
     suffix: str = ""
     opennmt: bool = False  # texts are tokenized, and answers begin, as in translate.py
@@ -76,6 +77,31 @@ class PromptBuilder:
                 ids += encode(_END).token_ids
             ids += encode(guard.text(stretch)).token_ids
         return ids
+
+
+def without_gold(chat: Conversation, final_answer: str | None) -> Conversation:
+    """Removes or opens an answer at a chat's end, which in a held-out set is the expected one."""
+    messages = list(chat.messages)
+    if not _ends_with_answer(messages):
+        return chat
+    if final_answer is None:
+        raise RequestError(
+            "The messages end with the assistant's, which the model would read as part of its "
+            "prompt. Give --final-answer replace to answer in its place, or --final-answer "
+            "continue to go on from it."
+        )
+    if final_answer == "continue":
+        return replace(chat, continue_final_message=True)
+    while _ends_with_answer(messages):
+        messages.pop()
+    return replace(chat, messages=messages)
+
+
+def _ends_with_answer(messages: list[Any]) -> bool:
+    match messages:
+        case [*_, {"role": "assistant"} as last]:
+            return any(map(last.get, ("content", "tool_calls", "function_call")))
+    return False
 
 
 def with_images(messages: list[Any], images: list[Any], field: str) -> list[Any]:

@@ -283,8 +283,9 @@ def _with_text_defaults(request: Request, defaults: GenerationDefaults) -> Reque
     sampling = request.sampling
     if defaults.stop_strings and not sampling.ignore_eos:  # they end a turn, as end tokens do
         sampling = replace(sampling, stop=(*sampling.stop, *defaults.stop_strings))
-    skip = request.skip_special_tokens and defaults.skip_special_tokens
-    return replace(request, sampling=sampling, skip_special_tokens=skip)
+    if sampling.skip_special_tokens is None and not defaults.skip_special_tokens:
+        sampling = replace(sampling, skip_special_tokens=False)
+    return replace(request, sampling=sampling)
 
 
 def _refuse_grammar(*_: object) -> NoReturn:

@@ -118,10 +118,11 @@ class Choice:
             self._context = tokenizer.encode_fragment(".")
         self._stops = StopFilter(sampling.stop, include=request.keep_stop_text)
         in_stops = {token for stop in sampling.stop for token in tokenizer.specials_in(stop)}
+        self._skips = sampling.skip_special_tokens is not False
         self._detokenizer = Detokenizer(
-            tokenizer, self._context, skip_special_tokens=request.skip_special_tokens, keep=in_stops
+            tokenizer, self._context, skip_special_tokens=self._skips, keep=in_stops
         )
-        shown = request.keep_stop_text or not request.skip_special_tokens
+        shown = request.keep_stop_text or not self._skips
         self._only_for_stops = set() if shown else in_stops
 
     @property
@@ -187,7 +188,7 @@ class Choice:
     def _candidate(self, hypothesis: Hypothesis) -> Candidate:
         ids, score, reason = hypothesis
         shown = ids[:-1] if reason == "stop" else ids
-        detokenizer = Detokenizer(self._tokenizer, self._context)
+        detokenizer = Detokenizer(self._tokenizer, self._context, skip_special_tokens=self._skips)
         parser = _parser_for(self._prompt)
         pieces = [Piece(detokenizer.push(token), parser.markers.get(token)) for token in shown]
         output = Output(0, parser.push(pieces, last=True))

@@ -33,7 +33,6 @@ class Request:
             `repeatable_ids`. 0 is off.
         beams: The likeliest outputs are searched for, and come in `End.hypotheses`.
         keep_stop_text: The stop string or stop token stays in the text.
-        skip_special_tokens: Special tokens are left out of the text.
         processed_logprobs: Scores are taken after penalties and filters, as TGI takes them.
     """
 
@@ -57,5 +56,4 @@ class Request:
     beams: Beams | None = None
 
     keep_stop_text: bool = False
-    skip_special_tokens: bool = True
     processed_logprobs: bool = False

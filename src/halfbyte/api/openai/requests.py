@@ -2,7 +2,6 @@
 
 import reprlib
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from halfbyte.api.bodies import (
@@ -75,7 +74,6 @@ def to_request(
         cache_salt=body.cache_salt,
         prediction=body.prediction.text if body.prediction else "",
         keep_stop_text=body.include_stop_str_in_output,
-        defaults=replace(defaults, skip_special_tokens=skips_special_tokens(model, body)),
     )
 
 

@@ -128,6 +128,7 @@ def _decoding(values: Values) -> Decoding:
         min_tokens=min(least, most or least) or None,
         seed=None if seed == -1 else seed,
         stop=[stop.replace(NEWLINE, "\n") for stop in get("stop", ())],
+        skip_special_tokens=get("skip_special_tokens"),
     )
     return Decoding(
         sampling,
@@ -262,6 +263,7 @@ def _prompting(values: Values) -> Prompting:
     return Prompting(
         chat=get("chat", False),
         system=get("system"),
+        final_answer=get("final_answer"),
         opennmt="config" in values or tokenized,
         **affixes,
     )
