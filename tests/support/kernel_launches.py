@@ -34,15 +34,17 @@ SCALED = "queries scaled by position"
 SPLIT, WHOLE = 4096, 512  # inputs that are summed in several parts, and in one
 
 MISTRAL, MISTRAL_4 = Heads(32, 8, 128), Heads(32, 1, 320, latent=256)
+GEMMA_4, GPT_OSS = Heads(16, 2, 512), Heads(64, 8, 64)
 # Between them they reach every tiling, with padded heads and groups that divide no tile.
 OTHER_HEADS = {
-    torch.float32: [(Heads(4, 2, 32), True), (Heads(9, 3, 64), False)],
+    torch.float32: [(Heads(4, 2, 32), True), (Heads(9, 3, 64), False), (Heads(16, 4, 256), False)],
     None: [
         (Heads(28, 4, 128), True),
         (Heads(9, 3, 64), False),
         (Heads(32, 8, 64), True),
         (Heads(32, 8, 160), False),
         (Heads(8, 4, 256), True),
+        (Heads(16, 1, 512), True),
     ],
 }
 
@@ -64,6 +66,8 @@ def sample(card, versions):
     yield from _rows(card, versions)
     yield from _delta_net(card, versions)
     yield from _attention(card, versions, MISTRAL_4, True)
+    if card.dtype != torch.float32 or card.capability != 75:  # which lacks the shared memory
+        yield from _attention(card, versions, GEMMA_4, sinks=torch.empty(16))
 
 
 def with_dot(card, versions):
@@ -95,8 +99,8 @@ def other_tilings(card, versions):
         yield from _attention(card, versions, heads, query_scaling=(0.1, 8192))
     sinks = torch.empty(32)
     yield from _attention(card, versions, MISTRAL, heads=Heads(32, 0, 128), scale=1.0, sinks=sinks)
-    for activation in GELU, Activation(slope=1.702, shift=1.0, limit=7.0):
-        versions["gated"][0].run(torch.empty((1, 5120), dtype=card.dtype), activation)
+    yield from _attention(card, versions, GPT_OSS, sinks=torch.empty(64))
+    versions["gated"][0].run(torch.empty((1, 5120), dtype=card.dtype), GELU)
     yield Label()
 
 
@@ -161,10 +165,13 @@ def _rows(card, versions):
         return versions[name][0].run(*arguments)
 
     x, vector = torch.empty((1, 6144), dtype=card.dtype), torch.empty(6144)
-    run("norm_heads", x, MISTRAL, vector, vector, 1e-6)
+    run("norm_heads", x, MISTRAL, vector, vector, 1e-6, True)
     run("rope", x, MISTRAL, torch.empty((1, 2, 64)))
     run("add_rms_norm", x, x.float(), vector, 1e-5)
+    run("rms_norm", x, vector, 1e-6)
+    run("softcap", x.float(), 30.0)
     run("gated", x, SILU)
+    run("gated", x, Activation(slope=1.702, shift=1.0, limit=7.0))
     run("sigmoid_gate", x, torch.empty((1, 1)))
     run("sample", [(torch.empty((1, 131_072)), [Draw(temperature=1, top_p=0.9)])])
     yield Label()

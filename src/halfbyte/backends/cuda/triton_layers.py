@@ -29,7 +29,7 @@ from halfbyte.backends.protocol import GELU, Activation, AttentionSpec, DeltaRul
 from halfbyte.backends.sampling import Draw
 
 _NO_WINDOW = 2**30
-_LARGEST_HEAD_BYTES = 512
+_LARGEST_HEAD = 512
 _PROGRAMS_PER_PROCESSOR = 4
 _HEADS_AT_ONCE = 8
 _STRIP, _RUNS_AT_ONCE = 8, 64  # a warp's columns of a recurrent state, and the grid's depth
@@ -53,8 +53,10 @@ def attention_tiling(card: Card, heads: Heads, int8: bool) -> HeadTiling | None:
     if heads.latent:
         return _latent_tiling(card, heads, int8)
     head_bytes, group = _padded(heads.dim) * card.dtype.itemsize, _padded(heads.query // heads.kv)
-    if head_bytes > _LARGEST_HEAD_BYTES or group > JOB_TOKENS:
+    if heads.dim > _LARGEST_HEAD or group > JOB_TOKENS:
         return None
+    if head_bytes > 512:
+        return _wide_tiling(card, head_bytes)
     if not card.tensor_cores and card.dtype != torch.float32 and head_bytes > 256:
         return HeadTiling(max(group, 8), 16, 2)
     if not card.tensor_cores:
@@ -71,14 +73,19 @@ def attention_tiling(card: Card, heads: Heads, int8: bool) -> HeadTiling | None:
     return HeadTiling(max(group, 32), 64 if roomy else 32, 3)
 
 
+def _wide_tiling(card: Card, head_bytes: int) -> HeadTiling | None:
+    """Eight warps share the columns of the smallest tiles, if those fit in shared memory."""
+    rows, keys = 16 if card.tensor_cores else 8, 16
+    buffers = (card.shared_bytes // head_bytes - rows) // (2 * keys)  # each for keys and values
+    if buffers < 1:
+        return None
+    return HeadTiling(rows, keys, min(buffers, 2) + 1 if card.tensor_cores else 1, warps=8)
+
+
 def _latent_tiling(card: Card, heads: Heads, int8: bool) -> HeadTiling | None:
     """A token's heads may take several tiles, whose programs find the latents in the L2 cache."""
     width, rotary_width = _padded(heads.latent), _padded(heads.rotary_dim)
-    if (
-        heads.latent % 2
-        or rotary_width > 64
-        or width * card.dtype.itemsize > 2 * _LARGEST_HEAD_BYTES
-    ):
+    if heads.latent % 2 or rotary_width > 64 or width * card.dtype.itemsize > 1024:
         return None
     if card.tensor_cores and width <= 256:
         return HeadTiling(16, 32, 3) if int8 else HeadTiling(32, 32, 3, warps=8)
