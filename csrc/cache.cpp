@@ -151,6 +151,14 @@ void Cache::check(const Batch& batch, int window) const {
               batch.starts.back() == std::ssize(batch.positions) &&
               std::ssize(batch.block_tables) == sequences * batch.table_width,
           "the batch's arrays do not fit each other");
+  require(batch.spans.size() % 2 == 0 && std::ranges::is_sorted(batch.spans),
+          "the spans are out of order");
+  for (size_t i = 0; i < batch.spans.size(); i += 2) {
+    const auto next_run = std::ranges::upper_bound(batch.starts, batch.spans[i]);
+    require(
+        batch.spans[i] >= 0 && next_run != batch.starts.end() && batch.spans[i + 1] <= *next_run,
+        "a span does not lie within one run");
+  }
   for (int64_t s = 0; s < sequences; ++s) {
     const auto run =
         batch.positions.subspan(batch.starts[s], batch.starts[s + 1] - batch.starts[s]);
@@ -171,7 +179,8 @@ void Cache::attend(Device& device, int layer, const Batch& batch, const Attentio
                    const float* qkv, float* out) {
   require(layer >= 0 && layer < layers_ && how.window >= 0, "no such layer or window");
   require(how.query_scaling.length > 0, "the queries' scaling has no length");
-  require(!layout_.heads.latent || (how.causal && how.stores), "a latent is one causal layer's");
+  require(!layout_.heads.latent || (batch.spans.empty() && how.stores),
+          "a latent is one causal layer's");
   const int window = how.window ? how.window : INT32_MAX;
   check(batch, window);
   CacheLayer cache = layout_;
@@ -198,12 +207,16 @@ void Cache::attend(Device& device, int layer, const Batch& batch, const Attentio
   const int sharing = heads.query / heads.kv;
   for (int kv_head = 0; kv_head < heads.kv; ++kv_head) {
     for (int s = 0; s < sequences; ++s) {
-      const int token = batch.starts[s], end = batch.starts[s + 1];
-      if (token == end) continue;
-      schedule.add({qkv + token * qkv_width, out + token * output_width(heads), qkv_width,
-                    &batch.block_tables[s * batch.table_width], batch.positions[token], end - token,
-                    kv_head * sharing, sharing, window, &scales[token], how.sinks,
-                    how.causal ? 0 : batch.positions[end - 1] + 1});
+      // A run is cut at the edges of its spans. After an odd number of edges, a token is in one.
+      for (int token = batch.starts[s], end; token < batch.starts[s + 1]; token = end) {
+        const size_t edges = std::ranges::upper_bound(batch.spans, token) - batch.spans.begin();
+        end =
+            std::min(batch.starts[s + 1], edges < batch.spans.size() ? batch.spans[edges] : tokens);
+        schedule.add({qkv + token * qkv_width, out + token * output_width(heads), qkv_width,
+                      &batch.block_tables[s * batch.table_width], batch.positions[token],
+                      end - token, kv_head * sharing, sharing, window, &scales[token], how.sinks,
+                      edges % 2 ? batch.positions[end - 1] + 1 : 0});
+      }
     }
   }
   schedule.run(device, cache);

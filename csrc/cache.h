@@ -13,6 +13,9 @@ struct Batch {
   std::span<const int32_t> starts;        // [sequences + 1]
   std::span<const int32_t> block_tables;  // [sequences][table_width]
   int64_t table_width;
+  // [spans][2]: the rows, rising, where a part of a run begins and ends whose tokens see each
+  // other.
+  std::span<const int32_t> spans = {};
 };
 
 // Queries at position p are multiplied by 1 + beta * ln(1 + floor(p / length)).
@@ -26,7 +29,6 @@ struct Attention {
   int window = 0;                // 0 is none
   float scale = 0;               // 0 is 1 / sqrt(dim)
   const float* sinks = nullptr;  // [query heads]
-  bool causal = true;            // or else each token sees the whole of its run
   bool stores = true;            // or else rows hold only queries, for what is already stored
   QueryScaling query_scaling = {};
 };

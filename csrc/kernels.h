@@ -175,7 +175,7 @@ struct AttentionTask {
   int window;
   const float* scales;  // of each token's scores
   const float* sinks;   // [query heads], or null
-  int shared_end;       // if not 0, each token sees all positions below it, later ones included
+  int shared_end;       // if not 0, each token also sees the later positions below it
 
   // A latent is summed in segments, whose sums are added in order. So threads can take one each.
   int segment = -1;           // the only one to sum, or -1 for all
@@ -258,6 +258,7 @@ struct Kernels {
 
   void (*add)(float* x, const float* y, int count);
   void (*rms_norm)(const float* x, const float* weight, float eps, int count, float* out);
+  void (*center)(const float* x, int count, float* out);  // subtracts the mean
   // `up` may be null.
   void (*activate)(const Activation&, const float* gate, const float* up, int count, float* out);
   // x *= sigmoid(gate), where `gate` has `count` values or one for all.

@@ -190,9 +190,9 @@ void attend(const CacheLayer& cache, const AttentionTask& task) {
     }
 
     for (int r = 0; r < rows; ++r) {
-      const int visible_end = max(task.position + r / task.head_count + 1, task.shared_end) - span;
-      softmax[r].add(scores + r * kSpan, count, visible_end - min(task.window, end), visible_end,
-                     scales, outputs + r * padded, padded);
+      const int own_end = task.position + r / task.head_count + 1;
+      softmax[r].add(scores + r * kSpan, count, own_end - min(task.window, end) - span,
+                     max(own_end, task.shared_end) - span, scales, outputs + r * padded, padded);
     }
 
     for (int position = first; position < last; position += kBlockTokens) {

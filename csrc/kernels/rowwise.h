@@ -21,6 +21,13 @@ inline void rms_norm(const float* x, const float* weight, float eps, int count, 
   for (int i = 0; i < count; ++i) out[i] = x[i] * factor * weight[i];
 }
 
+inline void center(const float* x, int count, float* out) {
+  F32 sums{};
+  for (int i = 0; i < count; i += kLanes) sums += load_some(x + i, count - i);
+  const float mean = sum_of(sums) / count;
+  for (int i = 0; i < count; ++i) out[i] = x[i] - mean;
+}
+
 // The normal distribution's tail is Abramowitz and Stegun's 7.1.26, within 1e-7.
 HALFBYTE_INLINE F32 gelu(F32 x) {
   constexpr float kTerms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f, 0.0f};

@@ -31,6 +31,7 @@ extern const Kernels kKernels = {
     .delta_net = delta_net,
     .add = add,
     .rms_norm = rms_norm,
+    .center = center,
     .activate = activate,
     .sigmoid_gate = sigmoid_gate,
     .softcap = softcap,

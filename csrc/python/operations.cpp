@@ -91,6 +91,20 @@ void add_rms_norm(Device& device, const std::optional<Input>& x, const Floats& w
   });
 }
 
+void layer_norm(Device& device, const Input& x, const Floats& weight, const Floats& bias, float eps,
+                const Output& out) {
+  const size_t tokens = x.shape(0), width = weight.size();
+  require_shape(x, tokens, width);
+  require_shape(out, tokens, width);
+  require(bias.size() == width, "a norm's bias has the wrong size");
+  device.pool.for_each(tokens, 2 * tokens * width, [&](int64_t t) {
+    float* row = out.data() + t * width;
+    device.kernels.center(x.data() + t * width, width, row);
+    device.kernels.rms_norm(row, weight.data(), eps, width, row);
+    device.kernels.add(row, bias.data(), width);
+  });
+}
+
 // Rows twice as wide as `out`'s are a gate and what it multiplies.
 void activate(Device& device, const Activation& how, const Input& x, const Output& out) {
   const size_t tokens = out.shape(0), width = out.shape(1);
@@ -158,17 +172,18 @@ void rope(Device& device, Heads heads, const Input& cos, const Input& sin, const
 void attend(Device& device, Cache& cache, int layer, const Indices& positions,
             const Indices& starts, const Array<const int32_t, 2>& block_tables, int window,
             float scale, QueryScaling query_scaling, const std::optional<Floats>& sinks,
-            bool causal, const Input& qkv, const Output& out) {
+            const std::optional<Array<const int32_t, 2>>& spans, const Input& qkv,
+            const Output& out) {
   const Heads heads = cache.heads();
   const size_t queries = heads.query * heads.dim;
   const bool stores = qkv.shape(1) != queries;
   require_shape(qkv, positions.size(), stores ? qkv_width(heads) : queries);
   require_shape(out, positions.size(), output_width(heads));
   require(!sinks || std::ssize(*sinks) == heads.query, "each query head has one sink");
-  const Batch batch{span_of(positions), span_of(starts), span_of(block_tables),
-                    block_tables.shape_ptr()[1]};
-  const Attention how{window, scale,  sinks ? sinks->data() : nullptr,
-                      causal, stores, query_scaling};
+  Batch batch{span_of(positions), span_of(starts), span_of(block_tables),
+              block_tables.shape_ptr()[1]};
+  if (spans) batch.spans = span_of(*spans);
+  const Attention how{window, scale, sinks ? sinks->data() : nullptr, stores, query_scaling};
   cache.attend(device, layer, batch, how, qkv.data(), out.data());
 }
 
@@ -230,6 +245,8 @@ void bind_operations(nb::module_& module) {
   module.def("embed", embed, "device"_a, "table"_a, "ids"_a, "out"_a.noconvert());
   module.def("add_rms_norm", add_rms_norm, "device"_a, "x"_a.none(), "weight"_a, "eps"_a,
              "residual"_a.noconvert(), "out"_a.noconvert());
+  module.def("layer_norm", layer_norm, "device"_a, "x"_a, "weight"_a, "bias"_a, "eps"_a,
+             "out"_a.noconvert());
   module.def("activate", activate, "device"_a, "activation"_a, "x"_a, "out"_a.noconvert());
   module.def("sigmoid_gate", sigmoid_gate, "device"_a, "gate"_a, "x"_a.noconvert());
   module.def("delta_net", delta_net, "device"_a, "heads"_a, "key_heads"_a, "key_dim"_a,
@@ -242,7 +259,7 @@ void bind_operations(nb::module_& module) {
   module.def("rope", rope, "device"_a, "heads"_a, "cos"_a, "sin"_a, "qkv"_a.noconvert());
   module.def("attend", attend, "device"_a, "cache"_a, "layer"_a, "positions"_a, "starts"_a,
              "block_tables"_a, "window"_a, "scale"_a, "query_scaling"_a, "sinks"_a.none(),
-             "causal"_a, "qkv"_a, "out"_a.noconvert(), unlocked);
+             "spans"_a.none(), "qkv"_a, "out"_a.noconvert(), unlocked);
 }
 
 }  // namespace halfbyte

@@ -111,6 +111,9 @@ def embed(device: Device, table: Linear, ids: _Indices, out: _Floats) -> None: .
 def add_rms_norm(
     device: Device, x: _Floats | None, weight: _Floats, eps: float, residual: _Floats, out: _Floats
 ) -> None: ...
+def layer_norm(
+    device: Device, x: _Floats, weight: _Floats, bias: _Floats, eps: float, out: _Floats
+) -> None: ...
 def activate(device: Device, activation: _Activation, x: _Floats, out: _Floats) -> None: ...
 def sigmoid_gate(device: Device, gate: _Floats, x: _Floats) -> None: ...
 def delta_net(
@@ -154,7 +157,7 @@ def attend(
     scale: float,
     query_scaling: tuple[float, int],
     sinks: _Floats | None,
-    causal: bool,
+    spans: _Indices | None,
     qkv: _Floats,
     out: _Floats,
 ) -> None: ...

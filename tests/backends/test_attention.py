@@ -43,6 +43,25 @@ def test_attention_is_right_however_it_is_cut(backend_for, heads, window, precis
     assert np.array_equal(attend(ops, heads, qkv, window, cuts, used), whole)
 
 
+@pytest.mark.parametrize("window", [None, 5, 150])
+def test_an_images_tokens_see_each_other_within_the_window(backend_for, window):
+    heads, images = Heads(4, 2, 24), np.int32([(0, 3), (3, 9), (40, 170), (250, 300)])
+    ops, qkv = backend_for("exact", threads=3), random_qkv(heads)
+
+    def results(cuts, both_ways=True):
+        cache = ops.allocate_cache(1, heads, len(TABLE))
+        spec = AttentionSpec(heads, window, 0, 0, both_ways=both_ways)
+        for run in np.split(np.arange(TOKENS, dtype=np.int32), cuts):
+            spans = images[np.isin(images[:, 0], run)] - run[0]
+            batch = Batch(run, run, np.int32([0, len(run)]), (TABLE[None],), spans=spans)
+            yield from ops.paged_attention(qkv[run], spec, None, cache, batch)
+
+    whole = [*results([])]
+    np.testing.assert_allclose(whole, reference(qkv, heads, window, images=images), atol=1e-5)
+    assert np.array_equal([*results([3, 20, 40, 170, 249])], whole)
+    assert np.array_equal([*results([], both_ways=False)], attend(ops, heads, qkv, window))
+
+
 def test_values_beyond_float16_survive_the_16_bit_cache(backend_for):
     ops, heads = backend_for(), Heads(2, 1, 32)
     qkv = random_qkv(heads)
@@ -166,4 +185,6 @@ def test_a_copied_block_serves_and_blocks_before_the_window_are_not_read(backend
 def test_full_attention_sees_later_tokens_and_is_never_8_bit(backend_for, heads, precision, bound):
     qkv = random_qkv(heads)
     found = backend_for(precision, 2, "int8").full_attention(qkv, heads)
-    np.testing.assert_allclose(found, reference(qkv, heads, None, causal=False), atol=bound)
+    np.testing.assert_allclose(
+        found, reference(qkv, heads, None, images=[(0, len(qkv))]), atol=bound
+    )

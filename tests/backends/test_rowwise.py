@@ -23,6 +23,15 @@ def test_add_rms_norm(backend_for):
         assert np.array_equal(summed, total)
 
 
+def test_add_layer_norm(backend_for):
+    x, residual, (weight, bias) = normal(3, 37) + 5, normal(3, 37, seed=1), normal(2, 37, seed=2)
+    for given, total in [(None, x), (residual.copy(), x + residual)]:
+        normed, summed = backend_for().add_layer_norm(x.copy(), given, weight, bias, 1e-2)
+        expected = rms_norm(total - total.mean(1, np.float64, keepdims=True), weight) + bias
+        np.testing.assert_allclose(normed, expected, atol=1e-5)
+        assert np.array_equal(summed, total)
+
+
 def test_a_norm_that_overflows_gives_nan_rather_than_zeros(backend_for):
     normed, _ = backend_for().add_rms_norm(normal(1, 37) * 1e30, None, normal(37), 1e-5)
     assert np.isnan(normed).all()
@@ -40,7 +49,7 @@ def test_gelu_alone_and_gated(backend_for):
     expected = gate * np.vectorize(math.erfc)(-gate.astype(np.float64) / math.sqrt(2)) / 2
     ops = backend_for()
     np.testing.assert_allclose(ops.gated(np.hstack([gate, up]), GELU), expected * up, 1e-6, 1e-6)
-    np.testing.assert_allclose(ops.gelu(gate), expected, 1e-6, 1e-6)
+    np.testing.assert_allclose(ops.activate(gate, GELU), expected, 1e-6, 1e-6)
 
 
 def test_head_norms_and_rope_leave_values_alone(backend_for):

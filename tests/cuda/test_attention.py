@@ -37,7 +37,7 @@ class Rig:
             if floats is not None:
                 floats.fill_(torch.nan)
 
-    def step(self, *runs, padding=0, layers=None, rotation=None, **spec):
+    def step(self, *runs, padding=0, layers=None, rotation=None, spans=None, **spec):
         """Runs are (sequence, start, stop): -> the rows of each, then those of the padding."""
         positions = np.concatenate([np.arange(a, b, dtype=np.int32) for _, a, b in runs])
         counts = [stop - start for _, start, stop in runs]
@@ -46,6 +46,7 @@ class Rig:
             table[: max(start - (self.window or stop) + 1, 0) // BLOCK_TOKENS] = -1
             table[-(-stop // BLOCK_TOKENS) :] = 2**30
         batch = Batch(positions, positions, np.cumsum([0, *counts], dtype=np.int32), (tables,))
+        batch = replace(batch, spans=spans)
         tokens = len(positions) + padding
         words = np.full(plan_capacity(tokens, len(runs), positions.max() + 1), -7, np.int32)
         used = write_plan(words, batch, tokens)
@@ -114,6 +115,21 @@ def test_a_mixed_batch_is_right(kind, heads, precision, int8, window):
     for rows, (sequence, start, _) in zip(found, runs, strict=True):
         assert rig.error(rows, sequence, start) < bound(rig)
     assert not padding.any()
+    assert not rig.cache.arrivals.any()
+
+
+@BOTH
+@pytest.mark.parametrize("window", [None, slow(20)])
+def test_an_images_tokens_see_each_other_within_the_window(kind, window):
+    """One image is longer than a job. Another is in a short run, which is split at 768."""
+    rig = Rig(kind, SMALL, [76, 772, 9], window=window)
+    runs, images = [(0, 0, 76), (1, 764, 772), (2, 8, 9)], [[(2, 70), (71, 76)], [(765, 771)], []]
+    for sequence, start, _ in runs[1:]:
+        rig.recall(sequence, start)
+    found = rig.step(*runs, spans=np.int32([(2, 70), (71, 76), (77, 83)]), both_ways=True)
+    for rows, (sequence, start, stop), own in zip(found, runs, images, strict=False):
+        expected = reference(rig.qkv[sequence], SMALL, window, start, stop, images=own)
+        assert relative_error(rows, expected) < bound(rig)
     assert not rig.cache.arrivals.any()
 
 

@@ -73,7 +73,10 @@ def test_overflow_is_never_flushed(layers):
     x = to_card([[np.inf, 1], [-np.inf, 1], [np.nan, 1], [1, 1]], layers.card)
     ones, first_three = torch.ones(2, device=x.device), [True, True, True, False]
     assert spoiled(layers.add_rms_norm(x.clone(), None, ones, 1e-5)[0]) == first_three
-    for activate in (layers.gelu, *(partial(layers.gated, activation=a) for a in (SILU, GELU))):
+    for activate in (
+        partial(layers.activate, activation=GELU),
+        *(partial(layers.gated, activation=a) for a in (SILU, GELU)),
+    ):
         assert spoiled(activate(x.clone())) == spoiled(activate(x.flip(1))) == first_three
     squares_overflow = to_card([[1e30, 1]], layers.card, torch.float32)
     assert spoiled(layers.add_rms_norm(x[3:], squares_overflow, ones, 1e-5)[0]) == [True]
@@ -86,7 +89,7 @@ def test_activations(layers):
     gate, up = np.split(x64, 2, axis=1)
     assert_close(layers, layers.gated(x, SILU), gate / (1 + np.exp(-gate)) * up)
     assert_close(layers, layers.gated(x, GELU), gelu(gate) * up)
-    assert_close(layers, layers.gelu(x), gelu(x64))
+    assert_close(layers, layers.activate(x, GELU), gelu(x64))
     gate, up = np.minimum(gate, 0.7), np.clip(up, -0.7, 0.7)
     expected = gate * (1 + np.tanh((1.7 * gate + 0.1 * gate**3) / 2)) / 2 * (up + 1)
     assert_close(layers, layers.gated(x, Activation(1.7, 0.1, 1.0, 0.7)), expected)

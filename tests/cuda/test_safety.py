@@ -155,10 +155,10 @@ def test_a_wrong_sampler_is_caught_at_start_up(monkeypatch, warning_of_a_correct
 
 @pytest.mark.slow
 def test_a_wrong_kernel_that_only_images_use_is_caught_at_start_up(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(TritonLayers, "gelu", lambda layers, x: 2 * PlainLayers.gelu(layers, x))
+    monkeypatch.setattr(TritonLayers, "activate", lambda *given: 2 * PlainLayers.activate(*given))
     cuda_llm(write_seeing(tmp_path)).close()
     [line] = fallbacks(caplog)
-    assert "gelu kernel is off" in line
+    assert "activate kernel is off" in line
 
 
 def test_products_get_only_the_type_that_their_tilings_fit(tmp_path, monkeypatch):

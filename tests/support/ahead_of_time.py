@@ -1,7 +1,7 @@
 """Compiles Triton kernels for cards that are not here, just as start-up and a launch would.
 
     def launches(card, versions):  # at the top level of a module
-        versions["gelu"][0].run(torch.empty((1, 4096), dtype=card.dtype))
+        versions["activate"][0].run(torch.empty((1, 4096), dtype=card.dtype), GELU)
         yield "one token"  # labels the launches since the last label
 
     for kernel in compile_launches(launches, Machine(86, "3.8.0")):

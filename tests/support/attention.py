@@ -7,8 +7,8 @@ def row_width(heads):
     return (heads.query + (1 if heads.latent else 2) * heads.kv) * heads.dim
 
 
-def reference(qkv, heads, window, start=0, causal=True, scale=None, sinks=None, query_scaling=None):
-    """Returns the results of the rows from `start` on."""
+def reference(qkv, heads, window, start=0, images=(), scale=None, sinks=None, query_scaling=None):
+    """Returns the results of the rows from `start` on. Each of `images` is (start, stop)."""
     qkv, stop = np.asarray(qkv, np.float64), len(qkv)
     if heads.latent:
         parts = np.split(qkv, [(heads.query + 1) * heads.latent], axis=1)
@@ -23,7 +23,10 @@ def reference(qkv, heads, window, start=0, causal=True, scale=None, sinks=None, 
     scores = q[:, start:] @ k.transpose(0, 2, 1) * (scale or heads.dim**-0.5)
     scores *= 1 + beta * np.log1p(positions // length)
     age = positions - np.arange(stop)
-    scores[:, (causal & (age < 0)) | (age >= (window or stop))] = -np.inf
+    hidden = age < 0
+    for first, end in images:
+        hidden[(first <= positions[:, 0]) & (positions[:, 0] < end), :end] = False
+    scores[:, hidden | (age >= (window or stop))] = -np.inf
     peak = scores.max(-1, keepdims=True)
     weights = np.exp(scores - peak)
     sunk = 0 if sinks is None else np.exp(sinks[:, None, None] - peak)

@@ -97,6 +97,7 @@ def other_tilings(card, versions):
         yield from _attention(card, versions, heads, int8)
     for heads in MISTRAL, MISTRAL_4:
         yield from _attention(card, versions, heads, query_scaling=(0.1, 8192))
+    yield from _attention(card, versions, Heads(8, 4, 256), both_ways=True)
     sinks = torch.empty(32)
     yield from _attention(card, versions, MISTRAL, heads=Heads(32, 0, 128), scale=1.0, sinks=sinks)
     yield from _attention(card, versions, GPT_OSS, sinks=torch.empty(64))

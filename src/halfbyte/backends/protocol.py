@@ -62,6 +62,7 @@ class AttentionSpec:
     scale: float | None = None  # of the scores; by default dim ** -0.5
     sinks: Tensor | None = None  # [query heads]: one more score each, which has no value
     query_scaling: tuple[float, int] | None = None  # (b, n): scores gain 1 + b * ln(1 + p // n)
+    both_ways: bool = False  # a token in one of the batch's `spans` sees the rest of it too
 
 
 class Activation(NamedTuple):
@@ -182,6 +183,9 @@ class Batch:
     # [tokens, 2]: at a run's first token the slot to read (-1 at position 0), and else -1; then the
     # slot that takes the state after the token, or -1. No step both reads and writes a slot.
     state_slots: Indices | None = None
+    # [images, 2], rising and always on the host: the first row of each image whose tokens see each
+    # other, and the row after its last.
+    spans: Ints | None = None
 
 
 Forward = Callable[[Batch, Indices], Tensor | None]
@@ -316,6 +320,11 @@ class Backend(Budget, Protocol):
     ) -> tuple[Tensor, Tensor]:
         """(rms_norm(x + residual) * weight, x + residual). May overwrite `x` and `residual`."""
 
+    def add_layer_norm(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        """Does `add_rms_norm`, but subtracts each row's mean before, and adds `bias` after."""
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Normalizes each run of len(weight) columns, into float32. May overwrite `x`."""
 
@@ -335,10 +344,13 @@ class Backend(Budget, Protocol):
         """
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
-        """x + y. May overwrite `x`."""
+        """x + y, which may be a vector. May overwrite `x`."""
 
     def scale(self, x: Tensor, factor: float | Tensor) -> Tensor:
-        """x * factor, which may be a vector of one element. May overwrite `x`."""
+        """x * factor, which may be a vector or a column. May overwrite `x`."""
+
+    def clamp(self, x: Tensor, least: Tensor, most: Tensor) -> Tensor:
+        """Returns a copy of `x` within two bounds, each a vector of one element. NaN stays."""
 
     def softcap(self, x: Tensor, limit: float) -> Tensor:
         """limit * tanh(x / limit), or NaN where float32 `x` is infinite. May overwrite `x`."""
@@ -349,8 +361,8 @@ class Backend(Budget, Protocol):
     def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
         """[tokens, 2 * inner] -> [tokens, inner]. The first half is the gate."""
 
-    def gelu(self, x: Tensor) -> Tensor:
-        """x * (1 + erf(x / sqrt(2))) / 2. May overwrite `x`."""
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        """Treats all of `x` as a gate, with nothing to multiply. May overwrite `x`."""
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """Returns the sum of every rank's `x`. May overwrite `x`."""

@@ -125,7 +125,7 @@ class Projector:
             x, _ = self.norm(ops, x, None)
         if self.merger is not None:
             x = self.merger(ops, None, ops.merge_rows(x, self.merged))
-        return self.second(ops, None, ops.gelu(self.first(ops, None, x)))
+        return self.second(ops, None, ops.activate(self.first(ops, None, x), GELU))
 
 
 @dataclass(frozen=True)

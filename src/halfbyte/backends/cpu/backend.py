@@ -10,7 +10,6 @@ from halfbyte.backends.cpu.packing import pack
 from halfbyte.backends.cpu.states import MappedStates
 from halfbyte.backends.protocol import (
     BLOCK_TOKENS,
-    GELU,
     Activation,
     AttentionSpec,
     BackendOptions,
@@ -140,6 +139,13 @@ class CpuBackend:
         _native.add_rms_norm(self._device, x, weight, eps, residual, x)
         return x, residual
 
+    def add_layer_norm(
+        self, x: Floats, residual: Floats | None, weight: Floats, bias: Floats, eps: float
+    ) -> tuple[Floats, Floats]:
+        stream, out = (x, np.empty_like(x)) if residual is None else (self.add(residual, x), x)
+        _native.layer_norm(self._device, stream, weight, bias, eps, out)
+        return out, stream
+
     def rms_norm(self, x: Floats, weight: Floats, eps: float) -> Floats:
         runs = x.reshape(-1, len(weight))
         _native.add_rms_norm(self._device, None, weight, eps, runs, runs)
@@ -170,6 +176,9 @@ class CpuBackend:
         x *= factor
         return x
 
+    def clamp(self, x: Floats, least: Floats, most: Floats) -> Floats:
+        return x.clip(least[0], most[0])  # type: ignore[no-any-return]
+
     def softcap(self, x: Floats, limit: float) -> Floats:
         _native.softcap(self._device, limit, x)
         return x
@@ -183,8 +192,8 @@ class CpuBackend:
         _native.activate(self._device, activation, gate_up, out)
         return out
 
-    def gelu(self, x: Floats) -> Floats:
-        _native.activate(self._device, GELU, x, x)
+    def activate(self, x: Floats, activation: Activation) -> Floats:
+        _native.activate(self._device, activation, x, x)
         return x
 
     def all_reduce(self, x: Floats) -> Floats:
@@ -223,7 +232,7 @@ class CpuBackend:
         assert isinstance(cache, _native.Cache)
         if rotation is not None:
             self.rope(qkv, spec.heads, rotation)
-        return self._attend(qkv, cache, spec, batch, causal=True)
+        return self._attend(qkv, cache, spec, batch)
 
     def delta_net(
         self, qkvz: Floats, ba: Floats, rule: DeltaRule, states: Floats, batch: Batch
@@ -250,8 +259,9 @@ class CpuBackend:
         positions = np.arange(len(qkv), dtype=np.int32)
         table = np.arange(-(-len(qkv) // BLOCK_TOKENS), dtype=np.int32)
         cache = _native.Cache(1, heads, len(table), self._entry_bytes["auto"])
-        batch = Batch(positions, positions, np.array([0, len(qkv)], np.int32), (table[None],))
-        return self._attend(qkv, cache, AttentionSpec(heads, None, 0, 0), batch, causal=False)
+        ends = np.array([0, len(qkv)], np.int32)
+        batch = Batch(positions, positions, ends, (table[None],), spans=ends[None])
+        return self._attend(qkv, cache, AttentionSpec(heads, None, 0, 0, both_ways=True), batch)
 
     def take_rows(self, x: Floats, rows: Ints) -> Floats:
         return x.take(rows, axis=0)
@@ -283,11 +293,12 @@ class CpuBackend:
         return x
 
     def _attend(
-        self, qkv: Floats, cache: _native.Cache, spec: AttentionSpec, batch: Batch, causal: bool
+        self, qkv: Floats, cache: _native.Cache, spec: AttentionSpec, batch: Batch
     ) -> Floats:
         out = np.empty((len(qkv), spec.heads.query * spec.heads.value_dim), np.float32)
         table = batch.block_tables[spec.group % len(batch.block_tables)]
         where = cache, spec.layer, batch.positions, batch.starts, table
         how = min(spec.window or 0, 2**31 - 1), spec.scale or 0, spec.query_scaling or (0, 1)
-        _native.attend(self._device, *where, *how, spec.sinks, causal, qkv, out)
+        spans = batch.spans if spec.both_ways else None
+        _native.attend(self._device, *where, *how, spec.sinks, spans, qkv, out)
         return out

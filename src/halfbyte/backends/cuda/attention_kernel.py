@@ -28,6 +28,7 @@ _TABLE = tl.constexpr(attention_plan.TABLE)
 _SPAN = tl.constexpr(attention_plan.SPAN)
 _PARTIALS = tl.constexpr(attention_plan.PARTIALS)
 _LEADING = tl.constexpr(attention_plan.LEADING)
+_SHARED_END = tl.constexpr(attention_plan.SHARED_END)
 _JOB_TOKENS = tl.constexpr(attention_plan.JOB_TOKENS)
 _SHORT_SPAN = tl.constexpr(attention_plan.SHORT_SPAN)
 _LONG_SPAN = tl.constexpr(attention_plan.LONG_SPAN)
@@ -130,6 +131,7 @@ def _sum_span(
     q_rotary,
     positions,
     window,
+    shared_end,
     low,
     high,
     table,
@@ -164,7 +166,10 @@ def _sum_span(
             )
         else:
             scores, v = _score_keys(q, blocks, scales, place + slot, read, DIM, SCALE)
-        age = (positions[:, None] - key[None, :]).to(tl.uint32)  # the future wraps around
+        age = positions[:, None] - key[None, :]
+        if shared_end is not None:
+            age = tl.where(key[None, :] < shared_end, tl.maximum(age, 0), age)
+        age = age.to(tl.uint32)  # the future wraps around
         scores = tl.where(age < window.to(tl.uint32), scores, float("-inf"))
 
         higher = tl.maximum(peak, tl.ceil(tl.max(scores, 1)))
@@ -270,6 +275,7 @@ def attend(
     LONE_ROWS: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    BOTH_WAYS: tl.constexpr,
 ):
     """The grid is (key heads, any number): programs take turns at the plan's tiles."""
     GROUP: tl.constexpr = QUERY // KV
@@ -283,6 +289,10 @@ def attend(
 
         low = tl.maximum(position + first_pair // GROUP - window + 1, 0)
         high = position + tl.minimum((first_pair + ROWS - 1) // GROUP + 1, count)
+        shared_end = None
+        if BOTH_WAYS:
+            shared_end = tl.load(job + _SHARED_END)
+            high = tl.maximum(high, shared_end)
         first, last = _span_of(low), _span_of(high - 1)
         split, leading = own_span >= 0, tl.load(job + _LEADING)
         needed = (own_span >= first) & (own_span <= tl.maximum(last, leading))
@@ -307,6 +317,7 @@ def attend(
                     q_rotary,
                     position + token,
                     window,
+                    shared_end,
                     tl.maximum(_span_start(span), low),
                     tl.minimum(_span_start(span + 1), high),
                     table,

@@ -21,10 +21,11 @@ from halfbyte.backends.protocol import BLOCK_TOKENS, Batch, Ints
 
 HEADER = 4
 FIELDS = 8
-ROW, COUNT, POSITION, TABLE, SPAN, PARTIALS, LEADING = range(7)
+ROW, COUNT, POSITION, TABLE, SPAN, PARTIALS, LEADING, SHARED_END = range(8)
 """A job's first row in the batch, its tokens, the first one's position and where its table starts;
 then its span, or -1 if it does every span. The job of span LEADING does the spans before it too,
-and leaves its sums at PARTIALS, one for each token; those of later spans follow."""
+and leaves its sums at PARTIALS, one for each token; those of later spans follow. A job lies
+wholly within an image whose tokens see each other, and has the position after it, or else has -1."""
 
 JOB_TOKENS = 64
 SHORT_RUN = 16
@@ -50,7 +51,7 @@ class AttentionPlan:
 
 def plan_capacity(tokens: int, sequences: int, context: int) -> int:
     """Returns the most words that `write_plan` writes."""
-    jobs = sequences + tokens // JOB_TOKENS + MOST_PARTIALS
+    jobs = tokens + MOST_PARTIALS  # since small images may cut a run anywhere
     return HEADER + tokens + jobs * FIELDS + sequences * -(-context // BLOCK_TOKENS)
 
 
@@ -68,12 +69,16 @@ def write_plan(out: Ints, batch: Batch, tokens: int) -> int:
     runs = np.empty((len(counts), FIELDS), np.int32)
     runs[:, ROW], runs[:, COUNT], runs[:, POSITION] = rows, counts, positions.take(rows)
     runs[:, TABLE], runs[:, SPAN:] = offsets, -1
-    if len(positions) == len(runs):
+    is_long = counts > SHORT_RUN
+    if batch.spans is not None:
+        runs, origins = _cut_at_images(runs, batch.spans, positions)
+        is_long = is_long[origins]
+    if len(positions) == len(counts):
         jobs = _split(_longest_first(runs))
         out[:HEADER] = 0, 0, len(jobs), 1
     else:
-        chunks = _longest_first(_chunks(runs[counts > SHORT_RUN]))
-        jobs = _split(_longest_first(runs[counts <= SHORT_RUN]))
+        chunks = _longest_first(_chunks(runs[is_long]))
+        jobs = _split(_longest_first(runs[~is_long]))
         short, lone = jobs[jobs[:, COUNT] > 1], jobs[jobs[:, COUNT] == 1]
         out[:HEADER] = len(chunks), len(short), len(lone), short[:, COUNT].max(initial=1)
         jobs = np.concatenate([chunks, short, lone])
@@ -83,6 +88,17 @@ def write_plan(out: Ints, batch: Batch, tokens: int) -> int:
     out[HEADER + tokens : first_table] = jobs.ravel()
     out[first_table : first_table + tables.size] = tables.ravel()
     return first_table + int(tables.size)
+
+
+def _cut_at_images(runs: Ints, images: Ints, positions: Ints) -> tuple[Ints, Ints]:
+    """Returns the runs' pieces, and which run each is from."""
+    edges = np.union1d([*runs[:, ROW], len(positions)], images)
+    origins = runs[:, ROW].searchsorted(edges[:-1], "right").astype(np.int32) - 1
+    pieces = runs[origins]
+    pieces[:, ROW], pieces[:, COUNT] = edges[:-1], np.diff(edges)
+    pieces[:, POSITION] = positions[edges[:-1]]
+    pieces[edges.searchsorted(images[:, 0]), SHARED_END] = positions[images[:, 1] - 1] + 1
+    return pieces, origins
 
 
 def _longest_first(jobs: Ints) -> Ints:

@@ -184,6 +184,11 @@ class CudaBackend(CudaBudget):
     ) -> tuple[Tensor, Tensor]:
         return tuple(self._run("add_rms_norm", x, residual, weight, eps))
 
+    def add_layer_norm(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        return tuple(self._run("add_layer_norm", x, residual, weight, bias, eps))
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return self._run("rms_norm", x, weight, eps)
 
@@ -205,6 +210,9 @@ class CudaBackend(CudaBudget):
     def scale(self, x: Tensor, factor: float | Tensor) -> Tensor:
         return x.mul_(factor)
 
+    def clamp(self, x: Tensor, least: Tensor, most: Tensor) -> Tensor:
+        return x.clamp(least.to(x.dtype), most.to(x.dtype))
+
     def softcap(self, x: Tensor, limit: float) -> Tensor:
         return self._run("softcap", x, limit)
 
@@ -214,8 +222,8 @@ class CudaBackend(CudaBudget):
     def gated(self, gate_up: Tensor, activation: Activation) -> Tensor:
         return self._run("gated", gate_up, activation)
 
-    def gelu(self, x: Tensor) -> Tensor:
-        return self._run("gelu", x)
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        return self._run("activate", x, activation)
 
     def all_reduce(self, x: Tensor) -> Tensor:
         return x if self._options.all_reduce is None else self._options.all_reduce(x)

@@ -197,7 +197,7 @@ def _kind(argument: Any) -> Hashable:
         case AttentionPlan():
             return argument.sequences, int(argument.host.positions[0])
         case AttentionSpec():
-            scales = argument.scale, argument.query_scaling
+            scales = argument.scale, argument.query_scaling, argument.both_ways
             return argument.heads, not argument.window, scales, argument.sinks is None
         case PagedCache():
             return argument.heads

@@ -25,11 +25,14 @@ def paged_attention(
         store(split[:tokens, heads.query :], plan.words[HEADER:][:tokens], cache, spec.layer)
 
     out = qkv.new_zeros((len(qkv), heads.query, heads.value_dim))
+    newest = batch.positions.copy()  # the last position that each token sees
+    for start, stop in batch.spans if spec.both_ways and batch.spans is not None else ():
+        newest[start:stop] = newest[stop - 1]
     for sequences, rows in _groups(batch.starts):
-        positions, tables = batch.positions[rows], batch.block_tables[0][sequences]
+        where = batch.positions[rows], newest[rows], batch.block_tables[0][sequences]
         index = torch.from_numpy(rows).to(qkv.device)
         queries = split[index, : heads.query]
-        out[index] = _attend(queries, positions, tables, cache, spec).to(out.dtype)
+        out[index] = _attend(queries, *where, cache, spec).to(out.dtype)
     return out.flatten(1)
 
 
@@ -117,14 +120,19 @@ def _groups(starts: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
 
 
 def _attend(
-    queries: Tensor, positions: Indices, tables: Indices, cache: PagedCache, spec: AttentionSpec
+    queries: Tensor,
+    positions: Indices,
+    newest: Indices,
+    tables: Indices,
+    cache: PagedCache,
+    spec: AttentionSpec,
 ) -> Tensor:
     """[sequences, tokens, query heads, dim] -> float32 [sequences, tokens, query heads, values]."""
     heads, device = cache.heads, queries.device
     blocks, scales = cache.layer(spec.layer)
-    end = int(positions.max()) + 1
+    end = int(newest.max()) + 1
     window = min(spec.window or end, end)
-    position, table = torch.from_numpy(positions).to(device), torch.from_numpy(tables).to(device)
+    position, last, table = (torch.from_numpy(x).to(device) for x in (positions, newest, tables))
 
     q = queries if scales is None else _spread(queries, heads)
     if spec.query_scaling:
@@ -139,7 +147,7 @@ def _attend(
     for start in range(first, end, _KEYS):
         keys = torch.arange(start, min(start + _KEYS, end), device=device)
         age = position[..., None] - keys
-        seen = (age >= 0) & (age < window)  # [sequences, tokens, keys]
+        seen = (keys <= last[..., None]) & (age < window)  # [sequences, tokens, keys]
         unread = ~seen.any(1)
         block, offset = table[:, keys // BLOCK_TOKENS].masked_fill(unread, 0), keys % BLOCK_TOKENS
         pairs = blocks[block, :, :, offset].float()  # [sequences, keys, kv, 2, dim]

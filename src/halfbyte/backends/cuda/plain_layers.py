@@ -29,6 +29,13 @@ class PlainLayers:
         stream = x.float() if residual is None else x.float() + residual
         return _rms_norm(stream, weight, eps).to(self.card.dtype), stream
 
+    def add_layer_norm(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        stream = x.float() if residual is None else x.float() + residual
+        normed = torch.nn.functional.layer_norm(stream, weight.shape, weight, bias, eps)
+        return normed.to(self.card.dtype), stream
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return _rms_norm(x.float().view(-1, len(weight)), weight, eps).view(x.shape)
 
@@ -41,8 +48,8 @@ class PlainLayers:
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
         return x.mul_(gate[:, : x.shape[1]].float().sigmoid())
 
-    def gelu(self, x: Tensor) -> Tensor:
-        return _gelu(x.float()).to(x.dtype)
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        return _activate(x.float(), activation).to(x.dtype)
 
     def norm_heads(
         self,
@@ -111,18 +118,20 @@ class PlainLayers:
 
 def gated(gate_up: Tensor, activation: Activation) -> Tensor:
     gate, up = gate_up.float().chunk(2, dim=1)
-    slope, cubic, shift, limit, erf = activation
-    if limit < torch.inf or shift:
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + shift
-    falling = gate * -(slope + cubic * gate * gate if cubic else slope)
-    return ((_gelu(gate) if erf else gate / (1 + falling.exp())) * up).to(gate_up.dtype)
+    if (limit := activation.limit) < torch.inf or activation.shift:
+        up = up.clamp(-limit, limit) + activation.shift
+    return (_activate(gate, activation) * up).to(gate_up.dtype)
+
+
+def _activate(x: Tensor, activation: Activation) -> Tensor:
+    slope, cubic, _, limit, erf = activation
+    x = x.clamp(max=limit) if limit < torch.inf else x
+    if erf:
+        return x * 0.5 * (1 + torch.erf(x * 0.5**0.5))
+    return x / (1 + (x * -(slope + cubic * x * x if cubic else slope)).exp())
 
 
 def _rms_norm(x: Tensor, weight: Tensor | float, eps: float) -> Tensor:
     mean_square = x.square().mean(-1, keepdim=True)
     # If that overflowed, scaling by 0 would hide it.
     return x * (mean_square + eps).rsqrt().masked_fill_(mean_square.isinf(), torch.nan) * weight
-
-
-def _gelu(x: Tensor) -> Tensor:
-    return x * 0.5 * (1 + torch.erf(x * 0.5**0.5))

@@ -1,7 +1,7 @@
 """`PlainLayers` by Triton kernels.
 
 What is compiled depends on the card and the model alone, never on a batch or a request. Tables of
-cosines and the vision tower's attention stay with PyTorch, whose own kernels suit them.
+cosines, and a vision tower's attention and LayerNorm, stay with PyTorch, whose own kernels suit them.
 """
 
 from collections.abc import Iterable, Sequence
@@ -25,7 +25,7 @@ from halfbyte.backends.cuda.card import Card
 from halfbyte.backends.cuda.draws import DeviceSampled, Sampler
 from halfbyte.backends.cuda.plain_layers import PlainLayers
 from halfbyte.backends.cuda.states import LayerStates
-from halfbyte.backends.protocol import GELU, Activation, AttentionSpec, DeltaRule, Heads
+from halfbyte.backends.protocol import Activation, AttentionSpec, DeltaRule, Heads
 from halfbyte.backends.sampling import Draw
 
 _NO_WINDOW = 2**30
@@ -133,8 +133,8 @@ class TritonLayers(PlainLayers):
         )
         return x
 
-    def gelu(self, x: Tensor) -> Tensor:
-        return activate(x, GELU, gated=False)
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        return activate(x, activation, gated=False)
 
     def norm_heads(
         self,
@@ -211,6 +211,7 @@ class TritonLayers(PlainLayers):
             LONE_ROWS=_padded(group),
             ROWS=tiling.rows,
             KEYS=tiling.keys,
+            BOTH_WAYS=spec.both_ways,
             num_stages=tiling.stages,
             num_warps=tiling.warps,
             maxnreg=255,  # or ptxas spills a little, to fit one more program on a processor
