@@ -8,7 +8,7 @@ import pytest
 from halfbyte.backends.protocol import BackendOptions
 from halfbyte.backends.select import open_backend
 from halfbyte.image import Image, PlacedImage
-from halfbyte.models import pixtral
+from halfbyte.models import vit
 from halfbyte.runtime.loader import load_runner, load_tower
 from halfbyte.runtime.planner import plan_checkpoint
 from halfbyte.runtime.weights import WeightLoader
@@ -184,8 +184,8 @@ def test_slices_and_pauses_do_not_change_a_bit(tmp_path, monkeypatch, spy_on_bac
     tower = load_tower(plan_checkpoint(folder).vision, WeightLoader(ops, lambda _: None))
     assert list(tower(ops, PICTURES[1])) == []  # a small image takes one step
 
-    monkeypatch.setattr(pixtral, "SLICE_PATCHES", 25)
-    monkeypatch.setattr(pixtral, "STEP_PATCHES", 100)
+    monkeypatch.setattr(vit, "SLICE_PATCHES", 25)
+    monkeypatch.setattr(vit, "STEP_PATCHES", 100)
     activations = spy_on_backend("gated")
     assert len(list(tower(ops, PICTURES[1]))) == 2 * len(tower.layers)
     assert max(len(gate_up) for gate_up, _ in activations) == 25

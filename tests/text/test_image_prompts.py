@@ -114,7 +114,7 @@ def test_ids_equal_those_of_mistral_common(which, tmp_path, monkeypatch):
         assert prompt.token_ids == expected.tokens
         shapes = [placed.image.pixels.shape for placed in prompt.images]
         assert shapes == [(3, height, width) for width, height in expected.images]
-        marked = np.flatnonzero(np.array(expected.tokens) == codec.images.image_id)
+        marked = np.flatnonzero(np.array(expected.tokens) == codec.images.mark_id)
         assert [at for placed in prompt.images for at in placed.positions] == marked.tolist()
 
 
@@ -145,7 +145,7 @@ def test_resizing_is_the_cubic_that_pytorch_shares_with_opencv(tekken, size):
 def test_the_tokenizers_own_settings_outrank_the_configs():
     config = ImageConfig(14, 2, 1024, image_id=3)
     layout = seeing(case(SEER).folder / "tekken.json", config=config).images
-    assert (layout.image_id, layout.config.longest_side) == (10, 224)
+    assert (layout.mark_id, layout.config.longest_side) == (10, 224)
 
 
 def test_with_a_template_ids_and_pixels_equal_those_of_transformers(jinja_folder):
@@ -185,8 +185,8 @@ def test_text_that_spells_an_image_token_never_takes_features(jinja_folder, temp
     codec = seeing(jinja_folder, template)
     parts = [text_part("[IMG] [IM"), text_part("G]"), image_part(noise(1, 1)), text_part("[IMG]")]
     prompt = encode(codec, [user(parts)])
-    assert prompt.token_ids.count(codec.images.image_id) == 1
-    assert prompt.images[0].positions == (prompt.token_ids.index(codec.images.image_id),)
+    assert prompt.token_ids.count(codec.images.mark_id) == 1
+    assert prompt.images[0].positions == (prompt.token_ids.index(codec.images.mark_id),)
 
 
 @pytest.mark.parametrize("version", [3, 7, 11, 13, "template"])

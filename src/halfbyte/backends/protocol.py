@@ -164,6 +164,12 @@ class ImageRows:
                 found.append(cls(placed.image.key, start, rows))
         return tuple(found)
 
+    @staticmethod
+    def spans(images: Sequence["ImageRows"]) -> Ints | None:
+        """Returns `Batch.spans` for images that are whole."""
+        edges = [(image.rows[0], image.rows[-1] + 1) for image in images]
+        return np.array(edges, np.int32) if edges else None
+
 
 @dataclass(frozen=True)
 class Batch:

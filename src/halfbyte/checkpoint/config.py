@@ -1,7 +1,8 @@
 """What a checkpoint says about its model, in the same terms whatever file it came from."""
 
+import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,9 @@ class Rope:
     divisors: tuple[float, ...] | None = None  # [head_dim / 2]: GGUF's rope_freqs
     span: int | None = None  # only so many of a head's elements turn; `spread_span` orders them
     still: int = 0  # so many of the slowest pairs do not turn, though they count in the exponents
+    sections: tuple[
+        int, ...
+    ] = ()  # M-RoPE: how many pairs follow an image's time, rows and columns
 
 
 class QueryScaling(NamedTuple):
@@ -81,6 +85,7 @@ class AttentionConfig:
     latent: int = 0  # so many of the one key's elements are also the value; only the rest rotate
     value_dim: int | None = None  # of a recurrent layer, if not `head_dim`, which is its keys'
     taps: int = 1  # how many tokens a recurrent layer's convolution sees
+    both_ways: bool = False  # an image's tokens see its later ones too
 
     @property
     def state_values(self) -> int:
@@ -140,9 +145,26 @@ class ModelConfig:
         return next((s.original_context for s in scalings if isinstance(s, LongRopeScaling)), None)
 
 
+class Markers(NamedTuple):
+    """The tokens that stand for an image, as a tokenizer spells them. A family may lack any."""
+
+    image: str  # it takes a row of the features
+    start: str = ""
+    end: str = ""
+    row_break: str = ""
+    template_writes: tuple[str, ...] = ("image",)  # the fields that a chat template writes
+    gap: str = ""  # text that goes before and after the image
+
+
+BILINEAR, BICUBIC = 2, 3
+"""Pillow's numbers for its filters, which processor files use too."""
+
+
 @dataclass(frozen=True)
 class ImageConfig:
-    """How a picture becomes pixels and tokens."""
+    """How a picture becomes pixels and tokens: as for Mistral, unless a tower subclasses it."""
+
+    markers: ClassVar[Markers] = Markers("[IMG]", end="[IMG_END]", row_break="[IMG_BREAK]")
 
     patch_size: int
     merge_size: int  # a token stands for this many patches each way
@@ -152,6 +174,9 @@ class ImageConfig:
     image_id: int | None = None  # as the configs have them; the tokenizer may know better
     break_id: int | None = None
     end_id: int | None = None
+    start_id: int | None = None
+    resample: int = BICUBIC
+    as_mistral_common: bool = False  # or else as transformers
 
     @property
     def token_side(self) -> int:
@@ -163,6 +188,15 @@ class ImageConfig:
         """The rows of the largest image's features."""
         side = -(-self.longest_side // self.token_side)
         return side * side
+
+    def grid(self, width: int, height: int) -> tuple[int, int]:
+        """Returns the columns and rows of tokens for a picture of this size."""
+        ratio = max(max(width, height) / self.longest_side, 1)
+        whole = round if self.as_mistral_common else math.floor
+        columns, rows = (
+            math.ceil(max(whole(side / ratio), 1) / self.token_side) for side in (width, height)
+        )
+        return columns, rows
 
 
 @dataclass(frozen=True)

@@ -82,6 +82,9 @@ class TensorSpec:
     reorder_inputs: Callable[[int], NDArray[np.intp]] | None = None  # the same for columns
     taps: int = 0  # a vector that is stored as [channels, taps], with any other axes of 1
     convolution: bool = False  # may be stored as [outputs, channels, side, side]
+    stored_as: tuple[int, ...] | None = None  # it may have this shape, with its values in order
+    transposed: bool = False  # it is stored as [inputs, outputs], and never quantized
+    unbounded: bool = False  # a vector of limits, which may be infinite
     stack: int = 0  # may be stored as [stack, outputs / stack, inputs]
     experts: int = 0  # if set, each of so many experts has such a matrix
     alternates: bool = False  # stored joined, the fused matrices take turns row by row

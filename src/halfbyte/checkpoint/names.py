@@ -15,6 +15,7 @@ from typing import NamedTuple
 from halfbyte.checkpoint.containers.container import Tensor
 from halfbyte.checkpoint.declaration import Declaration, Layout, Names, Slot, TensorSpec
 from halfbyte.errors import CheckpointError
+from halfbyte.quant.stored import DTYPES, FLOATS
 
 Modules = dict[Slot, dict[str, Tensor]]
 
@@ -207,7 +208,11 @@ def _as_matrix(tensor: Tensor, spec: TensorSpec, part: str) -> Tensor:
     A matrix of one row gets back the axis that GGUF drops, and filters become one vector.
     """
     shape = tensor.shape
-    if spec.convolution and len(shape) == 4 and shape[2] == shape[3]:
+    if spec.transposed and part == "weight":
+        return _transposed(tensor)
+    if shape == spec.stored_as and part == "weight":
+        shape = tuple(size or 0 for size in spec.sizes)
+    elif spec.convolution and len(shape) == 4 and shape[2] == shape[3]:
         shape = shape[0], prod(shape[1:])
     elif len(shape) > (1 if tensor.name.endswith("bias") else 2) and shape[0] == spec.stack:
         shape = prod(shape[:2]), *shape[2:]
@@ -216,6 +221,17 @@ def _as_matrix(tensor: Tensor, spec: TensorSpec, part: str) -> Tensor:
     elif part == "weight" and (1, *shape) == spec.sizes:
         shape = 1, *shape
     return tensor if tensor.strides else replace(tensor, shape=shape)
+
+
+def _transposed(tensor: Tensor) -> Tensor:
+    if tensor.dtype not in FLOATS or len(tensor.shape) != 2:
+        raise CheckpointError(
+            f"{tensor.file}: {tensor.name} is {tensor.dtype} {list(tensor.shape)}, but must be a "
+            "matrix that is not quantized. Use a file that keeps it in 16 or 32 bits."
+        )
+    (rows, columns), size = tensor.shape, DTYPES[tensor.dtype].itemsize
+    row, column = tensor.strides or (columns * size, size)
+    return replace(tensor, shape=(columns, rows), strides=(column, row))
 
 
 def _without_ones(shape: tuple[int, ...]) -> list[int]:

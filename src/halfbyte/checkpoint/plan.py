@@ -218,6 +218,7 @@ class LoadPlan:
     commit: str | None = None  # of a hub repository
     vision: VisionPlan | None = None
     vision_problem: str | None = None  # why a model that is meant to see cannot; also in `notes`
+    largest_image: int = 0  # in tokens; a rank that lacks the tower must make room for it too
     mtp: MtpPlan | None = None  # loaded only from `with_mtp`'s plan
 
     def with_mtp(self) -> "LoadPlan":

@@ -77,7 +77,9 @@ def plan_weights(
         elif len(spec.shape) == 2:
             weights.matrices[slot] = planner.matrix(slot, notes)
         else:
-            weights.vectors[slot] = as_declared(plan_norm(modules[slot], spec.sizes[0]), spec)
+            weights.vectors[slot] = as_declared(
+                plan_norm(modules[slot], spec.sizes[0], spec.unbounded), spec
+            )
     if tied:
         rows = weights.matrices[EMBEDDING].shape[0]
         weights.tie_head(plan_vector(head_bias, rows) if head_bias else None)
@@ -198,22 +200,22 @@ def plan_module(
     return matrix, planned.notes
 
 
-def plan_norm(parts: Mapping[str, Tensor], size: int | None) -> Vector:
+def plan_norm(parts: Mapping[str, Tensor], size: int | None, unbounded: bool = False) -> Vector:
     for part, tensor in parts.items():
         if part != "weight":
             raise unexpected(tensor)
-    return plan_vector(parts["weight"], size)
+    return plan_vector(parts["weight"], size, unbounded)
 
 
-def plan_vector(tensor: Tensor, size: int | None) -> Vector:
+def plan_vector(tensor: Tensor, size: int | None, unbounded: bool = False) -> Vector:
     if tensor.shape != (size,):
         raise CheckpointError(
             f"{tensor.file}: {tensor.name} has shape {list(tensor.shape)}, but the config implies "
             f"[{size}]. Download the config and the weights from the same revision."
         )
     if tensor.is_local:
-        read_vector(tensor)  # refuses now what loading would refuse later
-    return Vector(tensor.name, tensor.shape[0], lambda: read_vector(tensor))
+        read_vector(tensor, unbounded)  # refuses now what loading would refuse later
+    return Vector(tensor.name, tensor.shape[0], lambda: read_vector(tensor, unbounded))
 
 
 def same_weight(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> bool:

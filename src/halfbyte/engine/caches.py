@@ -13,6 +13,7 @@ from halfbyte.engine.blocks import BlockPool
 from halfbyte.engine.search import Beam
 from halfbyte.engine.sequence import Sequence
 from halfbyte.engine.states import States
+from halfbyte.image import image_around
 from halfbyte.runtime.memory import MemoryPlan
 from halfbyte.runtime.pools import Pool
 
@@ -114,6 +115,7 @@ class Caches:
                 return size.blocks if max_cached else 0
             return max(least, max_cached * memory.block_bytes // size.block_bytes)
 
+        self.memory = memory
         first, *others = memory.pools
         self.groups = [CacheGroup(0, first, max_cached, memory)]
         for index, size in enumerate(others, 1):
@@ -157,6 +159,8 @@ class Caches:
             self.states.start(sequence)
         if self._has_checkpoints:
             near_end = (sequence.prompt_length - _UNSTEADY_END) // BLOCK_TOKENS
+            while not self._may_end_at(sequence, near_end):
+                near_end -= 1
             ahead = {edge * BLOCK_TOKENS for edge in (branch, near_end) if edge > known}
             sequence.checkpoints = tuple(ahead)
         return True
@@ -266,12 +270,18 @@ class Caches:
         """Returns the blocks of the longest prefix that all pools have, and that the first has."""
         first, *others = self.groups
         lengths = first.prefixes(sequence, sequence.reusable_blocks)
+        lengths = {one for one in lengths if self._may_end_at(sequence, one)}
         branch = max(lengths)
         for group in others:
             lengths &= group.prefixes(sequence, branch)
         if states := self.states:
             lengths = {one for one in lengths if states.has(sequence, one * BLOCK_TOKENS)}
         return max(lengths), branch
+
+    def _may_end_at(self, sequence: Sequence, blocks: int) -> bool:
+        """Says whether a prefix this long divides no image whose tokens see each other."""
+        images = sequence.request.images if self.memory.whole_image_tokens else ()
+        return not (images and image_around(images, blocks * BLOCK_TOKENS))
 
     def _pools(self) -> Iterator[BlockPool]:
         yield from (group.pool for group in self.groups)

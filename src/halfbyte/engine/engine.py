@@ -185,6 +185,9 @@ class Engine:
             raise RequestError(capacity.vision_problem or "This model takes text only.")
         if not all(one.positions and one.positions[-1] < len(prompt) for one in request.images):
             raise RequestError("An image's tokens must all be in the prompt.")
+        most = self.runner.memory.whole_image_tokens
+        if most and any(len(one.positions) > most for one in request.images):
+            raise RequestError(f"An image may have at most {most} tokens.")
 
     def _collect_grammars(self) -> None:
         for request_id, matcher in list(self._compiling.items()):

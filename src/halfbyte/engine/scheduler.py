@@ -8,6 +8,7 @@ from halfbyte.engine.caches import Caches
 from halfbyte.engine.search import Beam, Continuation, Search, search_of
 from halfbyte.engine.sequence import Sequence
 from halfbyte.engine.waiting import WaitingQueue
+from halfbyte.image import image_around
 from halfbyte.runtime.memory import MemoryPlan
 
 Run = tuple[Sequence, int]
@@ -70,7 +71,8 @@ class Scheduler:
             elif count:
                 reading[one] = count
         if reading:
-            runs += _divide(self._token_budget - len(runs), reading)
+            divide = _divide_between_images if self._memory.whole_image_tokens else _divide
+            runs += divide(self._token_budget - len(runs), reading)
         return runs
 
     def reserve(self, sequence: Sequence, count: int) -> int:
@@ -272,3 +274,23 @@ def _divide(budget: int, reading: dict[Sequence, int]) -> list[Run]:
             given[one] += count
             budget -= count
     return [run for run in given.items() if run[1]]
+
+
+def _divide_between_images(budget: int, reading: dict[Sequence, int]) -> list[Run]:
+    """Does `_divide`, but a run that would end inside an image stops before it.
+
+    The oldest prompt that this would leave with nothing gets its image whole, whatever the budget,
+    and the others divide what remains.
+    """
+    runs = _divide(budget, reading)
+    for one, count in runs:
+        image = image_around(one.request.images, one.computed + count)
+        if image and image.start == one.computed:
+            others = {other: most for other, most in reading.items() if other is not one}
+            runs = [(one, len(image)), *_divide(max(budget - len(image), 0), others)]
+            break
+    kept = []
+    for one, count in runs:
+        image = image_around(one.request.images, one.computed + count)
+        kept.append((one, image.start - one.computed if image else count))
+    return [run for run in kept if run[1]]

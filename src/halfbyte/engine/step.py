@@ -10,6 +10,7 @@ from halfbyte.backends.protocol import Batch, ImageRows, Ints
 from halfbyte.engine.caches import Caches
 from halfbyte.engine.drafts.drafter import Drafts
 from halfbyte.engine.sequence import Sequence
+from halfbyte.image import move_to_grid, on_three_axes
 from halfbyte.models.rope import long_rope_positions
 
 
@@ -69,6 +70,14 @@ def pack(
         batch = replace(batch, state_slots=np.concatenate(each))
     if any(is_long := [sequence.long_rope for sequence in ends]):
         rotary = long_rope_positions(_ints(positions), np.repeat(is_long, np.diff(starts)))
+        batch = replace(batch, rotary_positions=rotary)
+    if images and caches.memory.whole_image_tokens:
+        batch = replace(batch, spans=ImageRows.spans(images))
+    if caches.memory.grid_positions and any(one.request.images for one in ends):
+        rotary = on_three_axes(batch.positions)
+        for one, first, stop in zip(ends, starts, starts[1:], strict=False):
+            if one.request.images:
+                move_to_grid(rotary[first:stop], one.request.images, one.computed)
         batch = replace(batch, rotary_positions=rotary)
     return work, batch, _ints(rows + drafted_rows + scored_rows)
 

@@ -12,6 +12,7 @@ from halfbyte.errors import RequestError
 _TYPES = ("image_url", "input_image", "image", "image_pil")
 _KEYS = ("image_url", "image", "image_pil", "url", "path")
 _STRAY_KEYS = ("images", "image", "image_url")  # the first is Ollama's
+_OTHER_MEDIA = ("audio", "audios", "audio_url", "input_audio", "video", "videos", "video_url")
 
 
 class ImageError(Exception):
@@ -48,7 +49,11 @@ def parse_image(part: Mapping[str, Any], where: str) -> ImagePart:
 
 
 def refuse_stray_image(fields: Mapping[Any, Any], where: str) -> None:
-    """Raises for an image under an unknown key, which the model would describe unseen."""
+    """Raises for an image, sound or film under an unknown key, which the model would never get."""
+    if key := next((key for key in _OTHER_MEDIA if fields.get(key)), None):
+        raise RequestError(
+            f"{where}.{key} is not supported, nor is any audio or video. Send text or images."
+        )
     if key := next((key for key in _STRAY_KEYS if fields.get(key)), None):
         raise RequestError(
             f"{where}.{key} is not where an image goes; make it a part of the content, like "

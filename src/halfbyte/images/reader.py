@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from halfbyte.errors import ContextLengthError, RequestError
 from halfbyte.image import Image, PlacedImage
@@ -68,14 +68,14 @@ class ImageReader:
     def _expand(
         self, marked: Sequence[int], parts: Sequence[ImagePart], layout: ImageLayout
     ) -> tuple[list[int], tuple[PlacedImage, ...]]:
-        marks = [index for index, token in enumerate(marked) if token == layout.image_id]
+        marks = [index for index, token in enumerate(marked) if token == layout.mark_id]
         if len(marks) != len(parts):
             raise RequestError(
                 f"The model's chat template wrote {len(marks)} image tokens for {len(parts)} "
                 "images; give it a template that writes one for each, with --chat-template."
             )
         sources = Sources(self.policy)
-        known: dict[object, tuple[list[int], Image | None]] = {}
+        known: dict[object, tuple[list[int], PlacedImage | None]] = {}
         ids, placed = list(marked[: marks[0]]), []
         for part, mark, end in zip(parts, marks, [*marks[1:], len(marked)], strict=True):
             key = part.source if isinstance(part.source, Source) else id(part.source)
@@ -84,8 +84,7 @@ class ImageReader:
                     known[key] = self._read(part.source, sources, layout)
             tokens, image = known[key]
             if image:
-                grid = (at for at, token in enumerate(tokens, len(ids)) if token == layout.image_id)
-                placed.append(PlacedImage(image, tuple(grid)))
+                placed.append(_moved(image, len(ids)))
             ids += [*tokens, *marked[mark + 1 : end]]
             if self.max_tokens is not None and len(ids) > self.max_tokens:
                 raise ContextLengthError(
@@ -98,7 +97,8 @@ class ImageReader:
 
     def _read(
         self, source: object, sources: Sources, layout: ImageLayout
-    ) -> tuple[list[int], Image | None]:
+    ) -> tuple[list[int], PlacedImage | None]:
+        """Returns an image's tokens, and if pixels are wanted, its place among them."""
         from halfbyte.images.decoding import decode
         from halfbyte.images.resizing import to_pixels
 
@@ -106,8 +106,10 @@ class ImageReader:
             source = sources.read(source)
         with _decoding:
             picture = decode(source, self.policy.max_pixels)
-            image = Image.of(to_pixels(picture, layout)) if self.pixels else None
-            return layout.tokens(*picture.size), image
+            columns, rows = layout.config.grid(*picture.size)
+            image = Image.of(to_pixels(picture, layout.config)) if self.pixels else None
+        tokens, places = layout.tokens(columns, rows)
+        return tokens, PlacedImage(image, tuple(places), columns) if image else None
 
 
 def without_start(images: Sequence[PlacedImage], count: int) -> tuple[PlacedImage, ...]:
@@ -120,4 +122,8 @@ def without_start(images: Sequence[PlacedImage], count: int) -> tuple[PlacedImag
             "Truncating the prompt would cut through an image; keep more tokens, or leave that "
             "image out."
         )
-    return tuple(PlacedImage(p.image, tuple(at - count for at in p.positions)) for p in kept)
+    return tuple(_moved(placed, -count) for placed in kept)
+
+
+def _moved(placed: PlacedImage, tokens: int) -> PlacedImage:
+    return replace(placed, positions=tuple(at + tokens for at in placed.positions))

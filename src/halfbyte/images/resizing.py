@@ -1,27 +1,27 @@
 """Resizing and normalizing, as mistral-common and transformers each do it.
 
-Both call their filter bicubic. mistral-common's is OpenCV's: four taps whatever the scale, in
-floats that may overshoot. transformers' is Pillow's, which widens as it shrinks, in bytes.
+For Mistral's models both call their filter bicubic. mistral-common's is OpenCV's: four taps at any
+scale, in floats that may overshoot. transformers' are Pillow's, which widen as they shrink, and
+work in bytes.
 """
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from halfbyte.images.layout import ImageLayout
+from halfbyte.checkpoint.config import ImageConfig
 
 _SHARPNESS = -0.75  # OpenCV's choice of the free parameter in Keys' cubic kernel
 
 
-def to_pixels(image: Image.Image, layout: ImageLayout) -> NDArray[np.float32]:
+def to_pixels(image: Image.Image, config: ImageConfig) -> NDArray[np.float32]:
     """Returns the picture as [3, height, width], stretched to fill its grid of tokens."""
-    config = layout.config
-    width, height = (tokens * config.token_side for tokens in layout.grid(*image.size))
-    if layout.as_mistral_common:
+    width, height = (tokens * config.token_side for tokens in config.grid(*image.size))
+    if config.as_mistral_common:
         planes = [_stretch(np.asarray(band), height).T for band in image.split()]
         planes = [_stretch(np.ascontiguousarray(plane), width).T for plane in planes]
     else:
-        resized = image.resize((width, height), Image.Resampling.BICUBIC)
+        resized = image.resize((width, height), config.resample)
         planes = [np.asarray(band) for band in resized.split()]
     pixels = np.array(planes, np.float32, order="C")
     pixels /= np.float32(255)

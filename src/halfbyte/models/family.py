@@ -9,9 +9,10 @@ from collections.abc import Collection, Generator, Mapping, Sequence
 from typing import Any, ClassVar, Protocol, Self
 
 from halfbyte.backends.protocol import Backend, Floats, Tensor
-from halfbyte.checkpoint.config import ModelConfig, TowerConfig
+from halfbyte.checkpoint.config import ImageConfig, ModelConfig, TowerConfig
 from halfbyte.checkpoint.configs.description import Description
 from halfbyte.checkpoint.configs.hugging_face import Wrapper
+from halfbyte.checkpoint.containers.container import Tensor as StoredTensor
 from halfbyte.checkpoint.declaration import Declaration, Layout
 from halfbyte.checkpoint.raw_config import RawConfig
 from halfbyte.models.mtp import StoredHead
@@ -21,6 +22,7 @@ Loaded = Mapping[str, Any]
 """Tensors on a device, by role or by the name they fuse under. A vector is a `Tensor`, a matrix a
 `Projection`, experts' matrices a `GroupedProjection`, and the embedding an `Embedding`."""
 
+Stored = Mapping[str, StoredTensor]
 Encoding = Generator[None, None, Tensor]
 
 
@@ -33,16 +35,17 @@ class ImageEncoder(Protocol):
         It yields after about a step's worth of work, so that other requests go on meanwhile.
         """
 
-    def blank(self, patches: int) -> Floats:
-        """Returns the pixels of an image of about that many patches."""
+    def warm_up_shapes(self, count: int) -> list[tuple[int, int, int]]:
+        """Returns the shapes of pixels with about that many patches, and that many tokens."""
 
 
 class Tower(TowerConfig, ABC):
     """A kind of vision tower, with the projector that follows it."""
 
-    title: ClassVar[str]  # as transformers' class names begin
+    title: ClassVar[str]  # as the names of transformers' image processors begin
     wrappers: ClassVar[Mapping[str, Wrapper]]  # the model types that join it to a language model
     prefixes: ClassVar[tuple[str, ...]]  # its top-level modules among a language model's tensors
+    unused: ClassVar[tuple[str, ...]] = ()  # glob patterns for stored tensors that play no part
 
     @classmethod
     @abstractmethod
@@ -50,11 +53,15 @@ class Tower(TowerConfig, ABC):
         cls,
         layout: Layout,
         raw: RawConfig,
-        stored: Collection[str],
+        stored: Stored,
         text: ModelConfig,
         notes: list[str],
-    ) -> Self:
-        """Reads a whole config file or an mmproj's metadata. `stored` names the tower's tensors."""
+    ) -> "Tower":
+        """Reads a whole config file or an mmproj's metadata. `stored` holds the tower's tensors."""
+
+    @abstractmethod
+    def read_processor(self, settings: RawConfig) -> ImageConfig:
+        """Returns `image` as the settings of transformers' image processor change it."""
 
     @abstractmethod
     def tensors(self, layout: Layout) -> Declaration:
@@ -74,7 +81,6 @@ class Family(ModelConfig, ABC):
     titles: ClassVar[tuple[str, ...]]  # the names that people know its models by
     architectures: ClassVar[Mapping[Layout, Collection[str]]]  # as each layout's config names them
     tower: ClassVar[type[Tower] | None] = None
-    wrappers: ClassVar[Mapping[str, Wrapper]] = {}  # besides its tower's
     other_parts: ClassVar[tuple[str, ...]] = ()  # top-level modules that are never run
     tied_by_default: ClassVar[bool] = False  # if its own config.json does not say
 

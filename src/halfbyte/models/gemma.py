@@ -8,13 +8,14 @@ from abc import abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any
 
-from halfbyte.backends.protocol import GELU, GELU_TANH, SILU, Activation, Backend, Tensor
+from halfbyte.backends.protocol import GELU_TANH, Activation, Backend, Tensor
 from halfbyte.checkpoint.config import LinearScaling
 from halfbyte.checkpoint.configs import gguf, hugging_face
 from halfbyte.checkpoint.configs.description import MOST_LAYERS, Description
 from halfbyte.checkpoint.declaration import Layout, Names, TensorSpec
 from halfbyte.checkpoint.raw_config import RawConfig
 from halfbyte.models import decoder
+from halfbyte.models.activations import read_activation
 from halfbyte.models.decoder import Biases, Block, PreNormDecoder
 from halfbyte.models.family import Loaded
 from halfbyte.models.layers import Embedding, FeedForward, Norm, Projection
@@ -41,7 +42,6 @@ NAMES = decoder.NAMES | {
 GGUF_OTHER_PARTS = ("v", "a", "mm")
 """Ollama keeps the vision and audio tensors in the model's own file."""
 
-_ACTIVATIONS = {"gelu_pytorch_tanh": GELU_TANH, "gelu_new": GELU_TANH, "gelu": GELU, "silu": SILU}
 
 
 @dataclass(frozen=True)
@@ -103,8 +103,7 @@ class Gemma(PreNormDecoder):
             models = [gguf.read_config(name, raw.updated(read | own), notes) for own in settings]
             activation, context = GELU_TANH, raw.count("context_length")
         else:
-            raw.require({"hidden_activation": tuple(_ACTIVATIONS)})
-            activation = _ACTIVATIONS[raw.get("hidden_activation", "gelu_pytorch_tanh")]
+            activation = read_activation(raw, "hidden_activation")
             read = dict.fromkeys([cap, "hidden_act", "rope_scaling"])
             models = [
                 hugging_face.read_config(name, raw.updated(read | own), [own["window"]], notes)

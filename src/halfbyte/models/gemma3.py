@@ -6,17 +6,16 @@ from typing import Any, Self
 
 from halfbyte.checkpoint.configs import gguf
 from halfbyte.checkpoint.configs.description import Description
-from halfbyte.checkpoint.configs.hugging_face import Wrapper
 from halfbyte.checkpoint.declaration import Declaration, Layout, TensorSpec
 from halfbyte.checkpoint.raw_config import RawConfig
 from halfbyte.models import gemma
 from halfbyte.models.family import Loaded
 from halfbyte.models.gemma import FULL, SLIDING, Gemma
+from halfbyte.models.gemma3_vision import Gemma3Tower
 from halfbyte.models.step import attention_specs
 from halfbyte.models.transformer import Transformer
 
 _ARCHITECTURES = {Layout.HUGGING_FACE: ("gemma3_text",), Layout.GGUF: ("gemma3",)}
-_WRAPPERS = {"gemma3": Wrapper("gemma3_text", tied=True)}
 _DEFAULTS = {
     "gemma3_text": gemma.DEFAULTS
     | {"vocab_size": 262208, "num_hidden_layers": 26, "sliding_window": 4096}
@@ -28,8 +27,8 @@ _THETAS = {FULL: ("rope_theta", 1e6), SLIDING: ("rope_local_base_freq", 1e4)}  #
 class Gemma3(Gemma):
     titles = ("Gemma 3",)
     architectures = _ARCHITECTURES
-    wrappers = _WRAPPERS
-    other_parts = ("vision_tower", "vision_model", "multi_modal_projector", *gemma.GGUF_OTHER_PARTS)
+    tower = Gemma3Tower
+    other_parts = gemma.GGUF_OTHER_PARTS
     defaults = _DEFAULTS
     names = gemma.NAMES
     with_head_norms = ("gemma3_text", "gemma3")
@@ -41,7 +40,7 @@ class Gemma3(Gemma):
             scalar = config._unstated_scalar()
         else:
             scalar = description.raw.positive("query_pre_attn_scalar", 256)
-        layers = (replace(layer, scale=scalar**-0.5) for layer in config.attention)
+        layers = (replace(layer, scale=scalar**-0.5, both_ways=True) for layer in config.attention)
         return replace(config, attention=tuple(layers))
 
     @classmethod

@@ -2,7 +2,8 @@
 
 The large models' global layers make their values from the keys' matrix. The mixture runs its
 experts beside the dense network. The E models give each layer an embedding of its own, and their
-last layers read earlier layers' keys and values.
+last layers read earlier layers' keys and values. In the others, an image's tokens see each other in
+the layers that have a window.
 """
 
 from collections.abc import Mapping, Sequence
@@ -10,33 +11,39 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any, Self
 
+import numpy as np
+
 from halfbyte.backends.protocol import Activation, AttentionSpec, Backend, Tensor
 from halfbyte.checkpoint.config import AttentionConfig, MixtureConfig
 from halfbyte.checkpoint.configs import gguf
 from halfbyte.checkpoint.configs.description import Description
-from halfbyte.checkpoint.configs.hugging_face import Wrapper
 from halfbyte.checkpoint.declaration import Declaration, Layout, Names, Slot, TensorSpec
 from halfbyte.checkpoint.raw_config import RawConfig
 from halfbyte.models import experts, gemma
 from halfbyte.models.decoder import Block
 from halfbyte.models.family import Loaded
 from halfbyte.models.gemma import FULL, SLIDING, Gemma, PostNorm, SandwichLayer, is_set
+from halfbyte.models.gemma4_vision import Gemma4Vision
 from halfbyte.models.layers import Attention, Embedding, HeadNorms, Norm, Projection
 from halfbyte.models.rope import rotary_of
 from halfbyte.models.step import Step, attention_specs
 from halfbyte.models.transformer import Stream, Transformer
 
 _COMMON = gemma.DEFAULTS | {"num_hidden_layers": 30, "global_head_dim": 512}
-_DEFAULTS = {
+_DEFAULTS: dict[str, dict[str, Any]] = {
     "gemma4_text": _COMMON | {"sliding_window": 512, "hidden_size_per_layer_input": 256},
-    "gemma4_unified_text": _COMMON | {"sliding_window": 1024, "max_position_embeddings": 262144},
+    "gemma4_unified_text": _COMMON
+    | {
+        "sliding_window": 1024,
+        "max_position_embeddings": 262144,
+        "use_bidirectional_attention": "vision",
+    },
 }
 _USUAL_ROPE = {
     SLIDING: {"rope_type": "default", "rope_theta": 1e4},
     FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
 }
 _ARCHITECTURES = {Layout.HUGGING_FACE: tuple(_DEFAULTS), Layout.GGUF: ("gemma4",)}
-_WRAPPERS = {name.removesuffix("_text"): Wrapper(name, tied=True) for name in _DEFAULTS}
 _KEYS = {  # how many layers share keys, and the width of each layer's own input
     Layout.HUGGING_FACE: ("num_kv_shared_layers", "hidden_size_per_layer_input"),
     Layout.GGUF: ("attention.shared_kv_layers", "embedding_length_per_layer_input"),
@@ -106,11 +113,16 @@ class PerLayerInputs:
     embedding: Embedding
     projection: Projection
     norm: Norm
+    pad_id: int  # what an image's tokens look up
 
     def __call__(self, ops: Backend, step: Step, x: Tensor) -> Tensor:
         """[tokens, hidden] -> [tokens, layers * width]: a lookup, plus a projection of `x`."""
         projected = ops.rms_norm(self.projection(ops, step, x), self.norm.weight, self.norm.eps)
-        return ops.add(projected, ops.all_reduce(self.embedding(ops, step)))  # the first rank's
+        found = self.embedding(ops, step)
+        for image in step.batch.images:
+            pads = ops.embed(self.embedding.table, np.full_like(image.rows, self.pad_id))
+            found = ops.put_rows(found, image.rows, ops.scale(pads, self.embedding.scale))
+        return ops.add(projected, ops.all_reduce(found))  # the first rank's
 
 
 @dataclass(frozen=True)
@@ -167,11 +179,8 @@ class Gemma4Transformer(Transformer):
 class Gemma4(Gemma):
     titles = ("Gemma 4",)
     architectures = _ARCHITECTURES
-    wrappers = _WRAPPERS
-    other_parts = (
-        *("vision_tower", "embed_vision", "vision_embedder", "audio_tower", "embed_audio"),
-        *gemma.GGUF_OTHER_PARTS,
-    )
+    tower = Gemma4Vision
+    other_parts = ("audio_tower", "embed_audio", *gemma.GGUF_OTHER_PARTS)
     defaults = _DEFAULTS
     names = _NAMES
     with_head_norms = (*_DEFAULTS, "gemma4")
@@ -179,6 +188,7 @@ class Gemma4(Gemma):
     mlp_widths: tuple[int, ...]
     keys_as_values: tuple[int, ...]  # the layers that have no matrix for their values
     per_layer_width: int  # of each layer's own input, or 0
+    pad_id: int
 
     @classmethod
     def read(cls, description: Description, notes: list[str]) -> Self:
@@ -188,7 +198,9 @@ class Gemma4(Gemma):
             _with_still_pairs(layout, raw, replace(a, scale=1.0)) for a in fields["attention"]
         ]
         layers = _share_keys(raw, shared_key, layers)
+        per_layer_width = raw.count(width_key) if is_set(raw, width_key) else 0
         if layout is Layout.GGUF:
+            both_ways = not per_layer_width  # GGUF does not say, but all except the E models do
             widths = gguf.for_each_layer(raw, "feed_forward_length")
             no_values = [
                 all(
@@ -197,13 +209,14 @@ class Gemma4(Gemma):
                 for i in range(len(layers))
             ]
         else:
+            both_ways = raw.get("use_bidirectional_attention") == "vision"
             doubles = raw.flag("use_double_wide_mlp")
             widths = [
                 fields["intermediate_size"] << (doubles and a.keys_from is not None) for a in layers
             ]
             no_values = [raw.flag("attention_k_eq_v") and not layer.window for layer in layers]
         fields |= {
-            "attention": tuple(layers),
+            "attention": tuple(replace(a, both_ways=both_ways and bool(a.window)) for a in layers),
             "intermediate_size": max(map(int, widths)),
             "mixture": _read_mixture(description, raw, len(layers)),
         }
@@ -213,7 +226,8 @@ class Gemma4(Gemma):
             keys_as_values=tuple(
                 i for i, a in enumerate(layers) if no_values[i] and a.keys_from is None
             ),
-            per_layer_width=raw.count(width_key) if is_set(raw, width_key) else 0,
+            per_layer_width=per_layer_width,
+            pad_id=pad if type(pad := raw.get("pad_token_id")) is int and pad > 0 else 0,
         )
 
     @classmethod
@@ -322,6 +336,7 @@ class Gemma4(Gemma):
             outer["per_layer_projection"],
             # The same as dividing the projection by √hidden.
             Norm(outer["per_layer_norm"], self.norm_eps * self.hidden_size),
+            self.pad_id if self.pad_id < self.vocab_size else 0,
         )
 
     def _build_ending(self, index: int, w: Loaded) -> Ending:

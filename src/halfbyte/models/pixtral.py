@@ -1,12 +1,11 @@
 """Pixtral's vision tower, with the patch merger of Mistral Small 3 and the projector of both."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Self, TypeVar
+from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from halfbyte.backends.protocol import (
     GELU,
@@ -15,29 +14,20 @@ from halfbyte.backends.protocol import (
     Backend,
     Floats,
     Heads,
-    Rotation,
     Tensor,
 )
-from halfbyte.checkpoint.config import ImageConfig, ModelConfig
+from halfbyte.checkpoint.config import BICUBIC, ImageConfig, ModelConfig
 from halfbyte.checkpoint.configs.description import MOST_LAYERS
 from halfbyte.checkpoint.configs.hugging_face import Wrapper
 from halfbyte.checkpoint.declaration import Declaration, Layout, Names, TensorSpec
-from halfbyte.checkpoint.processor import channel_values
+from halfbyte.checkpoint.processor import with_colours, with_mmproj_colours
 from halfbyte.checkpoint.raw_config import RawConfig
-from halfbyte.errors import CheckpointError
-from halfbyte.models.family import Encoding, Loaded, Tower
+from halfbyte.models import vit
+from halfbyte.models.family import Loaded, Stored, Tower
 from halfbyte.models.layers import FeedForward, Norm, Projection
 from halfbyte.models.rope import split_pairs
+from halfbyte.models.vit import VisionLayer, VisionTransformer
 
-T = TypeVar("T", bound=np.generic)
-
-SLICE_PATCHES = 1024
-"""The wide middle of a layer is computed for this many patches at a time."""
-
-STEP_PATCHES = 4096
-"""Other requests get a turn after this many patches have passed through half a layer."""
-
-_LONGEST_SIDE = 1 << 14
 # transformers 4 saves a nested config without the values that equal these.
 _PIXTRAL = {
     "hidden_size": 1024,
@@ -85,33 +75,6 @@ _GGUF_BREAK_EMBEDDING = "v.token_embd.img_break"  # a copy of a row of the text'
 
 
 @dataclass(frozen=True)
-class VisionLayer:
-    """A layer in two halves, each of which takes the residual stream, [patches, hidden]."""
-
-    attention_norm: Norm
-    qkv: Projection
-    heads: Heads
-    output: Projection
-    mlp_norm: Norm
-    mlp: FeedForward
-
-    def attend(self, ops: Backend, stream: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
-        """Returns the heads' outputs, and the stream."""
-        x, stream = self.attention_norm(ops, stream, None)
-        qkv = ops.rope(self.qkv(ops, None, x), self.heads, rotation)
-        return ops.full_attention(qkv, self.heads), stream
-
-    def transform(self, ops: Backend, attended: Tensor, stream: Tensor, patches: int) -> Tensor:
-        for start in range(0, patches, SLICE_PATCHES):
-            stop = min(start + SLICE_PATCHES, patches)
-            x = self.output(ops, None, ops.slice_rows(attended, start, stop))
-            x, residual = self.mlp_norm(ops, x, ops.slice_rows(stream, start, stop))
-            x = ops.add(self.mlp(ops, None, x), residual)
-            stream = ops.put_rows(stream, np.arange(start, stop, dtype=np.int32), x)
-        return stream
-
-
-@dataclass(frozen=True)
 class Projector:
     norm: Norm | None
     merger: Projection | None
@@ -119,67 +82,13 @@ class Projector:
     first: Projection
     second: Projection
 
-    def __call__(self, ops: Backend, x: Tensor) -> Tensor:
+    def __call__(self, ops: Backend, x: Tensor, tokens: int) -> Tensor:
         """[patches, hidden] -> [tokens, the language model's hidden]."""
         if self.norm is not None:
             x, _ = self.norm(ops, x, None)
         if self.merger is not None:
             x = self.merger(ops, None, ops.merge_rows(x, self.merged))
         return self.second(ops, None, ops.activate(self.first(ops, None, x), GELU))
-
-
-@dataclass(frozen=True)
-class VisionTower:
-    """A loaded tower and projector; see `ImageEncoder`.
-
-    Attention sees positions only through the rotation, so patches may come in any order. They
-    come token by token, which leaves those that the projector merges next to each other.
-    """
-
-    config: "Pixtral"
-    patches: Projection
-    first_norm: Norm
-    layers: tuple[VisionLayer, ...]
-    projector: Projector
-
-    def __call__(self, ops: Backend, pixels: Floats) -> Encoding:
-        count = pixels[0].size // self.config.image.patch_size**2
-        rotation = self._rotation(ops, pixels)
-        stream = ops.from_numpy(self._cut(pixels, self.config.image.patch_size))
-        stream, _ = self.first_norm(ops, self.patches(ops, None, stream), None)
-        halves_a_step = -(-STEP_PATCHES // count)
-        for index, layer in enumerate(self.layers):
-            attended, stream = layer.attend(ops, stream, rotation)
-            if (2 * index + 1) % halves_a_step == 0:
-                yield
-            stream = layer.transform(ops, attended, stream, count)
-            del attended
-            if (2 * index + 2) % halves_a_step == 0:
-                yield
-        return self.projector(ops, stream)
-
-    def blank(self, patches: int) -> Floats:
-        """Returns a strip of this many patches in whole tokens, or the most an image can have."""
-        tokens = min(-(-patches // self.projector.merged), self.config.image.most_tokens)
-        side = self.config.image.token_side
-        return np.zeros((3, side, side * tokens), np.float32)
-
-    def _cut(self, planes: NDArray[T], size: int) -> NDArray[T]:
-        """[planes, height, width] -> [patches, planes * size * size], token by token."""
-        count, height, width = planes.shape
-        merge = self.config.image.merge_size
-        rows, columns = height // (merge * size), width // (merge * size)
-        grid = planes.reshape(count, rows, merge, size, columns, merge, size)
-        by_patch = np.ascontiguousarray(grid.transpose(1, 4, 2, 5, 0, 3, 6))
-        return by_patch.reshape(-1, count * size * size)
-
-    def _rotation(self, ops: Backend, pixels: Floats) -> Rotation:
-        """A patch's row turns by the even frequencies, and its column by the odd ones."""
-        dim, size = self.config.head_dim, self.config.image.patch_size
-        exponents = np.arange(0, dim, 2).reshape(-1, 2).T.ravel() / dim
-        by_axis = np.eye(2).repeat(dim // 4, axis=1) * self.config.rope_theta**-exponents
-        places = np.indices((pixels.shape[1] // size, pixels.shape[2] // size), np.int32)
-        return ops.rotation(by_axis.astype("f4"), np.ones(dim // 2, "f4"), self._cut(places, 1))
 
 
 @dataclass(frozen=True)
@@ -212,7 +121,7 @@ class Pixtral(Tower):
         cls,
         layout: Layout,
         raw: RawConfig,
-        stored: Collection[str],
+        stored: Stored,
         text: ModelConfig,
         notes: list[str],
     ) -> Self:
@@ -222,12 +131,7 @@ class Pixtral(Tower):
             tower = cls._from_params(raw, text)
         else:
             tower = cls._from_hugging_face(raw, text)
-        if tower.hidden_size % (4 * tower.heads):
-            raise CheckpointError(
-                f"{raw.where} describes {tower.heads} heads over a width of {tower.hidden_size}, "
-                "but each must have a multiple of 4 dimensions. "
-                "Correct the file or download it again."
-            )
+        vit.check_heads(raw, tower.hidden_size, tower.heads, multiple=4)
         # A tower of another shape may have been trained in transformers, and is taken at its word.
         shape = tower.hidden_size, tower.intermediate_size, tower.layers
         if tower.activation == GELU and shape == _RELEASED_TOWER:
@@ -237,6 +141,12 @@ class Pixtral(Tower):
             )
             return replace(tower, activation=SILU)
         return tower
+
+    def read_processor(self, settings: RawConfig) -> ImageConfig:
+        settings.require({"resample": (BICUBIC,)})
+        most = self.image.longest_side
+        longest = min(settings.section("size").count("longest_edge", most), most)
+        return with_colours(replace(self.image, longest_side=longest), settings)
 
     def tensors(self, layout: Layout) -> Declaration:
         hidden, inner, out = self.hidden_size, self.intermediate_size, self.output_size
@@ -263,7 +173,7 @@ class Pixtral(Tower):
         ]
         return Declaration(outer, [layer] * self.layers, _NAMES, _LAYERS, (_GGUF_BREAK_EMBEDDING,))
 
-    def build(self, outer: Loaded, layers: Sequence[Loaded]) -> VisionTower:
+    def build(self, outer: Loaded, layers: Sequence[Loaded]) -> VisionTransformer:
         eps, heads = self.norm_eps, Heads(self.heads, self.heads, self.head_dim)
 
         def layer(w: Loaded) -> VisionLayer:
@@ -279,17 +189,24 @@ class Pixtral(Tower):
             outer["projector_out"],
         )
         first_norm = Norm(outer["first_norm"], eps)
-        return VisionTower(self, outer["patches"], first_norm, tuple(map(layer, layers)), projector)
+
+        def embed(ops: Backend, pixels: Floats) -> Tensor:
+            x = ops.from_numpy(vit.patches_of(pixels, self.image))
+            return first_norm(ops, outer["patches"](ops, None, x), None)[0]
+
+        stack, widest = tuple(map(layer, layers)), self.image.most_tokens
+        return VisionTransformer(self.image, embed, stack, projector, widest, self._frequencies())
 
     def activation_values(self) -> int:
-        image, hidden = self.image, self.hidden_size
-        patches = image.most_tokens * image.merge_size**2
-        # The stream twice, its norm, q, k and v, the back end's copy of k and v, and the result.
-        attention = patches * 9 * hidden
-        mlp = min(patches, SLICE_PATCHES) * 3 * (hidden + self.intermediate_size)
-        projector = image.most_tokens * self.output_size
-        pixels = patches * 3 * image.patch_size**2
-        return 2 * pixels + max(attention, 3 * patches * hidden + max(mlp, projector))
+        return vit.activation_values(
+            self.image, self.hidden_size, self.intermediate_size, self.output_size
+        )
+
+    def _frequencies(self) -> Floats:
+        """A patch's row turns by the even frequencies, and its column by the odd ones."""
+        dim = self.head_dim
+        exponents = np.arange(0, dim, 2).reshape(-1, 2).T.ravel() / dim
+        return (np.eye(2).repeat(dim // 4, axis=1) * self.rope_theta**-exponents).astype("f4")
 
     @classmethod
     def _from_hugging_face(cls, outer: RawConfig, text: ModelConfig) -> Self:
@@ -307,8 +224,8 @@ class Pixtral(Tower):
         image = ImageConfig(
             vision.count("patch_size"),
             outer.count("spatial_merge_size", 2) if is_mistral3 else 1,
-            vision.count("image_size", most=_LONGEST_SIDE),
-            image_id=_token_id(outer, "image_token_index", "image_token_id"),
+            vision.count("image_size", most=vit.LONGEST_SIDE),
+            image_id=vit.token_id(outer, "image_token_index", "image_token_id"),
         )
         tower = cls._from_common_keys(vision, image, text)
         return replace(
@@ -333,10 +250,10 @@ class Pixtral(Tower):
         image = ImageConfig(
             vision.count("patch_size"),
             vision.count("spatial_merge_size", 1) if merges else 1,
-            vision.count(side_key, most=_LONGEST_SIDE),
-            image_id=_token_id(vision, "image_token_id"),
-            break_id=_token_id(vision, "image_break_token_id"),
-            end_id=_token_id(vision, "image_end_token_id"),
+            vision.count(side_key, most=vit.LONGEST_SIDE),
+            image_id=vit.token_id(vision, "image_token_id"),
+            break_id=vit.token_id(vision, "image_break_token_id"),
+            end_id=vit.token_id(vision, "image_end_token_id"),
         )
         return replace(
             cls._from_common_keys(vision, image, text),
@@ -362,20 +279,15 @@ class Pixtral(Tower):
         )
 
     @classmethod
-    def _from_gguf(cls, metadata: RawConfig, stored: Collection[str], text: ModelConfig) -> Self:
+    def _from_gguf(cls, metadata: RawConfig, stored: Stored, text: ModelConfig) -> Self:
         """Reads an mmproj file, which stores no rotary base and does not list its parts."""
-        kind_key = "clip.projector_type"
-        if "clip.vision.projector_type" in metadata:
-            kind_key = "clip.vision.projector_type"
-        if metadata.text(kind_key) != "pixtral":
-            metadata.refuse(kind_key, "a vision part other than Pixtral's,")
+        vit.require_projector(metadata, "pixtral")
         image = ImageConfig(
             metadata.count("clip.vision.patch_size"),
             metadata.count("clip.vision.spatial_merge_size", 1),
-            metadata.count("clip.vision.image_size", most=_LONGEST_SIDE),
-            channel_values(metadata, "clip.vision.image_mean", ImageConfig.mean),
-            channel_values(metadata, "clip.vision.image_std", ImageConfig.std, least=1e-3),
+            metadata.count("clip.vision.image_size", most=vit.LONGEST_SIDE),
         )
+        image = with_mmproj_colours(image, metadata)
         layers = metadata.count("clip.vision.block_count", most=MOST_LAYERS)
         eps = metadata.positive("clip.vision.attention.layer_norm_epsilon", 1e-5)
         merges = image.merge_size > 1 or f"{_NAMES['merger'].gguf}.weight" in stored
@@ -403,13 +315,3 @@ def _feature_layer(outer: RawConfig, layers: int, default: int) -> int:
     if type(index) is not int or not -layers - 1 <= index <= layers:
         outer.refuse("vision_feature_layer", "which is not one layer of the tower")
     return index % (layers + 1)
-
-
-def _token_id(settings: RawConfig, *keys: str) -> int | None:
-    key = next((key for key in keys if key in settings), None)
-    if key is None:
-        return None
-    token = settings.get(key)
-    if type(token) is not int:
-        settings.reject(key, "a token id")
-    return token if token >= 0 else None  # some releases leave it to the tokenizer with -1

@@ -16,7 +16,6 @@ from halfbyte.backends.protocol import MOST_TAPS, Backend, DeltaRule, Tensor
 from halfbyte.checkpoint.config import AttentionConfig, MixtureConfig
 from halfbyte.checkpoint.configs import gguf, hugging_face
 from halfbyte.checkpoint.configs.description import MOST_LAYERS, Description
-from halfbyte.checkpoint.configs.hugging_face import Wrapper
 from halfbyte.checkpoint.declaration import Axis, Declaration, Layout, Names, TensorSpec
 from halfbyte.checkpoint.names import split_off
 from halfbyte.checkpoint.raw_config import RawConfig
@@ -24,6 +23,7 @@ from halfbyte.models import experts, mtp
 from halfbyte.models.decoder import NAMES, Block, DecoderLayer, PreNormDecoder
 from halfbyte.models.family import Loaded
 from halfbyte.models.layers import Attention, HeadNorms, Norm, Projection
+from halfbyte.models.qwen3_5_vision import Qwen35Tower
 from halfbyte.models.rope import rotary_of, spread_span
 from halfbyte.models.step import Step, attention_specs
 from halfbyte.models.transformer import Transformer
@@ -65,7 +65,6 @@ _DEFAULTS = {
     "qwen3_5_moe": _MOE,
 }
 _ARCHITECTURES = {Layout.HUGGING_FACE: tuple(_DEFAULTS), Layout.GGUF: ("qwen35", "qwen35moe")}
-_WRAPPERS = {name: Wrapper(f"{name}_text") for name in ("qwen3_5", "qwen3_5_moe")}
 # Other engines obey these, and transformers takes them to have such values.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "attn_output_gate": (True,),
@@ -129,12 +128,10 @@ class GatedAttention:
 class Qwen35(PreNormDecoder):
     titles = ("Qwen3.5",)
     architectures = _ARCHITECTURES
-    wrappers = _WRAPPERS
-    other_parts = ("mtp", "visual", "vision_tower")
+    tower = Qwen35Tower
+    other_parts = ("mtp",)
     defaults = _DEFAULTS
     names = _NAMES
-
-    sections: tuple[int, ...]  # how many rotary pairs follow an image's time, rows and columns
 
     @classmethod
     def read(cls, description: Description, notes: list[str]) -> Self:
@@ -287,7 +284,8 @@ def _read_hugging_face(
 
     rope = rope.with_defaults(raw.section("rope_parameters").values)
     share = rope.positive(_SHARE, raw.get(_SHARE, 0.25))
-    attention = _turning(config.attention[0], int(config.attention[0].head_dim * share))
+    span = int(config.attention[0].head_dim * share)
+    attention = _turning(config.attention[0], span, _sections(rope, _SECTIONS))
     delta = AttentionConfig(
         raw.count("linear_num_value_heads"),
         raw.count("linear_num_key_heads"),
@@ -302,7 +300,6 @@ def _read_hugging_face(
     return vars(config) | {
         "attention": _layer_kinds(raw, "layer_types", kinds, layers),
         "mixture": mixture,
-        "sections": _sections(rope, _SECTIONS),
     }
 
 
@@ -320,7 +317,8 @@ def _read_gguf(
     config = gguf.read_config(architecture, raw.updated(rest), notes)
 
     whole = config.attention[0]
-    attention = _turning(whole, raw.count("rope.dimension_count", whole.head_dim))
+    span = raw.count("rope.dimension_count", whole.head_dim)
+    attention = _turning(whole, span, _sections(raw, "rope.dimension_sections"))
     heads, values = raw.count("ssm.time_step_rank"), raw.count("ssm.inner_size")
     if values % heads:
         raw.reject("ssm.inner_size", f"a multiple of ssm.time_step_rank, which is {heads}")
@@ -338,7 +336,6 @@ def _read_gguf(
     return vars(config) | {
         "attention": _layer_kinds(raw, "attention.recurrent_layers", kinds, blocks)[:layers],
         "mixture": mixture,
-        "sections": _sections(raw, "rope.dimension_sections"),
     }
 
 
@@ -352,8 +349,8 @@ def _mixture(
     return MixtureConfig(*counts, width, every, shared_width=shared, shared_gate=True)
 
 
-def _turning(attention: AttentionConfig, span: int) -> AttentionConfig:
-    return replace(attention, rope=replace(attention.rope, span=span))
+def _turning(attention: AttentionConfig, span: int, sections: tuple[int, ...]) -> AttentionConfig:
+    return replace(attention, rope=replace(attention.rope, span=span, sections=sections))
 
 
 def _layer_kinds(

@@ -42,7 +42,7 @@ def describe_hugging_face(files: Files, overrides: Overrides, notes: list[str]) 
     for family in FAMILIES:
         own = family.architectures.get(Layout.HUGGING_FACE, ())
         types |= dict.fromkeys(own, family.tied_by_default)
-        wrappers |= {**family.wrappers, **(family.tower.wrappers if family.tower else {})}
+        wrappers |= family.tower.wrappers if family.tower else {}
     return hugging_face.describe(files, overrides, types, wrappers, notes)
 
 

@@ -26,8 +26,9 @@ from halfbyte.checkpoint.config import (
 class Rotary:
     frequencies: Floats  # [head_dim / 2] or [axes, head_dim / 2], in radians a position
     magnitudes: Floats  # [head_dim / 2]: they multiply cos and sin
-    # [2, head_dim / 2]: LongRoPE's short and long frequencies, for `long_rope_positions`.
-    short_and_long: Floats | None = None
+    # [axes, head_dim / 2], for a batch's rotary positions: LongRoPE's short and long frequencies,
+    # or M-RoPE's for time, rows and columns.
+    by_axis: Floats | None = None
 
 
 def long_rope_positions(positions: Ints, is_long: NDArray[np.bool_] | bool) -> Ints:
@@ -75,7 +76,16 @@ def rotary_of(rope: Rope, head_dim: int) -> Rotary:
             return Rotary(both[0], magnitudes, both)
         case unknown if unknown is not None:
             assert_never(unknown)
-    return Rotary(np.pad(frequencies, unturned), magnitudes)
+    frequencies = np.pad(frequencies, unturned)
+    by_axis = _by_section(frequencies, rope.sections) if rope.sections else None
+    return Rotary(frequencies, magnitudes, by_axis)
+
+
+def _by_section(frequencies: Floats, sections: tuple[int, ...]) -> Floats:
+    """Deals the pairs out to three axes in turn. Those beyond a section's share follow time."""
+    turn, axis = np.divmod(np.arange(len(frequencies)), 3)
+    axis[turn >= np.take(sections, axis)] = 0
+    return np.where(np.arange(3)[:, None] == axis, frequencies, np.float32(0))
 
 
 def _slow(frequencies: Floats, factor: float, share: Floats) -> Floats:

@@ -39,8 +39,8 @@ class Step:
             frequencies, positions = rotary.frequencies, self.batch.rotary_positions
             if positions is None:
                 positions = self.batch.positions
-            elif rotary.short_and_long is not None:
-                frequencies = rotary.short_and_long
+            elif rotary.by_axis is not None:
+                frequencies = rotary.by_axis
             self._rotations[rotary] = ops.rotation(frequencies, rotary.magnitudes, positions)
         return self._rotations[rotary]
 
@@ -82,7 +82,12 @@ def attention_specs(config: ModelConfig) -> dict[int, AttentionSpec]:
         else:
             continue
         specs[index] = AttentionSpec(
-            heads, layer.window, *place, layer.scale, query_scaling=layer.query_scaling
+            heads,
+            layer.window,
+            *place,
+            layer.scale,
+            query_scaling=layer.query_scaling,
+            both_ways=layer.both_ways,
         )
     return specs
 

@@ -60,11 +60,23 @@ class MemoryPlan:
     window_pool: Pool | None = None  # of the layers with a window, if others have none
     state_pool: Pool | None = None
     mtp: bool = False  # the checkpoint's MTP head is loaded, and counted in all of the above
+    whole_image_tokens: int = 0  # of the largest image, if no step may end inside one
+    grid_positions: bool = False  # an image's rows and columns are axes of the rotary positions
+
+    @property
+    def longest_run(self) -> int:
+        """The most tokens that one sequence has in a step."""
+        return max(self.step_tokens, self.whole_image_tokens)
+
+    @property
+    def largest_step(self) -> int:
+        """The most tokens in a step: `step_tokens`, unless an image and the streams need more."""
+        return max(self.step_tokens, self.step_sequences + self.whole_image_tokens)
 
     @property
     def pools(self) -> tuple[Pool, ...]:
         """The pools of blocks, each of which has a table of its own."""
-        first = Pool(self.blocks, self.block_bytes, self.window, self.step_tokens)
+        first = Pool(self.blocks, self.block_bytes, self.window, self.longest_run)
         return (first, self.window_pool) if self.window_pool else (first,)
 
     @property
@@ -130,11 +142,12 @@ def divide_memory(
     free = budget.free_memory()
     weights = weight_bytes(plan, budget, quantize)
     logit_rows = max(1, LOGIT_SLICE_BYTES // (config.vocab_size * FLOAT_BYTES))
-    activations = _activation_bytes(
-        config, limits.step_tokens, max(logit_rows, limits.step_sequences)
-    )
+    sequences = min(limits.step_sequences, limits.step_tokens)
+    whole_image = plan.largest_image * any(layer.both_ways for layer in config.attention)
+    largest_step = max(limits.step_tokens, sequences + whole_image)
+    activations = _activation_bytes(config, largest_step, max(logit_rows, limits.step_sequences))
     spare = budget.usable_memory(limits.memory_fraction) - weights - activations
-    first, window_pool = _pools(config, budget, limits.step_tokens)
+    first, window_pool = _pools(config, budget, max(limits.step_tokens, whole_image))
     state_bytes = FLOAT_BYTES * sum(config.state_values)
     most = MemoryPlan(
         free_bytes=free,
@@ -145,13 +158,15 @@ def divide_memory(
         blocks=0,
         max_model_len=0,
         step_tokens=limits.step_tokens,
-        step_sequences=min(limits.step_sequences, limits.step_tokens),
+        step_sequences=sequences,
         logit_rows=logit_rows,
         window=first.window,
         short_context=config.short_context,
         window_pool=window_pool,
         state_pool=Pool(0, state_bytes) if state_bytes else None,
         mtp=config.mtp,
+        whole_image_tokens=whole_image,
+        grid_positions=bool(plan.largest_image and config.attention[0].rope.sections),
     ).with_cache(spare, limits.max_model_len)
     if plan.vision:
         most = _with_vision(plan, plan.vision, budget, most, spare, limits)
@@ -183,7 +198,7 @@ def _pools(
 
 def _in_int8(memory: MemoryPlan, config: ModelConfig, budget: Budget) -> MemoryPlan:
     """Returns the plan with the sizes of 8-bit blocks, to be given a cache."""
-    first, window_pool = _pools(config, budget, memory.step_tokens, "int8")
+    first, window_pool = _pools(config, budget, memory.longest_run, "int8")
     return replace(memory, block_bytes=first.block_bytes, window_pool=window_pool)
 
 

@@ -178,6 +178,7 @@ def _plan(settings: Settings, base: Location, adapter: Files | None, notes: list
         vision=vision.plan,
         vision_problem=vision.problem,
         mtp=mtp,
+        largest_image=vision.plan.image.most_tokens if vision.plan else 0,
     )
 
 

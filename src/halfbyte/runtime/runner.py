@@ -1,6 +1,6 @@
 """A loaded model and its cache: token ids in, drawn tokens out."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -21,7 +21,7 @@ from halfbyte.backends.protocol import (
 )
 from halfbyte.backends.sampling import Draw, Sampled
 from halfbyte.checkpoint.config import ModelConfig
-from halfbyte.image import Image, PlacedImage
+from halfbyte.image import Image, PlacedImage, image_around, move_to_grid, on_three_axes
 from halfbyte.models.family import ImageEncoder
 from halfbyte.models.mtp import MtpTransformer
 from halfbyte.models.rope import long_rope_positions
@@ -58,7 +58,7 @@ class Runner:
         self._sampled: Sampled | None = None
         # No reference back to this object, so that dropping it frees the weights at once.
         forward = partial(_forward, ops, model, self._caches, self._states, self._features)
-        limits = StepLimits(memory.step_tokens, memory.step_sequences)
+        limits = StepLimits(memory.largest_step, memory.step_sequences)
         self._executor = ops.open_executor(forward, limits, memory.max_model_len, reused=True)
         if isinstance(model, MtpTransformer):
             guess = partial(_guess, ops, model, self._caches, self._states)
@@ -68,11 +68,11 @@ class Runner:
         self.same_bits = ops.same_bits
 
     def forward(self, batch: Batch, rows: Ints) -> Tensor | None:
-        return self._executor.run(self._by_group(batch), rows, self._sampled)
+        return self._executor.run(self._for_back_end(batch), rows, self._sampled)
 
     def guess(self, batch: Batch) -> Tensor | None:
         rows = np.arange(len(batch.token_ids), dtype=np.int32)
-        return self._guesser.run(self._by_group(batch), rows, None)
+        return self._guesser.run(self._for_back_end(batch), rows, None)
 
     def read(self, hidden: Tensor | None, rows: int) -> Floats:
         return self._ops.to_numpy(self._ops.slice_rows(hidden, 0, rows))
@@ -107,31 +107,39 @@ class Runner:
     def close_image(self, key: bytes) -> None:
         self._features.close(key)
 
-    def logits(self, token_ids: Sequence[int], images: Sequence[PlacedImage] = ()) -> Floats:
-        ids, step = np.asarray(token_ids, dtype=np.int32), self.memory.step_tokens
+    def logits(
+        self, token_ids: Sequence[int], images: Sequence[PlacedImage] = (), embeds: bool = True
+    ) -> Floats:
+        """Only the first of several ranks `embeds` the images. The others need their places."""
+        ids, memory = np.asarray(token_ids, dtype=np.int32), self.memory
         table = np.arange(-(-len(ids) // BLOCK_TOKENS), dtype=np.int32)
         features = FeatureStore(self._ops, self._vision)
-        for image in {placed.image for placed in images}:
+        for image in {placed.image for placed in images if embeds}:
             features.open(image)
             while not features.advance(image.key):
                 pass
         caches = self._allocate_caches([len(table)] * len(self.memory.pools))
         states = self._allocate_states(2)
         forward = partial(_forward, self._ops, self._model, caches, states, features)
-        executor = self._ops.open_executor(forward, StepLimits(step, 1), len(ids), reused=False)
+        limits = StepLimits(memory.longest_run, 1)
+        executor = self._ops.open_executor(forward, limits, len(ids), reused=False)
 
         is_long = self.memory.needs_long_rope(len(ids))
         result = np.empty((len(ids), self.vocab_size), dtype=np.float32)
-        for start in range(0, len(ids), step):
-            chunk = ids[start : start + step]
+        whole = images if memory.whole_image_tokens else ()
+        for turn, (start, stop) in enumerate(_chunks(len(ids), memory.longest_run, whole)):
+            chunk = ids[start:stop]
             rows = np.arange(len(chunk), dtype=np.int32)
             starts = np.array([0, len(chunk)], dtype=np.int32)
             seen = ImageRows.within(images, start, len(chunk), first_row=0)
             rotary = long_rope_positions(start + rows, is_long=True) if is_long else None
-            batch = Batch(chunk, start + rows, starts, (table[None],), seen, rotary)
+            if images and memory.grid_positions:
+                move_to_grid(rotary := on_three_axes(start + rows), images, start)
+            batch = Batch(chunk, start + rows, starts, (table[None],), seen * embeds, rotary)
+            if whole:
+                batch = replace(batch, spans=ImageRows.spans(seen))
             if states is not None:  # two slots take turns
-                turn = start // step % 2
-                batch = with_state_slots(batch, reads=1 - turn, first_write=turn)
+                batch = with_state_slots(batch, reads=1 - turn % 2, first_write=turn % 2)
             hidden = executor.run(batch, rows, None)
             for part in _slices(len(rows), self.memory.logit_rows):
                 result[start:][part] = self._ops.to_numpy(self._head(hidden, part))
@@ -143,8 +151,11 @@ class Runner:
     def close(self) -> None:
         """Does nothing: it started no process, and its memory goes when it does."""
 
-    def _by_group(self, batch: Batch) -> Batch:
-        """Gives the batch a table for each cache group, which is what back ends take."""
+    def _for_back_end(self, batch: Batch) -> Batch:
+        """Gives the batch a table for each cache group, and all the axes that an image would."""
+        if self.memory.grid_positions and batch.rotary_positions is None:
+            # So that one recording of a step serves with images and without.
+            batch = replace(batch, rotary_positions=on_three_axes(batch.positions))
         if not self.memory.window_pool:
             return batch
         tables = batch.block_tables
@@ -165,6 +176,18 @@ class Runner:
     def _head(self, hidden: Tensor, rows: slice) -> Tensor:
         some = self._ops.slice_rows(hidden, rows.start, rows.stop)
         return self._model.head(self._ops, None, some)
+
+
+def _chunks(tokens: int, most: int, whole: Sequence[PlacedImage]) -> Iterator[tuple[int, int]]:
+    """Yields where each step of a prompt starts and stops, which is never inside these images."""
+    start = 0
+    while start < tokens:
+        stop = min(start + most, tokens)
+        if image := image_around(whole, stop):
+            assert image.start > start, "the memory plan has room for the largest image"
+            stop = image.start
+        yield start, stop
+        start = stop
 
 
 def _slices(rows: int, at_once: int) -> list[slice]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 
 from halfbyte.checkpoint import adapter as lora
 from halfbyte.checkpoint.adapter_config import AdapterConfig
@@ -14,7 +15,7 @@ from halfbyte.checkpoint.files import Files
 from halfbyte.checkpoint.mmproj import find_projector
 from halfbyte.checkpoint.names import Modules, NameMap
 from halfbyte.checkpoint.plan import VisionPlan, text_only
-from halfbyte.checkpoint.processor import with_processor_hints
+from halfbyte.checkpoint.processor import find_processor
 from halfbyte.checkpoint.raw_config import RawConfig
 from halfbyte.checkpoint.weights import plan_weights
 from halfbyte.errors import CheckpointError
@@ -95,10 +96,12 @@ def _plan(source: VisionSource, kind: type[Tower], mmproj: str | None, notes: li
         layout = mistral.layout_of(tensors, mistral.TOWER_NAME)
         config_layout, raw = _config_beside(files, layout)
         tower = kind.read(config_layout, raw, tensors, source.config, notes)
-        tower = replace(tower, image=with_processor_hints(tower.image, tower.title, files, notes))
+        if settings := find_processor(tower.image.patch_size, tower.title, files, notes):
+            tower = replace(tower, image=tower.read_processor(settings))
+    used = [t for t in tensors.values() if not any(fnmatchcase(t.name, p) for p in tower.unused)]
     declaration = tower.tensors(layout)
     names = NameMap(declaration, layout)
-    modules, built_in = lora.split_off_adapter(names.sort(tensors.values()))
+    modules, built_in = lora.split_off_adapter(names.sort(used))
     weights = plan_weights(modules, names, replace(source.text, where=raw.where), notes)
     if built_in:
         lora.apply_adapter(weights, built_in, source.built_in_config(built_in), names)
@@ -108,4 +111,4 @@ def _plan(source: VisionSource, kind: type[Tower], mmproj: str | None, notes: li
         lora.apply_adapter(weights, adapted, source.adapter_config, adapter_names)
     layers = weights.layers(declaration)[: tower.used_layers]
     plan = VisionPlan(tower, weights.gather(declaration.outer, None), layers)
-    return Vision(plan, tensors=(*tensors.values(), *source.adapter_tensors.values()))
+    return Vision(plan, tensors=(*used, *source.adapter_tensors.values()))

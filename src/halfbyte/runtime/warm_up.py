@@ -12,7 +12,6 @@ from halfbyte.models.family import ImageEncoder
 from halfbyte.models.rope import long_rope_positions
 from halfbyte.runtime.protocol import MOST_DRAFTING, Model
 
-_PATCHES_IN_A_TOKEN = (1, 4)  # before a tower merges them, and after
 # Past this context, a GPU divides a draft's attention between programs.
 _SPLIT_CONTEXT, _DRAFT_TOKENS = 512, 5
 _DRAWS = (
@@ -27,9 +26,8 @@ def warm_up(model: Model, vision: ImageEncoder | None, tokens: int) -> None:
     _warm_up_text(model, tokens)
     if vision is None:
         return
-    for patches in _PATCHES_IN_A_TOKEN:
+    for shape in vision.warm_up_shapes(tokens):
         # Noise, since a blank image is zeros in every layer, which any kernel gets right.
-        shape = vision.blank(tokens * patches).shape
         image = Image.of(np.random.default_rng(0).random(shape, np.float32))
         model.open_image(image)
         while not model.encode_image(image.key):
@@ -53,6 +51,8 @@ def _warm_up_text(model: Model, tokens: int) -> None:
 
     draws = [Draw(logprobs=0)] * len(rows)
     prompts = Batch(ids, positions, starts, (tables,))
+    if memory.whole_image_tokens:
+        prompts = replace(prompts, spans=np.array([(longest // 3, longest)], np.int32))
     last = slice(longest - 1, longest)
     lone = Batch(ids[last], positions[last], _count(2), (tables[:1],))
     steps = [(prompts, rows, draws), (lone, np.zeros(len(_DRAWS), np.int32), list(_DRAWS))]

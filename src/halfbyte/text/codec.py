@@ -121,7 +121,9 @@ def read_codec(
         stop_ids -= {tokenizer.added.get(END_OF_MESSAGE)}
     layout: ImageLayout | TextOnly = TextOnly()
     if images:
-        layout = find_layout(images, tokenizer.controls, tokenizer.max_image_size, bool(mistral))
+        layout = find_layout(
+            images, tokenizer.controls, options.rows, tokenizer.max_image_size, bool(mistral)
+        )
     return Codec(tokenizer, chat, stop_ids, layout)
 
 

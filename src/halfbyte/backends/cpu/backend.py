@@ -177,7 +177,7 @@ class CpuBackend:
         return x
 
     def clamp(self, x: Floats, least: Floats, most: Floats) -> Floats:
-        return x.clip(least[0], most[0])  # type: ignore[no-any-return]
+        return x.clip(least[0], most[0])
 
     def softcap(self, x: Floats, limit: float) -> Floats:
         _native.softcap(self._device, limit, x)

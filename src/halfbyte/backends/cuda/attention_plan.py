@@ -24,8 +24,8 @@ FIELDS = 8
 ROW, COUNT, POSITION, TABLE, SPAN, PARTIALS, LEADING, SHARED_END = range(8)
 """A job's first row in the batch, its tokens, the first one's position and where its table starts;
 then its span, or -1 if it does every span. The job of span LEADING does the spans before it too,
-and leaves its sums at PARTIALS, one for each token; those of later spans follow. A job lies
-wholly within an image whose tokens see each other, and has the position after it, or else has -1."""
+and leaves its sums at PARTIALS, one for each token; those of later spans follow. A job within
+an image whose tokens see each other has the position after that image, and any other job -1."""
 
 JOB_TOKENS = 64
 SHORT_RUN = 16

@@ -1,7 +1,7 @@
 """`PlainLayers` by Triton kernels.
 
 What is compiled depends on the card and the model alone, never on a batch or a request. Tables of
-cosines, and a vision tower's attention and LayerNorm, stay with PyTorch, whose own kernels suit them.
+cosines, and a tower's attention and LayerNorm, stay with PyTorch, whose own kernels suit them.
 """
 
 from collections.abc import Iterable, Sequence

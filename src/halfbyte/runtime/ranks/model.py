@@ -16,6 +16,8 @@ from halfbyte.runtime.ranks.messages import Call, LoadedRank, ModelSource, Place
 from halfbyte.runtime.ranks.placement import describe
 from halfbyte.runtime.ranks.processes import RankProcesses
 
+_NO_IMAGE = Image(b"", np.empty(0, np.float32))
+
 
 class ParallelModel:
     """Loads a model on new ranks. A thread calls `on_failure` if they end without `close`."""
@@ -80,7 +82,8 @@ class ParallelModel:
         if images and not self.sees_images:  # from the first rank, this would end them all
             raise RequestError(self.memory.vision_problem or "This model takes no images.")
         first = Call("logits", (list(token_ids), tuple(images)), answered=True)
-        [logits] = self._call(first, Call("logits", ([0] * len(token_ids), ())))
+        places = tuple(replace(placed, image=_NO_IMAGE) for placed in images)
+        [logits] = self._call(first, Call("logits", ([0] * len(token_ids), places, False)))
         return np.asarray(logits, np.float32)
 
     def measure_bandwidth(self) -> float:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from halfbyte.errors import RequestError
 from halfbyte.image import PlacedImage
+from halfbyte.images.layout import ImageLayout
 from halfbyte.images.parts import without_images
 from halfbyte.images.reader import ImageReader
 from halfbyte.text import harmony
@@ -39,7 +40,7 @@ class ParsedChat(NamedTuple):
     template_kwargs: Mapping[str, Any]
     continues: bool  # the last message stays open
     wants_answer: bool  # the prompt ends by opening the assistant's turn
-    image_id: int | None  # marks each image, once; None if there are no images
+    images: ImageLayout | None  # None if there are no images
     effort: str | None
 
 
@@ -103,8 +104,8 @@ class ChatFormat(ABC):
                 "call and tool_choice can't force one."
             )
         parts = [part for message in messages for part in message.images]
-        image_id = reader.admit(parts).image_id if parts else None
-        chat = ParsedChat(messages, tool_choice, kwargs, continues, wants_answer, image_id, effort)
+        layout = reader.admit(parts) if parts else None
+        chat = ParsedChat(messages, tool_choice, kwargs, continues, wants_answer, layout, effort)
         try:
             ids, syntax, start = self._encode(chat)
         except RecursionError:

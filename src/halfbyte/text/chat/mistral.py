@@ -83,8 +83,8 @@ class MistralFormat(ChatFormat):
 
         tools = [{"type": "function", **tool.definition} for tool in tool_choice.offered] or None
 
-        if chat.image_id is not None:  # the same for every request, so threads may race
-            self._loaded.instruct_tokenizer.image_encoder = _marking_with(chat.image_id)
+        if chat.images:  # the same for every request, so threads may race
+            self._loaded.instruct_tokenizer.image_encoder = _marking_with(chat.images.mark_id)
 
         def encode(turns: Sequence[Message], continued: bool = False) -> list[int]:
             request = ChatCompletionRequest.from_openai(

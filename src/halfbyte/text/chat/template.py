@@ -86,10 +86,11 @@ class TemplateFormat(ChatFormat):
             m.calls or m.role == "tool" for m in messages
         )
         template = self._with_tools if involves_tools else self._plain
-        if chat.image_id is not None:
-            marker = self.tokenizer.token_text(chat.image_id)
+        if chat.images:
+            marker = self.tokenizer.token_text(chat.images.mark_id)
             if not template.shows_images(marker):  # as many a fine-tune's does not
-                messages = [_with_images_spelled(message, marker) for message in messages]
+                written = "".join(map(self.tokenizer.token_text, chat.images.written_ids))
+                messages = [_with_images_spelled(message, written) for message in messages]
 
         syntax, needed = template.syntax or ToolSyntax.JSON, Rewrite(0)
         if involves_tools and not template.shows_tools:
@@ -126,6 +127,8 @@ class TemplateFormat(ChatFormat):
             text += header
         elif chat.effort == "none" and chat.wants_answer and not variables["enable_thinking"]:
             text, start = text + self._empty_thought(template, start), Start.REFUSED
+        if chat.images and (gap := chat.images.config.markers.gap):
+            text = text.replace(marker, gap + marker + gap)  # which may join the text around it
         return Rendered(self.tokenizer.encode(Guard.restore(text)), syntax, start)
 
     def _variables(self, template: Template, chat: ParsedChat) -> dict[str, Any]:
