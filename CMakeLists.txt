@@ -71,7 +71,8 @@ if(HALFBYTE_KERNEL_TEST)
 else()
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOSTRIP
+  # With its back end in a package of its own, one module serves every version of Python.
+  nanobind_add_module(_native BACKEND_MODULE nanobind_backend NB_SUPPRESS_WARNINGS NOSTRIP
     csrc/python/module.cpp csrc/python/operations.cpp csrc/python/sampling.cpp
     csrc/python/weights.cpp)
   target_link_libraries(_native PRIVATE core)

@@ -1,6 +1,7 @@
 # Every target sets up what it needs in .venv, given Python 3.11+, make and a C++20 compiler.
 
 PYTHON ?= python3
+DIST ?= dist
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct --quantize int4
 # The Triton that PyTorch's latest release installs, and all that are supported.
 TRITON ?= 3.8.0
@@ -12,7 +13,7 @@ export PATH := $(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 CXX_SOURCES := $(shell find csrc -type f)
 
-.PHONY: serve test test-slow test-full check-cuda lint format bench
+.PHONY: serve test test-slow test-full check-cuda lint format bench wheel
 
 serve: .venv/installed
 	"$(BIN)/halfbyte" serve $(MODEL) $(ARGS)
@@ -46,6 +47,16 @@ format: .venv/extra-lint
 
 bench: .venv/extra-test .venv/extra-bench
 	"$(BIN)/python" -m benchmarks.against_peers $(ARGS)
+
+# It is built from the sdist, so that whatever the sdist lacks shows.
+wheel: .venv/tools
+	rm -rf build/wheel
+	"$(BIN)/python" -m build --outdir build/wheel
+	"$(BIN)/auditwheel" repair --wheel-dir "$(DIST)" build/wheel/*.whl
+
+.venv/tools: | .venv/pyvenv.cfg
+	"$(BIN)/pip" install auditwheel build patchelf
+	touch $@
 
 .venv/pyvenv.cfg:
 	$(PYTHON) -m venv .venv

@@ -14,6 +14,11 @@ namespace {
 constexpr size_t kHugePage = size_t{2} << 20;
 constexpr size_t kSlab = size_t{256} << 20;
 constexpr size_t kCacheLine = 64;
+#ifdef __linux__
+constexpr int kGiveBack = MADV_DONTNEED;
+#else
+constexpr int kGiveBack = MADV_FREE;  // there, the other keeps the pages' contents
+#endif
 
 }  // namespace
 
@@ -34,7 +39,7 @@ Pages::~Pages() { munmap(mapping_, mapped_); }
 void Pages::release(size_t offset, size_t bytes) {
   const size_t page = sysconf(_SC_PAGESIZE);
   const size_t begin = round_up(offset, page), end = (offset + bytes) / page * page;
-  if (begin < end) madvise(data_ + begin, end - begin, MADV_DONTNEED);
+  if (begin < end) madvise(data_ + begin, end - begin, kGiveBack);
 }
 
 std::shared_ptr<uint8_t> Arena::allocate(size_t bytes) {

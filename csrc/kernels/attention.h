@@ -111,7 +111,7 @@ struct RunningSoftmax {
     const auto only_visible = [&](int i, F32 values, float others) {
       if (i >= begin && i + kLanes <= end) return values;
       const I32 index = lane_numbers() + i;
-      return (index >= begin) & (index < end) ? values : splat(others);
+      return ((index >= begin) & (index < end)) ? values : splat(others);
     };
     F32 largest = splat(peak);
     for (int i = 0; i < count; i += kLanes) {

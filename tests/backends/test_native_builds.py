@@ -1,6 +1,7 @@
 """csrc/tests/kernel_test.cpp under sanitizers, and on processors that are emulated.
 
-On Debian these need qemu-user, g++-aarch64-linux-gnu and libsimde-dev. Warnings are errors.
+On Debian these need qemu-user, g++-aarch64-linux-gnu, libsimde-dev and clang-16.
+Warnings are errors.
 """
 
 import os
@@ -55,6 +56,20 @@ def test_under_address_and_undefined_behaviour_sanitizers(name):
 def test_x86_extensions_by_emulation(name):
     program = build(name, "-O0", f"-DHALFBYTE_ONLY={name}", "-DHALFBYTE_EMULATE=ON")
     assert checked_sets(program) == [name]
+
+
+CLANG = "-DCMAKE_CXX_COMPILER=clang++-16"  # the oldest that has all the C++20 that we use
+
+
+def test_the_kernels_compile_with_clang():
+    best = _native.instruction_sets()[0]
+    build("clang-unoptimized", "-O0", CLANG, target=f"kernels_{best}")
+
+
+@exhaustive
+def test_the_kernels_as_clang_optimizes_them():
+    program = build("clang", "-O3", CLANG)
+    assert checked_sets(program) == _native.instruction_sets()
 
 
 @on_x86

@@ -17,7 +17,7 @@ from halfbyte.server.log import configure_logging
 if TYPE_CHECKING:
     from halfbyte.checkpoint.plan import LoadPlan
 
-_OPEN_FILES = 65_536
+_OPEN_FILES = 10_240 if sys.platform == "darwin" else 65_536  # macOS may refuse more
 _M_ARENA_MAX, _ARENAS = -8, 2
 
 

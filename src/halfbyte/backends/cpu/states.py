@@ -1,12 +1,14 @@
 """Recurrent layers' states in one reservation, whose pages are taken as they are written."""
 
 import mmap
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
 
 _HUGE_PAGE = 2 << 20
+_GIVE_BACK = mmap.MADV_DONTNEED if sys.platform == "linux" else mmap.MADV_FREE
 
 
 class MappedStates:
@@ -23,4 +25,4 @@ class MappedStates:
 
     def release(self, slots: Sequence[int]) -> None:
         for slot in slots:
-            self._mapping.madvise(mmap.MADV_DONTNEED, slot * self._slot_bytes, self._slot_bytes)
+            self._mapping.madvise(_GIVE_BACK, slot * self._slot_bytes, self._slot_bytes)

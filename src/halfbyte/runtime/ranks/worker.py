@@ -37,7 +37,7 @@ class _Channel(logging.Handler):
 
 def _serve(channel: _Channel, folder: Path, index: int, count: int) -> None:
     placement: Placement = channel.receive()
-    if placement.cpus:
+    if placement.cpus and sys.platform == "linux":
         os.sched_setaffinity(0, placement.cpus)  # before there are threads, which inherit it
     from halfbyte.runtime.ranks.collective import join
     from halfbyte.runtime.ranks.rank import Rank
