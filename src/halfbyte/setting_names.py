@@ -45,7 +45,7 @@ _USUAL_SAMPLERS = (
 
 _ROWS = (
     # Length and ending
-    _row("max_tokens max_new_tokens max_completion_tokens n_predict"),
+    _row("max_tokens max_new_tokens max_completion_tokens max_output_tokens n_predict"),
     _row("min_tokens min_new_tokens", 0),
     _row("max_length"),
     _row("min_length", 0),

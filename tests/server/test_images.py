@@ -92,6 +92,22 @@ def test_every_route_that_takes_messages_takes_images(server, ids):
     assert answer(server.post("/invocations", body | GREEDY)) == ANSWER
 
 
+def test_agents_protocols_take_images_and_a_stored_response_keeps_them(server, ids):
+    opening, question = seer_messages(None)
+    words, url = question["content"][1]["text"], data_url(PICTURE)
+    source = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
+    content = [{"type": "image", "source": source}, {"type": "text", "text": words}]
+    body = {"messages": [opening, user(content)], **GREEDY}
+    assert server.post("/v1/messages", body).json()["content"][0]["text"] == ANSWER
+    assert server.post("/v1/messages/count_tokens", body).json() == {"input_tokens": len(ids)}
+
+    content = [{"type": "input_image", "image_url": url}, {"type": "input_text", "text": words}]
+    first = server.post("/v1/responses", {"input": [opening, user(content)], **GREEDY}).json()
+    assert first["output"][0]["content"][0]["text"] == ANSWER
+    body = {"input": "Why?", "previous_response_id": first["id"], **GREEDY}
+    assert server.post("/v1/responses", body).json()["usage"]["input_tokens"] > len(ids)
+
+
 def test_the_model_card_says_whether_the_model_sees(server, api):
     cards = [each.get("/v1/models").json()["data"][0] for each in (server, api)]
     assert [card["input_modalities"] for card in cards] == [["text", "image"], ["text"]]

@@ -28,8 +28,8 @@ def test_two_bodies_of_a_size_compute_at_once_and_a_smaller_one_passes_them():
         running.remove(threading.get_ident())
 
     async def burst():
-        chats = [service.prepare(long_chat, {}, 13_000) for _ in range(32)]
-        await asyncio.gather(*chats, service.prepare(passed.set, {}, 100))
+        chats = [service.prepare(long_chat, 13_000) for _ in range(32)]
+        await asyncio.gather(*chats, service.prepare(passed.set, 100))
 
     asyncio.run(burst())
     assert (len(most), max(most)) == (32, 2)
@@ -48,9 +48,9 @@ def test_no_request_waits_for_the_grammars_of_others(monkeypatch):
 
     async def burst():
         works = [lambda number=number: constrained(number) for number in range(32)]
-        tasks = [asyncio.create_task(service.prepare(work, {}, 100)) for work in works]
+        tasks = [asyncio.create_task(service.prepare(work, 100)) for work in works]
         await asyncio.to_thread(lambda: [arrived.acquire() for _ in works])
-        await asyncio.gather(*tasks, service.prepare(passed.set, {}, 100))
+        await asyncio.gather(*tasks, service.prepare(passed.set, 100))
 
     monkeypatch.setattr(grammar_check._Checker, "_ask", check_slowly)
     asyncio.run(burst())

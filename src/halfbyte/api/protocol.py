@@ -3,22 +3,25 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
 from halfbyte.api.bodies import Body, JsonObject
 from halfbyte.api.json_text import json_text, to_json
+from halfbyte.api.response_store import ResponseStore
 from halfbyte.errors import HalfbyteError, RequestError
 from halfbyte.frontend.events import Output
 from halfbyte.frontend.frontend import Frontend
 from halfbyte.frontend.generation import Generation
 from halfbyte.frontend.request import Request
+from halfbyte.images.parts import is_image
 from halfbyte.options import Limits
 
 VERSION = version("halfbyte")
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 _MOST_PROMPT_SCORES = 2**23  # each takes 12 bytes until the reply has been sent
+_HOLDERS = ("messages", "input", "content", "output", "source")  # of images, in any protocol
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class ServedModel:
     root: str  # the hub id or path
     commit: str | None = None  # of a hub repository
     tenant: str | None = None  # names the caller's API key; tenants share nothing that is cached
+    responses: ResponseStore = field(default_factory=ResponseStore)
 
 
 class StatusError(HalfbyteError):
@@ -47,7 +51,7 @@ class Translator(ABC):
 
     Its constructor takes the model and the JSON body, and checks the body's types. The caller then
     calls `prepare` and runs the generation. It either calls `reply` at the end, or sends what
-    `stream` and `end_stream` return.
+    `begin_stream`, `stream`, `ping` and `end_stream` return.
     """
 
     model: ServedModel
@@ -55,6 +59,11 @@ class Translator(ABC):
     streams: bool = False
     refuses_in_stream: bool = False
     """A stream begins before `prepare`, so that a refusal is its only event."""
+    ping_seconds: float | None = None
+    """A stream that has been silent for so long gets a `ping`."""
+    recalled_bytes: int = 0
+    """The size of what the body names but does not hold, which `prepare` will read too."""
+    recalls_images: bool = False
 
     def prepare(self, admit: Callable[[int], object] = lambda sequences: None) -> Generation:
         """Checks and tokenizes the request, which may take seconds. Raises `HalfbyteError`.
@@ -82,6 +91,14 @@ class Translator(ABC):
     def whole(self) -> Any:
         """Returns the reply as plain JSON data."""
         return json.loads(json_text(self.reply()))
+
+    def begin_stream(self) -> str:
+        """Returns the server-sent events, if any, that come before the first step's."""
+        return ""
+
+    def ping(self) -> str:
+        """Returns an event that only shows that the request is alive."""
+        return ""
 
     @abstractmethod
     def stream(self, output: Output) -> str:
@@ -119,11 +136,26 @@ class Route(NamedTuple):
 
 
 class Protocol(NamedTuple):
-    """A family of routes, and the function that gives the status and the body of their errors."""
+    """A family of routes.
+
+    Attributes:
+        describe_error: Gives the status and the body of an error.
+        break_stream: Gives the events that end a stream with an error, without its translator.
+    """
 
     name: str
     describe_error: Callable[[Exception], tuple[int, JsonObject]]
+    break_stream: Callable[[Exception], str]
     routes: Sequence[Route]
+
+
+def holds_images(value: object) -> bool:
+    """Says whether a body, which has not been checked, has an image in its conversation."""
+    if isinstance(value, list):
+        return any(map(holds_images, value))
+    if not isinstance(value, dict):
+        return False
+    return is_image(value) or any(holds_images(value[key]) for key in _HOLDERS if key in value)
 
 
 def _check_prompt_scores(generation: Generation) -> None:
@@ -150,6 +182,11 @@ def status_of(error: Exception, *, refused: int, failed: int) -> int:
 def event(content: object) -> str:
     """Returns a server-sent event that holds a JSON value."""
     return f"data: {json_text(content)}\n\n"
+
+
+def named_event(content: JsonObject) -> str:
+    """Returns a server-sent event that is named for the `type` of its JSON object."""
+    return f"event: {content['type']}\n{event(content)}"
 
 
 def floored(logprob: float | None) -> float | None:

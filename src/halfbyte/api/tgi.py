@@ -199,7 +199,7 @@ class GenerateTranslator(Translator):
         return event(fields)
 
     def end_stream(self, error: HalfbyteError | None) -> str:
-        return event(describe_error(error)[1]) if error else ""
+        return _error_event(error) if error else ""
 
     def headers(self) -> dict[str, str]:
         headers = {
@@ -332,9 +332,14 @@ def describe_error(error: Exception) -> tuple[int, JsonObject]:
     return status, {"error": str(error), "error_type": _ERROR_TYPES.get(status, "validation")}
 
 
+def _error_event(error: Exception) -> str:
+    return event(describe_error(error)[1])
+
+
 TGI = Protocol(
     "TGI",
     describe_error,
+    _error_event,
     [
         Route("POST", "/", RootTranslator, RootBody),
         Route("POST", "/generate", GenerateTranslator, GenerateBody),

@@ -23,6 +23,7 @@ from halfbyte.images.reader import ImageReader, without_start
 from halfbyte.sampling import STRUCTURES, Sampling, token_ids
 from halfbyte.text.chat.conversation import Conversation, EncodedPrompt
 from halfbyte.text.codec import Codec
+from halfbyte.text.infill import Infill, InfillFormat
 
 T = TypeVar("T")
 
@@ -54,6 +55,7 @@ class Frontend:
         self.max_model_len = max_model_len  # lowered to the engine's, once that is known
         self.media = MediaPolicy()
         self._images = codec.images
+        self._infill = InfillFormat(codec.tokenizer)
         self._request_ids = itertools.count()
         self._seeds = random.SystemRandom() if seed is None else random.Random(seed)
 
@@ -76,19 +78,21 @@ class Frontend:
         any_length: bool = False,
         pixels: bool = True,
     ) -> EncodedPrompt:
-        """Tokenizes a text or a conversation. Token ids are used as they are.
+        """Tokenizes a text, a conversation or a gap. Token ids are used as they are.
 
         Without `any_length`, a huge text is refused unread. Without `pixels`, images only add ids.
         """
         if isinstance(prompt, EncodedPrompt):
             return prompt
-        if not isinstance(prompt, str | Conversation):
+        if not isinstance(prompt, str | Conversation | Infill):
             return EncodedPrompt(list(token_ids("the prompt", prompt)))
         if not any_length:
             refuse_if_huge(prompt, self.tokenizer, self.max_model_len)
         if isinstance(prompt, str):
             ids = self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
             return EncodedPrompt(ids)
+        if isinstance(prompt, Infill):
+            return EncodedPrompt(self._infill.encode(prompt))
         max_tokens = None if any_length else self.max_model_len
         return self.chat.encode(prompt, ImageReader(self._images, self.media, max_tokens, pixels))
 
@@ -127,7 +131,9 @@ class Frontend:
         self._check_named_ids(sampling)
         if not request.grammars and any(getattr(sampling, name) is not None for name in STRUCTURES):
             _refuse_grammar()
-        end_ids = () if sampling.ignore_eos else self.codec.stop_ids
+        end_ids = frozenset() if sampling.ignore_eos else self.codec.stop_ids
+        if not sampling.ignore_eos and any(isinstance(one, Infill) for one in request.prompts):
+            end_ids |= self._infill.end_ids
         return EngineRequest(
             id=-1,
             prompt=(),
@@ -177,7 +183,7 @@ class Frontend:
         sampling = request.sampling
         ids = prompt.token_ids[-request.truncate :] if request.truncate else prompt.token_ids
         self.check_prompt(ids)
-        max_tokens = self._max_tokens(len(ids), sampling, defaults)
+        max_tokens = self._max_tokens(len(ids), request, defaults)
         least = max(defaults.min_new_tokens or 0, (defaults.min_length or 0) - len(ids))
         min_tokens = _first(sampling.min_tokens, min(least, max_tokens))
         check = partial(
@@ -227,17 +233,20 @@ class Frontend:
                 )
 
     def _max_tokens(
-        self, prompt_tokens: int, sampling: Sampling, defaults: GenerationDefaults
+        self, prompt_tokens: int, request: Request, defaults: GenerationDefaults
     ) -> int:
-        room = self.max_model_len - prompt_tokens
-        least = _first(sampling.max_tokens, sampling.min_tokens or 1)
+        room, asked = self.max_model_len - prompt_tokens, request.sampling.max_tokens
+        fewest = request.sampling.min_tokens or 1
+        if asked and not request.max_tokens_must_fit:
+            asked = max(min(asked, room), fewest)
+        least = _first(asked, fewest)
         if least > room:
             fewer = f" or ask for at most {room}" if room > 0 else ""
             remedy = f"that leaves no room for {least} of output, so shorten the prompt{fewer}"
             raise ContextLengthError(prompt_tokens, self.max_model_len, remedy)
         left_of_max_length = max((defaults.max_length or 0) - prompt_tokens, 0)
         default = min(defaults.max_new_tokens or left_of_max_length or room, room)
-        return _first(sampling.max_tokens, max(default, least))
+        return _first(asked, max(default, least))
 
     def _draw(self, request: Request, defaults: GenerationDefaults, choice: int) -> Draw:
         sampling = request.sampling

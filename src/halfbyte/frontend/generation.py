@@ -19,6 +19,7 @@ from halfbyte.frontend.request import Request
 from halfbyte.text.chat.conversation import EncodedPrompt
 from halfbyte.text.detokenizer import Detokenizer
 from halfbyte.text.harmony import ChannelParser, Channels
+from halfbyte.text.line_limits import LineWatcher
 from halfbyte.text.reasoning import Section, ThoughtParser
 from halfbyte.text.stops import Piece, StopFilter
 from halfbyte.text.tokenizers.base import Tokenizer
@@ -117,6 +118,7 @@ class Choice:
             # It has matched any leading space, which only mid-text keeps.
             self._context = tokenizer.encode_fragment(".")
         self._stops = StopFilter(sampling.stop, include=request.keep_stop_text)
+        self._lines = LineWatcher(request.line_limits) if request.line_limits else None
         in_stops = {token for stop in sampling.stop for token in tokenizer.specials_in(stop)}
         self._skips = sampling.skip_special_tokens is not False
         self._detokenizer = Detokenizer(
@@ -173,6 +175,8 @@ class Choice:
             elif update.finish:
                 pieces += self._stops.flush()
                 end = End("length")
+        if self._lines and (kept := self._lines.last_pieces(pieces)) is not None:
+            pieces, end = kept, End("length")
         self.token_count += 1
 
         events: list[Event] = [self._token(drawn, text, ends_turn=end == _END_OF_TURN)]

@@ -3,9 +3,11 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 
 from halfbyte.errors import ContextLengthError
 from halfbyte.text.chat.conversation import Conversation
+from halfbyte.text.infill import Infill
 from halfbyte.text.tokenizers.base import Tokenizer
 
 _HUGE_CHARACTERS = 500_000
@@ -13,7 +15,7 @@ _SLICE_CHARACTERS = 50_000
 _TOKENS_ADDED_BY_A_CUT = 32
 
 
-def refuse_if_huge(prompt: str | Conversation, tokenizer: Tokenizer, context: int) -> None:
+def refuse_if_huge(prompt: str | Conversation | Infill, tokenizer: Tokenizer, context: int) -> None:
     """Raises `ContextLengthError` as soon as the start of a huge prompt has filled the context."""
     text = "".join(_texts(prompt))
     if len(text) <= _HUGE_CHARACTERS:
@@ -26,10 +28,13 @@ def refuse_if_huge(prompt: str | Conversation, tokenizer: Tokenizer, context: in
             raise ContextLengthError(f"at least {count}", context)
 
 
-def _texts(prompt: str | Conversation) -> Iterator[str]:
+def _texts(prompt: str | Conversation | Infill) -> Iterator[str]:
     """Yields a prompt's texts. Its messages have not been checked yet, and may be anything."""
     if isinstance(prompt, str):
         yield prompt
+        return
+    if isinstance(prompt, Infill):
+        yield from chain((prompt.prefix, prompt.suffix), *prompt.files)
         return
     messages: object = prompt.messages
     for message in messages if isinstance(messages, Sequence) else ():

@@ -7,8 +7,10 @@ from halfbyte.checkpoint.config import GenerationDefaults
 from halfbyte.engine.messages import Beams
 from halfbyte.sampling import Sampling
 from halfbyte.text.chat.conversation import Conversation, EncodedPrompt
+from halfbyte.text.infill import Infill
+from halfbyte.text.line_limits import LineLimits
 
-Prompt = str | Sequence[int] | Conversation | EncodedPrompt
+Prompt = str | Sequence[int] | Conversation | Infill | EncodedPrompt
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Request:
             first has the prompt's scores.
         add_special_tokens: A text gets the model's BOS token, unless it starts with it.
         truncate: Only this many of each prompt's last tokens are kept.
+        max_tokens_must_fit: Otherwise the output just ends with the context.
         cache_salt: Only requests with equal salts share cached prefixes and drafts.
         prediction: Text that the output may be like. It serves as a draft, and changes no answer.
         grammars: Whether the output may be constrained. An operator can forbid it.
@@ -32,6 +35,7 @@ class Request:
         no_repeat_ngram: No run of this many tokens is written twice, unless it holds one of
             `repeatable_ids`. 0 is off.
         beams: The likeliest outputs are searched for, and come in `End.hypotheses`.
+        line_limits: These end the output too, as its length does.
         keep_stop_text: The stop string or stop token stays in the text.
         processed_logprobs: Scores are taken after penalties and filters, as TGI takes them.
     """
@@ -42,6 +46,7 @@ class Request:
 
     add_special_tokens: bool = True
     truncate: int | None = None
+    max_tokens_must_fit: bool = True
     cache_salt: str | None = None
     prediction: str = ""
     grammars: bool = True
@@ -55,5 +60,6 @@ class Request:
     repeatable_ids: frozenset[int] = frozenset()
     beams: Beams | None = None
 
+    line_limits: LineLimits | None = None
     keep_stop_text: bool = False
     processed_logprobs: bool = False

@@ -126,19 +126,21 @@ class Gateway:
         if not (self._keys or exchange.relayed):
             self._origins.check(exchange.headers)
         if self._keys and not exchange.reads(_HEALTH_CHECKS):
-            exchange.record.tenant = self._tenant(exchange.headers.get("authorization", ""))
+            exchange.record.tenant = self._tenant(exchange.headers)
         if (cause := self._admission.unavailable_because) and not exchange.reads(_NEED_NO_MODEL):
             raise StatusError(503, cause)
 
-    def _tenant(self, authorization: str) -> str:
-        """Returns the place of the header's key among the server's, or raises a 401."""
-        scheme, _, token = authorization.partition(" ")
-        given = token.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
-        for place, key in enumerate(self._keys):
-            if hmac.compare_digest(given, key):
-                return str(place)
+    def _tenant(self, headers: Headers) -> str:
+        """Returns the place of the request's key among the server's, or raises a 401."""
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        for given in (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+            for place, key in enumerate(self._keys):
+                if hmac.compare_digest(given.strip().encode("latin-1"), key):
+                    return str(place)
         raise StatusError(
-            401, "The API key is missing or wrong; send it as 'Authorization: Bearer KEY'."
+            401,
+            "The API key is missing or wrong; send it as 'Authorization: Bearer KEY' or as "
+            "'x-api-key: KEY'.",
         )
 
     def _report(self, exchange: _Exchange) -> None:

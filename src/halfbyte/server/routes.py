@@ -5,6 +5,7 @@ import codecs
 import re
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from http import HTTPStatus
@@ -17,8 +18,10 @@ from pydantic_core import from_json
 from starlette.exceptions import HTTPException
 from starlette.routing import compile_path
 
+from halfbyte.api.anthropic import ANTHROPIC
 from halfbyte.api.bodies import JsonObject
 from halfbyte.api.json_text import json_pieces, to_json
+from halfbyte.api.llama_cpp import LLAMA_CPP
 from halfbyte.api.openai.routes import OPENAI
 from halfbyte.api.protocol import (
     Protocol,
@@ -26,15 +29,17 @@ from halfbyte.api.protocol import (
     ServedModel,
     StatusError,
     Translator,
+    holds_images,
     status_of,
 )
+from halfbyte.api.responses import RESPONSES
 from halfbyte.api.tgi import TGI
 from halfbyte.errors import HalfbyteError
 from halfbyte.server.access_log import RECORD, RequestRecord
 from halfbyte.server.service import Service
 from halfbyte.server.stream import OutputStream
 
-PROTOCOLS = (OPENAI, TGI)
+PROTOCOLS = (OPENAI, RESPONSES, ANTHROPIC, LLAMA_CPP, TGI)
 
 _OWNERS = {route.path: each for each in PROTOCOLS for route in each.routes if not route.key}
 _HANDLERS = {route.path: compile_path(route.path)[0] for each in PROTOCOLS for route in each.routes}
@@ -54,10 +59,15 @@ def mount(app: FastAPI, service: Service) -> None:
     app.add_exception_handler(HTTPException, _no_route)
 
 
+def protocol_of(path: str) -> Protocol:
+    """Returns the protocol whose clients call `path`, which need not be a route."""
+    owner = _OWNERS.get(path) or _OWNERS.get("/".join(path.split("/")[:3]))
+    return owner or (OPENAI if path.startswith("/v1/") else TGI)
+
+
 def error_response(path: str, error: Exception, headers: Mapping[str, str] | None) -> Response:
     """Returns an error in the shape that the clients of `path` read."""
-    protocol = _OWNERS.get(path, OPENAI if path.startswith("/v1/") else TGI)
-    status, body = protocol.describe_error(error)
+    status, body = protocol_of(path).describe_error(error)
     return _json_response(body, status, headers)
 
 
@@ -73,7 +83,7 @@ def _endpoint(service: Service, shared: _Shared) -> Callable[[Request], Any]:
         model = replace(service.model, tenant=record.tenant)
         try:
             if route.body is None:
-                return _json_response(route.handler(model, request.path_params))
+                return _reply(service, route.handler(model, request.path_params))
             content = await request.body()
             data = await service.read(lambda: _parse(content), len(content))
             protocol, route = next((pair for pair in shared if pair[1].key in data), shared[-1])
@@ -116,26 +126,26 @@ async def _answer(
     record: RequestRecord,
 ) -> Response:
     handler = route.handler
+    sees = model.frontend.takes_images and await service.read(lambda: holds_images(data), size)
     if not isinstance(handler, type):
-        return await service.prepare(lambda: _reply(service, handler(model, data)), data, size)
+        return await service.prepare(
+            lambda: _reply(service, handler(model, data)), size, has_images=sees
+        )
     translator: Translator = await service.read(lambda: handler(model, data), size)
 
     async def start() -> OutputStream:
         work = partial(service.prepare_generation, translator)
-        generation = await service.prepare(work, data, size)
+        generation = await service.prepare(
+            work, size + translator.recalled_bytes, has_images=sees or translator.recalls_images
+        )
         record.streams.append(service.submit(generation, record.received_at))
         return record.streams[-1]
 
     async def events(stream: OutputStream | None) -> AsyncIterator[str]:
         failure = None
         try:
-            async for output in stream or await start():
-                if translator.streams_slowly(output):
-                    text = await service.write(partial(translator.stream, output))
-                else:
-                    text = translator.stream(output)
-                if text:
-                    yield text
+            async for text in _texts(service, translator, stream or await start()):
+                yield text
         except HalfbyteError as error:
             _note_failure(service, route, record, failure := error)
         if text := translator.end_stream(failure):
@@ -150,6 +160,31 @@ async def _answer(
     return await asyncio.to_thread(
         lambda: _reply(service, translator.reply(), translator.headers())
     )
+
+
+async def _texts(
+    service: Service, translator: Translator, stream: OutputStream
+) -> AsyncIterator[str]:
+    """Yields a stream's events up to its end, with a ping whenever it has long been silent."""
+    clock, silence = asyncio.get_running_loop().time, translator.ping_seconds
+    text, ping_at = translator.begin_stream(), None
+    while True:
+        if text:
+            yield text
+        if silence and (text or not ping_at):
+            ping_at = clock() + silence
+        try:
+            async with asyncio.timeout_at(ping_at) if silence else nullcontext():
+                output = await anext(stream)
+        except StopAsyncIteration:
+            return
+        except TimeoutError:
+            text = translator.ping()
+            continue
+        if translator.streams_slowly(output):
+            text = await service.write(partial(translator.stream, output))
+        else:
+            text = translator.stream(output)
 
 
 def _reply(service: Service, content: object, headers: Mapping[str, str] | None = None) -> Response:
@@ -176,9 +211,20 @@ def _json_response(
 
 async def _no_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
-    refusal = StatusError(error.status_code, error.detail)
+    message = error.detail
+    if error.status_code == HTTPStatus.NOT_FOUND:
+        message = f"There is no such route. This server has these APIs. {_list_of_routes()}"
+    refusal = StatusError(error.status_code, message)
     request.scope[RECORD].fields["reason"] = HTTPStatus(error.status_code).phrase
     return error_response(request.scope["path"], refusal, error.headers)
+
+
+def _list_of_routes() -> str:
+    def listed(protocol: Protocol) -> str:
+        names = (f"{route.method} {route.path.replace(':path', '')}" for route in protocol.routes)
+        return f"{protocol.name}: {', '.join(dict.fromkeys(names))}."
+
+    return " ".join(map(listed, PROTOCOLS))
 
 
 def _description(shared: _Shared) -> JsonObject:

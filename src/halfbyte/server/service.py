@@ -11,12 +11,10 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import NoReturn, TypeVar
 
-from halfbyte.api.bodies import JsonObject
 from halfbyte.api.protocol import ServedModel, StatusError, Translator
 from halfbyte.errors import HalfbyteError, RequestError
 from halfbyte.frontend.dispatcher import Dispatcher
 from halfbyte.frontend.generation import Generation
-from halfbyte.images.parts import has_images
 from halfbyte.options import Limits
 from halfbyte.server.admission import LOADING, Admission
 from halfbyte.server.channel import Orders, StepReport
@@ -80,13 +78,13 @@ class Service(Admission):
             return work()
         return await self._threads_for(size).run(work)
 
-    async def prepare(self, work: Callable[[], T], body: JsonObject, size: int) -> T:
+    async def prepare(self, work: Callable[[], T], size: int, *, has_images: bool = False) -> T:
         """Runs a body's blocking work (templates, tokenizing, grammars) on a thread.
 
         Bodies with images have threads of their own, so that no text waits for a download.
         """
         self._check_room(self._preparing + len(self._streams))
-        slow = self.model.frontend.takes_images and has_images(body.get("messages"))
+        slow = self.model.frontend.takes_images and has_images
         self._preparing += 1
         started = time.monotonic()
         try:

@@ -55,10 +55,10 @@ class Lark:
     def until(self, closer: str, shapes: Iterable[str] = (), without: Iterable[str] = ()) -> str:
         """Returns the expression for free text and the `closer` after it.
 
-        The text matches all the regexes in `shapes`, and holds none of the texts in `without`.
+        The text matches all the terminals in `shapes`, and holds none of the texts in `without`.
         """
         letters = self._split(closer)[0]
-        body = [f"/{shape}/" for shape in shapes]
+        body = list(shapes)
         if body or letters:  # otherwise the token itself ends the text, wherever it comes
             banned = "|".join(map(pattern, filter(None, [closer.strip(), *without])))
             body = [*(body or [f"/{ANY}/"]), f"~/{ANY}({banned}){ANY}/"]

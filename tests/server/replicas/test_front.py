@@ -7,6 +7,7 @@ import logging
 
 import pytest
 
+from benchmarks.agent_session import Session, Step, messages, responses
 from halfbyte.errors import EngineError
 from halfbyte.options import Limits, ServerConfig, Settings
 from halfbyte.server.lifecycle import SHUT_DOWN
@@ -117,6 +118,26 @@ async def test_a_stream_that_is_cut_short_ends_with_its_error(path, cause, caplo
     assert cause in str(json.loads(error.removeprefix("data: "))["error"])
     assert rest == (["data: [DONE]", ""] if path == "/v1/completions" else [""])
     assert (" failed " in caplog.text, pool.open) == (True, 0)
+
+
+@pytest.mark.parametrize("path", ["/v1/responses", "/v1/messages"])
+@run
+async def test_an_agents_stream_that_is_cut_short_ends_with_an_error_event(path):
+    front = front_of(Pool(a=[[start(), EVENT], EngineError("The replica has died.")]))
+    name, data = (await Client(front, path).reply())[1].split("\n\n")[-2].split("\ndata: ")
+    assert (name, json.loads(data)["error"]["message"]) == ("event: error", "The replica has died.")
+
+
+@run
+async def test_an_agents_steps_stay_on_the_replica_that_has_their_prefix():
+    session = Session("Be brief. " * 20, {}, [Step(f"{n}", "f", {}, "Done") for n in range(5)])
+    for protocol in (responses, messages):
+        pool = Pool(**{name: [[start(), *END]] for name in "abc"})
+        front = front_of(pool)
+        for count in range(6):
+            path, body = protocol(session, session.steps[:count], None)
+            await Client(front, path.partition("?")[0], body=json.dumps(body).encode()).reply()
+        assert len(set(pool.asked)) == 1
 
 
 @run

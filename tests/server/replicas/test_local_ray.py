@@ -209,6 +209,26 @@ def test_second_turns_find_their_prefix_but_not_under_another_key(server):
     assert all(by_replica(server, "vllm:prefix_cache_hits").values())
 
 
+def test_a_stored_response_is_found_on_whichever_replica_made_it(server):
+    def respond(**fields):
+        reply = server.post("/v1/responses", {"input": "Hi", "max_output_tokens": 1} | fields, KEY)
+        assert reply.status == 200, reply.text
+        return reply.json()
+
+    made = [respond() for _ in range(4)]
+    assert len({each["id"].split("_")[1] for each in made}) == 2
+    for each in made:
+        path, item = f"/v1/responses/{each['id']}", each["output"][0]["id"]
+        for _ in range(2):
+            respond(previous_response_id=each["id"])
+            respond(input=[*QUESTION, {"type": "item_reference", "id": item}, *QUESTION])
+            assert server.get(path, KEY).json() == each
+        assert [server.request("DELETE", path, None, KEY).status for _ in range(2)] == [200, 404]
+    body = {"messages": QUESTION, "max_tokens": 2, "stream": True}
+    events = server.post("/v1/messages?beta=true", body, {"x-api-key": "sesame"}).events()
+    assert events[-1] == {"type": "message_stop"}
+
+
 def test_a_stream_arrives_as_it_is_made_and_hanging_up_cancels(server):
     before = server.metric("tgi_request_failure", KEY)
     with engines_suspended(server):

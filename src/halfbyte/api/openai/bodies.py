@@ -145,11 +145,22 @@ class GenerationBody(ModelBody, SamplingBody):
         return None if biases == [] else biases  # llama.cpp's and TGI's are lists
 
 
+class OneChoiceBody(GenerationBody):
+    """A body of another protocol. It takes these settings too, if its reply has room for them."""
+
+    n: Literal[1] = 1
+    echo: Literal[False] = False
+    logprobs: Literal[False] = False
+    prompt_logprobs: None = None
+    return_token_ids: Literal[False] = False
+
+
 class CompletionBody(GenerationBody):
     prompt: Annotated[
         str | List[int] | List[str] | List[List[int]],
         described("a string, a list of token ids, or a list of either"),
     ]
+    suffix: str = ""
     max_tokens: Count | None = 16
     logprobs: Count | None = None
     add_special_tokens: bool = True

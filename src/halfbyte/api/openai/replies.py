@@ -11,14 +11,16 @@ from itertools import accumulate, chain
 from halfbyte.api.bodies import FieldError, JsonObject, check_limit
 from halfbyte.api.openai.bodies import ChatBody, CompletionBody, GenerationBody, StreamOptions
 from halfbyte.api.openai.logprobs import Logprobs, ScoredPrompt
-from halfbyte.api.openai.requests import check_model, skips_special_tokens, to_request
+from halfbyte.api.openai.requests import chat_request, check_model, skips_special_tokens, to_request
 from halfbyte.api.protocol import VERSION, ServedModel, Translator, event, status_of
 from halfbyte.errors import ContextLengthError, HalfbyteError
 from halfbyte.frontend.events import End, Output, Token
 from halfbyte.frontend.generation import Choice
 from halfbyte.frontend.request import Request
-from halfbyte.text.tools.definitions import parse_tools
+from halfbyte.text.infill import Infill
 from halfbyte.text.tools.parser import ToolCall
+
+DONE = "data: [DONE]\n\n"
 
 # The `text-generation` client fails on a stream's [DONE]. It always sends these, if only as null.
 _TEXT_GENERATION_FIELDS = frozenset(
@@ -100,7 +102,7 @@ class ChoicesTranslator(Translator):
             last = event(describe_error(error)[1])
         elif self._stream_options.include_usage:
             last = event(self._head | {"choices": [], "usage": self._usage(self._streamed_tokens)})
-        return last + ("data: [DONE]\n\n" if self.ends_with_done else "")
+        return last + (DONE if self.ends_with_done else "")
 
     def _usage(self, generated: int) -> JsonObject:
         one_a_prompt = self.generation.choices[:: self.body.n]
@@ -139,16 +141,8 @@ class ChatTranslator(ChoicesTranslator):
         check_limit("top_logprobs", body.top_logprobs, limits.max_logprobs)
         if body.top_logprobs and not body.logprobs:
             raise FieldError("top_logprobs", "needs logprobs to be true.")
-        chat = body.conversation(limits)
-        if body.response_format and parse_tools(chat.tools, chat.tool_choice, parallel=True).forced:
-            body = body.model_copy(update={"response_format": None})  # it has no content to format
-        return to_request(
-            self.model,
-            body,
-            [chat],
-            logprobs=body.top_logprobs if body.logprobs else None,
-            prompt_logprobs=body.prompt_logprobs,
-        )
+        logprobs = body.top_logprobs if body.logprobs else None
+        return chat_request(self.model, body, body.conversation(limits), logprobs)
 
     def _write(self, choice: Choice, output: Output, first: bool) -> list[JsonObject]:
         body, calls, end = self.body, output.calls, output.end
@@ -221,11 +215,17 @@ class CompletionTranslator(ChoicesTranslator):
         request = to_request(
             self.model,
             body,
-            self._prompts,
+            self._gaps() if body.suffix else self._prompts,
             logprobs=body.logprobs,
             prompt_logprobs=max((count for count in counts if count is not None), default=None),
         )
         return replace(request, add_special_tokens=body.add_special_tokens)
+
+    def _gaps(self) -> list[Infill]:
+        texts = [prompt for prompt in self._prompts if isinstance(prompt, str)]
+        if self.body.echo or len(texts) < len(self._prompts):
+            raise FieldError("suffix", "needs a prompt of text, and no echo.")
+        return [Infill(text, self.body.suffix) for text in texts]
 
     def stream(self, output: Output) -> str:
         """An echo's scores come with a prompt's first choice, so its others wait for that one."""

@@ -20,6 +20,8 @@ from halfbyte.errors import RequestError
 from halfbyte.frontend.request import Prompt, Request
 from halfbyte.options import Limits
 from halfbyte.sampling import STRUCTURES, Sampling
+from halfbyte.text.chat.conversation import Conversation
+from halfbyte.text.tools.definitions import parse_tools
 
 _PLACEHOLDER_MODELS = (None, "", "tgi", "dummy")  # what TGI's clients send for "the one you have"
 _LARGEST_BIAS = 100.0
@@ -45,7 +47,7 @@ def to_request(
     logprobs: int | None,
     prompt_logprobs: int | None,
 ) -> Request:
-    """Returns the request for a body, given what each of the two routes spells in its own way."""
+    """Returns the request for a body, given what each route spells in its own way."""
     _check(body, model.limits)
     lengths = (body.max_completion_tokens, body.max_tokens)
     biases = {
@@ -75,6 +77,15 @@ def to_request(
         prediction=body.prediction.text if body.prediction else "",
         keep_stop_text=body.include_stop_str_in_output,
     )
+
+
+def chat_request(
+    model: ServedModel, body: GenerationBody, chat: Conversation, logprobs: int | None
+) -> Request:
+    """Returns the request for a conversation, whichever protocol it came in."""
+    if body.response_format and parse_tools(chat.tools, chat.tool_choice, parallel=True).forced:
+        body = body.model_copy(update={"response_format": None})  # it has no content to format
+    return to_request(model, body, [chat], logprobs=logprobs, prompt_logprobs=body.prompt_logprobs)
 
 
 def skips_special_tokens(model: ServedModel, body: GenerationBody) -> bool:

@@ -10,9 +10,9 @@ from halfbyte.api.openai.bodies import (
     DetokenizeBody,
     TokenizeBody,
 )
-from halfbyte.api.openai.replies import ChatTranslator, CompletionTranslator, describe_error
+from halfbyte.api.openai.replies import DONE, ChatTranslator, CompletionTranslator, describe_error
 from halfbyte.api.openai.requests import check_model
-from halfbyte.api.protocol import Protocol, Route, ServedModel
+from halfbyte.api.protocol import Protocol, Route, ServedModel, event
 from halfbyte.errors import RequestError
 
 _STARTED = int(time.time())
@@ -88,6 +88,7 @@ def _card(model: ServedModel, name: str) -> JsonObject:
 OPENAI = Protocol(
     "OpenAI",
     describe_error,
+    lambda error: event(describe_error(error)[1]) + DONE,
     [
         Route("POST", "/v1/completions", CompletionTranslator, CompletionBody),
         Route("POST", "/v1/chat/completions", ChatTranslator, ChatBody),

@@ -21,8 +21,8 @@ from halfbyte.server.app import create_app
 from halfbyte.server.gateway import REQUEST_ID
 from halfbyte.server.replicas.balancer import Balancer
 from halfbyte.server.replicas.messages import LOG_MESSAGE, RelayedRequest
-from halfbyte.server.replicas.prompts import prompt_in
-from halfbyte.server.routes import error_response
+from halfbyte.server.replicas.prompts import prompt_in, store_named_in
+from halfbyte.server.routes import error_response, protocol_of
 from halfbyte.server.server_metrics import ServerMetrics, render_together
 from halfbyte.server.stream import unread_error
 
@@ -113,11 +113,16 @@ class Front(Admission):
     async def _batches(
         self, request: RelayedRequest, tenant: str
     ) -> AsyncGenerator[list[Message], None]:
-        """Yields the reply of the best replica, or of another if that one is full or failing."""
+        """Yields the reply of the best replica, or of another if that one is full or failing.
+
+        A request that names a stored response goes only to the replica that holds it.
+        """
         pool, balancer, prompt = self._pool, self._balancer, prompt_in(request.body)
         assert pool
         balancer.keep_only(states := pool.states())
         untried = [name for name, unready in states.items() if not unready]
+        if (owner := store_named_in(request.scope["path"], request.body)) in states:
+            untried = [owner]
         while True:
             with contextlib.ExitStack() as place:
                 # With no replica running, "" lets the request wait for Ray to start one.
@@ -169,12 +174,10 @@ async def _deliver(unread: _Unread, scope: Scope, receive: Receive, send: Send) 
         raise message
     record.note(message)
     record.fields["outcome"] = "failed"
-    reply = error_response(scope["path"], message, None)
     if start is None:
-        await reply(scope, receive, send)
+        await error_response(scope["path"], message, None)(scope, receive, send)
     elif "text/event-stream" in Headers(raw=start["headers"]).get("content-type", ""):
-        done = b"data: [DONE]\n\n" if scope["path"].startswith("/v1/") else b""
-        last = b"%sdata: %s\n\n%s" % (held, reply.body, done)
+        last = held + protocol_of(scope["path"]).break_stream(message).encode()
         await send({"type": "http.response.body", "body": last})
 
 

@@ -9,13 +9,26 @@ import contextlib
 import json
 import re
 from collections import deque
+from itertools import chain
 
 import numpy as np
 
+from halfbyte.api.response_store import ID
+
 # In this order, since a chat's tools may have a parameter with one of the later names.
 _FIELDS = [
-    re.compile(rb'"%s"\s*:\s*(?=["\[])' % name) for name in (b"messages", b"prompt", b"inputs")
+    re.compile(rb'"%s"\s*:\s*(?=["\[])' % name)
+    for name in (b"messages", b"input_prefix", b"input", b"prompt", b"inputs")
 ]
+_SYSTEM = re.compile(rb'"(system|instructions)"\s*:\s*(?=["\[])')
+_BILLING_HEADER = re.compile(rb'x-anthropic-billing-header:[^"\\]*')
+# A client moves this mark to its latest message at each turn.
+_CACHE_CONTROL = re.compile(rb',\s*"cache_control"\s*:\s*\{[^{}]{0,100}\}')
+_STORED_IDS = (
+    re.compile(rb'"previous_response_id"\s*:\s*"(\w{1,100})"'),
+    re.compile(rb'"item_reference"\s*,\s*"id"\s*:\s*"(\w{1,100})"'),
+    re.compile(rb'"id"\s*:\s*"(\w{1,100})"\s*(?:,\s*"type"\s*:\s*"item_reference"|\})'),
+)
 _SHORTEST_BYTES = 32  # less fills no block of the cache
 _LONGEST_BYTES = 256 * 1024
 _SEARCHED_BYTES = 2**20  # tools may come first, but they are smaller
@@ -25,13 +38,28 @@ _KEPT_BYTES = 32 * 2**20
 
 
 def prompt_in(body: bytes) -> bytes:
-    """Returns the JSON of a body's prompt or messages, left open, or nothing if it is too short."""
+    """Returns the JSON of a body's system text and prompt, left open, unless it is too short."""
     found = next(filter(None, (field.search(body, 0, _SEARCHED_BYTES) for field in _FIELDS)), None)
+    system = _BILLING_HEADER.sub(b"", _value_at(_SYSTEM.search(body, 0, _SEARCHED_BYTES), body))
+    text = _CACHE_CONTROL.sub(b"", system + _value_at(found, body)).rstrip(b'"] \t\r\n')
+    return text if len(text) >= _SHORTEST_BYTES else b""
+
+
+def store_named_in(path: str, body: bytes) -> str | None:
+    """Returns the name of the store that holds the response or the item that a request needs."""
+    route, _, wanted = path.partition("/v1/responses")
+    if route:
+        return None
+    found = (match[1].decode() for field in _STORED_IDS if (match := field.search(body)))
+    ids = map(ID.fullmatch, chain([wanted.removeprefix("/")], found))
+    return next((each["store"] for each in ids if each), None)
+
+
+def _value_at(found: re.Match[bytes] | None, body: bytes) -> bytes:
     text = body[found.end() : found.end() + _LONGEST_BYTES] if found else b""
     with contextlib.suppress(ValueError, RecursionError):  # cut short, or to be refused
         text = text[: json.JSONDecoder().raw_decode(text.decode("latin-1"))[1]]
-    text = text.rstrip(b'"] \t\r\n')
-    return text if len(text) >= _SHORTEST_BYTES else b""
+    return text
 
 
 class PromptIndex:

@@ -61,6 +61,7 @@ class Replica:
             raise HalfbyteError(error) from None  # the last line of the deployment's status
         self._app = self._host.app()
         self._name = serve.get_replica_context().replica_id.unique_id
+        self._host.service.model.responses.name = self._name
         self._replies = 0
         self._lag = self._lag_noted_at = 0.0
         self._relaying = asyncio.create_task(self._relay())

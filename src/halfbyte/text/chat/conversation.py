@@ -25,6 +25,8 @@ class Conversation:
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     reasoning_effort: str | None = None
     """How much the model is to think before it answers; "none" makes it answer at once."""
+    tool_grammars: Mapping[str, str] = field(default_factory=dict)
+    """For tools whose one argument is a text, by name: the Lark that the text must fit."""
 
 
 @dataclass(frozen=True)

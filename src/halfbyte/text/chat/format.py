@@ -94,7 +94,10 @@ class ChatFormat(ABC):
         check_effort(effort := conversation.reasoning_effort)
         messages = tool_images_as_user(parse_messages(conversation.messages))
         tool_choice = parse_tools(
-            conversation.tools, conversation.tool_choice, parallel=conversation.parallel_tool_calls
+            conversation.tools,
+            conversation.tool_choice,
+            parallel=conversation.parallel_tool_calls,
+            grammars=conversation.tool_grammars,
         )
         continues, kwargs = conversation.continue_final_message, conversation.template_kwargs
         wants_answer = conversation.add_generation_prompt and not continues

@@ -10,6 +10,7 @@ from typing import Any
 
 from halfbyte.errors import RequestError
 from halfbyte.text.lark import ANY, Lark, either, literal, pattern
+from halfbyte.text.tools.input_grammar import Input
 from halfbyte.text.tools.schemas import MALFORMED, Alternatives, Schema
 from halfbyte.text.tools.syntax import BARE_KEY, Layout
 
@@ -49,9 +50,12 @@ Member = Callable[[str, object], str | None]  # from a key's expression and its 
 
 
 class ArgumentGrammar:
-    """Adds the rules for one tool's arguments to a grammar."""
+    """Adds the rules for one tool's arguments to a grammar. Its strings must fit any `text`."""
 
-    def __init__(self, lark: Lark, layout: Layout, closing: str, schemas: Alternatives) -> None:
+    def __init__(
+        self, lark: Lark, layout: Layout, closing: str, schemas: Alternatives, text: Input | None
+    ) -> None:
+        self._text = text
         self._lark, self._layout, self._closing, self._schemas = lark, layout, closing, schemas
         self._rules: dict[str, str] = {}  # by their schemas, which may be recursive
 
@@ -175,7 +179,10 @@ class ArgumentGrammar:
 
     def _string(self, schema: Schema, closer: str, ends: list[str]) -> str:
         self._require_enforced(schema)
-        return self._lark.until(closer, self._shapes(schema), ends)
+        if self._text and not self._text.is_terminal:
+            return f"{self._text.name} {self._lark.text(closer)}"
+        shapes = [self._text.name] if self._text else [f"/{s}/" for s in self._shapes(schema)]
+        return self._lark.until(closer, shapes, ends)
 
     def _shapes(self, schema: Schema) -> Iterator[str]:
         """Yields the regexes that a string must match."""

@@ -3,7 +3,7 @@
 import re
 import reprlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from halfbyte.errors import RequestError
@@ -21,6 +21,7 @@ class Tool:
     parameters: Mapping[str, Any]  # a JSON schema; empty if the tool takes none
     definition: Mapping[str, Any]  # as the caller wrote it
     strict: bool = False  # the arguments must fit the schema, even if the call is not forced
+    grammar: str | None = None  # the Lark that its one argument, a text, must fit
 
 
 @dataclass(frozen=True)
@@ -34,10 +35,19 @@ class ToolChoice:
     parallel: bool = True
 
 
-def parse_tools(tools: object, choice: object, *, parallel: bool) -> ToolChoice:
+def parse_tools(
+    tools: object, choice: object, *, parallel: bool, grammars: Mapping[str, str] | None = None
+) -> ToolChoice:
     if not isinstance(tools, list | tuple | None):
         raise RequestError("tools must be a list.")
     offered = tuple(_parse_tool(tool, f"tools[{n}]") for n, tool in enumerate(tools or ()))
+    if grammars:
+        offered = tuple(
+            replace(tool, strict=True, grammar=grammars[tool.name])
+            if tool.name in grammars
+            else tool
+            for tool in offered
+        )
     by_name = {tool.name: tool for tool in offered}
     if twice := next((tool.name for tool in offered if by_name[tool.name] is not tool), None):
         raise RequestError(f"tools has two functions named {twice!r}. Give each its own name.")

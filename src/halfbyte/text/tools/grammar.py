@@ -9,6 +9,7 @@ from halfbyte.json_schemas import require_finite
 from halfbyte.text.lark import ANY, Lark, either, literal, pattern
 from halfbyte.text.tools.argument_grammar import SPACING, ArgumentGrammar
 from halfbyte.text.tools.definitions import Tool, ToolChoice
+from halfbyte.text.tools.input_grammar import INPUT, add_input
 from halfbyte.text.tools.parser import ID_LENGTH
 from halfbyte.text.tools.schemas import Alternatives
 from halfbyte.text.tools.syntax import ARGS, CALL_ID, FIELD, PYTHON_TAG, Body, Layout, ToolUse
@@ -57,6 +58,10 @@ def text_or_calls_grammar(use: ToolUse, stops: Collection[int]) -> str:
 
 def json_arguments(lark: Lark, choice: ToolChoice, tool: Tool) -> str:
     """Returns the rule for a tool's arguments as a JSON object."""
+    if tool.grammar is not None:
+        text = add_input(lark, tool.name, tool.grammar, in_json=True).name
+        gap, space = ("", " ") if choice.forced else (_GAP, " ?")
+        return lark.rule(rf'/\{{{gap}"{INPUT}":{space}"/ {text} /"{gap}\}}/')
     spacing = SPACING if choice.forced else _OWN_SPACING
     return lark.rule(f"%json {json.dumps(_schema(choice, tool) | {'x-guidance': spacing})}")
 
@@ -110,7 +115,9 @@ def _call(lark: Lark, use: ToolUse, tool: Tool) -> str:
 def _laid_out_call(lark: Lark, use: ToolUse, layout: Layout, tool: Tool) -> str:
     if layout.argument or layout.quote:
         schemas = Alternatives(tool.name, _schema(use.choice, tool))
-        arguments = ArgumentGrammar(lark, layout, use.syntax.closing, schemas).expression()
+        source = tool.grammar
+        text = None if source is None else add_input(lark, tool.name, source, in_json=False)
+        arguments = ArgumentGrammar(lark, layout, use.syntax.closing, schemas, text).expression()
     else:
         arguments = json_arguments(lark, use.choice, tool)
     fields = {"$name": literal(tool.name), "$id": "/[0-9]{1,4}/", "$arguments": arguments}

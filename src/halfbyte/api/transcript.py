@@ -1,0 +1,117 @@
+"""Collects another protocol's conversation in the shapes of a chat, and remembers its origins."""
+
+import re
+import reprlib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NoReturn, TypeVar
+
+from halfbyte.api.bodies import FieldError, JsonObject
+from halfbyte.errors import RequestError
+
+T = TypeVar("T")
+Part = tuple[str, JsonObject]
+"""A part of a chat's message, after the place in the request from which it came."""
+
+_KINDS = {str: "a string", list: "a list", dict: "a JSON object", bool: "true or false"}
+_PLACE = re.compile(r"\b((?:messages|tools)\[\d+\])(\.content\[\d+\]|\.function)?")
+
+
+class Transcript:
+    """Messages and tools for `ConversationBody`. `where` is always a place in the request."""
+
+    def __init__(self) -> None:
+        self.messages: list[JsonObject] = []
+        self.tools: list[JsonObject] = []
+        self._origins: dict[str, str] = {}
+
+    def add(self, where: str, role: str, parts: Iterable[Part] = (), **fields: object) -> None:
+        place = f"messages[{len(self.messages)}]"
+        self._origins[place] = where
+        content: list[JsonObject] = []
+        for origin, part in parts:
+            if part["type"] != "text":
+                self._origins[f"{place}.content[{len(content)}]"] = origin
+            content.append(part)
+        self.messages.append({"role": role, "content": content or "", **fields})
+
+    def add_answer(
+        self,
+        where: str,
+        parts: Iterable[Part] = (),
+        thought: str = "",
+        calls: Iterable[JsonObject] = (),
+    ) -> None:
+        """Adds to the assistant's turn. Only words after a finished answer begin another."""
+        parts, last = list(parts), self.messages[-1] if self.messages else {}
+        is_finished = last.get("content") and not last.get("tool_calls")
+        if last.get("role") != "assistant" or (is_finished and (parts or thought)):
+            self.add(where, "assistant", tool_calls=[], reasoning=None)
+        turn = self.messages[-1]
+        if parts:
+            turn["content"] = turn["content"] or []
+            turn["content"] += [part for _, part in parts]
+        if thought:
+            turn["reasoning"] = "\n".join(filter(None, (turn["reasoning"], thought)))
+        turn["tool_calls"] += calls
+
+    def add_tool(self, where: str, **function: object) -> None:
+        self._origins[f"tools[{len(self.tools)}]"] = where
+        given = {name: value for name, value in function.items() if value is not None}
+        self.tools.append({"type": "function", "function": given})
+
+    @contextmanager
+    def naming_origins(self) -> Iterator[None]:
+        """Makes a refusal of a chat's message or tool name the place that the client knows."""
+        try:
+            yield
+        except RequestError as error:
+            if not isinstance(error, FieldError):
+                error.args = (_PLACE.sub(self._origin, str(error)),)
+            raise
+
+    def _origin(self, place: re.Match[str]) -> str:
+        return self._origins.get(place[0]) or self._origins.get(place[1], place[0])
+
+
+def text_part(where: str, text: str) -> Part:
+    return where, {"type": "text", "text": text}
+
+
+def image_part(where: str, url: str) -> Part:
+    return where, {"type": "image_url", "image_url": {"url": url}}
+
+
+def function_call(call_id: str | None, name: str, arguments: object) -> JsonObject:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def optional(where: str, fields: Mapping[str, Any], name: str, kind: type[T]) -> T | None:
+    """Returns a field of the object at `where`, if it is there. It must be of this kind."""
+    value = fields.get(name)
+    if value is None or isinstance(value, kind):
+        return value
+    raise FieldError(f"{where}.{name}", f"should be {_KINDS[kind]}.")
+
+
+def required(where: str, fields: Mapping[str, Any], name: str, kind: type[T]) -> T:
+    if (value := optional(where, fields, name, kind)) is None:
+        raise FieldError(f"{where}.{name}", "is required.")
+    return value
+
+
+def objects(where: str, value: object) -> Iterator[tuple[str, JsonObject]]:
+    """Yields the objects of a list, each after its place. A string stands for one of text."""
+    if isinstance(value, str):
+        yield where, {"type": "text", "text": value}
+        return
+    if not isinstance(value, list):
+        raise FieldError(where, "is required." if value is None else "should be a list.")
+    for index, item in enumerate(value):
+        if not isinstance(item, dict):
+            raise FieldError(f"{where}[{index}]", "should be a JSON object.")
+        yield f"{where}[{index}]", item
+
+
+def refuse_type(where: str, kind: object, remedy: str) -> NoReturn:
+    raise FieldError(where, f"has the unsupported type {reprlib.repr(kind)}; {remedy}.")
