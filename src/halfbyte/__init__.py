@@ -10,7 +10,8 @@ from halfbyte.errors import CheckpointError, RequestError
 
 if TYPE_CHECKING:
     from halfbyte.cli.ray_app import ray_app
-    from halfbyte.llm import LLM, Completion
+    from halfbyte.completion import Completion
+    from halfbyte.llm import LLM
     from halfbyte.sampling import Sampling
     from halfbyte.server.endpoint import EndpointHandler
 
@@ -26,7 +27,7 @@ __all__ = [
 
 _HOMES = {
     "LLM": "halfbyte.llm",
-    "Completion": "halfbyte.llm",
+    "Completion": "halfbyte.completion",
     "Sampling": "halfbyte.sampling",
     "EndpointHandler": "halfbyte.server.endpoint",
     "ray_app": "halfbyte.cli.ray_app",

@@ -1,72 +1,56 @@
 """The Python interface: text in, text out."""
 
+import asyncio
 import os
 import weakref
-from collections.abc import Generator, Iterable, Mapping, Sequence
-from contextlib import closing
-from dataclasses import dataclass, field
+from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
+from contextlib import aclosing, closing
 from numbers import Integral
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypedDict, Unpack, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 from halfbyte.backends.protocol import CacheType, Precision
+from halfbyte.completion import AsyncStream, Completion, completion_of
 from halfbyte.errors import RequestError, naming_prompt
-from halfbyte.frontend.events import FinishReason, Output
+from halfbyte.frontend.background import BackgroundStepper
+from halfbyte.frontend.events import Output
 from halfbyte.frontend.frontend import Frontend
-from halfbyte.frontend.generation import Choice, Generation
+from halfbyte.frontend.generation import Generation
 from halfbyte.frontend.interrupts import interruptible
 from halfbyte.frontend.local import LocalEngine, start_locally
 from halfbyte.frontend.request import Request
 from halfbyte.images.policy import MediaPolicy
+from halfbyte.option_types import COUNT
 from halfbyte.options import Settings, parse_size
+from halfbyte.progress import progress_bar
 from halfbyte.quant.methods import Method
-from halfbyte.sampling import Sampling, token_ids
+from halfbyte.sampling import CHECKS, Sampling, flag, token_ids
 from halfbyte.text.chat.conversation import Conversation, EncodedPrompt
 
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int] | Messages
 
+_SWITCHES = ("parallel_tool_calls", "add_generation_prompt", "continue_final_message")
+_NEED_MESSAGES = ("tools", "tool_choice", "chat_template_kwargs", "reasoning_effort")
 
-@dataclass(frozen=True)
-class Completion:
-    """One prompt's output.
 
-    Attributes:
-        text: All that the model wrote, without special tokens or the stop string.
-        token_ids: Every token that was generated, the one that ended the output included.
-        logprobs: One for each of `token_ids`, from the model's own distribution, before
-            temperature and penalties. None unless `Sampling.logprobs` is set.
-        finish_reason: "stop" for an end token or a stop string, "length" for a limit.
-        top_logprobs: For each of `token_ids`, the likeliest ids and their log-probabilities.
-        prompt_logprobs: One for each token of the prompt, the first being None. None unless
-            `Sampling.prompt_logprobs` is set.
-        prompt_top_logprobs: Like `top_logprobs`, for the prompt.
-        cached_tokens: How much of the prompt was found in the cache.
-        reasoning: The thought that came before the answer in a chat, or None if there was none.
-        content: The answer alone.
-        drafted, accepted: How many tokens were guessed in advance, and how many of them rightly.
-            They depend on the machine's timing; the output does not.
-    """
+class ChatOptions(TypedDict, total=False):
+    """The keywords that shape a conversation's prompt, as the server's fields of these names do."""
 
-    text: str
-    token_ids: list[int]
-    logprobs: list[float] | None
-    finish_reason: FinishReason
-    top_logprobs: list[dict[int, float]] | None = field(default=None, repr=False)
-    prompt_logprobs: list[float | None] | None = field(default=None, repr=False)
-    prompt_top_logprobs: list[dict[int, float]] | None = field(default=None, repr=False)
-    cached_tokens: int = field(default=0, repr=False, compare=False)
-    reasoning: str | None = field(default=None, repr=False)
-    content: str = field(default="", repr=False)
-    drafted: int = field(default=0, repr=False, compare=False)
-    accepted: int = field(default=0, repr=False, compare=False)
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool
+    chat_template_kwargs: Mapping[str, Any] | None
+    reasoning_effort: str | None
+    add_generation_prompt: bool
+    continue_final_message: bool
 
 
 class LLM:
-    """A model, loaded into this process. Threads may share it; their requests are batched.
+    """A model, loaded into this process. The calls of threads and tasks are batched together.
 
     Args:
         model: A Hugging Face hub id, a folder, or a .gguf or .pt file.
@@ -163,8 +147,13 @@ class LLM:
             hf_overrides=hf_overrides,
             ignore_config_keys=ignore_config_keys,
         )
+        self._start(settings, media)
+
+    def _start(self, settings: Settings, media: MediaPolicy) -> None:
         self._frontend, self._local = start_locally(settings)
-        weakref.finalize(self, _close_if_own, self._local, os.getpid())
+        self._background = BackgroundStepper(self._local)
+        # Its thread may outlive this object by a step, which closing would break into.
+        weakref.finalize(self._background, _close_if_own, self._local, os.getpid())
         self._frontend.media = media
 
     @interruptible
@@ -172,56 +161,137 @@ class LLM:
         self,
         prompts: Iterable[Prompt] | Prompt,
         sampling: Sampling | Sequence[Sampling] | None = None,
+        *,
+        n: int = 1,
+        progress: bool = False,
+        **options: Unpack[ChatOptions],
     ) -> list[Completion]:
         """Continues all the prompts together, and returns their completions in the same order.
 
         `sampling` may be a list, with one for each prompt. A lone prompt counts as a list of one.
-        Every prompt is checked before any is computed.
+        Every prompt is checked before any is computed. With `n`, each prompt has that many
+        completions in a row. `progress` shows a bar on standard error.
         """
+        generations = self._prepare(_as_batch(prompts), sampling, n, options)
+        complete(self, generations, progress=progress)
+        return _completions(generations)
+
+    async def agenerate(
+        self,
+        prompts: Iterable[Prompt] | Prompt,
+        sampling: Sampling | Sequence[Sampling] | None = None,
+        *,
+        n: int = 1,
+        progress: bool = False,
+        **options: Unpack[ChatOptions],
+    ) -> list[Completion]:
+        """Is `generate` for asyncio. Concurrent calls share steps, and cancelling one stops it."""
         batch = _as_batch(prompts)
-        samplings = sampling if isinstance(sampling, list | tuple) else [sampling] * len(batch)
-        if len(samplings) != len(batch):
-            raise RequestError(
-                f"There are {len(batch)} prompts but {len(samplings)} Sampling objects; "
-                "give one for each prompt, or one for all."
-            )
-        generations = []
-        encoded = dict[int, EncodedPrompt]()  # so that a repeated prompt's images are read once
-        for index, (prompt, one) in enumerate(zip(batch, samplings, strict=True)):
-            try:
-                if id(prompt) not in encoded:
-                    encoded[id(prompt)] = self._encode(prompt)
-                generations.append(self._prepare(encoded[id(prompt)], one))
-            except RequestError as error:
-                raise naming_prompt(error, index, len(batch)) from None
-        self._local.complete(generations)
-        return [_completion(generation.choices[0]) for generation in generations]
+        generations = await asyncio.to_thread(self._prepare, batch, sampling, n, options)
+        with progress_bar(len(generations) * n, "answers", shown=progress) as advance:
+            async with aclosing(self._background.run(generations, streamed=progress)) as outputs:
+                async for output in outputs:
+                    advance(output.end is not None)
+        return _completions(generations)
 
-    def chat(self, messages: Messages | str, sampling: Sampling | None = None) -> Completion:
-        """Answers OpenAI-style messages. A string is one message from the user.
+    @overload
+    def chat(
+        self,
+        messages: Messages | str,
+        sampling: Sampling | None = None,
+        *,
+        n: None = None,
+        **options: Unpack[ChatOptions],
+    ) -> Completion: ...
 
-        An image is a part like {"type": "image_url", "image_url": {"url": URL}}, or like
-        {"type": "image", "image": X}, where X is a `Path`, a file's bytes or a Pillow image.
+    @overload
+    def chat(
+        self,
+        messages: Messages | str,
+        sampling: Sampling | None = None,
+        *,
+        n: int,
+        **options: Unpack[ChatOptions],
+    ) -> list[Completion]: ...
+
+    def chat(
+        self,
+        messages: Messages | str,
+        sampling: Sampling | None = None,
+        *,
+        n: int | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> Completion | list[Completion]:
+        """Answers OpenAI-style messages, or with `n` gives a list of answers.
+
+        A string is one message from the user. An image is a part like {"type": "image_url",
+        "image_url": {"url": URL}}, or like {"type": "image", "image": X}, where X is a `Path`, a
+        file's bytes or a Pillow image.
         """
-        if isinstance(messages, str):
-            messages = [{"role": "user", "content": messages}]
-        if not _is_chat(messages):
-            raise RequestError(
-                'chat takes a list of messages like {"role": "user", "content": "Hi"}; '
-                "for token ids or several conversations, use generate."
-            )
-        return self.generate([messages], sampling)[0]
+        answers = self.generate([_as_chat(messages)], sampling, n=1 if n is None else n, **options)
+        return answers[0] if n is None else answers
+
+    @overload
+    async def achat(
+        self,
+        messages: Messages | str,
+        sampling: Sampling | None = None,
+        *,
+        n: None = None,
+        **options: Unpack[ChatOptions],
+    ) -> Completion: ...
+
+    @overload
+    async def achat(
+        self,
+        messages: Messages | str,
+        sampling: Sampling | None = None,
+        *,
+        n: int,
+        **options: Unpack[ChatOptions],
+    ) -> list[Completion]: ...
+
+    async def achat(
+        self,
+        messages: Messages | str,
+        sampling: Sampling | None = None,
+        *,
+        n: int | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> Completion | list[Completion]:
+        """Is `chat` for asyncio."""
+        chats = [_as_chat(messages)]
+        answers = await self.agenerate(chats, sampling, n=1 if n is None else n, **options)
+        return answers[0] if n is None else answers
 
     def stream(
-        self, prompt: Prompt, sampling: Sampling | None = None
+        self, prompt: Prompt, sampling: Sampling | None = None, **options: Unpack[ChatOptions]
     ) -> Generator[str, None, Completion]:
         """Yields the output's text in pieces. Dropping or closing the iterator stops the work."""
-        return _texts(stream_outputs(self, prompt, sampling))
+        return _texts(stream_outputs(self, prompt, sampling, **options))
+
+    def astream(
+        self, prompt: Prompt, sampling: Sampling | None = None, **options: Unpack[ChatOptions]
+    ) -> AsyncStream:
+        """Is `stream` for `async for`. The prompt is read when the first piece is awaited."""
+
+        async def pieces() -> AsyncGenerator[str | Completion, None]:
+            generations = await asyncio.to_thread(self._prepare, [prompt], sampling, 1, options)
+            async with aclosing(self._background.run(generations)) as outputs:
+                async for output in outputs:
+                    if text := output.text:
+                        yield text
+            yield _completions(generations)[0]
+
+        return AsyncStream(pieces())
 
     @interruptible
-    def tokenize(self, prompt: Prompt) -> list[int]:
-        """Returns the ids that the model would see."""
-        return self._encode(prompt, only_ids=True).token_ids
+    def tokenize(self, prompt: Prompt, **options: Unpack[ChatOptions]) -> list[int]:
+        """Returns the ids that the model would see.
+
+        `add_generation_prompt=False` ends a conversation without opening another answer.
+        """
+        return self._encode(prompt, options, only_ids=True).token_ids
 
     def detokenize(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
         """Returns the text of token ids."""
@@ -232,9 +302,9 @@ class LLM:
         return self._frontend.tokenizer.decode(checked, skip_special_tokens=skip_special_tokens)
 
     @interruptible
-    def logits(self, prompt: Prompt) -> NDArray[np.float32]:
+    def logits(self, prompt: Prompt, **options: Unpack[ChatOptions]) -> NDArray[np.float32]:
         """Returns [tokens, vocab], where row i holds the scores for the token after token i."""
-        encoded = self._encode(prompt)
+        encoded = self._encode(prompt, options)
         self._frontend.check_prompt(encoded.token_ids)
         return self._local.logits(encoded.token_ids, encoded.images)
 
@@ -248,36 +318,83 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _encode(self, prompt: Any, *, only_ids: bool = False) -> EncodedPrompt:
+    def _encode(
+        self, prompt: Any, options: ChatOptions, *, only_ids: bool = False
+    ) -> EncodedPrompt:
+        if unknown := options.keys() - ChatOptions.__annotations__:
+            name = min(unknown)
+            hint = f"; give it as Sampling({name}=...)" if name in CHECKS else ""
+            raise TypeError(f"Unexpected keyword argument {name!r}{hint}.")
         if _is_chat(prompt):
-            prompt = Conversation(prompt)
+            prompt = _conversation(prompt, options)
         elif isinstance(prompt, bytes | Mapping) or not isinstance(prompt, Iterable):
             raise RequestError(
                 "A prompt must be a string, a list of token ids or a list of messages, "
                 f"not {type(prompt).__name__}."
             )
+        elif name := next(filter(options.get, _NEED_MESSAGES), None):
+            raise RequestError(f"{name} applies to messages, and this prompt is not; use chat.")
         return self._frontend.encode(prompt, any_length=only_ids, pixels=not only_ids)
 
-    def _prepare(self, prompt: EncodedPrompt, sampling: object) -> Generation:
+    def _prepare(
+        self, prompts: Sequence[object], sampling: object, n: int, options: ChatOptions
+    ) -> list[Generation]:
         self._local.check_open()
-        if sampling is None:
-            sampling = Sampling()
-        if not isinstance(sampling, Sampling):
-            raise RequestError(f"sampling must be a Sampling, not {type(sampling).__name__}.")
-        return self._frontend.prepare(Request([prompt], sampling, greedy_by_default=True))
+        if not COUNT.allows(n):
+            raise RequestError(f"n must be {COUNT.expected}, not {n!r}.")
+        samplings = sampling if isinstance(sampling, list | tuple) else [sampling] * len(prompts)
+        if len(samplings) != len(prompts):
+            raise RequestError(
+                f"There are {len(prompts)} prompts but {len(samplings)} Sampling objects; "
+                "give one for each prompt, or one for all."
+            )
+        generations = []
+        encoded = dict[int, EncodedPrompt]()  # so that a repeated prompt's images are read once
+        for index, (prompt, one) in enumerate(zip(prompts, samplings, strict=True)):
+            try:
+                if not isinstance(one, Sampling | None):
+                    raise RequestError(f"sampling must be a Sampling, not {type(one).__name__}.")
+                if id(prompt) not in encoded:
+                    encoded[id(prompt)] = self._encode(prompt, options)
+                request = Request(
+                    [encoded[id(prompt)]], one or Sampling(), n, greedy_by_default=True
+                )
+                generations.append(self._frontend.prepare(request))
+            except RequestError as error:
+                raise naming_prompt(error, index, len(prompts)) from None
+        return generations
 
     def _run(self, generation: Generation) -> Generator[Output, None, Completion]:
         with closing(self._local.run([generation])) as outputs:
             yield from outputs
-        return _completion(generation.choices[0])
+        return _completions([generation])[0]
+
+
+@interruptible
+def from_settings(settings: Settings, media: MediaPolicy) -> LLM:
+    """Returns an `LLM` that may also have the settings that only `serve` takes."""
+    llm = LLM.__new__(LLM)
+    llm._start(settings, media)
+    return llm
+
+
+def complete(llm: LLM, generations: Sequence[Generation], *, progress: bool) -> None:
+    """Runs generations to their ends, under a progress bar if one is wanted."""
+    total = sum(len(generation.choices) for generation in generations)
+    with (
+        progress_bar(total, "answers", shown=progress) as advance,
+        closing(llm._local.run(generations)) as outputs,
+    ):
+        for output in outputs:
+            advance(output.end is not None)
 
 
 @interruptible
 def stream_outputs(
-    llm: LLM, prompt: Prompt, sampling: Sampling | None = None
+    llm: LLM, prompt: Prompt, sampling: Sampling | None = None, **options: Unpack[ChatOptions]
 ) -> Generator[Output, None, Completion]:
     """Is like `LLM.stream`, but yields each step's events, which tell thought from answer."""
-    return llm._run(llm._prepare(llm._encode(prompt), sampling))
+    return llm._run(*llm._prepare([prompt], sampling, 1, options))
 
 
 def _texts(outputs: Generator[Output, None, Completion]) -> Generator[str, None, Completion]:
@@ -313,23 +430,27 @@ def _as_batch(prompts: object) -> list[Any]:
     return [items] if items and isinstance(items[0], Integral | Mapping) else items
 
 
-def _completion(choice: Choice) -> Completion:
-    request, output = choice.engine_request, choice.output
-    tokens, scored = output.tokens, request.draw.logprobs is not None
-    logprobs = [token.logprob for token in tokens if token.logprob is not None]
-    prompt = None if request.prompt_logprobs is None else choice.prompt_tokens()
-    assert output.end is not None
-    return Completion(
-        text=output.text,
-        token_ids=[token.id for token in tokens],
-        logprobs=logprobs if scored else None,
-        finish_reason=output.end.reason,
-        top_logprobs=[dict(token.top) for token in tokens] if scored else None,
-        prompt_logprobs=None if prompt is None else [token.logprob for token in prompt],
-        prompt_top_logprobs=None if prompt is None else [dict(token.top) for token in prompt],
-        cached_tokens=choice.prefill.cached_tokens,
-        reasoning=output.reasoning,
-        content=output.content,
-        drafted=choice.drafted,
-        accepted=choice.accepted,
-    )
+def _as_chat(messages: Messages | str) -> Messages:
+    if isinstance(messages, str):
+        return [{"role": "user", "content": messages}]
+    if not _is_chat(messages):
+        raise RequestError(
+            'chat takes a list of messages like {"role": "user", "content": "Hi"}; '
+            "for token ids or several conversations, use generate."
+        )
+    return messages
+
+
+def _conversation(messages: Messages, options: ChatOptions) -> Conversation:
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    for name in given.keys() & _SWITCHES:
+        flag(name, given[name])
+    return Conversation(messages, template_kwargs=given.pop("chat_template_kwargs", {}), **given)
+
+
+def _completions(generations: Sequence[Generation]) -> list[Completion]:
+    return [
+        completion_of(choice, generation.choices[0])
+        for generation in generations
+        for choice in generation.choices
+    ]

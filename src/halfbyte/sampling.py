@@ -100,6 +100,8 @@ def _biases(name: str, biases: object) -> dict[int, float]:
 def _schema(name: str, schema: object) -> dict[str, Any]:
     """Returns a private copy, so that later changes to the caller's dict don't reach it."""
     try:
+        if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
+            schema = _closed(schema.model_json_schema())
         if not isinstance(schema, str):
             schema = dict(schema) if isinstance(schema, Mapping) else schema
             schema = json.dumps(schema, allow_nan=False)
@@ -109,6 +111,14 @@ def _schema(name: str, schema: object) -> dict[str, Any]:
     if not isinstance(parsed, dict):
         raise _refusal(name, "a JSON object", parsed)
     return parsed
+
+
+def _closed(schema: dict[str, Any]) -> dict[str, Any]:
+    """Allows only the declared fields in a pydantic class's schema, and in the classes within."""
+    for model in (schema, *schema.get("$defs", {}).values()):
+        if "properties" in model:
+            model["additionalProperties"] = False
+    return schema
 
 
 def _refusal(name: str, expected: str, value: object) -> RequestError:
@@ -145,6 +155,7 @@ class Sampling:
         prompt_logprobs: The same for the prompt's tokens.
         json_schema, regex, choice, grammar: At most one; the text is JSON that fits the schema,
             matches the expression, is one of the strings, or follows the Lark or GBNF grammar.
+            The schema may be a pydantic class, which allows only its own fields.
 
     Raises:
         RequestError: A value has the wrong type or is out of range.
@@ -176,7 +187,7 @@ class Sampling:
     skip_special_tokens: bool | None = _field(flag)
     logprobs: int | None = _field(count)
     prompt_logprobs: int | None = _field(count)
-    json_schema: Mapping[str, Any] | str | None = _field(_schema)
+    json_schema: Mapping[str, Any] | str | type | None = _field(_schema)  # noqa: RUF009
     regex: str | None = _field(_text)
     choice: Sequence[str] | None = _field(_at_least_one(_strings, "string"))
     grammar: str | None = _field(_text)

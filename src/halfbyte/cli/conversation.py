@@ -13,8 +13,8 @@ from halfbyte.errors import SettingError
 from halfbyte.images.policy import ANY_PUBLIC_HOST, MediaPolicy
 
 if TYPE_CHECKING:
+    from halfbyte.completion import Completion
     from halfbyte.frontend.events import Output
-    from halfbyte.llm import Completion
 
 logger = logging.getLogger(__name__)
 

@@ -48,6 +48,10 @@ class Driver:
         assert self._engine is not None
         return self._engine
 
+    @property
+    def has_orders(self) -> bool:
+        return bool(self._orders)
+
     def check_open(self) -> None:
         if self._closed_because:
             raise EngineError(f"This LLM {self._closed_because}; make a new one.")

@@ -1,5 +1,9 @@
 """Has a fork happen between steps, so that the child's engines are whole."""
 
+# A step needs the locks that these two take before a fork. Hooks run from the last that was
+# registered, so theirs must be older than ours.
+import concurrent.futures.thread  # noqa: F401
+import logging  # noqa: F401
 import os
 import threading
 from contextlib import ExitStack

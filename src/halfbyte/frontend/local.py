@@ -1,7 +1,7 @@
 """An engine in the caller's own process."""
 
 from collections import deque
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from functools import partial
 
@@ -31,6 +31,17 @@ class LocalEngine(Driver):
             EngineError("This call began before the process was forked; make it again.")
         )
 
+    def start_together(
+        self,
+        generations: Sequence[Generation],
+        on_end: Callable[[int, Exception | None], object],
+        on_output: Callable[[Output], object],
+    ) -> None:
+        """Starts generations that have one share of the engine. `on_end` gets each one's index."""
+        group = generations[0].choices[0].engine_request.id if generations else None
+        for index, generation in enumerate(generations):
+            self.dispatcher.start(generation, partial(on_end, index), on_output, group=group)
+
     def run(self, generations: Sequence[Generation]) -> Generator[Output, None, None]:
         """Runs generations together, and yields their events as they come.
 
@@ -42,10 +53,8 @@ class LocalEngine(Driver):
             inbox.append(error and naming_prompt(error, index, len(generations)))
 
         unfinished = len(generations)
-        group = generations[0].choices[0].engine_request.id if generations else None
         try:
-            for index, generation in enumerate(generations):
-                self.dispatcher.start(generation, partial(on_end, index), inbox.append, group=group)
+            self.start_together(generations, on_end, inbox.append)
             while unfinished:
                 while not inbox:
                     self.step(unless=inbox.__len__)
