@@ -58,7 +58,9 @@ def test_the_start_of_another_file_ends_the_gap(agents):
 
 
 def test_llama_vims_requests(agents):
-    reply = ok(agents.post("/infill", LLAMA_VIM | {"choice": ["c = a\n    return c\n  x = 1"]}, KEY))
+    reply = ok(
+        agents.post("/infill", LLAMA_VIM | {"choice": ["c = a\n    return c\n  x = 1"]}, KEY)
+    )
     assert list(reply) == LLAMA_VIM["response_fields"]
     assert reply["content"] == "c = a\n    return c\n  "
     warm_up = {"n_predict": 0, "samplers": ["temperature"], "response_fields": [""]}
