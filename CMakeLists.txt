@@ -17,7 +17,8 @@ set(options -Wall -Wextra -ffp-contract=off -fno-math-errno)
 
 add_library(core STATIC
   csrc/cache.cpp csrc/delta_net.cpp csrc/device.cpp csrc/experts.cpp csrc/grouped_product.cpp
-  csrc/linear.cpp csrc/matrix.cpp csrc/memory.cpp csrc/sampler.cpp csrc/thread_pool.cpp)
+  csrc/linear.cpp csrc/low_rank.cpp csrc/matrix.cpp csrc/memory.cpp csrc/sampler.cpp
+  csrc/thread_pool.cpp)
 target_compile_options(core PUBLIC ${options})
 target_link_libraries(core PUBLIC Threads::Threads)
 if(HALFBYTE_ONLY)
@@ -73,8 +74,8 @@ else()
   find_package(nanobind CONFIG REQUIRED)
   # With its back end in a package of its own, one module serves every version of Python.
   nanobind_add_module(_native BACKEND_MODULE nanobind_backend NB_SUPPRESS_WARNINGS NOSTRIP
-    csrc/python/module.cpp csrc/python/operations.cpp csrc/python/sampling.cpp
-    csrc/python/weights.cpp)
+    csrc/python/adapters.cpp csrc/python/module.cpp csrc/python/operations.cpp
+    csrc/python/sampling.cpp csrc/python/weights.cpp)
   target_link_libraries(_native PRIVATE core)
   install(TARGETS _native LIBRARY DESTINATION halfbyte)
 endif()

@@ -216,6 +216,34 @@ struct DeltaTask {
   int64_t slot_stride;
 };
 
+// ---- Adapters ----
+
+constexpr int kRanksTogether = 4, kInputsTogether = 16, kOutputsTogether = 32;
+
+// The first factors of all parts of an update, one above the other and padded with zeros.
+struct PackedUpdate {
+  const void* a;  // [ranks / 4][inputs / 16][4][16]
+  Type type;      // float32 or float16, for the parts' `b` too
+  int inputs;
+};
+
+// One matrix of a product: y = y * gain + bias + scale * (x a') b'.
+struct UpdatePart {
+  const void* b;             // [outputs / 32][rank][32]
+  const float *bias, *gain;  // padded like `b`, or null
+  int first_rank, rank, first_output;
+  float scale;
+};
+
+// Some tokens of one adapter. Each has a row of inputs, one for x a', and one of outputs.
+struct UpdateTask {
+  const PackedUpdate* update;
+  const float* const* x;
+  float* const* ranks;
+  float* const* y;
+  int tokens;
+};
+
 // ---- Quantizing on load ----
 
 enum class Method { kInt4, kInt8, kTable };
@@ -248,6 +276,8 @@ struct Kernels {
   void (*arrange_inputs)(const PackedMatrix&, const float* x, int token, int tokens, void* out);
   void (*multiply_integers)(const Product&, int first_panel, int end_panel);
   void (*multiply_floats)(const Product&, int first_panel, int end_panel);
+  void (*shrink)(const UpdateTask&, int first_rank);  // kRanksTogether columns of x a'
+  void (*expand)(const UpdateTask&, const UpdatePart&, int first_output, int end_output);
   void (*quantize_weights)(const QuantizeTask&, int first_panel, int end_panel);
 
   void (*store_token)(const CacheLayer&, const float* qkv, int block, int slot);

@@ -4,6 +4,7 @@
 #include "float_product.h"
 #include "integer_product.h"
 #include "latent_attention.h"
+#include "low_rank.h"
 #include "pack.h"
 #include "quantize_inputs.h"
 #include "quantize_weights.h"
@@ -23,6 +24,8 @@ extern const Kernels kKernels = {
     .arrange_inputs = arrange_inputs,
     .multiply_integers = multiply_integers,
     .multiply_floats = multiply_floats,
+    .shrink = shrink,
+    .expand = expand,
     .quantize_weights = quantize_weights,
     .store_token = store_token,
     .attend = attend,

@@ -34,5 +34,6 @@ NB_MODULE(_native, module) {
 
   bind_weights(module);
   bind_operations(module);
+  bind_adapters(module);
   bind_sampling(module);
 }

@@ -12,19 +12,9 @@
 namespace halfbyte {
 namespace {
 
-// NumPy cannot export bfloat16 or float8, so a matrix comes as integers of its size, and its type.
-using Typed = std::pair<nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>, Type>;
 using Bits = Array<const int64_t, 1>;
 using Field = std::tuple<Array<const uint8_t, 1>, Bits, Bits, int, int>;
 using Factors = std::array<std::optional<std::pair<Typed, int>>, kFactorCount>;
-
-Strided strided(const Typed& typed) {
-  const auto& [array, type] = typed;
-  require(array.itemsize() == static_cast<size_t>(size_of(type)),
-          "an array is not of its type's size");
-  return {array.data(),    type,           array.shape_ptr()[0], array.shape_ptr()[1],
-          array.stride(0), array.stride(1)};
-}
 
 std::shared_ptr<Matrix> pack_dense(Device& device, const Typed& values) {
   return std::make_shared<Matrix>(device, strided(values));

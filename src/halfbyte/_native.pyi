@@ -64,6 +64,20 @@ class GroupedLinear:
     @property
     def outputs(self) -> int: ...
 
+class Update:
+    def __init__(
+        self,
+        device: Device,
+        parts: Sequence[tuple[int, _Typed, _Typed, float, _Floats | None, _Floats | None]],
+        /,
+    ) -> None: ...
+
+class Updates:
+    def __init__(self, by_adapter: Sequence[Update | None], /) -> None: ...
+
+class AdapterRows:
+    def __init__(self, adapters: _Indices, /) -> None: ...
+
 class Cache:
     def __init__(self, layers: int, heads: _Heads, blocks: int, entry_bytes: int, /) -> None: ...
     @staticmethod
@@ -106,6 +120,9 @@ def mix_experts(
     logits: _Floats,
     large: _Floats | None,
     out: _Floats,
+) -> None: ...
+def add_updates(
+    device: Device, updates: Updates, rows: AdapterRows, x: _Floats, y: _Floats
 ) -> None: ...
 def embed(device: Device, table: Linear, ids: _Indices, out: _Floats) -> None: ...
 def add_rms_norm(

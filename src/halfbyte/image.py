@@ -15,6 +15,7 @@ class Image:
 
     key: bytes
     pixels: NDArray[np.float32] = field(compare=False, repr=False)  # [3, height, width]
+    adapter: int = 0  # whose vision tower reads it
 
     @classmethod
     def of(cls, pixels: NDArray[np.float32]) -> Self:

@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 
 from halfbyte.backends.protocol import CacheType, Precision
 from halfbyte.completion import AsyncStream, Completion, completion_of
-from halfbyte.errors import RequestError, naming_prompt
+from halfbyte.errors import RequestError, SettingError, naming_prompt
 from halfbyte.frontend.background import BackgroundStepper
+from halfbyte.frontend.embeddings import embedding_width, unit_vector
 from halfbyte.frontend.events import Output
 from halfbyte.frontend.frontend import Frontend
 from halfbyte.frontend.generation import Generation
@@ -40,6 +41,7 @@ _NEED_MESSAGES = ("tools", "tool_choice", "chat_template_kwargs", "reasoning_eff
 class ChatOptions(TypedDict, total=False):
     """The keywords that shape a conversation's prompt, as the server's fields of these names do."""
 
+    adapter: str | Sequence[str | None] | None  # for any prompt; a list has one for each
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool
@@ -56,6 +58,8 @@ class LLM:
         model: A Hugging Face hub id, a folder, or a .gguf or .pt file.
         revision: A branch, tag or commit of the hub repository.
         adapter: A LoRA adapter's folder or hub id. "none" ignores one that lies beside the weights.
+        adapters: Adapters' folders or hub ids, by the names that calls give as `adapter`. Calls
+            with different adapters, or none, share steps.
         quantize: "int4", "int8" or "nf4", to quantize an unquantized checkpoint as it loads.
         device: "cpu", "cuda" or "cuda:N". "auto" takes a GPU if one can be used.
         precision: "fast", or "exact" for float32 throughout.
@@ -104,6 +108,7 @@ class LLM:
         max_num_seqs: int | None = None,
         max_num_batched_tokens: int | None = None,
         *,
+        adapters: Mapping[str, str | os.PathLike[str]] | tuple[()] = (),
         draft: str | os.PathLike[str] = "auto",
         kv_cache_memory: int | str | None = None,
         kv_cache_dtype: CacheType = "auto",
@@ -127,6 +132,7 @@ class LLM:
             model=os.fspath(model),
             revision=revision,
             adapter=None if adapter is None else os.fspath(adapter),
+            adapters=_named_adapters(adapters),
             quantize=quantize,
             device=device,
             precision=precision,
@@ -286,12 +292,41 @@ class LLM:
         return AsyncStream(pieces())
 
     @interruptible
+    def embed(
+        self,
+        texts: Iterable[str | Sequence[int]] | str | Sequence[int],
+        *,
+        dimensions: int | None = None,
+        adapter: str | None = None,
+    ) -> NDArray[np.float32]:
+        """Returns [texts, width]: a vector of length 1 for each text or list of token ids.
+
+        Tokens are pooled as the checkpoint says, or else the last one stands for its text. With
+        `dimensions`, only so many of the first elements are kept, and scaled to length 1 again.
+        """
+        self._local.check_open()
+        frontend, batch = self._frontend.for_adapter(adapter), _as_batch(texts)
+        for text in batch:
+            if (
+                _is_chat(text)
+                or isinstance(text, bytes | Mapping)
+                or not isinstance(text, Iterable)
+            ):
+                raise RequestError(f"embed takes strings or lists of token ids, not {text!r:.60}.")
+        generation = frontend.prepare(Request(batch, embeds=True, dimensions=dimensions))
+        self._local.complete([generation] if batch else [])
+        width = embedding_width(frontend, dimensions)
+        vectors = [unit_vector(choice.pooled, width) for choice in generation.choices]
+        return np.array(vectors, np.float32).reshape(len(batch), width)
+
+    @interruptible
     def tokenize(self, prompt: Prompt, **options: Unpack[ChatOptions]) -> list[int]:
         """Returns the ids that the model would see.
 
         `add_generation_prompt=False` ends a conversation without opening another answer.
         """
-        return self._encode(prompt, options, only_ids=True).token_ids
+        frontend = self._frontend.for_adapter(options.get("adapter"))
+        return _encode(frontend, prompt, options, only_ids=True).token_ids
 
     def detokenize(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
         """Returns the text of token ids."""
@@ -304,9 +339,11 @@ class LLM:
     @interruptible
     def logits(self, prompt: Prompt, **options: Unpack[ChatOptions]) -> NDArray[np.float32]:
         """Returns [tokens, vocab], where row i holds the scores for the token after token i."""
-        encoded = self._encode(prompt, options)
-        self._frontend.check_prompt(encoded.token_ids)
-        return self._local.logits(encoded.token_ids, encoded.images)
+        frontend = self._frontend.for_adapter(options.get("adapter"))
+        frontend.check_head()
+        encoded = _encode(frontend, prompt, options)
+        frontend.check_prompt(encoded.token_ids)
+        return self._local.logits(encoded.token_ids, encoded.images, frontend.adapter)
 
     def close(self) -> None:
         """Frees the weights and the cache. After it, only `tokenize` and `detokenize` work."""
@@ -318,48 +355,26 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _encode(
-        self, prompt: Any, options: ChatOptions, *, only_ids: bool = False
-    ) -> EncodedPrompt:
-        if unknown := options.keys() - ChatOptions.__annotations__:
-            name = min(unknown)
-            hint = f"; give it as Sampling({name}=...)" if name in CHECKS else ""
-            raise TypeError(f"Unexpected keyword argument {name!r}{hint}.")
-        if _is_chat(prompt):
-            prompt = _conversation(prompt, options)
-        elif isinstance(prompt, bytes | Mapping) or not isinstance(prompt, Iterable):
-            raise RequestError(
-                "A prompt must be a string, a list of token ids or a list of messages, "
-                f"not {type(prompt).__name__}."
-            )
-        elif name := next(filter(options.get, _NEED_MESSAGES), None):
-            raise RequestError(f"{name} applies to messages, and this prompt is not; use chat.")
-        return self._frontend.encode(prompt, any_length=only_ids, pixels=not only_ids)
-
     def _prepare(
         self, prompts: Sequence[object], sampling: object, n: int, options: ChatOptions
     ) -> list[Generation]:
         self._local.check_open()
         if not COUNT.allows(n):
             raise RequestError(f"n must be {COUNT.expected}, not {n!r}.")
-        samplings = sampling if isinstance(sampling, list | tuple) else [sampling] * len(prompts)
-        if len(samplings) != len(prompts):
-            raise RequestError(
-                f"There are {len(prompts)} prompts but {len(samplings)} Sampling objects; "
-                "give one for each prompt, or one for all."
-            )
+        samplings = _for_each(prompts, sampling, "Sampling objects")
+        adapters = _for_each(prompts, options.get("adapter"), "adapters")
         generations = []
-        encoded = dict[int, EncodedPrompt]()  # so that a repeated prompt's images are read once
-        for index, (prompt, one) in enumerate(zip(prompts, samplings, strict=True)):
+        # So that a repeated prompt's images are read once.
+        encoded = dict[tuple[int, int], EncodedPrompt]()
+        for index, (prompt, one, name) in enumerate(zip(prompts, samplings, adapters, strict=True)):
             try:
                 if not isinstance(one, Sampling | None):
                     raise RequestError(f"sampling must be a Sampling, not {type(one).__name__}.")
-                if id(prompt) not in encoded:
-                    encoded[id(prompt)] = self._encode(prompt, options)
-                request = Request(
-                    [encoded[id(prompt)]], one or Sampling(), n, greedy_by_default=True
-                )
-                generations.append(self._frontend.prepare(request))
+                frontend = self._frontend.for_adapter(name)
+                if (key := (id(prompt), frontend.adapter)) not in encoded:
+                    encoded[key] = _encode(frontend, prompt, options)
+                request = Request([encoded[key]], one or Sampling(), n, greedy_by_default=True)
+                generations.append(frontend.prepare(request))
             except RequestError as error:
                 raise naming_prompt(error, index, len(prompts)) from None
         return generations
@@ -419,6 +434,42 @@ def _close_if_own(local: LocalEngine, owner: int) -> None:
         local.close()
 
 
+def _named_adapters(adapters: object) -> list[tuple[str, str]]:
+    if not isinstance(adapters := adapters or {}, Mapping):
+        raise SettingError(f'adapters must be like {{"name": "a/folder"}}, not {adapters!r}.')
+    return [(k, os.fspath(v) if isinstance(v, os.PathLike) else v) for k, v in adapters.items()]
+
+
+def _encode(
+    frontend: Frontend, prompt: Any, options: ChatOptions, *, only_ids: bool = False
+) -> EncodedPrompt:
+    if unknown := options.keys() - ChatOptions.__annotations__:
+        name = min(unknown)
+        hint = f"; give it as Sampling({name}=...)" if name in CHECKS else ""
+        raise TypeError(f"Unexpected keyword argument {name!r}{hint}.")
+    if _is_chat(prompt):
+        prompt = _conversation(prompt, options)
+    elif isinstance(prompt, bytes | Mapping) or not isinstance(prompt, Iterable):
+        raise RequestError(
+            "A prompt must be a string, a list of token ids or a list of messages, "
+            f"not {type(prompt).__name__}."
+        )
+    elif name := next(filter(options.get, _NEED_MESSAGES), None):
+        raise RequestError(f"{name} applies to messages, and this prompt is not; use chat.")
+    return frontend.encode(prompt, any_length=only_ids, pixels=not only_ids)
+
+
+def _for_each(batch: Sequence[object], given: object, what: str) -> Sequence[object]:
+    """Returns a setting for each prompt, given a list of them or one for all."""
+    each = given if isinstance(given, list | tuple) else [given] * len(batch)
+    if len(each) != len(batch):
+        raise RequestError(
+            f"There are {len(batch)} prompts but {len(each)} {what}; "
+            "give one for each prompt, or one for all."
+        )
+    return each
+
+
 def _is_chat(prompt: object) -> bool:
     return isinstance(prompt, Sequence) and bool(prompt) and isinstance(prompt[0], Mapping)
 
@@ -443,6 +494,7 @@ def _as_chat(messages: Messages | str) -> Messages:
 
 def _conversation(messages: Messages, options: ChatOptions) -> Conversation:
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    given.pop("adapter", None)
     for name in given.keys() & _SWITCHES:
         flag(name, given[name])
     return Conversation(messages, template_kwargs=given.pop("chat_template_kwargs", {}), **given)

@@ -6,6 +6,7 @@ before it reads its arguments, so it imports nothing slow.
 
 import codecs
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -84,6 +85,26 @@ def _draft(word: str) -> str:
     return word.lower() if word.lower() in DRAFT_KINDS else word
 
 
+def _named_adapters(word: str) -> list[tuple[str, str]]:
+    """Reads NAME=PATH, a PATH that is its own name, vLLM's JSON, or a JSON object of paths."""
+    if not word.lstrip().startswith("{"):
+        name, equals, path = word.partition("=")
+        return [(trimmed(name), trimmed(path if equals else name))]
+    given = from_json(word, dict)
+    if not given.keys() & {"name", "path"}:
+        return list(given.items())
+    if unknown := given.keys() - {"name", "path", "base_model_name", "is_3d_lora_weight"}:
+        raise SettingError(f'it takes "name" and "path", not {min(unknown)!r}')
+    return [(given.get("name", ""), given.get("path", ""))]
+
+
+def _are_named_adapters(pairs: object) -> bool:
+    return isinstance(pairs, tuple | list) and all(
+        isinstance(pair, tuple) and len(pair) == 2 and all(isinstance(x, str) and x for x in pair)
+        for pair in pairs
+    )
+
+
 def _is_ray_address(address: str) -> bool:
     match = re.fullmatch(r"auto|(?:[\w.-]+|\[[\da-fA-F:.]+\]):(\d+)", address)
     return match is not None and int(match[1] or 0) < 2**16
@@ -111,6 +132,9 @@ _IMAGE_COUNT = replace(whole(0), parse=_image_count, takes_mapping=True,
                        expected='a whole number from 0 up, written 4, image=4 or {"image": 4}')
 _DRAFT = ValueType("SOURCE", f"{', '.join(DRAFT_KINDS)}, or a model's hub id or path", _draft,
                    lambda x: isinstance(x, str) and x != "")
+NAMED_ADAPTERS = ValueType("NAME=PATH", "names, each with an adapter's folder or hub id",
+                           _named_adapters, _are_named_adapters, nargs="+", repeats=True,
+                           takes_mapping=True)
 _RAY_ADDRESS = ValueType("ADDRESS", "auto or the head node's HOST:PORT, like 10.0.0.1:6379, and "
                          "this machine must be one of the cluster's nodes", str, _is_ray_address)
 
@@ -129,6 +153,9 @@ class Settings:
         text("PATH"),
         "A LoRA adapter's folder or hub id, or none to ignore one that lies beside the weights.",
         )] = None
+    adapters: Annotated[Sequence[tuple[str, str]], Option(
+        NAMED_ADAPTERS, "LoRA adapters that a request may choose, by giving NAME as its model.",
+        "--lora-modules --adapters")] = ()
     ignore_config_keys: Annotated[Sequence[str], Option(
         _KEYS, "Load a checkpoint although its config sets these keys, which halfbyte does not "
         "know.")] = ()
@@ -201,6 +228,9 @@ class Settings:
             unset = value is None and option.default is None and name != "model"
             if not (unset or option.type.allows(value)):
                 raise SettingError(f"{name} must be {option.type.expected}, not {value!r}.")
+        for name, count in Counter(name for name, _ in self.adapters).items():
+            if count > 1 or name == self.model:
+                raise SettingError(f"The name {name!r} is taken twice; give each adapter its own.")
 
 
 @dataclass(frozen=True)
@@ -295,6 +325,10 @@ class ServerConfig:
         _RAY_ADDRESS, "A running Ray cluster, as HOST:PORT or auto, in place of a local one.",
         )] = None
 
+    def __post_init__(self) -> None:
+        if taken := set(self.served_names).intersection(name for name, _ in self.settings.adapters):
+            raise SettingError(f"{min(taken)!r} names the model and an adapter; rename one.")
+
     @property
     def names(self) -> tuple[str, ...]:
         return self.served_names or (self.settings.model,)
@@ -302,7 +336,9 @@ class ServerConfig:
 
 SETTINGS = options_of(Settings)
 ENGINE = {name: option for name, option in SETTINGS.items() if not option.server_only}
-"""The settings that `LLM` and every command take."""
+"""The settings that `LLM` takes."""
+ONE_MODEL = {name: option for name, option in ENGINE.items() if name != "adapters"}
+"""Those of a command whose requests cannot name an adapter."""
 
 # Fields of `Sampling`, which checks them.
 SAMPLING = {

@@ -66,7 +66,7 @@ def test_other_providers_urls_are_understood(batch, tiny_checkpoint):
 def test_bad_requests_get_error_objects(batch, tiny_checkpoint):
     bad = [
         ("{broken", "invalid_json_line", None, None),
-        (request(CHAT, "/v1/embeddings"), "invalid_url", "url", None),
+        (request(CHAT, "/v1/moderations"), "invalid_url", "url", None),
         (request(CHAT, []), "invalid_url", "url", None),
         (request(CHAT, method="GET"), "invalid_request", "method", None),
         (request(CHAT, custom_id=None), "invalid_request", "custom_id", None),

@@ -154,7 +154,7 @@ def test_an_adapter_fits_a_base_of_another_layout(case, clean):
         ({"peft_type": "IA3"}, "IA3"),
         ({"task_type": "SEQ_CLS"}, "SEQ_CLS"),
         ({"init_lora_weights": "pissa_niter_4"}, "pissa"),
-        ({"task_type": "feature_extraction"}, "FEATURE_EXTRACTION"),
+        ({"task_type": "token_cls"}, "TOKEN_CLS"),
         ({"init_lora_weights": "OLoRA"}, "OLoRA"),
         ({"layer_replication": [[0, 2], [1, 2]]}, "layer_replication"),
         ({"alora_invocation_tokens": [5]}, "alora_invocation_tokens"),

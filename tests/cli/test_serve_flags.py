@@ -174,7 +174,7 @@ def test_each_refused_flag_is_named_unless_it_asks_for_nothing():
         ("M --port 70000", "--port cannot be '70000'"),
         ("M --num-shard 0", "--num-shard cannot be '0'"),
         ("M --sharded false --num-shard 2", r"--sharded \(false\) contradicts --num-shard \(2\)"),
-        ("M --lora-adapters a b", r"--lora-adapters \(a b\) is not supported"),
+        ("M --lora-adapters a,a", "The name 'a' is taken twice"),
         ("M --sharded true -tp 1", r"--sharded \(true\) contradicts -tp \(1\)"),
         ("M -dp 2", "use --replicas"),
         ("M --replicas 0", "--replicas cannot be '0'"),

@@ -17,7 +17,7 @@ from halfbyte.quant.gguf import BLOCK_TYPES
 from halfbyte.quant.gguf_codebooks import CODEBOOK_TYPES
 from halfbyte.quant.weight import BitField, DenseWeight, Factor, QuantizedWeight
 from halfbyte.runtime.planner import plan_checkpoint
-from halfbyte.runtime.weights import weight_bytes
+from halfbyte.runtime.weight_sizes import weight_bytes
 from tests.support import corpus, weights
 from tests.support.bfloat16 import lend_bfloat16
 from tests.support.corpus import relative_error

@@ -21,6 +21,7 @@ from halfbyte.backends.cuda.kernels import Kernels
 from halfbyte.backends.cuda.triton_layers import TritonLayers
 from halfbyte.backends.protocol import AttentionSpec, BackendOptions, Batch, Heads, StepLimits
 from tests.support import graph_recorder
+from tests.support.adapters import write_each_kind
 from tests.support.attention import row_width
 from tests.support.cuda import cuda_llm, fallbacks
 from tests.support.matrix import exhaustive
@@ -105,6 +106,20 @@ def test_a_replayed_mixture_follows_its_new_tokens_to_their_experts(
     monkeypatch.setenv("HALFBYTE_CUDA_GRAPHS", "0")
     with cuda_llm(path) as llm:
         assert llm.generate([second], SAMPLINGS[3]) == replayed
+
+
+@pytest.mark.exhaustive
+@pytest.mark.usefixtures("products_in_one_order")
+def test_a_replayed_step_follows_its_new_tokens_to_their_adapters(
+    checkpoint, tmp_path, quick_start, replays, caplog
+):
+    adapters, sampling = write_each_kind(checkpoint, tmp_path), replace(SAMPLINGS[3], max_tokens=1)
+    with cuda_llm(checkpoint, adapters=adapters) as llm:
+        recorded = llm.generate([[7]] * 3, sampling, adapter=["narrow", "token", None])
+        replays.clear()
+        replayed = llm.generate([[7]] * 3, sampling, adapter=["token", "narrow", "narrow"])
+    assert (len(replays), fallbacks(caplog)) == (2, [])
+    assert replayed == [recorded[1], recorded[0], recorded[0]] != [recorded[2]] * 3
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, about a tile's padding

@@ -275,7 +275,7 @@ def test_closing_gives_the_card_its_memory_back_without_the_garbage_collector(mo
     try:
         with cuda_llm(CASE.path) as llm:
             runner, alive = llm._local.engine.runner, []
-            held = [weakref.ref(runner._caches[0]), weakref.ref(runner._model)]
+            held = [weakref.ref(runner._caches[0]), weakref.ref(runner._adapters)]
             del runner
             monkeypatch.setattr(torch.cuda, "empty_cache", lambda: alive.extend(r() for r in held))
         assert alive == [None, None]

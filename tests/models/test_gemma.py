@@ -15,7 +15,7 @@ from halfbyte.frontend.request import Request
 from halfbyte.llm import request_path
 from halfbyte.runtime.planner import plan_checkpoint
 from halfbyte.runtime.ranks.plan import rank_plan
-from halfbyte.runtime.weights import step_bytes, weight_bytes
+from halfbyte.runtime.weight_sizes import step_bytes, weight_bytes
 from tests.checkpoint.outcomes import rewrite_gguf
 from tests.models.reference import ROUNDING, logits_of, our_logits, random_ids
 from tests.models.test_mistral4 import adapt, fp8, gptq, replaced

@@ -14,7 +14,6 @@ from halfbyte.checkpoint.declaration import Layout
 from halfbyte.checkpoint.locate import locate
 from halfbyte.images.resizing import to_pixels
 from halfbyte.models import vit
-from halfbyte.runtime.loader import load_tower
 from halfbyte.runtime.planner import plan_checkpoint
 from halfbyte.runtime.vision import VisionSource, plan_vision
 from halfbyte.runtime.weights import WeightLoader
@@ -102,7 +101,8 @@ def test_qwens_own_limit_is_lowered_to_four_million_pixels(copy_of):
 
 def features(vision, pixels):
     ops = backend()
-    return encode(load_tower(vision, WeightLoader(ops, lambda _: None)), ops, pixels)
+    outer, *layers = map(WeightLoader(ops, lambda _: None).load, (vision.outer, *vision.layers))
+    return encode(vision.config.build(outer, layers), ops, pixels)
 
 
 def vision_of_mmproj(folder, plan):

@@ -9,9 +9,8 @@ from halfbyte.backends.protocol import BackendOptions
 from halfbyte.backends.select import open_backend
 from halfbyte.image import Image, PlacedImage
 from halfbyte.models import vit
-from halfbyte.runtime.loader import load_runner, load_tower
+from halfbyte.runtime.loader import load_runner
 from halfbyte.runtime.planner import plan_checkpoint
-from halfbyte.runtime.weights import WeightLoader
 from tests.checkpoint.outcomes import edit_tensors
 from tests.models.reference import ROUNDING, reference_model
 from tests.support import corpus, packers
@@ -38,7 +37,7 @@ def backend(precision="exact"):
 
 def our_features(model, pixels, precision="exact", **options):
     ops = backend(precision)
-    tower = load_tower(plan_checkpoint(model, **options).vision, WeightLoader(ops, lambda _: None))
+    tower = load_runner(plan_checkpoint(model, **options), ops)._adapters.towers[0]
     return encode(tower, ops, pixels)
 
 
@@ -181,7 +180,7 @@ def test_an_adapter_on_the_tower_gives_pefts_logits(tmp_path, layout, settings):
 def test_slices_and_pauses_do_not_change_a_bit(tmp_path, monkeypatch, spy_on_backend):
     folder, ops = write_seeing(tmp_path), backend()
     whole = our_features(folder, PICTURES[1])
-    tower = load_tower(plan_checkpoint(folder).vision, WeightLoader(ops, lambda _: None))
+    tower = load_runner(plan_checkpoint(folder), ops)._adapters.towers[0]
     assert list(tower(ops, PICTURES[1])) == []  # a small image takes one step
 
     monkeypatch.setattr(vit, "SLICE_PATCHES", 25)

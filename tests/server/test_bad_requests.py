@@ -299,7 +299,7 @@ def test_other_bad_completions(refusal, fields):
         ("/detokenize", {"tokens": [-1]}),
         ("/detokenize", {"tokens": [VOCABULARY]}),
         ("/detokenize", {"tokens": [HUGE]}),
-        ("/v1/embeddings", {"input": "Hi"}),
+        ("/v1/moderations", {"input": "Hi"}),
         ("/v1/models", {}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

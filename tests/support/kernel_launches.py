@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from halfbyte.backends.cuda import packing
+from halfbyte.backends.cuda import packing, updates
 from halfbyte.backends.cuda.attention_plan import AttentionPlan
 from halfbyte.backends.cuda.cache import PagedCache
 from halfbyte.backends.cuda.gemm_tiles import grouped_warm_up_counts, warm_up_counts
@@ -19,6 +19,7 @@ from halfbyte.backends.protocol import (
     DeltaRule,
     Experts,
     Heads,
+    LowRank,
     Routing,
 )
 from halfbyte.backends.sampling import Draw
@@ -65,6 +66,7 @@ def sample(card, versions):
     yield from _products(card, versions, CODEBOOKS[0], SPLIT, [1])
     yield from _rows(card, versions)
     yield from _delta_net(card, versions)
+    yield from _updates(card, versions, card.dtype)
     yield from _attention(card, versions, MISTRAL_4, True)
     if card.dtype != torch.float32 or card.capability != 75:  # which lacks the shared memory
         yield from _attention(card, versions, GEMMA_4, sinks=torch.empty(16))
@@ -88,6 +90,7 @@ def other_tilings(card, versions):
     for kind in (*WHEN_DECODING, *CODEBOOKS):
         yield from _products(card, versions, kind, SPLIT, [1, 60])
     yield from _products(card, versions, CODEBOOKS[0], SPLIT, warm_up_counts(4096))
+    yield from _updates(card, versions, torch.float32)
     yield from _experts(card, versions, AWQ, grouped_warm_up_counts())
     unlike = ["uneven act-order", "nested factors", "bfloat16"]
     yield from _grouped(card, versions, unlike, [1, 2, 257])
@@ -140,6 +143,15 @@ def _grouped(card, versions, kinds, counts):
         x = torch.zeros((tokens, len(kinds) * SPLIT), dtype=card.dtype)
         versions["grouped_linear"][0].run(x, packed)
         yield Label(" and ".join(kinds), tokens, SPLIT, grouped=True)
+
+
+def _updates(card, versions, output_type):
+    part = LowRank(0, np.ones((16, SPLIT), np.float32), np.ones((16, 16), np.float32))
+    joined = updates.join_updates([updates.load_update([part], card)], card)
+    x, y = torch.zeros((2, SPLIT), dtype=card.dtype), torch.zeros((2, 16), dtype=output_type)
+    for rows in None, updates.TokenAdapters(torch.zeros(2, dtype=torch.int32), 1):
+        versions["add_updates"][0].run(y, x, joined, rows)
+    yield Label("updates")
 
 
 def _attention(card, versions, stored, int8=False, /, **changes):

@@ -64,7 +64,7 @@ class PretendRunner:
             logit_rows=1,
             window=window,
         )
-        self.overlaps = overlaps
+        self.overlaps, self.adapter_vocab_sizes = overlaps, {0: VOCAB}
         self.cache = np.full((blocks, BLOCK_TOKENS), -1, np.int32)
         self.resident = set()
         self.batches, self.draws = [], []

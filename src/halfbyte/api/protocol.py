@@ -35,6 +35,28 @@ class ServedModel:
     commit: str | None = None  # of a hub repository
     tenant: str | None = None  # names the caller's API key; tenants share nothing that is cached
     responses: ResponseStore = field(default_factory=ResponseStore)
+    parent: str | None = None  # of an adapter, the name of the model that it is served beside
+
+    def chosen_by(self, body: JsonObject) -> "ServedModel":
+        """Returns the adapter that a body names as its model or in TGI's way, or else this."""
+        parameters = body.get("parameters")
+        in_tgi = parameters.get("adapter_id") if isinstance(parameters, dict) else None
+        name = in_tgi if in_tgi and "inputs" in body else body.get("model")
+        if not isinstance(name, str) or (adapter := self.frontend.adapters.get(name)) is None:
+            return self
+        return replace(
+            self,
+            frontend=self.frontend.for_adapter(name),
+            names=(name,),
+            root=adapter.source,
+            commit=None,
+            parent=self.names[0],
+        )
+
+    @property
+    def all_names(self) -> tuple[str, ...]:
+        """Its own names, and then its adapters'."""
+        return *self.names, *self.frontend.adapters
 
 
 class StatusError(HalfbyteError):

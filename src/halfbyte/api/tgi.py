@@ -50,6 +50,7 @@ from halfbyte.text.tokenizers.base import Span, Tokenizer
 from halfbyte.text.tokenizers.slices import slices
 
 _COUNTED_NEW_TOKENS = 1024  # TGI 3 asks for no more room than this, whatever `max_new_tokens` is
+_BASE_ADAPTER_ID = "__base_model__"
 _INLINE_IMAGE = re.compile(r"!\[\]\((?:data:image/|https?://)")  # TGI shows a model these
 _ERROR_TYPES = {  # clients pick an exception class by these
     401: "unauthorized",
@@ -133,6 +134,9 @@ class GenerateTranslator(Translator):
 
     def request(self) -> Request:
         parameters, frontend = self._parameters, self.model.frontend
+        if parameters.adapter_id not in (None, "", _BASE_ADAPTER_ID, *self.model.names):
+            known = ", ".join(map(repr, frontend.adapters)) or "none; see --lora-adapters"
+            raise FieldError("adapter_id", f"names no adapter of this server, which has {known}.")
         if not self._inputs:
             raise FieldError("inputs", "cannot be empty.")
         if frontend.takes_images and _INLINE_IMAGE.search(self._inputs):
@@ -394,8 +398,6 @@ def _check_limits(parameters: Parameters, limits: Limits) -> None:
 def _check_combinations(parameters: Parameters, stream: bool) -> None:
     if parameters.watermark:
         raise FieldError("watermark", "is not supported by this server; leave it out.")
-    if parameters.adapter_id:
-        raise FieldError("adapter_id", "is not supported; start the server with --adapter.")
     if stream and parameters.decoder_input_details:
         raise FieldError("decoder_input_details", "cannot be streamed; use /generate.")
     if parameters.best_of > 1:

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -20,6 +20,9 @@ Tensor = Any
 Linear = Any
 GroupedLinear = Any
 Rotation = Any
+Update = Any
+Updates = Any
+AdapterRows = Any
 Indices = Any
 """int32: a NumPy array, or the device's own copy that `Executor.run` hands to the forward pass."""
 
@@ -99,6 +102,16 @@ class Experts(NamedTuple):
     activation: Activation = SILU
     outliers: GroupedLinear | None = None  # the columns of `gate_up` for a few large inputs
     scales: Tensor | None = None  # [experts]: each multiplies its expert's weight, after routing
+
+
+class LowRank(NamedTuple):
+    """An adapter's update of one matrix, whose outputs y become y * gain + bias + x @ a.T @ b.T."""
+
+    first_output: int  # among those of the matrices that it was loaded with
+    a: Floats  # [rank, inputs]
+    b: Floats  # [outputs, rank]
+    bias: Floats | None = None
+    gain: Floats | None = None
 
 
 MOST_TAPS = 16
@@ -185,13 +198,34 @@ class Batch:
     images: tuple[ImageRows, ...] = ()
     # For models that need them. Rows that a device adds as padding hold -1.
     rotary_positions: Indices | None = None  # [tokens, axes], in place of `positions` in RoPE
-    adapters: Indices | None = None  # [tokens]
+    adapters: Indices | None = None  # [tokens]: each one's number; None if all have 0
     # [tokens, 2]: at a run's first token the slot to read (-1 at position 0), and else -1; then the
     # slot that takes the state after the token, or -1. No step both reads and writes a slot.
     state_slots: Indices | None = None
     # [images, 2], rising and always on the host: the first row of each image whose tokens see each
     # other, and the row after its last.
     spans: Ints | None = None
+    variant: int = 0  # which of a runner's transformers computes it; only the runner sets it
+
+    def of_runs(self, chosen: NDArray[np.bool_]) -> tuple["Batch", Ints]:
+        """Returns the batch of some sequences alone, and the rows that its tokens had in this."""
+        lengths = np.diff(self.starts)
+        is_kept = np.repeat(chosen, lengths)
+        rows, places = np.flatnonzero(is_kept), np.cumsum(is_kept, dtype=np.int32) - np.int32(1)
+        by_token = ("token_ids", "positions", "rotary_positions", "adapters", "state_slots")
+        kept = (image for image in self.images if is_kept[image.rows[0]])
+        part = replace(
+            self,
+            starts=np.cumsum([0, *lengths[chosen]], dtype=np.int32),
+            block_tables=tuple(table[chosen] for table in self.block_tables),
+            images=tuple(replace(image, rows=places[image.rows]) for image in kept),
+            **{name: held[rows] for name in by_token if (held := getattr(self, name)) is not None},
+        )
+        if self.spans is not None:
+            own = self.spans[is_kept[self.spans[:, 0]]]
+            moved = own + (places[own[:, :1]] - own[:, :1])
+            part = replace(part, spans=moved if len(own) else None)
+        return part, rows.astype(np.int32)
 
 
 Forward = Callable[[Batch, Indices], Tensor | None]
@@ -254,6 +288,9 @@ class Budget(Protocol):
     def usable_memory(self, fraction: float) -> int:
         """Bytes for weights, activations and cache, given the user's share of the memory."""
 
+    def update_bytes(self, rank: int, inputs: int, outputs: int) -> int:
+        """Returns the size of an adapter's update of one matrix."""
+
     def cache_block_bytes(
         self, layers: int, heads: Heads, cache_type: CacheType | None = None
     ) -> int:
@@ -298,6 +335,12 @@ class Backend(Budget, Protocol):
         Reading a group may map its file, so take each once and keep none.
         """
 
+    def load_update(self, parts: Sequence[LowRank]) -> Update:
+        """Copies one adapter's updates of some of a `Linear`'s segments, given in their order."""
+
+    def join_updates(self, by_adapter: Sequence[Update | None]) -> Updates:
+        """Numbers adapters' updates of one `Linear`, at least one, and copies none of them."""
+
     def with_float32_outputs(self, weights: Linear) -> Linear:
         """Returns the same matrices, whose products are then never rounded to 16 bits."""
 
@@ -339,6 +382,17 @@ class Backend(Budget, Protocol):
 
     def grouped_linear(self, x: Tensor, weights: GroupedLinear) -> Tensor:
         """[tokens, groups * inputs] -> [tokens, groups * outputs]: each group has its own part."""
+
+    def sort_by_adapter(self, adapters: Indices, count: int) -> AdapterRows:
+        """Groups tokens by their adapters' numbers, which are below `count`, or -1 for none."""
+
+    def add_updates(
+        self, y: Tensor, x: Tensor, updates: Updates, rows: AdapterRows | None
+    ) -> Tensor:
+        """Applies to y = linear(x) the update of each token's adapter. May overwrite `y`.
+
+        Without `rows`, every token has adapter 0. A token's bits depend on no other adapter.
+        """
 
     def mix_experts(
         self, x: Tensor, router_logits: Tensor, experts: Experts, large: Tensor | None = None

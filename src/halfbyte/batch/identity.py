@@ -47,7 +47,8 @@ def weights_and_tokenizer(plan: LoadPlan) -> list[Path]:
 
 
 def model_files(plan: LoadPlan) -> list[Path]:
-    return [*weights_and_tokenizer(plan), *plan.config_files]
+    adapters = (path for adapter in plan.adapters for path in model_files(adapter.plan))
+    return [*weights_and_tokenizer(plan), *plan.config_files, *adapters]
 
 
 def digest_files(plan: LoadPlan) -> dict[Path, str]:
@@ -60,8 +61,12 @@ def describe_model(plan: LoadPlan, frontend: Frontend, files: Mapping[Path, str]
 
     "files" depends on the files alone, and "model" on what this release makes of them.
     """
+    adapters = (
+        (adapter.name, sorted({files[path] for path in model_files(adapter.plan)}))
+        for adapter in plan.adapters
+    )
     return {
-        "files": digest(sorted(files.values())),
+        "files": digest([*sorted(files.values()), *sorted(adapters)]),
         "model": digest([plan.config, frontend.defaults, frontend.codec.stop_ids, plan.bos_id]),
         "chat_template": digest([frontend.chat.template]),
     }

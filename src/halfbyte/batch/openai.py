@@ -3,11 +3,13 @@
 import json
 import re
 import reprlib
+from collections.abc import Callable
 from dataclasses import asdict, replace
 
-from halfbyte.api.bodies import nests_deeper_than
+from halfbyte.api.bodies import FieldError, nests_deeper_than
+from halfbyte.api.openai.embeddings import EmbeddingTranslator
 from halfbyte.api.openai.replies import ChatTranslator, CompletionTranslator, describe_error
-from halfbyte.api.protocol import ServedModel
+from halfbyte.api.protocol import ServedModel, Translator
 from halfbyte.batch.bodies import with_defaults
 from halfbyte.batch.decoding import Decoding, for_line
 from halfbyte.batch.formats import JsonObject, identifier, json_line, parse_object
@@ -20,7 +22,13 @@ from halfbyte.setting_names import GENERATION_SETTINGS
 from halfbyte.text.tokenizers.base import require_unicode
 from halfbyte.text.tools.parser import ID_LENGTH
 
-_URL = re.compile(r"(?:^|/)(chat/)?completions/?(?:$|\?)")  # providers differ in what is around it
+_URL = re.compile(r"(?:^|/)(chat/completions|completions|embeddings)/?(?:$|\?)")
+"""Providers differ in what is around it."""
+_TRANSLATORS: dict[str, Callable[[ServedModel, JsonObject], Translator]] = {
+    "chat/completions": ChatTranslator,
+    "completions": CompletionTranslator,
+    "embeddings": EmbeddingTranslator,
+}
 
 
 class _EnvelopeError(RequestError):
@@ -44,12 +52,16 @@ class OpenAiBatch:
 
     def start(self, line: Line) -> Task:
         request = self._read(line)
-        # The command line names the model, so a file that was written for another runs as it is.
-        given = {k: v for k, v in request["body"].items() if v is not None and k != "model"}
+        given = {k: v for k, v in request["body"].items() if v is not None}
+        if not self._model.frontend.adapters:  # so a file that was written for another model runs
+            given.pop("model", None)
+        elif given.get("model", self._model.root) not in (names := self._model.all_names):
+            raise FieldError("model", f"must be one of {', '.join(map(repr, names))}.")
         if given.get("stream"):
             raise RequestError("stream must be false in a batch.")
         body = with_defaults(given, for_line(self._flags, line.number))
-        translator = _route(request)(self._model, {"request_id": identifier(line)} | body)
+        model = self._model.chosen_by(body)
+        translator = _TRANSLATORS[_route(request)](model, {"request_id": identifier(line)} | body)
         generation = translator.prepare()
 
         def conclude() -> LineResult:
@@ -94,19 +106,29 @@ class OpenAiBatch:
         return request
 
 
-def _route(request: JsonObject) -> type[ChatTranslator | CompletionTranslator]:
-    """Returns the translator for a line's url. Mistral's batch files have none."""
-    url = request.get("url")
+def _route(request: JsonObject) -> str:
+    """Returns the route of a line's url. Mistral's batch files have none."""
+    url, body = request.get("url"), request["body"]
     if url is None:
-        return ChatTranslator if "messages" in request["body"] else CompletionTranslator
+        return (
+            "chat/completions"
+            if "messages" in body
+            else "embeddings"
+            if "input" in body
+            else "completions"
+        )
     if not (isinstance(url, str) and (match := _URL.search(url))):
-        message = f"url must be /v1/chat/completions or /v1/completions, not {reprlib.repr(url)}."
-        raise _EnvelopeError("invalid_url", message, "url")
-    return ChatTranslator if match[1] else CompletionTranslator
+        routes = "/v1/chat/completions, /v1/completions or /v1/embeddings"
+        raise _EnvelopeError(
+            "invalid_url", f"url must be {routes}, not {reprlib.repr(url)}.", "url"
+        )
+    return match[1]
 
 
 def _repeatable(reply: JsonObject, line: Line) -> JsonObject:
     """Returns a reply without what comes from the clock, the cache or chance."""
+    if "choices" not in reply:
+        return reply
     del reply["usage"]["prompt_tokens_details"], reply["usage"]["completion_tokens_details"]
     for choice in reply["choices"]:
         for index, call in enumerate(choice.get("message", {}).get("tool_calls") or ()):

@@ -32,7 +32,7 @@ from halfbyte.batch.values import BatchError, LineFormat, LineResult
 from halfbyte.checkpoint.plan import LoadPlan
 from halfbyte.frontend.frontend import Frontend
 from halfbyte.frontend.local import LocalEngine
-from halfbyte.frontend.startup import open_frontend, start_engine
+from halfbyte.frontend.startup import open_frontend, start_engine, vocabularies
 from halfbyte.runtime.draft_model import DraftPlan, plan_draft
 from halfbyte.runtime.startup import open_checkpoint
 
@@ -172,6 +172,11 @@ class _Run:
 
     def _open_text_side(self, name: FormatName) -> tuple[LoadPlan, Frontend, LineFormat]:
         job = self._job
+        if job.settings.adapters and name != "openai":
+            raise BatchError(
+                "Only lines in OpenAI's batch format can choose among --lora-modules, by their "
+                "model. Give the one adapter for this file as --adapter."
+            )
         plan = open_checkpoint(self._settings)
         if job.subword_model and plan.tokenizer.onmt_vocab is not None:
             files = {"tokenizer.model": job.subword_model}
@@ -206,7 +211,7 @@ class _Run:
             refuse_binary(written)
 
     def _start_engine(self, plan: LoadPlan, frontend: Frontend) -> LocalEngine:
-        engine = start_engine(self._settings, plan, self._draft, lambda: frontend.codec)
+        engine = start_engine(self._settings, plan, self._draft, lambda: vocabularies(frontend))
         self._stack.callback(engine.close)
         frontend.set_capacity(engine.capacity)
         logger.info("Running %s on %s.", plan.name, engine.capacity.device)

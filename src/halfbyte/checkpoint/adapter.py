@@ -120,7 +120,8 @@ def apply_adapter(
         _add_lora(weights, slot, parts, config, names)
     for slot in apart:
         merged = split_heads(weights.matrices.pop(slot), names.specs[slot].by_head)
-        weights.matrices |= {Slot(role, slot.layer): part for role, part in merged.items()}
+        for role, matrix in merged.items():
+            weights.matrices[Slot(role, slot.layer)] = replace(matrix, replaced=True)
     if modules:  # an adapter may leave the language model, or the vision part, alone
         _refuse_missing(weights, factors, replaced, config, names)
 
@@ -177,17 +178,18 @@ def _refuse_missing(
 def _replace_module(weights: Weights, slot: Slot, piece: Piece, spec: TensorSpec) -> None:
     parts = piece.parts
     if slot in weights.vectors:
-        weights.vectors[slot] = as_declared(plan_norm(parts, weights.vectors[slot].size), spec)
+        norm = as_declared(plan_norm(parts, weights.vectors[slot].size), spec)
+        weights.vectors[slot] = replace(norm, replaced=True)
         return
     old = weights.matrices[slot]
     outputs, inputs = old.shape
     if parts.keys() == {"bias"}:
-        stored = replace(old, bias=plan_vector(parts["bias"], outputs))
+        stored = replace(old, bias=replace(plan_vector(parts["bias"], outputs), replaced=True))
         weights.matrices[slot] = replace(old, bias=as_declared(stored, spec).bias)
         return
     rows = None if slot in (EMBEDDING, HEAD) else piece.total_rows or outputs
     new, _ = plan_module(parts, (rows, inputs), Declared(), rows=piece.rows)
-    new = as_declared(new, spec)
+    new = replace(as_declared(new, spec), replaced=True)
     keeps_bias = new.bias is None and new.shape == old.shape
     weights.matrices[slot] = replace(new, bias=old.bias) if keeps_bias else new
 

@@ -1,5 +1,7 @@
 """Finds a model and its adapter, of which the user may have named only the adapter."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from halfbyte.checkpoint import adapter as lora
@@ -17,12 +19,21 @@ def locate_with_adapter(
     """Returns the base model's place, and the adapter's files if there is one."""
     named = locate(model, revision, notes)
     if not _is_adapter(named):
-        return named, None if adapter is None or adapter == NO_ADAPTER else _locate_adapter(adapter)
+        return named, None if adapter is None or adapter == NO_ADAPTER else locate_adapter(adapter)
     if adapter is not None:
         raise CheckpointError(
             f"{model} is itself a LoRA adapter. Give its base as the model, or drop --adapter."
         )
     return _locate_base(named.files, notes), named.files
+
+
+@contextmanager
+def naming_adapter(name: str) -> Iterator[None]:
+    """Makes a refusal say which of several adapters it is about."""
+    try:
+        yield
+    except CheckpointError as error:
+        raise CheckpointError(f"Adapter {name!r}: {error}") from None
 
 
 def _is_adapter(location: Location) -> bool:
@@ -33,7 +44,7 @@ def _is_adapter(location: Location) -> bool:
     return has_adapter and not holds_weights(files)
 
 
-def _locate_adapter(name: str) -> Files:
+def locate_adapter(name: str) -> Files:
     location = locate(name, None, [])
     if location.choice is not None and not _is_adapter(location):
         raise CheckpointError(

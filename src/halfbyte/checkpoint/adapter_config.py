@@ -34,8 +34,8 @@ _HARMLESS = (
 # The others (PiSSA, OLoRA, CorDA, LoftQ...) change the base weights before training.
 _PLAIN_INITS = ("true", "false", "1", "0", "gaussian", "eva", "orthogonal", "mica", "nora")
 # PEFT saved any word as the task, and LoRA computes the same under all of them. These alone mean
-# that the model was not trained to write text.
-_OTHER_TASKS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS", "FEATURE_EXTRACTION")
+# that the model was trained with another head.
+_OTHER_TASKS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,10 @@ class AdapterConfig:
                 settings, f"adapts experts or other bare parameters ({names} in target_parameters)"
             )
         return config
+
+    @property
+    def only_embeds(self) -> bool:
+        return _enum_name(self.settings, "task_type") == "FEATURE_EXTRACTION"
 
     @property
     def ties_weights(self) -> bool:

@@ -5,7 +5,6 @@ base. So projecting the matrix on the update gives about 1 if it is merged, and 
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from math import nan
 
 import numpy as np
@@ -48,7 +47,7 @@ def holds_unmerged_adapter(
                 f"with the hub, or add --adapter {NO_ADAPTER} if the model has them merged in."
             )
         return False
-    adapted = replace(weights, matrices=dict(weights.matrices), vectors=dict(weights.vectors))
+    adapted = weights.copy()
     try:
         config, tensors = AdapterConfig.read(files), read_adapter(files)
         modules = sort_adapter(split_off(tensors, tower_prefixes)[0], names)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,7 +22,8 @@ from halfbyte.checkpoint.config import (
     ModelConfig,
     TowerConfig,
 )
-from halfbyte.checkpoint.declaration import HeadRows, Layout, TensorSpec
+from halfbyte.checkpoint.declaration import HEAD, HeadRows, Layout, TensorSpec
+from halfbyte.checkpoint.embeddings import EmbeddingConfig
 from halfbyte.quant.weight import Rows, Weight
 
 BASE_TOKENIZER_CONFIG = "the base model's tokenizer_config.json"
@@ -34,9 +35,10 @@ class Vector:
     name: str  # as the file has it
     size: int
     load: Callable[[], NDArray[np.float32]] = field(repr=False)
+    replaced: bool = False  # it is an adapter's, not the checkpoint's
 
     def take_rows(self, count: int, rows: Callable[[], Rows]) -> "Vector":
-        return Vector(self.name, count, lambda: self.load()[rows()])
+        return replace(self, size=count, load=lambda: self.load()[rows()])
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,7 @@ class Matrix:
     bias: Vector | None = None
     lora: Lora | None = None
     copies: int = 1  # the experts that it stands for in a `Stack`, all of which `nbytes` counts
+    replaced: bool = False  # its weights are an adapter's, not the checkpoint's
 
     @property
     def parameters(self) -> int:
@@ -197,6 +200,15 @@ class TokenizerSource:
     beside_gguf: Mapping[str, Path] = field(default_factory=dict)  # Mistral's own tokenizer files
 
 
+class AdapterPlan(NamedTuple):
+    """An adapter that requests may choose."""
+
+    name: str
+    number: int  # by which the engine knows it; the served model itself is 0
+    plan: "LoadPlan"  # of the checkpoint with this adapter alone
+    own_pass: bool  # it does more than add updates to the served model's matrices
+
+
 @dataclass(frozen=True)
 class LoadPlan:
     name: str  # the model as the user named it
@@ -220,13 +232,17 @@ class LoadPlan:
     vision_problem: str | None = None  # why a model that is meant to see cannot; also in `notes`
     largest_image: int = 0  # in tokens; a rank that lacks the tower must make room for it too
     mtp: MtpPlan | None = None  # loaded only from `with_mtp`'s plan
+    embeddings: EmbeddingConfig = field(default_factory=EmbeddingConfig)
+    adapters: tuple[AdapterPlan, ...] = ()
 
     def with_mtp(self) -> "LoadPlan":
         """Makes the MTP head the last layer, so that it is counted, sharded and loaded as one."""
         assert self.mtp is not None
         attention = (*self.config.attention, self.mtp.attention)
         config = replace(self.config, attention=attention, mtp=True)
-        return replace(self, config=config, layers=(*self.layers, self.mtp.tensors), mtp=None)
+        adapters = tuple(each._replace(plan=each.plan.with_mtp()) for each in self.adapters)
+        layers = (*self.layers, self.mtp.tensors)
+        return replace(self, config=config, layers=layers, mtp=None, adapters=adapters)
 
     def matrices(self) -> Iterator[Matrix]:
         """Yields every base matrix of the language model, a tied one once."""
@@ -235,6 +251,13 @@ class LoadPlan:
             yield from tensors.matrices
         if not self.tied:
             yield self.head
+
+    def head_norms(self) -> list[Vector]:
+        """Returns the norms that decide the head's outlier channels."""
+        # The first layer's norms magnify what quantizing on load does to a tied embedding.
+        magnifying = self.layers[0].norms() if self.tied and not self.head.quantized else ()
+        norms = [*self.outer.norms(HEAD.role), *magnifying]
+        return [norm for norm in norms if norm.size == self.config.hidden_size]
 
     def formats(self) -> dict[str, int]:
         """Counts the parameters in each format that the tensors really have, the most first."""

@@ -15,6 +15,18 @@ from halfbyte.errors import CheckpointError
 _LARGEST_FILE = 1 << 28
 
 
+def read_json(files: Files, name: str) -> object:
+    source, where = files.fetch(name), files.describe(name)
+    content = source.read(0, min(source.size, _LARGEST_FILE))
+    refuse_placeholder(where, content[:1024])
+    try:
+        return json.loads(content, parse_float=_number)
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(
+            f"{where} is not valid JSON ({error}). Correct it or download it again."
+        ) from error
+
+
 @dataclass(frozen=True)
 class RawConfig:
     """A config's keys and values. Null counts as absent; a getter with no default requires it."""
@@ -25,15 +37,7 @@ class RawConfig:
 
     @classmethod
     def read(cls, files: Files, name: str) -> RawConfig:
-        source, where = files.fetch(name), files.describe(name)
-        content = source.read(0, min(source.size, _LARGEST_FILE))
-        refuse_placeholder(where, content[:1024])
-        try:
-            values = json.loads(content, parse_float=_number)
-        except (ValueError, RecursionError) as error:
-            raise CheckpointError(
-                f"{where} is not valid JSON ({error}). Correct it or download it again."
-            ) from error
+        values, where = read_json(files, name), files.describe(name)
         if not isinstance(values, dict):
             raise CheckpointError(f"{where} does not hold a JSON object. Download it again.")
         return cls(values, where)

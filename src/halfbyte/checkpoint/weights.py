@@ -41,6 +41,9 @@ class Weights:
         head = self.matrices.get(HEAD)
         return head is not None and head.load is self.matrices[EMBEDDING].load
 
+    def copy(self) -> "Weights":
+        return Weights(dict(self.matrices), dict(self.vectors), self.stacks)
+
     def tie_head(self, bias: Vector | None) -> None:
         self.matrices[HEAD] = replace(self.matrices[EMBEDDING], bias=bias, lora=None)
 

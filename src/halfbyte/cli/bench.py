@@ -10,12 +10,12 @@ COMMAND = Command(
     description="""Measures decoding, prefill and batched speed on random prompts, and drafts.
 
   halfbyte bench HuggingFaceTB/SmolLM2-360M-Instruct --quantize int4""",
-    sections={"Model and engine": options.ENGINE},
+    sections={"Model and engine": options.ONE_MODEL},
 )
 
 
 def bench(arguments: Sequence[str]) -> int:
-    settings = options.Settings(**COMMAND.read(arguments).of(options.ENGINE))
+    settings = options.Settings(**COMMAND.read(arguments).of(options.ONE_MODEL))
     from halfbyte.frontend import speed
 
     with speed.Stopwatch(settings) as stopwatch:

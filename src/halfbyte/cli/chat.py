@@ -27,7 +27,7 @@ COMMAND = Command(
     sections={
         "Messages": options.CHAT,
         "Sampling": options.SAMPLING,
-        "Model and engine": options.ENGINE,
+        "Model and engine": options.ONE_MODEL,
     },
 )
 
@@ -39,7 +39,7 @@ def chat(arguments: Sequence[str]) -> int:
     sampling = Sampling(**values.of(options.SAMPLING))
     opening = [{"role": "system", "content": values["system"]}] if "system" in values else []
     attached = [read_image(name) for name in values.get("image", ())]
-    with LLM(**values.of(options.ENGINE)) as llm:
+    with LLM(**values.of(options.ONE_MODEL)) as llm:
         llm.tokenize([*opening, user_message("Hi", attached)])  # can't chat or see? Say so now
         _converse(llm, sampling, opening, attached, interactive=sys.stdin.isatty())
     return 0

@@ -18,7 +18,7 @@ COMMAND = Command(
     sections={
         "Messages": options.GENERATE | options.CHAT,
         "Sampling": options.SAMPLING,
-        "Model and engine": options.ENGINE,
+        "Model and engine": options.ONE_MODEL,
     },
     arguments=("model", "prompt"),
 )
@@ -36,7 +36,7 @@ def generate(arguments: Sequence[str]) -> int:
         )
     attached = [read_image(name) for name in values.get("image", ())]
     text = _read_standard_input() if values["prompt"] == "-" else values["prompt"]
-    with LLM(**values.of(options.ENGINE)) as llm:
+    with LLM(**values.of(options.ONE_MODEL)) as llm:
         frontend, _ = request_path(llm)
         if raw or not (chat_options or frontend.chat.available):
             stream = stream_outputs(llm, text, sampling)

@@ -15,14 +15,13 @@ from halfbyte.runtime.protocol import Model
 
 
 def with_salted_images(request: EngineRequest) -> EngineRequest:
-    """Mixes a request's salt into its images' keys, so that other salts never find the features."""
-    if request.cache_salt is None or not request.images:
+    """Mixes a request's salt and adapter into its images' keys, so no other finds the features."""
+    if not (request.images and request.scope):
         return request
-    salt = ascii(request.cache_salt).encode()
 
     def salted(placed: PlacedImage) -> PlacedImage:
-        key = hashlib.sha256(salt + placed.image.key).digest()
-        return replace(placed, image=replace(placed.image, key=key))
+        key = hashlib.sha256(request.scope + placed.image.key).digest()
+        return replace(placed, image=replace(placed.image, key=key, adapter=request.adapter))
 
     return replace(request, images=tuple(map(salted, request.images)))
 

@@ -77,7 +77,7 @@ class Engine:
         self._pending: tuple[Work, Sampled] | None = None  # launched, and not yet committed
         self._pending_since = 0.0  # or since the step before it ended, if that was later
         self._may_run_ahead = False
-        self._compiler = Compiler(grammar_tokenizer)
+        self._compilers = {0: Compiler(grammar_tokenizer)}  # by adapter
         self._sequences: dict[int, Sequence] = {}
         self._last_added: Sequence | None = None  # since the last step
         self._compiling: dict[int, Matcher] = {}
@@ -92,6 +92,10 @@ class Engine:
     def busy(self) -> bool:
         return bool(self._sequences or self._updates)
 
+    def add_adapter(self, number: int, grammar_tokenizer: Callable[[], "LLTokenizer"]) -> None:
+        """Takes requests for an adapter that the runner has loaded."""
+        self._compilers[number] = Compiler(grammar_tokenizer)
+
     def add(self, request: EngineRequest) -> None:
         """Queues a request. If it is refused, the next step's updates say so."""
         try:
@@ -101,13 +105,16 @@ class Engine:
             if request.beams is None:
                 sequence = self._last_added = Sequence(request, like)
             else:
-                search = Search(request, request.beams, self.runner.vocab_size, self.runner.memory)
+                search = Search(
+                    request, request.beams, self._vocab_size(request), self.runner.memory
+                )
                 sequence = next(iter(search.living))
             sequence.long_rope = self.runner.memory.needs_long_rope(len(request.prompt))
             if request.grammar is None:
                 self._scheduler.waiting.append(sequence)
             else:
-                sequence.matcher = self._compiler.matcher(request.grammar, request.cache_salt)
+                compiler = self._compilers[request.adapter]
+                sequence.matcher = compiler.matcher(request.grammar, request.cache_salt)
                 self._compiling[request.id] = sequence.matcher
             self._sequences[request.id] = sequence
         except Exception as error:
@@ -133,6 +140,8 @@ class Engine:
         if not self._may_run_ahead or self._scheduler.must_preempt():
             self._commit(computing)
         runs = self._scheduler.schedule(committed=self._pending is None)
+        if len(self._compilers) > 1:  # so that adapters with heads of their own take few turns
+            runs.sort(key=lambda run: run[0].request.adapter)
         if not (runs := self._copy_blocks(runs)):
             self._commit(computing)
         elif launched := self._launch(runs, self._draft(runs, computing), computing):
@@ -177,8 +186,11 @@ class Engine:
     def _check(self, request: EngineRequest, *, known_ids: bool) -> None:
         """Refuses the mistakes that would harm others: reading out of bounds, and never fitting."""
         prompt, capacity = request.prompt, self.capacity
-        if not known_ids and (not prompt or min(prompt) < 0 or max(prompt) >= capacity.vocab_size):
-            raise RequestError(f"A prompt must be one or more ids below {capacity.vocab_size}.")
+        if request.adapter not in self._compilers:
+            raise RequestError("The request's adapter is not loaded.")
+        vocab_size = self._vocab_size(request)
+        if not known_ids and (not prompt or min(prompt) < 0 or max(prompt) >= vocab_size):
+            raise RequestError(f"A prompt must be one or more ids below {vocab_size}.")
         if (length := len(prompt) + request.max_tokens) > capacity.max_model_len:
             raise RequestError(f"{length} tokens exceed the context of {capacity.max_model_len}.")
         if request.images and not capacity.sees_images:
@@ -188,6 +200,9 @@ class Engine:
         most = self.runner.memory.whole_image_tokens
         if most and any(len(one.positions) > most for one in request.images):
             raise RequestError(f"An image may have at most {most} tokens.")
+
+    def _vocab_size(self, request: EngineRequest) -> int:
+        return self.runner.adapter_vocab_sizes[request.adapter]
 
     def _collect_grammars(self) -> None:
         for request_id, matcher in list(self._compiling.items()):
@@ -229,6 +244,9 @@ class Engine:
             work, batch, rows = pack(runs, drafts, self._caches)
             with computing:
                 hidden = self.runner.forward(batch, rows)
+                if work.pooling:
+                    states = self.runner.read(hidden, len(rows))
+                    work.states.update({one: states[own] for one, own in work.pooling.items()})
             self._forward_seconds += time.monotonic() - started
             if self._pending:
                 self._commit(computing)
@@ -306,6 +324,12 @@ class Engine:
             try:
                 if not sequence.ended:
                     sequence.add_scores(own)
+            except Exception as error:
+                self._fail(sequence.request.id, error)
+        for sequence, states in work.states.items():
+            try:
+                if not sequence.ended and (pooled := sequence.add_states(states)):
+                    self._report(sequence, pooled)
             except Exception as error:
                 self._fail(sequence.request.id, error)
         for sequence, drawn in zip(work.drawing, results, strict=False):

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Literal, NamedTuple
 
+from halfbyte.backends.protocol import Floats
 from halfbyte.backends.sampling import Draw, Drawn
+from halfbyte.checkpoint.embeddings import Pooling
 from halfbyte.image import PlacedImage
 
 Finish = Literal["length", "stop", "error"]
@@ -76,6 +78,14 @@ class EngineRequest:
     beams: Beams | None = None  # then the only update is the last, which has the hypotheses
     prediction: tuple[int, ...] = ()  # what the output may be like, which changes only its speed
     group: int | None = None  # requests of one group have one share of the engine; None is alone
+    adapter: int = 0  # its number; 0 is the served model itself
+    pooling: tuple[Pooling, ...] = ()  # with any, nothing is drawn, and one update has the vector
+
+    @property
+    def scope(self) -> bytes:
+        """Stands for the salt and the adapter, which must be equal to share what was computed."""
+        shares_all = self.cache_salt is None and not self.adapter
+        return b"" if shares_all else ascii((self.cache_salt, self.adapter)).encode()
 
 
 class PromptScores:
@@ -125,6 +135,7 @@ class Update(NamedTuple):
     hypotheses: tuple[Hypothesis, ...] = ()  # of a beam search, the best first
     drafted: int = 0  # the length of the step's draft, on the step's first update
     accepted: bool = False  # the draft had this token
+    pooled: Floats | None = None  # the prompt's hidden states, if `pooling` was asked for
 
 
 @dataclass(frozen=True)

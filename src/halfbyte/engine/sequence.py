@@ -5,10 +5,11 @@ import time
 from array import array
 from functools import cached_property
 
-from halfbyte.backends.protocol import BLOCK_TOKENS, ImageRows
+from halfbyte.backends.protocol import BLOCK_TOKENS, Floats, ImageRows
 from halfbyte.backends.sampling import Draw, Drawn, from_fields
 from halfbyte.engine.matcher import Matcher
 from halfbyte.engine.messages import EngineRequest, Prefill, PromptScores, Update
+from halfbyte.engine.pooling import Pooler
 from halfbyte.engine.sampler import Sampler
 from halfbyte.errors import EngineError, RequestError
 
@@ -49,9 +50,9 @@ class Sequence:
         self.longest = self.prompt_length + request.max_tokens
         self._scores = PromptScores()  # entry i, from position i's logits, is of token i + 1
         self._scores_wanted = 0 if request.prompt_logprobs is None else len(request.prompt) - 1
-        salt = b"" if request.cache_salt is None else ascii(request.cache_salt).encode()
+        self.pooler = Pooler(request.pooling, len(request.prompt)) if request.pooling else None
         self._chain: list[bytes] = (
-            like._chain if like else [hashlib.sha256(b"salt" + salt).digest()]
+            like._chain if like else [hashlib.sha256(b"salt" + request.scope).digest()]
         )
 
     @cached_property
@@ -83,18 +84,20 @@ class Sequence:
 
     @property
     def reusable_blocks(self) -> int:
-        """How many blocks may come from the prefix cache, which holds no logits."""
+        """How many blocks may come from the prefix cache, which holds no hidden states."""
+        if self.pooler:
+            return self.pooler.next // BLOCK_TOKENS
         scoring = len(self._scores) < self._scores_wanted
         return (len(self._scores) if scoring else len(self.tokens) - 1) // BLOCK_TOKENS
 
     def has_prompt_of(self, request: EngineRequest) -> bool:
         """Says whether a request is another choice for this prompt, without reading the prompt."""
         own = self.request
-        alike = own.images == request.images and own.cache_salt == request.cache_salt
+        alike = own.images == request.images and own.scope == request.scope
         return own.prompt is request.prompt and alike
 
     def block_hash(self, index: int) -> bytes:
-        """Names a full block by the salt, the rotary factors, and all tokens and images so far."""
+        """Names a full block by salt, adapter, rotary factors, and all tokens and images so far."""
         chain, images = self._chain, self.request.images
         while len(chain) <= index + 1:
             start = (len(chain) - 1) * BLOCK_TOKENS
@@ -124,6 +127,14 @@ class Sequence:
         """Returns the positions before `end` whose logits are to score the prompt's next token."""
         first = max(len(self._scores), self.computed)  # those before are scored, or under way
         return range(first, min(end, self._scores_wanted))
+
+    def add_states(self, states: Floats) -> Update | None:
+        """Pools the next hidden states of its prompt. After the last, it returns the result."""
+        assert self.pooler is not None
+        self.pooler.add(states)
+        if (pooled := self.pooler.result()) is None:
+            return None
+        return Update(self.request.id, None, "stop", self.end_prefill(), pooled=pooled)
 
     def score_draws(self, positions: range) -> list[Draw]:
         prompt, logprobs = self.request.prompt, self.request.prompt_logprobs
@@ -165,7 +176,7 @@ class Sequence:
             return Update(request.id, drawn, "length", prefill)
         if self.sampler.reads_output:
             self.sampler.accept(token)
-        return from_fields(Update, (request.id, drawn, None, prefill, None, (), 0, False))
+        return from_fields(Update, (request.id, drawn, None, prefill, None, (), 0, False, None))
 
     def _failure(self, reason: str, length: int) -> Exception:
         if self.sampler.allows_nothing(self.tokens[:length]):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from halfbyte.backends.protocol import Batch, ImageRows, Ints
+from halfbyte.backends.protocol import Batch, Floats, ImageRows, Ints
 from halfbyte.engine.caches import Caches
 from halfbyte.engine.drafts.drafter import Drafts
 from halfbyte.engine.sequence import Sequence
@@ -18,6 +18,7 @@ class Work(NamedTuple):
     """What a step does for whom.
 
     Its draws are one for each of `drawing`, then one after each token of `drafts`, then the scores.
+    The rows of `pooling` come after those, and get no draw.
     """
 
     ends: dict[Sequence, int]  # the position after each run's last token, not counting a draft
@@ -26,16 +27,19 @@ class Work(NamedTuple):
     reading: list[Sequence]  # those whose runs begin within their prompts
     drafts: Drafts  # in the order of `drawing`
     checked: dict[Sequence, int]  # how many of the draws after a draft's tokens are wanted
+    pooling: dict[Sequence, slice]  # the wanted rows whose hidden states each one pools
+    states: dict[Sequence, Floats]  # those states, once they have been read
 
 
 def pack(
     runs: list[tuple[Sequence, int]], drafts: Drafts, caches: Caches
 ) -> tuple[Work, Batch, Ints]:
-    """Returns the work of these runs, their batch, and its rows whose logits are wanted."""
-    ends, drawing, scoring, reading, *_ = work = Work({}, [], [], [], {}, {})
+    """Returns the work of these runs, their batch, and its rows whose hidden states are wanted."""
+    ends, drawing, scoring, reading, *_ = work = Work({}, [], [], [], {}, {}, {}, {})
     token_ids, positions, rows, drafted_rows, scored_rows, slots = [array("i") for _ in range(6)]
     starts, row = array("i", [0]), 0
     images: list[ImageRows] = []
+    pooled_rows: dict[Sequence, range] = {}
     for sequence, count in runs:
         tokens, start = sequence.tokens, sequence.computed
         ends[sequence] = end = start + count
@@ -51,8 +55,10 @@ def pack(
             if unscored := sequence.unscored(end):
                 scoring.append((sequence, unscored))
                 scored_rows.extend([row + position - start for position in unscored])
+            if sequence.pooler and (first := max(sequence.pooler.next, start)) < end:
+                pooled_rows[sequence] = range(row + first - start, row + count)
         row += count
-        if end == len(tokens):
+        if end == len(tokens) and not sequence.pooler:
             drawing.append(sequence)
             rows.append(row - 1)
         if drafts and sequence in drafts:
@@ -65,6 +71,8 @@ def pack(
         slots.append(sequence.slot)
     tables = caches.tables(_ints(slots))
     batch = Batch(_ints(token_ids), _ints(positions), _ints(starts), tables, tuple(images))
+    if any(adapters := [sequence.request.adapter for sequence in ends]):
+        batch = replace(batch, adapters=np.array(adapters, np.int32).repeat(np.diff(starts)))
     if states := caches.states:
         each = [states.slots(one, end, len(drafts.get(one, ()))) for one, end in ends.items()]
         batch = replace(batch, state_slots=np.concatenate(each))
@@ -79,7 +87,11 @@ def pack(
             if one.request.images:
                 move_to_grid(rotary[first:stop], one.request.images, one.computed)
         batch = replace(batch, rotary_positions=rotary)
-    return work, batch, _ints(rows + drafted_rows + scored_rows)
+    rows += drafted_rows + scored_rows
+    for sequence, own in pooled_rows.items():
+        work.pooling[sequence] = slice(len(rows), len(rows) + len(own))
+        rows.extend(own)
+    return work, batch, _ints(rows)
 
 
 def _ints(values: "array[int]") -> Ints:

@@ -88,11 +88,11 @@ class Driver:
                 self._wake_others()
 
     def logits(
-        self, token_ids: Sequence[int], images: Sequence[PlacedImage] = ()
+        self, token_ids: Sequence[int], images: Sequence[PlacedImage] = (), adapter: int = 0
     ) -> NDArray[np.float32]:
         """Returns the logits after each token, computed between two steps."""
         with self._exclusive():
-            return self.engine.runner.logits(token_ids, images)
+            return self.engine.runner.logits(token_ids, images, adapter)
 
     def close(self) -> None:
         """Frees the engine. Calls that are under way in other threads fail after this step."""

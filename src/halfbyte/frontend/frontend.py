@@ -1,18 +1,20 @@
 """Checks a request, fills in its defaults and tokenizes it, so that the engine can trust it."""
 
+import copy
 import itertools
 import math
 import random
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NoReturn, TypeVar
+from typing import NamedTuple, NoReturn, Self, TypeVar
 
 from halfbyte.backends.sampling import Draw
 from halfbyte.checkpoint.config import GenerationDefaults
 from halfbyte.engine import grammar
 from halfbyte.engine.messages import Capacity, EngineRequest, Grammar, Penalties
-from halfbyte.errors import ContextLengthError, RequestError
+from halfbyte.errors import ContextLengthError, RequestError, naming_prompt
+from halfbyte.frontend.embeddings import check_embedding, ids_to_embed
 from halfbyte.frontend.generation import Choice, Generation
 from halfbyte.frontend.huge_prompts import refuse_if_huge
 from halfbyte.frontend.output_grammar import output_grammar
@@ -34,6 +36,16 @@ _STRONGEST_BIAS = 1e9
 _PREDICTION_TOKENS, _CHARACTERS_A_TOKEN = 32_768, 8
 
 
+class AdapterText(NamedTuple):
+    """The text side of an adapter, which may have its own tokenizer, template and defaults."""
+
+    number: int  # by which the engine knows it
+    source: str  # its hub id or path
+    codec: Codec
+    defaults: GenerationDefaults
+    vocab_size: int
+
+
 class Frontend:
     """The text side of a model. It needs no weights, and any thread may call it."""
 
@@ -46,18 +58,38 @@ class Frontend:
         vocab_size: int,
         max_model_len: int,
         seed: int | None = None,
+        hidden_size: int = 0,
     ) -> None:
+        self._read_as(codec, defaults, vocab_size)
+        self.adapters: dict[str, AdapterText] = {}  # by name
+        self.adapter = 0  # the number of the one that its requests go to
+        self.max_model_len = max_model_len  # lowered to the engine's, once that is known
+        self.hidden_size = hidden_size
+        self.media = MediaPolicy()
+        self._request_ids = itertools.count()
+        self._seeds = random.SystemRandom() if seed is None else random.Random(seed)
+
+    def _read_as(self, codec: Codec, defaults: GenerationDefaults, vocab_size: int) -> None:
         self.codec = codec
         self.tokenizer = codec.tokenizer
         self.chat = codec.chat
         self.defaults = defaults
         self.vocab_size = vocab_size
-        self.max_model_len = max_model_len  # lowered to the engine's, once that is known
-        self.media = MediaPolicy()
         self._images = codec.images
         self._infill = InfillFormat(codec.tokenizer)
-        self._request_ids = itertools.count()
-        self._seeds = random.SystemRandom() if seed is None else random.Random(seed)
+
+    def for_adapter(self, name: object) -> Self:
+        """Returns the frontend whose requests go to the named adapter, or this one for None."""
+        if name is None:
+            return self
+        if not isinstance(name, str) or (adapter := self.adapters.get(name)) is None:
+            known = ", ".join(map(repr, self.adapters)) or "none, since `adapters` named none"
+            raise RequestError(f"There is no adapter {name!r}; this model has {known}.")
+        adapted = copy.copy(self)  # it shares the series of requests' ids and of seeds
+        adapted._read_as(adapter.codec, adapter.defaults, adapter.vocab_size)
+        adapted.adapter, adapted.adapters = adapter.number, {}
+        adapted.set_capacity(self.capacity)
+        return adapted
 
     def set_capacity(self, capacity: Capacity) -> None:
         """Adopts the limits of the engine, which are known once it has started."""
@@ -105,6 +137,9 @@ class Frontend:
 
     def prepare(self, request: Request) -> Generation:
         """Returns a generation that is ready to run, or raises `RequestError`."""
+        if request.embeds:
+            return self._prepare_embeddings(request)
+        self.check_head()
         defaults = request.defaults or self.defaults
         request = _with_text_defaults(request, defaults)
         shared = self._shared_part(request, defaults)  # once, because its parts can be large
@@ -123,6 +158,32 @@ class Frontend:
                 one = replace(prompted, id=id_, group=group, draw=draw)
                 choices.append(Choice(len(choices), request, prompt, one, self.tokenizer))
                 prompted = replace(prompted, prompt_logprobs=None)
+        return Generation(choices)
+
+    def check_head(self) -> None:
+        """Refuses a model that has no logits to give."""
+        if problem := self.codec.embeddings.generation_problem:
+            raise RequestError(problem)
+
+    def _prepare_embeddings(self, request: Request) -> Generation:
+        check_embedding(self, request.dimensions)
+        choices: list[Choice] = []
+        for index, given in enumerate(request.prompts):
+            try:
+                self.check_prompt(ids := ids_to_embed(self, given, request))
+            except RequestError as error:
+                raise naming_prompt(error, index, len(request.prompts)) from None
+            id_ = next(self._request_ids)
+            one = EngineRequest(
+                id_,
+                tuple(ids),
+                max_tokens=0,
+                cache_salt=request.cache_salt,
+                group=choices[0].engine_request.id if choices else id_,
+                adapter=self.adapter,
+                pooling=self.codec.embeddings.pooling,
+            )
+            choices.append(Choice(index, request, EncodedPrompt(ids), one, self.tokenizer))
         return Generation(choices)
 
     def _shared_part(self, request: Request, defaults: GenerationDefaults) -> EngineRequest:
@@ -163,6 +224,7 @@ class Frontend:
             no_repeat_ngram=request.no_repeat_ngram or defaults.no_repeat_ngram_size or 0,
             repeatable_ids=request.repeatable_ids,
             beams=request.beams,
+            adapter=self.adapter,
             prediction=self._prediction(request.prediction),
         )
 

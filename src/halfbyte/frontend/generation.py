@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from halfbyte.backends.protocol import Floats
 from halfbyte.backends.sampling import Drawn, from_fields
 from halfbyte.engine.messages import EngineRequest, Hypothesis, Prefill, Update
 from halfbyte.frontend.events import (
@@ -105,6 +106,7 @@ class Choice:
         self.seed = engine_request.draw.seed if engine_request.draw.temperature else None
         self.prefill = Prefill(cached_tokens=0, queue_seconds=0.0, scores=None)
         self.token_count = self.drafted = self.accepted = 0
+        self.pooled: Floats | None = None  # of a request for embeddings, once it has ended
         self._events: list[Event] = []
         self.output = Output(index, self._events)  # all events so far
         self._request = request
@@ -151,6 +153,7 @@ class Choice:
         if update.drawn is not None:
             events = self._read(update.drawn, update)
         else:  # a beam search has ended, or `max_tokens` is 0
+            self.pooled = update.pooled
             hypotheses = tuple(map(self._candidate, update.hypotheses))
             events = [End("stop" if update.finish == "stop" else "length", None, hypotheses)]
         self._events += events

@@ -12,7 +12,7 @@ from halfbyte.frontend.driver import Driver
 from halfbyte.frontend.events import Output
 from halfbyte.frontend.frontend import Frontend
 from halfbyte.frontend.generation import Generation
-from halfbyte.frontend.startup import open_frontend, start_engine
+from halfbyte.frontend.startup import open_frontend, start_engine, vocabularies
 from halfbyte.options import Settings
 from halfbyte.runtime.draft_model import plan_draft
 from halfbyte.runtime.startup import open_checkpoint
@@ -78,6 +78,7 @@ class LocalEngine(Driver):
 def start_locally(settings: Settings) -> tuple[Frontend, LocalEngine]:
     plan = open_checkpoint(settings)
     frontend = open_frontend(settings, plan)
-    engine = start_engine(settings, plan, plan_draft(settings, plan), lambda: frontend.codec)
+    draft = plan_draft(settings, plan)
+    engine = start_engine(settings, plan, draft, partial(vocabularies, frontend))
     frontend.set_capacity(engine.capacity)
     return frontend, LocalEngine(engine)

@@ -20,9 +20,11 @@ class Request:
     Attributes:
         choices: The number of outputs for each prompt, which differ even under one seed. Only the
             first has the prompt's scores.
+        embeds: Nothing is generated, and each prompt's `Choice` gets its pooled hidden states.
+        dimensions: How many of their elements the caller will keep, which is only checked.
         add_special_tokens: A text gets the model's BOS token, unless it starts with it.
-        truncate: Only this many of each prompt's last tokens are kept.
         max_tokens_must_fit: Otherwise the output just ends with the context.
+        truncate: Only this many of each prompt's last tokens are kept, or its first if it `embeds`.
         cache_salt: Only requests with equal salts share cached prefixes and drafts.
         prediction: Text that the output may be like. It serves as a draft, and changes no answer.
         grammars: Whether the output may be constrained. An operator can forbid it.
@@ -43,6 +45,8 @@ class Request:
     prompts: Sequence[Prompt]
     sampling: Sampling = field(default_factory=Sampling)
     choices: int = 1
+    embeds: bool = False
+    dimensions: int | None = None
 
     add_special_tokens: bool = True
     truncate: int | None = None

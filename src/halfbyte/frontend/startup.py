@@ -1,17 +1,20 @@
 """From settings to the two halves of a running model, which may live in different processes."""
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
+from functools import partial
+from hashlib import sha256
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Protocol
 
 from halfbyte.backends.protocol import BLOCK_TOKENS
 from halfbyte.backends.select import open_backend, resolve_device
+from halfbyte.checkpoint.adapter_base import naming_adapter
 from halfbyte.checkpoint.plan import LoadPlan
 from halfbyte.engine.engine import Engine
 from halfbyte.errors import HalfbyteError
 from halfbyte.frontend.drafting import check_tokenizer, make_speculator
-from halfbyte.frontend.frontend import Frontend
+from halfbyte.frontend.frontend import AdapterText, Frontend
 from halfbyte.options import Settings
 from halfbyte.runtime.draft_model import DraftPlan
 from halfbyte.runtime.startup import backend_options, load_model
@@ -35,33 +38,72 @@ class Vocabulary(Protocol):
     def stop_ids(self) -> frozenset[int]: ...
 
 
-def pickled_vocabulary(codec: Codec) -> bytes:
-    """Returns a `Vocabulary` for another process. Until it is unpickled, it takes little memory."""
-    return pickle.dumps(SimpleNamespace(tokenizer=codec.tokenizer, stop_ids=codec.stop_ids))
+def vocabularies(frontend: Frontend) -> dict[int, Codec]:
+    """Returns the model's `Vocabulary` under 0, and each adapter's under its number."""
+    return {0: frontend.codec} | {one.number: one.codec for one in frontend.adapters.values()}
+
+
+def pickled_vocabularies(codecs: Mapping[int, Codec]) -> bytes:
+    """Returns them for another process. Until they are unpickled, they take little memory."""
+    return pickle.dumps(
+        {
+            number: SimpleNamespace(tokenizer=codec.tokenizer, stop_ids=codec.stop_ids)
+            for number, codec in codecs.items()
+        }
+    )
 
 
 def open_frontend(settings: Settings, plan: LoadPlan) -> Frontend:
-    """Loads a model's text side."""
-    codec = load_codec(
+    """Loads the text side of a model and of its adapters."""
+    context = settings.max_model_len or plan.config.context
+    codec = open_codec(settings, plan)
+    frontend = Frontend(
+        codec,
+        plan.generation,
+        plan.config.vocab_size,
+        context,
+        settings.seed,
+        plan.config.hidden_size,
+    )
+    frontend.adapters = open_adapters(settings, plan, codec)
+    return frontend
+
+
+def open_codec(settings: Settings, plan: LoadPlan) -> Codec:
+    return load_codec(
         plan,
         settings.chat_template,
         reasoning_parser=settings.reasoning_parser,
         template_kwargs=settings.default_chat_template_kwargs,
     )
-    return Frontend(
-        codec,
-        plan.generation,
-        plan.config.vocab_size,
-        settings.max_model_len or plan.config.context,
-        settings.seed,
-    )
+
+
+def open_adapters(settings: Settings, plan: LoadPlan, own: Codec) -> dict[str, AdapterText]:
+    """Loads each adapter's text side. Trainers copy a tokenizer into each, so equal ones share."""
+    codecs, adapters = {_text_key(plan): own} if plan.adapters else {}, {}
+    for name, number, its, _ in plan.adapters:
+        if (key := _text_key(its)) not in codecs:
+            with naming_adapter(name):
+                codecs[key] = open_codec(settings, its)
+        source, vocab_size = its.adapter or name, its.config.vocab_size
+        adapters[name] = AdapterText(number, source, codecs[key], its.generation, vocab_size)
+    return adapters
+
+
+def _text_key(plan: LoadPlan) -> Hashable:
+    """Returns all that decides a codec, among the plans of one checkpoint."""
+    files = {
+        (name, sha256(path.read_bytes()).digest()) for name, path in plan.tokenizer.files.items()
+    }
+    ids = plan.config.vocab_size, plan.bos_id, plan.eos_ids
+    return frozenset(files), ids, plan.vision_problem, plan.embeddings
 
 
 def start_engine(
     settings: Settings,
     plan: LoadPlan,
     draft: DraftPlan | None,
-    vocabulary: Callable[[], Vocabulary],
+    vocabulary: Callable[[], Mapping[int, Vocabulary]],
     on_failure: Callable[[HalfbyteError], None] | None = None,
 ) -> Engine:
     """Loads the weights. `vocabulary` serves a draft model and grammars, and must read no file.
@@ -71,18 +113,34 @@ def start_engine(
     if draft is None:
         runner, draft_runner = load_model(settings, plan, on_failure), None
     else:
-        check_tokenizer(draft, vocabulary().tokenizer)
+        check_tokenizer(draft, vocabulary()[0].tokenizer)
         backend = open_backend(settings.device, backend_options(settings))
         # Two pools of threads would spin against each other. A GPU's back end serves one model.
         runner = load_model(draft.settings, plan, on_failure, None if backend.overlaps else backend)
         draft_runner = draft.load(backend)
 
-    def tokenizer() -> "LLTokenizer":
-        text = vocabulary()
-        return grammar_tokenizer(text.tokenizer, plan.config.vocab_size, text.stop_ids)
-
     cached = _max_cached_blocks(settings, runner.memory.blocks)
-    return Engine(runner, tokenizer, cached, make_speculator(settings, runner, draft_runner))
+    tokenizer = partial(_grammar_tokenizer, vocabulary, dict(runner.adapter_vocab_sizes), {})
+    speculator = make_speculator(settings, runner, draft_runner)
+    engine = Engine(runner, partial(tokenizer, 0), cached, speculator)
+    for adapter in plan.adapters:
+        engine.add_adapter(adapter.number, partial(tokenizer, adapter.number))
+    return engine
+
+
+def _grammar_tokenizer(
+    vocabulary: Callable[[], Mapping[int, Vocabulary]],
+    sizes: Mapping[int, int],
+    made: dict[int, "LLTokenizer"],
+    adapter: int,
+) -> "LLTokenizer":
+    """Makes an adapter's tokenizer for grammars, unless one with the same codec has been `made`."""
+    texts = vocabulary()
+    text = texts[adapter]
+    first = min(number for number, other in texts.items() if other.tokenizer is text.tokenizer)
+    if first not in made:
+        made[first] = grammar_tokenizer(text.tokenizer, sizes[adapter], text.stop_ids)
+    return made[first]
 
 
 def _max_cached_blocks(settings: Settings, blocks: int) -> int:

@@ -21,6 +21,7 @@ from halfbyte.checkpoint.declaration import EMBEDDING, HEAD
 from halfbyte.checkpoint.plan import LoadPlan, Matrix, VisionPlan
 from halfbyte.errors import HalfbyteError, RequestError
 from halfbyte.frontend.drafting import open_draft
+from halfbyte.frontend.startup import open_adapters, open_codec
 from halfbyte.options import Settings
 from halfbyte.runtime.loader import loading_notes
 from halfbyte.runtime.memory import MemoryPlan
@@ -35,7 +36,7 @@ from halfbyte.runtime.startup import (
 )
 from halfbyte.runtime.weights import applicable_method
 from halfbyte.text.chat.conversation import Conversation
-from halfbyte.text.codec import Codec, load_codec
+from halfbyte.text.codec import Codec
 
 logger = logging.getLogger(__name__)
 
@@ -55,6 +56,7 @@ class Source:
     files: dict[str, int]  # the weight files that are read, with their sizes
     commit: str | None
     adapter: str | None
+    adapters: dict[str, str | None]  # those that requests may choose, by name
 
 
 @dataclass(frozen=True)
@@ -183,19 +185,16 @@ def build_report(settings: Settings) -> Report:
     if not report.loads:
         return report
 
-    report.source = Source(plan.layout.value, dict(plan.files), plan.commit, plan.adapter)
+    adapters = {each.name: each.plan.adapter for each in plan.adapters}
+    report.source = Source(plan.layout.value, dict(plan.files), plan.commit, plan.adapter, adapters)
     report.architecture = _architecture(plan)
     report.experts = _experts(plan, plan.config.mixture) if plan.config.mixture else None
     on_load = applicable_method(plan, method)
     report.quantization = Quantization(plan.quantization, _formats(plan), on_load)
     with _recording(report):
-        codec = load_codec(
-            plan,
-            settings.chat_template,
-            reasoning_parser=settings.reasoning_parser,
-            template_kwargs=settings.default_chat_template_kwargs,
-        )
+        codec = open_codec(settings, plan)
         report.tokenizer = _tokenizer(codec)
+        open_adapters(settings, plan, codec)
     with _recording(report):
         draft = open_draft(settings, plan, download=False) if report.loads else None
         settings = draft.settings if draft else settings

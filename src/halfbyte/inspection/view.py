@@ -148,6 +148,8 @@ def _files(source: Source) -> Iterator[Text]:
     )
     if source.adapter:
         yield _line(f"LoRA adapter {source.adapter}", "applied unmerged")
+    for name, path in source.adapters.items():
+        yield _line(f"LoRA adapter {path}", f"for requests that name {name}")
 
 
 def _weights(quantization: Quantization) -> Iterator[RenderableType]:

@@ -1,6 +1,6 @@
 """The blocks that families share. State arrives as arguments; the back end does the arithmetic."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,17 +13,39 @@ from halfbyte.backends.protocol import (
     Indices,
     Linear,
     Tensor,
+    Update,
 )
 from halfbyte.models.rope import Rotary
 from halfbyte.models.step import Step
 
 
 @dataclass(frozen=True)
-class LowRank:
-    """An unmerged LoRA update, `b @ a`. Its scale is folded into `b`."""
+class TableUpdate:
+    """A low-rank term of an embedding: a token's row of the table `a`, multiplied by `b`."""
 
     a: Linear
     b: Linear
+
+
+class UpdateTable:
+    """Adapters' unmerged updates of one product, by their numbers. 0 is the model's own adapter."""
+
+    def __init__(self, ops: Backend, own: Update | None) -> None:
+        self.by_adapter = {} if own is None else {0: own}
+        self.join(ops, [0])
+
+    def join(self, ops: Backend, numbers: Sequence[int]) -> None:
+        """Takes up changes to `by_adapter`. Steps then name adapters by their places here."""
+        updates = [self.by_adapter.get(number) for number in numbers]
+        self._joined = ops.join_updates(updates) if self.by_adapter else None
+        self._count = len(numbers)
+
+    def __call__(self, ops: Backend, step: Step | None, x: Tensor, y: Tensor) -> Tensor:
+        """Updates the product `y` of `x`, each token by its own adapter."""
+        rows = step.adapter_rows(ops, self._count) if step else None
+        if rows is None and 0 not in self.by_adapter:
+            return y
+        return ops.add_updates(y, x, self._joined, rows)
 
 
 class Outliers(NamedTuple):
@@ -36,20 +58,20 @@ class Outliers(NamedTuple):
 @dataclass(frozen=True)
 class Projection:
     weights: Linear
-    update: LowRank | None = None
+    updates: UpdateTable
     outliers: Outliers | None = None
     scale: float = 1.0
     softcap: float | None = None  # of a head: its outputs stay within this of zero
 
     def __call__(self, ops: Backend, step: Step | None, x: Tensor) -> Tensor:
-        """[tokens, inputs] -> [tokens, outputs]. The head and a vision tower have no step."""
+        """[tokens, inputs] -> [tokens, outputs]. A vision tower has no step."""
         if self.outliers is None:
             y = ops.linear(x, self.weights)
         else:
             rest, large = ops.split_columns(x, self.outliers.channels)
             y = ops.add(ops.linear(rest, self.weights), ops.linear(large, self.outliers.columns))
-        if self.update is not None:
-            y = ops.add(y, ops.linear(ops.linear(x, self.update.a), self.update.b))
+        if self.updates.by_adapter:
+            y = self.updates(ops, step, x, y)
         y = y if self.scale == 1 else ops.scale(y, self.scale)
         return y if self.softcap is None else ops.softcap(y, self.softcap)
 
@@ -65,14 +87,15 @@ class GroupedProjection:
 @dataclass(frozen=True)
 class Embedding:
     table: Linear
-    updates: tuple[LowRank, ...] = ()  # each `a` is a table too: [vocab, rank]
+    update: TableUpdate | None = None  # an adapter's
+    correction: TableUpdate | None = None  # restores the outlier channels of a quantized table
     scale: float = 1.0
 
     def __call__(self, ops: Backend, step: Step) -> Tensor:
         """Looks up the step's tokens: -> [tokens, hidden]."""
         token_ids = step.batch.token_ids
         x = ops.embed(self.table, token_ids)
-        for update in self.updates:
+        for update in filter(None, (self.update, self.correction)):
             x = ops.add(x, ops.linear(ops.embed(update.a, token_ids), update.b))
         return x if self.scale == 1 else ops.scale(x, self.scale)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from halfbyte.backends.protocol import (
+    AdapterRows,
     AttentionSpec,
     Backend,
     Batch,
@@ -32,6 +33,7 @@ class Step:
     caches: Sequence[KVCache]  # one for each cache group
     states: States | None = None  # if any layer is recurrent
     _rotations: dict[Rotary, Rotation] = field(default_factory=dict)
+    _adapter_rows: dict[int, AdapterRows] = field(default_factory=dict)
 
     def rotation(self, ops: Backend, rotary: Rotary) -> Rotation:
         """Returns the tokens' cosines and sines, computed once for all layers that share them."""
@@ -44,11 +46,18 @@ class Step:
             self._rotations[rotary] = ops.rotation(frequencies, rotary.magnitudes, positions)
         return self._rotations[rotary]
 
+    def adapter_rows(self, ops: Backend, count: int) -> AdapterRows | None:
+        """Returns the tokens grouped among `count` adapters, if they have any. Layers share it."""
+        if self.batch.adapters is not None and count not in self._adapter_rows:
+            self._adapter_rows[count] = ops.sort_by_adapter(self.batch.adapters, count)
+        return self._adapter_rows.get(count)
+
     def of_rows(self, ops: Backend) -> "Step":
         """Returns the step as the last layer's second half sees it, with only the wanted rows."""
         if (adapters := self.batch.adapters) is None:
             return self
-        return replace(self, batch=replace(self.batch, adapters=ops.take_rows(adapters, self.rows)))
+        batch = replace(self.batch, adapters=ops.take_rows(adapters, self.rows))
+        return replace(self, batch=batch, _adapter_rows={})
 
 
 class CacheGroup(NamedTuple):

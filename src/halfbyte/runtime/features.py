@@ -1,5 +1,7 @@
 """The features of the images that a model has been shown, made a little at a time."""
 
+from collections.abc import Mapping
+
 from halfbyte.backends.protocol import Backend, ImageRows, Tensor
 from halfbyte.errors import RequestError
 from halfbyte.image import Image
@@ -10,9 +12,10 @@ IDLE_FEATURE_ROWS = 12_320
 
 
 class FeatureStore:
-    def __init__(self, ops: Backend, encoder: ImageEncoder | None) -> None:
+    def __init__(self, ops: Backend, towers: Mapping[int, ImageEncoder]) -> None:
+        """`towers` has the model's under 0, and those that adapters change under their numbers."""
         self._ops = ops
-        self._encoder = encoder
+        self._towers = towers
         self._waiting: dict[bytes, Image] = {}
         self._encodings: dict[bytes, Encoding] = {}
         self._features: dict[bytes, Tensor] = {}
@@ -23,11 +26,12 @@ class FeatureStore:
     def advance(self, key: bytes) -> bool:
         if key in self._features:
             return True
-        if self._encoder is None:
+        if not self._towers:
             raise RequestError("This model has no vision part, so it takes no images.")
         # Taken out while it runs: an interrupt ends a generator, and the next call starts over.
-        encoding = self._encodings.pop(key, None)
-        encoding = encoding or self._encoder(self._ops, self._waiting[key].pixels)
+        encoding, image = self._encodings.pop(key, None), self._waiting[key]
+        tower = self._towers.get(image.adapter) or self._towers[0]
+        encoding = encoding or tower(self._ops, image.pixels)
         try:
             next(encoding)
         except StopIteration as end:

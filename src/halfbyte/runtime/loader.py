@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from halfbyte.backends.protocol import Backend
-from halfbyte.checkpoint.plan import LoadPlan, VisionPlan, text_only
+from halfbyte.checkpoint.plan import LoadPlan, text_only
 from halfbyte.errors import CheckpointError
-from halfbyte.models.family import Family, ImageEncoder, Tower
-from halfbyte.models.transformer import Transformer
+from halfbyte.models.family import Loaded
 from halfbyte.quant.methods import Method
+from halfbyte.runtime.adapters import Adapters, LoadedModel
 from halfbyte.runtime.memory import MemoryLimits, MemoryPlan, format_bytes, plan_memory
 from halfbyte.runtime.runner import Runner
 from halfbyte.runtime.weights import WeightLoader, applicable_method, layer_methods
@@ -50,13 +50,15 @@ def build_runner(
     matrices = [*plan.matrices(), *(vision.matrices() if vision else ())]
     with _progress(sum(matrix.nbytes for matrix in matrices) if progress else 0) as advance:
         loader = WeightLoader(backend, advance)
-        model = _load_transformer(plan, loader, quantize)
+        text = _load_text(plan, loader, quantize)
         try:
-            tower = load_tower(vision, loader) if vision else None
+            tower = [*map(loader.load, (vision.outer, *vision.layers))] if vision else None
         except CheckpointError as error:
             memory = replace(memory, vision_bytes=0, vision_problem=text_only(str(error)))
             logger.warning("%s", memory.vision_problem)
-    return Runner(backend, plan.config, model, memory, tower)
+    adapters = Adapters(backend, plan, quantize, LoadedModel(text, tower))
+    adapters.load(plan, plan.adapters)
+    return Runner(backend, plan.config, adapters, memory)
 
 
 def loading_notes(
@@ -80,20 +82,13 @@ def loading_notes(
     return notes
 
 
-def load_tower(plan: VisionPlan, loader: WeightLoader) -> ImageEncoder:
-    """Raises CheckpointError if the weights are damaged. They are never quantized on load."""
-    assert isinstance(plan.config, Tower)
-    return plan.config.build(loader.load(plan.outer), [*map(loader.load, plan.layers)])
-
-
-def _load_transformer(plan: LoadPlan, loader: WeightLoader, method: Method | None) -> Transformer:
-    assert isinstance(plan.config, Family)
+def _load_text(plan: LoadPlan, loader: WeightLoader, method: Method | None) -> list[Loaded]:
     # A matrix is in memory twice while it is copied, so the largest go first, into empty memory.
     outer = {**loader.load_ends(plan), **loader.load(plan.outer)}
     # Two at a time, so that one's scales are decoded on one core while the other's are packed.
     with ThreadPoolExecutor(2) as pool:
         layers = list(pool.map(loader.load, plan.layers, layer_methods(plan, loader.ops, method)))
-    return plan.config.build(outer, layers)
+    return [outer, *layers]
 
 
 @contextmanager

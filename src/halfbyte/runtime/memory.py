@@ -17,7 +17,7 @@ from halfbyte.models.step import cache_groups, pool_windows
 from halfbyte.quant.methods import Method
 from halfbyte.runtime.features import IDLE_FEATURE_ROWS
 from halfbyte.runtime.pools import LEAST_SLOTS, MOST_SNAPSHOTS, SLOTS_A_SEQUENCE, Pool
-from halfbyte.runtime.weights import step_bytes, tower_bytes, weight_bytes
+from halfbyte.runtime.weight_sizes import step_bytes, tower_bytes, weight_bytes
 
 FLOAT_BYTES = 4
 LOGIT_SLICE_BYTES = 32 << 20

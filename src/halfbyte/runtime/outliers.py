@@ -16,7 +16,7 @@ import numpy as np
 
 from halfbyte.backends.protocol import Backend, Floats, Ints
 from halfbyte.checkpoint.plan import Vector
-from halfbyte.models.layers import LowRank
+from halfbyte.models.layers import TableUpdate
 from halfbyte.quant.weight import DenseWeight, Factor, Weight
 
 _RATIO = 4
@@ -38,19 +38,22 @@ def large_inputs(norms: Iterable[Vector]) -> Ints:
     return np.unique(np.array(found, np.int32))
 
 
+def tiny_inputs(norm: Vector) -> tuple[Ints, Ints]:
+    """Returns the channels that a norm makes far smaller than most, and a few ordinary ones."""
+    gains = np.abs(norm.load())
+    ordinary = np.argsort(gains, kind="stable")[len(gains) // 2 :][:_ORDINARY_COLUMNS]
+    tiny = np.flatnonzero(_MEDIAN_RATIO * gains < gains[ordinary[0]])
+    return tiny.astype(np.int32), ordinary.astype(np.int32)
+
+
 def large_columns(norms: Iterable[Vector], weights: Sequence[Weight]) -> Ints:
     """Returns the tiny inputs whose weights make up for it. Most tiny inputs are merely unused."""
     found = []
     for norm in norms:
-        gains = np.abs(norm.load())
-        ordinary = np.argsort(gains, kind="stable")[len(gains) // 2 :][:_ORDINARY_COLUMNS]
-        tiny = np.flatnonzero(_MEDIAN_RATIO * gains < gains[ordinary[0]])
+        tiny, ordinary = tiny_inputs(norm)
         for weight in weights if len(tiny) else ():
             sample = weight.take_rows(slice(0, _SAMPLED_ROWS))
-            usual, sizes = (
-                np.abs(columns_of(sample, each.astype(np.int32))).mean(axis=0)
-                for each in (ordinary, tiny)
-            )
+            usual, sizes = (np.abs(columns_of(sample, each)).mean(0) for each in (ordinary, tiny))
             found += tiny[sizes > _COLUMN_RATIO * np.median(usual)].tolist()
     return np.unique(np.array(found, np.int32))
 
@@ -78,7 +81,9 @@ def columns_of(weight: Weight, channels: Ints) -> Floats:
     return replace(weight, fields=fields, input_index=None, **factors).dequantize()
 
 
-def table_correction(ops: Backend, channels: Ints, errors: Floats, width: int) -> LowRank:
+def table_correction(ops: Backend, channels: Ints, errors: Floats, width: int) -> TableUpdate:
     """Returns the update that adds `errors`, [vocab, channels], to an embedding's rows."""
     places = (np.arange(width)[:, None] == channels).astype(np.float32)
-    return LowRank(ops.load_linear([DenseWeight(errors)]), ops.load_linear([DenseWeight(places)]))
+    return TableUpdate(
+        ops.load_linear([DenseWeight(errors)]), ops.load_linear([DenseWeight(places)])
+    )

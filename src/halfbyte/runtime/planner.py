@@ -1,29 +1,34 @@
 """From a model's name to its load plan."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from halfbyte.checkpoint import adapter as lora
 from halfbyte.checkpoint import generation
-from halfbyte.checkpoint.adapter_base import locate_with_adapter
+from halfbyte.checkpoint.adapter_base import locate_adapter, locate_with_adapter, naming_adapter
 from halfbyte.checkpoint.adapter_config import AdapterConfig
 from halfbyte.checkpoint.adapter_merge import NO_ADAPTER, holds_unmerged_adapter
 from halfbyte.checkpoint.configs.overrides import Overrides
-from halfbyte.checkpoint.containers.container import Container
+from halfbyte.checkpoint.containers.container import Container, Tensor
 from halfbyte.checkpoint.declaration import EMBEDDING, HEAD, Layout, Slot
 from halfbyte.checkpoint.discovery import (
     ADAPTER_CONFIG,
     choose_weights,
 )
+from halfbyte.checkpoint.embeddings import (
+    EmbeddingConfig,
+    describes_embeddings,
+    read_embedding_config,
+)
 from halfbyte.checkpoint.files import Files
 from halfbyte.checkpoint.locate import Location, locate
 from halfbyte.checkpoint.names import Modules, NameMap, split_off
-from halfbyte.checkpoint.plan import LoadPlan, Matrix, TokenizerSource
+from halfbyte.checkpoint.plan import AdapterPlan, LoadPlan, Matrix, TokenizerSource
 from halfbyte.checkpoint.raw_config import RawConfig
 from halfbyte.checkpoint.tokenizer_files import (
     mistral_files_beside_gguf,
@@ -35,8 +40,9 @@ from halfbyte.checkpoint.unknown_keys import refuse_unknown_keys
 from halfbyte.checkpoint.weights import Weights, plan_weights
 from halfbyte.errors import CheckpointError
 from halfbyte.options import Settings
-from halfbyte.runtime.describe import describe
+from halfbyte.runtime.describe import Described, describe
 from halfbyte.runtime.mtp import plan_mtp
+from halfbyte.runtime.sharing import only_adds_updates
 from halfbyte.runtime.vision import Vision, VisionSource, plan_vision
 
 # A stopped batch job holds a digest of these, so a name added here would disown it.
@@ -61,13 +67,17 @@ def plan_model(
     """
     notes = list[str]()
     base, adapter = locate_with_adapter(settings.model, settings.revision, settings.adapter, notes)
-    plan = _plan(settings, base, adapter, list(notes))
+    named = {}
+    for name, source in settings.adapters:
+        with naming_adapter(name):
+            named[name] = locate_adapter(source)
+    plan = _plan_all(settings, base, adapter, named, notes)
     if not download:
         return plan
     if before_download is not None:
         before_download(plan)
-    fetched = [files.download() for files in (base.files, adapter) if files is not None]
-    return _plan(settings, base, adapter, notes) if any(fetched) else plan
+    fetched = [files.download() for files in (base.files, adapter, *named.values()) if files]
+    return _plan_all(settings, base, adapter, named, notes) if any(fetched) else plan
 
 
 def plan_checkpoint(model: str | os.PathLike[str], **options: Any) -> LoadPlan:
@@ -77,18 +87,63 @@ def plan_checkpoint(model: str | os.PathLike[str], **options: Any) -> LoadPlan:
     return plan_model(Settings(os.fspath(model), **options), **own)
 
 
-def _plan(settings: Settings, base: Location, adapter: Files | None, notes: list[str]) -> LoadPlan:
+class _Checkpoint(NamedTuple):
+    """What is known of a model before any adapter is applied."""
+
+    files: Files
+    chosen: Sequence[str]
+    described: Described
+    names: NameMap
+    adapter_names: NameMap  # PEFT's, whatever the layout
+    weights: Weights
+    built_in: Modules  # unmerged LoRA tensors among the model's own
+    tensors: Mapping[str, Tensor]
+    vision_tensors: Mapping[str, Tensor]
+    headless: bool  # the embedding stands in for a head that was never saved
+
+
+def _plan_all(
+    settings: Settings,
+    base: Location,
+    adapter: Files | None,
+    named: Mapping[str, Files],
+    notes: list[str],
+) -> LoadPlan:
+    """Plans the served model, and beside it each named adapter as if it were the only one."""
+    notes = list(notes)
+    if adapter:
+        AdapterConfig.read(adapter)  # its refusals come before the model is read
+    checkpoint = _read_checkpoint(settings, base, notes)
+    served, adapters = _plan(settings, checkpoint, adapter, list(notes)), list[AdapterPlan]()
+    for name, files in named.items():
+        with naming_adapter(name):
+            plan = _plan(settings, checkpoint, files, list(notes))
+        own_pass = not only_adds_updates(served, plan)
+        adapters.append(AdapterPlan(name, len(adapters) + 1, plan, own_pass))
+    own_notes = (
+        f"Adapter {each.name!r}: {note}"
+        for each in adapters
+        for note in each.plan.notes
+        if note not in served.notes
+    )
+    return replace(served, adapters=tuple(adapters), notes=(*served.notes, *own_notes))
+
+
+def _read_checkpoint(settings: Settings, base: Location, notes: list[str]) -> _Checkpoint:
     files = base.files
-    adapter_config = None if adapter is None else AdapterConfig.read(adapter)
     chosen = choose_weights(files, base.choice, notes)
     overrides = Overrides(settings.hf_overrides)
-    stored, layout, description, config, declaration = describe(files, chosen, overrides, notes)
+    described = describe(files, chosen, overrides, notes)
+    stored, layout, description, config, declaration = described
     names = NameMap(declaration, layout)
     tower_prefixes = config.tower.prefixes if config.tower else ()
     tensors, _ = split_off(stored.tensors, config.other_parts)
     tensors, vision_tensors = split_off(tensors, tower_prefixes)
     modules, built_in = lora.split_off_adapter(names.sort(tensors.values()))
-    weights = plan_weights(modules, names, description, notes)
+    headless = HEAD not in modules and description.tied is False and _is_trunk(files, tensors)
+    weights = plan_weights(
+        modules, names, replace(description, tied=True) if headless else description, notes
+    )
     # Only now, since the tensors' refusals say more.
     refuse_unknown_keys(description.unknown, settings.ignore_config_keys, notes)
     if description.declared.method and not weights.quantized:
@@ -99,6 +154,27 @@ def _plan(settings: Settings, base: Location, adapter: Files | None, notes: list
 
     trained = replace(description, layout=Layout.HUGGING_FACE, interleaved=False, stored={})
     adapter_names = NameMap(config.tensors(trained), Layout.HUGGING_FACE)
+    return _Checkpoint(
+        files,
+        chosen,
+        described,
+        names,
+        adapter_names,
+        weights,
+        built_in,
+        tensors,
+        vision_tensors,
+        headless,
+    )
+
+
+def _plan(
+    settings: Settings, checkpoint: _Checkpoint, adapter: Files | None, notes: list[str]
+) -> LoadPlan:
+    files, chosen, described, names, adapter_names, bare, built_in, tensors, *_ = checkpoint
+    stored, layout, description, config, declaration = described
+    weights, tower_prefixes = bare.copy(), config.tower.prefixes if config.tower else ()
+    adapter_config = None if adapter is None else AdapterConfig.read(adapter)
     if not (adapter or built_in or settings.adapter == NO_ADAPTER) and holds_unmerged_adapter(
         files, stored, weights, adapter_names, (*tower_prefixes, *config.other_parts), notes
     ):
@@ -134,7 +210,7 @@ def _plan(settings: Settings, base: Location, adapter: Files | None, notes: list
         files,
         description,
         config,
-        vision_tensors,
+        checkpoint.vision_tensors,
         gguf_model,
         built_in_config,
         adapter_vision,
@@ -155,6 +231,8 @@ def _plan(settings: Settings, base: Location, adapter: Files | None, notes: list
     for slot in (Slot(spec.role) for spec in declaration.outer if spec.table):
         _check_table(weights.matrices[slot], rows)
     bos_id, eos_ids = generation.special_ids(defaults, description.token_ids, rows, notes)
+    embeddings = _embeddings(settings, checkpoint, adapter, adapter_config)
+    notes += filter(None, [embeddings.generation_problem])
     outer = [spec for spec in declaration.outer if Slot(spec.role) not in (EMBEDDING, HEAD)]
     mtp = plan_mtp(settings, config, description, layout, notes)
     return LoadPlan(
@@ -179,7 +257,30 @@ def _plan(settings: Settings, base: Location, adapter: Files | None, notes: list
         vision_problem=vision.problem,
         mtp=mtp,
         largest_image=vision.plan.image.most_tokens if vision.plan else 0,
+        embeddings=embeddings,
     )
+
+
+def _is_trunk(files: Files, tensors: Collection[str]) -> bool:
+    """Says whether a model was saved for its hidden states, as transformers' AutoModel is."""
+    return describes_embeddings(files) or any(name.startswith("layers.") for name in tensors)
+
+
+def _embeddings(
+    settings: Settings, checkpoint: _Checkpoint, adapter: Files | None, config: AdapterConfig | None
+) -> EmbeddingConfig:
+    files = adapter if adapter and describes_embeddings(adapter) else checkpoint.files
+    found = read_embedding_config(
+        files, checkpoint.described.description, settings.ignore_config_keys
+    )
+    if checkpoint.headless:
+        cause = f"{checkpoint.files.name} has no head (lm_head.weight)"
+    elif config and config.only_embeds:
+        cause = f"{config.settings.where} has task_type FEATURE_EXTRACTION"
+    else:
+        return found
+    remedy = "Use /v1/embeddings or llm.embed, or choose a model that was trained to write."
+    return replace(found, generation_problem=f"{cause}, so it only embeds. {remedy}")
 
 
 def _built_in_config(

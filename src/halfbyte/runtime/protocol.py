@@ -18,6 +18,7 @@ class Model(Protocol):
     memory: MemoryPlan
     device: str  # for people
     vocab_size: int  # valid ids are below it
+    adapter_vocab_sizes: dict[int, int]  # the same for each adapter, by its number
     overlaps: bool  # `forward` and `draw` return while the device still works
     same_bits: bool  # a token's results do not depend on its batch
     sees_images: bool
@@ -64,7 +65,9 @@ class Model(Protocol):
     def close_image(self, key: bytes) -> None:
         """Forgets an image, complete or not."""
 
-    def logits(self, token_ids: Sequence[int], images: Sequence[PlacedImage] = ()) -> Floats:
+    def logits(
+        self, token_ids: Sequence[int], images: Sequence[PlacedImage] = (), adapter: int = 0
+    ) -> Floats:
         """[tokens] -> [tokens, vocab], in a cache of its own, so that requests are undisturbed."""
 
     def measure_bandwidth(self) -> float:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from halfbyte.backends.protocol import (
     BLOCK_TOKENS,
     Backend,
     Batch,
+    Executor,
     Floats,
     ImageRows,
     Indices,
@@ -22,57 +24,52 @@ from halfbyte.backends.protocol import (
 from halfbyte.backends.sampling import Draw, Sampled
 from halfbyte.checkpoint.config import ModelConfig
 from halfbyte.image import Image, PlacedImage, image_around, move_to_grid, on_three_axes
-from halfbyte.models.family import ImageEncoder
 from halfbyte.models.mtp import MtpTransformer
 from halfbyte.models.rope import long_rope_positions
 from halfbyte.models.step import Step, cache_groups
-from halfbyte.models.transformer import Transformer
+from halfbyte.runtime.adapters import Adapters
 from halfbyte.runtime.features import FeatureStore
 from halfbyte.runtime.memory import MemoryPlan
-from halfbyte.runtime.warm_up import warm_up, with_state_slots
+from halfbyte.runtime.warm_up import warm_up, with_adapter, with_state_slots
 
 
 class Runner:
     """`Model` on one device; see the protocol for meanings."""
 
     def __init__(
-        self,
-        ops: Backend,
-        config: ModelConfig,
-        model: Transformer,
-        memory: MemoryPlan,
-        vision: ImageEncoder | None,
+        self, ops: Backend, config: ModelConfig, adapters: Adapters, memory: MemoryPlan
     ) -> None:
         self.memory = memory
         self.vocab_size = config.vocab_size
+        self.adapter_vocab_sizes = adapters.vocab_sizes
         self.overlaps = ops.overlaps
-        self.sees_images = vision is not None
+        self.sees_images = bool(adapters.towers)
         self._ops = ops
-        self._model = model
+        self._adapters = adapters
         self._groups = cache_groups(config)
         self._state_values = config.state_values
-        self._vision = vision
-        self._features = FeatureStore(ops, vision)
+        self._features = FeatureStore(ops, adapters.towers)
         self._caches = self._allocate_caches([pool.blocks for pool in memory.pools])
         self._states = self._allocate_states(memory.state_pool.blocks if memory.state_pool else 0)
         self._sampled: Sampled | None = None
+        self._drawn_from: Batch | None = None  # the latest batch, with its wanted rows' adapters
         # No reference back to this object, so that dropping it frees the weights at once.
-        forward = partial(_forward, ops, model, self._caches, self._states, self._features)
+        forward = partial(_forward, ops, adapters, self._caches, self._states, self._features)
         limits = StepLimits(memory.largest_step, memory.step_sequences)
         self._executor = ops.open_executor(forward, limits, memory.max_model_len, reused=True)
-        if isinstance(model, MtpTransformer):
-            guess = partial(_guess, ops, model, self._caches, self._states)
+        if config.mtp:
+            guess = partial(_guess, ops, adapters, self._caches, self._states)
             self._guesser = ops.open_executor(guess, limits, memory.max_model_len, reused=True)
-        ops.warm_up(partial(warm_up, self, vision))
+        ops.warm_up(partial(warm_up, self, adapters))
         self.device = ops.description  # only now: warming up can change the kernels
         self.same_bits = ops.same_bits
 
     def forward(self, batch: Batch, rows: Ints) -> Tensor | None:
-        return self._executor.run(self._for_back_end(batch), rows, self._sampled)
+        return self._run(self._executor, self._for_back_end(batch), rows, self._sampled)
 
     def guess(self, batch: Batch) -> Tensor | None:
         rows = np.arange(len(batch.token_ids), dtype=np.int32)
-        return self._guesser.run(self._for_back_end(batch), rows, None)
+        return self._run(self._guesser, self._for_back_end(batch), rows, None)
 
     def read(self, hidden: Tensor | None, rows: int) -> Floats:
         return self._ops.to_numpy(self._ops.slice_rows(hidden, 0, rows))
@@ -82,7 +79,7 @@ class Runner:
         if len(draws) > at_once:  # the head is read once for all streams, but not for all scores
             streams = sum(draw.given is None for draw in draws)
             at_once = max(at_once, min(streams, self.memory.step_sequences))
-        parts = _slices(len(draws), at_once)
+        parts = self._slices(len(draws), at_once)
         self._sampled = self._ops.sample((self._head(hidden, part), draws[part]) for part in parts)
         return self._sampled
 
@@ -108,24 +105,28 @@ class Runner:
         self._features.close(key)
 
     def logits(
-        self, token_ids: Sequence[int], images: Sequence[PlacedImage] = (), embeds: bool = True
+        self,
+        token_ids: Sequence[int],
+        images: Sequence[PlacedImage] = (),
+        adapter: int = 0,
+        embeds: bool = True,
     ) -> Floats:
         """Only the first of several ranks `embeds` the images. The others need their places."""
         ids, memory = np.asarray(token_ids, dtype=np.int32), self.memory
         table = np.arange(-(-len(ids) // BLOCK_TOKENS), dtype=np.int32)
-        features = FeatureStore(self._ops, self._vision)
+        features = FeatureStore(self._ops, self._adapters.towers)
         for image in {placed.image for placed in images if embeds}:
-            features.open(image)
+            features.open(replace(image, adapter=adapter))
             while not features.advance(image.key):
                 pass
         caches = self._allocate_caches([len(table)] * len(self.memory.pools))
         states = self._allocate_states(2)
-        forward = partial(_forward, self._ops, self._model, caches, states, features)
+        forward = partial(_forward, self._ops, self._adapters, caches, states, features)
         limits = StepLimits(memory.longest_run, 1)
         executor = self._ops.open_executor(forward, limits, len(ids), reused=False)
 
         is_long = self.memory.needs_long_rope(len(ids))
-        result = np.empty((len(ids), self.vocab_size), dtype=np.float32)
+        result = np.empty((len(ids), self.adapter_vocab_sizes[adapter]), dtype=np.float32)
         whole = images if memory.whole_image_tokens else ()
         for turn, (start, stop) in enumerate(_chunks(len(ids), memory.longest_run, whole)):
             chunk = ids[start:stop]
@@ -140,8 +141,8 @@ class Runner:
                 batch = replace(batch, spans=ImageRows.spans(seen))
             if states is not None:  # two slots take turns
                 batch = with_state_slots(batch, reads=1 - turn % 2, first_write=turn % 2)
-            hidden = executor.run(batch, rows, None)
-            for part in _slices(len(rows), self.memory.logit_rows):
+            hidden = self._run(executor, with_adapter(batch, adapter), rows, None)
+            for part in self._slices(len(rows), self.memory.logit_rows):
                 result[start:][part] = self._ops.to_numpy(self._head(hidden, part))
         return result
 
@@ -173,9 +174,45 @@ class Runner:
         pairs = zip(self._groups, self._caches, strict=True)
         return [cache for group, cache in pairs if group.pool == pool]
 
+    def _run(
+        self, executor: Executor, batch: Batch, rows: Ints, previous: Sampled | None
+    ) -> Tensor | None:
+        """Runs a pass for each transformer that the batch needs, and gathers the wanted rows."""
+        if batch.adapters is None:
+            self._drawn_from = None
+            return executor.run(batch, rows, previous)
+        self._drawn_from = replace(batch, adapters=batch.adapters[rows])
+        ops, hidden = self._ops, None
+        for part, tokens in self._adapters.passes(batch):
+            if tokens is None:
+                return executor.run(part, rows, previous)
+            places = np.flatnonzero(np.isin(rows, tokens)).astype(np.int32)
+            own_rows = np.searchsorted(tokens, rows[places]).astype(np.int32)
+            if (own := executor.run(part, own_rows, previous)) is not None:
+                if hidden is None:  # a copy, since a result lasts only until the next pass
+                    hidden = ops.take_rows(own, np.zeros_like(rows))
+                hidden = ops.put_rows(hidden, places, ops.slice_rows(own, 0, len(places)))
+        return hidden
+
+    def _slices(self, rows: int, at_once: int) -> list[slice]:
+        """Divides rows by their heads, and so that scoring a prompt never holds all its logits."""
+        edges = [0, rows]
+        if (batch := self._drawn_from) and batch.adapters is not None:
+            variants = self._adapters.variants(batch.adapters[:rows])
+            edges[1:1] = (np.flatnonzero(np.diff(variants)) + 1).tolist()
+        return [
+            slice(start, min(start + at_once, end))
+            for first, end in pairwise(edges)
+            for start in range(first, end, at_once)
+        ]
+
     def _head(self, hidden: Tensor, rows: slice) -> Tensor:
-        some = self._ops.slice_rows(hidden, rows.start, rows.stop)
-        return self._model.head(self._ops, None, some)
+        """Returns the logits of one of the `_slices` of the latest pass."""
+        some, step, variant = self._ops.slice_rows(hidden, rows.start, rows.stop), None, 0
+        if (batch := self._drawn_from) and batch.adapters is not None:
+            batch = self._adapters.for_pass(replace(batch, adapters=batch.adapters[rows]))
+            step, variant = Step(batch, None, ()), batch.variant
+        return self._adapters.transformers[variant].head(self._ops, step, some)
 
 
 def _chunks(tokens: int, most: int, whole: Sequence[PlacedImage]) -> Iterator[tuple[int, int]]:
@@ -190,21 +227,16 @@ def _chunks(tokens: int, most: int, whole: Sequence[PlacedImage]) -> Iterator[tu
         start = stop
 
 
-def _slices(rows: int, at_once: int) -> list[slice]:
-    """Divides rows whose logits are wanted, so that scoring a prompt never holds them all."""
-    return [slice(start, min(start + at_once, rows)) for start in range(0, rows, at_once)]
-
-
 def _forward(
     ops: Backend,
-    model: Transformer,
+    adapters: Adapters,
     caches: Sequence[KVCache],
     states: States | None,
     features: FeatureStore,
     batch: Batch,
     rows: Indices,
 ) -> Tensor | None:
-    step = Step(batch, rows, caches, states)
+    step, model = Step(batch, rows, caches, states), adapters.transformers[batch.variant]
     x = model.embedding(ops, step)
     for image in batch.images:
         x = ops.put_rows(x, image.rows, features.rows(image))
@@ -213,11 +245,12 @@ def _forward(
 
 def _guess(
     ops: Backend,
-    model: MtpTransformer,
+    adapters: Adapters,
     caches: Sequence[KVCache],
     states: States | None,
     batch: Batch,
     rows: Indices,
 ) -> Tensor:
-    step = Step(batch, rows, caches, states)
+    step, model = Step(batch, rows, caches, states), adapters.transformers[batch.variant]
+    assert isinstance(model, MtpTransformer)
     return model.guess(ops, step, ops.all_reduce(model.embedding(ops, step)))

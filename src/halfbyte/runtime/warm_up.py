@@ -10,6 +10,7 @@ from halfbyte.backends.sampling import Adjustments, Draw
 from halfbyte.image import Image
 from halfbyte.models.family import ImageEncoder
 from halfbyte.models.rope import long_rope_positions
+from halfbyte.runtime.adapters import Adapters
 from halfbyte.runtime.protocol import MOST_DRAFTING, Model
 
 # Past this context, a GPU divides a draft's attention between programs.
@@ -21,21 +22,24 @@ _DRAWS = (
 )
 
 
-def warm_up(model: Model, vision: ImageEncoder | None, tokens: int) -> None:
+def warm_up(model: Model, adapters: Adapters, tokens: int) -> None:
     """Runs steps and images of about `tokens` tokens. It writes to the cache, so it comes first."""
-    _warm_up_text(model, tokens)
-    if vision is None:
-        return
-    for shape in vision.warm_up_shapes(tokens):
+    _warm_up_text(model, adapters, tokens)
+    for adapter, tower in adapters.towers.items():
+        _warm_up_tower(model, tower, adapter, tokens)
+
+
+def _warm_up_tower(model: Model, tower: ImageEncoder, adapter: int, tokens: int) -> None:
+    for shape in tower.warm_up_shapes(tokens):
         # Noise, since a blank image is zeros in every layer, which any kernel gets right.
         image = Image.of(np.random.default_rng(0).random(shape, np.float32))
-        model.open_image(image)
+        model.open_image(replace(image, adapter=adapter))
         while not model.encode_image(image.key):
             pass
         model.close_image(image.key)
 
 
-def _warm_up_text(model: Model, tokens: int) -> None:
+def _warm_up_text(model: Model, adapters: Adapters, tokens: int) -> None:
     """Runs a step that reads and scores prompts, then shorter ones, which read the cache."""
     memory = model.memory
     tokens = min(tokens, memory.step_tokens)
@@ -47,7 +51,8 @@ def _warm_up_text(model: Model, tokens: int) -> None:
     positions = np.concatenate([_count(stop - start) for start, stop in pairwise(starts)])
     tables = _count(sequences * width).reshape(sequences, width)
     rows = _count(len(positions))
-    ids = np.random.default_rng(0).integers(model.vocab_size, size=len(rows), dtype=np.int32)
+    vocab_size = min(adapters.vocab_sizes.values())
+    ids = np.random.default_rng(0).integers(vocab_size, size=len(rows), dtype=np.int32)
 
     draws = [Draw(logprobs=0)] * len(rows)
     prompts = Batch(ids, positions, starts, (tables,))
@@ -64,6 +69,11 @@ def _warm_up_text(model: Model, tokens: int) -> None:
         steps = [(with_state_slots(s[0], 0, min(i, 1)), *s[1:]) for i, s in enumerate(steps)]
     if memory.needs_long_rope(memory.max_model_len):  # such a batch needs a recording of its own
         steps += [(_with_long_rope(step[0]), *step[1:]) for step in steps]
+    # One adapter stands for all that share a pass. Another pass is recorded when it is needed.
+    for adapter in adapters.mixed[1:2]:
+        steps += [(with_adapter(step[0], adapter), *step[1:]) for step in steps]
+    for adapter in sorted(adapters.transformers)[1:]:
+        steps.append((with_adapter(steps[1][0], adapter), *steps[1][1:]))
     for batch, wanted, its_draws in steps:
         model.draw(model.forward(batch, wanted), its_draws).result()
         if memory.mtp and (count := len(batch.token_ids)) <= MOST_DRAFTING:
@@ -76,6 +86,10 @@ def with_state_slots(batch: Batch, reads: int, first_write: int) -> Batch:
     slots[firsts, 0] = np.where(batch.positions[firsts], reads, -1)
     slots[batch.starts[1:] - 1, 1] = first_write + _count(len(firsts))
     return replace(batch, state_slots=slots)
+
+
+def with_adapter(batch: Batch, adapter: int) -> Batch:
+    return replace(batch, adapters=np.full_like(batch.positions, adapter)) if adapter else batch
 
 
 def _with_long_rope(batch: Batch) -> Batch:

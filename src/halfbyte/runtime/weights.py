@@ -1,19 +1,26 @@
-"""Moves a load plan's matrices into a back end, and says beforehand how much room they take."""
+"""Moves a load plan's matrices into a back end."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from halfbyte.backends.protocol import Backend, Budget, Floats, GroupedLinear, Ints
+from halfbyte.backends.protocol import Backend, Budget, Floats, GroupedLinear, Ints, LowRank, Update
 from halfbyte.checkpoint.declaration import EMBEDDING, HEAD, HeadRows
 from halfbyte.checkpoint.head_rows import head_count, split_heads, unpacked
-from halfbyte.checkpoint.plan import LoadPlan, Lora, Matrix, Stack, TensorPlan, Vector, VisionPlan
+from halfbyte.checkpoint.plan import LoadPlan, Lora, Matrix, Stack, TensorPlan, Vector
 from halfbyte.errors import CheckpointError
 from halfbyte.models.family import Loaded
-from halfbyte.models.layers import Embedding, GroupedProjection, LowRank, Outliers, Projection
+from halfbyte.models.layers import (
+    Embedding,
+    GroupedProjection,
+    Outliers,
+    Projection,
+    TableUpdate,
+    UpdateTable,
+)
 from halfbyte.quant.methods import Method
 from halfbyte.quant.on_load import quantized_bytes
 from halfbyte.quant.weight import Array, DenseWeight, Weight
@@ -39,25 +46,14 @@ def layer_methods(plan: LoadPlan, budget: Budget, method: Method | None) -> list
     return [method] * plan.config.layers + [method or budget.head_method] * plan.config.mtp
 
 
-def weight_bytes(plan: LoadPlan, budget: Budget, method: Method | None) -> int:
-    """Estimates the loaded size: matrices stay as they are stored, and vectors are negligible."""
-    embedding = _update_bytes([plan.embedding]) + (
-        0 if plan.tied else _held(plan.embedding, budget)
-    )
-    return _computed_bytes(plan, budget, method, 1) + embedding
+class Shared(NamedTuple):
+    """Another model's loaded tensors, and the names of those that need no second copy."""
+
+    loaded: Loaded
+    names: Collection[str]
 
 
-def step_bytes(plan: LoadPlan, budget: Budget, method: Method | None) -> int:
-    """Returns the size of the weights that one token reads: no embedding, and few experts."""
-    mixture = plan.config.mixture
-    share = mixture.top / mixture.experts if mixture else 1
-    tables = sum(_held(table, budget) for table in plan.outer.tables.values())
-    unaided = replace(plan, layers=plan.layers[: plan.config.layers])
-    return _computed_bytes(unaided, budget, method, share) - tables
-
-
-def tower_bytes(plan: VisionPlan, budget: Budget) -> int:
-    return sum(_tensors_bytes(tensors, budget) for tensors in (plan.outer, *plan.layers))
+_NOTHING = Shared({}, ())
 
 
 class _Apart(NamedTuple):
@@ -89,36 +85,62 @@ class WeightLoader:
     ops: Backend
     advance: Callable[[int], None]  # told the stored bytes of each matrix that is done
 
-    def load(self, tensors: TensorPlan, method: Method | None = None) -> Loaded:
+    def load(
+        self, tensors: TensorPlan, method: Method | None = None, shared: Shared = _NOTHING
+    ) -> Loaded:
         """Loads the vectors and the fused matrices, quantizing dense ones by `method`."""
         loaded: dict[str, Any] = {}
         for name, matrices in tensors.products().items():
-            if parts := tensors.by_head(name):
-                loaded |= self._by_head(matrices[0], parts, method, tensors.norms(name))
-                continue
-            routes = tensors.routes(name)
-            product, _ = self._projection(matrices, None if routes else method, tensors.norms(name))
-            loaded[name] = _with_float32_outputs(self.ops, product) if routes else product
+            parts, norms = tensors.by_head(name), tensors.norms(name)
+            if parts and name in shared.names:
+                loaded |= {part.name: shared.loaded[part.name] for part in parts}
+            elif parts:
+                loaded |= self._by_head(matrices[0], parts, method, norms)
+            elif name in shared.names:
+                loaded[name] = replace(shared.loaded[name], updates=self._updates(matrices))
+            elif tensors.routes(name):
+                router, _ = self._projection(matrices, None, norms)
+                loaded[name] = _with_float32_outputs(self.ops, router)
+            else:
+                loaded[name], _ = self._projection(matrices, method, norms)
         for name, stacks in tensors.grouped_products().items():
-            loaded[name] = self._grouped(stacks, method, tensors.norms(name))
+            if name in shared.names:
+                loaded[name] = shared.loaded[name]
+            else:
+                loaded[name] = self._grouped(stacks, method, tensors.norms(name))
         for role, tensor in tensors.by_role.items():
             if isinstance(tensor, Vector):
                 loaded[role] = self.ops.load_vector(tensor.load())
         return loaded
 
-    def load_ends(self, plan: LoadPlan) -> Loaded:
+    def load_ends(self, plan: LoadPlan, shared: Shared = _NOTHING) -> Loaded:
         """Loads the embedding and the head, which share one packed matrix if they are tied."""
-        # The first layer's norms magnify what quantizing on load does to a tied embedding.
-        magnifying = plan.layers[0].norms() if plan.tied and not plan.head.quantized else ()
-        norms = [*plan.outer.norms(HEAD.role), *magnifying]
-        norms = [norm for norm in norms if norm.size == plan.config.hidden_size]
-        head, correction = self._projection([plan.head], self.ops.head_method, norms, plan.tied)
-        lookup = replace(plan.embedding, lora=None)
-        updates = [self._table_update(plan.embedding.lora)] if plan.embedding.lora else []
-        updates += [correction] if correction else []
-        table = head if plan.tied else self._projection([lookup], None, [])[0]
-        head = _with_float32_outputs(self.ops, head)
-        return {EMBEDDING.role: Embedding(table.weights, tuple(updates)), HEAD.role: head}
+        if HEAD.role in shared.names:
+            head = replace(shared.loaded[HEAD.role], updates=self._updates([plan.head]))
+        else:
+            method, norms = self.ops.head_method, plan.head_norms()
+            head, correction = self._projection([plan.head], method, norms, plan.tied)
+        if EMBEDDING.role in shared.names:
+            embedding = shared.loaded[EMBEDDING.role]
+        elif plan.tied:
+            embedding = Embedding(head.weights, correction=correction)
+        else:
+            lookup = replace(plan.embedding, lora=None)
+            embedding = Embedding(self._projection([lookup], None, [])[0].weights)
+        update = plan.embedding.lora and self._table_update(plan.embedding.lora)
+        return {
+            EMBEDDING.role: replace(embedding, update=update),
+            HEAD.role: _with_float32_outputs(self.ops, head),
+        }
+
+    def load_update(self, matrices: Sequence[Matrix]) -> Update | None:
+        """Loads the adapter of a fused group, if any of its matrices has one."""
+        parts = []
+        for rows, matrix in _output_rows(matrices):
+            if lora := matrix.lora:
+                bias = lora.scale * lora.b.bias.load() if lora.b.bias else None
+                parts.append(LowRank(rows.start, *_factors(lora), bias))
+        return self.ops.load_update(parts) if parts else None
 
     def _projection(
         self,
@@ -126,7 +148,7 @@ class WeightLoader:
         method: Method | None,
         norms: Sequence[Vector],
         is_table: bool = False,
-    ) -> tuple[Projection, LowRank | None]:
+    ) -> tuple[Projection, TableUpdate | None]:
         """For a table, also returns the update that restores its outliers' columns, if needed."""
         ops, stored = self.ops, [matrix.load() for matrix in matrices]
         heavy = large_columns(norms, stored)
@@ -142,7 +164,7 @@ class WeightLoader:
                     errors = columns - columns_of(weights[0], channels)
                     correction = table_correction(ops, channels, errors, matrices[0].shape[1])
         self.advance(sum(matrix.nbytes for matrix in matrices))
-        return Projection(linear, self._update(matrices), outliers), correction
+        return Projection(linear, self._updates(matrices), outliers), correction
 
     def _grouped(
         self, stacks: Sequence[Stack], method: Method | None, norms: Sequence[Vector]
@@ -180,7 +202,7 @@ class WeightLoader:
     ) -> dict[str, GroupedLinear]:
         """These matrices are small, so one with outlier channels is simply kept in float32."""
         ops, heads, loaded = self.ops, head_count(matrix, parts), {}
-        whole = _before_splitting(matrix, method, lambda: self._as_run(matrix.load(), method))
+        whole = before_splitting(matrix, method, lambda: self._as_run(matrix.load(), method))
         if whole.quantized and ops.rounds_inputs and len(large_inputs(norms)):
             whole = unpacked(whole)
         with _naming([matrix]):
@@ -218,32 +240,21 @@ class WeightLoader:
             return weight
         return self.ops.quantize(weight, method) if method else _finite(weight.values)
 
-    def _update(self, matrices: Sequence[Matrix]) -> LowRank | None:
-        """Fuses a group's adapters: their `a` stacked, and their `b` along a diagonal."""
-        loras = [matrix.lora for matrix in matrices if matrix.lora]
-        if not loras:
-            return None
-        a = np.concatenate([lora.a.load().dequantize() for lora in loras])
-        b = np.zeros((_outputs(matrices), len(a)), dtype=np.float32)
-        bias = np.zeros(len(b), dtype=np.float32)
-        column = 0
-        for rows, matrix in _output_rows(matrices):
-            if lora := matrix.lora:
-                rank = lora.a.shape[0]
-                b[rows, column : column + rank] = lora.scale * lora.b.load().dequantize()
-                if lora.b.bias:
-                    bias[rows] = lora.scale * lora.b.bias.load()
-                column += rank
-        return self._low_rank(loras, a, b, bias if bias.any() else None)
+    def _updates(self, matrices: Sequence[Matrix]) -> UpdateTable:
+        return UpdateTable(self.ops, self.load_update(matrices))
 
-    def _table_update(self, lora: Lora) -> LowRank:
-        a = np.ascontiguousarray(lora.a.load().dequantize().T)
-        return self._low_rank([lora], a, lora.scale * lora.b.load().dequantize(), None)
+    def _table_update(self, lora: Lora) -> TableUpdate:
+        a, b = _factors(lora)
+        tables = DenseWeight(np.ascontiguousarray(a.T)), DenseWeight(b)
+        return TableUpdate(*(self.ops.load_linear([table]) for table in tables))
 
-    def _low_rank(self, loras: list[Lora], a: Floats, b: Floats, bias: Floats | None) -> LowRank:
-        load = self.ops.load_linear
-        with _naming([factor for lora in loras for factor in (lora.a, lora.b)]):
-            return LowRank(load([_finite(a)]), load([_finite(b)], bias))
+
+def _factors(lora: Lora) -> tuple[Floats, Floats]:
+    """Reads `a`, and `b` with the scale folded in."""
+    a, b = lora.a.load().dequantize(), lora.scale * lora.b.load().dequantize()
+    with _naming([lora.a, lora.b]):
+        _finite(a), _finite(b)
+    return a, b
 
 
 def _finite(values: Array) -> DenseWeight:
@@ -271,54 +282,11 @@ def _naming(matrices: Sequence[Matrix]) -> Iterator[None]:
         raise CheckpointError(f"{names}: {error}") from None
 
 
-def _computed_bytes(plan: LoadPlan, budget: Budget, method: Method | None, share: float) -> int:
-    """Returns the size of all matrices but the embedding, counting this share of the experts."""
-    each = zip(plan.layers, layer_methods(plan, budget, method), strict=False)
-    layers = sum(_tensors_bytes(layer, budget, its_method, share) for layer, its_method in each)
-    head = _product_bytes([plan.head], budget, budget.head_method)
-    return layers + _tensors_bytes(plan.outer, budget) + head
-
-
-def _tensors_bytes(
-    tensors: TensorPlan, budget: Budget, method: Method | None = None, share: float = 1
-) -> int:
-    stacks = (stack for fused in tensors.grouped_products().values() for stack in fused)
-    experts = sum(_product_bytes(stack.kinds, budget, method) for stack in stacks)
-    size = round(share * experts)
-    for name, matrices in tensors.products().items():
-        if parts := tensors.by_head(name):
-            whole = _before_splitting(matrices[0], method, matrices[0].load)
-            size += sum(part.nbytes for part in split_heads(whole, parts).values())
-        else:
-            size += _product_bytes(matrices, budget, None if tensors.routes(name) else method)
-    return size
-
-
-def _before_splitting(matrix: Matrix, method: Method | None, load: Callable[[], Weight]) -> Matrix:
+def before_splitting(matrix: Matrix, method: Method | None, load: Callable[[], Weight]) -> Matrix:
     """Quantizing saves a matrix of heads nothing, so only NF4 does it, to match bitsandbytes."""
     if method != "nf4" or matrix.quantized:
         return matrix
     return replace(matrix, quantized=True, nbytes=quantized_bytes(matrix.shape, method), load=load)
-
-
-def _product_bytes(matrices: Sequence[Matrix], budget: Budget, method: Method | None) -> int:
-    return _update_bytes(matrices) + sum(
-        m.copies * quantized_bytes(m.shape, method)
-        if method and not m.quantized
-        else _held(m, budget)
-        for m in matrices
-    )
-
-
-def _held(matrix: Matrix, budget: Budget) -> int:
-    """Returns what a matrix takes on the device, in the format that it is stored in."""
-    bits = budget.format_bits.get(matrix.format)
-    return matrix.nbytes if bits is None else int(matrix.parameters * bits / 8)
-
-
-def _update_bytes(matrices: Sequence[Matrix]) -> int:
-    rank = sum(matrix.lora.a.shape[0] for matrix in matrices if matrix.lora)
-    return rank * (matrices[0].shape[1] + _outputs(matrices)) * np.dtype(np.float32).itemsize
 
 
 def _joined_bias(matrices: Sequence[Matrix]) -> Floats | None:
@@ -353,9 +321,6 @@ def _output_rows(matrices: Sequence[Matrix]) -> Iterator[tuple[slice, Matrix]]:
 
 def _with_float32_outputs(ops: Backend, head: Projection) -> Projection:
     """Keeps every term of the logits in float32. In bfloat16, close candidates would tie."""
-    wide, update, outliers = ops.with_float32_outputs, head.update, head.outliers
-    return Projection(
-        wide(head.weights),
-        update and replace(update, b=wide(update.b)),
-        outliers and outliers._replace(columns=wide(outliers.columns)),
-    )
+    wide, outliers = ops.with_float32_outputs, head.outliers
+    outliers = outliers and outliers._replace(columns=wide(outliers.columns))
+    return replace(head, weights=wide(head.weights), outliers=outliers)

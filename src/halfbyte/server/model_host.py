@@ -14,7 +14,7 @@ from halfbyte.api.protocol import ServedModel
 from halfbyte.checkpoint.plan import LoadPlan
 from halfbyte.errors import EngineError, HalfbyteError
 from halfbyte.frontend.frontend import Frontend
-from halfbyte.frontend.startup import open_frontend, pickled_vocabulary
+from halfbyte.frontend.startup import open_frontend, pickled_vocabularies, vocabularies
 from halfbyte.runtime.planner import plan_model
 from halfbyte.runtime.supervisor import CHECK_SECONDS
 from halfbyte.server import routes
@@ -54,7 +54,7 @@ class ModelHost:
         await self.engine.connect()
         await self.engine.receive()  # the files are here; the text side loads beside the weights
         plan, frontend = await asyncio.to_thread(self._load_text_side)
-        self.engine.send(await asyncio.to_thread(pickled_vocabulary, frontend.codec))
+        self.engine.send(await asyncio.to_thread(pickled_vocabularies, vocabularies(frontend)))
         capacity = await self.engine.receive()
         frontend.set_capacity(capacity)
         self.service.dispatch(await self.engine.receive())
@@ -118,5 +118,6 @@ class ModelHost:
         self.review_plan(plan)
         frontend = open_frontend(settings, plan)
         frontend.media = config.limits.media
-        frontend.chat.warm_up()
+        for chat in {codec.chat for codec in vocabularies(frontend).values()}:
+            chat.warm_up()
         return plan, frontend

@@ -87,6 +87,7 @@ def _endpoint(service: Service, shared: _Shared) -> Callable[[Request], Any]:
             content = await request.body()
             data = await service.read(lambda: _parse(content), len(content))
             protocol, route = next((pair for pair in shared if pair[1].key in data), shared[-1])
+            model = model.chosen_by(data)
             return await _answer(service, model, route, data, len(content), record)
         except HalfbyteError as error:
             _note_failure(service, route, record, error)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 
+from halfbyte.checkpoint.files import listing
 from halfbyte.checkpoint.plan import LoadPlan
 from halfbyte.engine.messages import Capacity
 from halfbyte.options import ServerConfig
@@ -23,6 +24,7 @@ class Facts:
 
     rows: dict[str, str]
     chats: bool
+    only_embeds: bool
 
 
 def gather_facts(config: ServerConfig, plan: LoadPlan, capacity: Capacity, chats: bool) -> Facts:
@@ -43,10 +45,12 @@ def gather_facts(config: ServerConfig, plan: LoadPlan, capacity: Capacity, chats
         "Context": context,
         "KV cache": cache,
     }
+    if plan.adapters:
+        rows["Adapters"] = listing((adapter.name for adapter in plan.adapters), most=16)
     if plan.vision or plan.vision_problem:
         sees = capacity.sees_images and config.limits.media.max_images
         rows["Images"] = "yes" if sees else "no: only text is served"
-    return Facts(rows, chats)
+    return Facts(rows, chats, plan.embeddings.generation_problem is not None)
 
 
 def announce_ready(config: ServerConfig, facts: Facts, url: str) -> None:
@@ -62,13 +66,16 @@ def announce_ready(config: ServerConfig, facts: Facts, url: str) -> None:
 
     rows = facts.rows | {"Address": url}
     body: dict[str, object]
-    if facts.chats:
+    if facts.only_embeds:
+        route, body = "embeddings", {"input": "Hello!"}
+    elif facts.chats:
         rows["Chat page"] = f"{local_url}/"
         route, body = "chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}
     else:
         route, body = "completions", {"prompt": "Once upon a time"}
     key = ' -H "Authorization: Bearer $API_KEY"' if config.api_keys else ""
-    request = shlex.quote(json.dumps({"model": config.names[0], **body, "max_tokens": 64}))
+    body |= {} if facts.only_embeds else {"max_tokens": 64}
+    request = shlex.quote(json.dumps({"model": config.names[0], **body}))
     curl = f"curl {local_url}/v1/{route} -H 'Content-Type: application/json'{key} -d {request}"
     if config.log_format == "json":
         fields = {label.lower().replace(" ", "_"): value for label, value in rows.items()}

@@ -2,11 +2,12 @@
 
 import logging
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from halfbyte.checkpoint.config import ImageConfig
+from halfbyte.checkpoint.embeddings import EmbeddingConfig
 from halfbyte.checkpoint.plan import LoadPlan, TokenizerSource
 from halfbyte.errors import SettingError
 from halfbyte.images.layout import ImageLayout, TextOnly, find_layout
@@ -40,6 +41,7 @@ class Codec:
     stop_ids: frozenset[int]
     """The tokens that end a text or a turn."""
     images: ImageLayout | TextOnly
+    embeddings: EmbeddingConfig = field(default_factory=EmbeddingConfig)
 
 
 def load_codec(
@@ -69,7 +71,7 @@ def load_codec(
             rows,
             codec.tokenizer.token_text(codec.tokenizer.size - 1),
         )
-    return codec
+    return replace(codec, embeddings=plan.embeddings)
 
 
 def read_codec(

@@ -32,7 +32,7 @@ _NAMED_SCHEMA_KEYS = frozenset({"name", "description", "strict", "schema"})
 def check_model(name: str | None, model: ServedModel) -> None:
     """Raises a 404 unless `name` means the model that is served."""
     if name not in (*_PLACEHOLDER_MODELS, *model.names, model.root):
-        served = ", ".join(map(repr, model.names))
+        served = ", ".join(map(repr, model.all_names))
         asked = reprlib.Repr()
         asked.maxstring = 200
         message = f"model {asked.repr(name)} does not exist here; this server has {served}."

@@ -10,6 +10,7 @@ from halfbyte.api.openai.bodies import (
     DetokenizeBody,
     TokenizeBody,
 )
+from halfbyte.api.openai.embeddings import EmbeddingBody, EmbeddingTranslator
 from halfbyte.api.openai.replies import DONE, ChatTranslator, CompletionTranslator, describe_error
 from halfbyte.api.openai.requests import check_model
 from halfbyte.api.protocol import Protocol, Route, ServedModel, event
@@ -19,13 +20,15 @@ _STARTED = int(time.time())
 
 
 def list_models(model: ServedModel, _: JsonObject) -> JsonObject:
-    """Lists the one model, under each of its names."""
-    return {"object": "list", "data": [_card(model, name) for name in model.names]}
+    """Lists the model under each of its names, and then its adapters."""
+    cards = [_card(model.chosen_by({"model": name}), name) for name in model.all_names]
+    return {"object": "list", "data": cards}
 
 
 def show_model(model: ServedModel, parameters: JsonObject) -> JsonObject:
-    """Describes the model, if this is one of its names."""
-    check_model(name := parameters["name"], model)
+    """Describes the model or an adapter, if this is one of their names."""
+    model = model.chosen_by({"model": (name := parameters["name"])})
+    check_model(name, model)
     return _card(model, name if name in model.names else model.names[0])
 
 
@@ -79,7 +82,7 @@ def _card(model: ServedModel, name: str) -> JsonObject:
         "created": _STARTED,
         "owned_by": "halfbyte",
         "root": model.root,
-        "parent": None,
+        "parent": model.parent,
         "max_model_len": model.frontend.max_model_len,
         "input_modalities": ["text", "image"] if model.frontend.takes_images else ["text"],
     }
@@ -92,6 +95,7 @@ OPENAI = Protocol(
     [
         Route("POST", "/v1/completions", CompletionTranslator, CompletionBody),
         Route("POST", "/v1/chat/completions", ChatTranslator, ChatBody),
+        Route("POST", "/v1/embeddings", EmbeddingTranslator, EmbeddingBody),
         Route("GET", "/v1/models", list_models),
         Route("GET", "/v1/models/{name:path}", show_model),
         Route("GET", "/tokenizer_info", tokenizer_info),

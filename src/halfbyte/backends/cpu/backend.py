@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from halfbyte import _native, machine
-from halfbyte.backends.cpu.packing import pack
+from halfbyte.backends.cpu.packing import pack, pack_update
 from halfbyte.backends.cpu.states import MappedStates
 from halfbyte.backends.protocol import (
     BLOCK_TOKENS,
@@ -23,6 +23,7 @@ from halfbyte.backends.protocol import (
     Heads,
     Ints,
     KVCache,
+    LowRank,
     States,
     StepLimits,
 )
@@ -95,6 +96,12 @@ class CpuBackend:
             [self.load_linear(segments, bias) for segments, bias in zip(groups, each, strict=True)]
         )
 
+    def load_update(self, parts: Sequence[LowRank]) -> _native.Update:
+        return pack_update(self._device, parts, exact=self._exact)
+
+    def join_updates(self, by_adapter: Sequence[_native.Update | None]) -> _native.Updates:
+        return _native.Updates(by_adapter)
+
     def with_float32_outputs(self, weights: _native.Linear) -> _native.Linear:
         return weights
 
@@ -106,6 +113,9 @@ class CpuBackend:
 
     def from_numpy(self, x: Floats) -> Floats:
         return np.array(x, np.float32, order="C")
+
+    def update_bytes(self, rank: int, inputs: int, outputs: int) -> int:
+        return rank * (inputs + outputs) * (4 if self._exact else 2)
 
     def cache_block_bytes(
         self, layers: int, heads: Heads, cache_type: CacheType | None = None
@@ -160,6 +170,16 @@ class CpuBackend:
         out = np.empty((len(x), weights.groups * weights.outputs), np.float32)
         _native.grouped_linear(self._device, weights, x, out)
         return out
+
+    def sort_by_adapter(self, adapters: Ints, count: int) -> _native.AdapterRows:
+        return _native.AdapterRows(adapters)
+
+    def add_updates(
+        self, y: Floats, x: Floats, updates: _native.Updates, rows: _native.AdapterRows | None
+    ) -> Floats:
+        rows = rows or _native.AdapterRows(np.zeros(len(x), np.int32))
+        _native.add_updates(self._device, updates, rows, x, y)
+        return y
 
     def mix_experts(
         self, x: Floats, router_logits: Floats, experts: Experts, large: Floats | None = None

@@ -1,11 +1,14 @@
 """Copies a weight into the native kernels' layout."""
 
+from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
 
 from halfbyte import _native
+from halfbyte.backends.low_rank import within_float16
+from halfbyte.backends.protocol import LowRank
 from halfbyte.errors import CheckpointError
 from halfbyte.native import typed
 from halfbyte.quant.weight import (
@@ -44,6 +47,16 @@ def pack(device: _native.Device, weight: Weight) -> _native.Matrix:
             "damaged; download or quantize it again."
         )
     return matrix
+
+
+def pack_update(device: _native.Device, parts: Sequence[LowRank], *, exact: bool) -> _native.Update:
+    """Every adapter in use is read once a step, so unless it is `exact` it is kept in float16."""
+    packed, dtype = [], np.float32 if exact else np.float16
+    for part in parts:
+        a, b, scale = within_float16(part)
+        factors = typed(a.astype(dtype)), typed(b.astype(dtype))
+        packed.append((part.first_output, *factors, scale, part.bias, part.gain))
+    return _native.Update(device, packed)
 
 
 def _field(

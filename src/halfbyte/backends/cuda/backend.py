@@ -22,6 +22,13 @@ from halfbyte.backends.cuda.staging import StagedBatch
 from halfbyte.backends.cuda.states import CardStates, LayerStates, keep_rows, previous_rows
 from halfbyte.backends.cuda.steps import CudaExecutor, padded_sizes
 from halfbyte.backends.cuda.switches import graphs_wanted, kernel_choice
+from halfbyte.backends.cuda.updates import (
+    PackedUpdate,
+    PackedUpdates,
+    TokenAdapters,
+    join_updates,
+    load_update,
+)
 from halfbyte.backends.cuda.uploads import upload
 from halfbyte.backends.protocol import (
     Activation,
@@ -37,6 +44,7 @@ from halfbyte.backends.protocol import (
     Indices,
     Ints,
     KVCache,
+    LowRank,
     States,
     StepLimits,
     Tensor,
@@ -114,6 +122,13 @@ class CudaBackend(CudaBudget):
         self._has_groups = True
         with self._starting("loading the weights"):
             return packing.load_grouped(groups, biases, self.card)
+
+    def load_update(self, parts: Sequence[LowRank]) -> PackedUpdate:
+        with self._starting("loading an adapter"):
+            return load_update(parts, self.card)
+
+    def join_updates(self, by_adapter: Sequence[PackedUpdate | None]) -> PackedUpdates:
+        return join_updates(by_adapter, self.card)
 
     def with_float32_outputs(self, weights: PackedLinear) -> PackedLinear:
         return replace(weights, float32_outputs=True)
@@ -197,6 +212,14 @@ class CudaBackend(CudaBudget):
 
     def grouped_linear(self, x: Tensor, weights: PackedGroups) -> Tensor:
         return self._run("grouped_linear", self._narrowed(x), weights)
+
+    def sort_by_adapter(self, adapters: Indices, count: int) -> TokenAdapters:
+        return TokenAdapters(self._on_device(adapters), count)
+
+    def add_updates(
+        self, y: Tensor, x: Tensor, updates: PackedUpdates, rows: TokenAdapters | None
+    ) -> Tensor:
+        return self._run("add_updates", y, self._narrowed(x), updates, rows)
 
     def mix_experts(
         self, x: Tensor, router_logits: Tensor, experts: Experts, large: Tensor | None = None

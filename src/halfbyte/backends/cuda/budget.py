@@ -30,6 +30,9 @@ FORMAT_BITS = {
 
 LARGE_CARD_BYTES = 60 << 30
 
+TILE_RANKS = 16
+"""An adapter's rank is padded to a multiple of this."""
+
 
 class CudaBudget:
     """`Budget` on GPU `index`; see the protocol for meanings."""
@@ -63,6 +66,10 @@ class CudaBudget:
             return min(share, self.free_memory())
         free = int(self.free_memory() / PACKING_GROWTH)
         return max(0, min(share - CONTEXT_BYTES, free) - WORKSPACE_BYTES)
+
+    def update_bytes(self, rank: int, inputs: int, outputs: int) -> int:
+        padded = -(-rank // TILE_RANKS) * TILE_RANKS
+        return padded * (inputs + outputs) * (4 if self._options.precision == "exact" else 2)
 
     def cache_block_bytes(
         self, layers: int, heads: Heads, cache_type: CacheType | None = None

@@ -1,4 +1,4 @@
-"""Products in which each row has a matrix of its own choice: an expert's, a head's or an adapter's.
+"""Products in which each row has a matrix of its own choice: an expert's or a head's.
 
 A token and one of its choices are a pair. Pairs are sorted into tiles of one group each, on the
 card, and one launch multiplies all the tiles. Grids depend on the number of tokens alone, so a
@@ -35,9 +35,9 @@ class GroupedProduct:
         if self._tokens == 1:
             self._grouping = Grouping(self._choices)
         elif self._by_slabs:
-            self._grouping = _sorted(choices, groups, min(self._in_group, LONG_BATCH))
+            self._grouping = sort_into_tiles(choices, groups, min(self._in_group, LONG_BATCH))
         else:
-            self._grouping = _sorted(choices, groups, token_tile(self._in_group, card))
+            self._grouping = sort_into_tiles(choices, groups, token_tile(self._in_group, card))
 
     def __call__(self, x: torch.Tensor, weights: PackedGroups) -> torch.Tensor:
         """[tokens or pairs, inputs] -> [pairs, outputs], with a token's pairs side by side."""
@@ -70,7 +70,8 @@ class GroupedProduct:
         return out[:pairs]
 
 
-def _sorted(choices: torch.Tensor, groups: int, tile: int) -> Grouping:
+def sort_into_tiles(choices: torch.Tensor, groups: int, tile: int) -> Grouping:
+    """Groups the places of `choices` by their values, in tiles of at most `tile`."""
     pairs = choices.numel()
     tiles = min(pairs, pairs // tile + groups)
     tables = choices.new_empty(tiles), choices.new_empty(tiles), choices.new_empty((tiles, tile))

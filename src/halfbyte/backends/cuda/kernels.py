@@ -19,6 +19,7 @@ from halfbyte.backends.cuda.gemm_tiles import multiplies_by_element
 from halfbyte.backends.cuda.installation import kernel_obstacle
 from halfbyte.backends.cuda.layout import PackedGroups, PackedLinear, PackedMatrix
 from halfbyte.backends.cuda.switches import PLAIN, TRITON, KernelChoice
+from halfbyte.backends.cuda.updates import PackedUpdates
 from halfbyte.backends.cuda.versions import all_versions, plain_versions
 from halfbyte.backends.protocol import Activation, AttentionSpec, Experts, Heads, Routing
 from halfbyte.backends.sampling import Draw
@@ -154,7 +155,7 @@ class Kernels:
             on_copies(plain.run)  # if the input is at fault, this raises too, and the kernel stays
             return None, f"failed ({first_line(error)})"
         # Weights are rounded to the activations' type, even where outputs are float32.
-        rounding = self.card.dtype if name == "linear" else None
+        rounding = self.card.dtype if name in ("linear", "add_updates") else None
         return found, disagreement(found, on_copies(plain.run), rounding) or fault
 
     def _is_new(self, name: str, arguments: tuple[Any, ...]) -> bool:
@@ -192,6 +193,8 @@ def _kind(argument: Any) -> Hashable:
             return argument.biases is None, *stacks
         case PackedMatrix():
             return argument.outputs, argument.format, argument.input_index is None
+        case PackedUpdates():
+            return argument.descriptors.shape, argument.most_ranks, argument.most_outputs
         case Experts():
             return tuple(map(_kind, argument))
         case AttentionPlan():

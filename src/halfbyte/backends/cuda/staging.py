@@ -125,7 +125,8 @@ class Staging:
 
 def layout(batch: Batch) -> Hashable:
     """Returns what a recorded step assumes of a batch, besides its padded size."""
-    return len(batch.block_tables), *[getattr(batch, name) is None for name in _OPTIONAL]
+    absent = [getattr(batch, name) is None for name in _OPTIONAL]
+    return len(batch.block_tables), batch.variant, *absent
 
 
 def _by_table(batch: Batch) -> list[Batch]:

@@ -1,5 +1,6 @@
 """What a checkpoint says about itself, before it is compared with its tensors."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import log
@@ -14,6 +15,7 @@ from halfbyte.errors import CheckpointError
 from halfbyte.quant.declared import Declared
 
 MOST_LAYERS = 4096
+_ENCODER = re.compile(r"bert|mpnet|electra|t5encoder", re.IGNORECASE)
 
 
 class UnknownArchitectureError(CheckpointError):
@@ -21,7 +23,12 @@ class UnknownArchitectureError(CheckpointError):
 
     @classmethod
     def of(cls, where: str, name: str) -> Self:
-        return cls(f"{where} describes {name}, an architecture that is not supported.")
+        kind = (
+            "an encoder-only architecture, which"
+            if _ENCODER.search(name)
+            else "an architecture that"
+        )
+        return cls(f"{where} describes {name}, {kind} is not supported.")
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The flags of TGI's launcher, but for those that have our own names, and all its variables."""
 
 import ipaddress
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -10,10 +11,24 @@ from halfbyte.cli.compat.quantization import METHOD
 from halfbyte.cli.flags import Flag, Ignored, Refused, Row, Values
 from halfbyte.errors import SettingError
 from halfbyte.option_types import COUNT, INTEGER, OFF_SWITCH, SWITCH, ValueType, boolean
+from halfbyte.options import NAMED_ADAPTERS
 
 # The batch sizes that get CUDA graphs. Any but 0 leave ours on, at our own sizes.
 _NO_GRAPHS = ValueType("N", "a list like 1,2,4", lambda word: not any([*map(int, word.split(","))]))
 _JSON_LOG = replace(SWITCH, parse=lambda word: "json" if boolean(word) else "text")
+
+
+def _adapters(word: str) -> list[tuple[str, str]]:
+    """Reads a list like "owner/repo,owner/other@revision,name=/a/folder"."""
+    found = []
+    for item in filter(str.strip, word.split(",")):
+        if revised := re.fullmatch(r"(?:([^=]+)=)?(\w[\w.-]*/[\w.-]+)@(.+)", item.strip()):
+            item = f"{revised[1] or revised[2]}=hf://{revised[2]}@{revised[3]}"
+        found += NAMED_ADAPTERS.parse(item)
+    return found
+
+
+_ADAPTERS = replace(NAMED_ADAPTERS, parse=_adapters)
 
 # fmt: off
 FLAGS: tuple[Row, ...] = (
@@ -64,7 +79,7 @@ FLAGS: tuple[Row, ...] = (
     Ignored("--disable-usage-stats --disable-crash-reports", vllm.NO_REPORTS, SWITCH),
     Ignored("--prometheus-port PROMETHEUS_PORT", "metrics are at /metrics on the main port"),
 
-    Refused("--lora-adapters LORA_ADAPTERS", vllm.ONE_ADAPTER, vllm.WORDS),
+    Flag("--lora-adapters LORA_ADAPTERS", "adapters", _ADAPTERS),
     Refused("--tokenizer-config-path TOKENIZER_CONFIG_PATH", vllm.OWN_TOKENIZER),
     Refused("--ngrok NGROK", "no tunnel is opened; run ngrok beside the server", SWITCH),
     Refused("--weights-cache-override WEIGHTS_CACHE_OVERRIDE", "give that folder as the model"),

@@ -50,7 +50,6 @@ FIXED_LOG = "the log has one line a request, and never a prompt"
 NO_REPORTS = "halfbyte sends no usage reports or traces"
 CACHE_SIZE = "the cache is sized by --kv-cache-memory"
 WORDS = replace(VERBATIM, nargs="+")
-ONE_ADAPTER = "adapters are not chosen by request; serve one with --adapter"
 OWN_TOKENIZER = "give --tokenizer a folder with those files, or --chat-template a template"
 IMAGE_SIZE = "images are sized as the checkpoint says; remove it, and resize them beforehand"
 WEIGHTS_STAY = "weights stay where they are used; remove it"
@@ -133,7 +132,6 @@ FLAGS: tuple[Row, ...] = (
     Refused("--data-parallel-size -dp", "for several copies of a model, use --replicas",
             harmless=("1",)),
     Refused("--cpu-offload-gb", WEIGHTS_STAY, harmless=("0",)),
-    Refused("--lora-modules", ONE_ADAPTER, WORDS),
     Refused("--load-format", f"{_BY_FILES}; remove it",
             harmless=("auto", "safetensors", "pt", "mistral", "gguf", "bitsandbytes", "hf",
                       "fastsafetensors", "runai_streamer")),

@@ -1,6 +1,7 @@
 """Decides which sequences get a draft in each step, from whom, and how long."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 from concurrent.futures import wait
@@ -130,5 +131,7 @@ def _in_flight(sequence: Sequence) -> int:
 
 
 def _before_a_stop(sequence: Sequence, tokens: list[int]) -> list[int]:
-    stops = (index for index, token in enumerate(tokens) if token in sequence.request.stop_ids)
+    """Cuts a draft at a stop id, or at an id that only another adapter's vocabulary has."""
+    stop_ids, limit = sequence.request.stop_ids, sequence.request.draw.id_limit or math.inf
+    stops = (index for index, token in enumerate(tokens) if token in stop_ids or token >= limit)
     return tokens[: next(stops, None)]

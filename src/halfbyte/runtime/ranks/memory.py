@@ -109,6 +109,7 @@ class _Reduced:
         self.head_method = budget.head_method
         self.format_bits = budget.format_bits
         self.usual_limits = budget.usual_limits
+        self.update_bytes = budget.update_bytes
 
     def free_memory(self) -> int:
         return max(0, self.budget.free_memory() - self.taken)

@@ -36,7 +36,7 @@ class ModelSource:
 
 class LoadedRank(NamedTuple):
     device: str
-    vocab_size: int
+    adapter_vocab_sizes: dict[int, int]
     overlaps: bool
     sees_images: bool
     memory: MemoryPlan

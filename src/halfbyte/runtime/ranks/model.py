@@ -39,7 +39,8 @@ class ParallelModel:
             self.close()
             raise
         self.device = describe([rank.device for rank in loaded])
-        _, self.vocab_size, self.overlaps, self.sees_images, self.memory, _ = loaded[0]
+        _, self.adapter_vocab_sizes, self.overlaps, self.sees_images, self.memory, _ = loaded[0]
+        self.vocab_size = self.adapter_vocab_sizes[0]
         self.same_bits = all(rank.same_bits for rank in loaded)
 
     def forward(self, batch: Batch, rows: Ints) -> None:
@@ -78,12 +79,14 @@ class ParallelModel:
     def close_image(self, key: bytes) -> None:
         self._ranks.call([Call("close_image", (key,))])
 
-    def logits(self, token_ids: Sequence[int], images: Sequence[PlacedImage] = ()) -> Floats:
+    def logits(
+        self, token_ids: Sequence[int], images: Sequence[PlacedImage] = (), adapter: int = 0
+    ) -> Floats:
         if images and not self.sees_images:  # from the first rank, this would end them all
             raise RequestError(self.memory.vision_problem or "This model takes no images.")
-        first = Call("logits", (list(token_ids), tuple(images)), answered=True)
+        first = Call("logits", (list(token_ids), tuple(images), adapter), answered=True)
         places = tuple(replace(placed, image=_NO_IMAGE) for placed in images)
-        [logits] = self._call(first, Call("logits", ([0] * len(token_ids), places, False)))
+        [logits] = self._call(first, Call("logits", ([0] * len(token_ids), places, adapter, False)))
         return np.asarray(logits, np.float32)
 
     def measure_bandwidth(self) -> float:

@@ -39,14 +39,15 @@ def rank_plan(plan: LoadPlan, rank: int, count: int, quantize: Quantizer | None 
         attention=tuple(cutter.attention for cutter in cutters),
         intermediate_size=max(units, default=plan.config.intermediate_size),
     )
+    shares = (a._replace(plan=rank_plan(a.plan, rank, count, quantize)) for a in plan.adapters)
+    plan = replace(plan, layers=layers, adapters=tuple(shares))
     if rank == 0:
-        return replace(plan, config=config, layers=layers)
+        return replace(plan, config=config)
     blank, tables = _blank(config.hidden_size), plan.outer.tables.items()
     blanks = {role: _blank(table.shape[1]) for role, table in tables}
     return replace(
         plan,
         config=replace(config, vocab_size=_BLANK_TOKENS),
-        layers=layers,
         outer=replace(plan.outer, by_role={**plan.outer.by_role, **blanks}),
         embedding=blank,
         head=blank,

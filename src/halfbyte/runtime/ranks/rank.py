@@ -59,7 +59,7 @@ class Rank:
         )
         return LoadedRank(
             runner.device,
-            runner.vocab_size,
+            runner.adapter_vocab_sizes,
             runner.overlaps,
             runner.sees_images,
             runner.memory,

@@ -56,6 +56,7 @@ class Tokenizer(ABC):
     bos_id: int | None = None
     eos_id: int | None = None
     adds_bos: bool
+    closing_ids: tuple[int, ...] = ()  # its files end every text with these; only embeddings do
     adds_space: bool
     """Whether encoding puts a space before the text, which decoding must take off again."""
     max_image_size: int | None = None

@@ -80,6 +80,8 @@ def from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
         tokenizer.bos_id = named.get("bos", tokenizer.added.get("<s>"))
         tokenizer.eos_id = named.get("eos", tokenizer.added.get("</s>"))
         tokenizer.adds_bos = bool(fields.get("add_bos_token", tokenizer.adds_bos))
+        if fields.get("add_eos_token") and tokenizer.eos_id is not None:
+            tokenizer.closing_ids = (tokenizer.eos_id,)
         return tokenizer
 
 

@@ -154,14 +154,18 @@ def configured(
         for role in ("bos_token", "eos_token")
     )
     starts = probe.special_tokens_mask[:1] == [1] and 0 in probe.special_tokens_mask
-    if probe.special_tokens_mask[-1:] == [1] and 0 in probe.special_tokens_mask:
+    closing = probe.ids[len(bytes(probe.special_tokens_mask).rstrip(b"\1")) or len(probe) :]
+    if closing:
         logger.warning(
-            "%s ends every text with %s; prompts don't get it.", origin, probe.tokens[-1]
+            "%s ends every text with %s; only texts to embed get it.", origin, probe.tokens[-1]
         )
+    elif config.settings.get("add_eos_token") is True and eos_id is not None:
+        closing = [eos_id]
     pipeline.post_processor = None  # it would add EOS, and trim spaces from offsets
     adds_bos = starts or config.settings.get("add_bos_token") is True
     tokenizer = PipelineTokenizer(pipeline, origin, adds_bos=adds_bos)
     tokenizer.bos_id, tokenizer.eos_id = probe.ids[0] if starts else bos_id, eos_id
+    tokenizer.closing_ids = tuple(closing)
     return tokenizer
 
 

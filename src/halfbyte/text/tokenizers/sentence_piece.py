@@ -84,4 +84,6 @@ def from_model_file(
         tokenizer.adds_space &= config.settings.get("add_prefix_space") is not False
         tokenizer.bos_id = tokenizer.added.get(config.named.get("bos_token", ""), tokenizer.bos_id)
         tokenizer.eos_id = tokenizer.added.get(config.named.get("eos_token", ""), tokenizer.eos_id)
+        if config.settings.get("add_eos_token") is True and tokenizer.eos_id is not None:
+            tokenizer.closing_ids = (tokenizer.eos_id,)
     return tokenizer
