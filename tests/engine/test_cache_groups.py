@@ -149,6 +149,16 @@ def test_a_next_turn_reads_little_more_than_its_new_tokens(kind, overlaps):
     assert answer(engine, [*prompt[:-5], *output[-20:], *text(10)])[1] <= 30 + 48
 
 
+@pytest.mark.parametrize("pools", [{"window": 40, "window_blocks": 20}, {"slots": 8}], ids=KINDS)
+@pytest.mark.parametrize("length", [490, 497])
+def test_the_start_of_a_turn_stays_cached_through_an_agents_many_steps(pools, length):
+    engine, first = hybrid(seqs=1, **pools), text(length)
+    for steps in range(20):
+        prompt = (*first, *text(100 * steps, 1))
+        finish(engine, EngineRequest(0, prompt, 1, first_thought=length - 2))
+    assert answer(engine, [*first[:-2], *text(10, 2)])[1] <= 10 + 48
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_shared_start_is_read_twice_at_most_even_by_a_burst(kind):
     engine, shared = hybrid(**KINDS[kind]), text(500)

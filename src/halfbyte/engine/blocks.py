@@ -79,6 +79,12 @@ class BlockPool:
             self._block_of[digest] = block
             self._hash_of[block] = digest
 
+    def touch(self, blocks: Iterable[int | None]) -> None:
+        """Makes those of the blocks that are cached the last to be evicted."""
+        for block in blocks:
+            if block in self._cached:
+                self._cached.move_to_end(block)
+
     def retract(self, digest: bytes) -> None:
         """Forgets a prefix, unless some sequence holds its block."""
         if (block := self._block_of.get(digest, -1)) in self._cached:

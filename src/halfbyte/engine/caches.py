@@ -158,12 +158,32 @@ class Caches:
         if self.states:
             self.states.start(sequence)
         if self._has_checkpoints:
-            near_end = (sequence.prompt_length - _UNSTEADY_END) // BLOCK_TOKENS
-            while not self._may_end_at(sequence, near_end):
-                near_end -= 1
-            ahead = {edge * BLOCK_TOKENS for edge in (branch, near_end) if edge > known}
-            sequence.checkpoints = tuple(ahead)
+            self._plan_checkpoints(sequence, known, branch)
         return True
+
+    def _plan_checkpoints(self, sequence: Sequence, known: int, branch: int) -> None:
+        """Chooses the edges past `known` blocks at which windows and states will be cached.
+
+        After an agent's many steps, the next turn drops all their thoughts and goes on from before
+        the first. So each step keeps the checkpoint there from being evicted.
+        """
+
+        def edge_before(position: int) -> int:
+            edge = position // BLOCK_TOKENS
+            while not self._may_end_at(sequence, edge):
+                edge -= 1
+            return edge
+
+        thought = sequence.request.first_thought or 0
+        near_end, turn = (edge_before(n - _UNSTEADY_END) for n in (sequence.prompt_length, thought))
+        ahead = {edge * BLOCK_TOKENS for edge in (branch, near_end, turn) if edge > known}
+        sequence.checkpoints = tuple(ahead)
+        # The turn's first prompt may have ended a little past the start of its thought.
+        for edge in (turn, edge_before(thought)) if 0 < turn < known else ():
+            for group in self.groups[1:]:
+                group.pool.touch(group.found(sequence, edge))
+            if self.states:
+                self.states.touch(sequence, edge * BLOCK_TOKENS)
 
     def may_lack_blocks(self, running: int) -> bool:
         """Says whether the next step could need more blocks than there are. It is quick."""

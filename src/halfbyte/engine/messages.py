@@ -77,6 +77,7 @@ class EngineRequest:
     repeatable_ids: frozenset[int] = frozenset()  # a run with one of these may repeat
     beams: Beams | None = None  # then the only update is the last, which has the hypotheses
     prediction: tuple[int, ...] = ()  # what the output may be like, which changes only its speed
+    first_thought: int | None = None  # the position from which a later turn may rewrite the prompt
     group: int | None = None  # requests of one group have one share of the engine; None is alone
     adapter: int = 0  # its number; 0 is the served model itself
     pooling: tuple[Pooling, ...] = ()  # with any, nothing is drawn, and one update has the vector

@@ -27,6 +27,9 @@ class States:
     def has(self, sequence: Sequence, position: int) -> bool:
         return not position or self.pool.find(_hash_at(sequence, position)) is not None
 
+    def touch(self, sequence: Sequence, position: int) -> None:
+        self.pool.touch([self.pool.find(_hash_at(sequence, position))])
+
     def start(self, sequence: Sequence) -> None:
         """Takes hold of the snapshot that `has` found at the sequence's position."""
         if position := sequence.computed:

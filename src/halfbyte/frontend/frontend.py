@@ -270,6 +270,7 @@ class Frontend:
             shared,
             prompt=tuple(ids),
             images=images,
+            first_thought=prompt.thinking.first_in(ids) if prompt.thinking else None,
             min_tokens=min_tokens,
             max_tokens=max_tokens,
             grammar=source,

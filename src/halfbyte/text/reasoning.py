@@ -1,7 +1,7 @@
 """The thought that a model writes before its answer: its markers, and telling the two apart."""
 
 import re
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
@@ -114,6 +114,11 @@ class Thinking:
     def is_open(self) -> bool:
         return self.start in (Start.OPENED, Start.INSIDE)
 
+    def first_in(self, prompt: Sequence[int]) -> int | None:
+        """Returns the position of the token that opens a prompt's first thought."""
+        opening = self.tokens.get(self.markers.opening, -1)
+        return prompt.index(opening) if opening in prompt else None
+
 
 class Section(Enum):
     THOUGHT = auto()
@@ -136,6 +141,10 @@ class ThoughtParser:
         self._held = ""
         self._label = ""  # that may come next
         self._answer: ThoughtParser | None = None  # finds the answer's own markers
+
+    @property
+    def in_thought(self) -> bool:
+        return self._inside
 
     def push(self, piece: Piece) -> Parts:
         """Yields the text whose section is now certain."""
