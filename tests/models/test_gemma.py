@@ -13,9 +13,11 @@ from halfbyte.engine.messages import Beams
 from halfbyte.errors import CheckpointError
 from halfbyte.frontend.request import Request
 from halfbyte.llm import request_path
+from halfbyte.runtime.memory import MemoryLimits, plan_memory
 from halfbyte.runtime.planner import plan_checkpoint
 from halfbyte.runtime.ranks.plan import rank_plan
 from halfbyte.runtime.weight_sizes import step_bytes, weight_bytes
+from halfbyte.text.codec import load_codec
 from tests.checkpoint.outcomes import rewrite_gguf
 from tests.models.reference import ROUNDING, logits_of, our_logits, random_ids
 from tests.models.test_mistral4 import adapt, fp8, gptq, replaced
@@ -40,6 +42,11 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 OTHER_ROPE = {
     SLIDING: {"rope_type": "proportional", "rope_theta": 50.0, "partial_rotary_factor": 0.6},
     FULL: {"rope_type": "proportional", "rope_theta": 9.0, "factor": 3.0},
+}
+THREE_LAYERS = {
+    "num_hidden_layers": 3,
+    "layer_types": [SLIDING, FULL, FULL],
+    "num_kv_shared_layers": 1,
 }
 VARIANTS = {
     "3": ("3", {}),
@@ -171,6 +178,28 @@ def test_the_per_layer_table_stays_packed_on_one_rank_and_is_not_read_whole():
     assert rank_plan(plan, 1, 2).outer.matrix("per_layer_embedding").shape[0] < table.shape[0]
 
 
+HEADS_OF_64 = {"head_dim": 64, "global_head_dim": 64, "num_key_value_heads": 1}
+LAYER_BYTES = 2 * (64 + 1) * 4  # for a token's keys and values, with a scale each, in float32
+
+
+@pytest.mark.parametrize(("kind", "windows"), [("3", 2), ("e", 2), ("moe", 1)])
+def test_32768_tokens_take_no_more_cache_than_one_global_layer_and_the_windows(
+    tmp_path, kind, windows
+):
+    write(tmp_path, kind, max_position_embeddings=32768, sliding_window=1024, **HEADS_OF_64)
+    size = LAYER_BYTES * (32768 + windows * (1024 + MemoryLimits.step_tokens + 64))
+    limits = MemoryLimits(max_model_len=32768, cache_bytes=size)
+    budget = open_budget("cpu", BackendOptions(precision="exact"))
+    assert plan_memory(plan_checkpoint(tmp_path), budget, None, limits).max_model_len == 32768
+
+
+def test_a_long_prompt_runs_in_a_cache_that_holds_only_its_windows(tmp_path):
+    folder, model = write(tmp_path, "e", max_position_embeddings=512, **HEADS_OF_64)
+    limits = {"kv_cache_memory": LAYER_BYTES * (512 + 2 * 160), "max_num_batched_tokens": 64}
+    found = our_logits(folder, ids := random_ids(500), max_model_len=512, **limits)
+    assert relative_error(found, logits_of(model, ids)) < ROUNDING
+
+
 def gguf_with(folder, architecture, metadata):
     source = corpus.case(f"{architecture}-gguf-q4-k-m").path
     return rewrite_gguf(
@@ -191,6 +220,12 @@ def test_a_gguf_bans_the_tokens_that_it_lists(tmp_path):
     assert plan_checkpoint(path).generation.suppress_tokens == (14, 17)
 
 
+def test_gemma_4_has_its_bos_although_its_first_gguf_files_deny_it(tmp_path):
+    path = gguf_with(tmp_path, "gemma4", {"tokenizer.ggml.add_bos_token": False})
+    tokenizer = load_codec(plan_checkpoint(path)).tokenizer
+    assert tokenizer.encode("") == [tokenizer.bos_id]
+
+
 def test_log_probabilities_are_those_of_the_capped_logits(tmp_path):
     folder, model = write(tmp_path, "dense", final_logit_softcapping=1.0)
     logits = logits_of(model, PROMPT)[-1]
@@ -202,11 +237,12 @@ def test_log_probabilities_are_those_of_the_capped_logits(tmp_path):
 
 @pytest.mark.parametrize("kind", ["3", slow("moe"), slow("e")])
 def test_outlier_channels_and_a_huge_stream_do_not_spoil_8_bits(tmp_path, kind):
-    plain = with_huge_stream(tensors_of(reference(CONFIGS[kind])), kind)
+    config = CONFIGS[kind] | (THREE_LAYERS if kind == "e" else {})  # noise grows with each layer
+    plain = with_huge_stream(tensors_of(reference(config)), kind)
     errors = []
     for name, tensors in ("plain", plain), ("outliers", with_outliers(plain, kind)):
-        folder = write_checkpoint(tmp_path / name, CONFIGS[kind], tensors)
-        expected = logits_of(reference(CONFIGS[kind], tensors), PROMPT)
+        folder = write_checkpoint(tmp_path / name, config, tensors)
+        expected = logits_of(reference(config, tensors), PROMPT)
         error = our_logits(folder, PROMPT, "fast", quantize="int8") - expected
         errors.append(np.median(np.linalg.norm(error, axis=1) / np.linalg.norm(expected, axis=1)))
     assert errors[1] < 1.5 * errors[0]

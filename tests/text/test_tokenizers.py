@@ -332,6 +332,16 @@ def test_a_gguf_file_with_one_score_for_all_merges_in_id_order(score):
     assert ours.encode(text[:2000])[1:] == SentencePieceProcessor(str(path)).encode(text[:2000])
 
 
+@pytest.mark.parametrize("token_type", [1, 4])
+def test_gemmas_markers_are_special_whatever_a_gguf_file_calls_them(token_type):
+    markers = ["<start_of_turn>", "<end_of_turn>", "<|channel>"]
+    fields = {"model": "llama", "tokens": ["<unk>", "a", *markers], "add_space_prefix": False}
+    fields["token_type"] = [2, 1, *[token_type] * 3]
+    codec = read_codec(TokenizerSource({}, {f"tokenizer.ggml.{k}": v for k, v in fields.items()}))
+    assert codec.tokenizer.encode("a".join(markers)) == [2, 1, 3, 1, 4]
+    assert (codec.tokenizer.decode([2, 1, 3, 4]), codec.stop_ids) == ("a", {3})
+
+
 def test_a_tokenizer_given_for_a_gguf_file_must_be_its_models():
     folder = case("base-bf16").folder
     fields = sentence_piece_metadata(folder / "tokenizer.model") | {"model": "brand-new"}

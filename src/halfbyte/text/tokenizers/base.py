@@ -18,11 +18,8 @@ GUARD = "\ufdd0\ufdef\ufdd3\ufde7"
 
 # Fine-tunes often add their turn markers without marking them special.
 BARRED_MARKER = re.compile(r"<[|｜].+[|｜]>")
-HALF_BARRED_MARKER = re.compile(r"<\|\w+>|<\w+\|>")  # Gemma 4's
-_TURN_MARKER = re.compile(
-    rf"{BARRED_MARKER.pattern}|{HALF_BARRED_MARKER.pattern}"
-    r"|\[/?[A-Z_]{3,}\]|<(?:start|end)_of_turn>"
-)
+GEMMA_MARKER = re.compile(r'<\|\w+>|<\w+\|>|<\|"\|>|<(?:start|end)_of_turn>')
+_TURN_MARKER = re.compile(rf"{BARRED_MARKER.pattern}|{GEMMA_MARKER.pattern}|\[/?[A-Z_]{{3,}}\]")
 # The shape of any token that may give a prompt structure, such as <tool_response> or "USER:".
 _TAG = re.compile(r"[^\w\s].*\w.*[^\w\s]|\w[\w ]*:")
 

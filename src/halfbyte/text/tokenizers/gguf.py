@@ -6,7 +6,6 @@ tokens      the pieces in id order, and `token_type` their kinds, numbered as in
 pre         for "gpt2", the name of the pattern that splits the text
 """
 
-import re
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, replace
@@ -15,11 +14,16 @@ from typing import Any
 
 from halfbyte.errors import CheckpointError
 from halfbyte.text.files import AddedToken, is_word, reading
-from halfbyte.text.tokenizers.base import BARRED_MARKER, BYTE_PIECE, SPACE_MARK, Tokenizer
+from halfbyte.text.tokenizers.base import (
+    BARRED_MARKER,
+    BYTE_PIECE,
+    GEMMA_MARKER,
+    SPACE_MARK,
+    Tokenizer,
+)
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 _ADDED_TYPES = (CONTROL, UNKNOWN, USER_DEFINED)
-_HALF_BARRED = re.compile(r"<\|\w+\|?>|<\w+\|>")  # Gemma 4's markers
 _ORIGIN = "The GGUF file's tokenizer.ggml metadata"
 
 # Files from before `pre` existed are known by a token at its id.
@@ -57,15 +61,16 @@ def from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
         padding = fields.get("padding_token_id", -1)
         if 0 <= padding < count and padding not in named.values() and is_word(tokens[padding]):
             types[padding] = NORMAL  # a fine-tune padded with a word, which so became special
+        # Google's own files of Gemma 3 call its markers words, and llama.cpp shows Gemma 4's.
+        for token, text in enumerate(tokens) if kind != "gpt2" else ():
+            if text.startswith("<") and GEMMA_MARKER.fullmatch(text):
+                types[token] = CONTROL
         added = {
             token: AddedToken(text, special=types[token] in (CONTROL, UNKNOWN))
             for token, text in enumerate(tokens)
             if (types[token] in _ADDED_TYPES and text)
             or (text.startswith("<|") and BARRED_MARKER.fullmatch(text))
         }
-        for token, text in enumerate(tokens) if kind == "gemma4" else ():
-            if types[token] == NORMAL and _HALF_BARRED.fullmatch(text):  # the converter missed it
-                added[token] = AddedToken(text, special=True)
         # Some converters name an ordinary token, such as a comma, as the BOS of a model with none.
         added |= {t: AddedToken(tokens[t], special=True) for t in named.values() if t in added}
         for (at, text), (stripping, lstrip) in _STRIPPING.items():
@@ -79,7 +84,8 @@ def from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
             tokenizer = _byte_pairs(fields, tokens, added)
         tokenizer.bos_id = named.get("bos", tokenizer.added.get("<s>"))
         tokenizer.eos_id = named.get("eos", tokenizer.added.get("</s>"))
-        tokenizer.adds_bos = bool(fields.get("add_bos_token", tokenizer.adds_bos))
+        if kind != "gemma4":  # its first files wrongly say that it has no BOS
+            tokenizer.adds_bos = bool(fields.get("add_bos_token", tokenizer.adds_bos))
         if fields.get("add_eos_token") and tokenizer.eos_id is not None:
             tokenizer.closing_ids = (tokenizer.eos_id,)
         return tokenizer
