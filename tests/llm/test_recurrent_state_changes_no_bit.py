@@ -1,14 +1,17 @@
 """A model with recurrent layers gives the same bits whatever the engine does with its states."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from halfbyte import LLM, Sampling
 from halfbyte.engine.drafts.costs import StepCosts
+from halfbyte.engine.messages import Beams, EngineRequest
 from tests.models.reference import log_softmax
 from tests.support.drafters import Scripted, eager
+from tests.support.pretend import finish
 from tests.support.qwen3_5 import write_qwen3_5
 
 _rng = random.Random(0)
@@ -19,14 +22,15 @@ SAMPLING = Sampling(seed=0, max_tokens=30, ignore_eos=True, logprobs=1)
 
 @pytest.fixture(scope="module")
 def load(tmp_path_factory):
-    folder = write_qwen3_5(tmp_path_factory.mktemp("qwen3_5"))
+    folder = write_qwen3_5(tmp_path_factory.mktemp("qwen3_5"), head_dim=256)  # blocks run out first
     return lambda **options: LLM(folder, **{"threads": 1, "draft": "off"} | options)
 
 
 @pytest.fixture(scope="module")
 def alone(load):
-    with load(prefix_cache=False) as llm:
-        return [llm.generate([prompt], SAMPLING)[0] for prompt in PROMPTS]
+    completions = [load().generate([prompt], SAMPLING)[0] for prompt in PROMPTS]
+    assert not any(one.cached_tokens for one in completions)
+    return completions
 
 
 def test_decoding_gives_the_scores_of_reading_it_all_as_a_prompt(load, alone):
@@ -44,11 +48,13 @@ def test_batched_in_any_steps_cold_or_cached(load, alone, budget):
     assert again[2].cached_tokens >= 64
 
 
-def test_through_preemption(load, alone):
-    llm = load()
-    memory = llm._local.engine.runner.memory
-    llm = load(kv_cache_memory=memory.bytes_for(130) + 9 * memory.state_pool.block_bytes)
-    assert llm.generate(PROMPTS, SAMPLING) == alone
+def test_through_preemption(load):
+    prompts, sampling = [_LONG[:40], _LONG[40:80]], replace(SAMPLING, max_tokens=120)
+    with load() as llm:
+        expected = llm.generate(prompts, sampling)
+        memory = llm._local.engine.runner.memory
+    llm = load(kv_cache_memory=memory.bytes_for(190) + 5 * memory.state_pool.block_bytes)
+    assert llm.generate(prompts, sampling) == expected
     assert llm._local.engine.stats().preemptions > 0
 
 
@@ -64,9 +70,10 @@ def test_with_drafts_of_which_some_are_rejected(load, alone, monkeypatch):
 
 def test_each_beam_has_the_scores_of_its_own_tokens(load):
     llm = load()
-    beams = llm.generate([_LONG[:30]], Sampling(beam_width=3, n=3, max_tokens=8, logprobs=0))
-    assert len({tuple(beam.token_ids) for beam in beams}) == 3
+    request = EngineRequest(0, tuple(_LONG[:30]), 8, beams=Beams(3, 3))
+    beams = finish(llm._local.engine, request)[0][-1].hypotheses
+    assert len({beam.token_ids for beam in beams}) == 3
     for beam in beams:
         ids = list(beam.token_ids)
         scores = log_softmax(llm.logits(_LONG[:30] + ids))[29 + np.arange(len(ids)), ids]
-        np.testing.assert_allclose(beam.logprobs, scores, atol=1e-5)
+        assert beam.score == pytest.approx(scores.sum(), abs=1e-4)

@@ -1,18 +1,25 @@
 """Qwen3.5 against transformers: other shapes, other writers' layouts, shards and adapters."""
 
+import json
+
+import ml_dtypes
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from halfbyte.inspection.report import build_report
 from halfbyte.options import Settings
 from tests.checkpoint.outcomes import assert_refused, edit_json, edit_tensors
 from tests.models.reference import ROUNDING, our_logits, reference_logits
+from tests.models.test_gemma import mlx
 from tests.models.test_lora import PROMPT, write_adapter
+from tests.models.test_mistral4 import gptq, replaced
 from tests.parallel.models import check_same_as_one_rank
 from tests.support import corpus, packers
 from tests.support.corpus import ERROR_BOUNDS, relative_error
 from tests.support.matrix import exhaustive, sampled, slow
 from tests.support.qwen3_5 import DENSE, MOE, is_stored_less_one, write_gguf, write_qwen3_5
+from tests.support.tiny import write_checkpoint
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
 CONFIGS = {
@@ -39,7 +46,7 @@ CONFIGS = {
         "rope_theta": 500.0,
         "partial_rotary_factor": 1.0,
     },
-    "no-attention": {"full_attention_interval": 4},
+    "no-attention": {"full_attention_interval": 4, "use_cache": False},
 }
 
 
@@ -102,6 +109,50 @@ def test_every_matrix_may_be_quantized_and_sharded(tmp_path, scheme):
     check_same_as_one_rank(packed, [2, 3])
 
 
+def fp8_blocks(weight):
+    grid = [-(-size // 32) for size in weight.shape]
+    scales = np.random.default_rng(0).uniform(1e-3, 4e-3, grid).astype(ml_dtypes.bfloat16)
+    spread = np.kron(np.float32(scales), np.ones((32, 32), np.float32))[: len(weight)]
+    codes = (weight / spread).clip(-448, 448).astype(ml_dtypes.float8_e4m3fn)
+    return {"weight": codes, "weight_scale_inv": scales}, np.float32(codes) * spread
+
+
+def bitsandbytes(weight):
+    return packers.bitsandbytes_4_bit(weight.shape, nested=True)
+
+
+@pytest.mark.usefixtures("thread_ranks")
+@pytest.mark.parametrize(
+    ("scheme", "pattern"),
+    [
+        slow(fp8_blocks, r"_proj(_qkv|_z)?\.weight"),
+        exhaustive(gptq, r"experts.*weight"),
+        exhaustive(bitsandbytes, r"_proj\w*\.weight"),
+        exhaustive(mlx, r"(_proj\w*|gate|embed_tokens|lm_head)\.weight"),
+    ],
+)
+def test_a_mixture_loads_as_its_quantizers_publish_it(tmp_path, scheme, pattern):
+    sizes = MOE | {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}
+    source = write_qwen3_5(tmp_path / "source", **sizes)
+    config, tensors = json.loads((source / "config.json").read_text()), {}
+    for name, x in load_file(source / "model.safetensors").items():
+        block, stacked, role = name.replace("model.", "model.language_model.").partition("experts.")
+        roles = role.split("_")[:-1]
+        for number, expert in enumerate(x if stacked else ()):
+            for part, rows in zip(roles, np.split(expert, len(roles)), strict=True):
+                tensors[f"{block}experts.{number}.{part}_proj.weight"] = rows
+        tensors |= {} if stacked else {block: x}
+    wrapper = {"model_type": "qwen3_5_moe", "text_config": config}
+    blocks = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [32, 32]}}
+    stored, held = replaced(tensors, pattern, scheme)
+    packed = write_checkpoint(
+        tmp_path / "a", wrapper | (blocks if scheme is fp8_blocks else {}), stored
+    )
+    plain = write_checkpoint(tmp_path / "b", wrapper, {n: np.float32(x) for n, x in held.items()})
+    assert relative_error(our_logits(packed, PROMPT), our_logits(plain, PROMPT)) < ROUNDING
+    check_same_as_one_rank(packed, [2])
+
+
 @pytest.mark.slow
 @pytest.mark.usefixtures("thread_ranks")
 def test_a_quantized_gguf_file_is_sharded_by_key_head():
@@ -125,8 +176,11 @@ def test_an_adapter_matches_peft_on_a_base_of_any_layout(tmp_path, dense):
 
 
 @pytest.mark.parametrize("method", sampled(["int8", "int4", "nf4"], ["int8"]))
-def test_it_is_quantized_on_load(dense, logits, method):
-    error = relative_error(our_logits(dense, PROMPT, "fast", quantize=method), logits)
+def test_it_is_quantized_on_load(tmp_path, method):
+    with edit_tensors(folder := write_qwen3_5(tmp_path)) as tensors:
+        tensors["model.embed_tokens.weight"] *= 8  # or random layers magnify any noise tenfold
+    found = our_logits(folder, PROMPT, "fast", quantize=method)
+    error = relative_error(found, our_logits(folder, PROMPT))
     assert ROUNDING < error < (ERROR_BOUNDS["fast"] if method == "int8" else 0.4)
 
 
