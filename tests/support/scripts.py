@@ -89,12 +89,14 @@ def babble(codec, prompt, seed, **sampling):
 
     It is fond of markers and punctuation, which end free text and test the escaping.
     """
-    matcher = matcher_for(codec, start(codec, prompt, **sampling).engine_request.grammar)
+    request = start(codec, prompt, **sampling).engine_request
+    matcher = matcher_for(codec, request.grammar)
     generator, ids, tokenizer = random.Random(seed), [], codec.tokenizer
     favourites = {*tokenizer.added.values(), *script_ids(tokenizer, '«"\\\n<]}»')}
     closers = script_ids(tokenizer, "\n</parameter>")
     while True:
         mask = np.unpackbits(matcher.next.result().allowed.view(np.uint8), bitorder="little")
+        mask[[token for (token,) in request.banned]] = 0
         liked = [token for token in favourites if mask[token]] * (generator.random() < 0.3)
         run = [int(generator.choice(liked or np.flatnonzero(mask)))]
         for token in closers if generator.random() < 0.1 else run:

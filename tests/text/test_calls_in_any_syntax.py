@@ -24,8 +24,10 @@ from tests.support.matrix import exhaustive, sampled
 from tests.support.scripts import ForbiddenError, babble, calls_of, start, written
 from tests.support.syntaxes import CODER, GEMMA, OSS, QWEN, TAGS, family_codec, tool
 from tests.support.text import (
+    CHATML,
     TEMPLATE_FILES,
     TEMPLATE_FOLDERS,
+    assistant,
     by_transformers,
     chat_ids,
     real_template,
@@ -53,6 +55,7 @@ TYPED = {
     "nothing": {"type": ["integer", "null"]},
 }
 ASK = [user("Hi")]
+NAMED = {"bos_token": "", "eos_token": ""}
 
 
 def offering(*tools, choice="auto", **options):
@@ -65,9 +68,9 @@ def as_template_writes(template, *calls):
         {"id": f"{n}", "type": "function", "function": {"name": name, "arguments": arguments}}
         for n, (name, arguments) in enumerate(calls)
     ]
-    messages = [user("ASKED"), {"role": "assistant", "content": "", "tool_calls": listed}]
+    messages = [user("ASKED"), assistant("") | {"tool_calls": listed, "reasoning_content": ""}]
     text = by_transformers(template, messages, tools=[tool()], add_generation_prompt=False)
-    text, syntax = text.partition("ASKED")[2], Template(template, {}).syntax
+    text, syntax = text.partition("ASKED")[2], Template(template, NAMED).syntax
     if syntax is ToolSyntax.HARMONY:
         return text[text.index(" to=") : text.index("<|call|>")]
     return text[text.index(syntax.opening) : text.rindex(syntax.closing) + len(syntax.closing)]
@@ -103,11 +106,11 @@ def test_calls_are_read_as_the_template_writes_them(name, special, choice):
 @pytest.mark.parametrize("tokens", [True, False], ids=["tokens", "letters"])
 @pytest.mark.parametrize("file", TEMPLATE_FILES, ids=lambda file: file.stem)
 def test_every_layout_fits_the_templates_that_it_is_found_in(file, tokens):
-    syntax = Template(source := file.read_text(), {"bos_token": "", "eos_token": ""}).syntax
-    if not (syntax and isinstance(syntax.body, Layout)):
-        pytest.skip("its calls have no layout")
+    syntax = Template(source := file.read_text(), NAMED).syntax
+    if not (syntax and isinstance(syntax.body, Layout)) or "ids.append" in source:
+        pytest.skip("its calls have no layout, or transformers' sandbox refuses them")
     codec = small_codec(source, tuple(syntax.markers) * tokens, True)
-    calls = [("f", {"a": "1", "b": 2, "c": [1, 2]}), ("g", {})]
+    calls = [("f", {"a": "1\n<b>]", "b": 2, "c": [1, 2]}), ("g", {})]
     tools = tool("f", True, a=TEXT, b=WHOLE, c={"type": "array"}), tool("g")
     script = as_template_writes(source, *calls)
     for choice in ("auto", "required"):
@@ -174,14 +177,35 @@ def test_an_xml_value_gets_its_type_from_the_schema(schema, text, value):
         (CODER, xml(a="x", b=1).replace("</parameter>\n", "")),
         (CODER, xml(a="x", b=1).replace("\n", "")),
         (CODER, xml(a="x", b=1).replace("</function>\n", "")),
+        (CODER, xml(a="x", b=1).removeprefix("<tool_call>\n")),
         (GEMMA, '<|tool_call>call:f{"a": "x", <|"|>b<|"|>: 1,}<tool_call|>'),
         (GEMMA, "<|tool_call>call:f{a:x,b:1<tool_call|>"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_models_usual_slips_are_read(name, script):
     output = written(family_codec(name), offering(tool(a=TEXT, b=WHOLE)), f"Wait.\n\n{script}")
     assert (output.content, read_back(output)) == ("Wait.", [("f", {"a": "x", "b": 1})])
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_model_with_no_syntax_may_put_its_calls_in_code_blocks(strict):
+    codec, chat = small_codec(CHATML), offering(tool("f", strict, a=WHOLE))
+    block = '```json\n{\n  "name": "f",\n  "arguments": {"a": 1}\n}\n```'
+    output = written(codec, chat, f"{block}\n{block}")
+    assert (output.content, read_back(output)) == ("", [("f", {"a": 1})] * 2)
+    for text in (block.replace('"f"', '"g"'), f"Like this:\n{block}", "```python\nf(1)\n```"):
+        output = written(codec, chat, text)
+        assert (output.content, output.calls) == (text, [])
+    if strict:
+        with pytest.raises(ForbiddenError):
+            written(codec, chat, block.replace("1", "true"))
+
+
+def test_a_strict_tool_is_not_called_behind_its_grammars_back():
+    script = xml(a="x").removeprefix("<tool_call>\n")
+    output = written(family_codec(CODER), offering(tool("f", True, a=WHOLE)), script)
+    assert (output.content, output.calls) == (script, [])
 
 
 @pytest.mark.parametrize("name", [QWEN, GEMMA, OSS])
@@ -239,7 +263,7 @@ DEMANDING = {
 }
 
 
-@pytest.mark.parametrize("seed", sampled(range(40), [0]))
+@pytest.mark.parametrize("seed", sampled(range(40), [20]))
 @pytest.mark.parametrize("name", [CODER, GEMMA])
 def test_even_a_random_model_fits_the_schema_when_forced(name, seed):
     function = {"name": "f", "parameters": DEMANDING}

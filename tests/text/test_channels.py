@@ -87,6 +87,23 @@ def test_gemmas_thought_comes_without_its_channels_name(script, reasoning, conte
     assert parts(written(family_codec(GEMMA), chat, script)) == (reasoning, content, [])
 
 
+DRAFTS = {
+    QWEN: ("Hm.\n<tool_call>\n<function=get_time>\n</function>\n</tool_call>\n", "</think>"),
+    GEMMA: ("<|channel>thought\nHm.<|tool_call>call:get_time{}<tool_call|>", "<channel|>"),
+}
+
+
+@pytest.mark.parametrize("name", DRAFTS)
+def test_calls_that_end_a_turn_close_its_thought_and_others_are_drafts(name):
+    codec, chat = family_codec(name), Conversation(ASK, [CLOCK], reasoning_effort="high")
+    script, closing = DRAFTS[name]
+    assert parts(written(codec, chat, script)) == ("Hm.", "", [("get_time", "{}")])
+    for rest, ends in (("", False), ("No.", True), (closing, True)):
+        output = written(codec, chat, script + rest, ends=ends)
+        assert (output.content, output.calls) == ("", [])
+        assert "get_time" in output.reasoning
+
+
 def test_gemmas_format_applies_after_its_thought():
     chat, script = Conversation(ASK, reasoning_effort="high"), "<|channel>thought\nHm.<channel|>7"
     assert parts(written(family_codec(GEMMA), chat, script, json_schema=NUMBER)) == ("Hm.", "7", [])
@@ -189,8 +206,8 @@ def test_gpt_oss_is_shown_a_choice_whose_default_is_no_string():
             OSS,
             f"{THOUGHT}{PREAMBLE} to=functions.get_weather<|channel|>commentary json<|message|>"
             f"{PARIS}<|call|><|start|>functions.get_weather to=assistant<|channel|>commentary"
-            f'<|message|>"Sunny"{NEXT} to=functions.get_time<|channel|>commentary json<|message|>{{}}'
-            "<|call|><|start|>functions.get_time to=assistant<|channel|>commentary"
+            f'<|message|>"Sunny"{NEXT} to=functions.get_time<|channel|>commentary json<|message|>'
+            "{}<|call|><|start|>functions.get_time to=assistant<|channel|>commentary"
             f'<|message|>"Noon"{NEXT}',
         ),
         (

@@ -1,6 +1,6 @@
 """A request in progress. This is the one place where the engine's tokens are parsed into events."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from halfbyte.backends.protocol import Floats
@@ -26,6 +26,7 @@ from halfbyte.text.stops import Piece, StopFilter
 from halfbyte.text.tokenizers.base import Tokenizer
 from halfbyte.text.tools.definitions import ToolChoice
 from halfbyte.text.tools.parser import ToolCall, ToolParser
+from halfbyte.text.tools.unclosed_thought import ThoughtCloser
 
 _END_OF_TURN = End("stop")
 _EVENTS: dict[Section, type[Reasoning | Text | Markup]] = {
@@ -42,17 +43,18 @@ class _OutputParser:
         thinking, use = prompt.thinking, prompt.tool_use
         self._thought = ThoughtParser(thinking) if thinking else None
         self._tools = ToolParser(use) if use else None
+        self._closer = ThoughtCloser(use, thinking.markers.closing) if thinking and use else None
         self.calls = self._tools.calls if self._tools else None
         self.markers = {
             token: text for one in (thinking, use) if one for text, token in one.tokens.items()
         }
 
-    def push(self, pieces: Iterable[Piece], *, last: bool) -> list[Event]:
+    def push(self, pieces: Iterable[Piece], end: End | None) -> list[Event]:
         if not (self._thought or self._tools):
             return [from_fields(Text, (text,)) for text, _ in pieces if text]
-        if self._thought:
-            parts = [part for piece in pieces for part in self._thought.push(piece)]
-            parts += self._thought.flush() if last else ()
+        if thought := self._thought:
+            parts = [part for piece in self._closed(pieces, end) for part in thought.push(piece)]
+            parts += thought.flush() if end else ()
         else:
             parts = [(Section.ANSWER, piece) for piece in pieces]
         events: list[Event] = []
@@ -61,7 +63,17 @@ class _OutputParser:
                 events += self._answer(piece)
             elif piece.text:
                 events.append(_EVENTS[section](piece.text))
-        return events + self._answer(Piece(""), last=True) if last else events
+        return events + self._answer(Piece(""), last=True) if end else events
+
+    def _closed(self, pieces: Iterable[Piece], end: End | None) -> Iterator[Piece]:
+        """Yields the pieces, each of which must be parsed before the next is asked for."""
+        if not (self._closer and self._thought):
+            yield from pieces
+            return
+        for piece in pieces:
+            yield from self._closer.push(piece, in_thought=self._thought.in_thought)
+        if end:
+            yield from self._closer.flush(ends_turn=end == _END_OF_TURN)
 
     def _answer(self, piece: Piece, *, last: bool = False) -> list[Event]:
         parts = self._tools.push(piece, last=last) if self._tools else [piece.text]
@@ -76,9 +88,9 @@ class _HarmonyParser:
         self.calls = self._parser.calls
         self.markers = {token: text for text, token in channels.tokens.items()}
 
-    def push(self, pieces: Iterable[Piece], *, last: bool) -> list[Event]:
+    def push(self, pieces: Iterable[Piece], end: End | None) -> list[Event]:
         parts = [part for piece in pieces for part in self._parser.push(piece)]
-        parts += self._parser.push(Piece(""), last=True) if last else ()
+        parts += self._parser.push(Piece(""), last=True) if end else ()
         return [part if isinstance(part, ToolCall) else _EVENTS[part[0]](part[1]) for part in parts]
 
 
@@ -183,7 +195,7 @@ class Choice:
         self.token_count += 1
 
         events: list[Event] = [self._token(drawn, text, ends_turn=end == _END_OF_TURN)]
-        events += self._parser.push(pieces, last=end is not None)
+        events += self._parser.push(pieces, end)
         return [*events, end] if end else events
 
     def _token(self, drawn: Drawn, piece: str, *, ends_turn: bool = False) -> Token:
@@ -198,7 +210,7 @@ class Choice:
         detokenizer = Detokenizer(self._tokenizer, self._context, skip_special_tokens=self._skips)
         parser = _parser_for(self._prompt)
         pieces = [Piece(detokenizer.push(token), parser.markers.get(token)) for token in shown]
-        output = Output(0, parser.push(pieces, last=True))
+        output = Output(0, parser.push(pieces, End("stop" if reason == "stop" else "length")))
         return Candidate(output.content, score, reason, len(shown), output.reasoning, output.calls)
 
 

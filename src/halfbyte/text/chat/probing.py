@@ -15,7 +15,7 @@ from jinja2.exceptions import SecurityError, TemplateError, UndefinedError
 from halfbyte.images.parts import ImagePart
 from halfbyte.text import harmony
 from halfbyte.text.chat.messages import FunctionCall, Message
-from halfbyte.text.chat.rewrites import Definition, calls_as_text
+from halfbyte.text.chat.rewrites import Definition, calls_as_text, with_empty_thoughts
 from halfbyte.text.chat.sandbox import compile_template
 from halfbyte.text.reasoning import EFFORTS, nearest_efforts
 from halfbyte.text.tools.syntax import ToolSyntax, syntax_of_rendering, syntax_of_template
@@ -93,7 +93,8 @@ class Template:
         """The syntax in which the template writes calls, if it is one of ours."""
         if harmony.is_harmony(self.source):
             return ToolSyntax.HARMONY
-        written, (call,) = self.probe(QUESTION, CALL, tools=[TOOL]), CALL.calls
+        (call,), calling = CALL.calls, (CALL, *with_empty_thoughts([CALL]))
+        written = next(filter(None, (self.probe(QUESTION, m, tools=[TOOL]) for m in calling)), "")
         named = syntax_of_template(self.source)
         shown = syntax_of_rendering(written, (call.name, call.arguments))
         if shown or named:

@@ -1,6 +1,6 @@
 """A tokenizer as llguidance wants it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
 from halfbyte.text.tokenizers.base import Tokenizer
@@ -12,11 +12,13 @@ if TYPE_CHECKING:
 class _Vocabulary:
     """The shape that `llguidance.TokenizerWrapper` wraps."""
 
-    def __init__(self, tokenizer: Tokenizer, rows: int, eos_id: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, rows: int, ends: Sequence[int]) -> None:
         self._tokenizer = tokenizer
         self.tokens = [tokenizer.token_bytes(token) for token in range(rows)]
-        self.special_token_ids = [token for token in tokenizer.special_ids if token < rows]
-        self.eos_token_id = eos_id
+        # An end of turn that is not marked special would otherwise pass as text, and cut it short.
+        special = tokenizer.special_ids | set(ends).intersection(tokenizer.controls.values())
+        self.special_token_ids = [token for token in special if token < rows]
+        self.eos_token_id = ends[0]
         self.bos_token_id = None
 
     def __call__(self, text: bytes) -> list[int]:
@@ -28,5 +30,5 @@ def grammar_tokenizer(tokenizer: Tokenizer, rows: int, stop_ids: Collection[int]
     from llguidance import LLTokenizer, TokenizerWrapper
 
     ends = sorted(token for token in stop_ids if token < rows)
-    vocabulary = TokenizerWrapper(_Vocabulary(tokenizer, rows, ends[0]))
+    vocabulary = TokenizerWrapper(_Vocabulary(tokenizer, rows, ends))
     return LLTokenizer(vocabulary, eos_token=ends)

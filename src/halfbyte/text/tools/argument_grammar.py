@@ -12,7 +12,7 @@ from halfbyte.errors import RequestError
 from halfbyte.text.lark import ANY, Lark, either, literal, pattern
 from halfbyte.text.tools.input_grammar import Input
 from halfbyte.text.tools.schemas import MALFORMED, Alternatives, Schema
-from halfbyte.text.tools.syntax import BARE_KEY, Layout
+from halfbyte.text.tools.syntax import BARE_KEY, CDATA, Layout
 
 # The spacing of `json.dumps`, which models are trained on. Free white space lets a weak one stall.
 SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -182,7 +182,8 @@ class ArgumentGrammar:
         if self._text and not self._text.is_terminal:
             return f"{self._text.name} {self._lark.text(closer)}"
         shapes = [self._text.name] if self._text else [f"/{s}/" for s in self._shapes(schema)]
-        return self._lark.until(closer, shapes, ends)
+        wrapping = [CDATA] if shapes and self._layout.cdata else []  # it is no part of the value
+        return self._lark.until(closer, shapes, ends + wrapping)
 
     def _shapes(self, schema: Schema) -> Iterator[str]:
         """Yields the regexes that a string must match."""

@@ -9,7 +9,7 @@ from contextlib import suppress
 from halfbyte.text.cursor import END, Cursor, Reader
 from halfbyte.text.tools.definitions import Tool
 from halfbyte.text.tools.schemas import MALFORMED, Alternatives, Schema, fits, kind_of
-from halfbyte.text.tools.syntax import Layout
+from halfbyte.text.tools.syntax import CDATA, END_CDATA, Layout
 
 Emit = Callable[[str], None]
 
@@ -59,13 +59,18 @@ class TaggedArguments:
 
     def _value(self, emit: Emit) -> Reader[bool]:
         """Passes on a value's text. False if the output ends first."""
-        while (item := (yield from self._cursor.peek())) != END:
+        cursor = self._cursor
+        is_wrapped = self._layout.cdata and (yield from cursor.accept(CDATA))
+        while (item := (yield from cursor.peek())) != END:
+            end = None
             if item[0] in (self._break, self._closer[0]):
                 end = yield from self._end_of_value(int(item == self._break))
-                if end is not None:
-                    self._cursor.take(end)
-                    return True
-            emit(self._cursor.take())
+            elif is_wrapped and (yield from cursor.first_of(END_CDATA)):
+                end = yield from self._end_of_value(len(END_CDATA))
+            if end is not None:
+                cursor.take(end)
+                return True
+            emit(cursor.take())
         return False
 
     def _end_of_value(self, at: int) -> Reader[int | None]:

@@ -12,7 +12,17 @@ from halfbyte.text.tools.definitions import Tool, ToolChoice
 from halfbyte.text.tools.input_grammar import INPUT, add_input
 from halfbyte.text.tools.parser import ID_LENGTH
 from halfbyte.text.tools.schemas import Alternatives
-from halfbyte.text.tools.syntax import ARGS, CALL_ID, FIELD, PYTHON_TAG, Body, Layout, ToolUse
+from halfbyte.text.tools.syntax import (
+    ARGS,
+    CALL_ID,
+    FENCE,
+    FIELD,
+    PYTHON_TAG,
+    Body,
+    Layout,
+    ToolSyntax,
+    ToolUse,
+)
 
 # A call that the model chose to make keeps its own spacing, within bounds.
 _GAP = r"(?:[ \t]{0,2}|\n[ \t]{0,40})"
@@ -46,7 +56,7 @@ def text_or_calls_grammar(use: ToolUse, stops: Collection[int]) -> str:
     end = f"({stop})?" if stop else ""
     if use.syntax.is_bare:
         names = "|".join(pattern(tool.name) for tool in use.choice.allowed)
-        like_a_call = rf'\s*\{{{ANY}"name"\s*:\s*"({names})"{ANY}'
+        like_a_call = rf'\s*({FENCE}\w*\s*)?\{{{ANY}"name"\s*:\s*"({names})"{ANY}'
         tag = f"{lark.text(PYTHON_TAG)}? " if PYTHON_TAG in use.tokens else ""
         text = lark.define("TEXT", f"/{ANY}/ & ~/{like_a_call}/")
         return lark.source(f"{tag}({calls} | {text}) {end}")
@@ -109,7 +119,10 @@ def _call(lark: Lark, use: ToolUse, tool: Tool) -> str:
         return f'{literal(opening)} {arguments} "}}"'
     kind, name = rf'("type": ?"function",{_GAP})?', pattern(tool.name)
     opening = rf' ?\{{{_GAP}{kind}"name": ?"{name}",{_GAP}"(arguments|parameters)": ?'
-    return rf"/{opening}/ {arguments} /{_GAP}\}}/"
+    closing = rf"{_GAP}\}}"
+    if use.syntax is ToolSyntax.JSON:
+        opening, closing = rf"({FENCE}(json)?\n)?{opening}", rf"{closing}(\n{FENCE})?"
+    return f"/{opening}/ {arguments} /{closing}/"
 
 
 def _laid_out_call(lark: Lark, use: ToolUse, layout: Layout, tool: Tool) -> str:

@@ -20,6 +20,8 @@ from halfbyte.text.tools.definitions import ToolChoice
 from halfbyte.text.tools.syntax import (
     ARGS,
     CALL_ID,
+    CLOSE_TAG,
+    FENCE,
     FIELD,
     PYTHON_TAG,
     Body,
@@ -128,9 +130,21 @@ class ToolParser:
     def _bare_calls(self) -> Reader[None]:
         yield from self._cursor.skip()
         yield from self._drop_python_tag()
+        fenced = yield from self._open_fence()
         yield from self._call_object()
         while (yield from self._cursor.skip(";,")) != END:
-            yield from self._call_object()
+            if fenced and (yield from self._cursor.accept(FENCE)):
+                fenced = False
+                self._held.clear()
+            else:
+                fenced = fenced or (yield from self._open_fence())
+                yield from self._call_object()
+
+    def _open_fence(self) -> Reader[bool]:
+        """A model with no syntax of its own, such as Gemma 3, tends to put JSON in a code block."""
+        found = self._syntax is ToolSyntax.JSON and (yield from self._cursor.accept(FENCE))
+        yield from self._cursor.word(lambda item: found and item.isidentifier())
+        return found
 
     def _drop_python_tag(self) -> Reader[bool]:
         held, is_llama = len(self._held), self._syntax is ToolSyntax.LLAMA
@@ -142,9 +156,10 @@ class ToolParser:
         if (yield from self._cursor.skip()) == END and self.calls.count:
             return
         syntax = self._syntax
-        if not (opening := (yield from self._cursor.first_of(*syntax.openings, real=True))):
+        if opening := (yield from self._cursor.first_of(*syntax.openings, real=True)):
+            yield from self._cursor.accept(opening)
+        elif not (syntax is ToolSyntax.QWEN and (yield from self._lacks_only_opening())):
             raise _NotACallError
-        yield from self._cursor.accept(opening)
         if isinstance(layout := syntax.body, Layout):
             yield from self._laid_out_call(layout)
             more = f" {layout.separator} {FIELD.split(layout.head)[0]}"
@@ -163,6 +178,20 @@ class ToolParser:
         if syntax.closing:
             yield from self._cursor.skip()
             yield from self._cursor.accept(syntax.closing)
+
+    def _lacks_only_opening(self) -> Reader[bool]:
+        """Qwen3-Coder often leaves the opening token out. The closing one then shows a call."""
+        cursor, first, last = self._cursor, "<function=", "</function>"
+        # No grammar has held such a call to its schema.
+        heads = (f"{first}{name}>" for name, tool in self.calls.tools.items() if not tool.strict)
+        if not ((yield from cursor.first_of(first)) and (yield from cursor.first_of(*heads))):
+            return False
+        at = 1
+        while (yield from cursor.peek(at)) != END:
+            if (yield from cursor.first_of(first, last, at=at)):
+                break
+            at += 1
+        return bool((yield from cursor.first_of(f"{last} {CLOSE_TAG}", at=at, real=True)))
 
     def _laid_out_call(self, layout: Layout) -> Reader[None]:
         cursor, closing, name = self._cursor, self._syntax.closing, ""

@@ -13,11 +13,14 @@ TOOL_CALLS, CALL_ID, ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 OPEN_TAG, CLOSE_TAG = "<tool_call>", "</tool_call>"
 BARRED_OPEN_TAG, BARRED_CLOSE_TAG = "<|tool_call|>", "<|/tool_call|>"
 PYTHON_TAG = "<|python_tag|>"
+FENCE = "```"
 TOOL_TAGS = (TOOL_CALLS, CALL_ID, ARGS, OPEN_TAG, CLOSE_TAG, "<tool_response>", "</tool_response>")
 
 FIELD = re.compile(r"(\$[a-z_]+)")
 BARE_KEY = r"[\w$@#./-]+( [\w$@#./-]+)*"  # a key that needs no quotes in Gemma's notation
-_MARKER = re.compile(r"｜DSML｜|<[^<>$\s｜]+>|\[[A-Z_]+\]")  # what may be a token of its own
+CDATA, END_CDATA = "<![CDATA[", "]]>"
+# What may be a token of its own.
+_MARKER = re.compile(r"｜DSML｜|<[^<>$\s｜]+>|\[[A-Z_]+\]|<(?:function|param)(?= )")
 
 Call = tuple[str, object]  # a name, and JSON data or the text of arguments that were cut short
 
@@ -49,6 +52,8 @@ class Layout:
     separator: str = "\n"
     grouped: bool = False
     """All calls share one opening and one closing marker."""
+    cdata: bool = False
+    """A value may be wrapped in XML's CDATA."""
 
     @property
     def head(self) -> str:
@@ -99,6 +104,13 @@ _QWEN = Layout(_FUNCTION, "<parameter=$key>\n$value\n</parameter>\n")
 _SEED = Layout(_FUNCTION, "<parameter=$key>$value</parameter>\n")
 _GEMMA = Layout("call:$name$arguments", quote='<|"|>', separator="")
 _GLM = Layout("$name\n$arguments", "<arg_key>$key</arg_key>\n<arg_value>$value</arg_value>\n")
+_MINICPM = Layout(' name="$name">\n$arguments', '<param name="$key">$value</param>\n', cdata=True)
+_HORIZON = Layout(
+    "\n<ifm|tool_call>$name\n$arguments</ifm|tool_call>\n",
+    "<ifm|arg_key>$key</ifm|arg_key>\n<ifm|arg_value>$value</ifm|arg_value>\n",
+    separator="",
+    grouped=True,
+)
 _MINIMAX_1 = Layout('\n{"name": "$name", "arguments": $arguments}\n', separator="", grouped=True)
 _MINIMAX_2 = Layout(
     '\n<invoke name="$name">\n$arguments</invoke>\n',
@@ -142,6 +154,8 @@ class ToolSyntax(Enum):
     GEMMA = "Gemma 4", _GEMMA, "<|tool_call>", "<tool_call|>"
     SEED = "Seed-OSS", _SEED, "<seed:tool_call>", "</seed:tool_call>"
     GLM = "GLM", _GLM, OPEN_TAG, CLOSE_TAG
+    MINICPM = "MiniCPM5", _MINICPM, "<function", "</function>"
+    HORIZON = "K2 Horizon", _HORIZON, "<ifm|tool_calls>", "</ifm|tool_calls>"
     MINIMAX_1 = "MiniMax-M1", _MINIMAX_1, "<tool_calls>", "</tool_calls>"
     MINIMAX_2 = "MiniMax-M2", _MINIMAX_2, "<minimax:tool_call>", "</minimax:tool_call>"
     DEEPSEEK_3 = "DeepSeek-V3.2", _DSML, "<｜DSML｜function_calls>", "</｜DSML｜function_calls>"
@@ -234,6 +248,8 @@ def syntax_of_template(template: str) -> ToolSyntax | None:
         return ToolSyntax.LLAMA
     if "<|start_of_role|>" in template and BARRED_OPEN_TAG in template:
         return ToolSyntax.GRANITE
+    if ToolSyntax.KIMI.opening in template:  # some fail in the sandbox when they write a call
+        return ToolSyntax.KIMI
     return ToolSyntax.PHI if "<|/tool|>" in template else None
 
 
