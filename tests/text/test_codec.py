@@ -15,7 +15,11 @@ def codec_for(checkpoint):
     return load_codec(plan_checkpoint(checkpoint.path))
 
 
-@pytest.mark.parametrize("checkpoint", [c for c in cases() if c.family != "mistral3"], ids=name_of)
+# Only the corpus's second set names architectures, and its cases have prompts of their own.
+WITH_THAT_PROMPT = [c for c in cases() if c.family != "mistral3" and "architecture" not in c.entry]
+
+
+@pytest.mark.parametrize("checkpoint", WITH_THAT_PROMPT, ids=name_of)
 def test_every_writers_tokenizer_gives_the_expected_ids(checkpoint):
     codec = codec_for(checkpoint)
     assert codec.tokenizer.encode(PROMPT)[:48] == checkpoint.expected["input_ids"].tolist()
