@@ -79,7 +79,7 @@ class BlockPool:
             self._block_of[digest] = block
             self._hash_of[block] = digest
 
-    def touch(self, blocks: Iterable[int | None]) -> None:
+    def touch(self, blocks: Iterable[int]) -> None:
         """Makes those of the blocks that are cached the last to be evicted."""
         for block in blocks:
             if block in self._cached:

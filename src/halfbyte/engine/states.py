@@ -28,7 +28,9 @@ class States:
         return not position or self.pool.find(_hash_at(sequence, position)) is not None
 
     def touch(self, sequence: Sequence, position: int) -> None:
-        self.pool.touch([self.pool.find(_hash_at(sequence, position))])
+        """Makes the snapshot at a position, if there is one, the last to be evicted."""
+        if (slot := self.pool.find(_hash_at(sequence, position))) is not None:
+            self.pool.touch([slot])
 
     def start(self, sequence: Sequence) -> None:
         """Takes hold of the snapshot that `has` found at the sequence's position."""

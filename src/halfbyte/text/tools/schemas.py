@@ -53,7 +53,7 @@ class Alternatives:
 
     def of(self, schema: object) -> list[Schema]:
         """Returns schemas with one `type` each, no `$ref` or combinator, and no `const`."""
-        found = []
+        found: list[Schema] = []
         for flat in self._flatten(schema):
             for kind in _kinds(flat):
                 one = {**flat, "type": kind}
