@@ -5,6 +5,7 @@ before it reads its arguments, so it imports nothing slow.
 """
 
 import codecs
+import json
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -110,6 +111,16 @@ def _is_ray_address(address: str) -> bool:
     return match is not None and int(match[1] or 0) < 2**16
 
 
+def _schema(word: str) -> Any:
+    try:
+        is_inline = word.lstrip().startswith("{")
+        return from_json(
+            word if is_inline else Path(word).expanduser().read_text("utf-8-sig"), dict
+        )
+    except (OSError, json.JSONDecodeError) as error:
+        raise SettingError(getattr(error, "strerror", f"it is not valid JSON: {error}")) from None
+
+
 def _encoding(word: str) -> str:
     try:
         "".encode(word)  # unlike lookup, it refuses codecs that are not for text
@@ -135,6 +146,9 @@ _DRAFT = ValueType("SOURCE", f"{', '.join(DRAFT_KINDS)}, or a model's hub id or 
 NAMED_ADAPTERS = ValueType("NAME=PATH", "names, each with an adapter's folder or hub id",
                            _named_adapters, _are_named_adapters, nargs="+", repeats=True,
                            takes_mapping=True)
+_DELIMITER = ValueType("CHARACTER", "one character, or tab",
+                       lambda word: "\t" if word.lower() in ("tab", r"\t") else word,
+                       lambda x: len(x) == 1 and x not in '"\r\n', verbatim=True)
 _RAY_ADDRESS = ValueType("ADDRESS", "auto or the head node's HOST:PORT, like 10.0.0.1:6379, and "
                          "this machine must be one of the cluster's nodes", str, _is_ray_address)
 
@@ -349,6 +363,8 @@ SAMPLING = {
     "repetition_penalty": Option(number(), "Above 1 discourages repeats."),
     "max_tokens": Option(INTEGER, "The most new tokens in an answer."),
     "seed": Option(INTEGER, "Makes sampling repeatable."),
+    "json_schema": Option(replace(JSON_OBJECT, parse=_schema, expected="a JSON object or its file"),
+                          "Every answer is JSON that fits this schema, or the one in this file."),
     "stop": Option(replace(VERBATIM, repeats=True), "End before this text. May be repeated."),
     "skip_special_tokens": Option(SWITCH, "On, unless you give --no-skip-special-tokens."),
 }
@@ -387,15 +403,18 @@ INSPECT = {"json": Option(SWITCH, "Print the report as JSON.")}
 BATCH = {
     "src": Option(text("FILE"), "The prompts, or - for standard input."),
     "output": Option(text("FILE"), "The answers, or - for standard output.", default="-"),
-    "format": Option(choice("text", "jsonl", "openai"),
+    "format": Option(choice("text", "jsonl", "openai", "csv", "tsv", "parquet"),
                      "By default, as the input's name and first lines suggest."),
     "encoding": Option(ValueType("NAME", "an encoding like utf-8, utf-16-le or cp1252", _encoding),
                        "The input's, if it is not UTF-8 and has no byte order mark."),
+    "column": Option(text("NAME"), "The column, or field of JSON Lines, that holds the prompts."),
+    "prompt_template": Option(VERBATIM, "Makes each prompt from columns, like 'Translate {text}'."),
+    "delimiter": Option(_DELIMITER, "A table's, if its header does not show it."),
     "chat": Option(SWITCH, "Put each prompt through the chat template, as a user's message."),
     "system": Option(VERBATIM, "A system message, for conversations that have none."),
     "final_answer": Option(choice("replace", "continue"), "For a chat that ends with the "
                            "assistant's message: answer in its place, or go on from it."),
-    "ignore_fields": Option(replace(names("NAME"), nargs=1), "Fields of JSON Lines that are your "
+    "ignore_fields": Option(replace(names("NAME"), nargs=1), "Fields or columns that are your "
                             "data, although they are named like settings. Takes commas."),
     "config": Option(text("FILE"), "A YAML file of these flags. Brings translate.py's defaults."),
     "restart_if_changed": Option(SWITCH, "Discard saved answers that belong to a different run."),

@@ -177,7 +177,7 @@ def test_a_damaged_answer_is_passed_over_and_later_ones_are_kept():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        (b'"version": 1', b'"version": 2', "newer halfbyte.*Upgrade"),
+        (b'"version": 2', b'"version": 3', "newer halfbyte.*Upgrade"),
         (b'"context"', b'"cont', "damaged"),
         (b"halfbyte-batch", b"somebody-elses", "holds something else"),
     ],

@@ -9,7 +9,7 @@ from halfbyte.batch.decoding import CandidateFinder
 from halfbyte.batch.formats import JsonObject
 from halfbyte.frontend.request import Prompt, Request
 from halfbyte.options import Limits
-from halfbyte.sampling import Sampling
+from halfbyte.sampling import STRUCTURES, Sampling
 from halfbyte.setting_names import GENERATION_SETTINGS
 from halfbyte.text.chat.conversation import Conversation
 
@@ -18,6 +18,7 @@ _ONLY_IN_REPLIES = frozenset(
     {"n", "best_of", "echo", "logprobs", "top_logprobs", "prompt_logprobs", "include_reasoning"}
     | {"return_token_ids", "return_tokens_as_token_ids"}
 )
+_FORMATS = (*STRUCTURES, "response_format", "structured_outputs")
 _IN_A_SEARCH = frozenset(
     {"max_tokens", "min_tokens", "truncate_prompt_tokens", "add_special_tokens", "cache_salt"}
     | {"chat_template_kwargs", "documents", "reasoning_effort", "skip_special_tokens"}
@@ -32,6 +33,8 @@ def with_defaults(given: JsonObject, flags: Sampling) -> JsonObject:
         if value != getattr(Sampling, name)
         if given.keys().isdisjoint(GENERATION_SETTINGS[name].names)
     }
+    if any(given.get(name) for each in _FORMATS for name in GENERATION_SETTINGS[each].names):
+        defaults.pop("json_schema", None)
     if given.get("do_sample") is True and defaults.get("temperature") == 0:
         del defaults["temperature"]
     return defaults | given

@@ -1,11 +1,13 @@
 """What the formats of a file share, how one is recognized, and the format of plain text."""
 
+import codecs
 import hashlib
 import json
 import logging
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from halfbyte.batch.decoding import CandidateFinder
@@ -17,10 +19,17 @@ from halfbyte.frontend.request import Request
 
 logger = logging.getLogger(__name__)
 
-FormatName = Literal["text", "jsonl", "openai"]
+FormatName = Literal["text", "jsonl", "openai", "csv", "tsv", "parquet"]
 JsonObject = dict[str, Any]
 
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+TABLES = ("csv", "tsv", "parquet")
+SUFFIXES: dict[str, FormatName] = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
+    **dict.fromkeys((".tsv", ".tab"), "tsv"),
+    ".csv": "csv",
+    ".parquet": "parquet",
+}
+
 _ASKS = re.compile(r'"(prompt|messages|custom_id)"\s*:')
 _OPENAI_KEYS = re.compile(r'"body"\s*:\s*\{|"url"\s*:\s*"\\?/v1\\?/')
 _DEEPEST = 200  # far above any data, and far below where Python's recursion ends
@@ -28,9 +37,19 @@ _DEEPEST = 200  # far above any data, and far below where Python's recursion end
 BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)} | {ord("\r"): " "}
 
 
+def detect_table(name: str, head: bytes, *, has_columns: bool) -> FormatName | None:
+    """Returns the format of a file that is a table, or that the user's flags say has columns."""
+    if head.startswith(b"PAR1\x15"):
+        return "parquet"
+    named = SUFFIXES.get(Path(name).suffix.lower())
+    if named or not has_columns:
+        return named if named in TABLES else None
+    return "jsonl" if head.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{") else "csv"
+
+
 def detect_format(name: str, opening: Sequence[str], *, by_content: bool) -> FormatName:
     """Guesses the format from the file's name and its first lines, any of which may be broken."""
-    named_json = name.lower().endswith(_JSON_SUFFIXES)
+    named_json = SUFFIXES.get(Path(name).suffix.lower()) == "jsonl"
     first = opening[0] if opening else ""
     requests = sum(map(_looks_like_a_request, opening))
     one_array = first.startswith("[") and not any(line.endswith("}") for line in opening)

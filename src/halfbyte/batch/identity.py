@@ -86,6 +86,11 @@ def is_first_release(stored: Mapping[str, Any]) -> bool:
     return "files" not in stored
 
 
+def predates_tables(stored: Mapping[str, Any]) -> bool:
+    """Says whether the stored run began in a release that read every file as lines."""
+    return "column" not in stored
+
+
 def differences(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """Says in words which entries of `now` keep it from finishing the stored run."""
     changed = {

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from halfbyte.batch.columns import PromptColumns
 from halfbyte.batch.decoding import Decoding
 from halfbyte.batch.formats import FormatName
 from halfbyte.batch.prompts import Prompting
@@ -19,10 +20,13 @@ class BatchJob:
     output: str  # a path, or - for standard output
     encoding: str | None = None
     format: FormatName | None = None  # None: as the input's name and first lines suggest
+    delimiter: str | None = None  # None: as a table's header suggests
+    columns: PromptColumns = field(default_factory=PromptColumns)
     decoding: Decoding = field(default_factory=Decoding)
     prompting: Prompting = field(default_factory=Prompting)
     media: MediaPolicy = field(default_factory=MediaPolicy)
     configs: tuple[Path, ...] = ()  # with any, the checkpoint's own sampling defaults do not apply
+    schema_file: str | None = None  # what --json-schema may have been read from
     log_file: Path | None = None
     subword_model: Path | None = None  # for an OpenNMT-py checkpoint, in place of the one beside it
     subword_model_required: bool = True  # unless it came with another model, in a config
@@ -39,6 +43,7 @@ class BatchJob:
             "--src": self.src,
             "the model": settings.model,
             "--chat-template": settings.chat_template,
+            "--json-schema": self.schema_file,
             "--generation-config": settings.generation_config,
             "the generation config": Path(settings.generation_config, "generation_config.json"),
             "src_subword_model": self.subword_model,
@@ -56,6 +61,7 @@ class BatchJob:
             **decoding.pop("sampling"),
             **decoding,
             **asdict(self.prompting),
+            **asdict(self.columns),
             "ignore_fields": sorted(self.ignore_fields),
             "with_score": self.with_score,
             "allowed_media_domains": sorted(media.domains),

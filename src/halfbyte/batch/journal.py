@@ -1,13 +1,16 @@
 """The answers that are finished, kept beside the output so that a stopped run can go on.
 
-Version 1 is ASCII text. The first line is a JSON object, which every version will begin alike:
+Version 2 is ASCII text. The first line is a JSON object, which every version will begin alike:
 
-    {"format": "halfbyte-batch-resume", "version": 1, "context": 4096, "run": {...}}
+    {"format": "halfbyte-batch-resume", "version": 2, "context": 4096, "run": {...}}
 
 `run` holds whatever decides the answers, by name. Each later line is one answer, in the order of
 finishing: the CRC-32 of a JSON object in eight hex digits, a space, and that object.
 
     b3b4499a {"line": 2, "output": "Paris.\\n", "error": null, "score": -0.02, "tokens": 3}
+
+`output` is the text that the output gains or, if `run` has a table's format, the row's new cells as
+a JSON object. Version 1 had no tables, and is otherwise read and added to in the same way.
 
 Lines are only ever appended. One that is torn or damaged is passed over, and computed again.
 """
@@ -28,7 +31,7 @@ from halfbyte.batch.values import BatchError, LineResult
 
 logger = logging.getLogger(__name__)
 
-VERSION = 1
+VERSION = 2
 SUFFIX = ".halfbyte-resume"
 
 _MAGIC = b'{"format": "halfbyte-batch-resume", '

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
+from halfbyte.batch.columns import PromptColumns
 from halfbyte.batch.formats import (
     BREAKS,
     JsonObject,
@@ -32,19 +33,26 @@ _CHAT_SWITCHES = ("add_generation_prompt", "continue_final_message", "parallel_t
 # These are common names of columns, and as fields of a request they change no answer.
 _DATA = ("model", "request_id", "stream", "stream_options", "priority", "details")
 
+TEXT_FIELDS = frozenset({"prompt", *_SYSTEM, *GENERATION_SETTINGS["regex"].names})
+READ_FIELDS = frozenset(
+    {"prompt", "messages", *GENERATION_SETTINGS, *_IMAGES, *_UNREADABLE, *_CHAT_SWITCHES}
+).union(_TRL_ANSWERS) - set(_DATA)
+"""The fields that bear on a line's answer. Those in `TEXT_FIELDS` can only be strings."""
+
 
 @dataclass
 class JsonLines(PromptLines):
     """Each object comes out as it went in, with the answer's fields after its own."""
 
     _ignored: Collection[str]  # fields that are the user's data, whatever their names
+    _columns: PromptColumns
 
     blank = "\n"
 
     def start(self, line: Line) -> Task:
         request = self._request(self._read(line.text), line.number)
         return self._task(
-            line, request, lambda found: _extend(line.text, self._fields(line, found))
+            line, request, lambda found: self._answered(line, self._fields(line, found))
         )
 
     def failure(self, line: Line, error: HalfbyteError) -> str:
@@ -65,9 +73,12 @@ class JsonLines(PromptLines):
             return False
         return True
 
+    def _answered(self, line: Line, fields: JsonObject) -> str:
+        return _extend(line.text, fields)
+
     def _read(self, text: str) -> JsonObject:
         unread = {*_DATA, *self._ignored}
-        fields = parse_object(text).items()
+        fields = self._columns.apply(parse_object(text)).items()
         return {name: value for name, value in fields if value is not None and name not in unread}
 
     def _request(self, data: JsonObject, number: int) -> Request:
@@ -103,7 +114,10 @@ class JsonLines(PromptLines):
             case str(), list() if {"role": "user", "content": text} in messages:
                 text = None  # data sets often have it in a column too
         if (text is None) == (messages is None):
-            raise RequestError('The object must have either "prompt" or "messages".')
+            raise RequestError(
+                'The object must have either "prompt" or "messages". For another field, give '
+                "--column."
+            )
         if messages is None:
             if not isinstance(text, str | list):
                 raise RequestError('"prompt" must be a string, or a list of token ids or messages.')

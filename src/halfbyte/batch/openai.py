@@ -143,6 +143,8 @@ def _refuse_other_settings(job: BatchJob) -> None:
     prompting |= {
         "ignore_fields": bool(job.ignore_fields),
         "final_answer": bool(job.prompting.final_answer),
+        "column": bool(job.columns.column),
+        "prompt_template": bool(job.columns.prompt_template),
         "src_prefix": bool(job.prompting.prefix),
         "src_suffix": bool(job.prompting.suffix),
     }

@@ -5,10 +5,11 @@ import os
 import re
 import shutil
 import stat
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import chain, count
 from pathlib import Path
+from typing import BinaryIO
 
 from halfbyte.batch.journal import SUFFIX, cannot_write
 from halfbyte.batch.order import ReorderBuffer
@@ -17,6 +18,8 @@ from halfbyte.batch.values import BatchError, LineResult
 # These name a descriptor. Replacing the file behind one would cut off whoever opened it.
 _DESCRIPTOR = re.compile(r"/dev/(stdout|stderr|fd/\d+)|/proc/[^/]+/fd/\d+")
 _SNIFFED_BYTES = 1 << 16
+
+Write = Callable[[BinaryIO, Iterable[LineResult]], None]
 
 
 def resolve_file(output: str) -> Path | None:
@@ -58,9 +61,9 @@ def refuse_overwriting(
         raise BatchError(f"log_file {log_file} is also read or written by the run; give another.")
 
 
-def refuse_binary(file: Path) -> None:
+def refuse_binary(file: Path, *, parquet: bool = False) -> None:
     """Raises for a file that cannot hold earlier answers, such as an image that a line names."""
-    if _is_binary(file):
+    if _is_binary(file, parquet):
         raise BatchError(
             f"{file} is not text, so it holds no earlier answers, and writing would destroy it. "
             "Give another file."
@@ -78,23 +81,27 @@ def unused_name_beside(file: Path) -> Path:
     return next(name for name in names if not os.path.lexists(name))
 
 
-def publish(file: Path, answers: Iterable[LineResult], expected: int, output: Path) -> None:
+def write_lines(out: BinaryIO, answers: Iterable[LineResult]) -> None:
+    out.writelines(encode(answer.output) for answer in answers)
+
+
+def publish(
+    file: Path,
+    answers: Iterable[LineResult],
+    expected: int,
+    output: Path,
+    write: Write = write_lines,
+) -> None:
     """Replaces `file` in one step, once all of it is on the disk. It is as private as `output`."""
-    draft, written = _draft(output), 0
+    draft = _draft(output)
     try:
         draft.unlink(missing_ok=True)
         with draft.open("xb") as out:
             with suppress(OSError):
                 shutil.copymode(output, draft)
-            for answer in answers:
-                out.write(_encode(answer.output))
-                written += 1
+            write(out, _all_of(answers, expected))
             out.flush()
             os.fsync(out.fileno())
-        if written != expected:
-            raise BatchError(
-                f"The saved answer to line {written + 1} is damaged. Run the same command again."
-            )
         draft.replace(file)
         _sync_folder(file.parent)  # or a power cut could undo this, but not the journal's removal
     except OSError as error:
@@ -104,12 +111,23 @@ def publish(file: Path, answers: Iterable[LineResult], expected: int, output: Pa
             draft.unlink()
 
 
+def _all_of(answers: Iterable[LineResult], expected: int) -> Iterator[LineResult]:
+    written = 0
+    for answer in answers:
+        written += 1
+        yield answer
+    if written != expected:
+        raise BatchError(
+            f"The saved answer to line {written + 1} is damaged. Run the same command again."
+        )
+
+
 class StreamWriter:
     """Writes each answer as soon as those before it are written."""
 
     def __init__(self, output: str) -> None:
         self._name = "standard output" if output == "-" else output
-        self._order = ReorderBuffer[bytes]()
+        self._order = ReorderBuffer[str]()
         try:
             if is_standard_output(output):
                 self._descriptor = os.dup(1)
@@ -123,7 +141,10 @@ class StreamWriter:
         return os.isatty(self._descriptor)
 
     def add(self, answer: LineResult) -> None:
-        data = b"".join(self._order.put(answer.line, _encode(answer.output)))
+        self.write("".join(self._order.put(answer.line, answer.output)))
+
+    def write(self, text: str) -> None:
+        data = encode(text)
         try:
             while data:
                 data = data[os.write(self._descriptor, data) :]
@@ -139,7 +160,7 @@ class StreamWriter:
         os.close(self._descriptor)
 
 
-def _encode(output: str) -> bytes:
+def encode(output: str) -> bytes:
     """Encodes as UTF-8. A lone surrogate, which only a JSON string can hold, becomes an escape."""
     return output.encode(errors="backslashreplace")
 
@@ -164,12 +185,14 @@ def _is_among(path: Path, others: Iterable[str | Path | int]) -> bool:
     return any(not isinstance(x, int) and Path(x).resolve() == path.resolve() for x in others)
 
 
-def _is_binary(file: Path) -> bool:
+def _is_binary(file: Path, parquet: bool) -> bool:
     if not file.is_file():
         return False
     try:
         with file.open("rb") as opened:
             head = opened.read(_SNIFFED_BYTES)
+        if parquet and head.startswith(b"PAR1"):
+            return False
         codecs.getincrementaldecoder("utf-8")().decode(head)
     except UnicodeDecodeError:
         return b"\0" in head and not head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))

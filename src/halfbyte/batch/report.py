@@ -20,8 +20,11 @@ _LOG_SECONDS = 30.0
 class RunStats:
     """Counts over the whole file, and rates over the part of it that this process has done."""
 
-    def __init__(self, total: int | None) -> None:
+    def __init__(
+        self, total: int | None, place_of: Callable[[int], str] = "Line {}".format
+    ) -> None:
         self.total = total
+        self._place_of = place_of
         self.lines = self.failed = self.answered = self.resumed = 0
         self._scored = self._new_answers = self._new_tokens = 0
         self._scores = Fraction()  # exact, so that the order of finishing cannot matter
@@ -32,7 +35,7 @@ class RunStats:
         self.resumed += resumed
         if answer.error is not None:
             self.failed += 1
-            logger.error("Line %d: %s", answer.line, answer.error)
+            logger.error("%s: %s", self._place_of(answer.line), answer.error)
         elif answer.score is not None or answer.output.strip():
             self.answered += 1
             if not resumed:

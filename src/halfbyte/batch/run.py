@@ -1,6 +1,7 @@
 """One run from start to end. Whatever can be refused is, before the model is loaded."""
 
 import filecmp
+import io
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,26 +11,39 @@ from pathlib import Path
 from typing import Any
 
 from halfbyte.batch import first_release, identity
+from halfbyte.batch.columns import PromptColumns
 from halfbyte.batch.decoding import CandidateFinder
-from halfbyte.batch.formats import FormatName, TextLines, detect_format
+from halfbyte.batch.formats import (
+    SUFFIXES,
+    TABLES,
+    FormatName,
+    TextLines,
+    detect_format,
+    detect_table,
+)
 from halfbyte.batch.job import BatchJob
 from halfbyte.batch.journal import Header, Journal
 from halfbyte.batch.json_lines import JsonLines
 from halfbyte.batch.output import (
     StreamWriter,
+    Write,
     has_contents,
     publish,
     refuse_binary,
     refuse_overwriting,
     resolve_file,
     unused_name_beside,
+    write_lines,
 )
 from halfbyte.batch.pipeline import Pipeline
 from halfbyte.batch.prompts import PromptBuilder
 from halfbyte.batch.report import RunStats, showing_progress
 from halfbyte.batch.source import FileInput, Input, StreamInput, is_regular, open_input, spool
+from halfbyte.batch.tables.rows import TableInput, TableRows
+from halfbyte.batch.tables.writing import TableWriter
 from halfbyte.batch.values import BatchError, LineFormat, LineResult
 from halfbyte.checkpoint.plan import LoadPlan
+from halfbyte.engine.grammar import from_json_schema
 from halfbyte.frontend.frontend import Frontend
 from halfbyte.frontend.local import LocalEngine
 from halfbyte.frontend.startup import open_frontend, start_engine, vocabularies
@@ -77,35 +91,39 @@ class _Run:
     def to_stream(self) -> RunStats:
         job, stack = self._job, self._stack
         file = open_input(job.src)
+        name = self._stated_format(file)
         source: Input
-        if is_regular(file):
-            source = FileInput(stack.enter_context(file), self._name, job.encoding)
+        if is_regular(file) or name in TABLES:
+            source = self._open_source(stack.enter_context(file), name, None)
         else:
             source = StreamInput(file, self._name, job.encoding)
         stream = stack.enter_context(closing(StreamWriter(job.output)))
-        plan, frontend, format = self._open_text_side(self._format_name(source))
+        plan, frontend, format = self._open_text_side(name or self._guess_format(source))
         local = self._start_engine(plan, frontend)
-        stats = RunStats(source.total)
-        _answer(Pipeline(local, source, format), stream.add, stats, bar=not stream.is_terminal)
+        table = self._table_writer(source, frontend)
+        keep, stats = table.streaming(stream) if table else stream.add, _stats_of(source)
+        _answer(Pipeline(local, source, format), keep, stats, bar=not stream.is_terminal)
         return stats
 
     def to_file(self, output: Path) -> RunStats:
         job, stack = self._job, self._stack
         file = stack.enter_context(open_input(job.src))
         journal = stack.enter_context(closing(Journal(output)))
-        if not is_regular(file):
-            file = stack.enter_context(spool(file, output.parent))
-        source = FileInput(file, self._name, job.encoding)
+        earlier = journal.header()
+        name = self._stated_format(file)
+        if earlier and identity.predates_tables(earlier.run) and not job.restart_if_changed:
+            # It read a file like prompts.csv line by line, and so must the rest of it.
+            name = name if job.format or job.columns.names else None
+        source = self._open_source(file, name, output.parent)
         if source.is_blank and has_contents(output):
             raise BatchError(
                 f"{self._name} holds no prompt, so the earlier {job.output} is left alone. Give "
                 "another --src, or delete that output."
             )
-        name = self._format_name(source)
+        name = name or self._guess_format(source)
         run: dict[str, Any] = {"input": source.digest, "format": name, **job.identity()}
         run["the model's name"] = job.settings.model if name == "openai" else None  # it is output
         run |= identity.describe_release()
-        earlier = journal.header()
         from_first_release = earlier is not None and identity.is_first_release(earlier.run)
         if earlier and from_first_release:
             # These may be needed now, to get past what that release passed over.
@@ -126,7 +144,7 @@ class _Run:
             for key in first_release.unchanged(earlier.run, job, plan, frontend, files):
                 earlier.run[key] = run[key]
 
-        pipeline, stats = Pipeline(local, source, format), RunStats(source.total)
+        pipeline, stats = Pipeline(local, source, format), _stats_of(source)
         if earlier and self._continues(earlier, Header(frontend.max_model_len, run), journal):
             identity.note_upgrade(earlier.run, run)
             frontend.max_model_len = earlier.context
@@ -146,7 +164,8 @@ class _Run:
             journal.begin(Header(frontend.max_model_len, run))
         try:
             _answer(pipeline, journal.add, stats, bar=True)
-            _publish(output, journal, stats)
+            table = self._table_writer(source, frontend)
+            _publish(output, journal, stats, table.write if table else write_lines)
         except BaseException:
             logger.info("The answers to %d lines are kept in %s.", stats.lines, journal.path)
             raise
@@ -166,9 +185,38 @@ class _Run:
             logger.warning("Starting again, since %s.", "; ".join(changes))
         return not changes
 
-    def _format_name(self, source: Input) -> FormatName:
+    def _stated_format(self, file: io.BufferedReader) -> FormatName | None:
+        """Returns the format, unless only the input's lines can tell it."""
         job = self._job
-        return job.format or detect_format(job.src, source.opening, by_content=not job.configs)
+        has_columns = bool(job.columns.names or job.delimiter)
+        if job.format == "text" and has_columns:
+            raise BatchError("Plain text has no columns; leave out --format text.")
+        return job.format or detect_table(job.src, file.peek(5), has_columns=has_columns)
+
+    def _guess_format(self, source: Input) -> FormatName:
+        return detect_format(self._job.src, source.opening, by_content=not self._job.configs)
+
+    def _open_source(
+        self, file: io.BufferedReader, name: FormatName | None, folder: Path | None
+    ) -> FileInput:
+        if not is_regular(file):
+            file = self._stack.enter_context(spool(file, folder))
+        if name and name in TABLES:
+            return TableInput(file, self._name, self._job, name)
+        return FileInput(file, self._name, self._job.encoding)
+
+    def _table_writer(self, source: Input, frontend: Frontend) -> TableWriter | None:
+        if not isinstance(source, TableInput):
+            return None
+        kind = self._output_format(source.kind)
+        return TableWriter(source, self._job, kind, reasons=frontend.chat.reasons)
+
+    def _output_format(self, name: FormatName) -> FormatName:
+        """Returns the input's format, or for a table the one that the output's name implies."""
+        named = SUFFIXES.get(Path(self._job.output).suffix.lower(), name)
+        if name not in TABLES:
+            return name
+        return "jsonl" if named == "parquet" and not resolve_file(self._job.output) else named
 
     def _open_text_side(self, name: FormatName) -> tuple[LoadPlan, Frontend, LineFormat]:
         job = self._job
@@ -187,7 +235,15 @@ class _Run:
         self._draft = plan_draft(self._settings, plan)
         if self._draft:
             self._protect(identity.model_files(self._draft.plan))
+        if output := resolve_file(job.output):
+            refuse_binary(output, parquet=self._output_format(name) == "parquet")
+        if job.log_file:
+            refuse_binary(job.log_file)
         self._open_log()
+        if name not in TABLES and SUFFIXES.get(Path(job.output).suffix.lower()) in TABLES:
+            logger.warning("%s is no table, so %s will be none either.", self._name, job.output)
+        if isinstance(schema := job.decoding.sampling.json_schema, dict):
+            from_json_schema(schema)  # or else every line would fail
 
         frontend = open_frontend(self._settings, plan)
         frontend.media = job.media
@@ -200,15 +256,14 @@ class _Run:
         parts = PromptBuilder(frontend, job.prompting), CandidateFinder(frontend, job.decoding)
         if name == "text":
             return plan, frontend, TextLines(*parts, job.with_score, job.verbose, not job.format)
-        return plan, frontend, JsonLines(*parts, job.with_score, job.verbose, job.ignore_fields)
+        kind, columns = (TableRows, PromptColumns()) if name in TABLES else (JsonLines, job.columns)
+        return plan, frontend, kind(*parts, job.with_score, job.verbose, job.ignore_fields, columns)
 
     def _protect(self, model_files: list[Path]) -> None:
-        """Refuses an output or a log that would destroy one of the model's files, or an image."""
+        """Refuses an output or a log that would destroy one of the model's files."""
         job, folders = self._job, {path.parent for path in model_files}
         beside = [x for folder in folders for kind in _ALSO_THE_MODELS for x in folder.glob(kind)]
         refuse_overwriting(job.output, job.log_file, {str(x): x for x in model_files + beside})
-        for written in filter(None, (resolve_file(job.output), job.log_file)):
-            refuse_binary(written)
 
     def _start_engine(self, plan: LoadPlan, frontend: Frontend) -> LocalEngine:
         engine = start_engine(self._settings, plan, self._draft, lambda: vocabularies(frontend))
@@ -226,12 +281,18 @@ class _Run:
         return LocalEngine(engine)
 
 
-def _publish(output: Path, journal: Journal, stats: RunStats) -> None:
+def _stats_of(source: Input) -> RunStats:
+    if isinstance(source, TableInput):
+        return RunStats(source.total, source.place_of)
+    return RunStats(source.total)
+
+
+def _publish(output: Path, journal: Journal, stats: RunStats, write: Write) -> None:
     """Writes the answers. They replace earlier ones only if no line has failed."""
     if not (stats.failed and has_contents(output)):
-        publish(output, journal.in_order(), stats.lines, output)
+        publish(output, journal.in_order(), stats.lines, output, write)
     elif stats.answered:
-        publish(spare := unused_name_beside(output), journal.in_order(), stats.lines, output)
+        publish(spare := unused_name_beside(output), journal.in_order(), stats.lines, output, write)
         logger.error(
             "Some lines failed, so the earlier %s is left alone, and this run's answers are in %s.",
             output,

@@ -11,6 +11,7 @@ import stat
 import tempfile
 import threading
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import xxhash
@@ -27,26 +28,27 @@ _MARKS = {  # UTF-32's first, since UTF-16's begins one of them
     codecs.BOM_UTF8: "utf-8",
 }
 _UNPACK = "Pipe it in unpacked: {} FILE | halfbyte batch MODEL --src -"
-_EXPORT = "Save the prompts as plain text or JSON Lines, one a line."
+_EXPORT = "Save the prompts as CSV, Parquet, JSON Lines or plain text."
 _NOT_TEXT = {  # how a file begins, what it then is, and the remedy
     rb"\x1f\x8b\x08": ("is compressed with gzip", _UNPACK.format("zcat")),
     rb"\x28\xb5\x2f\xfd": ("is compressed with zstd", _UNPACK.format("zstdcat")),
     rb"BZh\d1AY&SY": ("is compressed with bzip2", _UNPACK.format("bzcat")),
     rb"\xfd7zXZ\0": ("is compressed with xz", _UNPACK.format("xzcat")),
     rb"PK\x03\x04": ("is a zip archive, as Excel and Word files are too", _EXPORT),
+    rb"\xd0\xcf\x11\xe0": ("is an Excel or Word file", _EXPORT),
     rb"(?s).{257}ustar(\0|  \0)": ("is a tar archive", "Unpack it."),
-    rb"PAR1\x15": ("is a Parquet file", _EXPORT),
+    rb"PAR1\x15": ("is a Parquet file", "Leave out --format."),
     rb"ARROW1\0|\xff{4}": ("is an Arrow file", _EXPORT),
     rb"SQLite format 3\0": ("is an SQLite database", _EXPORT),
     rb"%PDF-\d": ("is a PDF document", _EXPORT),
     rb"version https://git-lfs": ("is a Git LFS pointer", "Fetch the file with git lfs pull."),
 }
-_UNDECODABLE = "\udfff"  # a lone surrogate, which no valid text decodes to
+UNDECODABLE = "\udfff"  # a lone surrogate, which no valid text decodes to
 _OPENING_LINES = 20
 _READ_AHEAD_LINES = 64
 _CHUNK_BYTES = 1 << 16
 
-codecs.register_error("halfbyte.mark", lambda error: (_UNDECODABLE, error.end))
+codecs.register_error("halfbyte.mark", lambda error: (UNDECODABLE, error.end))
 
 
 def open_input(path: str) -> io.BufferedReader:
@@ -62,8 +64,9 @@ def is_regular(file: io.BufferedReader) -> bool:
     return stat.S_ISREG(os.fstat(file.fileno()).st_mode)
 
 
-def spool(file: io.BufferedReader, folder: Path) -> io.BufferedReader:
-    """Returns a nameless copy of a pipe. It is in `folder`, since /tmp may be held in memory."""
+def spool(file: io.BufferedReader, folder: Path | None) -> io.BufferedReader:
+    """Returns a nameless copy of a pipe. It is best in `folder`, as /tmp may be held in memory."""
+    folder = folder or Path(tempfile.gettempdir())
     try:
         with file, tempfile.TemporaryFile(dir=folder) as copy:
             shutil.copyfileobj(file, copy)
@@ -99,11 +102,14 @@ class FileInput:
         self.digest = digest.hexdigest()  # of the lines, so the same however they are saved
 
     def lines(self) -> Iterator[Line]:
-        self._file.seek(self._start)
-        for line in _decode(self._file, self._name, self._encoding):
-            self._check_unchanged()
+        for line in self._read():
+            self.check_unchanged()
             yield line
-        self._check_unchanged()
+        self.check_unchanged()
+
+    def _read(self) -> Iterator[Line]:
+        self._file.seek(self._start)
+        return _decode(self._file, self._name, self._encoding)
 
     def ready(self) -> bool:
         return True
@@ -112,7 +118,7 @@ class FileInput:
         status = os.fstat(self._file.fileno())
         return status.st_size, status.st_mtime_ns
 
-    def _check_unchanged(self) -> None:
+    def check_unchanged(self) -> None:
         if self._stat() != self._state:
             raise BatchError(
                 f"{self._name} was changed while it was being read. Wait for whatever is writing "
@@ -171,8 +177,14 @@ class StreamInput:
 Input = FileInput | StreamInput
 
 
-def _decode(file: io.BufferedReader, name: str, given: str | None) -> Iterator[Line]:
-    """Yields the lines, in the encoding of a byte order mark, or else `given`, or else UTF-8."""
+@contextmanager
+def decoding(
+    file: io.BufferedReader, name: str, given: str | None, *, newline: str
+) -> Iterator[tuple[io.TextIOWrapper, str | None]]:
+    """Gives the text, in the encoding of a byte order mark, or else `given`, or else UTF-8.
+
+    That encoding comes with it, or None if nothing has settled it.
+    """
     head = file.peek(4)
     for beginning, (kind, remedy) in _NOT_TEXT.items():
         if re.match(beginning, head):
@@ -180,8 +192,18 @@ def _decode(file: io.BufferedReader, name: str, given: str | None) -> Iterator[L
     encoding = next((code for mark, code in _MARKS.items() if head.startswith(mark)), given)
     if encoding is None and b"\0" in head[:_CHUNK_BYTES]:
         raise _ambiguous(name, "holds NUL characters", "utf-16-le, utf-16-be or utf-8")
-    reader = io.TextIOWrapper(file, encoding or "utf-8", "halfbyte.mark", newline="\n")
+    reader = io.TextIOWrapper(file, encoding or "utf-8", "halfbyte.mark", newline=newline)
     try:
+        yield reader, encoding
+    except UnicodeError:  # only a decoder that needs a mark raises one
+        raise _ambiguous(name, "has no byte order mark", f"{given}-le or {given}-be") from None
+    finally:
+        if not file.closed:
+            reader.detach()
+
+
+def _decode(file: io.BufferedReader, name: str, given: str | None) -> Iterator[Line]:
+    with decoding(file, name, given, newline="\n") as (reader, encoding):
         for number in itertools.count(1):
             if not (text := reader.readline(LONGEST_LINE)):
                 return
@@ -189,18 +211,17 @@ def _decode(file: io.BufferedReader, name: str, given: str | None) -> Iterator[L
                 while text and not text.endswith("\n"):
                     text = reader.readline(LONGEST_LINE)
                 yield Line(number, "", f"The line has over {LONGEST_LINE:,} characters.")
-            elif _UNDECODABLE not in text:
+            elif UNDECODABLE not in text:
                 # Files that were joined have marks in the middle.
                 yield Line(number, text.removeprefix("\ufeff").strip())
             elif encoding:
                 yield Line(number, "", f"The line is not valid {encoding}.")
             else:
-                raise _ambiguous(name, f"is not UTF-8 in line {number}", "cp1252 or shift_jis")
-    except UnicodeError:  # only a decoder that needs a mark raises one
-        raise _ambiguous(name, "has no byte order mark", f"{given}-le or {given}-be") from None
-    finally:
-        if not file.closed:
-            reader.detach()
+                raise not_utf_8(name, number)
+
+
+def not_utf_8(name: str, line_number: int) -> BatchError:
+    return _ambiguous(name, f"is not UTF-8 in line {line_number}", "cp1252 or shift_jis")
 
 
 def _ambiguous(name: str, found: str, examples: str) -> BatchError:

@@ -22,9 +22,10 @@ _BROKEN_PIPE = 141  # as if by SIGPIPE
 
 COMMAND = Command(
     synopsis="halfbyte batch MODEL --src IN --output OUT",
-    description="""Answers a file of prompts in order: text, JSON Lines or OpenAI's batch format.
+    description="""Answers a file of prompts in order: text, JSON Lines, OpenAI's format or a table.
 
   halfbyte batch ./model --src prompts.txt --output answers.txt --chat
+  halfbyte batch ./model --src in.csv --output out.csv --chat --prompt-template 'Sum up: {text}'
   halfbyte batch --config inference.yaml --src prompts.txt --output answers.txt
 
 If the run is stopped, the same command finishes it. It exits with 3 if some lines failed.

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from halfbyte.backends.select import usable_gpus
+from halfbyte.batch.columns import PromptColumns
 from halfbyte.batch.decoding import Decoding
 from halfbyte.batch.job import BatchJob
 from halfbyte.batch.prompts import Prompting
@@ -58,7 +59,9 @@ def make_job(values: Values) -> BatchJob:
         subword_model_required=values.typed("src_subword_model") or not values.typed("model"),
         configs=values.get("config", ()),
         log_file=Path(values["log_file"]).expanduser() if values.get("log_file") else None,
-        **values.of(("src", "output", "encoding", "format", "restart_if_changed")),
+        columns=PromptColumns(**values.of(("column", "prompt_template"))),
+        schema_file=values.given["json_schema"].words[0] if "json_schema" in values else None,
+        **values.of(("src", "output", "encoding", "format", "delimiter", "restart_if_changed")),
         **values.of(("ignore_fields", "with_score", "report_time", "verbose")),
     )
 
@@ -110,7 +113,7 @@ def _decoding(values: Values) -> Decoding:
     search = beam_size > 1 and not samples
     penalty = get("repetition_penalty")
     if search:
-        for name in ("stop", "repetition_penalty"):
+        for name in ("stop", "repetition_penalty", "json_schema"):
             if name in values:
                 raise _refusal(values, name, "a beam search has none", "or give --beam-size 1")
         penalty = 1.0  # whatever the checkpoint's own is
@@ -127,6 +130,7 @@ def _decoding(values: Values) -> Decoding:
         max_tokens=most,
         min_tokens=min(least, most or least) or None,
         seed=None if seed == -1 else seed,
+        json_schema=get("json_schema"),
         stop=[stop.replace(NEWLINE, "\n") for stop in get("stop", ())],
         skip_special_tokens=get("skip_special_tokens"),
     )

@@ -75,6 +75,12 @@ class ChatFormat(ABC):
         thought = f"; reasoning in {' '.join(thinking.markers)}" if thinking else ""
         return self._describe() + thought + "; reasoning in channels" * self.has_channels
 
+    @property
+    def reasons(self) -> bool:
+        """Whether an answer may come with a thought apart from it."""
+        parsed = self._options.reasoning_parser != "none"
+        return parsed and (self.has_channels or self._markers is not None)
+
     @abstractmethod
     def _describe(self) -> str:
         """Names the format, and its syntax of tool calls."""

@@ -1,0 +1,1 @@
+"""Tables: CSV, TSV and Parquet in, and the same rows out with their answers added."""
