@@ -57,12 +57,12 @@ def test_generate_reads_standard_input_as_windows_saves_it(run, trained_checkpoi
 def test_a_thought_goes_to_stderr_and_back_to_the_model(tiny_checkpoint, monkeypatch, capsys):
     asked, stream_outputs = [], llm.stream_outputs
 
-    def thinking(model, messages, _):
+    def thinking(model, messages, _, **__):
         asked.append(messages)
         return stream_outputs(model, messages, Sampling(choice=[THOUGHT]))
 
     monkeypatch.setattr(llm, "stream_outputs", thinking)
-    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"a\nb\n")))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"/set quiet\na\nb\n")))
     arguments = [str(tiny_checkpoint), "--chat-template", THINKS, "--threads", "1"]
     chat(arguments)
     assert tuple(capsys.readouterr()) == ("7\n" * 2, "maybe 5\n\n" * 2)
@@ -106,6 +106,42 @@ def test_chat_remembers_until_cleared(run, tiny_checkpoint):
     out = run(chat, tiny_checkpoint, "--max-tokens", 6, stdin=stdin)
     assert out == f"{first}\n{second}\n{third}\n"
     assert second != third
+
+
+def test_chat_takes_ollamas_commands(tiny_checkpoint, monkeypatch, capsys):
+    lines = [
+        *('/set system """Be', 'brief."""', "/set parameter num_predict 6"),
+        *("/set parameter seed 3", '/set parameter stop "a b" c', "/show parameters", "/?"),
+        *('"""/one', "", '  two"""', "/clear", "/usr/bin is?", "/bye", "never read"),
+    ]
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("\n".join(lines).encode())))
+    chat([str(tiny_checkpoint), "--threads", "1"])
+    out, err = capsys.readouterr()
+    system = {"role": "system", "content": "Be\nbrief."}
+    chats = [[system, {"role": "user", "content": x}] for x in ("/one\n\n  two", "/usr/bin is?")]
+    sampling = Sampling(max_tokens=6, seed=3, stop=["a b", "c"])
+    answers = LLM(tiny_checkpoint, threads=1).generate(chats, sampling)
+    assert out == "".join(f"{answer.text}\n" for answer in answers)
+    assert "('a b', 'c')" in err
+    assert f"{len(answers[0].token_ids)} tokens, " in err
+    assert " tokens/s" in err
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("/byee", "/byee is not a command"),
+        ("/load other", "halfbyte chat MODEL"),
+        ("/set parameter num_ctx 8192", "--max-model-len"),
+        ("/set parameter mirostat 1", "mirostat is not supported"),
+        ("/set parameter top_p 7", "top_p must be"),
+        ("/set think hard", "reasoning_effort must be"),
+        ('"""open', "before the closing"),
+    ],
+)
+def test_chat_sends_no_command_to_the_model(run, tiny_checkpoint, line, message):
+    with pytest.raises(HalfbyteError, match=message):
+        run(chat, tiny_checkpoint, stdin=line.encode())
 
 
 @pytest.mark.slow

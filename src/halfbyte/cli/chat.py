@@ -1,23 +1,19 @@
 """`halfbyte chat`: a conversation in the terminal."""
 
 import contextlib
+import re
 import sys
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
 
 from halfbyte import options
+from halfbyte.cli.chat_commands import LEAVING, QUOTES, Session, unquoted
 from halfbyte.cli.command import Command
 from halfbyte.cli.conversation import print_answer, read_image, user_message
 from halfbyte.errors import RequestError
 from halfbyte.sampling import Sampling
 
-if TYPE_CHECKING:
-    from halfbyte.llm import LLM
-
-_HELP = (
-    "/image FILE attaches an image. /clear starts again. Ctrl-C stops an answer. "
-    "Ctrl-D or /exit leaves."
-)
+_COMMAND = re.compile(r"/(\?|\w+)(\s|$)")  # and not a path like /usr/bin
+_OPENS_QUOTES = re.compile(rf"(/set\s+system\s+)?{QUOTES}")
 
 COMMAND = Command(
     synopsis="halfbyte chat MODEL",
@@ -37,46 +33,37 @@ def chat(arguments: Sequence[str]) -> int:
     from halfbyte.llm import LLM
 
     sampling = Sampling(**values.of(options.SAMPLING))
-    opening = [{"role": "system", "content": values["system"]}] if "system" in values else []
     attached = [read_image(name) for name in values.get("image", ())]
     with LLM(**values.of(options.ONE_MODEL)) as llm:
-        llm.tokenize([*opening, user_message("Hi", attached)])  # can't chat or see? Say so now
-        _converse(llm, sampling, opening, attached, interactive=sys.stdin.isatty())
+        session = Session(llm, values["model"], sampling, values.get("system"), attached)
+        llm.tokenize(session.ending_with(user_message("Hi", attached)))  # can't chat? Say so now
+        _converse(session, interactive=sys.stdin.isatty())
     return 0
 
 
-def _converse(
-    llm: "LLM",
-    sampling: Sampling,
-    opening: list[dict[str, Any]],
-    attached: list[bytes],
-    *,
-    interactive: bool,
-) -> None:
-    from halfbyte.llm import stream_outputs
-
+def _converse(session: Session, *, interactive: bool) -> None:
     if interactive:
         _enable_line_editing()
-        print(_HELP, file=sys.stderr)
-    messages = list(opening)
-    while (line := _read_message(interactive)) not in (None, "/exit", "/quit"):
-        if line == "/clear":
-            messages, attached = list(opening), []
-        elif line == "/help":
-            print(_HELP, file=sys.stderr)
-        elif line.partition(" ")[0] == "/image":
+        print("/? lists the commands. Ctrl-C stops an answer, and /bye leaves.", file=sys.stderr)
+    while (line := _read_message(interactive)) is not None and line not in LEAVING:
+        if _COMMAND.match(line):
             with _surviving_mistakes(interactive):
-                image = read_image(line.removeprefix("/image").strip().strip("'\""))
-                llm.tokenize([user_message("Hi", [image])])
-                attached = [*attached, image]
-        elif line:
-            question = user_message(line, attached)
-            answer: dict[str, str] = {}
-            with _surviving_mistakes(interactive, " /clear starts a new conversation."):
-                print_answer(stream_outputs(llm, [*messages, question], sampling), answer)
-            if answer:
-                messages += [question, {"role": "assistant", "content": "", **answer}]
-                attached = []
+                session.obey(line)
+        elif text := unquoted(line):
+            _answer(session, text, interactive)
+
+
+def _answer(session: Session, text: str, interactive: bool) -> None:
+    from halfbyte.llm import stream_outputs
+
+    question, answer = user_message(text, session.attached), dict[str, str]()
+    with _surviving_mistakes(interactive, " /clear starts a new conversation."):
+        messages, effort = session.ending_with(question), session.reasoning_effort
+        stream = stream_outputs(session.llm, messages, session.sampling, reasoning_effort=effort)
+        print_answer(stream, answer, with_speed=session.shows_speed)
+    if answer:
+        session.turns += [question, {"role": "assistant", "content": "", **answer}]
+        session.attached = []
 
 
 @contextlib.contextmanager
@@ -93,7 +80,30 @@ def _surviving_mistakes(interactive: bool, advice: str = "") -> Iterator[None]:
 
 
 def _read_message(interactive: bool) -> str | None:
-    """Returns None at the end of input."""
+    """Returns a line, or all the lines between triple quotes. It is None at the end of input."""
+    try:
+        if interactive:
+            print(file=sys.stderr)
+        if (text := _read_line("> ", interactive)) is None:
+            return None
+        opening = _OPENS_QUOTES.match(text := text.lstrip())
+        while opening and not _closes_quotes(text[opening.end() :]):
+            if (line := _read_line(". ", interactive)) is None:
+                raise RequestError(f"The input ends before the closing {QUOTES}.")
+            text += f"\n{line}"
+    except KeyboardInterrupt:
+        if not interactive:
+            raise
+        return ""
+    return text.strip()
+
+
+def _closes_quotes(rest: str) -> bool:
+    """Quotes that close within the first line, as in a docstring, open nothing either."""
+    return rest.rstrip().endswith(QUOTES) or QUOTES in rest.partition("\n")[0]
+
+
+def _read_line(prompt: str, interactive: bool) -> str | None:
     if not interactive:
         try:
             line = sys.stdin.buffer.readline().decode("utf-8-sig")
@@ -101,15 +111,12 @@ def _read_message(interactive: bool) -> str | None:
             raise RequestError(
                 "Standard input is not UTF-8; convert it, with iconv for example."
             ) from None
-        return line.strip() if line else None
+        return line.rstrip("\r\n") if line else None
     try:
-        print(file=sys.stderr)
         if sys.stdout.isatty():
-            return input("> ").strip()
-        print("> ", end="", file=sys.stderr, flush=True)
-        return input().strip()
-    except KeyboardInterrupt:
-        return ""
+            return input(prompt)
+        print(prompt, end="", file=sys.stderr, flush=True)
+        return input()
     except EOFError:
         print(file=sys.stderr)
         return None

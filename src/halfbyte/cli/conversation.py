@@ -3,6 +3,7 @@
 import logging
 import re
 import sys
+import time
 from collections.abc import Generator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -43,16 +44,22 @@ def user_message(text: str, images: Sequence[bytes]) -> dict[str, Any]:
     return {"role": "user", "content": [*parts, {"type": "text", "text": text}] if parts else text}
 
 
-def print_answer(stream: "Generator[Output, None, Completion]", message: dict[str, str]) -> None:
+def print_answer(
+    stream: "Generator[Output, None, Completion]",
+    message: dict[str, str],
+    *,
+    with_speed: bool = False,
+) -> None:
     """Prints the answer, and any thought to stderr.
 
     Both are added to the assistant's `message`, where the caller finds them even after Ctrl-C.
     """
-    thinking = False
+    thinking, started, first_at = False, time.perf_counter(), 0.0
     with closing(stream):
         try:
             while True:
                 output = next(stream)
+                first_at = first_at or time.perf_counter()
                 if thought := output.reasoning:
                     message["reasoning_content"] = message.get("reasoning_content", "") + thought
                     thinking = True
@@ -67,6 +74,12 @@ def print_answer(stream: "Generator[Output, None, Completion]", message: dict[st
             completion: Completion = end.value
         finally:
             print(file=sys.stderr if thinking else sys.stdout, flush=True)
+    if with_speed:
+        count, seconds = len(completion.token_ids), time.perf_counter() - first_at
+        rate = f", {(count - 1) / seconds:.1f} tokens/s" if count > 1 else ""
+        _show(
+            f"{count} tokens{rate}, the first after {first_at - started:.2f} s\n", sys.stderr, _DIM
+        )
     if completion.finish_reason == "length":
         logger.warning(
             "Stopped after %d tokens, at --max-tokens or the end of the context.",
@@ -74,7 +87,12 @@ def print_answer(stream: "Generator[Output, None, Completion]", message: dict[st
         )
 
 
+def printable(text: str) -> str:
+    """Returns a model's text without the characters by which it could command the terminal."""
+    return _CONTROL_CHARACTERS.sub("", text)
+
+
 def _show(text: str, file: TextIO, style: str = "{}") -> None:
-    if file.isatty():  # a model's text must not be able to command the terminal
-        text = style.format(_CONTROL_CHARACTERS.sub("", text))
+    if file.isatty():
+        text = style.format(printable(text))
     print(text, end="", file=file, flush=True)
