@@ -18,6 +18,8 @@ from halfbyte.cli.main import COMMANDS
 from halfbyte.images.policy import MediaPolicy
 from tests.support.server import HALFBYTE, PATIENCE, environment
 
+WITH_A_MODEL = [name for name in COMMANDS if name not in ("list", "rm")]
+
 
 def declaration(name):
     return importlib.import_module(f"halfbyte.cli.{name}").COMMAND
@@ -65,7 +67,7 @@ def test_an_options_choices_are_those_that_the_back_ends_have(name, choices):
     assert options.SETTINGS[name].type.metavar == "|".join(choices)
 
 
-@pytest.mark.parametrize("name", COMMANDS)
+@pytest.mark.parametrize("name", WITH_A_MODEL)
 def test_help_has_an_example_that_parses_and_every_flag_that_is_honoured(name, capsys):
     shown, command = help_of(name, capsys), declaration(name)
     assert shown.startswith(f"usage: halfbyte {name} MODEL")
@@ -80,7 +82,7 @@ def test_the_help_of_serve_leads_with_ten_options(capsys):
     assert len(re.findall("^  --", first, re.MULTILINE)) == 10
 
 
-@pytest.mark.parametrize("name", COMMANDS)
+@pytest.mark.parametrize("name", WITH_A_MODEL)
 @pytest.mark.parametrize("line", ["", "M --thraeds 1", "M --threads", "M --threads x", "M P Q"])
 def test_every_command_refuses_a_line_that_cannot_be_parsed(name, line):
     prompt = ["P"] if name == "generate" and line else []

@@ -86,7 +86,7 @@ class Repository:
         self.names = frozenset(name for name in sizes if ".." not in name.split("/"))
         self._revision = revision
         self._sizes = sizes
-        self._snapshot = _cache(repo) / "snapshots" / commit
+        self._snapshot = repository_folder(repo) / "snapshots" / commit
         self._remote: dict[str, ByteSource] = {}
 
     def describe(self, name: str) -> str:
@@ -145,7 +145,7 @@ class Repository:
         """Points the cache's name for the revision here, only now that the copy is complete."""
         if self._revision == self.commit:
             return
-        ref = _cache(self.name) / "refs" / self._revision
+        ref = repository_folder(self.name) / "refs" / self._revision
         earlier = _cached_snapshot(self.name, self._revision)
         if earlier and _holds_model(earlier) and not _holds_model(self._snapshot):
             return  # only the tokenizer was wanted
@@ -156,7 +156,7 @@ class Repository:
             draft.replace(ref)
 
 
-def _cache(repo: str) -> Path:
+def repository_folder(repo: str) -> Path:
     return Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
 
 
@@ -170,9 +170,9 @@ def _holds_model(snapshot: Path) -> bool:
 
 
 def _cached_snapshot(repo: str, revision: str) -> Path | None:
-    ref = _cache(repo) / "refs" / revision
+    ref = repository_folder(repo) / "refs" / revision
     commit = ref.read_text(encoding="ascii").strip() if ref.is_file() else revision
-    snapshot = _cache(repo) / "snapshots" / commit
+    snapshot = repository_folder(repo) / "snapshots" / commit
     return snapshot if commit and snapshot.is_dir() else None
 
 

@@ -20,6 +20,9 @@ COMMANDS = {
     "chat": "Talk to a model in the terminal.",
     "generate": "Answer one prompt.",
     "batch": "Answer a file of prompts, or run a config of OpenNMT-py.",
+    "pull": "Download a model.",
+    "list": "List the downloaded models.",
+    "rm": "Delete downloaded models.",
     "inspect": "Say whether a model will run here, and if not, why.",
     "bench": "Measure decoding, prefill and batched speed.",
 }
