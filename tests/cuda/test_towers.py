@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 
 from halfbyte import LLM, Sampling
-from tests.support import towers
+from halfbyte.backends.cuda.driver import interpreting
+from tests.support import graph_recorder, towers
 from tests.support.corpus import ERROR_BOUNDS, relative_error
 from tests.support.cuda import cuda_llm, fallbacks
 from tests.support.images import noise
 from tests.support.matrix import exhaustive, slow
 
-MESSAGES = [{"role": "user", "content": [{"type": "image", "image": noise(24, 16)}]}]
+MESSAGES = [{"role": "user", "content": [{"type": "image", "image": noise(32, 16)}]}]
 
 
 @pytest.mark.parametrize(
@@ -25,11 +26,13 @@ def test_an_image_gives_what_it_does_on_the_cpu(
     tmp_path_factory, monkeypatch, caplog, name, kernels, precision
 ):
     folder = towers.shared(tmp_path_factory, name)
-    sampling = Sampling(temperature=0, max_tokens=2, ignore_eos=True, logprobs=0)
+    sampling = Sampling(temperature=0, max_tokens=3, ignore_eos=True, logprobs=0)
     with LLM(folder, device="cpu", precision="exact", threads=1) as llm:
         logits, expected = llm.logits(MESSAGES), llm.chat(MESSAGES, sampling)
     if kernels == "plain":
         monkeypatch.setenv("HALFBYTE_CUDA_KERNELS", "plain")
+    elif interpreting():
+        graph_recorder.install(monkeypatch)
     with cuda_llm(folder, precision=precision, max_num_batched_tokens=32) as llm:
         found = llm.chat(MESSAGES, sampling)
         if kernels == "plain":

@@ -31,7 +31,7 @@ class _WeightedSemaphore:
 
 
 _decoding = threading.BoundedSemaphore(4)  # the largest image takes most of a gigabyte meanwhile
-_preparing = _WeightedSemaphore(48)  # for images of up to 28 MB each, in unfinished prompts
+_preparing = _WeightedSemaphore(48)  # for images of up to 50 MB each, in unfinished prompts
 
 
 @dataclass(frozen=True)

@@ -122,7 +122,7 @@ class VisionSummary:
     parameters: int  # of the tower's and the projector's matrices
     formats: list[str]
     bytes: int
-    longest_side: int  # in pixels; larger images are scaled down
+    longest_side: int  # of a square image, in pixels; larger ones are scaled down
     most_tokens: int  # for one image
 
 

@@ -131,7 +131,7 @@ def _vision(vision: VisionSummary | None, problem: str | None) -> Iterator[Text]
             format_bytes(vision.bytes),
         )
         yield _line(
-            f"images up to {vision.longest_side:,} pixels a side",
+            f"square images up to {vision.longest_side:,} pixels a side",
             f"{vision.most_tokens:,} tokens each at most",
         )
     if problem:

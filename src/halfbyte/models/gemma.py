@@ -43,7 +43,6 @@ GGUF_OTHER_PARTS = ("v", "a", "mm")
 """Ollama keeps the vision and audio tensors in the model's own file."""
 
 
-
 @dataclass(frozen=True)
 class PostNorm:
     weight: Tensor

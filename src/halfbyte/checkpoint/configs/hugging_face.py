@@ -105,7 +105,7 @@ def describe(
         tied=any(ties) if ties else wrapper.tied if wrapper else text_types[text_type],
         declared=declared,
         unknown=unknown,
-        sees=wrapper is not None,
+        sees=wrapper is not None and "vision_config" in outer,
         token_ids=RawConfig(
             {key: text.get(key, outer.get(key)) for key in ("bos_token_id", "eos_token_id")},
             outer.where,
