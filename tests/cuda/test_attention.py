@@ -118,8 +118,10 @@ def test_a_mixed_batch_is_right(kind, heads, precision, int8, window):
     assert not rig.cache.arrivals.any()
 
 
-@BOTH
-@pytest.mark.parametrize("window", [slow(20), exhaustive(None)])
+@pytest.mark.parametrize(
+    ("kind", "window"),
+    [("plain", 20), slow("triton", 20), exhaustive("plain", None), exhaustive("triton", None)],
+)
 def test_an_images_tokens_see_each_other_within_the_window(kind, window):
     """One image is longer than a job. Another is in a short run, which is split at 768."""
     rig = Rig(kind, SMALL, [76, 772, 9], window=window)

@@ -17,7 +17,8 @@ MESSAGES = [{"role": "user", "content": [{"type": "image", "image": noise(32, 16
 @pytest.mark.parametrize(
     ("name", "kernels", "precision"),
     [
-        *(slow(name, "plain", "fast") for name in ("gemma3", "gemma4_e", "qwen3_5")),
+        slow("gemma3", "plain", "fast"),
+        *(exhaustive(name, "plain", "fast") for name in ("gemma4_e", "qwen3_5")),
         *(exhaustive(name, "plain", "exact") for name in towers.KINDS),
         *(exhaustive(name, "triton", "exact") for name in ("gemma3", "gemma4", "qwen3_5")),
     ],

@@ -7,14 +7,18 @@ import pytest
 
 from halfbyte import LLM, Sampling
 from halfbyte.engine.messages import Beams, EngineRequest
+from halfbyte.llm import request_path
 from halfbyte.runtime import loader
 from halfbyte.runtime.runner import Runner
+from halfbyte.text.chat.conversation import Conversation
 from tests.models.reference import log_softmax
 from tests.support import towers
 from tests.support.drafters import Scripted, eager
 from tests.support.images import noise
-from tests.support.matrix import exhaustive, slow
+from tests.support.matrix import exhaustive
 from tests.support.pretend import finish
+
+pytestmark = pytest.mark.slow
 
 SAMPLING = Sampling(seed=0, max_tokens=20, ignore_eos=True, logprobs=0)
 CHATS = [
@@ -26,7 +30,7 @@ CHATS = [
 
 
 @pytest.fixture(
-    scope="module", params=["gemma3", "qwen3_5", slow("gemma4"), exhaustive("gemma4_e")]
+    scope="module", params=["gemma3", "qwen3_5", exhaustive("gemma4"), exhaustive("gemma4_e")]
 )
 def load(request, tmp_path_factory):
     folder = towers.shared(tmp_path_factory, request.param)
@@ -49,7 +53,7 @@ def batches(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("budget", [5, 100])
+@pytest.mark.parametrize("budget", [5, exhaustive(100)])
 def test_batched_in_any_steps_cold_or_cached(load, alone, batches, budget):
     with load(max_num_batched_tokens=budget, max_num_seqs=4, threads=2) as llm:
         assert llm.generate(CHATS, SAMPLING) == alone
@@ -89,7 +93,7 @@ def test_with_drafts_of_which_some_are_rejected(load, alone):
 
 def test_each_beam_has_the_score_of_its_own_tokens(load):
     with load() as llm:
-        prompt = llm._encode(CHATS[0])
+        prompt = request_path(llm)[0].encode(Conversation(CHATS[0]))
         request = EngineRequest(
             0, tuple(prompt.token_ids), 5, images=prompt.images, beams=Beams(3, 3)
         )

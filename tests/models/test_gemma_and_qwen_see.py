@@ -29,7 +29,7 @@ from tests.support.text import CHATML
 
 MESSAGES = towers.conversation()
 MMPROJ = Path(__file__).parents[1] / "data" / "mmproj"
-ONE_OF_EACH = ["gemma3", "gemma4_e", "qwen3_5"]
+ONE_OF_EACH = ["gemma3", slow("gemma4_e"), "qwen3_5"]
 
 
 @pytest.fixture
@@ -43,7 +43,7 @@ def copy_of(shared, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", [*ONE_OF_EACH, slow("gemma4"), slow("gemma4_unified"), slow("qwen3_5_moe")]
+    "name", [*ONE_OF_EACH, slow("gemma4"), slow("gemma4_unified"), exhaustive("qwen3_5_moe")]
 )
 def test_a_conversation_and_its_answer_match_transformers(shared, name):
     inputs = towers.inputs_of(shared(name), name, MESSAGES)
@@ -61,8 +61,8 @@ def test_a_conversation_and_its_answer_match_transformers(shared, name):
     ("name", "settings"),
     [
         ("gemma3", {"resample": 3, "image_mean": [0.1, 0.2, 0.3]}),
-        ("gemma4", {}),
-        ("gemma4", {"max_soft_tokens": 140, "resample": 2}),
+        slow("gemma4", {}),
+        slow("gemma4", {"max_soft_tokens": 140, "resample": 2}),
         ("qwen3_5", {}),
         ("qwen3_5", {"min_pixels": 1000, "max_pixels": 1000, "do_normalize": False}),
     ],
@@ -84,6 +84,7 @@ def test_pictures_of_any_shape_get_the_processors_pixels(copy_of, name, settings
         np.testing.assert_allclose(pixels.ravel(), np.ravel(expected), atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_a_strip_or_a_dot_stays_within_what_memory_is_planned_for(shared, name):
     image = plan_checkpoint(shared(name)).vision.image
@@ -136,6 +137,7 @@ def test_the_first_mmproj_files_of_gemma_3_have_two_names_swapped(shared, tmp_pa
     assert relative_error(found, features(plan.vision, pixels)) < ROUNDING
 
 
+@pytest.mark.slow
 def test_another_familys_mmproj_file_leaves_text(shared, tmp_path):
     shutil.copyfile(MMPROJ / "gemma3.gguf", tmp_path / "mmproj.gguf")
     for name in "gemma4_e", "qwen3_5":
@@ -156,6 +158,7 @@ def as_mlx(name, values):
 @pytest.mark.parametrize(
     ("name", "change"), [("gemma3", as_released), ("gemma3", as_mlx), ("qwen3_5", as_mlx)]
 )
+@pytest.mark.slow
 def test_other_writers_names_and_axes_give_the_same(shared, copy_of, name, change):
     with edit_tensors(folder := copy_of(name)) as tensors:
         changed = dict(change(key, tensors.pop(key)) for key in list(tensors))
@@ -165,7 +168,7 @@ def test_other_writers_names_and_axes_give_the_same(shared, copy_of, name, chang
     assert relative_error(our_logits(folder, MESSAGES), our_logits(shared(name), MESSAGES)) < 1e-5
 
 
-@pytest.mark.parametrize("name", [slow("gemma3"), slow("gemma4_e"), exhaustive("qwen3_5")])
+@pytest.mark.parametrize("name", [slow("gemma3"), exhaustive("gemma4_e"), exhaustive("qwen3_5")])
 def test_a_tower_may_be_quantized(copy_of, tmp_path, name):
     folder, pattern = copy_of(name), r"vis.*(_proj\.linear|[qkv]_proj|qkv|fc1)\.weight"
     plain = shutil.copytree(folder, tmp_path / "plain")
@@ -181,7 +184,7 @@ def test_a_tower_may_be_quantized(copy_of, tmp_path, name):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
-@pytest.mark.parametrize("name", [slow("gemma3"), exhaustive("gemma4_e"), exhaustive("qwen3_5")])
+@pytest.mark.parametrize("name", [*map(exhaustive, ["gemma3", "gemma4_e", "qwen3_5"])])
 def test_an_adapter_on_the_tower_too_matches_peft(shared, tmp_path, name):
     model = reference_model(shared(name), "AutoModelForImageTextToText")
     model = adapt(model, tmp_path, target_modules="all-linear").eval()
@@ -198,6 +201,7 @@ def test_gemma_3_needs_neither_a_token_nor_a_row_for_an_images_own_token(shared,
     assert np.array_equal(our_logits(folder, MESSAGES), our_logits(shared("gemma3"), MESSAGES))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_a_template_without_images_gets_their_tokens_and_text_forges_none(shared, name):
     question = "".join(towers.KINDS[name].markers[:3])
@@ -218,6 +222,7 @@ def test_a_template_without_images_gets_their_tokens_and_text_forges_none(shared
         ("qwen3_5", "config.json", {"vision_config": {"depth": 2}}, "shape"),
     ],
 )
+@pytest.mark.slow
 def test_a_tower_that_cannot_be_followed_leaves_text(shared, copy_of, name, file, change, words):
     with edit_json((folder := copy_of(name)) / file) as settings:
         settings |= change
@@ -231,7 +236,7 @@ def test_audio_and_video_are_refused_by_name(shared):
     sound = {"type": "input_audio", "input_audio": {"data": "", "format": "wav"}}
     film = {"type": "video_url", "video_url": {"url": "data:,"}}
     cases = {"input_audio": {"content": [sound]}, "video_url": {"content": [film]}}
-    with LLM(shared("gemma4_e"), threads=1) as llm:
+    with LLM(shared("gemma3"), threads=1) as llm:
         for word, fields in (cases | {"videos": {"content": "What?", "videos": ["a.mp4"]}}).items():
             with pytest.raises(RequestError, match=word):
                 llm.chat([{"role": "user", **fields}])
