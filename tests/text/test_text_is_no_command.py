@@ -215,3 +215,13 @@ def test_tgis_name_for_parameters_is_enforced():
     assert written(small_codec(CHATML), chat, named("get_weather", '{"city": "Paris"}')).calls
     with pytest.raises(ForbiddenError):
         written(small_codec(CHATML), chat, named("get_weather", "{}"))
+
+
+def test_a_fine_tunes_own_special_tokens_keep_their_ids():
+    markers = ("<|im_start|>", "<|im_end|>", "<|endoftext|>", "<|system|>", "<|image_pad|>")
+    own = ["<|fact|>", "[FACT]", "<|end_of_fact|>"]
+    codec = small_codec(CHATML, (*markers, *own), True)
+    text = " ".join([*own, *markers, "<s>"])
+    for message in (user, system):
+        assert tags_in(codec, [message(text)]) == [markers[0], *own, markers[1], markers[0]]
+    assert text in chat_text(codec, [user(text)])

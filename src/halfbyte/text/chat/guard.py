@@ -16,7 +16,7 @@ _ESCAPED_GUARD = GUARD.encode("unicode_escape").decode()
 
 
 class Guard:
-    def __init__(self, controls: Iterable[str]) -> None:
+    def __init__(self, controls: Iterable[str], allowed: Iterable[str] = ()) -> None:
         # A template may complete a spelling by joining two strings or by deleting from one, so a
         # string's unfinished end is guarded, and so is every "<|". Other tokens are matched in
         # full, since templates look for other tags in content.
@@ -24,7 +24,10 @@ class Guard:
         openings = {text[:2] if text[1] in "|｜" else text for text in tags}
         self._partial = {text[:end] for text in tags for end in range(1, len(text))}
         self._longest = max(map(len, tags), default=0)
-        self._pattern = re.compile(f"(?={any_of(openings).pattern}).", re.DOTALL)
+        unless = any_of(text for text in allowed if not any(tag.startswith(text) for tag in tags))
+        self._pattern = re.compile(
+            f"(?={any_of(openings).pattern})(?!{unless.pattern}).", re.DOTALL
+        )
 
     def text(self, text: str) -> str:
         guarded, start = io.StringIO(), 0  # `sub` would hold a string for each of a million matches

@@ -12,6 +12,7 @@ from halfbyte.text.chat.fitting import WITHOUT_TOOLS, Fitter, Rewrite
 from halfbyte.text.chat.format import ChatFormat, ChatOptions, ParsedChat, Rendered
 from halfbyte.text.chat.guard import Guard
 from halfbyte.text.chat.messages import FunctionCall, Message, join_texts, with_mistral_ids
+from halfbyte.text.chat.own_tokens import fine_tunes_own
 from halfbyte.text.chat.probing import PROBE, QUESTION, Template
 from halfbyte.text.chat.rewrites import keyword_names_guarded
 from halfbyte.text.chat.sources import Templates
@@ -35,7 +36,7 @@ class TemplateFormat(ChatFormat):
         assert sources.default is not None
         super().__init__(tokenizer, options, sources.default)
         for_tools = sources.by_name.get("tool_use")
-        self._origin = sources.origin
+        self._origin, self._named = sources.origin, set(named.values())
         self._reserved = {"messages", "tools", "add_generation_prompt", *named}
         if reserved := sorted(self._reserved.intersection(options.template_kwargs)):
             raise SettingError(
@@ -65,20 +66,25 @@ class TemplateFormat(ChatFormat):
 
     @cached_property
     def _controls(self) -> set[str]:
-        """The control tokens, other than a thought's markers."""
-        return self.tokenizer.controls.keys() - set(self._markers or ())
+        """The control tokens, other than a thought's markers and a fine-tune's own."""
+        return self.tokenizer.controls.keys() - set(self._markers or ()) - self._own_tokens
+
+    @cached_property
+    def _own_tokens(self) -> set[str]:
+        written = self._plain.own_text + self._with_tools.own_text
+        return fine_tunes_own(self.tokenizer, written, {*self._named, *(self._markers or ())})
 
     @cached_property
     def _guard(self) -> Guard:
         """Guards the operator's and the model's own text, which may hold a thought."""
-        return Guard(self._controls)
+        return Guard(self._controls, self._own_tokens)
 
     @cached_property
     def _strict_guard(self) -> Guard:
         """Guards text from users and tools, in which no tag of the template's has any force."""
         written = self._plain.own_text + self._with_tools.own_text
         tags = [tag for tag in self.tokenizer.tags if tag in written or tag in TOOL_TAGS]
-        return Guard([*self._controls, *tags, *(self._markers or ())])
+        return Guard([*self._controls, *tags, *(self._markers or ())], self._own_tokens)
 
     def _encode(self, chat: ParsedChat) -> Rendered:
         messages, tool_choice = [self._guarded(m) for m in chat.messages], chat.tool_choice

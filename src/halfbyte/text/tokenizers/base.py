@@ -56,6 +56,8 @@ class Tokenizer(ABC):
     closing_ids: tuple[int, ...] = ()  # its files end every text with these; only embeddings do
     adds_space: bool
     """Whether encoding puts a space before the text, which decoding must take off again."""
+    truncates_left = False
+    """Whether transformers drops a text's start, rather than its end, when asked to truncate."""
     max_image_size: int | None = None
     """The longest side of an image, where the tokenizer's own file sets one."""
 
@@ -131,6 +133,13 @@ class Tokenizer(ABC):
             for text, token in self.added.items()
             if is_control(text, special=token in self.special_ids)
         }
+
+    @cached_property
+    def first_appended(self) -> int:
+        """The id after the last ordinary token. Tokens that were added later have those from it."""
+        added = set(self.added.values())
+        ordinary = (t for t in reversed(range(self.size)) if t not in added and self._piece(t))
+        return next(ordinary, -1) + 1
 
     @cached_property
     def tags(self) -> Mapping[str, int]:
