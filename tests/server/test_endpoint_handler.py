@@ -105,7 +105,7 @@ def test_a_grammar(handler):
         ({}, "inputs"),
         ({"inputs": 5}, "inputs"),
         ({"inputs": "Hi", "stream": True}, "stream"),
-        ({"inputs": "Hi", "parameters": {"num_beams": 4}}, "num_beams"),
+        ({"inputs": "Hi", "parameters": {"num_beams": 4, "do_sample": True}}, "num_beams"),
         ({"inputs": "Hi", "parameters": {"max_new_tokenz": 4}}, "max_new_tokenz"),
         ({"inputs": "Hi", "parameters": {"max_length": 1}}, "max_length"),
         ({"inputs": "Hi", "parameters": {"generate_kwargs": 4}}, "generate_kwargs"),

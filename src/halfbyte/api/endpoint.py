@@ -1,5 +1,6 @@
 """The payloads of Hugging Face Inference Endpoints, which are the transformers pipeline's."""
 
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AliasChoices, ConfigDict, Field
@@ -19,21 +20,25 @@ from halfbyte.api.bodies import (
     temperature_for,
 )
 from halfbyte.api.openai.replies import reasoning_fields
+from halfbyte.engine.messages import Beams
 from halfbyte.errors import RequestError, naming_prompt
-from halfbyte.frontend.events import Output
+from halfbyte.frontend.events import End
 from halfbyte.frontend.frontend import Frontend
-from halfbyte.frontend.generation import Generation
+from halfbyte.frontend.generation import Choice, Generation
 from halfbyte.frontend.request import Request
 from halfbyte.options import Limits
 from halfbyte.sampling import Sampling
 from halfbyte.setting_names import GENERATION_SETTINGS
-from halfbyte.text.chat.conversation import Conversation
+from halfbyte.text.chat.conversation import Conversation, EncodedPrompt
 
 _Input = str | list[JsonObject]
 
 _DEFAULT_NEW_TOKENS = 256  # the pipeline's
 _NESTED_PARAMETERS = ("generate_kwargs", "generation_parameters")
-_WITHOUT_EFFECT = frozenset({"pad_token_id", "use_cache"})
+_WITHOUT_EFFECT = frozenset(
+    {"pad_token_id", "use_cache", "batch_size", "return_text"}
+    | {"clean_up_tokenization_spaces"}  # transformers does no such thing to a BPE vocabulary's text
+)
 
 
 class PipelineCall:
@@ -57,17 +62,72 @@ class PipelineCall:
     def reply(self) -> list[Any]:
         """Returns the pipeline's reply, once the generations have ended."""
         results = [
-            [{"generated_text": self._shown(given, each.output)} for each in one.choices]
+            [
+                {"generated_text": self._shown(given, *answer)}
+                for choice in one.choices
+                for answer in self._answers(choice)
+            ]
             for given, one in zip(self._inputs, self.generations, strict=True)
         ]
         return results if self._is_batch else results[0]
 
     def _request(self, given: _Input) -> Request:
         frontend, parameters = self._frontend, self._parameters
-        prompt = frontend.encode(given if isinstance(given, str) else Conversation(given))
+        prompt = self._encode(given)
         length = parameters.max_new_tokens or self._default_length(len(prompt.token_ids))
         sampling = parameters.sampling(length, frontend.defaults.temperature)
-        return Request([prompt], sampling, parameters.num_return_sequences, greedy_by_default=True)
+        beams, defaults = parameters.beams(), frontend.defaults
+        if parameters.no_repeat_ngram_size is not None:  # as a default, it counts the prompt's too
+            defaults = replace(defaults, no_repeat_ngram_size=parameters.no_repeat_ngram_size)
+        choices = 1 if beams else parameters.num_return_sequences
+        return Request(
+            [prompt], sampling, choices, defaults=defaults, greedy_by_default=True, beams=beams
+        )
+
+    def _encode(self, given: _Input) -> EncodedPrompt:
+        parameters = self._parameters
+        prompt = self._frontend.encode(
+            given
+            if isinstance(given, str)
+            else Conversation(given, continue_final_message=self._continues(given)),
+            add_special_tokens=parameters.add_special_tokens,
+            any_length=parameters.truncates,
+        )
+        if not parameters.truncates:
+            return prompt
+        ids, tokenizer = prompt.token_ids, self._frontend.tokenizer
+        most = self._longest_input()
+        if len(ids) <= most:
+            return prompt
+        if prompt.images:
+            raise FieldError("truncation", "cannot shorten a chat that has images.")
+        kept = most  # at the start; the rest is from the end
+        if tokenizer.truncates_left:
+            kept = int(isinstance(given, str) and ids[0] == tokenizer.bos_id)
+        return replace(prompt, token_ids=ids[:kept] + ids[len(ids) - most + kept :])
+
+    def _longest_input(self) -> int:
+        """Returns `max_length`, or as much as leaves room for the output."""
+        context, parameters = self._frontend.max_model_len, self._parameters
+        usual = self._frontend.defaults.max_new_tokens or _DEFAULT_NEW_TOKENS
+        room = context - (parameters.max_new_tokens or min(usual, context // 2))
+        return max(parameters.max_length or room, 1)
+
+    def _continues(self, messages: list[JsonObject]) -> bool:
+        asked = self._parameters.continue_final_message
+        ends_with_answer = bool(messages) and messages[-1].get("role") == "assistant"
+        return ends_with_answer if asked is None else asked
+
+    def _answers(self, choice: Choice) -> list[tuple[str, str | None]]:
+        """Returns the content and the thought of each of a choice's outputs."""
+        output = choice.output
+        assert output.end is not None
+        if hypotheses := output.end.hypotheses:
+            return [(each.text, each.reasoning) for each in hypotheses]
+        last = output.tokens[-1]
+        shows_end = self._parameters.skip_special_tokens is False and last.special
+        ending = last.text if shows_end and output.end == End("stop") else ""
+        return [(output.content + ending, output.reasoning)]
 
     def _default_length(self, used: int) -> int:
         max_length = self._parameters.max_length
@@ -79,13 +139,17 @@ class PipelineCall:
         wanted = usual if max_length is None else max_length - used
         return max(min(wanted, self._frontend.max_model_len - used), 1)
 
-    def _shown(self, given: _Input, output: Output) -> object:
+    def _shown(self, given: _Input, text: str, reasoning: str | None) -> object:
         if not self._parameters.return_full_text:
-            return output.content
+            return text
         if isinstance(given, str):
-            return given + output.content
-        answer = {"role": "assistant", "content": output.content}
-        return [*given, answer | reasoning_fields(output.reasoning)]
+            return given + text
+        *earlier, last = given if self._continues(given) else [*given, {"role": "assistant"}]
+        begun = last.get("content") or ""
+        content = (
+            begun + text if isinstance(begun, str) else [*begun, {"type": "text", "text": text}]
+        )
+        return [*earlier, last | {"content": content} | reasoning_fields(reasoning)]
 
 
 class _Payload(Envelope):
@@ -121,7 +185,20 @@ class _Parameters(Body):
     ignore_eos: bool = False
     grammar: Grammar | None = None
     num_return_sequences: int = Field(1, ge=1)
+    num_beams: int = Field(1, ge=1)
+    length_penalty: float = Field(1.0, ge=-20, le=20)
+    early_stopping: bool | Literal["never"] = False
+    no_repeat_ngram_size: int | None = Field(None, ge=0)
+
+    add_special_tokens: bool = True
+    continue_final_message: bool | None = None
+    truncation: bool | Literal["longest_first", "only_first", "do_not_truncate"] = False
     return_full_text: bool = True
+    skip_special_tokens: bool | None = None
+
+    @property
+    def truncates(self) -> bool:
+        return self.truncation not in (False, "do_not_truncate")
 
     @classmethod
     def flattened(cls, given: JsonObject) -> Self:
@@ -134,6 +211,18 @@ class _Parameters(Body):
         if unknown := sorted((parameters.model_extra or {}).keys() - _WITHOUT_EFFECT):
             raise RequestError(f"These parameters are not supported: {', '.join(unknown)}.")
         return parameters
+
+    def beams(self) -> Beams | None:
+        if self.num_beams == 1:
+            return None
+        if self.do_sample:
+            raise FieldError(
+                "num_beams", "above 1 searches and draws nothing; set do_sample false."
+            )
+        if self.stop:
+            raise FieldError("num_beams", "above 1 stops only at tokens; leave stop out.")
+        best, early = self.num_return_sequences, self.early_stopping
+        return Beams(self.num_beams, best, self.length_penalty, early_stopping=early)
 
     def sampling(self, max_tokens: int, usual_temperature: float | None) -> Sampling:
         """Returns the settings. Without `do_sample`, the checkpoint decides whether to sample."""

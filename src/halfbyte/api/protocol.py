@@ -33,6 +33,8 @@ class ServedModel:
     names: tuple[str, ...]  # what requests may call it; replies use the first
     root: str  # the hub id or path
     commit: str | None = None  # of a hub repository
+    adapter: str | None = None
+    base: str | None = None  # the adapter's, if `root` is the adapter itself
     tenant: str | None = None  # names the caller's API key; tenants share nothing that is cached
     responses: ResponseStore = field(default_factory=ResponseStore)
     parent: str | None = None  # of an adapter, the name of the model that it is served beside

@@ -313,6 +313,8 @@ def info(model: ServedModel, _: JsonObject) -> JsonObject:
     return {
         "model_id": model.names[0],
         "model_sha": model.commit,
+        "base_model": model.base or model.root,
+        "adapter": model.adapter,
         "model_pipeline_tag": "image-text-to-text" if sees else "text-generation",
         "model_device_type": _device_type(model),
         "max_concurrent_requests": limits.max_concurrent_requests,

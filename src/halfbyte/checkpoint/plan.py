@@ -227,6 +227,7 @@ class LoadPlan:
     eos_ids: tuple[int, ...]
     notes: tuple[str, ...]  # each disagreement or repair, in one line; whoever loads logs them
     adapter: str | None = None
+    base: str | None = None  # the adapter's base, if `name` is the adapter itself
     commit: str | None = None  # of a hub repository
     vision: VisionPlan | None = None
     vision_problem: str | None = None  # why a model that is meant to see cannot; also in `notes`

@@ -32,6 +32,8 @@ class Beams:
 
     An output of n tokens, its stop id included, scores the sum of their log-probabilities over
     `((n + length_offset) / length_unit) ** length_exponent`.
+
+    With `early_stopping`, which has transformers' meaning, the search follows its rules.
     """
 
     size: int
@@ -39,6 +41,7 @@ class Beams:
     length_exponent: float = 0.0
     length_offset: float = 0.0
     length_unit: float = 1.0
+    early_stopping: bool | Literal["never"] | None = None
 
     def score(self, logprob: float, length: int) -> float:
         penalty: float = ((length + self.length_offset) / self.length_unit) ** self.length_exponent

@@ -1,7 +1,10 @@
-"""Beam search, by OpenNMT-py's rules.
+"""Beam search, by OpenNMT-py's rules or by transformers'.
 
 Each step keeps the `size` likeliest continuations of all the beams. Those that end become
 hypotheses. The search is over when the very likeliest ends and there are enough hypotheses.
+
+transformers fills the places of those that end with the next likeliest, and goes on until no beam
+seems able to beat the `size` best hypotheses. Its repetition penalty multiplies log-probabilities.
 """
 
 import copy
@@ -85,6 +88,8 @@ class Search:
     def draw(self, beam: Beam) -> Draw:
         """Asks for so many of the likeliest ids that `size` of them are sure to be allowed."""
         useless = len(banned_ids(self._request, beam.tokens)) + self._vocab_size - self._id_limit
+        if self._beams.early_stopping is not None:
+            useless += len(self._request.stop_ids) + len(self._penalized(beam))
         return Draw(logprobs=min(self.size + useless, self._vocab_size))
 
     def answer(self, beam: Beam, drawn: Drawn) -> Update | list[Continuation]:
@@ -96,38 +101,57 @@ class Search:
         self._answers[beam] = drawn
         if len(self._answers) < len(self.living):
             return []
-        likeliest = sorted(self._continuations(), key=lambda one: -one.logprob)[: self.size]
+        ranked = sorted(self._continuations(), key=lambda one: -one.logprob)
         self._answers = {}
-        going_on = [one for one in likeliest if not self._ends(one)]
-        enough = len(self._hypotheses) >= self._beams.best
-        if going_on and not (enough and going_on[0] is not likeliest[0]):
+        self._hypotheses += map(self._hypothesis, filter(self._ends, ranked[: self.size]))
+        candidates = ranked[: self.size] if self._beams.early_stopping is None else ranked
+        going_on = [one for one in candidates if not self._ends(one)][: self.size]
+        if going_on and not self._is_over(going_on[0], ranked[0]):
             return going_on
         if not self._hypotheses:
             raise RequestError("No token may come next: the bans rule them all out. Loosen them.")
         best = sorted(self._hypotheses, key=lambda one: -one.score)[: self._beams.best]
         return Update(self._request.id, None, best[0].finish, beam.prefill, hypotheses=tuple(best))
 
+    def _is_over(self, leader: Continuation, likeliest: Continuation) -> bool:
+        """Says whether to stop, given the likeliest that goes on and the likeliest of all."""
+        beams, request = self._beams, self._request
+        if beams.early_stopping is None:
+            return len(self._hypotheses) >= beams.best and leader is not likeliest
+        if len(self._hypotheses) < self.size:
+            return False
+        length = len(leader.beam.tokens) + 1 - len(request.prompt)
+        if beams.early_stopping == "never" and beams.length_exponent > 0:
+            length = request.max_tokens
+        worst_kept = sorted(one.score for one in self._hypotheses)[-self.size]
+        return beams.early_stopping is True or beams.score(leader.logprob, length) <= worst_kept
+
+    def _penalized(self, beam: Beam) -> set[int]:
+        return set(beam.tokens if self._request.penalties.repetition != 1 else ())
+
     def _continuations(self) -> list[Continuation]:
         found = []
         for beam, so_far in self.living.items():
             banned = set(banned_ids(self._request, beam.tokens))
+            factors = dict.fromkeys(self._penalized(beam), self._request.penalties.repetition)
             found += [
-                Continuation(so_far + logprob, beam, token)
+                Continuation(so_far + logprob * factors.get(token, 1), beam, token)
                 for token, logprob in self._answers[beam].top
                 if token < self._id_limit and token not in banned
             ]
         return found
 
     def _ends(self, one: Continuation) -> bool:
-        """Says whether the continuation ends its output, and if so keeps it as a hypothesis."""
         request = self._request
-        stops = one.token in request.stop_ids
-        if not stops and len(one.beam.tokens) + 1 < len(request.prompt) + request.max_tokens:
-            return False
-        output = (*one.beam.tokens[len(request.prompt) :], one.token)
+        is_last = len(one.beam.tokens) + 1 >= len(request.prompt) + request.max_tokens
+        return is_last or one.token in request.stop_ids
+
+    def _hypothesis(self, one: Continuation) -> Hypothesis:
+        output = (*one.beam.tokens[len(self._request.prompt) :], one.token)
         score = self._beams.score(one.logprob, len(output))
-        self._hypotheses.append(Hypothesis(output, score, "stop" if stops else "length"))
-        return True
+        return Hypothesis(
+            output, score, "stop" if one.token in self._request.stop_ids else "length"
+        )
 
 
 def _most_blocks(request: EngineRequest, size: int, pool: Pool) -> int:
@@ -140,7 +164,9 @@ def _most_blocks(request: EngineRequest, size: int, pool: Pool) -> int:
 
 def _check(request: EngineRequest, beams: Beams, max_seqs: int, needed: int, blocks: int) -> None:
     steered = request.grammar or request.allowed_ids or request.logit_bias
-    if steered or request.penalties != Penalties() or request.prompt_logprobs is not None:
+    # A penalty below 1 could lift any token, and a beam's draw lists only the likeliest.
+    repetition = 1 if beams.early_stopping is None else max(request.penalties.repetition, 1)
+    if steered or request.penalties != Penalties(repetition) or request.prompt_logprobs is not None:
         raise RequestError(
             "Beam search cannot be combined with penalties, biases, allowed ids, an output format "
             "or prompt scores; leave those out, or use one beam."

@@ -252,6 +252,7 @@ def _plan(
         eos_ids=eos_ids,
         notes=tuple(dict.fromkeys(notes)),
         adapter=adapter.name if adapter else files.name if built_in else None,
+        base=files.name if adapter and adapter is not files and not settings.adapter else None,
         commit=files.commit,
         vision=vision.plan,
         vision_problem=vision.problem,

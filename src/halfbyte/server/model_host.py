@@ -62,9 +62,8 @@ class ModelHost:
         gc.freeze()  # a full collection would otherwise walk the vocabulary while streams wait
         sys.setswitchinterval(_SWITCH_SECONDS)
         config = self.config
-        self.service.open(
-            ServedModel(frontend, config.limits, config.names, config.settings.model, plan.commit)
-        )
+        origin = config.settings.model, plan.commit, plan.adapter, plan.base
+        self.service.open(ServedModel(frontend, config.limits, config.names, *origin))
         return gather_facts(config, plan, capacity, frontend.chat.available)
 
     async def relay(self) -> None:

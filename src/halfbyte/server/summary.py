@@ -28,7 +28,7 @@ class Facts:
 
 
 def gather_facts(config: ServerConfig, plan: LoadPlan, capacity: Capacity, chats: bool) -> Facts:
-    model = plan.name + (f" with the adapter {plan.adapter}" if plan.adapter else "")
+    model = (plan.base or plan.name) + (f" with the adapter {plan.adapter}" if plan.adapter else "")
     if config.served_names:
         model += f", served as {', '.join(config.names)}"
     weights = plan.quantization

@@ -93,6 +93,7 @@ def read_codec(
         source = with_files_beside_gguf(source)
     tokenizer = load_tokenizer(source, config, own_template=own_template)
 
+    tokenizer.truncates_left = config.settings.get("truncation_side") == "left"
     eos_ids = list(eos_ids)
     if tokenizer.bos_id is None and bos_id in tokenizer.special_ids:
         tokenizer.bos_id = bos_id
