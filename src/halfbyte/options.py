@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from halfbyte.backends.protocol import CacheType, Precision
 
 DRAFT_KINDS = ("auto", "off", "lookup", "mtp")
+GROUP_SIZES = (16, 32, 64, 128)
 _TEXT_BODY_BYTES = 16 * 2**20
 _SIZE = re.compile(r"(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
@@ -348,6 +349,19 @@ class ServerConfig:
         return self.served_names or (self.settings.model,)
 
 
+@dataclass(frozen=True)
+class Quantizing:
+    """How `quantize` rounds a model."""
+
+    calibration: Annotated[str | None, Option(
+        text("FILE"), "A text, or JSON Lines of chats, on which GPTQ corrects the error.")] = None
+    calibration_tokens: Annotated[int, Option(
+        SCALED_COUNT, "The most tokens to take from that file.")] = 65_536
+    group_size: Annotated[int | None, Option(
+        ValueType("N", "16, 32, 64 or 128", int, GROUP_SIZES.__contains__),
+        "Weights that share a scale. By default 32; more is smaller and less exact.")] = None
+
+
 SETTINGS = options_of(Settings)
 ENGINE = {name: option for name, option in SETTINGS.items() if not option.server_only}
 """The settings that `LLM` takes."""
@@ -400,6 +414,12 @@ GENERATE = {
     "raw": Option(SWITCH, "Continue the text as it is, with no chat template."),
 }
 INSPECT = {"json": Option(SWITCH, "Print the report as JSON.")}
+PERPLEXITY = {
+    "text": Option(text("FILE"), "A text; JSON Lines of chats, whose answers are scored; or -."),
+    "against": Option(text("BASE"), "A model with the same vocabulary to compare with."),
+    **INSPECT,
+}
+QUANTIZE = {"output": Option(text("DIR"), "A new or empty folder."), **options_of(Quantizing)}
 BATCH = {
     "src": Option(text("FILE"), "The prompts, or - for standard input."),
     "output": Option(text("FILE"), "The answers, or - for standard output.", default="-"),

@@ -10,7 +10,7 @@ from halfbyte.checkpoint.unknown_keys import UnknownKey
 from halfbyte.quant.config_keys import unknown_settings
 from halfbyte.quant.declared import Declared, read_declared, refuse_rotations, rotations_refusal
 
-_SECTIONS = ("quantization_config", "compression_config", "quantization")
+CONFIG_SECTIONS = ("quantization_config", "compression_config", "quantization")
 _FILES = (
     *("quantize_config.json", "quant_config.json", "quantization_config.json"),
     "hf_quant_config.json",
@@ -37,7 +37,7 @@ def read_quantization(
     stated = [
         _flattened(config.section(key))
         for config in configs
-        for key in _SECTIONS
+        for key in CONFIG_SECTIONS
         # The last of these keys is a plain word, under which some configs name their method.
         if config.get(key) and not (key == "quantization" and isinstance(config.get(key), str))
     ]
@@ -68,7 +68,7 @@ def read_quantization(
 def _flattened(settings: RawConfig) -> RawConfig:
     """Lifts the settings that ModelOpt and transformers 4.45 put one level further down."""
     values = dict(settings.values)
-    for key in _SECTIONS:
+    for key in CONFIG_SECTIONS:
         if isinstance(values.get(key), Mapping):
             values |= values.pop(key)
     return RawConfig(values, settings.where)

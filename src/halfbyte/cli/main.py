@@ -24,6 +24,8 @@ COMMANDS = {
     "list": "List the downloaded models.",
     "rm": "Delete downloaded models.",
     "inspect": "Say whether a model will run here, and if not, why.",
+    "perplexity": "Measure a model on a text, or what it lost against another.",
+    "quantize": "Write a model in 4 bits, with any adapter merged in.",
     "bench": "Measure decoding, prefill and batched speed.",
 }
 
@@ -52,7 +54,7 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
-    # We use no BLAS, and its threads would spin from the moment NumPy is imported.
+    # The engine uses no BLAS, whose threads would spin from the moment NumPy is imported.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -1,0 +1,1 @@
+"""Quantizing a checkpoint for keeps, and measuring what a quantization costs."""
