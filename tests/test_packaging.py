@@ -30,7 +30,9 @@ def wheel(tmp_path_factory):
 def test_the_wheel_is_for_any_python_and_holds_what_is_not_python(wheel):
     assert "-cp311-abi3-manylinux_" in wheel.name
     names = zipfile.ZipFile(wheel).namelist()
-    assert {"halfbyte/py.typed", "halfbyte/server/chat.html"} <= set(names)
+    page = [path for path in (ROOT / "src/halfbyte/server/page").rglob("*") if path.is_file()]
+    assert {path.relative_to(ROOT / "src").as_posix() for path in page} <= set(names)
+    assert {"halfbyte/py.typed", "halfbyte/server/page/vendor/LICENSE.markdown-it"} <= set(names)
     assert [name for name in names if ".so" in name] == ["halfbyte/_native.abi3.so"]
 
 

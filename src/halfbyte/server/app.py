@@ -1,18 +1,16 @@
 """The ASGI application: the protocols' routes, the operational routes and the chat page."""
 
 import asyncio
-import base64
-import hashlib
-import re
 from collections.abc import Awaitable, Callable
-from functools import cache, partial
-from importlib import metadata, resources
+from functools import partial
+from importlib import metadata
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
-from fastapi.responses import HTMLResponse, JSONResponse
+from fastapi.responses import JSONResponse
 
 from halfbyte.options import ServerConfig
+from halfbyte.server import chat_page
 from halfbyte.server.admission import Admission
 from halfbyte.server.gateway import REQUEST_ID, Gateway
 
@@ -43,6 +41,8 @@ def create_app(
     app.state.admission = admission
     app.state.scrape = scrape or partial(asyncio.to_thread, admission.metrics.render)
     app.include_router(router)
+    for path in chat_page.ASSET_PATHS:
+        app.add_route(path, chat_page.asset, include_in_schema=False)
     mount(app)
     app.add_middleware(Gateway, admission=admission, config=config)
     if config.allowed_origins:  # outermost: a browser's preflight carries no key
@@ -54,7 +54,6 @@ def create_app(
             allow_headers=["*"],
             expose_headers=[REQUEST_ID, "retry-after"],
         )
-    _chat_page()  # now, since an upgrade may replace its file
     return app
 
 
@@ -71,8 +70,7 @@ async def health(request: Request) -> Response:
 async def home(request: Request) -> Response:
     """Serves the chat page to a browser, and TGI's health check to anything else."""
     if "text/html" in request.headers.get("accept", ""):
-        page, policy = _chat_page()
-        response: Response = HTMLResponse(page, headers={"content-security-policy": policy})
+        response = chat_page.index()
     else:
         response = await health(request)
     response.headers["vary"] = "accept"
@@ -87,15 +85,3 @@ async def version(request: Request) -> dict[str, str]:
 @router.get("/metrics")
 async def metrics(request: Request) -> Response:
     return Response(await request.app.state.scrape(), media_type="text/plain; version=0.0.4")
-
-
-@cache
-def _chat_page() -> tuple[str, str]:
-    """Returns the page, and a policy that lets it run its own script and reach only this server."""
-    page = resources.files(__package__).joinpath("chat.html").read_text("utf-8")
-    (script,) = re.findall(r'<script type="module">(.*?)</script>', page, re.DOTALL)
-    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    return page, (
-        f"default-src 'none'; script-src 'sha256-{digest}'; style-src 'unsafe-inline'; "
-        "img-src data:; connect-src 'self'; base-uri 'none'; form-action 'none'"
-    )

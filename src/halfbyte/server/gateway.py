@@ -19,6 +19,7 @@ from halfbyte.errors import RequestError
 from halfbyte.options import ServerConfig
 from halfbyte.server.access_log import RECORD, RequestRecord
 from halfbyte.server.admission import Admission
+from halfbyte.server.chat_page import ASSET_PATHS
 from halfbyte.server.origins import OriginPolicy
 from halfbyte.server.routes import error_response, handler_of
 
@@ -28,8 +29,8 @@ REQUEST_ID = "x-request-id"
 RELAYED = "halfbyte.relayed"
 """Is true in the ASGI scope of a request whose origin, id and log another gateway sees to."""
 
-_HEALTH_CHECKS = frozenset({"/", "/health", "/ping"})  # "/" is the chat page too, which is static
-_NEED_NO_MODEL = _HEALTH_CHECKS | {"/metrics", "/version"}
+_NEED_NO_KEY = ASSET_PATHS | {"/", "/health", "/ping"}  # the chat page and the health checks
+_NEED_NO_MODEL = _NEED_NO_KEY | {"/metrics", "/version"}
 _LINGER_SECONDS = 10
 
 
@@ -125,7 +126,7 @@ class Gateway:
     def _admit(self, exchange: _Exchange) -> None:
         if not (self._keys or exchange.relayed):
             self._origins.check(exchange.headers)
-        if self._keys and not exchange.reads(_HEALTH_CHECKS):
+        if self._keys and not exchange.reads(_NEED_NO_KEY):
             exchange.record.tenant = self._tenant(exchange.headers)
         if (cause := self._admission.unavailable_because) and not exchange.reads(_NEED_NO_MODEL):
             raise StatusError(503, cause)
