@@ -166,7 +166,7 @@ class Settings:
         text("NAME"), "A branch, tag or commit on the hub.")] = None
     adapter: Annotated[str | None, Option(
         text("PATH"),
-        "A LoRA adapter's folder or hub id, or none to ignore one that lies beside the weights.",
+        "A LoRA adapter's path or hub id, or none to ignore one that lies beside the weights.",
         )] = None
     adapters: Annotated[Sequence[tuple[str, str]], Option(
         NAMED_ADAPTERS, "LoRA adapters that a request may choose, by giving NAME as its model.",
@@ -314,6 +314,8 @@ class ServerConfig:
     allowed_hosts: Annotated[tuple[str, ...], Option(
         names("HOST"),
         "Other names by which clients may reach a server that has no key.")] = ()
+    adapter_folder: Annotated[Path | None, Option(
+        _FOLDER, "Clients may load and unload adapters, from under this folder.")] = None
     ssl_certfile: Annotated[Path | None, Option(
         _FILE, "Serve HTTPS with this PEM certificate chain.")] = None
     ssl_keyfile: Annotated[Path | None, Option(
@@ -343,6 +345,13 @@ class ServerConfig:
     def __post_init__(self) -> None:
         if taken := set(self.served_names).intersection(name for name, _ in self.settings.adapters):
             raise SettingError(f"{min(taken)!r} names the model and an adapter; rename one.")
+        if self.adapter_folder and self.replicas:
+            raise SettingError(
+                "--adapter-folder cannot be used with replicas, since a request reaches only one; "
+                "name the adapters in --lora-modules."
+            )
+        if self.adapter_folder and not self.adapter_folder.is_dir():
+            raise SettingError(f"--adapter-folder {self.adapter_folder} is not a folder; make it.")
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -89,7 +89,7 @@ def test_a_saved_adapter_gives_the_logits_of_the_model_that_was_trained(tmp_path
     config, settings, rows = TRAININGS[name]
     model = train(write_tiny(tmp_path / "base", **config), settings, rows)
     model.save_pretrained(tmp_path / "adapter")
-    found = our_logits(tmp_path / "adapter", PROMPT)
+    found = our_logits(tmp_path / "adapter", PROMPT, tokenizer=tmp_path / "base" if rows else None)
     assert corpus.relative_error(found, logits_of(model, PROMPT)) < ROUNDING
 
 
@@ -239,8 +239,9 @@ def test_half_an_adapter_is_refused(case, name):
 
 
 def test_another_file_does_not_stand_for_the_adapter_beside_it(case):
-    (case.adapter / "lora.gguf").touch()
-    assert_refused(case.path, "lora.gguf is not a PEFT", adapter=case.adapter / "lora.gguf")
+    for name, words in ("lora.gguf", "is empty"), ("lora.bin", "is not a PEFT"):
+        (case.adapter / name).touch()
+        assert_refused(case.path, f"{name} {words}", adapter=case.adapter / name)
 
 
 def test_an_adapter_for_another_base_is_refused(case, folder):

@@ -194,6 +194,32 @@ def test_on_several_ranks(base, adapters, count):
     check_model(base, adapters, quantize="int4", tensor_parallel_size=count, threads=count)
 
 
+@pytest.mark.usefixtures("thread_ranks")
+@pytest.mark.parametrize("ranks", [1, slow(2)])
+def test_adapters_come_and_go_while_requests_run(base, adapters, tmp_path, ranks):
+    options = OPTIONS | {"tensor_parallel_size": ranks, "threads": ranks}
+    fixed, llm = LLM(base, adapters=adapters, **options), LLM(base, **options)
+    loader, engine = request_path(llm)[1].adapters, request_path(llm)[1].engine
+    long, streams = replace(SAMPLING, max_tokens=30, ignore_eos=False, regex="[a-z ]{99}"), {}
+    for name in "wide", "token", "narrow":  # each takes the place of the one before
+        loader.load("a", str(adapters[name]), replace=True)
+        stream = llm.stream(PROMPTS[1], long, adapter="a")
+        streams[name] = next(stream), stream
+
+    file = write_lora(base, tmp_path / "diverged") / "adapter_model.safetensors"
+    save_file({name: x * np.nan for name, x in load_file(file).items()}, file)
+    with pytest.raises(CheckpointError, match="NaN"):
+        loader.load("a", str(file.parent), replace=True)
+    with pytest.raises(ValueError, match="loaded already"):
+        loader.load("a", str(adapters["wide"]))
+    assert np.array_equal(llm.logits([1, 5], adapter="a"), fixed.logits([1, 5], adapter="narrow"))
+    assert (loader.unload("a"), loader.unload("a")) == (True, False)
+    for name, (first, stream) in streams.items():
+        assert first + "".join(stream) == fixed.generate(PROMPTS[1], long, adapter=name)[0].text
+    assert llm.generate(PROMPTS, SAMPLING) == fixed.generate(PROMPTS, SAMPLING)
+    assert list(engine.runner.adapter_vocab_sizes) == [0]
+
+
 def test_the_memory_plan_counts_only_what_an_adapter_adds(base, adapters):
     def planned(*names):
         named = [(name, str(adapters[name])) for name in names]

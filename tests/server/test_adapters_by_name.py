@@ -6,8 +6,12 @@ import openai
 import pytest
 
 from halfbyte import LLM, Sampling
+from halfbyte.api.openai.adapters import load_adapter
+from halfbyte.api.protocol import ServedModel, StatusError
 from halfbyte.cli.serve import COMMAND, make_launch
 from halfbyte.errors import SettingError
+from halfbyte.llm import request_path
+from halfbyte.options import Limits
 from tests.support.adapters import NEW_ID, write_each_kind
 from tests.support.batch import run_forked
 from tests.support.server import start_server
@@ -41,8 +45,9 @@ def expected(base, adapters):
 
 
 @pytest.fixture(scope="module")
-def server(base, flags):
-    with start_server(base, "--served-model-name", "base", "--enable-lora", *flags) as server:
+def server(base, flags, adapters):
+    more = "--enable-lora", "--adapter-folder", adapters["wide"].parent
+    with start_server(base, "--served-model-name", "base", *more, *flags) as server:
         yield server
 
 
@@ -92,6 +97,35 @@ def test_tgis_adapter_id(server, base, adapters):
     assert generate("wide").json()["generated_text"] == alone.text
     assert generate("__base_model__").json() == generate(None).json() != generate("wide").json()
     assert (generate("wid").status, "'wide', 'token'" in generate("wid").text) == (422, True)
+
+
+@pytest.mark.slow
+def test_clients_load_and_unload_adapters_from_the_folder_alone(server, base, adapters, expected):
+    def load(path, name="new", **more):
+        body = {"lora_name": name, "lora_path": str(path), **more}
+        return server.post("/v1/load_lora_adapter", body).status
+
+    def scores():
+        return scores_in(server.post("/v1/chat/completions", body_for("new")).json())
+
+    (folder := adapters["wide"].parent).joinpath("link").symlink_to(base)
+    (folder / "empty").mkdir()
+    assert {load(path) for path in (base, "../gone", "link", "a\0")} == {403}
+    assert (load("gone"), load("owner/repo"), load("a" * 300)) == (404,) * 3
+    assert (load("empty"), load("wide", name="base"), load("token", name="wide")) == (400,) * 3
+    assert (load(adapters["wide"]), scores()) == (200, expected["wide"].logprobs)
+    assert (load("token", load_inplace=True), scores()) == (200, expected["token"].logprobs)
+    assert server.get("/v1/models").json()["data"][-1]["id"] == "new"
+    statuses = [server.post("/v1/unload_lora_adapter", {"lora_name": "new"}).status for _ in "12"]
+    assert (statuses, server.get("/v1/models/new").status) == ([200, 404], 404)
+
+
+def test_no_adapter_is_loaded_unless_the_operator_names_a_folder(base):
+    model = ServedModel(request_path(LLM(base, threads=1))[0], Limits(), ("base",), "base")
+    with pytest.raises(StatusError, match="start it with --adapter-folder"):
+        load_adapter(model, {"lora_name": "a", "lora_path": "b"})
+    with pytest.raises(SettingError, match="cannot be used with replicas"):
+        settings_of("--adapter-folder", str(base), "--replicas", "2")
 
 
 @pytest.mark.slow

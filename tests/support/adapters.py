@@ -54,3 +54,26 @@ def write_each_kind(base, folder):
         "norms": write_lora(base, folder / "norms", saved=("input_layernorm",), seed=3),
         "token": write_with_new_token(base, folder / "token", seed=4),
     }
+
+
+def write_gguf_lora(peft, head_dim):
+    """Converts an adapter of a Llama as llama.cpp does, into its own folder."""
+    import gguf
+
+    writer = gguf.GGUFWriter(path := peft / "adapter-F32-LoRA.gguf", "llama")
+    writer.add_type(gguf.GGUFType.ADAPTER)
+    writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
+    alpha = json.loads((peft / "adapter_config.json").read_text())["lora_alpha"]
+    writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, alpha)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 8)
+    for name, values in load_file(peft / "adapter_model.safetensors").items():
+        module, _, factor = name.removeprefix("base_model.model.").partition(".lora_")
+        if factor == "B.weight" and module.endswith(("q_proj", "k_proj")):
+            halves = values.reshape(-1, 2, head_dim // 2, values.shape[1])
+            values = halves.swapaxes(1, 2).reshape(values.shape)
+        writer.add_tensor(f"{names.get_name(module)}.weight.lora_{factor[0].lower()}", values)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path

@@ -5,12 +5,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from halfbyte.api.bodies import Body, JsonObject
 from halfbyte.api.json_text import json_text, to_json
 from halfbyte.api.response_store import ResponseStore
 from halfbyte.errors import HalfbyteError, RequestError
+from halfbyte.frontend.adapter_loader import AdapterLoader
 from halfbyte.frontend.events import Output
 from halfbyte.frontend.frontend import Frontend
 from halfbyte.frontend.generation import Generation
@@ -38,6 +40,8 @@ class ServedModel:
     tenant: str | None = None  # names the caller's API key; tenants share nothing that is cached
     responses: ResponseStore = field(default_factory=ResponseStore)
     parent: str | None = None  # of an adapter, the name of the model that it is served beside
+    adapter_loader: AdapterLoader | None = None  # if clients may load those in `adapter_folder`
+    adapter_folder: Path | None = None
 
     def chosen_by(self, body: JsonObject) -> "ServedModel":
         """Returns the adapter that a body names as its model or in TGI's way, or else this."""

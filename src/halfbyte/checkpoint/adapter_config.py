@@ -11,16 +11,15 @@ from halfbyte.checkpoint.raw_config import RawConfig, is_number
 from halfbyte.errors import CheckpointError
 
 _VARIANTS = {
-    "use_dora": "DoRA",
     "use_qalora": "QA-LoRA",
     "use_bdlora": "block-diagonal LoRA",
     "alora_invocation_tokens": "activated LoRA",
     "layer_replication": "replicated layers",
-    "trainable_token_indices": "separately trained token rows",
     "enable_lora": "LoRA on part of a fused layer",
 }
-# These say how the adapter was initialized or trained, or where it runs.
+# These are obeyed, or say how the adapter was initialized or trained, or where it runs.
 _HARMLESS = (
+    "use_dora",
     "use_rslora",
     "astra_config",
     "corda_config",
@@ -82,6 +81,16 @@ class AdapterConfig:
     @property
     def ties_weights(self) -> bool:
         return self.settings.flag("ensure_weight_tying")
+
+    @property
+    def trained_tokens(self) -> dict[str, list[int]]:
+        """The rows that were trained whole, by the end of their module's name."""
+        given = self.settings.get("trainable_token_indices") or {}
+        by_module = given if isinstance(given, dict) else {"embed_tokens": given}
+        for rows in by_module.values():
+            if not (isinstance(rows, list) and all(type(row) is int and row >= 0 for row in rows)):
+                self.settings.reject("trainable_token_indices", "made of lists of token ids")
+        return {name: rows for name, rows in by_module.items() if rows}
 
     def rank(self, module: str) -> int:
         holder, key = self._setting(module, "rank_pattern", "r")

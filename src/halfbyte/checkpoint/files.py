@@ -85,6 +85,39 @@ class Folder:
                     yield from (f"{entry.name}/{name}" for name in names)
 
 
+class Part:
+    """Some of another's files, by their names after a prefix."""
+
+    def __init__(self, whole: Files, name: str, prefix: str, names: Iterable[str]) -> None:
+        self._whole, self._prefix = whole, prefix
+        self.name, self.names, self.commit = name, frozenset(names), whole.commit
+
+    def describe(self, name: str) -> str:
+        return self._whole.describe(self._prefix + name)
+
+    def may_lack(self, name: str) -> bool:
+        return False
+
+    def open(self, name: str) -> ByteSource:
+        return self._whole.open(self._prefix + name)
+
+    def fetch(self, name: str) -> FileSource:
+        return self._whole.fetch(self._prefix + name)
+
+    def leave(self, name: str) -> None:
+        self._whole.leave(self._prefix + name)
+
+    def download(self) -> bool:
+        return self._whole.download()
+
+
+def subfolder(files: Files, name: str) -> Files:
+    if isinstance(files, Folder):
+        return Folder(files.path / name, commit=files.commit)
+    inside = (each.partition("/")[2] for each in files.names if each.startswith(f"{name}/"))
+    return Part(files, files.describe(name), f"{name}/", inside)
+
+
 def listing(names: Iterable[str], most: int = 8) -> str:
     """Names for a message: "a, b, c and 5 more"."""
     ordered = sorted(names)

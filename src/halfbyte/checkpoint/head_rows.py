@@ -56,6 +56,8 @@ def unpacked(matrix: Matrix) -> Matrix:
         values = matrix.load().dequantize()
         if lora:
             values += lora.scale * (lora.b.load().dequantize() @ lora.a.load().dequantize())
+        if lora and lora.gain:
+            values *= lora.gain.load()[:, None]
         return DenseWeight(values)
 
     if lora and (added := lora.b.bias):

@@ -17,6 +17,8 @@ def merged(matrix: Matrix, *, is_table: bool = False) -> Array:
         return weight.values if isinstance(weight, DenseWeight) else weight.dequantize()
     values, update = weight.dequantize(), _update(matrix.lora)
     values += update.T if is_table else update
+    if gain := matrix.lora.gain:
+        values *= gain.load() if is_table else gain.load()[:, None]
     return values
 
 

@@ -46,11 +46,17 @@ class Lora:
     """Adds `scale * (x @ a.T @ b.T + bias)` to a matrix's output.
 
     On the embedding, where x is one-hot, that is `scale * a.T[token] @ b.T`.
+    DoRA's `gain` then multiplies each output, less the matrix's own bias.
     """
 
     a: "Matrix"  # [rank, inputs], dense
     b: "Matrix"  # [outputs, rank], dense; `b.bias` is the bias above, if there is one
     scale: float
+    gain: Vector | None = None  # [outputs]
+
+    def take_rows(self, count: int, rows: Callable[[], Rows]) -> "Lora":
+        gain = self.gain and self.gain.take_rows(count, rows)
+        return replace(self, b=self.b.take_rows(count, rows), gain=gain)
 
 
 @dataclass(frozen=True)
@@ -82,7 +88,7 @@ class Matrix:
             nbytes=self.nbytes * count // self.shape[0],
             load=lambda: self.load().take_rows(rows()),
             bias=self.bias and self.bias.take_rows(count, rows),
-            lora=self.lora and replace(self.lora, b=self.lora.b.take_rows(count, rows)),
+            lora=self.lora and self.lora.take_rows(count, rows),
         )
 
 
@@ -235,15 +241,27 @@ class LoadPlan:
     mtp: MtpPlan | None = None  # loaded only from `with_mtp`'s plan
     embeddings: EmbeddingConfig = field(default_factory=EmbeddingConfig)
     adapters: tuple[AdapterPlan, ...] = ()
+    # Plans one more, given its name, its number and its path or hub id. It may download.
+    plan_adapter: Callable[[str, int, str], AdapterPlan] | None = field(default=None, repr=False)
+
+    def with_adapters(self, change: Callable[["LoadPlan"], "LoadPlan"]) -> "LoadPlan":
+        """Changes the plan of each adapter, and of any that is planned later."""
+
+        def changed(adapter: AdapterPlan) -> AdapterPlan:
+            return adapter._replace(plan=change(adapter.plan))
+
+        if (plan := self.plan_adapter) is None:
+            return self
+        adapters = tuple(map(changed, self.adapters))
+        return replace(self, adapters=adapters, plan_adapter=lambda *given: changed(plan(*given)))
 
     def with_mtp(self) -> "LoadPlan":
         """Makes the MTP head the last layer, so that it is counted, sharded and loaded as one."""
         assert self.mtp is not None
         attention = (*self.config.attention, self.mtp.attention)
         config = replace(self.config, attention=attention, mtp=True)
-        adapters = tuple(each._replace(plan=each.plan.with_mtp()) for each in self.adapters)
-        layers = (*self.layers, self.mtp.tensors)
-        return replace(self, config=config, layers=layers, mtp=None, adapters=adapters)
+        plan = replace(self, config=config, layers=(*self.layers, self.mtp.tensors), mtp=None)
+        return plan.with_adapters(LoadPlan.with_mtp)
 
     def matrices(self) -> Iterator[Matrix]:
         """Yields every base matrix of the language model, a tied one once."""

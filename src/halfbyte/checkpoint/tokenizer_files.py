@@ -45,14 +45,14 @@ def with_adapter(base: TokenizerSource, adapter: Files) -> TokenizerSource:
     if _CONFIG in base.files:
         template[BASE_TOKENIZER_CONFIG] = base.files[_CONFIG]
     inherited = {} if has_template else template
-    if _vocabularies(adapter):
+    if has_vocabulary(adapter):
         return TokenizerSource(inherited | own, gguf=base.gguf)
     return replace(base, files=rest | inherited | own)
 
 
 def with_tokenizer(own: TokenizerSource, given: Files) -> TokenizerSource:
     """Prefers the tokenizer that the user names. The model's template stays if it brings none."""
-    if not _vocabularies(given):
+    if not has_vocabulary(given):
         raise CheckpointError(
             f"--tokenizer {given.name} holds none of tokenizer.json, tokenizer.model and "
             "tekken.json. Name the model that this one was made from."
@@ -60,6 +60,10 @@ def with_tokenizer(own: TokenizerSource, given: Files) -> TokenizerSource:
     chosen = replace(with_adapter(own, given), onmt_vocab=own.onmt_vocab)
     given.download()  # nothing is left to fetch, but the hub's cache learns that it is complete
     return chosen
+
+
+def has_vocabulary(files: Files) -> bool:
+    return bool(_vocabularies(files))
 
 
 def _vocabularies(files: Files) -> set[str]:

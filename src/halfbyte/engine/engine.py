@@ -78,6 +78,7 @@ class Engine:
         self._pending_since = 0.0  # or since the step before it ended, if that was later
         self._may_run_ahead = False
         self._compilers = {0: Compiler(grammar_tokenizer)}  # by adapter
+        self._removed_adapters: set[int] = set()  # but still loaded
         self._sequences: dict[int, Sequence] = {}
         self._last_added: Sequence | None = None  # since the last step
         self._compiling: dict[int, Matcher] = {}
@@ -90,11 +91,21 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._sequences or self._updates)
+        return bool(self._sequences or self._updates or self._removed_adapters)
 
     def add_adapter(self, number: int, grammar_tokenizer: Callable[[], "LLTokenizer"]) -> None:
         """Takes requests for an adapter that the runner has loaded."""
         self._compilers[number] = Compiler(grammar_tokenizer)
+
+    def load_adapter(self, name: str, number: int, source: str) -> None:
+        """Has the runner load an adapter between two steps, or raises `CheckpointError`."""
+        self._commit(_NO_CONTEXT)
+        self.runner.load_adapter(name, number, source)
+
+    def remove_adapter(self, number: int) -> None:
+        """Takes no more requests for an adapter, which is freed once its last one has ended."""
+        del self._compilers[number]
+        self._removed_adapters.add(number)
 
     def add(self, request: EngineRequest) -> None:
         """Queues a request. If it is refused, the next step's updates say so."""
@@ -140,7 +151,9 @@ class Engine:
         if not self._may_run_ahead or self._scheduler.must_preempt():
             self._commit(computing)
         runs = self._scheduler.schedule(committed=self._pending is None)
-        if len(self._compilers) > 1:  # so that adapters with heads of their own take few turns
+        if (
+            len(self.runner.adapter_vocab_sizes) > 1
+        ):  # so that adapters with heads of their own take few turns
             runs.sort(key=lambda run: run[0].request.adapter)
         if not (runs := self._copy_blocks(runs)):
             self._commit(computing)
@@ -150,6 +163,8 @@ class Engine:
             self._last_step = StepFigures(reads_prompts, len(runs), tokens, *seconds)
         if not (self._encode_an_image(computing) or runs or self._updates):
             self._idle()
+        if self._removed_adapters:
+            self._free_adapters(computing)
         updates, self._updates = self._updates, []
         return updates
 
@@ -187,7 +202,7 @@ class Engine:
         """Refuses the mistakes that would harm others: reading out of bounds, and never fitting."""
         prompt, capacity = request.prompt, self.capacity
         if request.adapter not in self._compilers:
-            raise RequestError("The request's adapter is not loaded.")
+            raise RequestError("The request's adapter has just been unloaded; choose another.")
         vocab_size = self._vocab_size(request)
         if not known_ids and (not prompt or min(prompt) < 0 or max(prompt) >= vocab_size):
             raise RequestError(f"A prompt must be one or more ids below {vocab_size}.")
@@ -200,6 +215,13 @@ class Engine:
         most = self.runner.memory.whole_image_tokens
         if most and any(len(one.positions) > most for one in request.images):
             raise RequestError(f"An image may have at most {most} tokens.")
+
+    def _free_adapters(self, computing: Interruptible) -> None:
+        in_use = {sequence.request.adapter for sequence in self._sequences.values()}
+        for number in self._removed_adapters - in_use:
+            self._commit(computing)
+            self.runner.unload_adapter(number)
+            self._removed_adapters.remove(number)
 
     def _vocab_size(self, request: EngineRequest) -> int:
         return self.runner.adapter_vocab_sizes[request.adapter]

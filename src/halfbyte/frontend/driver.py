@@ -1,9 +1,11 @@
 """The one driver of the engine. `LLM` and `batch` run it themselves, and `serve` in a process."""
 
+import pickle
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +15,7 @@ from halfbyte.engine.messages import EngineRequest, Update
 from halfbyte.errors import EngineError, HalfbyteError
 from halfbyte.frontend.forks import FORKS
 from halfbyte.frontend.interrupts import holding_interrupts, interruptible
+from halfbyte.frontend.startup import make_grammar_tokenizer
 from halfbyte.image import PlacedImage
 
 Order = Callable[[tuple[EngineRequest, ...], tuple[int, ...]], object]
@@ -93,6 +96,21 @@ class Driver:
         """Returns the logits after each token, computed between two steps."""
         with self._exclusive():
             return self.engine.runner.logits(token_ids, images, adapter)
+
+    def load_adapter(self, name: str, number: int, source: str, vocabulary: bytes) -> None:
+        """Loads an adapter between two steps, with its `pickled_vocabularies`."""
+        with self._exclusive():
+            engine = self.engine
+            self._take_orders(engine)
+            engine.load_adapter(name, number, source)
+            load, sizes = partial(pickle.loads, vocabulary), engine.runner.adapter_vocab_sizes
+            engine.add_adapter(number, partial(make_grammar_tokenizer, load, sizes, {}, number))
+
+    def unload_adapter(self, number: int) -> None:
+        """Lets the requests that have been ordered finish, and then frees the adapter."""
+        with self._exclusive():
+            self._take_orders(self.engine)
+            self.engine.remove_adapter(number)
 
     def close(self) -> None:
         """Frees the engine. Calls that are under way in other threads fail after this step."""

@@ -1,5 +1,6 @@
 """An engine in the caller's own process."""
 
+import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
@@ -7,6 +8,7 @@ from functools import partial
 
 from halfbyte.engine.engine import Engine
 from halfbyte.errors import EngineError, naming_prompt
+from halfbyte.frontend.adapter_loader import AdapterLoader
 from halfbyte.frontend.dispatcher import Dispatcher
 from halfbyte.frontend.driver import Driver
 from halfbyte.frontend.events import Output
@@ -20,6 +22,8 @@ from halfbyte.runtime.startup import open_checkpoint
 
 class LocalEngine(Driver):
     """A driver whose updates go straight to its own dispatcher."""
+
+    adapters: AdapterLoader  # set by `start_locally`
 
     def __init__(self, engine: Engine) -> None:
         self.dispatcher = Dispatcher(self.order)
@@ -81,4 +85,6 @@ def start_locally(settings: Settings) -> tuple[Frontend, LocalEngine]:
     draft = plan_draft(settings, plan)
     engine = start_engine(settings, plan, draft, partial(vocabularies, frontend))
     frontend.set_capacity(engine.capacity)
-    return frontend, LocalEngine(engine)
+    local = LocalEngine(engine)
+    local.adapters = AdapterLoader(settings, plan, frontend, weakref.proxy(local))
+    return frontend, local

@@ -6,11 +6,12 @@ from functools import partial
 from hashlib import sha256
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Protocol
+from weakref import WeakValueDictionary
 
 from halfbyte.backends.protocol import BLOCK_TOKENS
 from halfbyte.backends.select import open_backend, resolve_device
 from halfbyte.checkpoint.adapter_base import naming_adapter
-from halfbyte.checkpoint.plan import LoadPlan
+from halfbyte.checkpoint.plan import AdapterPlan, LoadPlan
 from halfbyte.engine.engine import Engine
 from halfbyte.errors import HalfbyteError
 from halfbyte.frontend.drafting import check_tokenizer, make_speculator
@@ -19,6 +20,7 @@ from halfbyte.options import Settings
 from halfbyte.runtime.draft_model import DraftPlan
 from halfbyte.runtime.startup import backend_options, load_model
 from halfbyte.text.codec import Codec, load_codec
+from halfbyte.text.files import read_bytes
 from halfbyte.text.tokenizers.base import Tokenizer
 from halfbyte.text.tokenizers.guidance import grammar_tokenizer
 
@@ -79,21 +81,32 @@ def open_codec(settings: Settings, plan: LoadPlan) -> Codec:
 
 
 def open_adapters(settings: Settings, plan: LoadPlan, own: Codec) -> dict[str, AdapterText]:
-    """Loads each adapter's text side. Trainers copy a tokenizer into each, so equal ones share."""
-    codecs, adapters = {_text_key(plan): own} if plan.adapters else {}, {}
-    for name, number, its, _ in plan.adapters:
-        if (key := _text_key(its)) not in codecs:
+    codecs = AdapterCodecs(settings, plan, own)
+    return {adapter.name: codecs.open(adapter) for adapter in plan.adapters}
+
+
+class AdapterCodecs:
+    """Loads adapters' text sides. Trainers copy a tokenizer into each, so equal ones are shared."""
+
+    def __init__(self, settings: Settings, plan: LoadPlan, own: Codec) -> None:
+        self._settings, self._plan, self._own = settings, plan, own
+        self._codecs = WeakValueDictionary[Hashable, Codec]()
+
+    def open(self, adapter: AdapterPlan) -> AdapterText:
+        name, number, plan, _ = adapter
+        if not self._codecs:
+            self._codecs[_text_key(self._plan)] = self._own
+        if (codec := self._codecs.get(key := _text_key(plan))) is None:
             with naming_adapter(name):
-                codecs[key] = open_codec(settings, its)
-        source, vocab_size = its.adapter or name, its.config.vocab_size
-        adapters[name] = AdapterText(number, source, codecs[key], its.generation, vocab_size)
-    return adapters
+                codec = self._codecs[key] = open_codec(self._settings, plan)
+        source = plan.adapter or name
+        return AdapterText(number, source, codec, plan.generation, plan.config.vocab_size)
 
 
 def _text_key(plan: LoadPlan) -> Hashable:
     """Returns all that decides a codec, among the plans of one checkpoint."""
     files = {
-        (name, sha256(path.read_bytes()).digest()) for name, path in plan.tokenizer.files.items()
+        (name, sha256(read_bytes(path)).digest()) for name, path in plan.tokenizer.files.items()
     }
     ids = plan.config.vocab_size, plan.bos_id, plan.eos_ids
     return frozenset(files), ids, plan.vision_problem, plan.embeddings
@@ -120,7 +133,7 @@ def start_engine(
         draft_runner = draft.load(backend)
 
     cached = _max_cached_blocks(settings, runner.memory.blocks)
-    tokenizer = partial(_grammar_tokenizer, vocabulary, dict(runner.adapter_vocab_sizes), {})
+    tokenizer = partial(make_grammar_tokenizer, vocabulary, dict(runner.adapter_vocab_sizes), {})
     speculator = make_speculator(settings, runner, draft_runner)
     engine = Engine(runner, partial(tokenizer, 0), cached, speculator)
     for adapter in plan.adapters:
@@ -128,7 +141,7 @@ def start_engine(
     return engine
 
 
-def _grammar_tokenizer(
+def make_grammar_tokenizer(
     vocabulary: Callable[[], Mapping[int, Vocabulary]],
     sizes: Mapping[int, int],
     made: dict[int, "LLTokenizer"],

@@ -25,6 +25,7 @@ class TableUpdate:
 
     a: Linear
     b: Linear
+    gain: Tensor | None = None  # DoRA's, which multiplies each column of the whole embedding
 
 
 class UpdateTable:
@@ -97,6 +98,8 @@ class Embedding:
         x = ops.embed(self.table, token_ids)
         for update in filter(None, (self.update, self.correction)):
             x = ops.add(x, ops.linear(ops.embed(update.a, token_ids), update.b))
+        if self.update and self.update.gain is not None:
+            x = ops.scale(x, self.update.gain)
         return x if self.scale == 1 else ops.scale(x, self.scale)
 
 

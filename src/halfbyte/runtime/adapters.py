@@ -16,12 +16,17 @@ from halfbyte.backends.protocol import Backend, Batch, Ints
 from halfbyte.checkpoint.adapter_base import naming_adapter
 from halfbyte.checkpoint.declaration import HEAD
 from halfbyte.checkpoint.plan import AdapterPlan, LoadPlan, Matrix, VisionPlan
+from halfbyte.errors import CheckpointError
 from halfbyte.models.family import Family, ImageEncoder, Loaded, Tower
 from halfbyte.models.layers import Projection
 from halfbyte.models.transformer import Transformer
 from halfbyte.quant.methods import Method
+from halfbyte.runtime.memory import format_bytes
 from halfbyte.runtime.sharing import paired, shared_ends, shared_products, shares_tower
+from halfbyte.runtime.weight_sizes import adapter_bytes
 from halfbyte.runtime.weights import Shared, WeightLoader, layer_methods
+
+_FREE_SHARE = 0.5  # that an adapter may take while the model runs; steps need some too
 
 
 class LoadedModel(NamedTuple):
@@ -37,7 +42,7 @@ class Adapters:
     def __init__(
         self, ops: Backend, plan: LoadPlan, method: Method | None, loaded: LoadedModel
     ) -> None:
-        self._ops, self._loaded = ops, loaded
+        self._ops, self._served, self._method, self._loaded = ops, plan, method, loaded
         self._methods = [None, *layer_methods(plan, ops, method)]  # for each of `loaded.text`
         self.transformers = {0: _transformer(plan, loaded.text)}
         self.towers: dict[int, ImageEncoder] = {}  # one that is missing is the model's own
@@ -47,12 +52,25 @@ class Adapters:
         self.mixed = [0]  # those that share the model's pass, in the order of its updates
         self._places = np.zeros(1, np.int32)  # of each number in that list
 
-    def load(self, served: LoadPlan, adapters: Sequence[AdapterPlan]) -> None:
-        """Loads adapters that were planned beside `served`. If one is damaged, none stays."""
+    def load_another(self, name: str, number: int, source: str) -> None:
+        """Plans and loads an adapter for which the memory plan has left no room."""
+        served, ops = self._served, self._ops
+        assert served.plan_adapter is not None
+        adapter = served.plan_adapter(name, number, source)
+        size, free = adapter_bytes(served, adapter.plan, ops, self._method), ops.free_memory()
+        if size > _FREE_SHARE * free:
+            raise CheckpointError(
+                f"Adapter {name!r} needs {format_bytes(size)} of memory, and {format_bytes(free)} "
+                "is free. Unload another, or start with a smaller cache."
+            )
+        self.load([adapter])
+
+    def load(self, adapters: Sequence[AdapterPlan]) -> None:
+        """Loads adapters that were planned beside the model. If one is damaged, none stays."""
         try:
             for adapter in adapters:
                 with naming_adapter(adapter.name):
-                    self._load(served, adapter)
+                    self._load(adapter)
         except BaseException:
             self.unload([adapter.number for adapter in adapters])
             raise
@@ -88,9 +106,9 @@ class Adapters:
             return replace(batch, adapters=places)
         return replace(batch, adapters=None, variant=int(batch.adapters[0]))
 
-    def _load(self, served: LoadPlan, adapter: AdapterPlan) -> None:
+    def _load(self, adapter: AdapterPlan) -> None:
         plan, number, (text, tower) = adapter.plan, adapter.number, self._loaded
-        loader = WeightLoader(self._ops, lambda _: None)
+        served, loader = self._served, WeightLoader(self._ops, lambda _: None)
         self.vocab_sizes[number] = plan.config.vocab_size
         if adapter.own_pass:
             ends = loader.load_ends(plan, Shared(text[0], shared_ends(served, plan)))

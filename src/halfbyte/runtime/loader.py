@@ -57,7 +57,7 @@ def build_runner(
             memory = replace(memory, vision_bytes=0, vision_problem=text_only(str(error)))
             logger.warning("%s", memory.vision_problem)
     adapters = Adapters(backend, plan, quantize, LoadedModel(text, tower))
-    adapters.load(plan, plan.adapters)
+    adapters.load(plan.adapters)
     return Runner(backend, plan.config, adapters, memory)
 
 

@@ -1,24 +1,23 @@
 """From a model's name to its load plan."""
 
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from halfbyte.checkpoint import adapter as lora
 from halfbyte.checkpoint import generation
 from halfbyte.checkpoint.adapter_base import locate_adapter, locate_with_adapter, naming_adapter
 from halfbyte.checkpoint.adapter_config import AdapterConfig
 from halfbyte.checkpoint.adapter_merge import NO_ADAPTER, holds_unmerged_adapter
-from halfbyte.checkpoint.configs.overrides import Overrides
-from halfbyte.checkpoint.containers.container import Container, Tensor
+from halfbyte.checkpoint.containers.container import Container
 from halfbyte.checkpoint.declaration import EMBEDDING, HEAD, Layout, Slot
 from halfbyte.checkpoint.discovery import (
     ADAPTER_CONFIG,
-    choose_weights,
 )
 from halfbyte.checkpoint.embeddings import (
     EmbeddingConfig,
@@ -27,21 +26,22 @@ from halfbyte.checkpoint.embeddings import (
 )
 from halfbyte.checkpoint.files import Files
 from halfbyte.checkpoint.locate import Location, locate
-from halfbyte.checkpoint.names import Modules, NameMap, split_off
+from halfbyte.checkpoint.names import Modules, split_off
 from halfbyte.checkpoint.plan import AdapterPlan, LoadPlan, Matrix, TokenizerSource
 from halfbyte.checkpoint.raw_config import RawConfig
 from halfbyte.checkpoint.tokenizer_files import (
+    has_vocabulary,
     mistral_files_beside_gguf,
     tokenizer_files,
     with_adapter,
     with_tokenizer,
 )
-from halfbyte.checkpoint.unknown_keys import refuse_unknown_keys
-from halfbyte.checkpoint.weights import Weights, plan_weights
+from halfbyte.checkpoint.weights import Weights
 from halfbyte.errors import CheckpointError
 from halfbyte.options import Settings
-from halfbyte.runtime.describe import Described, describe
+from halfbyte.runtime.bare_model import BareModel, read_bare_model
 from halfbyte.runtime.mtp import plan_mtp
+from halfbyte.runtime.new_tokens import refuse_unnamed_tokens
 from halfbyte.runtime.sharing import only_adds_updates
 from halfbyte.runtime.vision import Vision, VisionSource, plan_vision
 
@@ -70,7 +70,7 @@ def plan_model(
     named = {}
     for name, source in settings.adapters:
         with naming_adapter(name):
-            named[name] = locate_adapter(source)
+            named[name] = locate_adapter(source, notes)
     plan = _plan_all(settings, base, adapter, named, notes)
     if not download:
         return plan
@@ -87,21 +87,6 @@ def plan_checkpoint(model: str | os.PathLike[str], **options: Any) -> LoadPlan:
     return plan_model(Settings(os.fspath(model), **options), **own)
 
 
-class _Checkpoint(NamedTuple):
-    """What is known of a model before any adapter is applied."""
-
-    files: Files
-    chosen: Sequence[str]
-    described: Described
-    names: NameMap
-    adapter_names: NameMap  # PEFT's, whatever the layout
-    weights: Weights
-    built_in: Modules  # unmerged LoRA tensors among the model's own
-    tensors: Mapping[str, Tensor]
-    vision_tensors: Mapping[str, Tensor]
-    headless: bool  # the embedding stands in for a head that was never saved
-
-
 def _plan_all(
     settings: Settings,
     base: Location,
@@ -112,73 +97,50 @@ def _plan_all(
     """Plans the served model, and beside it each named adapter as if it were the only one."""
     notes = list(notes)
     if adapter:
-        AdapterConfig.read(adapter)  # its refusals come before the model is read
-    checkpoint = _read_checkpoint(settings, base, notes)
-    served, adapters = _plan(settings, checkpoint, adapter, list(notes)), list[AdapterPlan]()
-    for name, files in named.items():
+        lora.open_adapter(adapter)  # its refusals come before the model is read
+    bare = read_bare_model(settings, base, notes)
+    served = _plan(settings, bare, adapter, list(notes))
+
+    def beside(name: str, number: int, files: Files) -> AdapterPlan:
         with naming_adapter(name):
-            plan = _plan(settings, checkpoint, files, list(notes))
-        own_pass = not only_adds_updates(served, plan)
-        adapters.append(AdapterPlan(name, len(adapters) + 1, plan, own_pass))
+            plan = _plan(settings, bare, files, list(notes))
+        return AdapterPlan(name, number, plan, own_pass=not only_adds_updates(served, plan))
+
+    def plan_another(name: str, number: int, source: str) -> AdapterPlan:
+        with naming_adapter(name):
+            files = locate_adapter(source, [])
+        planned = beside(name, number, files)
+        return beside(name, number, files) if files.download() else planned
+
+    adapters = tuple(beside(name, number, named[name]) for number, name in enumerate(named, 1))
     own_notes = (
         f"Adapter {each.name!r}: {note}"
         for each in adapters
         for note in each.plan.notes
         if note not in served.notes
     )
-    return replace(served, adapters=tuple(adapters), notes=(*served.notes, *own_notes))
-
-
-def _read_checkpoint(settings: Settings, base: Location, notes: list[str]) -> _Checkpoint:
-    files = base.files
-    chosen = choose_weights(files, base.choice, notes)
-    overrides = Overrides(settings.hf_overrides)
-    described = describe(files, chosen, overrides, notes)
-    stored, layout, description, config, declaration = described
-    names = NameMap(declaration, layout)
-    tower_prefixes = config.tower.prefixes if config.tower else ()
-    tensors, _ = split_off(stored.tensors, config.other_parts)
-    tensors, vision_tensors = split_off(tensors, tower_prefixes)
-    modules, built_in = lora.split_off_adapter(names.sort(tensors.values()))
-    headless = HEAD not in modules and description.tied is False and _is_trunk(files, tensors)
-    weights = plan_weights(
-        modules, names, replace(description, tied=True) if headless else description, notes
-    )
-    # Only now, since the tensors' refusals say more.
-    refuse_unknown_keys(description.unknown, settings.ignore_config_keys, notes)
-    if description.declared.method and not weights.quantized:
-        notes.append(
-            f"The config declares {description.declared.method} quantization, but no tensor is "
-            "quantized; the weights are used as they are."
-        )
-
-    trained = replace(description, layout=Layout.HUGGING_FACE, interleaved=False, stored={})
-    adapter_names = NameMap(config.tensors(trained), Layout.HUGGING_FACE)
-    return _Checkpoint(
-        files,
-        chosen,
-        described,
-        names,
-        adapter_names,
-        weights,
-        built_in,
-        tensors,
-        vision_tensors,
-        headless,
-    )
+    every_note = *served.notes, *own_notes
+    return replace(served, adapters=adapters, plan_adapter=plan_another, notes=every_note)
 
 
 def _plan(
-    settings: Settings, checkpoint: _Checkpoint, adapter: Files | None, notes: list[str]
+    settings: Settings, checkpoint: BareModel, adapter: Files | None, notes: list[str]
 ) -> LoadPlan:
-    files, chosen, described, names, adapter_names, bare, built_in, tensors, *_ = checkpoint
+    files, chosen, described, names, bare, built_in, tensors, *_ = checkpoint
     stored, layout, description, config, declaration = described
     weights, tower_prefixes = bare.copy(), config.tower.prefixes if config.tower else ()
-    adapter_config = None if adapter is None else AdapterConfig.read(adapter)
     if not (adapter or built_in or settings.adapter == NO_ADAPTER) and holds_unmerged_adapter(
-        files, stored, weights, adapter_names, (*tower_prefixes, *config.other_parts), notes
+        files,
+        stored,
+        weights,
+        checkpoint.adapter_names(),
+        (*tower_prefixes, *config.other_parts),
+        notes,
     ):
-        adapter, adapter_config = files, AdapterConfig.read(files)
+        adapter = files
+    adapter_config, adapter_tensors = lora.open_adapter(adapter) if adapter else (None, {})
+    adapter_names = checkpoint.adapter_names(adapter_config)
+    serving = lora.Serving(settings.precision == "exact", settings.quantize == "nf4")
 
     tokenizer = _tokenizer(files, stored)
     if stored.kind == "gguf":
@@ -186,17 +148,15 @@ def _plan(
     else:
         defaults = generation.generation_settings(files) or RawConfig({}, files.name)
     used = [tensor for tensor in tensors.values() if tensor.name not in declaration.unused]
-    adapter_tensors, _ = split_off(
-        lora.read_adapter(adapter) if adapter else {}, config.other_parts
-    )
+    adapter_tensors, _ = split_off(adapter_tensors, config.other_parts)
     adapter_text, adapter_vision = split_off(adapter_tensors, tower_prefixes)
     adapter_modules = lora.sort_adapter(adapter_text, adapter_names)
     built_in_config = partial(_built_in_config, files=files, layout=layout, adapter=adapter)
     if built_in:
-        lora.apply_adapter(weights, built_in, built_in_config(built_in), names)
+        lora.apply_adapter(weights, built_in, built_in_config(built_in), names, serving)
         notes.append(f"The unmerged LoRA tensors are applied as {ADAPTER_CONFIG} describes.")
     elif adapter and adapter_config:
-        lora.apply_adapter(weights, adapter_modules, adapter_config, adapter_names)
+        lora.apply_adapter(weights, adapter_modules, adapter_config, adapter_names, serving)
         used += [tensor for parts in adapter_modules.values() for tensor in parts.values()]
         tokenizer = with_adapter(tokenizer, adapter)
         defaults = generation.generation_settings(adapter) or defaults
@@ -235,7 +195,7 @@ def _plan(
     notes += filter(None, [embeddings.generation_problem])
     outer = [spec for spec in declaration.outer if Slot(spec.role) not in (EMBEDDING, HEAD)]
     mtp = plan_mtp(settings, config, description, layout, notes)
-    return LoadPlan(
+    plan = LoadPlan(
         name=settings.model,
         layout=layout,
         files={tensor.file: tensor.source.size for tensor in (*used, *vision.tensors)},
@@ -260,15 +220,15 @@ def _plan(
         largest_image=vision.plan.image.most_tokens if vision.plan else 0,
         embeddings=embeddings,
     )
-
-
-def _is_trunk(files: Files, tensors: Collection[str]) -> bool:
-    """Says whether a model was saved for its hidden states, as transformers' AutoModel is."""
-    return describes_embeddings(files) or any(name.startswith("layers.") for name in tensors)
+    if adapter and adapter_config and settings.tokenizer is None and not has_vocabulary(adapter):
+        trained = chain.from_iterable(adapter_config.trained_tokens.values())
+        is_local = all(tensor.is_local for tensor in adapter_tensors.values())
+        refuse_unnamed_tokens(plan, bare.matrices[EMBEDDING].shape[0], trained, is_local=is_local)
+    return plan
 
 
 def _embeddings(
-    settings: Settings, checkpoint: _Checkpoint, adapter: Files | None, config: AdapterConfig | None
+    settings: Settings, checkpoint: BareModel, adapter: Files | None, config: AdapterConfig | None
 ) -> EmbeddingConfig:
     files = adapter if adapter and describes_embeddings(adapter) else checkpoint.files
     found = read_embedding_config(

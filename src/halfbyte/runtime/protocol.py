@@ -56,6 +56,12 @@ class Model(Protocol):
     def release_states(self, slots: Sequence[int]) -> None:
         """Does the same for slots of recurrent states."""
 
+    def load_adapter(self, name: str, number: int, source: str) -> None:
+        """Loads one more adapter between two steps. After a `CheckpointError`, all is as before."""
+
+    def unload_adapter(self, number: int) -> None:
+        """Frees an adapter that no later step has tokens of."""
+
     def open_image(self, image: Image) -> None:
         """Takes an image under its key. Its features are not yet there."""
 

@@ -53,13 +53,7 @@ class Runner:
         self._states = self._allocate_states(memory.state_pool.blocks if memory.state_pool else 0)
         self._sampled: Sampled | None = None
         self._drawn_from: Batch | None = None  # the latest batch, with its wanted rows' adapters
-        # No reference back to this object, so that dropping it frees the weights at once.
-        forward = partial(_forward, ops, adapters, self._caches, self._states, self._features)
-        limits = StepLimits(memory.largest_step, memory.step_sequences)
-        self._executor = ops.open_executor(forward, limits, memory.max_model_len, reused=True)
-        if config.mtp:
-            guess = partial(_guess, ops, adapters, self._caches, self._states)
-            self._guesser = ops.open_executor(guess, limits, memory.max_model_len, reused=True)
+        self._open_executors()
         ops.warm_up(partial(warm_up, self, adapters))
         self.device = ops.description  # only now: warming up can change the kernels
         self.same_bits = ops.same_bits
@@ -94,6 +88,16 @@ class Runner:
     def release_states(self, slots: Sequence[int]) -> None:
         assert self._states is not None
         self._states.release(slots)
+
+    def load_adapter(self, name: str, number: int, source: str) -> None:
+        try:
+            self._adapters.load_another(name, number, source)
+        finally:
+            self._open_executors()
+
+    def unload_adapter(self, number: int) -> None:
+        self._adapters.unload([number])
+        self._open_executors()
 
     def open_image(self, image: Image) -> None:
         self._features.open(image)
@@ -151,6 +155,17 @@ class Runner:
 
     def close(self) -> None:
         """Does nothing: it started no process, and its memory goes when it does."""
+
+    def _open_executors(self) -> None:
+        """Starts afresh, since a recorded step knows the adapters by their addresses."""
+        ops, adapters, memory = self._ops, self._adapters, self.memory
+        # No reference back to this object, so that dropping it frees the weights at once.
+        forward = partial(_forward, ops, adapters, self._caches, self._states, self._features)
+        limits = StepLimits(memory.largest_step, memory.step_sequences)
+        self._executor = ops.open_executor(forward, limits, memory.max_model_len, reused=True)
+        if memory.mtp:
+            guess = partial(_guess, ops, adapters, self._caches, self._states)
+            self._guesser = ops.open_executor(guess, limits, memory.max_model_len, reused=True)
 
     def _for_back_end(self, batch: Batch) -> Batch:
         """Gives the batch a table for each cache group, and all the axes that an image would."""

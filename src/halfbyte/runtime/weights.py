@@ -138,8 +138,7 @@ class WeightLoader:
         parts = []
         for rows, matrix in _output_rows(matrices):
             if lora := matrix.lora:
-                bias = lora.scale * lora.b.bias.load() if lora.b.bias else None
-                parts.append(LowRank(rows.start, *_factors(lora), bias))
+                parts.append(_low_rank(lora, rows.start, matrix.bias))
         return self.ops.load_update(parts) if parts else None
 
     def _projection(
@@ -246,7 +245,17 @@ class WeightLoader:
     def _table_update(self, lora: Lora) -> TableUpdate:
         a, b = _factors(lora)
         tables = DenseWeight(np.ascontiguousarray(a.T)), DenseWeight(b)
-        return TableUpdate(*(self.ops.load_linear([table]) for table in tables))
+        gain = self.ops.load_vector(lora.gain.load()) if lora.gain else None
+        return TableUpdate(self.ops.load_linear(tables[:1]), self.ops.load_linear(tables[1:]), gain)
+
+
+def _low_rank(lora: Lora, first_output: int, own_bias: Vector | None) -> LowRank:
+    (a, b), bias = _factors(lora), lora.scale * lora.b.bias.load() if lora.b.bias else None
+    if lora.gain is None:
+        return LowRank(first_output, a, b, bias)
+    gain = lora.gain.load()
+    bias = (1 - gain) * own_bias.load() if own_bias else None  # which the gain must leave alone
+    return LowRank(first_output, a, gain[:, None] * b, bias, gain)
 
 
 def _factors(lora: Lora) -> tuple[Floats, Floats]:

@@ -5,7 +5,7 @@ and a pickle. Orders may hold tens of megabytes of pixels, so their arrays follo
 uncopied, and a thread at either end moves them while streams go on.
 
 The server sends `Start`, then its pickled vocabulary, so that the engine never reads the model's
-files again, and then `Orders`.
+files again, and then `Orders`, and any changes to its adapters.
 
 The engine sends None once the checkpoint's files are on this machine, its `Capacity` once the
 weights are loaded, and then a `StepReport` after each step. If it cannot go on, it sends the error.
@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from halfbyte.engine.messages import EngineRequest, Stats, Update
+from halfbyte.errors import HalfbyteError
 from halfbyte.options import Settings
 
 LENGTH = struct.Struct("!Q")
@@ -40,6 +41,26 @@ class Orders(NamedTuple):
     cancel: tuple[int, ...] = ()
 
 
+class LoadAdapter(NamedTuple):
+    """The arguments of `Driver.load_adapter`. The engine answers with `AdapterLoaded`."""
+
+    name: str
+    number: int
+    source: str
+    vocabulary: bytes
+
+
+class UnloadAdapter(NamedTuple):
+    number: int
+
+
+class AdapterLoaded(NamedTuple):
+    error: HalfbyteError | None
+
+
+Message = Start | bytes | Orders | LoadAdapter | UnloadAdapter
+
+
 class StepReport(NamedTuple):
     """The engine's message after each step, for all requests together."""
 
@@ -52,7 +73,7 @@ def frame(message: object) -> bytes:
     return LENGTH.pack(len(payload)) + payload
 
 
-def pack(message: Start | bytes | Orders) -> list[bytes | memoryview]:
+def pack(message: Message) -> list[bytes | memoryview]:
     """Returns what to send: the number of parts, their lengths, the pickle, and its arrays."""
     arrays: list[pickle.PickleBuffer] = []
     payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL, buffer_callback=arrays.append)

@@ -12,7 +12,7 @@ from typing import Any
 from halfbyte.errors import EngineError
 from halfbyte.options import Settings
 from halfbyte.runtime.supervisor import ChildProcess, Watchdog
-from halfbyte.server.channel import LENGTH, Orders, Start, pack
+from halfbyte.server.channel import LENGTH, Message, Start, pack
 from halfbyte.server.log import current_format
 
 
@@ -35,7 +35,7 @@ class EngineProcess:
         # A writer that is collected closes its socket.
         self._reader, self._writer = await asyncio.open_unix_connection(sock=self._reports)
 
-    def send(self, orders: Start | bytes | Orders) -> None:
+    def send(self, orders: Message) -> None:
         """Queues a message for the engine, and returns at once."""
         self._unsent.put(pack(orders))
 

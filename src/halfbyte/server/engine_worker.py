@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 
 from halfbyte.engine.engine import Engine
 from halfbyte.engine.messages import Update
-from halfbyte.errors import EngineError, HalfbyteError
+from halfbyte.errors import CheckpointError, EngineError, HalfbyteError, SettingError
 from halfbyte.frontend.driver import Driver, probe_device
 from halfbyte.frontend.startup import start_engine
 from halfbyte.machine import free_memory
@@ -25,7 +25,16 @@ from halfbyte.options import Settings
 from halfbyte.runtime.draft_model import plan_draft
 from halfbyte.runtime.memory import MemoryLimits
 from halfbyte.runtime.startup import open_checkpoint
-from halfbyte.server.channel import Start, StepReport, frame, unpack
+from halfbyte.server.channel import (
+    AdapterLoaded,
+    LoadAdapter,
+    Orders,
+    Start,
+    StepReport,
+    UnloadAdapter,
+    frame,
+    unpack,
+)
 from halfbyte.server.log import configure_logging
 
 
@@ -101,9 +110,23 @@ def _run(engine: Engine, channel: _ServerLink) -> None:
     while True:
         driver.step()
         if not engine.busy:
-            driver.order(*channel.receive())
+            _obey(channel.receive(), driver, channel)
         while channel.has_message():
-            driver.order(*channel.receive())
+            _obey(channel.receive(), driver, channel)
+
+
+def _obey(message: Orders | LoadAdapter | UnloadAdapter, driver: Driver, link: _ServerLink) -> None:
+    if isinstance(message, Orders):
+        driver.order(*message)
+    elif isinstance(message, UnloadAdapter):
+        driver.unload_adapter(message.number)
+    else:
+        try:
+            driver.load_adapter(*message)
+        except (CheckpointError, SettingError) as error:
+            link.send(AdapterLoaded(type(error)(str(error))))
+        else:
+            link.send(AdapterLoaded(None))
 
 
 def main() -> None:

@@ -5,6 +5,7 @@ import gc
 import logging
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import NoReturn
 
@@ -13,13 +14,15 @@ from starlette.types import ASGIApp
 from halfbyte.api.protocol import ServedModel
 from halfbyte.checkpoint.plan import LoadPlan
 from halfbyte.errors import EngineError, HalfbyteError
+from halfbyte.frontend.adapter_loader import AdapterLoader
 from halfbyte.frontend.frontend import Frontend
 from halfbyte.frontend.startup import open_frontend, pickled_vocabularies, vocabularies
 from halfbyte.runtime.planner import plan_model
 from halfbyte.runtime.supervisor import CHECK_SECONDS
 from halfbyte.server import routes
 from halfbyte.server.app import create_app
-from halfbyte.server.channel import Orders
+from halfbyte.server.channel import AdapterLoaded, Orders
+from halfbyte.server.engine_adapters import EngineAdapters
 from halfbyte.server.engine_process import EngineProcess
 from halfbyte.server.launch import Launch
 from halfbyte.server.service import Service
@@ -39,6 +42,7 @@ class ModelHost:
     def __init__(self, launch: Launch, engine: EngineProcess) -> None:
         self.config, self.engine, self.review_plan = launch.config, engine, launch.review_plan
         self.service = Service(self.engine.send, self.config.names[0], self.config.limits)
+        self._adapters = EngineAdapters(engine.send)
         self._silent_checks = 0  # since the engine's last report
 
     def app(self) -> ASGIApp:
@@ -63,7 +67,11 @@ class ModelHost:
         sys.setswitchinterval(_SWITCH_SECONDS)
         config = self.config
         origin = config.settings.model, plan.commit, plan.adapter, plan.base
-        self.service.open(ServedModel(frontend, config.limits, config.names, *origin))
+        model = ServedModel(frontend, config.limits, config.names, *origin)
+        if folder := config.adapter_folder:
+            loader = AdapterLoader(config.settings, plan, frontend, self._adapters)
+            model = replace(model, adapter_loader=loader, adapter_folder=folder)
+        self.service.open(model)
         return gather_facts(config, plan, capacity, frontend.chat.available)
 
     async def relay(self) -> None:
@@ -79,11 +87,15 @@ class ModelHost:
         await self.service.drain()
 
     def fail(self, error: HalfbyteError) -> None:
+        self._adapters.answer(error)
         self.service.fail(error)
 
     async def _hand_out(self) -> NoReturn:
         while True:
-            self.service.dispatch(await self.engine.receive())
+            if isinstance(message := await self.engine.receive(), AdapterLoaded):
+                self._adapters.answer(message.error)
+            else:
+                self.service.dispatch(message)
             self._silent_checks = 0
             self._note_stall(None)
             await asyncio.sleep(0)  # a backlog of reports is read without waiting; let others in

@@ -23,7 +23,7 @@ from halfbyte.sampling import STRUCTURES, Sampling
 from halfbyte.text.chat.conversation import Conversation
 from halfbyte.text.tools.definitions import parse_tools
 
-_PLACEHOLDER_MODELS = (None, "", "tgi", "dummy")  # what TGI's clients send for "the one you have"
+PLACEHOLDER_MODELS = (None, "", "tgi", "dummy")  # what TGI's clients send for "the one you have"
 _LARGEST_BIAS = 100.0
 _ANY_OBJECT = {"json_schema": {"type": "object"}}
 _NAMED_SCHEMA_KEYS = frozenset({"name", "description", "strict", "schema"})
@@ -31,7 +31,7 @@ _NAMED_SCHEMA_KEYS = frozenset({"name", "description", "strict", "schema"})
 
 def check_model(name: str | None, model: ServedModel) -> None:
     """Raises a 404 unless `name` means the model that is served."""
-    if name not in (*_PLACEHOLDER_MODELS, *model.names, model.root):
+    if name not in (*PLACEHOLDER_MODELS, *model.names, model.root):
         served = ", ".join(map(repr, model.all_names))
         asked = reprlib.Repr()
         asked.maxstring = 200

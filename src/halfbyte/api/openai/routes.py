@@ -3,6 +3,7 @@
 import time
 
 from halfbyte.api.bodies import FieldError, JsonObject
+from halfbyte.api.openai.adapters import LoadBody, UnloadBody, load_adapter, unload_adapter
 from halfbyte.api.openai.bodies import (
     ChatBody,
     CompletionBody,
@@ -98,6 +99,8 @@ OPENAI = Protocol(
         Route("POST", "/v1/embeddings", EmbeddingTranslator, EmbeddingBody),
         Route("GET", "/v1/models", list_models),
         Route("GET", "/v1/models/{name:path}", show_model),
+        Route("POST", "/v1/load_lora_adapter", load_adapter, LoadBody),
+        Route("POST", "/v1/unload_lora_adapter", unload_adapter, UnloadBody),
         Route("GET", "/tokenizer_info", tokenizer_info),
         Route("POST", "/tokenize", tokenize, TokenizeBody),
         Route("POST", "/detokenize", detokenize, DetokenizeBody),

@@ -68,8 +68,8 @@ def describe(stored: Container) -> Description:
     general = RawConfig(stored.metadata, stored.file)
     if general.text("general.type", "model") == "adapter":
         raise CheckpointError(
-            f"{stored.file} is a LoRA adapter in GGUF form, which is not supported. "
-            "Give its base as the model and the PEFT original as --adapter."
+            f"{stored.file} is a LoRA adapter in GGUF form. "
+            "Give its base as the model, and this as --adapter."
         )
     architecture = general.text("general.architecture")
     if rotation := next(filter(_ROTATION.match, stored.metadata), None):

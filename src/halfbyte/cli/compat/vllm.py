@@ -131,6 +131,8 @@ FLAGS: tuple[Row, ...] = (
             "a model is not split between layers; use --tensor-parallel-size", harmless=("1",)),
     Refused("--data-parallel-size -dp", "for several copies of a model, use --replicas",
             harmless=("1",)),
+    Ignored("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "--adapter-folder allows it, for one folder",
+            idle=("0", "false")),
     Refused("--cpu-offload-gb", WEIGHTS_STAY, harmless=("0",)),
     Refused("--load-format", f"{_BY_FILES}; remove it",
             harmless=("auto", "safetensors", "pt", "mistral", "gguf", "bitsandbytes", "hf",

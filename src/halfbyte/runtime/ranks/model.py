@@ -70,6 +70,18 @@ class ParallelModel:
     def release_states(self, slots: Sequence[int]) -> None:
         self._call(Call("release_states", (list(slots),)))
 
+    def load_adapter(self, name: str, number: int, source: str) -> None:
+        try:
+            sizes = self._call(Call("load_adapter", (name, number, source), answered=True))
+        except HalfbyteError:  # perhaps of one rank alone
+            self.unload_adapter(number)
+            raise
+        self.adapter_vocab_sizes[number] = sizes[0]
+
+    def unload_adapter(self, number: int) -> None:
+        self.adapter_vocab_sizes.pop(number, None)
+        self._call(Call("unload_adapter", (number,)))
+
     def open_image(self, image: Image) -> None:
         self._ranks.call([Call("open_image", (image,))])
 

@@ -39,8 +39,8 @@ def rank_plan(plan: LoadPlan, rank: int, count: int, quantize: Quantizer | None 
         attention=tuple(cutter.attention for cutter in cutters),
         intermediate_size=max(units, default=plan.config.intermediate_size),
     )
-    shares = (a._replace(plan=rank_plan(a.plan, rank, count, quantize)) for a in plan.adapters)
-    plan = replace(plan, layers=layers, adapters=tuple(shares))
+    plan = replace(plan, layers=layers)
+    plan = plan.with_adapters(lambda adapted: rank_plan(adapted, rank, count, quantize))
     if rank == 0:
         return replace(plan, config=config)
     blank, tables = _blank(config.hidden_size), plan.outer.tables.items()

@@ -85,6 +85,11 @@ class Rank:
         sampled = dict(self._launches)[launch]
         return sampled if isinstance(sampled, HalfbyteError) else sampled.result()
 
+    def load_adapter(self, name: str, number: int, source: str) -> int | HalfbyteError:
+        """Returns the size of its vocabulary. Loading takes no sum, so a failure strands nobody."""
+        failure = _alone(lambda: self._runner.load_adapter(name, number, source))
+        return failure or self._runner.adapter_vocab_sizes[number]
+
     def encode_image(self, key: bytes) -> bool | HalfbyteError:
         return _alone(lambda: self._runner.encode_image(key))
 
