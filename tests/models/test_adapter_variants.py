@@ -8,6 +8,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from halfbyte import LLM, CheckpointError
+from halfbyte.inspection.report import build_report
+from halfbyte.options import Settings
 from halfbyte.runtime.planner import plan_checkpoint
 from tests.models.reference import ROUNDING, logits_of, our_logits, random_ids, reference_model
 from tests.support import corpus
@@ -150,11 +152,9 @@ def test_resized_embeddings_need_their_tokenizer_unless_they_only_pad(
     for table in (x for x in tensors.values() if len(x) == rows and extra != "random"):
         table[NEW_ID + (extra == "one differs") :] = table[:NEW_ID].mean(axis=0)
     save_file(tensors, file)
-    if is_refused:
-        with pytest.raises(CheckpointError, match=r"without its tokenizer.*--tokenizer"):
-            plan_checkpoint(base, adapter=adapter)
-    tokenizer = base if is_refused else None
-    assert plan_checkpoint(base, adapter=adapter, tokenizer=tokenizer).config.vocab_size == rows
+    refusals = build_report(Settings(str(base), adapter=str(adapter))).refusals
+    assert ["without its tokenizer" in each for each in refusals] == [True] * is_refused
+    assert build_report(Settings(str(base), adapter=str(adapter), tokenizer=str(base))).loads
 
 
 def test_a_trainers_folder_gives_its_best_checkpoint_or_else_its_latest(tmp_path):

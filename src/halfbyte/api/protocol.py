@@ -56,6 +56,8 @@ class ServedModel:
             names=(name,),
             root=adapter.source,
             commit=None,
+            adapter=adapter.source,
+            base=self.base or self.root,
             parent=self.names[0],
         )
 

@@ -206,6 +206,14 @@ class TokenizerSource:
     beside_gguf: Mapping[str, Path] = field(default_factory=dict)  # Mistral's own tokenizer files
 
 
+class UnnamedRows(NamedTuple):
+    """What shows whether an adapter that brings no tokenizer was trained with new tokens."""
+
+    base_rows: int  # of the embedding, before the adapter
+    last_trained: int  # of its `trainable_token_indices`, or -1
+    is_local: bool  # its rows can be read without a download
+
+
 class AdapterPlan(NamedTuple):
     """An adapter that requests may choose."""
 
@@ -240,6 +248,7 @@ class LoadPlan:
     largest_image: int = 0  # in tokens; a rank that lacks the tower must make room for it too
     mtp: MtpPlan | None = None  # loaded only from `with_mtp`'s plan
     embeddings: EmbeddingConfig = field(default_factory=EmbeddingConfig)
+    unnamed_rows: UnnamedRows | None = None
     adapters: tuple[AdapterPlan, ...] = ()
     # Plans one more, given its name, its number and its path or hub id. It may download.
     plan_adapter: Callable[[str, int, str], AdapterPlan] | None = field(default=None, repr=False)

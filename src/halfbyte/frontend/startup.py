@@ -21,6 +21,7 @@ from halfbyte.runtime.draft_model import DraftPlan
 from halfbyte.runtime.startup import backend_options, load_model
 from halfbyte.text.codec import Codec, load_codec
 from halfbyte.text.files import read_bytes
+from halfbyte.text.new_tokens import refuse_unnamed_tokens
 from halfbyte.text.tokenizers.base import Tokenizer
 from halfbyte.text.tokenizers.guidance import grammar_tokenizer
 
@@ -96,9 +97,11 @@ class AdapterCodecs:
         name, number, plan, _ = adapter
         if not self._codecs:
             self._codecs[_text_key(self._plan)] = self._own
-        if (codec := self._codecs.get(key := _text_key(plan))) is None:
-            with naming_adapter(name):
+        with naming_adapter(name):
+            if (codec := self._codecs.get(key := _text_key(plan))) is None:
                 codec = self._codecs[key] = open_codec(self._settings, plan)
+            else:
+                refuse_unnamed_tokens(plan, codec.tokenizer.size)
         source = plan.adapter or name
         return AdapterText(number, source, codec, plan.generation, plan.config.vocab_size)
 

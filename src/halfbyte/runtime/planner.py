@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +26,7 @@ from halfbyte.checkpoint.embeddings import (
 from halfbyte.checkpoint.files import Files
 from halfbyte.checkpoint.locate import Location, locate
 from halfbyte.checkpoint.names import Modules, split_off
-from halfbyte.checkpoint.plan import AdapterPlan, LoadPlan, Matrix, TokenizerSource
+from halfbyte.checkpoint.plan import AdapterPlan, LoadPlan, Matrix, TokenizerSource, UnnamedRows
 from halfbyte.checkpoint.raw_config import RawConfig
 from halfbyte.checkpoint.tokenizer_files import (
     has_vocabulary,
@@ -41,7 +40,6 @@ from halfbyte.errors import CheckpointError
 from halfbyte.options import Settings
 from halfbyte.runtime.bare_model import BareModel, read_bare_model
 from halfbyte.runtime.mtp import plan_mtp
-from halfbyte.runtime.new_tokens import refuse_unnamed_tokens
 from halfbyte.runtime.sharing import only_adds_updates
 from halfbyte.runtime.vision import Vision, VisionSource, plan_vision
 
@@ -195,7 +193,12 @@ def _plan(
     notes += filter(None, [embeddings.generation_problem])
     outer = [spec for spec in declaration.outer if Slot(spec.role) not in (EMBEDDING, HEAD)]
     mtp = plan_mtp(settings, config, description, layout, notes)
-    plan = LoadPlan(
+    unnamed = None
+    if adapter and adapter_config and settings.tokenizer is None and not has_vocabulary(adapter):
+        trained = max(map(max, adapter_config.trained_tokens.values()), default=-1)
+        is_local = all(tensor.is_local for tensor in adapter_tensors.values())
+        unnamed = UnnamedRows(bare.matrices[EMBEDDING].shape[0], trained, is_local)
+    return LoadPlan(
         name=settings.model,
         layout=layout,
         files={tensor.file: tensor.source.size for tensor in (*used, *vision.tensors)},
@@ -219,12 +222,8 @@ def _plan(
         mtp=mtp,
         largest_image=vision.plan.image.most_tokens if vision.plan else 0,
         embeddings=embeddings,
+        unnamed_rows=unnamed,
     )
-    if adapter and adapter_config and settings.tokenizer is None and not has_vocabulary(adapter):
-        trained = chain.from_iterable(adapter_config.trained_tokens.values())
-        is_local = all(tensor.is_local for tensor in adapter_tensors.values())
-        refuse_unnamed_tokens(plan, bare.matrices[EMBEDDING].shape[0], trained, is_local=is_local)
-    return plan
 
 
 def _embeddings(

@@ -15,6 +15,7 @@ from halfbyte.text.chat.format import ChatFormat, ChatOptions, NoChat
 from halfbyte.text.chat.sources import Templates, choose_template, find_templates, wrapping_of
 from halfbyte.text.files import TokenizerConfig
 from halfbyte.text.harmony import END_OF_MESSAGE
+from halfbyte.text.new_tokens import refuse_unnamed_tokens
 from halfbyte.text.tokenizers.base import Tokenizer
 from halfbyte.text.tokenizers.loading import (
     load_tokenizer,
@@ -61,6 +62,7 @@ def load_codec(
         eos_ids=plan.eos_ids,
         images=plan.vision.image if plan.vision else None,
     )
+    refuse_unnamed_tokens(plan, codec.tokenizer.size)
     if plan.vision_problem:
         codec = replace(codec, images=TextOnly(plan.vision_problem))
     if codec.tokenizer.size > rows:

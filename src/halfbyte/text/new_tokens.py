@@ -5,28 +5,21 @@ that only pad the embedding to a round size are harmless. Training treats those 
 transformers starts them equal, so a token's row is one that differs from the others.
 """
 
-from collections.abc import Iterable
-
 import numpy as np
 
 from halfbyte.checkpoint.plan import LoadPlan, Matrix
 from halfbyte.errors import CheckpointError
-from halfbyte.text.files import TokenizerConfig
-from halfbyte.text.tokenizers.loading import load_tokenizer
 
 _LEAST_MULTIPLE, _USUAL_MULTIPLE = 8, 64  # that rows are padded to
 _EQUAL_WITHIN = 0.01  # of a row's length
 _STANDS_OUT = 3  # times the other rows' scatter
 
 
-def refuse_unnamed_tokens(
-    plan: LoadPlan, base_rows: int, trained: Iterable[int], *, is_local: bool
-) -> None:
-    """Checks an adapter that brings no tokenizer. `trained` are its `trainable_token_indices`."""
-    rows, last_trained = plan.embedding.shape[0], max(trained, default=-1)
-    if rows == base_rows and last_trained < 0:
+def refuse_unnamed_tokens(plan: LoadPlan, known: int) -> None:
+    """`known` is the size of the tokenizer that the plan would be served with."""
+    if plan.unnamed_rows is None:
         return
-    known = load_tokenizer(plan.tokenizer, TokenizerConfig.read(plan.tokenizer.files)).size
+    rows, (base_rows, last_trained, is_local) = plan.embedding.shape[0], plan.unnamed_rows
     has_tokens = last_trained >= known
     if known < rows != base_rows:
         has_tokens |= bool(rows % _LEAST_MULTIPLE) or rows == known + 1
