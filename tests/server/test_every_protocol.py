@@ -143,6 +143,51 @@ def test_all_that_a_conversation_holds_reaches_the_model(model):
     assert all(f"M{n}" in prompt for n in range(1, 12))
 
 
+def test_a_tool_that_is_loaded_later_can_be_called_and_leaves_the_prefix_as_it_was(model):
+    def prepared(translator, body):
+        choice = translator(model, body).prepare().choices[0]
+        names = [tool.name for tool in choice._prompt.tool_use.choice.allowed]
+        return model.frontend.tokenizer.decode(choice.prompt_ids), names
+
+    late = {"name": "late", "description": "M1"}
+    messages = MESSAGES | {"messages": [user("Hi")]}
+    responses = RESPONSES | {"input": [user("Hi")]}
+    tools = [late | {"input_schema": {}, "defer_loading": True}, *MESSAGES["tools"]]
+    reference = {"type": "tool_reference", "tool_name": "late"}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [reference] * 2}
+    addition = {"type": "tool_addition", "tool": {"definition": tools[0]}}
+    found = {"call_id": "a", "tools": [late | {"type": "function"}]}
+    for translator, before, after in (
+        (
+            MessagesTranslator,
+            messages,
+            {
+                "tools": tools,
+                "messages": [user("Hi"), assistant([USE | {"id": "a"}]), user([result])],
+            },
+        ),
+        (
+            MessagesTranslator,
+            messages,
+            {"messages": [user("Hi"), assistant("So"), system([addition])]},
+        ),
+        *(
+            (
+                ResponsesTranslator,
+                responses,
+                {"input": [user("Hi"), assistant("So"), found | {"type": kind}]},
+            )
+            for kind in ("tool_search_output", "additional_tools")
+        ),
+    ):
+        prompt, names = prepared(translator, before | after)
+        assert prompt.startswith(prepared(translator, before)[0])
+        assert (prompt.count("M1"), sorted(names)) == (1, ["get_weather", "late"])
+    removal = {"type": "tool_removal", "tool": {"name": "late"}}
+    gone = {"messages": [user("Hi"), system([addition, removal])]}
+    assert prepared(MessagesTranslator, messages | gone)[1] == ["get_weather"]
+
+
 IMAGE = {"type": "image", "source": {"type": "url", "url": "data:image/png;base64,"}}
 PDF = {"type": "document", "source": {"type": "base64", "data": ""}}
 

@@ -2,17 +2,17 @@
 
 import json
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from pydantic import AliasChoices, Field
 
+from halfbyte.api.anthropic_content import BlockReader
 from halfbyte.api.blocks import (
     Block,
     BlocksBody,
     BlocksTranslator,
     Events,
-    forced_hosted_tool,
     note_left_out,
 )
 from halfbyte.api.bodies import Body, FieldError, JsonObject, List, Strings, described
@@ -20,15 +20,7 @@ from halfbyte.api.openai.bodies import Count, ResponseFormat
 from halfbyte.api.openai.requests import check_model
 from halfbyte.api.protocol import Protocol, Route, ServedModel, named_event, status_of
 from halfbyte.api.transcript import (
-    Part,
     Transcript,
-    function_call,
-    image_part,
-    objects,
-    optional,
-    refuse_type,
-    required,
-    text_part,
 )
 from halfbyte.errors import HalfbyteError
 from halfbyte.frontend.events import Output, Token
@@ -36,11 +28,8 @@ from halfbyte.frontend.request import Request
 from halfbyte.options import Limits
 from halfbyte.text.chat.conversation import Conversation
 
-# Claude Code's first system block changes with each request, and would defeat the prefix cache.
-_BILLING_HEADER = "x-anthropic-billing-header:"
 _SIGNATURE = "halfbyte"  # clients send back only thoughts that have one; nothing checks it
 _BUDGETS = {"low": 4096, "medium": 16_384}  # the most tokens of thought that stand for an effort
-_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -52,10 +41,7 @@ _ERROR_TYPES = {
 }
 
 
-class Message(Body):
-    role: Literal["user", "assistant", "system"]
-    content: Annotated[str | List[JsonObject], described("a string or a list of blocks")]
-    clear_at: Literal["never", "next_user_message"] = "never"
+Blocks = Annotated[str | List[JsonObject], described("a string or a list of blocks")]
 
 
 class ToolChoice(Body):
@@ -74,9 +60,16 @@ class OutputConfig(Body):
     format: ResponseFormat | None = None
 
 
+class Message(Body):
+    role: Literal["user", "assistant", "system"]
+    content: Blocks = Field([])
+    clear_at: Literal["never", "next_user_message"] = "never"
+    output_config: OutputConfig | None = None
+
+
 class CountBody(BlocksBody):
     messages: List[Message] = Field(min_length=1)
-    system: Annotated[str | List[JsonObject], described("a string or a list of blocks")] = ""
+    system: Blocks = ""
     tools: List[JsonObject] = Field([])
     tool_choice: ToolChoice = ToolChoice(type="auto")
     thinking: Thinking | None = None
@@ -92,41 +85,28 @@ class CountBody(BlocksBody):
         for name in ("thread", "compaction"):
             if getattr(self, name):
                 raise FieldError(name, "is not supported; send the whole conversation instead.")
-        if system := list(_without_billing_header(_parts("system", self.system))):
-            transcript.add("system", "system", system)
+        reader, choice = BlockReader(transcript), self.tool_choice
+        reader.add_tools(self.tools)
+        reader.add_system(self.system)
         users = [index for index, message in enumerate(self.messages) if message.role == "user"]
         for index, message in enumerate(self.messages):
             if message.clear_at == "never" or not users or users[-1] <= index:
-                _add_message(transcript, f"messages[{index}]", message)
-        is_prefilled = _open_last_answer(transcript)
+                reader.add_message(f"messages[{index}]", message.role, message.content)
+        is_prefilled = reader.open_last_answer()
+        note_left_out([*reader.hosted.values(), *["mcp_servers"] * bool(self.mcp_servers)])
         return self.chat(
             transcript,
             limits,
-            tool_choice=self._add_tools(transcript),
-            parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
+            tool_choice=reader.tool_choice(choice.type, choice.name),
+            parallel_tool_calls=not choice.disable_parallel_tool_use,
             continue_final_message=is_prefilled,
             reasoning_effort=self._effort(),
         )
 
-    def _add_tools(self, transcript: Transcript) -> JsonObject | str:
-        """Adds the tools that the client runs, and returns the choice among them."""
-        choice, hosted = self.tool_choice, ["mcp_servers"] if self.mcp_servers else []
-        for where, tool in objects("tools", self.tools):
-            if (kind := optional(where, tool, "type", str)) in (None, "custom"):
-                _add_tool(transcript, where, tool)
-            elif choice.type == "tool" and choice.name == tool.get("name"):
-                raise forced_hosted_tool(kind)
-            else:
-                hosted.append(kind)
-        if hosted and choice.type == "any" and not transcript.tools:
-            raise forced_hosted_tool(hosted[-1])
-        note_left_out(hosted)
-        if choice.type == "tool" and choice.name is None:
-            raise FieldError("tool_choice.name", "is required.")
-        return _CHOICES.get(choice.type) or {"type": "function", "function": {"name": choice.name}}
-
     def _effort(self) -> str | None:
-        thinking, effort = self.thinking, self.output_config.effort
+        configs = [self.output_config, *(message.output_config for message in self.messages)]
+        efforts = (config.effort for config in reversed(configs) if config)
+        thinking, effort = self.thinking, next(filter(None, efforts), None)
         if thinking and thinking.type == "disabled":
             return "none"
         if effort or not thinking:
@@ -282,117 +262,3 @@ def _content(block: Block) -> JsonObject:
         arguments = {"INVALID_JSON": block.text} if block.text else {}  # as Anthropic advises
     call_id = f"toolu_{block.call_id}"
     return {"type": "tool_use", "id": call_id, "name": block.name, "input": arguments}
-
-
-def _add_message(transcript: Transcript, where: str, message: Message) -> None:
-    parts: list[Part] = []
-    thoughts, calls = [], []
-    for at, block in objects(f"{where}.content", message.content):
-        match message.role, block.get("type"):
-            case "assistant", "thinking":
-                thoughts.append(required(at, block, "thinking", str))
-            case "assistant", "redacted_thinking":  # another model's, which only that one can read
-                pass
-            case "assistant", "tool_use":
-                call_id, name = required(at, block, "id", str), required(at, block, "name", str)
-                calls.append(function_call(call_id, name, required(at, block, "input", dict)))
-            case "user", "tool_result":  # results must come straight after their calls
-                call_id = required(at, block, "tool_use_id", str)
-                transcript.add(at, "tool", _result(at, block), tool_call_id=call_id)
-            case _:
-                parts += _parts_of_block(at, block)
-    if message.role == "assistant":
-        transcript.add_answer(where, parts, "\n".join(thoughts), calls)
-    elif parts:
-        transcript.add(where, message.role, parts)
-    elif message.role == "user" and not message.content:
-        raise FieldError(f"{where}.content", "is empty; give it at least one block.")
-
-
-def _open_last_answer(transcript: Transcript) -> bool:
-    """Says whether the last message is an answer to go on with. An empty one is removed."""
-    last = transcript.messages[-1] if transcript.messages else {}
-    if last.get("role") != "assistant" or last["tool_calls"]:
-        return False
-    if last["reasoning"] or any(part.get("text") != "" for part in last["content"]):
-        return True
-    transcript.messages.pop()
-    return False
-
-
-def _result(where: str, block: JsonObject) -> Iterator[Part]:
-    if optional(where, block, "is_error", bool):
-        yield text_part(where, "Error:")
-    if (content := block.get("content")) is not None:
-        yield from _parts(f"{where}.content", content)
-
-
-def _parts(where: str, content: object) -> Iterator[Part]:
-    for at, block in objects(where, content):
-        yield from _parts_of_block(at, block)
-
-
-def _parts_of_block(where: str, block: JsonObject) -> Iterator[Part]:
-    match block.get("type"):
-        case "text":
-            yield text_part(where, required(where, block, "text", str))
-        case "image":
-            source = required(where, block, "source", dict)
-            yield image_part(where, _image_url(f"{where}.source", source))
-        case "document":
-            yield from _labels(where, block, "title", "context")
-            yield from _document(f"{where}.source", required(where, block, "source", dict))
-        case "search_result":
-            yield from _labels(where, block, "title", "source")
-            yield from _parts(f"{where}.content", block.get("content"))
-        case "tool_reference":  # deferred tools are offered from the start
-            name = required(where, block, "tool_name", str)
-            yield text_part(where, f"You can call the tool {name}.")
-        case kind:
-            refuse_type(where, kind, "here a block can be text, an image or a document of text")
-
-
-def _labels(where: str, block: JsonObject, *names: str) -> Iterator[Part]:
-    for name in names:
-        if label := optional(where, block, name, str):
-            yield text_part(where, f"{name.title()}: {label}")
-
-
-def _image_url(where: str, source: JsonObject) -> str:
-    if source.get("type") == "url":
-        return required(where, source, "url", str)
-    if source.get("type") != "base64":
-        refuse_type(where, source.get("type"), "send the image as base64 or by its url")
-    media_type = required(where, source, "media_type", str)
-    return f"data:{media_type};base64,{required(where, source, 'data', str)}"
-
-
-def _document(where: str, source: JsonObject) -> Iterator[Part]:
-    if source.get("type") == "text":
-        yield text_part(where, required(where, source, "data", str))
-    elif source.get("type") == "content":
-        yield from _parts(f"{where}.content", source.get("content"))
-    else:
-        refuse_type(where, source.get("type"), "a document such as a PDF must be sent as text")
-
-
-def _without_billing_header(parts: Iterator[Part]) -> Iterator[Part]:
-    for where, part in parts:
-        if (text := part.get("text", "")).startswith(_BILLING_HEADER):
-            where, part = text_part(where, text.partition("\n")[2].lstrip("\n"))
-        if part.get("text") != "":
-            yield where, part
-
-
-def _add_tool(transcript: Transcript, where: str, tool: JsonObject) -> None:
-    description = optional(where, tool, "description", str)
-    if examples := optional(where, tool, "input_examples", list):
-        shown = json.dumps(examples, ensure_ascii=False)
-        description = f"{description or ''}\nExamples of its input: {shown}".lstrip()
-    transcript.add_tool(
-        where,
-        name=required(where, tool, "name", str),
-        description=description,
-        parameters=required(where, tool, "input_schema", dict),
-        strict=optional(where, tool, "strict", bool) or None,
-    )

@@ -39,13 +39,14 @@ class BlocksBody(OneChoiceBody):
     def chat(self, transcript: Transcript, limits: Limits, **fields: object) -> Conversation:
         """Returns the conversation, given the other fields of a chat that the protocol sets."""
         data = {
-            "messages": transcript.messages,
+            "messages": transcript.chat_messages(),
             "tools": transcript.tools or None,
             "chat_template_kwargs": self.chat_template_kwargs,
             **fields,
             "reasoning_effort": self.reasoning_effort or fields.get("reasoning_effort"),
         }
-        return ConversationBody.parse(data).conversation(limits)
+        chat = ConversationBody.parse(data).conversation(limits)
+        return replace(chat, deferred_tools=transcript.deferred)
 
 
 @dataclass
@@ -175,7 +176,7 @@ class BlocksTranslator(Translator):
 def note_left_out(kinds: Iterable[str]) -> None:
     """Logs the types of tools that only their vendor's servers can describe or run."""
     if names := sorted({re.sub(r"\W", "_", kind[:40], flags=re.ASCII) for kind in kinds})[:8]:
-        logger.warning("Hosted tools are left out of a request: %s.", ", ".join(names))
+        logger.info("Hosted tools are left out of a request: %s.", ", ".join(names))
 
 
 def forced_hosted_tool(kind: str) -> FieldError:

@@ -1,7 +1,7 @@
 """Reads the items and the tools of the Responses API as those of a chat."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from halfbyte.api.blocks import forced_hosted_tool, note_left_out
@@ -43,6 +43,7 @@ class ItemReader:
         self.offered: dict[str, OfferedTool] = {}
         self.grammars: dict[str, str] = {}
         self._transcript = transcript
+        self._functions: dict[str, str] = {}  # by the tools' own names
         self._hosted: list[str] = []
 
     def add_item(self, where: str, item: JsonObject) -> None:
@@ -61,37 +62,40 @@ class ItemReader:
             case "custom_tool_call":
                 self._add_call(where, item, {INPUT: required(where, item, "input", str)})
             case "function_call_output" | "custom_tool_call_output":
-                call_id = required(where, item, "call_id", str)
-                transcript.add(where, "tool", _parts(where, item, "output"), tool_call_id=call_id)
+                self._add_result(where, item, _parts(where, item, "output"))
+            case "additional_tools" if self.offered:
+                if parts := self._add_later_tools(where, item):
+                    transcript.add(where, "system", parts)
             case "additional_tools":
                 self.add_tools(f"{where}.tools", item.get("tools"))
             case "tool_search_output":
-                names = self.add_tools(f"{where}.tools", item.get("tools"), found=True)
-                self._add_result(where, item, {"tools": names})
+                parts = self._add_later_tools(where, item) or [text_part(where, "No tool fits.")]
+                self._add_result(where, item, parts)
             case _ if kind.endswith("_call"):
                 self._add_other_call(where, item, kind.removesuffix("_call"))
             case _ if kind.endswith("_call_output"):
-                self._add_result(where, item, _details(item))
+                self._add_result(where, item, _as_text(where, _details(item)))
             case _:
                 refuse_type(where, kind, "send messages, reasoning, calls and their outputs")
 
     def add_tools(
-        self, where: str, tools: object, namespace: str | None = None, *, found: bool = False
+        self, where: str, tools: object, namespace: str | None = None, *, deferred: bool = False
     ) -> list[str]:
-        """Offers tools and returns their names. Any that a search `found` may be known."""
+        """Offers tools, and returns the names of their functions."""
         names = []
         for at, tool in objects(where, tools):
             kind = required(at, tool, "type", str)
             if kind == "namespace" and namespace is None:
                 first, group = len(self._transcript.tools), required(at, tool, "name", str)
-                names += self.add_tools(f"{at}.tools", tool.get("tools"), group, found=found)
+                names += self.add_tools(f"{at}.tools", tool.get("tools"), group, deferred=deferred)
                 self._introduce(first, optional(at, tool, "description", str))
             elif kind in ("function", "custom") or _is_clients_search(tool):
                 own_name = kind if kind == "tool_search" else required(at, tool, "name", str)
                 names.append(name := _function_name(own_name, namespace))
-                if not (found and name in self.offered):
-                    self.offered[name] = OfferedTool(kind, own_name, namespace)
-                    self._add_tool(at, tool, name)
+                self.offered[name] = OfferedTool(kind, own_name, namespace)
+                self._functions.setdefault(own_name, name)
+                self.grammars.pop(name, None)
+                self._add_tool(at, tool, name, deferred)
             else:
                 self._hosted.append(kind)
         return names
@@ -112,13 +116,17 @@ class ItemReader:
         note_left_out(self._hosted)
         return choice
 
+    def _add_later_tools(self, where: str, item: JsonObject) -> list[Part]:
+        names = self.add_tools(f"{where}.tools", item.get("tools"), deferred=True)
+        return [self._transcript.announce_tool(where, name) for name in names]
+
     def _chosen(self, where: str, entry: JsonObject) -> JsonObject:
         if not _is_own(entry):
             raise forced_hosted_tool(required(where, entry, "type", str))
         own_name = required(where, entry, "name", str)
         name = _function_name(own_name, optional(where, entry, "namespace", str))
         if name not in self.offered:
-            name = next((n for n, tool in self.offered.items() if tool.name == own_name), name)
+            name = self._functions.get(own_name, name)
         return {"type": "function", "function": {"name": name}}
 
     def _add_message(self, where: str, item: JsonObject) -> None:
@@ -141,21 +149,21 @@ class ItemReader:
         arguments = item.get("arguments") if name == "tool_search" else _details(item)
         self._transcript.add_answer(where, calls=[function_call(call_id, name, arguments)])
         if call_id is None:
-            self._add_result(where, item, {"status": item.get("status")})
+            self._add_result(where, item, _as_text(where, {"status": item.get("status")}))
 
-    def _add_result(self, where: str, item: JsonObject, result: JsonObject) -> None:
-        text = text_part(where, json.dumps(result, ensure_ascii=False))
+    def _add_result(self, where: str, item: JsonObject, parts: Iterable[Part]) -> None:
         call_id = optional(where, item, "call_id", str)
-        self._transcript.add(where, "tool", [text], tool_call_id=call_id)
+        self._transcript.add(where, "tool", parts, tool_call_id=call_id)
 
-    def _add_tool(self, where: str, tool: JsonObject, name: str) -> None:
+    def _add_tool(self, where: str, tool: JsonObject, name: str, deferred: bool) -> None:
         parameters = optional(where, tool, "parameters", dict)
         if tool["type"] == "custom":
             text = {"type": "string", "description": self._input_rule(where, tool, name)}
             parameters = {"type": "object", "properties": {INPUT: text}, "required": [INPUT]}
         self._transcript.add_tool(
             where,
-            name=name,
+            name,
+            deferred=deferred,
             description=optional(where, tool, "description", str),
             parameters=parameters,
             strict=optional(where, tool, "strict", bool) or None,
@@ -196,6 +204,10 @@ def _is_clients_search(tool: JsonObject) -> bool:
 
 def _details(item: JsonObject) -> JsonObject:
     return {name: value for name, value in item.items() if name not in _OF_ANY_ITEM}
+
+
+def _as_text(where: str, result: JsonObject) -> list[Part]:
+    return [text_part(where, json.dumps(result, ensure_ascii=False))]
 
 
 def _thought(where: str, item: JsonObject) -> str:

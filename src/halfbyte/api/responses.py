@@ -35,7 +35,7 @@ from halfbyte.text.tools.input_grammar import INPUT
 _LOGPROBS = "message.output_text.logprobs"
 _ECHOED = (
     *("instructions", "previous_response_id", "store", "metadata", "tool_choice"),
-    *("parallel_tool_calls", "temperature", "top_p", "top_logprobs"),
+    *("parallel_tool_calls", "temperature", "top_p", "top_logprobs", "tools"),
 )
 _UNSUPPORTED = {
     "background": "wait for the reply, or stream it",
@@ -193,7 +193,7 @@ class ResponsesTranslator(BlocksTranslator):
         return text
 
     def streams_slowly(self, output: Output) -> bool:
-        return output.end is not None
+        return bool(output.end or (self._scores and output.calls))  # a call closes a scored text
 
     def end_stream(self, error: HalfbyteError | None) -> str:
         if error is None:
@@ -238,15 +238,16 @@ class ResponsesTranslator(BlocksTranslator):
         }
 
     def _echoed_settings(self) -> JsonObject:
+        """Returns what a response repeats of its request, encoded once for all of its events."""
         body, sent = self._body, self._data
-        return {name: getattr(body, name) for name in _ECHOED} | {
-            "tools": Encoded.of(body.tools),
+        settings = {name: getattr(body, name) for name in _ECHOED} | {
             "max_output_tokens": body.max_completion_tokens or body.max_tokens,
             "text": {"format": {"type": "text"}} | (sent.get("text") or {}),
             "reasoning": {"effort": body.reasoning.effort, "summary": None},
             "background": False,
             "truncation": "disabled",
         }
+        return {name: Encoded.of(value) for name, value in settings.items()}
 
     def _usage(self) -> JsonObject:
         (choice,) = self.generation.choices

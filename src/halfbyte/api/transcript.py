@@ -1,5 +1,6 @@
 """Collects another protocol's conversation in the shapes of a chat, and remembers its origins."""
 
+import json
 import re
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -23,6 +24,9 @@ class Transcript:
     def __init__(self) -> None:
         self.messages: list[JsonObject] = []
         self.tools: list[JsonObject] = []
+        self.deferred = set[str]()  # the names of the tools that only a message describes
+        self._announced: dict[str, JsonObject] = {}
+        self._places: dict[str, int] = {}  # of the tools, by name
         self._origins: dict[str, str] = {}
 
     def add(self, where: str, role: str, parts: Iterable[Part] = (), **fields: object) -> None:
@@ -46,19 +50,45 @@ class Transcript:
         parts, last = list(parts), self.messages[-1] if self.messages else {}
         is_finished = last.get("content") and not last.get("tool_calls")
         if last.get("role") != "assistant" or (is_finished and (parts or thought)):
-            self.add(where, "assistant", tool_calls=[], reasoning=None)
+            self.add(where, "assistant", tool_calls=[], reasoning=[])
         turn = self.messages[-1]
         if parts:
             turn["content"] = turn["content"] or []
             turn["content"] += [part for _, part in parts]
-        if thought:
-            turn["reasoning"] = "\n".join(filter(None, (turn["reasoning"], thought)))
+        turn["reasoning"] += [thought] if thought else ()
         turn["tool_calls"] += calls
 
-    def add_tool(self, where: str, **function: object) -> None:
-        self._origins[f"tools[{len(self.tools)}]"] = where
-        given = {name: value for name, value in function.items() if value is not None}
-        self.tools.append({"type": "function", "function": given})
+    def chat_messages(self) -> list[JsonObject]:
+        """Returns the messages, with each turn's thoughts joined."""
+        return [
+            each | {"reasoning": "\n".join(each["reasoning"]) or None}
+            if "reasoning" in each
+            else each
+            for each in self.messages
+        ]
+
+    def add_tool(self, where: str, name: str, *, deferred: bool = False, **fields: object) -> None:
+        """Offers a function. A `deferred` one may replace an earlier one of its name."""
+        given = {key: value for key, value in fields.items() if value is not None}
+        tool = {"type": "function", "function": {"name": name, **given}}
+        if deferred and name in self._places:
+            self.tools[self._places[name]] = tool
+        else:
+            self._places[name] = len(self.tools)
+            self.tools.append(tool)
+            self.deferred.update([name] * deferred)
+        self._origins[f"tools[{self._places[name]}]"] = where
+
+    def announce_tool(self, where: str, name: str) -> Part:
+        """Returns the text that describes a tool in the middle of a conversation."""
+        if name not in self._places:
+            return text_part(where, f"The tool {name} was found, but is no longer offered.")
+        function = self.tools[self._places[name]]["function"]
+        # Once in full: a thousand short references must not become a thousand long schemas.
+        known = self._announced.get(name) is function
+        self._announced[name] = function
+        shown = name if known else json.dumps(function, ensure_ascii=False)
+        return text_part(where, f"You can now call this tool: {shown}")
 
     @contextmanager
     def naming_origins(self) -> Iterator[None]:

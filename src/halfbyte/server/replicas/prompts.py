@@ -27,7 +27,7 @@ _CACHE_CONTROL = re.compile(rb',\s*"cache_control"\s*:\s*\{[^{}]{0,100}\}')
 _STORED_IDS = (
     re.compile(rb'"previous_response_id"\s*:\s*"(\w{1,100})"'),
     re.compile(rb'"item_reference"\s*,\s*"id"\s*:\s*"(\w{1,100})"'),
-    re.compile(rb'"id"\s*:\s*"(\w{1,100})"\s*(?:,\s*"type"\s*:\s*"item_reference"|\})'),
+    re.compile(rb'\{\s*"id"\s*:\s*"(\w{1,100})"\s*(?:,\s*"type"\s*:\s*"item_reference"|\})'),
 )
 _SHORTEST_BYTES = 32  # less fills no block of the cache
 _LONGEST_BYTES = 256 * 1024

@@ -1,6 +1,6 @@
 """What goes into a chat format, and what comes out."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,6 +27,8 @@ class Conversation:
     """How much the model is to think before it answers; "none" makes it answer at once."""
     tool_grammars: Mapping[str, str] = field(default_factory=dict)
     """For tools whose one argument is a text, by name: the Lark that the text must fit."""
+    deferred_tools: Collection[str] = ()
+    """Tools that a message describes, by name. The list of tools omits them, and stays cached."""
 
 
 @dataclass(frozen=True)

@@ -104,6 +104,7 @@ class ChatFormat(ABC):
             conversation.tool_choice,
             parallel=conversation.parallel_tool_calls,
             grammars=conversation.tool_grammars,
+            deferred=conversation.deferred_tools,
         )
         continues, kwargs = conversation.continue_final_message, conversation.template_kwargs
         wants_answer = conversation.add_generation_prompt and not continues

@@ -2,7 +2,7 @@
 
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -29,14 +29,19 @@ class ToolChoice:
     offered: tuple[Tool, ...] = ()
     """What the model is shown: nothing under `tool_choice: "none"`."""
     allowed: tuple[Tool, ...] = ()
-    """Those of them that it may call."""
+    """Those that it may call, deferred ones included."""
     forced: bool = False
     """The answer must be a call."""
     parallel: bool = True
 
 
 def parse_tools(
-    tools: object, choice: object, *, parallel: bool, grammars: Mapping[str, str] | None = None
+    tools: object,
+    choice: object,
+    *,
+    parallel: bool,
+    grammars: Mapping[str, str] | None = None,
+    deferred: Collection[str] = (),
 ) -> ToolChoice:
     if not isinstance(tools, list | tuple | None):
         raise RequestError("tools must be a list.")
@@ -79,7 +84,8 @@ def parse_tools(
             allowed, forced, parallel = (named(choice),), True, False
     if forced and not allowed:
         raise RequestError("tool_choice requires a call, but its list of tools is empty.")
-    return ToolChoice(offered, allowed, forced, parallel)
+    shown = tuple(tool for tool in offered if tool.name not in deferred)
+    return ToolChoice(shown or offered, allowed, forced, parallel)
 
 
 def _parse_limit(limit: object) -> tuple[str, list[object]]:
