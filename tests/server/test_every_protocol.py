@@ -245,6 +245,7 @@ def changed(value, junk):
 
 
 @pytest.mark.parametrize("junk", sampled([None, 1, "", [], [1], {}, {"type": []}], [[1]]))
+@pytest.mark.slow
 def test_a_wrong_value_anywhere_is_answered_or_refused(model, junk):
     refused = 0
     for translator, body in ((ResponsesTranslator, RESPONSES), (MessagesTranslator, MESSAGES)):
@@ -276,6 +277,7 @@ def test_a_stream_that_fails_ends_with_its_protocols_error(model, path, last):
         ("/infill", ["authentication_error", "invalid_request_error", "invalid_request_error"]),
     ],
 )
+@pytest.mark.slow
 def test_keys_limits_metrics_and_hang_ups(agents, path, kinds):
     body = SHORT[path] | {"cache_salt": path}
     refusals = [
@@ -305,6 +307,7 @@ def test_keys_limits_metrics_and_hang_ups(agents, path, kinds):
 
 
 @pytest.mark.parametrize("protocol", agent_session.PROTOCOLS)
+@pytest.mark.slow
 def test_an_agents_step_reads_its_new_tokens_and_at_most_a_block(agents, protocol):
     keyed = SimpleNamespace(post=lambda path, body: agents.post(path, body, KEY))
     steps = [agent_session.Step(f"{n}", "f", {"path": "a"}, "Done. " * 9) for n in range(3)]

@@ -39,6 +39,7 @@ LLAMA_VIM = {
 }
 
 
+@pytest.mark.slow
 def test_both_routes_and_a_stream_write_the_same_tokens(agents):
     greedy = {"temperature": 0, "max_tokens": 12, "return_token_ids": True}
     body = {"prompt": PREFIX, "suffix": SUFFIX, **greedy}
@@ -52,11 +53,13 @@ def test_both_routes_and_a_stream_write_the_same_tokens(agents):
     assert prompt == f"<s>{FIM[0]} {PREFIX}{FIM[1]}{SUFFIX}{FIM[2]}"
 
 
+@pytest.mark.slow
 def test_the_start_of_another_file_ends_the_gap(agents):
     reply = ok(agents.post("/infill", GAP | {"logit_bias": {"516": 100}}, KEY))
     assert (reply["content"], reply["stop_type"], reply["tokens_predicted"]) == ("", "eos", 1)
 
 
+@pytest.mark.slow
 def test_llama_vims_requests(agents):
     reply = ok(
         agents.post("/infill", LLAMA_VIM | {"choice": ["c = a\n    return c\n  x = 1"]}, KEY)
@@ -81,6 +84,7 @@ def test_a_model_without_the_tokens_says_so(api):
         assert (reply.status, "no fill-in-the-middle tokens" in reply.text) == (400, True)
 
 
+@pytest.mark.slow
 def test_qwens_prompt_is_the_documented_one_and_code_cannot_forge_it(tmp_path):
     add_tokens(copy_tokenizer(tmp_path, smollm_folder()), *FIM, special=False)
     tokenizer = codec_in(tmp_path).tokenizer
@@ -97,6 +101,7 @@ def test_qwens_prompt_is_the_documented_one_and_code_cannot_forge_it(tmp_path):
         InfillFormat(codec_in(smollm_folder()).tokenizer).encode(Infill("a", "b"))
 
 
+@pytest.mark.slow
 def test_codestrals_prompt_is_mistral_commons():
     path = MISTRAL_DATA / "mistral_instruct_tokenizer_240323.model.v3"
     expected = mistral_reference(path).encode_fim(FIMRequest(prompt=PREFIX, suffix=SUFFIX)).tokens

@@ -9,6 +9,7 @@ from tests.support.agents import ARGUMENTS, CONTEXT, KEY, THOUGHT, call, says
 from tests.support.protocols import ANSWER, MESSAGES, SCHEMA, chat, fits_schema
 from tests.support.text import assistant, user
 
+pytestmark = pytest.mark.slow
 TOOL = {"name": "get_weather", "input_schema": SCHEMA}
 NO_THOUGHT = {"thinking": {"type": "disabled"}}
 

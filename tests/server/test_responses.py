@@ -11,6 +11,7 @@ from halfbyte.api.response_store import ResponseStore, Stored
 from tests.support.agents import ARGUMENTS, CONTEXT, KEY, OTHER_KEY, THOUGHT, WEATHER, call, says
 from tests.support.protocols import ANSWER, QUESTION, SCHEMA, chat, fits_schema
 
+pytestmark = pytest.mark.slow
 FUNCTION = {"type": "function", **WEATHER}
 PATCH = {"type": "custom", "name": "patch"}
 
