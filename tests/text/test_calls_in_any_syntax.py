@@ -277,7 +277,8 @@ def test_even_a_random_model_fits_the_schema_when_forced(name, seed):
 @pytest.mark.parametrize("name", [QWEN, GEMMA, OSS])
 def test_a_strict_tool_is_held_to_its_schema_and_others_are_not(name):
     codec, template = family_codec(name), real_template(name)
-    chat = offering(tool("f", True, ["a"], a=WHOLE), tool("g", a=WHOLE))
+    record = {"type": "object", "propertyNames": TEXT, "additionalProperties": WHOLE}  # as Zod's
+    chat = offering(tool("f", True, ["a"], a=WHOLE, c=record), tool("g", a=WHOLE))
     free = ("g", {"a": "x", "b": [{"c": 1}]})
     assert read_back(written(codec, chat, as_template_writes(template, free))) == [free]
     for arguments in ({"a": "x"}, {}, {"a": 1, "b": 2}):

@@ -1,6 +1,9 @@
 """Gemma 4's and gpt-oss's channels become reasoning, content and calls, and are taken back."""
 
+from typing import Literal
+
 import pytest
+from pydantic import BaseModel
 
 from halfbyte.text.chat.conversation import Conversation
 from tests.support.scripts import ForbiddenError, babble, calls_of, written
@@ -191,6 +194,27 @@ def test_without_effort_harmonys_thought_is_closed_in_the_prompt():
 def test_a_final_message_is_continued_in_its_channel():
     chat = Conversation([*ASK, assistant("It is")], continue_final_message=True)
     assert parts(written(family_codec(OSS), chat, " to=7")) == (None, " to=7", [])
+
+
+@pytest.mark.parametrize("name", [GEMMA, OSS])
+def test_what_a_schema_says_behind_references_is_shown(name):
+    class Place(BaseModel):
+        unit: Literal["celsius", "kelvin"] | None = None
+        near: list["Place"] = []
+
+    class Trip(BaseModel):
+        goal: Place | None
+
+    function = {"name": "f", "description": "", "parameters": Trip.model_json_schema()}
+    text = shown(name, ASK, tools=[{"type": "function", "function": function}])
+    assert (text.count("kelvin"), text.count("near")) == (1, 1)
+
+
+def test_references_that_multiply_do_not_fill_the_prompt():
+    pairs = ({key: {"$ref": f"#/$defs/{n + 1}"} for key in "ab"} for n in range(40))
+    levels = {f"{n}": {"type": "object", "properties": pair} for n, pair in enumerate(pairs)}
+    function = {"name": "f", "parameters": {"$ref": "#/$defs/0", "$defs": levels}}
+    assert len(shown(GEMMA, ASK, tools=[{"function": function}])) < 10 * len(str(function))
 
 
 def test_gpt_oss_is_shown_a_choice_whose_default_is_no_string():

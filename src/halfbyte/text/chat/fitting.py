@@ -6,10 +6,10 @@ from enum import Flag, auto
 from typing import Any, NamedTuple
 
 from halfbyte.errors import RequestError
-from halfbyte.text.chat import rewrites
+from halfbyte.text.chat import rewrites, tool_rewrites
 from halfbyte.text.chat.messages import Message, refusal
 from halfbyte.text.chat.probing import RefusedError, Template
-from halfbyte.text.chat.rewrites import Definition
+from halfbyte.text.chat.tool_rewrites import Definition
 from halfbyte.text.chat.tracing import Trace
 from halfbyte.text.reasoning import Markers
 from halfbyte.text.tools.syntax import ToolSyntax
@@ -133,9 +133,9 @@ class Fitter:
         if Rewrite.TEXT_BEFORE_CALLS in chosen and not self.syntax.is_bare:
             messages, aside = rewrites.text_set_aside(messages)
         if Rewrite.FILL_IN_TOOLS in chosen:
-            tools = list(map(rewrites.filled_in, tools))
+            tools = list(map(tool_rewrites.filled_in, tools))
         if Rewrite.DEFAULTS_AS_TEXT in chosen:
-            tools = list(map(rewrites.defaults_as_text, tools))
+            tools = list(map(tool_rewrites.defaults_as_text, tools))
         is_list = tools or Rewrite.FILL_IN_TOOLS in chosen  # which makes a list even of none
         return _Draft(messages, tools if is_list else None, aside)
 

@@ -15,8 +15,9 @@ from jinja2.exceptions import SecurityError, TemplateError, UndefinedError
 from halfbyte.images.parts import ImagePart
 from halfbyte.text import harmony
 from halfbyte.text.chat.messages import FunctionCall, Message
-from halfbyte.text.chat.rewrites import Definition, calls_as_text, with_empty_thoughts
+from halfbyte.text.chat.rewrites import calls_as_text, with_empty_thoughts
 from halfbyte.text.chat.sandbox import compile_template
+from halfbyte.text.chat.tool_rewrites import Definition
 from halfbyte.text.reasoning import EFFORTS, nearest_efforts
 from halfbyte.text.tools.syntax import ToolSyntax, syntax_of_rendering, syntax_of_template
 
@@ -37,6 +38,7 @@ TOOL = {
         },
     },
 }
+_TEXT = {"type": "string", "description": f"{PROBE}_text"}
 _DUMPED = re.compile(f"'text': '{PROBE}'|thinking['\"]: ?['\"]{PROBE}")
 _HAS_TOOLS = "You are a helpful assistant with some tools."  # as in Phi-4-mini's model card
 
@@ -114,14 +116,23 @@ class Template:
     @cached_property
     def hides_keyword_names(self) -> bool:
         """Whether it skips a parameter that is named like a schema's keyword, as Gemma 4's does."""
+        return self._shows_parameter("text", _TEXT) and not self._shows_parameter("type", _TEXT)
 
-        def shows(name: str) -> bool:
-            properties = {name: {"type": "string", "description": f"{PROBE}_text"}}
-            parameters = {"type": "object", "properties": properties, "required": [name]}
-            function = {"name": "tool", "description": "A tool", "parameters": parameters}
-            return f"{PROBE}_text" in self.probe(QUESTION, tools=[TOOL | {"function": function}])
+    @cached_property
+    def hidden_keywords(self) -> list[str]:
+        """The keywords behind which it does not look, as Gemma 4's and gpt-oss's do not."""
+        behind = {"$ref": "#/$defs/text", "anyOf": [_TEXT, {"type": "null"}]}
+        return [
+            keyword
+            for keyword, value in (behind.items() if self._shows_parameter("text", _TEXT) else ())
+            if not self._shows_parameter("text", {keyword: value})
+        ]
 
-        return shows("text") and not shows("type")
+    def _shows_parameter(self, name: str, schema: Mapping[str, object]) -> bool:
+        parameters = {"type": "object", "properties": {name: schema}, "required": [name]}
+        parameters |= {"$defs": {"text": _TEXT}} if "$ref" in schema else {}
+        function = {"name": "tool", "description": "A tool", "parameters": parameters}
+        return _TEXT["description"] in self.probe(QUESTION, tools=[TOOL | {"function": function}])
 
     def shows_images(self, marker: str) -> bool:
         rendered = self.probe(Message(0, "user", (ImagePart("", None), PROBE)))

@@ -2,23 +2,17 @@
 
 import json
 import re
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, groupby
-from typing import Any
 
 from halfbyte.text.chat.messages import Message, join_texts
+from halfbyte.text.chat.tool_rewrites import Definition
 from halfbyte.text.harmony import PREAMBLE
-from halfbyte.text.tokenizers.base import GUARD
 from halfbyte.text.tools.syntax import ToolSyntax
-
-Definition = Mapping[str, Any]  # of a tool, in OpenAI's shape
 
 _ASIDE = "71530948"  # digits, which no filter changes
 _LONGEST_HEAD = 100  # characters from the start of a call to its name
-_KEYWORDS = ("description", "type", "properties", "required", "nullable")
-_OF_OBJECTS: tuple[tuple[str, object], ...] = (("properties", {}), ("required", []))
-_MAY_BE_NULL = ("default", "const")
 
 
 def system_as_user(messages: Sequence[Message], *, in_last_turn: bool = False) -> list[Message]:
@@ -174,91 +168,3 @@ def tools_as_text(
     offer = f"You can call these tools:\n{listing}\nTo call one, answer only with:\n{example}"
     own = int(messages[0].role == "system")
     return [*merge_neighbours([*messages[:own], Message(0, "system", (offer,))]), *messages[own:]]
-
-
-def filled_in(tool: Definition) -> Definition:
-    """Returns a tool's definition with every field that templates take for granted."""
-    function = _present(tool["function"])
-    parameters = _plain_schema({"type": "object", **function.get("parameters", {})})
-    function = {**function, "description": function.get("description", "")}
-    return {"type": "function", **tool, "function": {**function, "parameters": parameters}}
-
-
-def defaults_as_text(tool: Definition) -> Definition:
-    """Writes a choice's default as text, to which gpt-oss's template joins its own."""
-
-    def change(schema: dict[str, Any]) -> dict[str, Any]:
-        if isinstance(schema.get("default", ""), str) or not schema.keys() & {"enum", "oneOf"}:
-            return schema
-        return schema | {"default": json.dumps(schema["default"], ensure_ascii=False)}
-
-    return _with_each_schema(tool, change)
-
-
-def keyword_names_guarded(tool: Definition) -> Definition:
-    """Keeps a template from taking a parameter's name for a keyword. The ids do not change."""
-
-    def guarded(name: object) -> object:
-        return f"{name}{GUARD}" if name in _KEYWORDS else name
-
-    def change(schema: dict[str, Any]) -> dict[str, Any]:
-        if isinstance(properties := schema.get("properties"), Mapping):
-            schema["properties"] = {guarded(name): value for name, value in properties.items()}
-        if isinstance(required := schema.get("required"), list):
-            schema["required"] = list(map(guarded, required))
-        return schema
-
-    return _with_each_schema(tool, change)
-
-
-def _with_each_schema(
-    tool: Definition, change: Callable[[dict[str, Any]], dict[str, Any]]
-) -> Definition:
-    """Changes a tool's parameters, and the schemas of their properties and items."""
-
-    def visit(given: object) -> object:
-        if not isinstance(given, Mapping):
-            return given
-        schema = dict(given)
-        if isinstance(properties := schema.get("properties"), Mapping):
-            schema["properties"] = {name: visit(value) for name, value in properties.items()}
-        if "items" in schema:
-            schema["items"] = visit(schema["items"])
-        return change(schema)
-
-    function = tool["function"]
-    if "parameters" not in function:
-        return tool
-    return {**tool, "function": {**function, "parameters": visit(function["parameters"])}}
-
-
-def _plain_schema(given: Any) -> Any:
-    """Returns a schema in which each value has a description and, if it can, a single type."""
-    if not isinstance(given, Mapping):
-        return given
-    schema = _present(given)
-    match schema.get("anyOf"):
-        case [Mapping() as one, {"type": "null"}] | [{"type": "null"}, Mapping() as one]:
-            del schema["anyOf"]
-            schema = {**one, **schema, "nullable": True}
-    match schema.get("type"):
-        case [kind, "null"] | ["null", kind]:
-            schema |= {"type": kind, "nullable": True}
-        case [kind]:
-            schema["type"] = kind
-    if schema.get("type") == "object":
-        schema = {**schema, **{key: empty for key, empty in _OF_OBJECTS if key not in schema}}
-    if isinstance(properties := schema.get("properties"), Mapping):
-        schema["properties"] = {
-            name: {"description": ""} | _plain_schema(value)
-            if isinstance(value, Mapping)
-            else value
-            for name, value in properties.items()
-        }
-    if "items" in schema:
-        schema["items"] = _plain_schema(schema["items"])
-    return schema
-
-
-def _present(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in fields.items() if value is not None or key in _MAY_BE_NULL}

@@ -14,8 +14,8 @@ from halfbyte.text.chat.guard import Guard
 from halfbyte.text.chat.messages import FunctionCall, Message, join_texts, with_mistral_ids
 from halfbyte.text.chat.own_tokens import fine_tunes_own
 from halfbyte.text.chat.probing import PROBE, QUESTION, Template
-from halfbyte.text.chat.rewrites import keyword_names_guarded
 from halfbyte.text.chat.sources import Templates
+from halfbyte.text.chat.tool_rewrites import keyword_names_guarded, spelled_out
 from halfbyte.text.reasoning import Start, start_after
 from halfbyte.text.tokenizers.base import Tokenizer, any_of
 from halfbyte.text.tools.syntax import TOOL_TAGS, ToolSyntax, syntax_of_vocabulary
@@ -116,7 +116,8 @@ class TemplateFormat(ChatFormat):
             parts = join_texts([*messages[-1].parts, _CONTINUE], "")
             messages[-1] = replace(messages[-1], parts=parts)
 
-        tools = [self._strict_guard.data(tool.definition) for tool in tool_choice.offered]
+        tools = [spelled_out(t.definition, template.hidden_keywords) for t in tool_choice.offered]
+        tools = self._strict_guard.data(tools)
         if tools and template.hides_keyword_names:
             tools = list(map(keyword_names_guarded, tools))
         variables = self._variables(template, chat)

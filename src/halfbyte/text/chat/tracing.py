@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from halfbyte.text.chat.messages import FunctionCall, Message, join_texts
-from halfbyte.text.chat.rewrites import Definition
+from halfbyte.text.chat.tool_rewrites import Definition
 from halfbyte.text.reasoning import Markers, Start, start_after
 
 _PREFIX = "90417356"  # digits, which no filter changes

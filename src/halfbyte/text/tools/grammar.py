@@ -160,4 +160,11 @@ def _schema(choice: ToolChoice, tool: Tool) -> dict[str, Any]:
     if not tool.parameters or (lists_all and schema.keys().isdisjoint(_COMPOSING)):
         schema.setdefault("additionalProperties", False)
     require_finite(schema, f"The schema of the tool {tool.name!r}")
+    return dict(json.loads(json.dumps(schema), object_hook=_without_idle_keywords))
+
+
+def _without_idle_keywords(schema: dict[str, Any]) -> dict[str, Any]:
+    """Zod says of every record that its keys are strings, with a keyword that llguidance lacks."""
+    if schema.get("type") == "object" and schema.get("propertyNames") == {"type": "string"}:
+        del schema["propertyNames"]
     return schema
