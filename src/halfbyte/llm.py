@@ -361,8 +361,8 @@ class LLM:
         self._local.check_open()
         if not COUNT.allows(n):
             raise RequestError(f"n must be {COUNT.expected}, not {n!r}.")
-        samplings = _for_each(prompts, sampling, "Sampling objects")
-        adapters = _for_each(prompts, options.get("adapter"), "adapters")
+        samplings = for_each(prompts, sampling, "Sampling objects")
+        adapters = for_each(prompts, options.get("adapter"), "adapters")
         generations = []
         # So that a repeated prompt's images are read once.
         encoded = dict[tuple[int, int], EncodedPrompt]()
@@ -459,7 +459,7 @@ def _encode(
     return frontend.encode(prompt, any_length=only_ids, pixels=not only_ids)
 
 
-def _for_each(batch: Sequence[object], given: object, what: str) -> Sequence[object]:
+def for_each(batch: Sequence[object], given: object, what: str) -> Sequence[object]:
     """Returns a setting for each prompt, given a list of them or one for all."""
     each = given if isinstance(given, list | tuple) else [given] * len(batch)
     if len(each) != len(batch):
