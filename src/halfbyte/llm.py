@@ -454,8 +454,8 @@ def _encode(
             "A prompt must be a string, a list of token ids or a list of messages, "
             f"not {type(prompt).__name__}."
         )
-    elif name := next(filter(options.get, _NEED_MESSAGES), None):
-        raise RequestError(f"{name} applies to messages, and this prompt is not; use chat.")
+    elif given := next(filter(options.get, _NEED_MESSAGES), None):
+        raise RequestError(f"{given} applies to messages, and this prompt is not; use chat.")
     return frontend.encode(prompt, any_length=only_ids, pixels=not only_ids)
 
 

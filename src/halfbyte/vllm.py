@@ -239,7 +239,7 @@ class LLM:
         if request is None:
             return None
         # A script may use one name for several folders.
-        name = source = os.fspath(request.lora_path)
+        name = source = str(request.lora_path)
         if name not in self._frontend.adapters:
             self._local.adapters.load(name, source)
         return name

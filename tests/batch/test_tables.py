@@ -22,7 +22,6 @@ PROMPTS = ["one, two; three", 'a "line"\nand another', "café"]
 CLEAN = 'id,prompt\n1,"one, two; three"\n2,"a ""line""\nand another"\n3,café\n'
 SEEDED = "--max-tokens", 4, "--seed", 1
 ADDED = ["generated_text", "finish_reason", "error"]
-DATA = Path(__file__).parent / "data"
 
 
 @pytest.fixture
@@ -54,13 +53,17 @@ def parquet(**columns):
     return out.getvalue()
 
 
+SAVED_BY_EXCEL = (
+    '\ufeffsep=;\r\nMy prompts;\r\n;\r\nID; Prompt \r\n1;"one, two; three"\r\n;\r\n'
+    '2;"a ""line""\r\nand another"\r\n\r\n3;café ;\r\n;\r\n'
+)
 SAVED = {
     "clean": CLEAN,
-    "excel": "\ufeffsep=;\r\nMy prompts;\r\n;\r\nID; Prompt \r\n1;\"one, two; three\"\r\n;\r\n"
-    '2;"a ""line""\r\nand another"\r\n\r\n3;café ;\r\n;\r\n',
+    "excel": SAVED_BY_EXCEL,
     "unicode text": CLEAN.replace("1,", "1\t").replace("2,", "2\t").replace("3,", "3\t")
     .replace("id,", "id\t").encode("utf-16"),
     "one column": 'prompt\none, two; three\n"a ""line""\nand another"\ncafé',
+    "a comma in a name": SAVED_BY_EXCEL.replace("ID;", "ID, old;"),
     "titled as its column": "Prompt,\n" + CLEAN,
     "old line ends": CLEAN.replace("\n", "\r"),
     "parquet": parquet(id=[1, 2, 3], Prompt=PROMPTS),
@@ -191,6 +194,20 @@ def test_a_stopped_table_is_finished_although_it_was_saved_anew(run, expected, m
     ran = run(SAVED["excel"])
     assert "Resuming: 1 of 3" in ran.log
     assert answers(ran) == expected
+
+
+def test_a_later_release_finishes_a_table_from_version_2(batch, trained_checkpoint, monkeypatch):
+    """The sample was stopped after its first answer. Never regenerate it."""
+    monkeypatch.setattr("halfbyte.batch.identity.version", lambda _: "99.0")
+    shutil.copy(SAMPLE.with_name("version-2.halfbyte-resume"), "out.csv.halfbyte-resume")
+    flags = *SAMPLE_OPTIONS, 24, "--prompt-template", "What is the capital of {country}?"
+    ran = batch(
+        "country\nFrance\nFrance\n", trained_checkpoint, *flags, src="in.csv", output="out.csv"
+    )
+    assert "Resuming: 1 of 2" in ran.log
+    assert (
+        rows_of(ran.output)[1:] == [["France", "The capital of France is Paris.", "stop", ""]] * 2
+    )
 
 
 def test_a_table_can_be_piped_in(tiny_checkpoint, expected, capfd):

@@ -20,7 +20,7 @@ from halfbyte.checkpoint.containers.gguf_parts import gguf_part_names
 from halfbyte.checkpoint.discovery import choose_weights, gguf_models, is_complete
 from halfbyte.checkpoint.files import Folder
 from halfbyte.checkpoint.hub import repository_folder
-from halfbyte.checkpoint.locate import parse_hub_name
+from halfbyte.checkpoint.locate import HubName, parse_hub_name
 from halfbyte.errors import CheckpointError
 
 _GGUF_TYPE = re.compile(r"(?i)(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d\w*|B?F(?:16|32)|(?:MX|NV)FP4\w*)")
@@ -78,9 +78,9 @@ def plan_removal(name: str, revision: str | None) -> Removal:
     """Finds what a name stands for, or raises. Nothing is guessed, since files will be deleted."""
     repos, models = _repositories(), cached_models()
     known = {*repos, *damaged_repositories()}
-    parsed = parse_hub_name(name)
-    repo, revision = parsed.repo if parsed else name, revision or (parsed and parsed.revision)
-    if parsed and parsed.choice:
+    parsed = parse_hub_name(name) or HubName(name)
+    repo, revision = parsed.repo, revision or parsed.revision
+    if parsed.choice:
         spelled = f"{repo}:{parsed.choice}".lower()
         found = [
             model.files

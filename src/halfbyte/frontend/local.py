@@ -69,8 +69,9 @@ class LocalEngine(Driver):
                 else:
                     yield news
         finally:
-            for generation in generations if unfinished else ():
-                self.dispatcher.cancel(generation)
+            if unfinished:
+                for generation in generations:
+                    self.dispatcher.cancel(generation)
 
     def complete(self, generations: Sequence[Generation]) -> None:
         """Runs generations to their ends, as `run` does. The events stay on their choices."""

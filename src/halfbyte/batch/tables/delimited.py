@@ -16,7 +16,7 @@ from halfbyte.batch.values import BatchError
 
 logger = logging.getLogger(__name__)
 
-_DELIMITERS = ",;\t|"
+_DELIMITERS = "\t;,|"  # of several in a header, the first wins: names often hold commas
 _ONE_COLUMN = "\x1f"  # as the delimiter, it leaves every comma in its cell
 _LINES_BEFORE_HEADER = 50
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
@@ -38,7 +38,7 @@ class DelimitedTable:
         name: str,
         encoding: str | None,
         delimiter: str | None,
-        is_header: Callable[[Sequence[str]], bool],
+        count_wanted: Callable[[Sequence[str]], int],
     ) -> None:
         self._file, self._name, self._encoding = file, name, encoding
         self._start = file.tell()
@@ -47,10 +47,10 @@ class DelimitedTable:
         ) or encoding not in (None, "utf-8")
         self._empty_rows: list[int] = []  # for each, how many other rows come before it
         csv.field_size_limit(LONGEST_LINE)
-        self._above, self._dialect, self.columns = self._find_header(delimiter, is_header)
+        self._above, self._dialect, self.columns = self._find_header(delimiter, count_wanted)
         found = self._dialect["delimiter"]
         self.delimiter: str | None = None if found == _ONE_COLUMN else found
-        if self._above and is_header(self.columns):
+        if self._above and count_wanted(self.columns):
             logger.info("The header is line %d; the output begins there.", self._above + 1)
 
     def rows(self, places: Sequence[int]) -> Iterator[list[Any]]:
@@ -83,7 +83,7 @@ class DelimitedTable:
         return self._above + 1 + number + bisect_left(self._empty_rows, number)
 
     def _find_header(
-        self, delimiter: str | None, is_header: Callable[[Sequence[str]], bool]
+        self, delimiter: str | None, count_wanted: Callable[[Sequence[str]], int]
     ) -> tuple[int, dict[str, Any], list[str]]:
         """Returns the first line that has the wanted columns, or else the likeliest header."""
         lines = list(itertools.islice(self._lines(0), _LINES_BEFORE_HEADER))
@@ -92,9 +92,9 @@ class DelimitedTable:
             dialect = {"delimiter": delimiter} if delimiter else _sniff(line)
             candidates.append((index, dialect, next(csv.reader(lines[index:], **dialect))))
 
-        def rank(candidate: tuple[int, Any, list[str]]) -> tuple[bool, int]:
+        def rank(candidate: tuple[int, Any, list[str]]) -> tuple[int, int]:
             cells = candidate[2]  # a title has one, which may be a column's name too
-            return is_header(cells), min(sum(bool(cell.strip()) for cell in cells), 2)
+            return count_wanted(cells), min(sum(bool(cell.strip()) for cell in cells), 2)
 
         if not any(map(str.strip, lines)):
             raise BatchError(f"{self._name} is empty, so it has no header. Give another --src.")
@@ -113,8 +113,10 @@ class DelimitedTable:
 
 
 def _sniff(line: str) -> dict[str, Any]:
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(_DELIMITERS)
     with suppress(csv.Error):
-        found = csv.Sniffer().sniff(line.strip("\r\n")[:2000], _DELIMITERS)
+        found = sniffer.sniff(line.strip("\r\n")[:2000], _DELIMITERS)
         if found.delimiter in _DELIMITERS:
             return {"delimiter": found.delimiter, "skipinitialspace": found.skipinitialspace}
     return {"delimiter": _ONE_COLUMN}

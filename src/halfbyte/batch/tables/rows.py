@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import logging
+import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -55,7 +56,7 @@ class TableInput(FileInput):
 
             self.table = ParquetTable(file, name)
         else:
-            self.table = DelimitedTable(file, name, job.encoding, job.delimiter, self._is_header)
+            self.table = DelimitedTable(file, name, job.encoding, job.delimiter, self._count_wanted)
         self.fields = self._choose_fields(job.ignore_fields)
         super().__init__(file, name, job.encoding)
 
@@ -104,10 +105,9 @@ class TableInput(FileInput):
                 return json.loads(text.lower() if text.isalpha() else text)
         return text or None
 
-    def _is_header(self, cells: Sequence[str]) -> bool:
-        return not set(map(folded, cells)).isdisjoint(
-            map(folded, self._prompt.names or _USUAL_COLUMNS)
-        )
+    def _count_wanted(self, cells: Sequence[str]) -> int:
+        wanted = self._prompt.names or _USUAL_COLUMNS
+        return len(set(map(folded, cells)) & set(map(folded, wanted)))
 
     def _choose_fields(self, ignored: Sequence[str]) -> dict[int, str]:
         columns = self.table.columns
@@ -115,8 +115,8 @@ class TableInput(FileInput):
         if not (self._prompt.names or known.intersection(_USUAL_COLUMNS)):
             raise BatchError(
                 f"{self._name} has no column named prompt, only {listing(map(repr, columns), 20)}. "
-                "Name one with --column or several in --prompt-template, or give --format text if "
-                "every line is a prompt."
+                "Name one with --column or several in --prompt-template; or give --delimiter, or "
+                "--format text if every line is a prompt."
             )
         try:
             places = sorted({find(name, columns) for name in self._prompt.names or known})
@@ -126,7 +126,9 @@ class TableInput(FileInput):
         if others and self._prompt.names:
             logger.info("Only the named columns are read, and not %s.", listing(others))
         elif others:
-            logger.info("The columns %s are read too; see --ignore-fields.", listing(others))
+            logger.info(
+                "These columns are read too, unless in --ignore-fields: %s.", listing(others)
+            )
         return {at: columns[at] if self._prompt.names else folded(columns[at]) for at in places}
 
 
@@ -141,6 +143,8 @@ def plain(value: Any) -> Any:
             return list(map(plain, value))
         case bytes():
             return value.decode(errors="backslashreplace")
+        case float() if not math.isfinite(value):  # JSON has neither, and NaN means missing
+            return None if math.isnan(value) else str(value)
         case None | str() | int() | float():
             return value
     return str(value)
