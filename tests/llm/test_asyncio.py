@@ -14,6 +14,7 @@ from halfbyte import LLM, RequestError, Sampling
 from halfbyte.llm import request_path
 from halfbyte.runtime.runner import Runner
 from tests.engine.test_interrupts_and_forks import after_each_call, in_a_child
+from tests.support import corpus
 
 SHORT = Sampling(seed=1, max_tokens=30, ignore_eos=True, logprobs=0)
 LONG = replace(SHORT, max_tokens=2000)
@@ -194,3 +195,15 @@ def test_a_program_may_end_while_a_stream_runs(tiny_checkpoint):
     """
     ended = subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=120)
     assert (ended.returncode, ended.stderr) == (0, b"")
+
+
+@pytest.mark.slow
+def test_tasks_pick_their_own_adapters():
+    case = corpus.case("bnb-nf4-lora")
+    llm = LLM(case.path, adapters={"tuned": case.adapter}, threads=1)
+
+    async def main():
+        return await asyncio.gather(llm.achat("Hi", SHORT, adapter="tuned"), llm.achat("Hi", SHORT))
+
+    tuned, base = asyncio.run(main())
+    assert tuned == llm.chat("Hi", SHORT, adapter="tuned") != base == llm.chat("Hi", SHORT)
