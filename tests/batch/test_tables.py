@@ -71,6 +71,7 @@ SAVED = {
 
 
 @pytest.mark.parametrize("how", SAVED)
+@pytest.mark.slow
 def test_the_answers_do_not_depend_on_how_a_table_was_saved(run, expected, how):
     assert answers(run(SAVED[how])) == expected
 
@@ -86,6 +87,7 @@ def test_a_table_comes_back_in_its_own_dialect(run, expected, output):
     ]
 
 
+@pytest.mark.slow
 def test_parquet_keeps_its_types_and_replaces_earlier_answers(tiny_checkpoint, expected):
     from halfbyte.cli.batch import batch
 
@@ -107,6 +109,7 @@ def test_parquet_keeps_its_types_and_replaces_earlier_answers(tiny_checkpoint, e
         ([{"full name": "{a}", "seed": 7, "prompt": "x"}], "in.jsonl"),
     ],
 )
+@pytest.mark.slow
 def test_a_template_is_filled_from_columns_which_are_then_no_settings(run, content, src):
     twin = answers(run([{"prompt": "{{a} is 7}"}], src="twin.jsonl"))
     assert answers(run(content, "--prompt-template", "{{{full NAME} is {seed}}}", src=src)) == twin
@@ -210,6 +213,7 @@ def test_a_later_release_finishes_a_table_from_version_2(batch, trained_checkpoi
     )
 
 
+@pytest.mark.slow
 def test_a_table_can_be_piped_in(tiny_checkpoint, expected, capfd):
     flags = "--src", "-", "--column", "prompt", *SEEDED
     assert run_forked(tiny_checkpoint, *flags, stdin=CLEAN.encode()) == 0

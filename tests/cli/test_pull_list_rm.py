@@ -62,6 +62,7 @@ def names(listing):
     return [line.split()[0] for line in listing.splitlines()[1:]]
 
 
+@pytest.mark.slow
 def test_a_pulled_model_is_listed_and_runs_offline(
     halfbyte, trained_checkpoint, tmp_path, monkeypatch
 ):
@@ -108,12 +109,14 @@ def test_rm_deletes_what_is_named_and_says_so(halfbyte, cached, arguments, goes)
     "wrong",
     [f"{REPO}:Q4", f"{REPO}:latest", f"{REPO}:", f"hf://{REPO}/README.md", "owner/mode", "."],
 )
+@pytest.mark.slow
 def test_rm_deletes_nothing_if_any_name_is_not_exact(halfbyte, cached, wrong):
     with pytest.raises(CheckpointError, match="is not in the hub's cache"):
         halfbyte("rm", "fork/model", wrong)
     assert contents() == cached
 
 
+@pytest.mark.slow
 def test_rm_follows_no_link_out_of_the_cache_and_takes_a_damaged_repository(
     halfbyte, cached, tmp_path
 ):

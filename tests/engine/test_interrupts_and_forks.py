@@ -9,7 +9,7 @@ import pytest
 from jinja2 import Template
 
 from halfbyte import LLM, Sampling
-from halfbyte.engine.scheduler import Scheduler
+from halfbyte.engine.caches import Caches
 from halfbyte.engine.sequence import Sequence
 from halfbyte.errors import EngineError
 from halfbyte.frontend.generation import Choice
@@ -62,7 +62,7 @@ def after_each_call(patch, owner, name, then):
     [
         (Runner, "forward"),
         (Runner, "draw"),
-        (Scheduler, "commit"),
+        (Caches, "commit"),
         (Sequence, "next_draw"),
         (Sequence, "accept"),
         (Choice, "advance"),
@@ -122,7 +122,7 @@ def test_a_second_ctrl_c_ends_a_clean_up_outside_a_step():
 
 def test_a_handler_that_returns_runs_every_time_and_changes_nothing(llm, monkeypatch):
     expected, calls = llm.generate("a", SHORT), []
-    after_each_call(monkeypatch, Scheduler, "commit", lambda: signal.raise_signal(signal.SIGUSR1))
+    after_each_call(monkeypatch, Caches, "commit", lambda: signal.raise_signal(signal.SIGUSR1))
     with handling(lambda number, _: calls.append(number)):
         assert llm.generate("a", SHORT) == expected
     assert calls == [signal.SIGUSR1] * SHORT.max_tokens

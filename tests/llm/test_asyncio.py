@@ -104,6 +104,7 @@ def test_a_loop_that_is_closed_over_a_stream_stops_it(llm, assert_cut_short):
     assert_cut_short()
 
 
+@pytest.mark.slow
 def test_a_fastapi_client_that_hangs_up_stops_its_stream(llm, assert_cut_short):
     import uvicorn
     from fastapi import FastAPI

@@ -39,6 +39,7 @@ def test_generate_has_vllms_defaults_and_outputs(theirs, llm):
             assert one.logprobs[0].keys() == {ours.token_ids[0], *ours.top_logprobs[0]}
 
 
+@pytest.mark.slow
 def test_chat_takes_one_conversation_or_several(trained_checkpoint):
     model = LLM(str(trained_checkpoint), quantization="gptq", threads=1, max_model_len=64)
     params = SamplingParams(temperature=0, stop=[" is"], include_stop_str_in_output=True)
@@ -63,6 +64,7 @@ def test_embed_gives_lists(theirs, llm):
     np.testing.assert_array_equal(output.outputs.embedding, llm.embed("Hello", dimensions=8)[0])
 
 
+@pytest.mark.slow
 def test_an_adapter_is_loaded_when_a_request_names_it():
     case, greedy = corpus.case("bnb-nf4-lora"), SamplingParams(temperature=0, logprobs=0)
     model = LLM(case.path, enable_lora=True, max_lora_rank=64, threads=1)

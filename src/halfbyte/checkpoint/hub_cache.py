@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator
+from copy import copy
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -17,7 +18,7 @@ from huggingface_hub import (
 )
 
 from halfbyte.checkpoint.containers.gguf_parts import gguf_part_names
-from halfbyte.checkpoint.discovery import choose_weights, gguf_models, is_complete
+from halfbyte.checkpoint.discovery import gguf_models, is_complete
 from halfbyte.checkpoint.files import Folder
 from halfbyte.checkpoint.hub import repository_folder
 from halfbyte.checkpoint.locate import HubName, parse_hub_name
@@ -101,7 +102,9 @@ def plan_removal(name: str, revision: str | None) -> Removal:
             + (f"did you mean {' or '.join(close)}?" if close else "see `halfbyte list`.")
         )
     if not revision:
-        return Removal(name, repo, found[0])
+        within = [model.name for model in models if model.repo == repo and model.gguf]
+        told = f"{name}, with {' and '.join(within)}" if within and not found[0] else name
+        return Removal(told, repo, found[0])
     held = repos[repo].revisions if repo in repos else ()
     files = frozenset(
         file
@@ -176,9 +179,9 @@ def _models_in(repo: CachedRepoInfo) -> Iterator[CachedModel]:
 
 
 def _has_other_weights(folder: Folder) -> bool:
-    if not is_complete(folder, None):
-        return False
-    return not gguf_models(folder) or choose_weights(folder, None, [])[0] not in gguf_models(folder)
+    others = copy(folder)
+    others.names = frozenset(name for name in folder.names if ".gguf" not in name.lower())
+    return is_complete(others, None)
 
 
 def _named(revision: CachedRevisionInfo, names: Collection[str]) -> list[CachedFileInfo]:

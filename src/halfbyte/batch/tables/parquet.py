@@ -20,7 +20,7 @@ class ParquetTable:
     def __init__(self, file: io.BufferedReader, name: str) -> None:
         self._name = name
         with self._reading():
-            self._file = pq.ParquetFile(file)
+            self._file = pq.ParquetFile(file, pre_buffer=False)  # or it holds all it has read
         self.schema = self._file.schema_arrow
         self.columns: list[str] = self.schema.names
 
