@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <numeric>
 
 namespace halfbyte {
 namespace {
@@ -66,23 +67,28 @@ void keep_typical(std::vector<Candidate>& candidates, const float* weights, doub
   keep_mass(candidates, weights, share * total);
 }
 
+bool has_top_k(const Draw& draw, int64_t vocab) { return draw.top_k > 0 && draw.top_k < vocab; }
+
+bool has_filter(const Draw& draw, int64_t vocab) {
+  return has_top_k(draw, vocab) || draw.top_p < 1 || draw.min_p > 0 || draw.typical_p < 1;
+}
+
 // The ids that pass the filters. The likeliest has weight 1, and all together weigh `total`.
 std::vector<Candidate> filter(std::span<const float> logits, const float* weights, double total,
                               const Draw& draw) {
+  const float least = std::clamp<float>(draw.min_p, std::numeric_limits<float>::denorm_min(), 1);
   std::vector<Candidate> candidates;
-  if (draw.top_k > 0 && draw.top_k < std::ssize(logits)) {
+  if (has_top_k(draw, logits.size())) {
     candidates = best_of(logits, draw.top_k);
     if (!draw.top_p_first) total = total_of(candidates, weights);
   } else {
     // Ids below this weigh too little, all together, for top-p to reach them.
-    const float floor =
-        std::min(1.0, std::max((1 - draw.top_p) * total / logits.size(), draw.min_p));
+    const float floor = std::clamp<double>((1 - draw.top_p) * total / logits.size(), least, 1);
     for (int id = 0; id < std::ssize(logits); ++id) {
       if (weights[id] >= floor) candidates.push_back({logits[id], id});
     }
   }
   if (draw.top_p < 1) keep_mass(candidates, weights, draw.top_p * total);
-  const float least = std::clamp<float>(draw.min_p, std::numeric_limits<float>::denorm_min(), 1);
   std::erase_if(candidates, [&](const Candidate& c) { return weights[c.id] < least; });
   if (draw.typical_p < 1) keep_typical(candidates, weights, draw.typical_p);
   return candidates;
@@ -105,6 +111,16 @@ int pick(const std::vector<Candidate>& candidates, const float* weights, const D
     if ((left -= weights[candidate.id]) < 0) return candidate.id;
   }
   return candidates.back().id;
+}
+
+// Does `pick` among all ids that have any weight. Listing them would take several times as long.
+int pick_any(std::span<const float> weights, const Draw& draw) {
+  const double total = std::accumulate(weights.begin(), weights.end(), 0.0);
+  double left = uniform(draw.seed, draw.position) * total;
+  size_t id = 0;
+  while (id + 1 < weights.size() && (left -= weights[id]) >= 0) ++id;
+  while (weights[id] == 0) --id;  // if rounding has left some over
+  return id;
 }
 
 void adjust(std::span<float> logits, const Draw& draw) {
@@ -171,9 +187,11 @@ Drawn sample(const Kernels& kernels, std::span<const float> raw, const Draw& dra
   if (draw.temperature > 0) {
     sharpness = std::clamp(1 / draw.temperature, 1e-30, 1e30);
     const double total = kernels.exponentiate(logits.data(), peak, sharpness, vocab, weights);
-    std::vector<Candidate> candidates = filter(logits, weights, total, draw);
-    drawn.token = pick(candidates, weights, draw);
-    if (draw.logprobs && draw.processed_logprobs) {
+    const bool scores_candidates = draw.logprobs && draw.processed_logprobs;
+    const bool lists = scores_candidates || has_filter(draw, vocab);
+    auto candidates = lists ? filter(logits, weights, total, draw) : std::vector<Candidate>{};
+    drawn.token = lists ? pick(candidates, weights, draw) : pick_any({weights, raw.size()}, draw);
+    if (scores_candidates) {
       for (Candidate& candidate : candidates) candidate.key = logits[candidate.id];
       std::ranges::fill(logits, -kInfinity);
       for (const auto& [logit, id] : candidates) logits[id] = logit;

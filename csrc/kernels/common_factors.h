@@ -127,6 +127,20 @@ void read_iq_factors(const PackedMatrix& matrix, int panel, int first_group, int
   }
 }
 
+// MXFP4.
+inline void read_powers_of_two(const PackedMatrix& matrix, int panel, int first_group, int groups,
+                               Rounding rounding, Factors& out) {
+  if (rounding != Rounding::kSmallTable)
+    return read_factors(matrix, panel, first_group, groups, rounding, out);
+  const ChunkFactors chunk{matrix, panel, first_group, groups};
+  const auto scales = chunk.by_group<PowerOfTwo>(kScale);
+  const float step = matrix.table_step, zero = matrix.table_zero;
+  chunk.each([&](int g, int h) {
+    const F32 scale = scales.read(g, h) * step;
+    out.scale[g][h] = scale, out.offset[g][h] = scale * zero;
+  });
+}
+
 using FactorReader = decltype(&read_factors);
 
 template <void kRead(const ChunkFactors&, Factors&)>
@@ -148,6 +162,9 @@ inline FactorReader factor_reader(const PackedMatrix& matrix) {
     if (!nested || group > 32) return read_nibble_factors;
     return group == 16 ? read_iq_factors<16> : read_iq_factors<32>;
   }
+  if (matrix.levels == Levels::kTable && is(scale, Type::kPowerOfTwo, group) && !subscale.values &&
+      !zero.values && !offset.values)
+    return read_powers_of_two;
   if (matrix.levels != Levels::kUniform) return read_factors;
   if (zero.entries == 1 && zero.type == Type::kFloat32 && !offset.values) {
     if (plain) return read_scheme<read_scales<Float16>>;
