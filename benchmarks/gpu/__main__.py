@@ -16,18 +16,18 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 
 from benchmarks.gpu import report
 
 ROOT = Path(__file__).resolve().parents[2]
-PARTS = "tests", "repeats", "products", "model", "mixture"
+PARTS = "tests", "repeats", "products", "model", "mixture", "qwen3.5", "gemma4", "gpt-oss"
 TESTS = ["tests/cuda/test_models.py", "tests/cuda/test_graphs.py"]
 TINY_TESTS = ["-k", "test_the_kernels_give and awq-gemm-g128 and not onmt"]
 TEST_SECONDS = 240
-"""Whatever the tests do, this leaves the benchmark time to end within ten minutes."""
+"""Whatever the tests do, this leaves the benchmark time to end within fifteen minutes."""
 
 _WORKER_BYTES = 3 << 30
 _TEST_CHARACTERS = 20_000  # of their output's end, so that the report fits in a bug report
@@ -35,7 +35,7 @@ _TEST_CHARACTERS = 20_000  # of their output's end, so that the report fits in a
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--only", choices=PARTS, help="one part alone")
+    parser.add_argument("--only", nargs="+", choices=PARTS, help="these parts alone")
     parser.add_argument("--tiny", action="store_true", help="one test, and a toy's sizes")
     parser.add_argument("--report", type=Path, default="gpu-report.md", help="the file to write")
     options = parser.parse_args()
@@ -44,7 +44,7 @@ def main() -> int:
 
     start = time.perf_counter()
     with report.writing(options.report), tempfile.TemporaryDirectory() as folder:
-        failed = run_parts([options.only] if options.only else PARTS, Path(folder), options.tiny)
+        failed = run_parts(options.only or PARTS, Path(folder), options.tiny)
         verdict = f"FAILED: {', '.join(failed)}. Trust no figure above" if failed else "All passed"
         print(f"\n{verdict}. It took {time.perf_counter() - start:.0f} s.")
     print(f"The report is {options.report}, ready to paste into a bug report.")
@@ -69,12 +69,14 @@ def run_parts(names: Sequence[str], folder: Path, tiny: bool) -> list[str]:
         print(f"\nMeasured bandwidth: {measured / 1e9:,.0f} GB/s")
         return measured
 
-    def mixture() -> bool:
-        shutil.rmtree(folder / "dense", ignore_errors=True)  # so that one model's disk suffices
-        shape = checkpoint.TOY_MIXTURE if tiny else checkpoint.QWEN3_30B_A3B
-        written = checkpoint.write(folder / "mixture", shape)
-        steady = repeats.report_experts(written, tiny=tiny)
-        model.report_mixture(written, shape["num_hidden_layers"], bandwidth(), tiny=tiny)
+    def another_model(name: str) -> bool:
+        for earlier in folder.iterdir():  # so that one model's disk suffices
+            shutil.rmtree(earlier)
+        shape = checkpoint.MORE_MODELS[name][tiny]
+        written = checkpoint.write(folder / name, shape)
+        title = f"{shape['model_type']} with {shape['num_hidden_layers']} layers"
+        steady = repeats.report_layers(written, tiny=tiny)
+        model.report_briefly(written, title, bandwidth(), tiny=tiny)
         return steady
 
     parts = {
@@ -82,9 +84,9 @@ def run_parts(names: Sequence[str], folder: Path, tiny: bool) -> list[str]:
         "repeats": lambda: repeats.report(path(), tiny=tiny),
         "products": lambda: products.report(path(), bandwidth(), tiny=tiny),
         "model": lambda: model.report(path(), bandwidth(), tiny=tiny),
-        "mixture": mixture,
+        **{name: partial(another_model, name) for name in checkpoint.MORE_MODELS},
     }
-    return [name for name in names if not succeeds(parts[name])]
+    return [name for name in PARTS if name in names and not succeeds(parts[name])]
 
 
 def succeeds(part: Callable[[], bool | None]) -> bool:

@@ -39,12 +39,12 @@ def report(path: Path, bandwidth: float, *, tiny: bool) -> None:
         _report_prompt(stopwatch, long, tiny)
 
 
-def report_mixture(path: Path, layers: int, bandwidth: float, *, tiny: bool) -> None:
+def report_briefly(path: Path, title: str, bandwidth: float, *, tiny: bool) -> None:
     """A crowd reads more experts than one stream, so only that is held against the bandwidth."""
     start, (one, crowd, long) = time.perf_counter(), TINY_WORKLOADS if tiny else WORKLOADS
     with Stopwatch(Settings(str(path), device="cuda")) as stopwatch:
         started, most_steps = time.perf_counter() - start, bandwidth / stopwatch.bytes_per_step
-        print(f"\nA mixture of {layers} layers on {stopwatch.device}; started in {started:.0f} s")
+        print(f"\n{title} on {stopwatch.device}; started in {started:.0f} s")
         for work in (one,) if tiny else (one, crowd):
             rate = _generated_rate(_median(stopwatch, work, SAMPLINGS["greedy"], tiny))
             share = f", {rate / most_steps:.0%} of bandwidth" if work is one else ""

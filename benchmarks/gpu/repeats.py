@@ -26,6 +26,7 @@ from halfbyte.backends.protocol import (
     Routing,
     StepLimits,
 )
+from halfbyte.checkpoint.plan import LoadPlan
 from halfbyte.runtime.planner import plan_checkpoint
 from tests.support.weights import KINDS
 
@@ -46,12 +47,20 @@ Case = tuple[str, str, tuple[Any, ...]]  # a label, an operation and its argumen
 
 def report(path: Path, *, tiny: bool) -> bool:
     ops = CudaBackend(0, BackendOptions())
-    return _report(ops, chain(_products(ops, path, tiny), _attention(ops, tiny)), tiny)
+    attention = _attention(ops, TINY_HEADS if tiny else HEADS, tiny)
+    return _report(ops, chain(_products(ops, path, tiny), attention), tiny)
 
 
-def report_experts(path: Path, *, tiny: bool) -> bool:
-    ops = CudaBackend(0, BackendOptions())
-    return _report(ops, _experts(ops, path, tiny), tiny)
+def report_layers(path: Path, *, tiny: bool) -> bool:
+    """Repeats a model's experts, and its attention where the heads are not Mistral's size."""
+    ops, plan = CudaBackend(0, BackendOptions()), plan_checkpoint(str(path))
+    layers = (layer for layer in plan.config.attention if not layer.recurrent)
+    shapes = sorted({Heads(layer.heads, layer.kv_heads, layer.head_dim) for layer in layers})
+    usual = HEADS.dim, TINY_HEADS.dim
+    cases = [_attention(ops, heads, tiny) for heads in shapes if heads.dim not in usual]
+    if plan.config.mixture:
+        cases.append(_experts(ops, plan, tiny))
+    return _report(ops, chain(*cases), tiny)
 
 
 def _report(ops: CudaBackend, cases: Iterable[Case], tiny: bool) -> bool:
@@ -107,8 +116,7 @@ def _products(ops: CudaBackend, path: Path, tiny: bool) -> Iterator[Case]:
             yield label, "linear", (_random(ops, batch, weights.inputs), weights)
 
 
-def _experts(ops: CudaBackend, path: Path, tiny: bool) -> Iterator[Case]:
-    plan = plan_checkpoint(str(path))
+def _experts(ops: CudaBackend, plan: LoadPlan, tiny: bool) -> Iterator[Case]:
     count, top = plan.config.mixture.experts, plan.config.mixture.top
     gate_up, down = (
         ops.load_grouped([[stack.expert(i).load() for stack in stacks] for i in range(count)])
@@ -125,8 +133,7 @@ def _experts(ops: CudaBackend, path: Path, tiny: bool) -> Iterator[Case]:
         yield f"{top} of {count} experts, batch {batch}", "mix_experts", (*arguments, None)
 
 
-def _attention(ops: CudaBackend, tiny: bool) -> Iterator[Case]:
-    heads = TINY_HEADS if tiny else HEADS
+def _attention(ops: CudaBackend, heads: Heads, tiny: bool) -> Iterator[Case]:
     for sequences, tokens, length in TINY_STEPS if tiny else STEPS:
         blocks = sequences * -(-length // BLOCK_TOKENS)
         cache = ops.allocate_cache(1, heads, blocks)
@@ -140,7 +147,8 @@ def _attention(ops: CudaBackend, tiny: bool) -> Iterator[Case]:
         staged = staging.run(batch, starts[:0], None)
         qkv = _random(ops, len(positions), (heads.query + 2 * heads.kv) * heads.dim)
         arguments = qkv, cache, AttentionSpec(heads, None, 0, 0), staged.plans[0]
-        yield f"attention, {sequences} x {tokens} of {length} tokens", "paged_attention", arguments
+        label = f"attention, heads of {heads.dim}, {sequences} x {tokens} of {length} tokens"
+        yield label, "paged_attention", arguments
 
 
 def _random(ops: CudaBackend, *shape: int) -> torch.Tensor:

@@ -12,8 +12,10 @@ import pytest
 import torch
 
 from benchmarks.gpu import checkpoint, repeats
+from benchmarks.gpu.__main__ import PARTS, run_parts
 from halfbyte.backends.cuda import gemm, plain_gemm
 from tests.support.corpus import REPOSITORY
+from tests.support.cuda import fallbacks
 
 ABSENT = (
     *("halfbyte", "_halfbyte", "_editable", "fastapi", "starlette", "uvicorn", "pydantic"),
@@ -34,7 +36,7 @@ def test_it_needs_neither_the_native_module_nor_the_servers_dependencies(tmp_pat
             (site / package.name).symlink_to(package)
 
     result = subprocess.run(
-        [packages / "bin" / "python", "-m", "benchmarks.gpu", "--tiny"],
+        [packages / "bin" / "python", "-m", "benchmarks.gpu", "--tiny", "--only", *PARTS[:5]],
         cwd=tree,
         env=os.environ | {"OMP_NUM_THREADS": "1"},
         capture_output=True,
@@ -50,11 +52,19 @@ def test_it_needs_neither_the_native_module_nor_the_servers_dependencies(tmp_pat
         "PyTorch int4  ",
         "penalty",
         "mix_experts by Triton kernels: 1 of 1",
-        "A mixture of",
+        "qwen3_moe with 1 layers",
         "All passed",
     )
     assert [part for part in parts if part not in report] == []
     assert "plain PyTorch" not in result.stdout + result.stderr
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("part", PARTS[5:])
+def test_the_other_families_run_on_the_kernels(part, tmp_path, quick_start, capsys, caplog):
+    assert run_parts([part], tmp_path, tiny=True) == []
+    assert "paged_attention by Triton kernels: 1 of 1" in capsys.readouterr().out
+    assert fallbacks(caplog) == []
 
 
 def test_the_repeats_fail_on_a_race_that_agrees_with_the_plain_version(
