@@ -170,6 +170,12 @@ class Arena:
         ours = self.entries(measure, gguf, *others)
         return self.compare("Tokens/s", ours, self.peer_entries(measure, gguf))
 
+    def in_full(self, gguf: str) -> None:
+        """Compares a model's speed, start and memory, and gives its share of the bandwidth."""
+        self.against_peers(three_kinds_of_work, gguf)
+        self.compare("Bandwidth", {f"halfbyte, {gguf}": partial(self.bandwidth_share, gguf)}, {})
+        self.compare("Start-up", *self.start_ups(gguf))
+
 
 def headline(arena: Arena) -> None:
     from benchmarks.chart import draw_chart
@@ -198,10 +204,20 @@ def iq_memory(arena: Arena) -> None:
 
 
 def experts(arena: Arena) -> None:
-    for name in ("moe-q4_k_m.gguf", "granite-q4_k_m.gguf"):
-        arena.against_peers(three_kinds_of_work, name)
-        arena.compare("Bandwidth", {f"halfbyte, {name}": partial(arena.bandwidth_share, name)}, {})
-        arena.compare("Start-up", *arena.start_ups(name))
+    arena.in_full("moe-q4_k_m.gguf")
+    arena.in_full("granite-q4_k_m.gguf")
+
+
+def qwen3_5(arena: Arena) -> None:
+    arena.in_full("qwen3.5-q4_k_m.gguf")
+
+
+def gemma4(arena: Arena) -> None:
+    arena.in_full("gemma4-q4_k_m.gguf")
+
+
+def gpt_oss(arena: Arena) -> None:
+    arena.in_full("gpt-oss-mxfp4.gguf")
 
 
 def formats(arena: Arena) -> None:
@@ -245,6 +261,9 @@ SUITES = {
         iq,
         iq_memory,
         experts,
+        qwen3_5,
+        gemma4,
+        gpt_oss,
         formats,
         batches,
         context,
@@ -258,7 +277,7 @@ SUITES = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)}; or all")
-    parser.add_argument("--layers", type=int, default=8, help="Mistral-7B has 32, Qwen3-30B 48")
+    parser.add_argument("--layers", type=int, default=8, help="rounded up to a model's period")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=usable_cores())
     options = parser.parse_args()
