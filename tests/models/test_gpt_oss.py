@@ -118,7 +118,7 @@ WRITERS = SCHEMES | {
     [
         ("bitsandbytes", "{role}_projs.{expert}", True),  # Unsloth
         slow("gptq", "{role}.{expert}", True),  # GPTQModel
-        slow("awq", "{role}_projs.{expert}", True),  # auto-round
+        slow("awq", "{role}_projs.{expert}", True),
         slow("compressed-tensors", "experts.{expert}.{role}_proj", False),  # llmcompressor
         slow("mxfp4", "{expert}.{role}_proj", False),
         slow("mlx", "{role}_proj", False),

@@ -46,7 +46,7 @@ _YARN = {
     "truncate": False,
 }
 _WINDOW_PATTERN = "attention.sliding_window_pattern"
-# Single experts are named as by llmcompressor, by Unsloth and auto-round, and by GPTQModel.
+# Single experts are named as by llmcompressor, Unsloth and GPTQModel.
 _NAMES = experts.names(
     "mlp",
     router=["router", "router.linear"],
