@@ -18,7 +18,7 @@ _LOWEST, _HIGHEST = -8, 7
 _EXTREME_CODES = (*np.linspace(-9.5, -6.75, 12).tolist(), 6.75, 7.0, 7.25, 7.5, 8.0)
 _SEARCHED_AT_ONCE = 1 << 16  # weights, which then stay in the processor's cache
 _BLOCK = 128  # columns
-_DAMPING = 0.01
+_DAMPING, _OWN_DAMPING = 0.1, 0.02
 
 
 class Rounded(NamedTuple):
@@ -45,7 +45,8 @@ def round_by_gptq(weight: Floats, group_size: int, dtype: np.dtype[Any], x: Floa
     squares = moments.diagonal().copy()
     if not squares.any():  # as for an expert that no token took
         return round_to_nearest(weight, group_size, dtype, np.ones_like(squares))
-    squares += _DAMPING * squares.mean()
+    # GPTQ damps by the mean, which a first token's few huge inputs can raise above all the rest.
+    squares += _DAMPING * np.median(squares[squares > 0]) + _OWN_DAMPING * squares
     np.fill_diagonal(moments, squares)
     scales = _search_scales(weight, group_size, dtype, squares / squares.mean())
 
