@@ -7,7 +7,7 @@ namespace halfbyte {
 namespace {
 
 constexpr int kRunTokens = 12;
-constexpr int kStripOutputs = 256;
+constexpr int kStripOutputs = 512;
 static_assert(kStripOutputs % kOutputsTogether == 0);
 
 // Copies element (row, column) to to[place(row, column)].
