@@ -1,10 +1,28 @@
-"""A progress bar on standard error."""
+"""Progress on standard error. No bar has a thread, which would compete with the engine."""
 
+import logging
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-_REDRAW_SECONDS = 0.25
+logger = logging.getLogger(__name__)
+
+REDRAW_SECONDS = 0.25
+LOG_SECONDS = 30.0
+
+
+def at_most_every(seconds: float, act: Callable[[], None]) -> Callable[[], None]:
+    """Returns a function to call often, which acts once that time has passed since it last did."""
+    due = time.monotonic() + seconds
+
+    def tick() -> None:
+        nonlocal due
+        if time.monotonic() >= due:
+            act()
+            due = time.monotonic() + seconds
+
+    return tick
 
 
 @contextmanager
@@ -22,19 +40,35 @@ def progress_bar(total: int, unit: str, *, shown: bool = True) -> Iterator[Calla
         unit,
         TimeRemainingColumn(elapsed_when_finished=True),
     )
-    # No thread of its own, which would compete with the engine for the interpreter.
     bar = Progress(
         *columns, console=Console(stderr=True), auto_refresh=False, redirect_stdout=False
     )
-    task, due = bar.add_task(unit, total=total), 0.0
+    task, redraw = bar.add_task(unit, total=total), at_most_every(REDRAW_SECONDS, bar.refresh)
 
     def advance(count: int) -> None:
-        nonlocal due
         if count:
             bar.advance(task, count)
-        if time.monotonic() >= due:
-            bar.refresh()
-            due = time.monotonic() + _REDRAW_SECONDS
+        redraw()
 
     with bar:
         yield advance
+
+
+@contextmanager
+def job_progress(total: int, unit: str) -> Iterator[Callable[[int], None]]:
+    """Is `progress_bar` on a terminal, and elsewhere logs a line now and then."""
+    if sys.stderr.isatty():
+        with progress_bar(total, unit) as advance:
+            yield advance
+        return
+    done = 0
+    log = at_most_every(
+        LOG_SECONDS, lambda: logger.warning("%d%% of the %s are done.", 100 * done // total, unit)
+    )
+
+    def count_and_log(count: int) -> None:
+        nonlocal done
+        done += count
+        log()
+
+    yield count_and_log

@@ -1,6 +1,7 @@
 """`halfbyte quantize` writes what transformers loads, whole or not at all."""
 
 import json
+import re
 from functools import partial
 
 import numpy as np
@@ -57,11 +58,12 @@ FAMILIES = [
 def check_holds(folder, original, auto_class="AutoModelForCausalLM", ids=PROMPT):
     """transformers finds the original's weights in it, and computes what halfbyte does."""
     model = reference_model(folder, auto_class)
-    assert relative_error(our_logits(folder, ids), logits_of(model, ids)) < ROUNDING
+    assert relative_error(our_logits(folder, ids), logits_of(model, list(ids))) < ROUNDING
     found, errors = model.state_dict(), []  # which the forward pass has decompressed
     for name, values in original.state_dict().items():
         errors.append(float((found[name] - values).norm() / values.norm().clip(1e-9)))
-        assert errors[-1] < (FOUR_BITS if values.ndim > 1 and ".layers." in name else 1e-6), name
+        is_rounded = values.ndim > 1 and re.match(r"model\.(language_model\.)?layers", name)
+        assert errors[-1] < (FOUR_BITS if is_rounded else 1e-6), name
     assert max(errors) > FOUR_BITS / 2
 
 
@@ -79,6 +81,8 @@ def test_transformers_loads_every_family(quantize, perplexity, tmp_path, family)
 ADAPTERS = {
     "new-token": {"target_modules": "all-linear", "modules_to_save": ["embed_tokens", "norm"]},
     "tied-ends": {"target_modules": ["embed_tokens", "lm_head", "k_proj"]},
+    "dora": {"target_modules": ["q_proj", "down_proj"], "use_dora": True},
+    "token-rows": {"target_modules": ["v_proj"], "trainable_token_indices": [5, 9]},
 }
 
 
@@ -111,6 +115,29 @@ def test_an_adapter_is_merged_as_peft_merges_it(quantize, tmp_path, name):
         assert (512 in llm.tokenize([{"role": "user", "content": "<|fact|>"}])) == (
             name == "new-token"
         )
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["gemma3", "gemma4_e", "qwen3_5", "qwen3_5_moe"])
+def test_a_vision_part_is_kept_with_its_adapter(quantize, tmp_path, name):
+    from peft import LoraConfig, get_peft_model
+
+    base, auto_class = (
+        corpus.case(f"{name}-base").copy_to(tmp_path).path,
+        "AutoModelForImageTextToText",
+    )
+    for file in base.glob("*.safetensors"):  # or rounding to 16 bits would hide a small mistake
+        save_file({key: np.float32(values) for key, values in load_file(file).items()}, file)
+    targets = (
+        r".*\.(v_proj|v_proj\.linear|qkv)"
+        if name != "gemma4_e"
+        else r".*(language_model.*v_proj|v_proj\.linear)"
+    )
+    config = LoraConfig(target_modules=targets, init_lora_weights=False)
+    model = get_peft_model(reference_model(base, auto_class), config)
+    model.save_pretrained(tmp_path / "adapter")
+    folder = quantize(base, "--adapter", tmp_path / "adapter")
+    check_holds(folder, model.merge_and_unload(), auto_class, range(30, 70))
 
 
 def test_a_qlora_base_is_unpacked_and_merged(quantize):

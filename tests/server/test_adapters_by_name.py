@@ -1,6 +1,7 @@
 """A request picks its adapter by `model`, or by TGI's `adapter_id`."""
 
 import json
+import re
 
 import openai
 import pytest
@@ -12,9 +13,10 @@ from halfbyte.cli.serve import COMMAND, make_launch
 from halfbyte.errors import SettingError
 from halfbyte.llm import request_path
 from halfbyte.options import Limits
-from tests.support.adapters import NEW_ID, write_each_kind
+from tests.support.adapters import NEW_ID, write_each_kind, write_lora
 from tests.support.batch import run_forked
 from tests.support.server import start_server
+from tests.support.text import edit_json
 from tests.support.tiny import write_tiny
 
 CHAT = [{"role": "user", "content": "Hi"}]
@@ -176,3 +178,13 @@ def test_a_config_file_and_the_environment(tmp_path):
 def test_a_name_must_have_a_path_and_mean_one_thing(words):
     with pytest.raises(SettingError):
         settings_of("--lora-modules", *words)
+
+
+@pytest.mark.slow
+def test_the_banner_and_info_name_an_adapters_base(base, tmp_path):
+    adapter = write_lora(base, tmp_path / "adapter")
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(base))
+    with start_server(adapter) as server:
+        info = server.get("/info").json()
+        server.wait_for_log(re.escape(f"{base} with the adapter {adapter}"))
+    assert (info["base_model"], info["adapter"]) == (str(base), str(adapter))

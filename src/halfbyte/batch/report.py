@@ -10,11 +10,9 @@ from datetime import timedelta
 from fractions import Fraction
 
 from halfbyte.batch.values import LineResult
+from halfbyte.progress import LOG_SECONDS, REDRAW_SECONDS, at_most_every
 
 logger = logging.getLogger(__name__)
-
-_REDRAW_SECONDS = 0.25
-_LOG_SECONDS = 30.0
 
 
 class RunStats:
@@ -84,12 +82,11 @@ class RunStats:
 def showing_progress(stats: RunStats, *, bar: bool) -> Iterator[Callable[[], None]]:
     """Gives a function to call often, which draws a bar on a terminal or logs now and then."""
     if not (bar and sys.stderr.isatty()):
-        yield _at_most_every(_LOG_SECONDS, lambda: logger.info("%s", stats.status()))
+        yield at_most_every(LOG_SECONDS, lambda: logger.info("%s", stats.status()))
         return
     from rich.console import Console
     from rich.progress import BarColumn, Progress
 
-    # No thread of its own, which would compete with the engine for the interpreter.
     console = Console(stderr=True, soft_wrap=True)
     with Progress(
         BarColumn(20), "{task.description}", console=console, auto_refresh=False
@@ -99,17 +96,5 @@ def showing_progress(stats: RunStats, *, bar: bool) -> Iterator[Callable[[], Non
         def draw() -> None:
             progress.update(task, description=stats.status(), completed=stats.lines, refresh=True)
 
-        yield _at_most_every(_REDRAW_SECONDS, draw)
+        yield at_most_every(REDRAW_SECONDS, draw)
         draw()
-
-
-def _at_most_every(seconds: float, act: Callable[[], None]) -> Callable[[], None]:
-    due = time.monotonic() + seconds
-
-    def tick() -> None:
-        nonlocal due
-        if time.monotonic() >= due:
-            act()
-            due = time.monotonic() + seconds
-
-    return tick

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from typing import Any
 
 from halfbyte import options
 from halfbyte.cli.command import Command
@@ -39,7 +40,8 @@ def perplexity(arguments: Sequence[str]) -> int:
         raise UsageError("Give --text: a text file, or JSON Lines of chats.")
     from halfbyte.compression.perplexity import measure
 
-    settings = options.Settings(**{"precision": "exact"} | values.of(_ENGINE))
+    given: dict[str, Any] = {"precision": "exact"} | values.of(_ENGINE)
+    settings = options.Settings(**given)
     scores = measure(settings, values["text"], against := values.get("against"))
     if values.get("json"):
         print(json.dumps({"model": settings.model, "against": against, **asdict(scores)}, indent=2))

@@ -37,7 +37,7 @@ class Exporter:
         self._stored = {plain_name(name): tensor for name, tensor in stored.items()}
         self._advance = advance
         self._replaced = set[str]()  # modules and tensors of the source, with all under them
-        self._dense = {"lm_head"}
+        self._dense = set[str]()  # the linear layers that are not quantized
 
     def round(self, modules: Sequence[Module], importance: Floats) -> None:
         """Writes a product's modules, rounded with no data."""
@@ -69,7 +69,8 @@ class Exporter:
             weight = weight.reshape(old.shape if old.dtype in FLOATS else weight.shape)
         self._write_floats(name, weight)
         self._write_bias(module)
-        self._dense.add(module.name)
+        if not (module.is_table or module.parts[0].spec.table):
+            self._dense.add(module.name)
 
     def keep_vector(self, name: str, values: Tensor) -> None:
         self._write_floats(name, values.read().reshape(self._stored[name].shape))
@@ -93,8 +94,8 @@ class Exporter:
     def quantization_config(self, other_parts: tuple[str, ...]) -> dict[str, Any]:
         """`ignore` has patterns, since transformers and vLLM each put other words before a name."""
         present = [part for part in other_parts if split_off(self._stored, (part,))[1]]
-        ignore = [rf"re:(.*\.)?{re.escape(part)}\..*" for part in present]
-        ends = sorted({_TOP_MODULES.sub("", name) for name in self._dense})
+        ignore = ["lm_head", *(rf"re:(.*\.)?{re.escape(part)}\..*" for part in present)]
+        ends = sorted({_TOP_MODULES.sub("", name) for name in self._dense} - {"lm_head"})
         ignore += [
             rf"re:(.*\.)?{re.escape(end)}$" for end in ends if not end.startswith((*present,))
         ]

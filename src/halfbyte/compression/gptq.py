@@ -103,4 +103,5 @@ def _best_scales(groups: Floats, shares: Floats) -> Floats:
         scale = product / np.einsum("kng,kng->ng", weighted, codes).clip(1e-30)
         better = (gain := scale * product) > best_gain
         best, best_gain = np.where(better, scale, best), np.maximum(gain, best_gain)
-    return best * extreme
+    scales: Floats = best * extreme
+    return scales

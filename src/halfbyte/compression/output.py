@@ -1,5 +1,6 @@
 """Writes a checkpoint's folder, which appears whole or not at all."""
 
+import errno
 import fcntl
 import json
 import os
@@ -28,18 +29,21 @@ def staged_folder(output: Path) -> Iterator[Path]:
     A run that is killed leaves that folder behind, and the next one clears it.
     """
     exists = output.is_dir()
-    if (output.exists() and not exists) or (exists and {*os.listdir(output)} - {_PARTIAL}):  # noqa: PTH208
+    if any(path.name != _PARTIAL for path in output.iterdir()) if exists else output.exists():
         raise SettingError(f"{output} already exists and is not empty; give another --output.")
     # An empty folder may be a mount point, which nothing can be renamed to.
     stage = output / _PARTIAL if exists else output.with_name(f".{output.name}{_PARTIAL}")
     stage.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
-        stack.callback(os.close, lock := os.open(stage, os.O_RDONLY))
         try:
-            with suppress(PermissionError):  # some network file systems lock no folder
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(
+                stack.enter_context((stage / "lock").open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB
+            )
         except BlockingIOError:
             raise SettingError(f"Another run is writing {output}; give another --output.") from None
+        except OSError as error:
+            if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):  # as on Lustre
+                raise
         stack.callback(shutil.rmtree, stage, ignore_errors=True)
         shutil.rmtree(files := stage / "files", ignore_errors=True)
         files.mkdir()

@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 
 from halfbyte import machine
 from halfbyte.backends.protocol import Floats
-from halfbyte.compression.progress import progress
 from halfbyte.compression.samples import USUAL_WINDOW, Sample, read_corpus, tokenize
 from halfbyte.errors import EngineError, SettingError
 from halfbyte.frontend.frontend import Frontend
 from halfbyte.frontend.startup import open_frontend
 from halfbyte.options import Settings
+from halfbyte.progress import job_progress
 from halfbyte.runtime.memory import format_bytes
 from halfbyte.runtime.protocol import Model
 from halfbyte.runtime.startup import load_model, open_checkpoint
@@ -64,7 +64,7 @@ def measure(settings: Settings, path: str, against: str | None = None) -> Scores
         ]
         _check_memory(models, longest)
         columns = []
-        with progress("Scoring", sum(len(sample.token_ids) for sample in samples)) as advance:
+        with job_progress(sum(len(sample.token_ids) for sample in samples), "tokens") as advance:
             for sample in samples:
                 columns += _score(models, sample)
                 advance(len(sample.token_ids))
@@ -141,7 +141,8 @@ def _log_softmax(logits: Floats) -> Floats:
 
 def _summary(rows: NDArray[np.float64]) -> Scores:
     tokens, means = rows.shape[1], rows.mean(axis=1).tolist()
-    perplexities = np.exp(means[:2]).tolist()
+    perplexity = float(np.exp(means[0]))
     if len(rows) == 1:
-        return Scores(tokens, *perplexities)
-    return Scores(tokens, *perplexities, means[2], float(np.percentile(rows[2], 99)), means[3])
+        return Scores(tokens, perplexity)
+    p99_kl = float(np.percentile(rows[2], 99))
+    return Scores(tokens, perplexity, float(np.exp(means[1])), means[2], p99_kl, means[3])

@@ -27,13 +27,13 @@ from halfbyte.compression.modules import (
     plain_name,
 )
 from halfbyte.compression.output import ShardWriter, staged_folder
-from halfbyte.compression.progress import progress
 from halfbyte.compression.samples import USUAL_WINDOW, Corpus, read_corpus, tokenize
 from halfbyte.compression.source import Source
 from halfbyte.errors import CheckpointError, SettingError
 from halfbyte.frontend.frontend import Frontend
 from halfbyte.frontend.startup import open_frontend
 from halfbyte.options import GROUP_SIZES, Quantizing, Settings
+from halfbyte.progress import job_progress
 from halfbyte.runtime.planner import plan_model
 
 logger = logging.getLogger(__name__)
@@ -83,7 +83,7 @@ def quantize(settings: Settings, options: Quantizing, output: Path) -> Written:
         if plan.quantized:
             logger.warning("It is quantized already (%s), so errors add up.", plan.quantization)
 
-        with progress("Quantizing", sum(product.size for product in products)) as advance:
+        with job_progress(sum(product.size for product in products), "weights") as advance:
             exporter = Exporter(writer, source.stored, source.dtype, group_size, advance)
             tied = _write_ends(source, exporter)
             _write_unquantized(source, exporter, layers)
@@ -123,7 +123,8 @@ def _products(source: Source, layer: int) -> Iterator[tuple[str, _Product]]:
     tensors, base = source.plan.layers[layer], source.base.layers[layer]
     for name, modules in modules_of(tensors, base).items():
         if not (tensors.routes(name) or tensors.by_head(name)):
-            yield name, _Product({None: modules}.__getitem__, [None], tensors.norms(name))
+            dense: dict[int | None, Sequence[Module]] = {None: modules}
+            yield name, _Product(dense.__getitem__, [None], tensors.norms(name))
     for name, stacks in tensors.grouped_products().items():
         find = partial(expert_modules, tensors, name, layer, source.names, layer_prefix(base))
         yield name, _Product(find, range(stacks[0].count), tensors.norms(name))
@@ -184,7 +185,7 @@ def _write_unquantized(
                     exporter.keep(module)
         for role, vector in tensors.by_role.items():
             own = base.by_role[role]
-            if isinstance(vector, Vector) and isinstance(own, Vector):
+            if isinstance(vector, Vector) and isinstance(own, Vector) and vector.replaced:
                 exporter.keep_vector(plain_name(own.name), stored[vector.name])
 
 
@@ -194,8 +195,8 @@ def _tensor_plans(plan: LoadPlan) -> list[TensorPlan]:
 
 
 def _is_changed(matrix: Matrix, source: Source) -> bool:
-    names = {matrix.name, *([matrix.bias.name] if matrix.bias else [])}
-    return matrix.quantized or matrix.lora is not None or not names <= source.stored.keys()
+    other_bias = matrix.bias is not None and matrix.bias.name not in source.stored
+    return matrix.quantized or matrix.replaced or matrix.lora is not None or other_bias
 
 
 def _stored_modules(base: LoadPlan) -> Iterator[str]:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from halfbyte.errors import RequestError, SettingError
 from halfbyte.frontend.frontend import Frontend
+from halfbyte.images.parts import has_images
 from halfbyte.text.chat.conversation import Conversation
 
 logger = logging.getLogger(__name__)
@@ -87,8 +88,10 @@ def _samples(record: Any, frontend: Frontend, window: int) -> Iterator[Sample]:
         case {"prompt": str(prompt), "completion": str(completion)}:
             before, ids = map(frontend.tokenizer.encode, (prompt, prompt + completion))
             return iter([Sample(ids, [*range(_shared(before, ids), len(ids))])])
-        case {"text": str(text)} | {"prompt": str(text)}:
+        case {"text": str(text)}:
             return _windows(text, frontend, window)
+        case {"prompt": str(prompt)}:  # it can calibrate, but has no answer to score
+            return iter([Sample(frontend.tokenizer.encode(prompt), [])])
     raise RequestError(
         'Expected a JSON object with "messages", with "prompt" and "completion", or with "text".'
     )
@@ -98,10 +101,14 @@ def _conversation(messages: list[Any], record: dict[str, Any]) -> Conversation:
     system = {"role": "system", "content": record.get("system")}
     if system["content"] and system not in messages:
         raise RequestError('"system" would not reach the model; put it among the messages.')
+    if has_images(messages):
+        raise RequestError("The chat has images, and only text is read; leave such chats out.")
     tools = record.get("tools")
+    if isinstance(tools, str) and tools and _parsed(tools) is None:
+        raise RequestError('"tools" must be a list, or the JSON of one.')
     return Conversation(
         messages,
-        (_parsed(tools) or tools if isinstance(tools, str) else tools) or None,
+        (_parsed(tools) if isinstance(tools, str) else tools) or None,
         template_kwargs=record.get("chat_template_kwargs") or {},
     )
 

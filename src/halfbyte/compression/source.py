@@ -48,18 +48,19 @@ class Source:
     @classmethod
     def open(cls, settings: Settings) -> Self:
         """Finds or downloads the model, unless it cannot be written as compressed-tensors."""
-        settings = replace(settings, draft="off")
+        settings = replace(settings, draft="off", precision="exact")
         plan = plan_model(settings, before_download=_check_convertible)
         folder = Folder(next(p for p in plan.config_files if p.name == "config.json").parent)
         chosen = sorted(
             name
             for name in folder.names
-            if str(folder.path / name) in plan.files and not name.startswith("adapter_model.")
+            if str(folder.path / name) in plan.files
+            if not (name.startswith("adapter_model.") or name.lower().endswith(".gguf"))
         )
         base = plan
         if plan.adapter:
-            alone = {"model": str(folder.path / chosen[0]), "revision": None, "adapter": NO_ADAPTER}
-            base = plan_model(replace(settings, **alone))  # type: ignore[arg-type]
+            first = str(folder.path / chosen[0])
+            base = plan_model(replace(settings, model=first, revision=None, adapter=NO_ADAPTER))
         stored, layout, _, config, declaration = describe(folder, chosen, Overrides(None), [])
         parts = (*config.other_parts, *(config.tower.prefixes if config.tower else ()))
         return cls(plan, base, folder, stored.tensors, NameMap(declaration, layout), parts)
