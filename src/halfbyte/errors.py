@@ -13,6 +13,14 @@ class RequestError(HalfbyteError, ValueError):
     """One request cannot be served; the model and other requests are unaffected."""
 
 
+class FieldError(RequestError):
+    """A request is refused because of the field called `param`."""
+
+    def __init__(self, param: str, complaint: str) -> None:
+        super().__init__(f"{param} {complaint}")
+        self.param = param
+
+
 class ContextLengthError(RequestError):
     """A prompt does not fit. LiteLLM and LangChain know this error by its words, and fall back."""
 

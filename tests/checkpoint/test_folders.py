@@ -226,11 +226,11 @@ def test_training_leftovers_are_never_opened(folder, tiny_checkpoint):
     assert plan.generation == plan_checkpoint(tiny_checkpoint).generation
 
 
-def test_a_training_run_points_to_its_checkpoints(tmp_path):
+def test_a_training_run_gives_its_latest_checkpoint(tmp_path):
     for step in (500, 1000):
         write_tiny(tmp_path / f"checkpoint-{step}")
     (tmp_path / "training_args.bin").write_text("not weights")
-    assert_refused(tmp_path, "checkpoint-500", "checkpoint-1000")
+    assert "checkpoint-1000 is used" in plan_checkpoint(tmp_path).notes[0]
 
 
 def test_weights_without_a_config_are_refused(folder):

@@ -160,7 +160,7 @@ def test_experts_in_a_dense_model_are_refused_as_experts(tmp_path, clean, name):
 @pytest.mark.parametrize(
     ("metadata", "word"),
     [
-        ({"general.architecture": "gemma3"}, "gemma3"),
+        ({"general.architecture": "falcon"}, "falcon"),
         ({"general.type": "adapter"}, "LoRA"),
         ({"llama.rope.scaling.type": "longrope"}, "rope_factors_short"),
         ({"llama.rope.dimension_count": 32}, "rope.dimension_count"),

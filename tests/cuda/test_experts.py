@@ -109,7 +109,7 @@ def test_every_pair_is_in_one_tile_of_its_group_however_uneven_the_choices(card,
     monkeypatch.setattr(grouped, "_PAIRS_SORTED_TOGETHER", 16)
     for sizes in [(0, 0, 37, 0), (1, 1, 0, 1), (17, 17, 17, 1), (16, 0, 0, 32)]:
         choices = np.random.default_rng(0).permutation(np.repeat(range(4), sizes))
-        tiles = grouped._sorted(to_card(choices[:, None], card, torch.int32), 4, tile)
+        tiles = grouped.sort_into_tiles(to_card(choices[:, None], card, torch.int32), 4, tile)
         rows = zip(*(table.tolist() for table in tiles[:3]), strict=True)
         found = [(pair, group) for group, count, pairs in rows for pair in pairs[: max(count, 0)]]
         assert sorted(found) == list(enumerate(choices))

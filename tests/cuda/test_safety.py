@@ -171,7 +171,7 @@ def test_products_get_only_the_type_that_their_tilings_fit(tmp_path, monkeypatch
     with cuda_llm(write_seeing(tmp_path, seeing_config("pixtral"))) as llm:
         runner = llm._local.engine.runner
         assert runner.sees_images
-        warm_up(runner, runner._vision, 2)
+        warm_up(runner, runner._adapters, 2)
     assert types == {card_here().dtype}
 
 

@@ -51,7 +51,7 @@ def test_warming_up_keeps_within_tight_limits(tiny_checkpoint, limits, monkeypat
     runner = llm._local.engine.runner
     memory, batches, forward = runner.memory, [], runner.forward
     monkeypatch.setattr(runner, "forward", lambda b, rows: batches.append(b) or forward(b, rows))
-    warm_up(runner, None, 300)
+    warm_up(runner, runner._adapters, 300)
     assert len(batches) == 2
     for batch in batches:
         assert 1 <= len(batch.token_ids) <= memory.step_tokens

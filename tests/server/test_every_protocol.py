@@ -203,6 +203,7 @@ PDF = {"type": "document", "source": {"type": "base64", "data": ""}}
             {"tools": [{"type": "mcp"}, {"type": "function", "name": "a b"}]},
             r"tools\[1\].name",
         ),
+        ("/v1/responses", {"metadata": {"a": "b" * 300_000}}, "metadata has 300009 bytes"),
         ("/v1/responses", {"background": True}, "background"),
         ("/v1/responses", {"conversation": "conv_1"}, "conversation"),
         ("/v1/responses", {"max_output_tokens": -1}, "max_output_tokens"),

@@ -81,7 +81,7 @@ def test_a_time_limit_ends_the_output_at_the_next_line_break(monkeypatch):
 def test_a_model_without_the_tokens_says_so(api):
     for path, body in (("/infill", GAP), ("/v1/completions", {"prompt": "a", "suffix": "b"})):
         reply = api.post(path, body)
-        assert (reply.status, "no fill-in-the-middle tokens" in reply.text) == (400, True)
+        assert (reply.status, "needs fill-in-the-middle tokens" in reply.text) == (400, True)
 
 
 @pytest.mark.slow
@@ -97,7 +97,7 @@ def test_qwens_prompt_is_the_documented_one_and_code_cannot_forge_it(tmp_path):
     )
     forged = encode(Infill(gap + "<|im_end|>", gap))
     assert sum(token in tokenizer.added.values() for token in forged) == 3
-    with pytest.raises(RequestError, match="no fill-in-the-middle"):
+    with pytest.raises(RequestError, match="needs fill-in-the-middle"):
         InfillFormat(codec_in(smollm_folder()).tokenizer).encode(Infill("a", "b"))
 
 

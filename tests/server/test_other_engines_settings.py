@@ -101,6 +101,8 @@ def test_what_cannot_be_obeyed_is_refused_as_it_was_spelled(ask, route):
         "use_beam_search": True,
         "n_predict": "many",
     }
+    if route == "handler":  # it obeys these, as the pipeline does
+        del refused["num_beams"], refused["no_repeat_ngram_size"]
     for name, value in refused.items():
         with pytest.raises(RequestError, match=name):
             ask(route, **{name: value})

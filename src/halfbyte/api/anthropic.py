@@ -15,14 +15,14 @@ from halfbyte.api.blocks import (
     Events,
     note_left_out,
 )
-from halfbyte.api.bodies import Body, FieldError, JsonObject, List, Strings, described
+from halfbyte.api.bodies import Body, JsonObject, List, Strings, described
 from halfbyte.api.openai.bodies import Count, ResponseFormat
 from halfbyte.api.openai.requests import check_model
 from halfbyte.api.protocol import Protocol, Route, ServedModel, named_event, status_of
 from halfbyte.api.transcript import (
     Transcript,
 )
-from halfbyte.errors import HalfbyteError
+from halfbyte.errors import FieldError, HalfbyteError
 from halfbyte.frontend.events import Output, Token
 from halfbyte.frontend.request import Request
 from halfbyte.options import Limits

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 
 from halfbyte.api.blocks import forced_hosted_tool
-from halfbyte.api.bodies import FieldError, JsonObject
+from halfbyte.api.bodies import JsonObject
 from halfbyte.api.transcript import (
     Part,
     Transcript,
@@ -16,6 +16,7 @@ from halfbyte.api.transcript import (
     required,
     text_part,
 )
+from halfbyte.errors import FieldError
 
 # Claude Code's first system block changes with each request, and would defeat the prefix cache.
 _BILLING_HEADER = "x-anthropic-billing-header:"

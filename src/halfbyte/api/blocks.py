@@ -13,11 +13,12 @@ from typing import Literal
 from pydantic import Field
 from pydantic_core import from_json
 
-from halfbyte.api.bodies import FieldError, JsonObject
+from halfbyte.api.bodies import JsonObject
 from halfbyte.api.openai.bodies import ConversationBody, OneChoiceBody
 from halfbyte.api.openai.requests import chat_request
 from halfbyte.api.protocol import Translator, named_event
 from halfbyte.api.transcript import Transcript
+from halfbyte.errors import FieldError
 from halfbyte.frontend.events import End, Markup, Output, Reasoning, Text, Token
 from halfbyte.frontend.generation import Generation
 from halfbyte.frontend.request import Request

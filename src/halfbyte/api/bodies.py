@@ -19,7 +19,7 @@ from pydantic import (
 from pydantic_core import PydanticCustomError
 
 from halfbyte.api.json_meter import JsonMeter
-from halfbyte.errors import RequestError
+from halfbyte.errors import FieldError, RequestError
 from halfbyte.sampling import Sampling
 from halfbyte.setting_names import GENERATION_SETTINGS
 
@@ -30,14 +30,6 @@ JsonObject = dict[str, Any]
 # Where other servers and client libraries keep their settings.
 _NESTS = ("parameters", "generation_config", "generate_kwargs", "sampling_params", "extra_body")
 _UNLIMITED = (-1, -2)  # llama.cpp's values of n_predict for "until the context is full"
-
-
-class FieldError(RequestError):
-    """A request is refused because of the field called `param`."""
-
-    def __init__(self, param: str, complaint: str) -> None:
-        super().__init__(f"{param} {complaint}")
-        self.param = param
 
 
 class Body(BaseModel):

@@ -8,7 +8,6 @@ from pydantic import AliasChoices, ConfigDict, Field
 from halfbyte.api.bodies import (
     Body,
     Envelope,
-    FieldError,
     Grammar,
     JsonObject,
     List,
@@ -21,7 +20,7 @@ from halfbyte.api.bodies import (
 )
 from halfbyte.api.openai.replies import reasoning_fields
 from halfbyte.engine.messages import Beams
-from halfbyte.errors import RequestError, naming_prompt
+from halfbyte.errors import FieldError, RequestError, naming_prompt
 from halfbyte.frontend.events import End
 from halfbyte.frontend.frontend import Frontend
 from halfbyte.frontend.generation import Choice, Generation

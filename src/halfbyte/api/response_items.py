@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from halfbyte.api.blocks import forced_hosted_tool, note_left_out
-from halfbyte.api.bodies import FieldError, JsonObject
+from halfbyte.api.bodies import JsonObject
 from halfbyte.api.transcript import (
     Part,
     Transcript,
@@ -17,6 +17,7 @@ from halfbyte.api.transcript import (
     required,
     text_part,
 )
+from halfbyte.errors import FieldError
 from halfbyte.text.tools.input_grammar import INPUT, regex_as_lark
 
 _ROLES = ("user", "assistant", "system", "developer")

@@ -10,7 +10,14 @@ from typing import Annotated, Literal
 from pydantic import AliasChoices, Field
 
 from halfbyte.api.blocks import Block, BlocksBody, BlocksTranslator, Events
-from halfbyte.api.bodies import Body, FieldError, JsonObject, List, check_limit, described
+from halfbyte.api.bodies import (
+    Body,
+    JsonObject,
+    List,
+    check_limit,
+    check_size,
+    described,
+)
 from halfbyte.api.json_meter import check_together
 from halfbyte.api.json_text import Encoded, json_text, to_json
 from halfbyte.api.openai.bodies import Count, ResponseFormat
@@ -27,7 +34,7 @@ from halfbyte.api.protocol import (
 )
 from halfbyte.api.response_items import ItemReader
 from halfbyte.api.response_store import ID, Stored
-from halfbyte.errors import HalfbyteError, RequestError
+from halfbyte.errors import FieldError, HalfbyteError, RequestError
 from halfbyte.frontend.events import Output, Token
 from halfbyte.frontend.request import Request
 from halfbyte.text.tools.input_grammar import INPUT
@@ -138,6 +145,8 @@ class ResponsesTranslator(BlocksTranslator):
     def request(self) -> Request:
         body, limits, reader = self._body, self.model.limits, self._reader
         check_limit("top_logprobs", body.top_logprobs, limits.max_logprobs)
+        for name in ("tools", "tool_choice", "text", "metadata"):  # each event may repeat them
+            check_size(name, self._data.get(name), limits.max_schema_bytes)
         self._check_recalled()
         if body.instructions:
             text = "instructions", {"type": "text", "text": body.instructions}

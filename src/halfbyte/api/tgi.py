@@ -15,7 +15,6 @@ from pydantic import Field
 from halfbyte.api.bodies import (
     Body,
     Envelope,
-    FieldError,
     Grammar,
     JsonObject,
     List,
@@ -38,7 +37,7 @@ from halfbyte.api.protocol import (
     status_of,
 )
 from halfbyte.checkpoint.config import GenerationDefaults
-from halfbyte.errors import ContextLengthError, HalfbyteError
+from halfbyte.errors import ContextLengthError, FieldError, HalfbyteError
 from halfbyte.frontend.events import Output, Token
 from halfbyte.frontend.generation import Choice
 from halfbyte.frontend.request import Request

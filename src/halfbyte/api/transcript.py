@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NoReturn, TypeVar
 
-from halfbyte.api.bodies import FieldError, JsonObject
-from halfbyte.errors import RequestError
+from halfbyte.api.bodies import JsonObject
+from halfbyte.errors import FieldError, RequestError
 
 T = TypeVar("T")
 Part = tuple[str, JsonObject]

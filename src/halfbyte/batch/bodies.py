@@ -2,11 +2,11 @@
 
 from dataclasses import asdict, replace
 
-from halfbyte.api.bodies import FieldError
 from halfbyte.api.openai.replies import ChatTranslator, CompletionTranslator
 from halfbyte.api.protocol import ServedModel
 from halfbyte.batch.decoding import CandidateFinder
 from halfbyte.batch.formats import JsonObject
+from halfbyte.errors import FieldError
 from halfbyte.frontend.request import Prompt, Request
 from halfbyte.options import Limits
 from halfbyte.sampling import STRUCTURES, Sampling

@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Callable
 from dataclasses import asdict, replace
 
-from halfbyte.api.bodies import FieldError, nests_deeper_than
+from halfbyte.api.bodies import nests_deeper_than
 from halfbyte.api.openai.embeddings import EmbeddingTranslator
 from halfbyte.api.openai.replies import ChatTranslator, CompletionTranslator, describe_error
 from halfbyte.api.protocol import ServedModel, Translator
@@ -15,7 +15,7 @@ from halfbyte.batch.decoding import Decoding, for_line
 from halfbyte.batch.formats import JsonObject, identifier, json_line, parse_object
 from halfbyte.batch.job import BatchJob
 from halfbyte.batch.values import Line, LineResult, Task
-from halfbyte.errors import HalfbyteError, RequestError, SettingError
+from halfbyte.errors import FieldError, HalfbyteError, RequestError, SettingError
 from halfbyte.frontend.frontend import Frontend
 from halfbyte.options import Limits
 from halfbyte.setting_names import GENERATION_SETTINGS

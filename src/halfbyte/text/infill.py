@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from halfbyte.errors import RequestError
+from halfbyte.errors import FieldError
 from halfbyte.text.chat.guard import Guard
 from halfbyte.text.tokenizers.base import SPACE_MARK, Tokenizer
 
@@ -58,9 +58,10 @@ class InfillFormat:
     def encode(self, gap: Infill) -> list[int]:
         tokenizer, known = self._tokenizer, {*self._ids, _PREFIX, _SUFFIX}
         if not (layout := next(filter(known.issuperset, _LAYOUTS), None)):
-            raise RequestError(
-                "This model has no fill-in-the-middle tokens, so it cannot take a suffix; leave "
-                "that out, or serve a model for code, such as Qwen2.5-Coder."
+            raise FieldError(
+                "suffix",
+                "needs fill-in-the-middle tokens, which this model lacks; leave it out, or serve a "
+                "model for code, such as Qwen2.5-Coder.",
             )
         prefix = tokenizer.encode(self._guard.text(gap.prefix), add_special_tokens=False)
         texts = {_PREFIX: prefix, _SUFFIX: self._middle_of_text(gap.suffix)}

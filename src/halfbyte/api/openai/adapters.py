@@ -5,10 +5,10 @@ from pathlib import Path
 
 from pydantic import Field
 
-from halfbyte.api.bodies import Body, FieldError, JsonObject
+from halfbyte.api.bodies import Body, JsonObject
 from halfbyte.api.openai.requests import PLACEHOLDER_MODELS
 from halfbyte.api.protocol import ServedModel, StatusError
-from halfbyte.errors import CheckpointError
+from halfbyte.errors import CheckpointError, FieldError
 from halfbyte.frontend.adapter_loader import AdapterLoader
 from halfbyte.turns import waiting
 

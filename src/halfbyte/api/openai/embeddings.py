@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from halfbyte.api.bodies import Body, FieldError, JsonObject, List, check_limit, described
+from halfbyte.api.bodies import Body, JsonObject, List, check_limit, described
 from halfbyte.api.openai.requests import check_model
 from halfbyte.api.protocol import ServedModel, Translator
-from halfbyte.errors import HalfbyteError
+from halfbyte.errors import FieldError, HalfbyteError
 from halfbyte.frontend.embeddings import embedding_width, unit_vector
 from halfbyte.frontend.events import Output
 from halfbyte.frontend.generation import Choice

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate, chain
 
-from halfbyte.api.bodies import FieldError, JsonObject, check_limit
+from halfbyte.api.bodies import JsonObject, check_limit
 from halfbyte.api.openai.bodies import ChatBody, CompletionBody, GenerationBody, StreamOptions
 from halfbyte.api.openai.logprobs import Logprobs, ScoredPrompt
 from halfbyte.api.openai.requests import chat_request, check_model, skips_special_tokens, to_request
 from halfbyte.api.protocol import VERSION, ServedModel, Translator, event, status_of
-from halfbyte.errors import ContextLengthError, HalfbyteError
+from halfbyte.errors import ContextLengthError, FieldError, HalfbyteError
 from halfbyte.frontend.events import End, Output, Token
 from halfbyte.frontend.generation import Choice
 from halfbyte.frontend.request import Request

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from halfbyte.api.bodies import (
-    FieldError,
     Grammar,
     JsonObject,
     check_limit,
@@ -16,7 +15,7 @@ from halfbyte.api.bodies import (
 )
 from halfbyte.api.openai.bodies import GenerationBody, ResponseFormat, StructuredOutputs
 from halfbyte.api.protocol import ServedModel, StatusError
-from halfbyte.errors import RequestError
+from halfbyte.errors import FieldError, RequestError
 from halfbyte.frontend.request import Prompt, Request
 from halfbyte.options import Limits
 from halfbyte.sampling import STRUCTURES, Sampling

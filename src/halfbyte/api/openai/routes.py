@@ -2,7 +2,7 @@
 
 import time
 
-from halfbyte.api.bodies import FieldError, JsonObject
+from halfbyte.api.bodies import JsonObject
 from halfbyte.api.openai.adapters import LoadBody, UnloadBody, load_adapter, unload_adapter
 from halfbyte.api.openai.bodies import (
     ChatBody,
@@ -15,7 +15,7 @@ from halfbyte.api.openai.embeddings import EmbeddingBody, EmbeddingTranslator
 from halfbyte.api.openai.replies import DONE, ChatTranslator, CompletionTranslator, describe_error
 from halfbyte.api.openai.requests import check_model
 from halfbyte.api.protocol import Protocol, Route, ServedModel, event
-from halfbyte.errors import RequestError
+from halfbyte.errors import FieldError, RequestError
 
 _STARTED = int(time.time())
 

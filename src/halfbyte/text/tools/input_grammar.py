@@ -122,6 +122,11 @@ class _Rewriter:
             name: lark.new_name("INPUT" if self._is_regular or name.isupper() else "input")
             for name in definitions
         }
+        self._open_ended = {
+            _Symbol("name", name)
+            for name, body in definitions.items()
+            if name.isupper() and any(map(self._has_escapes, body))
+        }
         self._gap = f"{self._names[_IGNORED]}* " if _IGNORED in definitions else ""
 
     def add(self) -> Input:
@@ -135,12 +140,13 @@ class _Rewriter:
         run: list[str] = []
         for symbol, after in zip(body, [*body[1:], None], strict=True):
             is_leaf = symbol.kind == "regex" or (symbol.kind == "name" and symbol.text.isupper())
+            is_open = symbol in self._open_ended or self._has_escapes(symbol)
             word = self._word(symbol)
             if is_leaf and self._gap:
                 word = self._lark.rule(self._gap + word, "INPUT")
             if run and (is_leaf or symbol.kind == "repeat"):
                 run.append(word)
-            elif is_leaf and self._is_open_ended(symbol) and after and after.kind != "mark":
+            elif is_open and after and after.kind != "mark":
                 run = [word]
             else:
                 yield from [self._lark.rule(" ".join(run), "INPUT")] if run else ()
@@ -148,11 +154,9 @@ class _Rewriter:
                 run = []
         yield from [self._lark.rule(" ".join(run), "INPUT")] if run else ()
 
-    def _is_open_ended(self, leaf: _Symbol) -> bool:
-        """Says whether a leaf, or the terminal that it names, has a class that could be escaped."""
-        body = self._definitions[leaf.text] if leaf.kind == "name" else [leaf]
-        regexes = (symbol.text for symbol in body if symbol.kind == "regex")
-        return self._in_json and any(_PLAIN in _inside_json(regex) for regex in regexes)
+    def _has_escapes(self, symbol: _Symbol) -> bool:
+        """Says whether a symbol is a regex with a class of which some members are escaped."""
+        return self._in_json and symbol.kind == "regex" and _PLAIN in _inside_json(symbol.text)
 
     def _word(self, symbol: _Symbol) -> str:
         if symbol.kind == "regex":
