@@ -98,6 +98,9 @@ struct PackedMatrix {
   // For integer products: table[code] is close to table_step * (small_table[code] - table_zero).
   uint8_t small_table[64] = {};  // 16 entries, repeated to fill any vector
   float table_step = 1, table_zero = 0;
+  // If this is not 0, groups are no wider than a unit, and each weight is its group's scale times
+  // its integer level less this. Wide dot products then start from it, and need no offsets.
+  int common_zero = 0;
 };
 
 // Where a row has one unit's codes: in which of a few 32-bit words, and where in it.
@@ -130,6 +133,7 @@ struct QuantizedChunk {
   int32_t multipliers[kChunkColumns / kMinGroup];
   float group_sums[kChunkColumns / kMinGroup];  // of -multiplier * value
   float scale;
+  int32_t starts[kChunkColumns / kMinGroup];  // for each block, the sum of -common_zero * value
 };
 
 constexpr int kFloatChunkColumns = 128;

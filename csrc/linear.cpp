@@ -12,7 +12,7 @@ bool has_integer_levels(const PackedMatrix& matrix) {
 }
 
 bool rounds_inputs_alike(const PackedMatrix& a, const PackedMatrix& b) {
-  return a.group == b.group && a.level_bits == b.level_bits;
+  return a.group == b.group && a.level_bits == b.level_bits && a.common_zero == b.common_zero;
 }
 
 void append_panels(const Matrix& matrix, Footprint& footprint) {

@@ -77,6 +77,22 @@ void fit_small_table(PackedMatrix& matrix) {
   }
 }
 
+int common_zero(const QuantizedSource& source, const PackedMatrix& matrix) {
+  const auto& zero = source.factors[kZero];
+  if (matrix.group > kUnitColumns || source.factors[kOffset]) return 0;
+  float level = matrix.table_zero;
+  if (zero) {
+    const Strided& values = zero->values;
+    if (!source.table.empty() || values.type != Type::kFloat32 || values.columns > 1) return 0;
+    const auto* rows = static_cast<const float*>(values.data);
+    level = rows[0];
+    for (int64_t row = 1; row < values.rows; ++row) {
+      if (rows[row * values.row_stride] != level) return 0;
+    }
+  }
+  return level > 0 && level < 256 && level == std::floor(level) ? level : 0;
+}
+
 void require_within_data(const BitField& field, int rows, int columns) {
   const auto [first_row, last_row] = std::minmax_element(field.row_bits, field.row_bits + rows);
   const auto [first, last] = std::minmax_element(field.column_bits, field.column_bits + columns);
@@ -176,6 +192,7 @@ Matrix::Matrix(Device& device, const QuantizedSource& source) : kernels_(device.
         take_factor(device, static_cast<FactorName>(name), *factor);
     }
   }
+  packed_.common_zero = common_zero(source, packed_);
   take_codes(device, source);
   if (packed_.codebook.has_subscales) take_nibble_subscales(device, *source.factors[kSubscale]);
 }

@@ -35,21 +35,21 @@ inline void add_amx_tile(const UnpackedChunk& chunk, const Factors& factors, int
   for (int block = 0; block < kAhead; ++block) start(block);
 
   GroupSum sums[kAmxTokens][2];
-  F32 totals[kAmxTokens][2] = {};
+  F32 totals[kAmxTokens][1][2] = {};
   for (int block = 0, g = 0; block < blocks; ++g) {
     for (int i = 0; i < group_blocks; ++i, ++block) {
       start(block + kAhead);
       const auto add_block = [&](bool first, bool last) __attribute__((always_inline)) {
         HALFBYTE_UNROLL for (int t = 0; t < kAmxTokens; ++t) {
+          GroupSum sum[1][2];
           HALFBYTE_UNROLL for (int h = 0; h < 2; ++h) {
-            const GroupSum sum =
-                add_scaled(first ? GroupSum{} : sums[t][h], dots[block % kSlots][t][h],
-                           inputs[t].multipliers[block]);
-            if (last)
-              totals[t][h] = add_group(totals[t][h], sum, inputs[t].group_sums[g], factors, g, h);
-            else
-              sums[t][h] = sum;
+            I32 whole = I32(dots[block % kSlots][t][h]);
+            if (first && last) whole += inputs[t].starts[block];
+            sum[0][h] = add_scaled(first ? GroupSum{} : sums[t][h], Dot(whole),
+                                   inputs[t].multipliers[block]);
+            if (!last) sums[t][h] = sum[0][h];
           }
+          if (last) add_group(sum, inputs + t, factors, g, totals[t]);
         }
       };
       if (i + 1 < group_blocks)
@@ -58,7 +58,7 @@ inline void add_amx_tile(const UnpackedChunk& chunk, const Factors& factors, int
         i == 0 ? add_block(true, true) : add_block(false, true);
     }
   }
-  for (int t = skipped; t < kAmxTokens; ++t) add_totals(totals[t], inputs[t].scale, out[t]);
+  for (int t = skipped; t < kAmxTokens; ++t) add_totals(totals[t][0], inputs[t].scale, out[t]);
 }
 
 }  // namespace halfbyte::HALFBYTE_ISA

@@ -9,6 +9,7 @@ namespace halfbyte::HALFBYTE_ISA {
 struct Factors {
   static constexpr int kMostGroups = kChunkColumns / kMinGroup;
   F32 scale[kMostGroups][2], offset[kMostGroups][2];
+  bool needs_offsets;  // in an integer product, unless its dot products start from the zero
 };
 
 enum class Rounding { kNone, kSmallTable };  // which of a matrix's tables gives the levels

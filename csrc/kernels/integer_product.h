@@ -19,6 +19,7 @@ void add_chunk(const PackedMatrix& matrix, FactorReader read, int panel, int chu
   const int units = columns / kUnitColumns, group_units = matrix.group / kUnitColumns;
   const int group_bits = __builtin_ctz(matrix.group);
   Factors factors;
+  factors.needs_offsets = !matrix.common_zero;
   read(matrix, panel, first >> group_bits, columns >> group_bits, Rounding::kSmallTable, factors);
 
   ExpandedChunk room;
@@ -54,6 +55,7 @@ void add_chunk(const PackedMatrix& matrix, FactorReader read, int panel, int chu
 #endif
   add_tile<kFirstTileTokens, kGrouping>(packed, factors, units, group_units, inputs, sums);
   const FromKept<typename decltype(packed)::Shape> unpacked{&kept};
+  constexpr int kTileTokens = tile_tokens(kGrouping == Grouping::kManyUnits);
   for (int t = kFirstTileTokens; t < tokens;) {
     // The last two tiles share their tokens evenly, since a narrow one is slow.
     const int left = tokens - t;

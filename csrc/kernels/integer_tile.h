@@ -63,22 +63,25 @@ struct FromKept {
   HALFBYTE_UNROLL for (int t = 0; t < kTokens; ++t) HALFBYTE_UNROLL for (int h = 0; h < 2; ++h)
 
 // Adds kSteps of a unit to `sums`. Each run that is widened is one block of the inputs.
-template <int kTokens, int kSteps, class Source>
+template <int kTokens, int kSteps, bool kStarts, class Source>
 HALFBYTE_INLINE void add_block(const Source& source, const QuantizedChunk* inputs, int unit,
                                int first_step, GroupSum (&sums)[kTokens][2]) {
   constexpr int kDepth = min(Source::Shape::kDepth, kSteps);
   HALFBYTE_UNROLL for (int part = 0; part < Source::Shape::kParts; ++part) {
     HALFBYTE_UNROLL for (int run = 0; run < kSteps; run += kDepth) {
+      const int block = unit * (kUnitSteps / kDepth) + (first_step + run) / kDepth;
       Dot dots[kTokens][2];
+      if constexpr (kStarts) {
+        HALFBYTE_EACH_SUM(t, h) dots[t][h] = Dot(splat(inputs[t].starts[block]));
+      }
       HALFBYTE_UNROLL for (int i = 0; i < kDepth; ++i) {
         const int step = first_step + run + i;
         const U32 codes[2] = {source.read(unit, part, step, 0), source.read(unit, part, step, 1)};
         HALFBYTE_EACH_SUM(t, h) {
           const I32 four = splat(load<int32_t>(inputs[t].values + unit * kUnitColumns + 4 * step));
-          dots[t][h] = i == 0 ? dot(codes[h], four) : dot(dots[t][h], codes[h], four);
+          dots[t][h] = i == 0 && !kStarts ? dot(codes[h], four) : dot(dots[t][h], codes[h], four);
         }
       }
-      const int block = unit * (kUnitSteps / kDepth) + (first_step + run) / kDepth;
       HALFBYTE_EACH_SUM(t, h) {
         sums[t][h] = add_scaled(sums[t][h], dots[t][h], inputs[t].multipliers[block] << 4 * part);
         keep_in_order(sums[t][h]);
@@ -87,16 +90,22 @@ HALFBYTE_INLINE void add_block(const Source& source, const QuantizedChunk* input
   }
 }
 
-// Returns `total` plus one group of a token's product, for one half of the panel.
-HALFBYTE_INLINE F32 add_group(F32 total, GroupSum sum, float input_sum, const Factors& factors,
-                              int group, int half) {
-  const F32 scaled = fma(to_float(sum), factors.scale[group][half], total);
-  return fma(splat(input_sum), factors.offset[group][half], scaled);
-}
-
 HALFBYTE_INLINE void add_totals(const F32 (&totals)[2], float input_scale, PanelRow& out) {
   HALFBYTE_UNROLL for (int h = 0; h < 2; ++h) {
     out.halves[h] = fma(totals[h], splat(input_scale), out.halves[h]);
+  }
+}
+
+// Adds group g of each token's product to its totals.
+template <int kTokens>
+HALFBYTE_INLINE void add_group(const GroupSum (&sums)[kTokens][2], const QuantizedChunk* inputs,
+                               const Factors& factors, int g, F32 (&totals)[kTokens][2]) {
+  HALFBYTE_EACH_SUM(t, h) {
+    totals[t][h] = fma(to_float(sums[t][h]), factors.scale[g][h], totals[t][h]);
+  }
+  if (kDotsHaveStarts && !factors.needs_offsets) return;
+  HALFBYTE_EACH_SUM(t, h) {
+    totals[t][h] = fma(splat(inputs[t].group_sums[g]), factors.offset[g][h], totals[t][h]);
   }
 }
 
@@ -108,19 +117,14 @@ __attribute__((noinline)) void add_tile(const Source source, const Factors& fact
                                         int group_units, const QuantizedChunk* inputs,
                                         PanelRow* out) {
   F32 totals[kTokens][2] = {};
-  const auto end_group = [&](int g,
-                             const GroupSum(&sums)[kTokens][2]) __attribute__((always_inline)) {
-    HALFBYTE_EACH_SUM(t, h) {
-      totals[t][h] = add_group(totals[t][h], sums[t][h], inputs[t].group_sums[g], factors, g, h);
-    }
-  };
+  constexpr bool kStarts = kDotsHaveStarts && kGrouping != Grouping::kManyUnits;
   for (int unit = 0, g = 0; unit < units;) {
     if constexpr (kGrouping == Grouping::kHalfUnit) {
       source.begin(unit);
       HALFBYTE_UNROLL for (int step = 0; step < kUnitSteps; step += kUnitSteps / 2) {
         GroupSum sums[kTokens][2] = {};
-        add_block<kTokens, kUnitSteps / 2>(source, inputs, unit, step, sums);
-        end_group(g++, sums);
+        add_block<kTokens, kUnitSteps / 2, kStarts>(source, inputs, unit, step, sums);
+        add_group(sums, inputs, factors, g++, totals);
       }
       ++unit;
     } else {
@@ -128,9 +132,9 @@ __attribute__((noinline)) void add_tile(const Source source, const Factors& fact
       const int end = unit + (kGrouping == Grouping::kUnit ? 1 : group_units);
       do {
         source.begin(unit);
-        add_block<kTokens, kUnitSteps>(source, inputs, unit, 0, sums);
+        add_block<kTokens, kUnitSteps, kStarts>(source, inputs, unit, 0, sums);
       } while (++unit < end);
-      end_group(g++, sums);
+      add_group(sums, inputs, factors, g++, totals);
     }
   }
   HALFBYTE_UNROLL for (int t = 0; t < kTokens; ++t) add_totals(totals[t], inputs[t].scale, out[t]);

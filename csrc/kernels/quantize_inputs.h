@@ -27,8 +27,9 @@ HALFBYTE_INLINE float peak_for_16_bit_sums(const float* x, int code_bits) {
 }
 
 template <int kBlock>
-void quantize_chunk(const float* x, int columns, int group, int code_bits, QuantizedChunk& out) {
-  const int blocks = columns / kBlock;
+void quantize_chunk(const PackedMatrix& matrix, const float* x, int columns, QuantizedChunk& out) {
+  const int blocks = columns / kBlock, group = matrix.group, code_bits = matrix.level_bits;
+  const uint32_t zero = kDotsHaveStarts ? matrix.common_zero : 0;
   float peaks[kChunkColumns / kBlock] = {}, peak = 0;
   I32 highest{};  // as integers, infinity and NaN are above every number
   for (int b = 0; b < blocks; ++b) {
@@ -66,6 +67,11 @@ void quantize_chunk(const float* x, int columns, int group, int code_bits, Quant
     _Pragma("GCC unroll 1")  // or GCC unrolls it before it can vectorize it
         for (int i = 0; i < kBlock; ++i) out.values[b * kBlock + i] = levels[i];
     out.multipliers[b] = multiplier_for(multipliers[b]);
+    if (zero) {
+      out.starts[b] = -zero * reduce<uint32_t>(U32(sum), [](auto a, auto b) { return a + b; });
+      continue;
+    }
+    if (kDotsHaveStarts) out.starts[b] = 0;
     group_sum = fma(to_float(sum), splat(static_cast<float>(multipliers[b])), group_sum);
     if (((b + 1) * kBlock & (group - 1)) == 0) {
       out.group_sums[g++] = -sum_of(group_sum), group_sum = F32{};
@@ -84,7 +90,7 @@ inline void quantize_inputs(const PackedMatrix& matrix, const float* x, int toke
     const bool in_place = !matrix.input_index && first + columns <= matrix.inputs;
     alignas(kCacheLine) float gathered[kChunkColumns];
     if (!in_place) gather_inputs(matrix, x, first, columns, gathered);
-    quantize(in_place ? x + first : gathered, columns, matrix.group, matrix.level_bits, *chunk);
+    quantize(matrix, in_place ? x + first : gathered, columns, *chunk);
   }
 }
 

@@ -45,7 +45,7 @@ using Dot = __m256i;
 
 #ifndef HALFBYTE_VNNI
 
-constexpr int kTileTokens = 4;  // 5 and 6 fit too, but are no faster on Zen 3
+constexpr int tile_tokens(bool) { return 4; }  // 5 and 6 fit too, but are no faster on Zen 3
 
 constexpr int dot_depth(int bits) { return depth_of_16_bit_sums(bits); }
 constexpr int32_t multiplier_for(int m) { return m * 0x10001; }

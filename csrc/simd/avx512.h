@@ -55,7 +55,7 @@ using Dot = __m512i;
 
 #ifndef HALFBYTE_VNNI
 
-constexpr int kTileTokens = 4;
+constexpr int tile_tokens(bool) { return 4; }
 
 constexpr int dot_depth(int bits) { return depth_of_16_bit_sums(bits); }
 constexpr int32_t multiplier_for(int m) { return m * 0x10001; }

@@ -52,7 +52,7 @@ HALFBYTE_INLINE void lookup_words(const uint32_t* table, const uint8_t* indices,
 using Dot = I32;
 using GroupSum = I32;
 
-constexpr int kTileTokens = 4;
+constexpr int tile_tokens(bool) { return 4; }
 
 constexpr int dot_depth(int bits) { return bits > 7 ? 0 : 8; }  // sdot takes codes as signed
 constexpr int32_t multiplier_for(int m) { return m; }

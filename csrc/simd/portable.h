@@ -55,7 +55,7 @@ HALFBYTE_INLINE void lookup_words(const uint32_t* table, const uint8_t* indices,
 using Dot = int16_t __attribute__((vector_size(kVectorBytes)));
 using GroupSum = I32;
 
-constexpr int kTileTokens = 4;
+constexpr int tile_tokens(bool) { return 4; }
 
 constexpr int dot_depth(int bits) { return depth_of_16_bit_sums(bits); }
 constexpr int32_t multiplier_for(int m) { return m; }

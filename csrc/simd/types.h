@@ -13,7 +13,7 @@
 //   dot(sum, codes, inputs)  the same, added to a Dot
 //   add_scaled(sum, dot, m)  a GroupSum plus a Dot times n, where m is multiplier_for(n)
 //   dot_depth(bits)          how many dots of codes that wide a Dot holds; 0 if not even one
-//   kTileTokens              how many tokens an integer product takes through a panel at once
+//   tile_tokens(long_groups) how many tokens an integer product takes through a panel at once
 #pragma once
 
 namespace halfbyte::HALFBYTE_ISA {
@@ -24,6 +24,13 @@ using F32 = float __attribute__((vector_size(kVectorBytes)));
 using I32 = int32_t __attribute__((vector_size(kVectorBytes)));
 using U32 = uint32_t __attribute__((vector_size(kVectorBytes)));
 using U16 = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+// VNNI's first dot product of a block adds to any number as cheaply as to zero.
+#ifdef HALFBYTE_VNNI
+constexpr bool kDotsHaveStarts = true;
+#else
+constexpr bool kDotsHaveStarts = false;
+#endif
 
 #define HALFBYTE_INLINE inline __attribute__((always_inline))
 

@@ -3,8 +3,9 @@
 
 namespace halfbyte::HALFBYTE_ISA {
 
-// Ten sums in flight cover the instruction's latency on two ports. Twelve need 32 registers.
-constexpr int kTileTokens = kLanes == 16 ? 6 : 5;
+// Ten sums in flight cover the instruction's latency on two ports. With 32 registers, sixteen also
+// cover the scaling that follows each block, unless long groups need as many again for their sums.
+constexpr int tile_tokens(bool long_groups) { return kLanes < 16 ? 5 : long_groups ? 6 : 8; }
 
 constexpr int dot_depth(int) { return 8; }
 

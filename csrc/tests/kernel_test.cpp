@@ -96,6 +96,7 @@ constexpr int kGroup = -1, kRow = 1 << 20;
 struct Scheme {
   int spans[kFactorCount] = {kGroup, kGroup, kGroup, kGroup, kGroup};
   std::vector<Type> types = {};
+  float common_zero = 0;  // of every row, unless it is 0
 };
 
 const Scheme kNested{{256, kGroup, 256, 256, kGroup}}, kSymmetric{{kGroup, 0, kRow}},
@@ -105,6 +106,8 @@ const Scheme kNested{{256, kGroup, 256, 256, kGroup}}, kSymmetric{{kGroup, 0, kR
 std::vector<Scheme> common_schemes() {
   constexpr Type f16 = Type::kFloat16, f32 = Type::kFloat32, u8 = Type::kUInt8, i8 = Type::kInt8;
   return {{{kGroup, 0, kRow}, {f16, u8, f32, f16, u8}},
+          {{kGroup, 0, kRow}, {f16, u8, f32, f16, u8}, 8},
+          {{kGroup, 0, kRow}, {f16, u8, f32, f16, u8}, 7.5},
           {{kGroup, 0, kRow}, {f32, u8, f32, f16, u8}},
           {{kGroup, 0, 0, kGroup}, {f16, u8, f32, f16, u8}},
           {{256, kGroup, kRow}, {f16, i8, f32, f16, u8}},
@@ -145,6 +148,10 @@ void check_quantized(Device& device, int rows, int columns, int bits, int span, 
         scheme.types.empty() ? static_cast<Type>((first_type + name) % 7) : scheme.types[name];
     factors.emplace_back(type, rows, own_span ? ceil_div(columns, own_span) : 0);
     if (own_span) source.factors[name] = {factors.back().strided, own_span};
+  }
+  if (scheme.common_zero) {
+    std::ranges::fill(factors[kZero].values, scheme.common_zero);
+    source.factors[kZero]->values.data = factors[kZero].values.data();
   }
 
   Floats weights(codes.size());
