@@ -98,5 +98,6 @@ def test_the_installed_module_runs_on_older_processors(processor, chosen):
         "print(ops.description, round(float(ops.linear(ones, head).mean())))"
     )
     command = ["qemu-x86_64", "-cpu", processor, sys.executable, "-c", script]
-    run = subprocess.run(command, capture_output=True, text=True)
+    env = os.environ | {"OPENBLAS_CORETYPE": processor}  # or NumPy obeys one set for the host
+    run = subprocess.run(command, capture_output=True, text=True, env=env)
     assert run.stdout == f"CPU, {chosen} kernels, 2 threads 64\n", run.stderr

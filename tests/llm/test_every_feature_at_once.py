@@ -61,12 +61,14 @@ SAMPLE = {("mtp", 1): pytest.param, ("qwen3_5", 3): slow, ("gemma3", 1): slow}
 CASES = [SAMPLE.get((k, seed), exhaustive)(k, seed) for k in WRITERS for seed in range(12)]
 
 
-def write_adapters(base, folder, rows):
+def write_adapters(base, folder):
     """One shares the model's pass. The others replace norms, and the ends with larger ones."""
     every = "q_proj", "qkv_proj", "o_proj", "in_proj_qkv", "attn.qkv"
     has_head = any("lm_head" in name for name in load_file(base / "model.safetensors"))
     saved = ["embed_tokens", *["lm_head"] * has_head]
-    ends = write_lora(base, folder / "ends", ["o_proj"], saved=saved, seed=1, rows=rows)
+    ends = write_lora(
+        base, folder / "ends", ["o_proj"], saved=saved, seed=1, rows=528 if has_head else None
+    )
     for file in base.glob("tokenizer*"):
         shutil.copy(file, ends)
     return {
@@ -83,7 +85,7 @@ def models(tmp_path_factory):
     @cache
     def model(kind, ranks):
         base = WRITERS[kind](folder := tmp_path_factory.mktemp(kind))
-        adapters = write_adapters(base, folder, rows=None if kind == "gemma4_e" else 528)
+        adapters = write_adapters(base, folder)
         options = OPTIONS | {"adapters": adapters, "tensor_parallel_size": ranks, "threads": ranks}
         return lambda **more: LLM(base, **options | more), LLM(base, **options, draft="off")
 

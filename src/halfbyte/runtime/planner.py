@@ -293,7 +293,7 @@ def _settle_vocabulary(weights: Weights, declared: int, notes: list[str]) -> int
         )
     if head_rows < rows or (head_rows > rows and head.lora):
         raise CheckpointError(
-            f"{embedding.name} has {rows} rows, but {head.name} has {head_rows}. "
+            f"{embedding.name} has {rows} rows, but the head, {head.name}, has {head_rows}. "
             "Save the model or adapter again with both resized."
         )
     if head_rows > rows:  # quantizers pad a head to suit their kernels

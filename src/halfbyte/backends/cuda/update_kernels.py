@@ -37,9 +37,10 @@ def add_updates(
     shared = sums, updates.descriptors, grouping, tokens, splits, updates.most_ranks
     options = {"enable_fp_fusion": False, **(turing.OPTIONS if card.turing else {})}
     rank_tiles = updates.most_ranks // RANKS.value
-    shrink[tiles, splits * rank_tiles, parts](x, inputs, *shared, num_warps=2, **options)
+    warps = 2 if card.tensor_cores else 8  # without them, a thread holds whole rows of its operands
+    shrink[tiles, splits * rank_tiles, parts](x, inputs, *shared, num_warps=warps, **options)
     expand[tiles, -(-updates.most_outputs // OUTPUTS.value), parts](
-        y, y.shape[1], x, *shared, num_warps=4, num_stages=1, **options
+        y, y.shape[1], x, *shared, num_warps=4, num_stages=1, maxnreg=255, **options
     )
     return y
 

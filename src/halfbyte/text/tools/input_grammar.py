@@ -13,8 +13,6 @@ from functools import lru_cache
 from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple, NoReturn
 
-from pydantic_core import SchemaError, SchemaValidator, core_schema
-
 from halfbyte.errors import RequestError
 from halfbyte.text.lark import Lark, pattern
 
@@ -94,6 +92,8 @@ def regex_as_lark(regex: str) -> str:
 
 def add_input(lark: Lark, tool: str, source: str, *, in_json: bool) -> Input:
     """Adds the rules of a tool's grammar, for text that is written as it is or `in_json`."""
+    from pydantic_core import SchemaError
+
     try:
         return _Rewriter(lark, _definitions(source), in_json).add()
     except (ValueError, SchemaError) as error:
@@ -237,6 +237,8 @@ def _inside_json(regex: str) -> str:
 @lru_cache(256)
 def _atom_inside_json(atom: str) -> str:
     """Does that for one character or class. pydantic's regexes have llguidance's syntax."""
+    from pydantic_core import SchemaValidator, core_schema
+
     if atom in (r"\b", r"\B", r"\A", r"\z"):
         return atom
     in_ascii = SchemaValidator(core_schema.str_schema(pattern=rf"\A[{atom}&&\x00-\x7f]\z"))
