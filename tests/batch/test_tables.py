@@ -12,9 +12,12 @@ import pyarrow.parquet as pq
 import pytest
 
 from halfbyte.batch.columns import PromptColumns
+from halfbyte.batch.job import BatchJob
 from halfbyte.batch.journal import Journal
 from halfbyte.batch.tables.delimited import delimited_row
+from halfbyte.batch.tables.rows import TableInput
 from halfbyte.errors import HalfbyteError
+from halfbyte.options import Settings
 from tests.batch.test_journal import SAMPLE, SAMPLE_LINES, SAMPLE_OPTIONS
 from tests.support.batch import THINKS, THOUGHT, run_forked
 
@@ -74,6 +77,51 @@ SAVED = {
 @pytest.mark.slow
 def test_the_answers_do_not_depend_on_how_a_table_was_saved(run, expected, how):
     assert answers(run(SAVED[how])) == expected
+
+
+def requests_in(content, column=None, template=None):
+    kind = "csv" if isinstance(content, str) else "parquet"
+    Path("in").write_bytes(content.encode() if kind == "csv" else content)
+    columns = PromptColumns(column, template)
+    job = BatchJob(settings=Settings(model="m"), src="in", output="-", columns=columns)
+    with Path("in").open("rb") as file:
+        return [json.loads(line.text) for line in TableInput(file, "in", job, kind).lines()]
+
+
+@pytest.mark.parametrize(
+    ("content", "column", "prompts"),
+    [
+        ("text\na\nText, please\nb\n", "text", ["a", "Text, please", "b"]),
+        ("Text\nid,text\n1,a\n", "text", ["a"]),
+        ("id,text,notes\n1,text\n2,a\n", "text", ["text", "a"]),
+        ("Column:,Text\ntext,id,x\na,1,2\n", "text", ["a"]),
+        ("id,text,yes;no\n1,a,2\n", "text", ["a"]),
+        ("Question, in full\na, b\n", "question, in full", ["a, b"]),
+        ('"Long\nname";id\na;1\n', "long name", ["a"]),
+        ("Cafe\u0301,id\na,1\n", "caf\u00e9", ["a"]),
+        ('id\ttext\n1\t"Hi" she said\n2\t"a\n', "text", ['"Hi" she said', '"a']),
+        ('id\ttext\n1\t"if a:\n\tb"\n', "text", ["if a:\n\tb"]),
+    ],
+)
+def test_the_header_and_the_dialect_are_those_that_fit_the_rows(batch, content, column, prompts):
+    assert requests_in(content, column) == [{"prompt": prompt} for prompt in prompts]
+
+
+def test_settings_are_read_as_pandas_and_data_sets_write_them(batch):
+    wanted = {"prompt": "a", "seed": 7, "stop": "5", "tools": [{"type": "function"}]}
+    cells = {"prompt": ["a"], "seed": [7.0], "stop": ["5"], "tools": ['[{"type": "function"}]']}
+    as_csv = 'prompt,seed,stop,tools\na,7.0,5,"[{""type"": ""function""}]"\n'
+    for table in (as_csv, parquet(**cells)):
+        assert json.dumps(requests_in(table)) == json.dumps([wanted])
+    chat = [{"role": "user", "content": "a"}]
+    assert requests_in(parquet(messages=[json.dumps(chat)]), "messages") == [{"prompt": chat}]
+
+
+def test_parquets_numbers_and_dates_are_shown_as_they_were_written(batch):
+    times = pa.array([[{"at": 1}]], pa.list_(pa.struct({"at": pa.timestamp("ns")})))
+    table = parquet(a=pa.array([0.1], pa.float32()), b=times)
+    prompt = '0.1 [{"at": "1970-01-01 00:00:00.000000001"}]'
+    assert requests_in(table, template="{a} {b}") == [{"prompt": prompt}]
 
 
 @pytest.mark.parametrize("output", ["out.csv", None])
@@ -137,6 +185,18 @@ def test_a_thought_has_a_column_of_its_own(run):
     ran = run(table, "--chat-template", THINKS, "--max-tokens", 40, output="out.tsv")
     row = dict(zip(*rows_of(ran.output, "\t"), strict=True))
     assert (row["reasoning"], row["generated_text"]) == ("maybe 5", "7")
+
+
+def test_json_lines_from_a_table_hold_lists_as_its_twins_do(run):
+    flags = "--beam-size", 2, "--n-best", 2
+    (twin,) = run([{"prompt": "a"}], *flags, src="twin.jsonl").records
+    assert run("prompt\na\n", *flags).records == [twin]
+
+
+def test_a_name_that_hides_or_promises_a_format_gets_a_warning(run):
+    assert "give --format csv" in run(CLEAN, src="in.txt").log
+    assert "--format" not in run("a prompt, no header\n", src="in.txt").log
+    assert "out.xlsx will have the format csv" in run(CLEAN, output="out.xlsx").log
 
 
 def test_a_formula_stays_text_and_a_number_stays_a_number():

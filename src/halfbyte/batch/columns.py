@@ -1,6 +1,7 @@
 """Makes a prompt from a record's named values: a table's columns, or an object's fields."""
 
 import json
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,8 +16,8 @@ _BRACES = "Name a column as {name}, and write {{ or }} for a brace itself."
 
 
 def folded(name: str) -> str:
-    """Returns a name without the letter case and the spacing that people vary."""
-    return " ".join(name.split()).casefold()
+    """Returns a name without the letter case, spacing and coding of accents that vary."""
+    return unicodedata.normalize("NFC", " ".join(name.split())).casefold()
 
 
 def find(name: str, names: Sequence[str]) -> int:

@@ -32,6 +32,7 @@ SUFFIXES: dict[str, FormatName] = {
 
 _ASKS = re.compile(r'"(prompt|messages|custom_id)"\s*:')
 _OPENAI_KEYS = re.compile(r'"body"\s*:\s*\{|"url"\s*:\s*"\\?/v1\\?/')
+_HEADER = re.compile(r'(?i)(.*[,;\t])?\s*"?(prompt|messages)"?\s*([,;\t].*)?')
 _DEEPEST = 200  # far above any data, and far below where Python's recursion ends
 # Readers that split at every Unicode line break would cut a record at these.
 BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)} | {ord("\r"): " "}
@@ -60,6 +61,8 @@ def detect_format(name: str, opening: Sequence[str], *, by_content: bool) -> For
         )
     looks_json = requests > (0 if first.startswith("{") else len(opening) / 2)
     if not (named_json or (by_content and looks_json)):
+        if _HEADER.fullmatch(first):
+            logger.warning("%s is read as plain text; if it is a table, give --format csv.", name)
         return "text"
     wrapped = any('"custom_id"' in line and _OPENAI_KEYS.search(line) for line in opening)
     return "openai" if wrapped else "jsonl"

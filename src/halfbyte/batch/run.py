@@ -58,6 +58,7 @@ _ALSO_THE_MODELS = (  # beside the files that decide the answers, or replaced fo
     *("*.index.json", "*_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("tokenizer.json", "tekken.json", "vocab.json", "merges.txt", "chat_template.j*"),
 )
+_NEVER_WRITTEN = (".xlsx", ".xls", ".ods", ".gz", ".zst", ".zip")
 _REMEDIES = ("ignore_fields", "override_generation_config", "hf_overrides")
 
 
@@ -194,7 +195,7 @@ class _Run:
         return job.format or detect_table(job.src, file.peek(5), has_columns=has_columns)
 
     def _guess_format(self, source: Input) -> FormatName:
-        return detect_format(self._job.src, source.opening, by_content=not self._job.configs)
+        return detect_format(self._name, source.opening, by_content=not self._job.configs)
 
     def _open_source(
         self, file: io.BufferedReader, name: FormatName | None, folder: Path | None
@@ -240,8 +241,11 @@ class _Run:
         if job.log_file:
             refuse_binary(job.log_file)
         self._open_log()
-        if name not in TABLES and SUFFIXES.get(Path(job.output).suffix.lower()) in TABLES:
+        suffix = Path(job.output).suffix.lower()
+        if name not in TABLES and SUFFIXES.get(suffix) in TABLES:
             logger.warning("%s is no table, so %s will be none either.", self._name, job.output)
+        elif suffix in _NEVER_WRITTEN:
+            logger.warning("%s will have the format %s, despite its name.", job.output, name)
         if isinstance(schema := job.decoding.sampling.json_schema, dict):
             from_json_schema(schema)  # or else every line would fail
 

@@ -7,6 +7,7 @@ import itertools
 import logging
 import re
 from bisect import bisect_left
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
@@ -19,6 +20,7 @@ logger = logging.getLogger(__name__)
 _DELIMITERS = "\t;,|"  # of several in a header, the first wins: names often hold commas
 _ONE_COLUMN = "\x1f"  # as the delimiter, it leaves every comma in its cell
 _LINES_BEFORE_HEADER = 50
+_ROWS_TO_CONFIRM = 10
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
 _NUMBER = re.compile(r"\s*[+-][\d\s.,']*(?:(?<=\d)[eE][+-]?\d+)?[%€$£]?\s*")
 
@@ -50,6 +52,8 @@ class DelimitedTable:
         self._above, self._dialect, self.columns = self._find_header(delimiter, count_wanted)
         found = self._dialect["delimiter"]
         self.delimiter: str | None = None if found == _ONE_COLUMN else found
+        if self._has_no_quoting():
+            self._dialect["quoting"] = csv.QUOTE_NONE
         if self._above and count_wanted(self.columns):
             logger.info("The header is line %d; the output begins there.", self._above + 1)
 
@@ -87,18 +91,34 @@ class DelimitedTable:
     ) -> tuple[int, dict[str, Any], list[str]]:
         """Returns the first line that has the wanted columns, or else the likeliest header."""
         lines = list(itertools.islice(self._lines(0), _LINES_BEFORE_HEADER))
-        candidates = []
-        for index, line in enumerate(lines):
-            dialect = {"delimiter": delimiter} if delimiter else _sniff(line)
-            candidates.append((index, dialect, next(csv.reader(lines[index:], **dialect))))
-
-        def rank(candidate: tuple[int, Any, list[str]]) -> tuple[int, int]:
-            cells = candidate[2]  # a title has one, which may be a column's name too
-            return count_wanted(cells), min(sum(bool(cell.strip()) for cell in cells), 2)
-
         if not any(map(str.strip, lines)):
             raise BatchError(f"{self._name} is empty, so it has no header. Give another --src.")
-        return max(candidates, key=rank)
+        candidates = [
+            (index, dialect, cells)
+            for index in range(len(lines))
+            for dialect, cells in _readings(lines[index:], delimiter)
+        ]
+        most = max(count_wanted(cells) for *_, cells in candidates)
+
+        def likelihood(candidate: tuple[int, dict[str, Any], list[str]]) -> int:
+            """A title or a row may hold a column's name too."""
+            index, dialect, cells = candidate
+            has_names = sum(bool(cell.strip()) for cell in cells) > 1
+            if has_names and _heads_rows(lines[index:], dialect):
+                return 3
+            return 2 if most and len(cells) == 1 else int(has_names)
+
+        return max((x for x in candidates if count_wanted(x[2]) == most), key=likelihood)
+
+    def _has_no_quoting(self) -> bool:
+        """Programs often join cells with tabs and quote nothing, so that a quote is just text."""
+        if self.delimiter != "\t":
+            return False
+        with suppress(csv.Error):
+            deque(csv.reader(self._lines(self._above), strict=True, **self._dialect), maxlen=0)
+            return False
+        lines = filter(str.strip, self._lines(self._above))
+        return all(line.count("\t") == len(self.columns) - 1 for line in lines)
 
     def _lines(self, skipped: int) -> Iterator[str]:
         self._file.seek(self._start)
@@ -110,6 +130,26 @@ class DelimitedTable:
                     raise not_utf_8(self._name, number)
                 if number > skipped:
                     yield line.removeprefix("\ufeff")
+
+
+def _readings(
+    lines: Sequence[str], delimiter: str | None
+) -> Iterator[tuple[dict[str, Any], list[str]]]:
+    """Yields the dialects that the first row may have, the likeliest first, each with its cells."""
+    likeliest = {"delimiter": delimiter} if delimiter else _sniff(lines[0])
+    yield likeliest, next(csv.reader(lines, **likeliest))
+    for other in "" if delimiter else _DELIMITERS + _ONE_COLUMN:
+        cells = next(csv.reader(lines, delimiter=other))
+        if len(cells) > 1 or other == _ONE_COLUMN:
+            yield {"delimiter": other}, cells
+
+
+def _heads_rows(lines: Sequence[str], dialect: dict[str, Any]) -> bool:
+    """Says whether most of the rows under the first have several cells, and fit under it."""
+    header = next(reader := csv.reader(lines, **dialect))
+    rows = itertools.islice((row for row in reader if any(map(str.strip, row))), _ROWS_TO_CONFIRM)
+    fits = [len(row) > 1 and not any(map(str.strip, row[len(header) :])) for row in rows]
+    return 2 * sum(fits) > len(fits)
 
 
 def _sniff(line: str) -> dict[str, Any]:

@@ -42,7 +42,7 @@ class ParquetTable:
     def _reading(self) -> Iterator[None]:
         try:
             yield
-        except (pa.ArrowException, OSError, ValueError) as error:
+        except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
             reason = str(error).partition("\n")[0].rstrip(".")
             raise BatchError(
                 f"{self._name} cannot be read as Parquet: {reason}. Save or download it again."
@@ -50,10 +50,26 @@ class ParquetTable:
 
 
 def _values(column: Any) -> list[Any]:
-    """Dates come as text, since Python's own cannot hold nanoseconds."""
-    kind = column.type
-    as_text = pa.types.is_temporal(kind) and not pa.types.is_interval(kind)
-    return list((column.cast(pa.string()) if as_text else column).to_pylist())
+    if pa.types.is_float32(column.type):  # through its shortest digits, so that 0.1 stays 0.1
+        column = column.cast(pa.string()).cast(pa.float64())
+    elif (kind := _with_dates_as_text(column.type)) != column.type:
+        column = column.cast(kind)
+    return list(column.to_pylist())
+
+
+def _with_dates_as_text(kind: Any) -> Any:
+    """Python's own dates cannot hold nanoseconds or distant years."""
+
+    def inner(field: Any) -> Any:
+        return field.with_type(_with_dates_as_text(field.type))
+
+    if pa.types.is_struct(kind):
+        return pa.struct(list(map(inner, kind)))
+    if pa.types.is_list(kind):
+        return pa.list_(inner(kind.value_field))
+    if pa.types.is_large_list(kind):
+        return pa.large_list(inner(kind.value_field))
+    return pa.string() if pa.types.is_temporal(kind) and not pa.types.is_interval(kind) else kind
 
 
 def write_parquet(

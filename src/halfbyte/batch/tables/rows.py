@@ -20,10 +20,12 @@ from halfbyte.batch.tables.delimited import DelimitedTable
 from halfbyte.batch.values import BatchError, Line
 from halfbyte.checkpoint.files import listing
 from halfbyte.errors import HalfbyteError, RequestError
+from halfbyte.setting_names import GENERATION_SETTINGS
 
 logger = logging.getLogger(__name__)
 
 _USUAL_COLUMNS = ("prompt", "messages")
+_STOPS = GENERATION_SETTINGS["stop"].names
 
 
 class Table(Protocol):
@@ -96,14 +98,19 @@ class TableInput(FileInput):
         return record
 
     def _value(self, name: str, cell: Any) -> Any:
-        if self.kind == "parquet":
-            return plain(cell)
-        text = cell.strip().replace("\r\n", "\n").replace("\r", "\n")
+        is_typed, value = self.kind == "parquet", plain(cell)
+        if not is_typed:
+            value = cell.strip().replace("\r\n", "\n").replace("\r", "\n") or None
         is_setting = not self._prompt.names and name not in TEXT_FIELDS
-        if is_setting or (self._prompt.column and folded(name) == "messages"):
+        if not (is_setting or (self._prompt.column and folded(name) == "messages")):
+            return value
+        # Parquet has types for all but JSON whose shape varies, and a stop string may be "5".
+        openings = ("[", "{") if is_typed else ("[", '"') if name in _STOPS else ""
+        if isinstance(value, str) and value.startswith(openings):
             with suppress(ValueError, RecursionError):
-                return json.loads(text.lower() if text.isalpha() else text)
-        return text or None
+                value = json.loads(value.lower() if value.isalpha() else value)
+        # pandas makes floats of the whole numbers in a column with gaps.
+        return int(value) if isinstance(value, float) and value.is_integer() else value
 
     def _count_wanted(self, cells: Sequence[str]) -> int:
         wanted = self._prompt.names or _USUAL_COLUMNS

@@ -14,6 +14,7 @@ from halfbyte.batch.tables.rows import TableInput, plain
 from halfbyte.batch.values import LineResult
 
 _DELIMITERS = {"csv": ",", "tsv": "\t"}
+_LISTS = ("tool_calls", "alternatives")  # whose cells hold JSON
 
 
 class TableWriter:
@@ -70,6 +71,7 @@ class TableWriter:
 
     def _row(self, row: list[Any], new: dict[str, Any]) -> str:
         if not self._delimiter:
+            new |= {name: json.loads(new[name]) for name in _LISTS if name in new}
             return json_line(dict(zip(self._names, map(plain, row), strict=True)) | new)
         cells = [*map(plain, row), *map(new.get, self._added)]
         return delimited_row(map(as_text, cells), self._delimiter)
