@@ -65,7 +65,7 @@ _IGNORED = (
     "chat_template_content_format",
     "priority",
 )
-_ALL = 2**31  # of log-probabilities or of a prompt's tokens, which -1 asks for
+_ALL = 2**31  # of log-probabilities, which -1 asks for
 
 TextPrompt = TokensPrompt = dict
 GuidedDecodingParams = StructuredOutputsParams = PoolingParams = SimpleNamespace
@@ -226,7 +226,7 @@ class LLM:
             zip(prompts, settings, frontends, strict=True)
         ):
             try:
-                request = _request(one)
+                request = _request(one, frontend.max_model_len)
                 encoded = frontend.encode(prompt, any_length=request.truncate is not None)
                 unparsed = replace(encoded, tool_use=None)  # calls stay in the text, as in vLLM
                 generations.append(frontend.prepare(replace(request, prompts=[unparsed])))
@@ -263,29 +263,32 @@ def _refuse_unless_idle(given: Mapping[str, Any]) -> None:
             raise RequestError(f"{name} is not supported; leave it out.")
 
 
-def _request(params: Any) -> Request:
-    """Returns a request with no prompt yet."""
+def _request(params: Any, context: int = _ALL) -> Request:
+    """Returns a request with no prompt yet, for a model with this context."""
     if not isinstance(params, SamplingParams):
         raise RequestError(f"sampling_params must be SamplingParams, not {type(params).__name__}.")
     given = dict(vars(params))
     for name in ("structured_outputs", "guided_decoding"):
         formats = given.pop(name) or {}
-        given |= formats if isinstance(formats, dict) else vars(formats)
+        entries = formats if isinstance(formats, dict) else vars(formats)
+        given |= {key: value for key, value in entries.items() if value is not None}
     schema, any_object = given.pop("json", None), given.pop("json_object", None)
-    given["json_schema"] = (
-        schema or given["json_schema"] or ({"type": "object"} if any_object else None)
-    )
-    for name in ("logprobs", "prompt_logprobs", "truncate_prompt_tokens"):
+    if schema is not None or any_object:
+        given["json_schema"] = {"type": "object"} if schema is None else schema
+    for name in ("logprobs", "prompt_logprobs"):
         given[name] = _ALL if given[name] == -1 else given[name] and given[name] + 0  # True is 1
     count, truncate = given.pop("n"), given.pop("truncate_prompt_tokens")
-    if not (COUNT.allows(count) and (truncate is None or COUNT.allows(truncate))):
+    if not (COUNT.allows(count) and (truncate in (None, -1) or COUNT.allows(truncate))):
         raise RequestError(f"n and truncate_prompt_tokens must each be {COUNT.expected}.")
     if given.get("best_of") == count:
         del given["best_of"]
     keeps_stop = bool(given.pop("include_stop_str_in_output"))
     sampling = {name: value for name in CHECKS if (value := given.pop(name)) is not None}
     _refuse_unless_idle(given)
-    request = Request((), Sampling(**sampling), count, truncate=truncate, keep_stop_text=keeps_stop)
+    checked = Sampling(**sampling)
+    if truncate == -1:  # as much as leaves room for the output, or for half of the context
+        truncate = context - min(checked.max_tokens or 1, context // 2)
+    request = Request((), checked, count, truncate=truncate, keep_stop_text=keeps_stop)
     return replace(request, max_tokens_must_fit=False)
 
 

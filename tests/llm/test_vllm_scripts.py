@@ -59,6 +59,17 @@ def test_a_format_is_enforced_and_a_call_stays_in_the_text(theirs):
     assert theirs.chat(MESSAGES, params, tools=TOOLS)[0].outputs[0].text == call
 
 
+def test_an_empty_schema_still_asks_for_json(theirs, llm):
+    params = SamplingParams(temperature=0, structured_outputs=StructuredOutputsParams(json={}))
+    (expected,) = llm.generate("a", Sampling(temperature=0, max_tokens=16, json_schema={}))
+    assert theirs.generate("a", params)[0].outputs[0].token_ids == expected.token_ids
+
+
+def test_a_prompt_is_truncated_to_what_fits(theirs):
+    ids, params = [5, 6, 7] * 400, SamplingParams(truncate_prompt_tokens=-1, max_tokens=4)
+    assert theirs.generate(ids, params)[0].prompt_token_ids == ids[-1020:]
+
+
 def test_embed_gives_lists(theirs, llm):
     (output,) = theirs.embed("Hello", pooling_params=PoolingParams(dimensions=8), use_tqdm=False)
     np.testing.assert_array_equal(output.outputs.embedding, llm.embed("Hello", dimensions=8)[0])
