@@ -111,7 +111,8 @@ def test_chat_remembers_until_cleared(run, tiny_checkpoint):
 def test_chat_takes_ollamas_commands(tiny_checkpoint, monkeypatch, capsys):
     lines = [
         *('/set system """Be', 'brief."""', "/set parameter num_predict 6"),
-        *("/set parameter seed 3", '/set parameter stop "a b" c', "/show parameters", "/?"),
+        *("/set parameter seed 3", '/set parameter stop "a b" it\'s \\n'),
+        *("/set think true", "/set think false", "/show parameters", "/?"),
         *('"""/one', "", '  two"""', "/clear", "/usr/bin is?", "/bye", "never read"),
     ]
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("\n".join(lines).encode())))
@@ -119,10 +120,10 @@ def test_chat_takes_ollamas_commands(tiny_checkpoint, monkeypatch, capsys):
     out, err = capsys.readouterr()
     system = {"role": "system", "content": "Be\nbrief."}
     chats = [[system, {"role": "user", "content": x}] for x in ("/one\n\n  two", "/usr/bin is?")]
-    sampling = Sampling(max_tokens=6, seed=3, stop=["a b", "c"])
+    sampling = Sampling(max_tokens=6, seed=3, stop=["a b", "it's", "\n"])
     answers = LLM(tiny_checkpoint, threads=1).generate(chats, sampling)
     assert out == "".join(f"{answer.text}\n" for answer in answers)
-    assert "('a b', 'c')" in err
+    assert repr(sampling.stop) in err
     assert f"{len(answers[0].token_ids)} tokens, " in err
     assert " tokens/s" in err
 
@@ -131,6 +132,8 @@ def test_chat_takes_ollamas_commands(tiny_checkpoint, monkeypatch, capsys):
     ("line", "message"),
     [
         ("/byee", "/byee is not a command"),
+        ("/set-system x", "/set-system x is not a command"),
+        ("/bye!", "/bye! is not a command"),
         ("/load other", "halfbyte chat MODEL"),
         ("/set parameter num_ctx 8192", "--max-model-len"),
         ("/set parameter mirostat 1", "mirostat is not supported"),

@@ -12,7 +12,7 @@ from halfbyte.cli.conversation import print_answer, read_image, user_message
 from halfbyte.errors import RequestError
 from halfbyte.sampling import Sampling
 
-_COMMAND = re.compile(r"/(\?|\w+)(\s|$)")  # and not a path like /usr/bin
+_COMMAND = re.compile(r"/(\?|[\w-]+[.!?]?)(\s|$)")  # and not a path like /usr/bin
 _OPENS_QUOTES = re.compile(rf"(/set\s+system\s+)?{QUOTES}")
 
 COMMAND = Command(

@@ -1,6 +1,6 @@
 """The commands that `chat` takes between messages. Those that Ollama has too are spelled alike."""
 
-import shlex
+import re
 import sys
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any
@@ -36,7 +36,10 @@ _PARAMETERS: dict[str, ValueType] = {
     "min_tokens": INTEGER,
 }
 _OLLAMA_NAMES = {"num_predict": "max_tokens", "repeat_penalty": "repetition_penalty"}
+_OLLAMA_EFFORTS = {"true": "medium", "false": "none"}
 _AT_START = {"num_ctx": "--max-model-len", "num_thread": "--threads", "num_gpu": "--device"}
+_STRING = re.compile(r""""((?:\\.|[^"\\])*)"(?!\S)|'([^']*)'(?!\S)|(\S+)""")
+_ESCAPES = {"n": "\n", "r": "\r", "t": "\t", '"': '"', "\\": "\\"}
 _INSTEAD = {
     "/load": "leave, and run `halfbyte chat MODEL`",
     "/list": "`halfbyte list` shows the downloaded models",
@@ -82,7 +85,7 @@ class Session:
             case ["/set", "parameter", name, _, *_]:
                 self._set_parameter(name, line.split(maxsplit=3)[3])
             case ["/set", "think", *level] if len(level) < 2:
-                self._set_effort(*level or ["medium"])
+                self._set_effort(level[0] if level else "true")
             case ["/set", "nothink"]:
                 self._set_effort("none")
             case ["/set", "format", "json"]:
@@ -107,14 +110,15 @@ class Session:
             raise RequestError(f"{name} is not supported; set one of {', '.join(_PARAMETERS)}.")
         kind = _PARAMETERS[name]
         try:
-            value = shlex.split(text) if kind.repeats else kind.parse(text)
+            value = _strings(text) if kind.repeats else kind.parse(text)
         except ValueError:
             raise RequestError(f"{written} must be {kind.expected}, not {text!r}.") from None
         unset = name in ("max_tokens", "seed") and value in (-1, -2)  # as Ollama has it
         changes: dict[str, Any] = {name: None if unset else value}
         self.sampling = replace(self.sampling, **changes)
 
-    def _set_effort(self, effort: str) -> None:
+    def _set_effort(self, written: str) -> None:
+        effort = _OLLAMA_EFFORTS.get(written, written)
         self.llm.tokenize([user_message("Hi", [])], reasoning_effort=effort)  # checks it
         self.reasoning_effort = effort
 
@@ -147,6 +151,14 @@ def unquoted(text: str, *other_quotes: str) -> str:
         if len(text) >= 2 * len(quote) and text.startswith(quote) and text.endswith(quote):
             return text[len(quote) : -len(quote)].strip("\n")
     return text
+
+
+def _strings(text: str) -> list[str]:
+    """Splits at spaces outside quotes, and reads escapes such as that of a line feed."""
+    return [
+        re.sub(r"\\(.)", lambda escape: _ESCAPES.get(escape[1], escape[0]), "".join(groups))
+        for groups in _STRING.findall(text)
+    ]
 
 
 def _say(text: str) -> None:

@@ -16,7 +16,7 @@ _INTERRUPTED = 130
 
 # Each is the function of that name, in the module of that name. It returns the exit status.
 COMMANDS = {
-    "serve": "Serve a model over HTTP, with the OpenAI and TGI APIs.",
+    "serve": "Serve a model over HTTP, with the OpenAI, Anthropic and TGI APIs.",
     "chat": "Talk to a model in the terminal.",
     "generate": "Answer one prompt.",
     "batch": "Answer a file of prompts, or run a config of OpenNMT-py.",

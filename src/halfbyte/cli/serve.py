@@ -30,7 +30,7 @@ _MOST_USED = (
 
 COMMAND = Command(
     synopsis="halfbyte serve MODEL",
-    description="""Serves a model over HTTP, with OpenAI's and TGI's APIs and a chat page.
+    description="""Serves a model with the OpenAI, Anthropic and TGI APIs, and a chat page.
 
   halfbyte serve HuggingFaceTB/SmolLM2-360M-Instruct --quantize int4
 
