@@ -98,12 +98,18 @@ def test_a_stored_conversation_goes_on_as_a_resent_one_does(client, ask):
     fields = {"tools": [FUNCTION], "max_output_tokens": 8}
     resent = ask(None, [question, *first.output, result], **fields)
     referred = ask(None, [question, *references, result], **fields)
+    untyped = [reference | {"type": None} for reference in references]
+    assert ask(None, [question, *untyped, result], **fields).output_text == referred.output_text
     chained = ask(None, [result], previous_response_id=first.id, **fields)
     assert without_ids(resent) == without_ids(referred) == without_ids(chained)
     assert resent.usage.input_tokens == referred.usage.input_tokens == chained.usage.input_tokens
     assert chained.usage.input_tokens_details.cached_tokens >= chained.usage.input_tokens - 32
 
     assert client.responses.retrieve(first.id) == first
+    with pytest.raises(openai.BadRequestError, match="stream is not supported"):
+        client.responses.retrieve(first.id, stream=True)
+    with pytest.raises(openai.APIStatusError, match=r"no such route for POST.*/v1/messages"):
+        client.responses.input_tokens.count(input="a")
     client.responses.delete(first.id)
     for gone in (client.responses.retrieve, client.responses.delete):
         with pytest.raises(openai.NotFoundError, match="256 MiB"):

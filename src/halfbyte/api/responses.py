@@ -131,7 +131,8 @@ class ResponsesTranslator(BlocksTranslator):
             return
         for index, item in enumerate(body.input):
             where = f"input[{index}]"
-            is_reference = item.get("type") == "item_reference" or item.keys() == {"id"}
+            given = [name for name, value in item.items() if value is not None]
+            is_reference = item.get("type") == "item_reference" or given == ["id"]
             yield where, self._referred_to(where, item) if is_reference else item
 
     def _referred_to(self, where: str, reference: JsonObject) -> str:
@@ -336,6 +337,8 @@ class ResponsesTranslator(BlocksTranslator):
 
 def get_response(model: ServedModel, parameters: JsonObject) -> Encoded:
     """Gives a stored response."""
+    if parameters.get("stream", "").lower() == "true":
+        raise FieldError("stream", "is not supported for a stored response; fetch it whole.")
     return Encoded((_stored(model, parameters["id"], "response_id").response,))
 
 

@@ -83,7 +83,8 @@ def _endpoint(service: Service, shared: _Shared) -> Callable[[Request], Any]:
         model = replace(service.model, tenant=record.tenant)
         try:
             if route.body is None:
-                return _reply(service, route.handler(model, request.path_params))
+                parameters = {**request.query_params, **request.path_params}
+                return _reply(service, route.handler(model, parameters))
             content = await request.body()
             data = await service.read(lambda: _parse(content), len(content))
             protocol, route = next((pair for pair in shared if pair[1].key in data), shared[-1])
@@ -212,9 +213,8 @@ def _json_response(
 
 async def _no_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
-    message = error.detail
-    if error.status_code == HTTPStatus.NOT_FOUND:
-        message = f"There is no such route. This server has these APIs. {_list_of_routes()}"
+    how = "" if error.status_code == HTTPStatus.NOT_FOUND else f" for {request.method}"
+    message = f"There is no such route{how}. This server has these APIs. {_list_of_routes()}"
     refusal = StatusError(error.status_code, message)
     request.scope[RECORD].fields["reason"] = HTTPStatus(error.status_code).phrase
     return error_response(request.scope["path"], refusal, error.headers)
