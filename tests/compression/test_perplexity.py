@@ -5,9 +5,10 @@ import json
 import numpy as np
 import pytest
 
-from halfbyte.errors import SettingError
+from halfbyte.errors import RequestError, SettingError
 from tests.models.reference import log_softmax, logits_of, reference_model
 from tests.support import corpus
+from tests.support.embedders import write_embedder
 from tests.support.text import CHATML, add_tokens, assistant, user
 from tests.support.tiny import write_tiny
 
@@ -94,6 +95,35 @@ def test_a_turn_follows_its_own_prompt_where_the_template_rewrites_earlier_ones(
     apart = [{"prompt": CHAT[:count], "completion": [CHAT[count]]} for count in (1, 3)]
     whole = perplexity(tiny_checkpoint, write_lines(tmp_path / "a", {"messages": CHAT}), *flags)
     assert whole == perplexity(tiny_checkpoint, write_lines(tmp_path / "b", *apart), *flags)
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        CHATML.replace(
+            "{{ m.content }}", "{{ 'Be brief. ' if loop.last and m.role == 'user' }}{{ m.content }}"
+        ),
+        CHATML + "{{ '</s>' if not add_generation_prompt }}",
+    ],
+    ids=["the answer changes its question", "the text has an end too"],
+)
+def test_an_answer_is_scored_as_it_would_be_generated(perplexity, tmp_path, template):
+    add_tokens(folder := write_tiny(tmp_path / "m", vocab_size=514), "<|im_start|>", "<|im_end|>")
+    chat, tokenizer = [*CHAT[:2], *CHAT[:2]], tokenizer_of(folder)
+    prompt = tokenizer.apply_chat_template(
+        chat[:3], chat_template=template, add_generation_prompt=True, tokenize=False
+    )
+    before, ids = (tokenizer(prompt + text).input_ids for text in ("", "Hello there.<|im_end|>"))
+    file = write_lines(tmp_path / "chats", {"prompt": chat[:3], "completion": chat[3:]})
+    found = perplexity(folder, file, "--chat-template", template)
+    assert found["tokens"] == len(ids) - len(before)
+    loss = loss_of(reference_model(folder), ids, [-100] * len(before) + ids[len(before) :])
+    assert np.log(found["perplexity"]) == pytest.approx(loss, rel=1e-5)
+
+
+def test_a_model_with_no_head_has_no_perplexity(perplexity, tmp_path):
+    with pytest.raises(RequestError, match="has no head"):
+        perplexity(write_embedder(tmp_path), PROSE)
 
 
 @pytest.mark.parametrize(

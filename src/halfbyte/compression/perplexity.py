@@ -42,6 +42,8 @@ def measure(settings: Settings, path: str, against: str | None = None) -> Scores
         each.append(_base_settings(each[0], against))
     plans = [open_checkpoint(replace(one, max_model_len=2)) for one in each]
     frontends = list(map(open_frontend, each, plans))
+    for frontend in frontends:
+        frontend.check_head()
     context = settings.max_model_len or min(plan.config.context for plan in plans)
     if context < 2:
         raise SettingError("--max-model-len must be at least 2, so that a token follows another.")

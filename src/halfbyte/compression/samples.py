@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import pairwise
 from os.path import commonprefix
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -138,15 +139,41 @@ def _answers(chat: Conversation, first: int, frontend: Frontend) -> Iterator[Sam
     for index, message in enumerate(chat.messages):
         if index < max(first, 1) or message["role"] != "assistant" or message.get("weight") == 0:
             continue
-        ids = encode(index + 1, opens_turn=False)
-        start = _shared(encode(index, opens_turn=True), ids)
-        ends = (p + 1 for p in range(start, len(ids)) if ids[p] in frontend.codec.stop_ids)
-        ids = ids[: max(ends, default=len(ids))]
+        prompt, ids = encode(index, opens_turn=True), encode(index + 1, opens_turn=False)
+        if _shared(prompt, ids) < len(prompt):
+            ids = _after(prompt[: _shared(prompt, encode(index, opens_turn=False))], ids)
+        start = _shared(prompt, ids)
+        ids = ids[: _end_of_turn(ids, start, frontend)]
         if ids[: len(latest.token_ids)] != latest.token_ids:
             yield latest
             latest = Sample([], [])
         latest = Sample(ids, [*latest.scored, *range(max(start, len(latest.token_ids)), len(ids))])
     yield latest if latest.token_ids else Sample(whole, [])
+
+
+def _after(earlier: list[int], chat: list[int]) -> list[int]:
+    """Puts a chat's last turn after the `earlier` ones, as they were before it was added.
+
+    Once there is an answer, gpt-oss's template drops the thoughts before its calls, and Mistral's
+    drop the system message. The turn starts after the longest end of `earlier` that is still there.
+    """
+    if (start := _shared(earlier, chat)) == len(earlier):
+        return chat
+    ends, longest = [*range(start + 1, len(chat))], None
+    for back, token in enumerate(reversed(earlier[start:]), 1):
+        if not (ends := [end for end in ends if end >= back and chat[end - back] == token]):
+            break
+        longest = ends[-1]
+    return chat if longest is None else earlier + chat[longest:]
+
+
+def _end_of_turn(ids: list[int], start: int, frontend: Frontend) -> int:
+    """Returns the place after the turn's end token. Phi-3's template adds the text's to that."""
+    ends = [p + 1 for p in range(start, len(ids)) if ids[p] in frontend.codec.stop_ids]
+    for end, following in reversed([*pairwise(ends)]):
+        if any(frontend.tokenizer.token_text(t).strip() for t in ids[end : following - 1]):
+            return following
+    return ends[0] if ends else len(ids)
 
 
 def _shared(first: list[int], second: list[int]) -> int:
