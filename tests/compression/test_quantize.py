@@ -10,14 +10,16 @@ from safetensors.numpy import load_file, save_file
 
 from halfbyte import LLM
 from halfbyte.compression import gptq, output
-from halfbyte.errors import CheckpointError, SettingError
+from halfbyte.errors import CheckpointError, RequestError, SettingError
 from halfbyte.runtime.planner import plan_checkpoint
 from tests.models.reference import ROUNDING, logits_of, our_logits, random_ids, reference_model
 from tests.support import corpus, gemma, qwen3_5
+from tests.support.adapters import write_lora
 from tests.support.corpus import relative_error
+from tests.support.embedders import with_pooling, write_embedder
 from tests.support.mixtures import write_mixture
 from tests.support.seeing import write_seeing
-from tests.support.text import add_tokens, copy_tokenizer
+from tests.support.text import add_tokens, copy_tokenizer, edit_json
 from tests.support.tiny import write_checkpoint, write_tiny
 
 PROSE = corpus.REPOSITORY / "tests" / "data" / "prose.txt"
@@ -138,6 +140,38 @@ def test_a_vision_part_is_kept_with_its_adapter(quantize, tmp_path, name):
     model.save_pretrained(tmp_path / "adapter")
     folder = quantize(base, "--adapter", tmp_path / "adapter")
     check_holds(folder, model.merge_and_unload(), auto_class, range(30, 70))
+
+
+def test_an_embedding_model_still_only_embeds_and_pools_as_its_adapter_says(quantize, tmp_path):
+    import torch
+
+    base = write_embedder(tmp_path / "base")
+    adapter = with_pooling(write_lora(base, tmp_path / "a", ["q_proj"]), {"pooling_mode": "mean"})
+    folder = quantize(base, "--adapter", adapter)
+    mean = reference_model(folder, "AutoModel")(torch.tensor([PROMPT]))[0][0].mean(0).detach()
+    with LLM(folder, precision="exact", threads=1) as llm:
+        assert relative_error(llm.embed([PROMPT])[0], (mean / mean.norm()).numpy()) < ROUNDING
+        with pytest.raises(RequestError, match="has no head"):
+            llm.generate("Hi")
+    edit_json(base / "config.json", auto_map={"AutoModel": "modeling.Bidirectional"})
+    with pytest.raises(CheckpointError, match="embeds with its own code"):
+        quantize(base, output="other")
+
+
+def test_a_norm_that_llama_cpp_has_added_one_to_is_not_copied(quantize, tmp_path):
+    import gguf
+
+    base = write_gemma(tmp_path / "base", "3")
+    writer = gguf.GGUFWriter(adapter := tmp_path / "adapter.gguf", "gemma3")
+    writer.add_type(gguf.GGUFType.ADAPTER)
+    writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
+    writer.add_tensor("output_norm.weight", np.ones(plan_checkpoint(base).config.hidden_size, "f4"))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    with pytest.raises(CheckpointError, match="give the PEFT adapter"):
+        quantize(base, "--adapter", adapter)
 
 
 def test_a_qlora_base_is_unpacked_and_merged(quantize):

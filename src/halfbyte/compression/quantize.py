@@ -163,6 +163,8 @@ def _write_ends(source: Source, exporter: Exporter) -> bool:
     head = Module(name, [Part(specs[HEAD], plan.head)], has_bias(specs[HEAD], source.base.head))
     exporter.keep(table)
     exporter.drop([name])
+    if source.base.embeddings.generation_problem:  # it has no head, and the embedding stands in
+        return False
     if plan.tied and not (plan.embedding.lora or plan.head.lora or head.has_bias):
         return True
     exporter.keep(head)
@@ -183,10 +185,16 @@ def _write_unquantized(
             for module in modules:
                 if not in_tower or any(_is_changed(matrix, source) for _, matrix in module.parts):
                     exporter.keep(module)
-        for role, vector in tensors.by_role.items():
-            own = base.by_role[role]
+        for spec in tensors.specs:
+            vector, own = tensors.by_role[spec.role], base.by_role[spec.role]
             if isinstance(vector, Vector) and isinstance(own, Vector) and vector.replaced:
-                exporter.keep_vector(plain_name(own.name), stored[vector.name])
+                saved = stored[vector.name]
+                if (spec.convert or spec.reorder) and saved.file.lower().endswith(".gguf"):
+                    raise CheckpointError(
+                        f"{saved.file} holds {saved.name} as llama.cpp converts it, and quantize "
+                        "needs Hugging Face's; give the PEFT adapter that it was made from."
+                    )
+                exporter.keep_vector(plain_name(own.name), saved)
 
 
 def _tensor_plans(plan: LoadPlan) -> list[TensorPlan]:

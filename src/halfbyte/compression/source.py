@@ -16,9 +16,10 @@ from halfbyte.checkpoint.containers.container import Tensor
 from halfbyte.checkpoint.containers.detect import open_container
 from halfbyte.checkpoint.containers.source import FileSource
 from halfbyte.checkpoint.declaration import Layout
+from halfbyte.checkpoint.embeddings import describes_embeddings
 from halfbyte.checkpoint.files import Folder
 from halfbyte.checkpoint.names import NameMap
-from halfbyte.checkpoint.plan import BASE_TOKENIZER_CONFIG, LoadPlan
+from halfbyte.checkpoint.plan import BASE_TOKENIZER_CONFIG, LoadPlan, Matrix
 from halfbyte.checkpoint.quantization import CONFIG_SECTIONS
 from halfbyte.errors import CheckpointError
 from halfbyte.options import Settings
@@ -31,7 +32,9 @@ from halfbyte.text.files import read_json
 _MIXTURES = ("mixtral", "qwen2_moe", "qwen3_moe", "qwen3_5_moe", "qwen3_5_moe_text")
 _COPIED = re.compile(
     r"(LICEN[CS]E|NOTICE|USE_POLICY)[^/]*|(generation|(video_pre|pre)?processor)_config\.json"
-    r"|modules\.json|config_sentence_transformers\.json|sentence_bert_config\.json"
+)
+_OF_EMBEDDINGS = re.compile(
+    r"modules\.json|config_sentence_transformers\.json|sentence_bert_config\.json"
     r"|\d_Pooling/config\.json"
 )
 
@@ -57,6 +60,8 @@ class Source:
             if str(folder.path / name) in plan.files
             if not (name.startswith("adapter_model.") or name.lower().endswith(".gguf"))
         )
+        if plan.embeddings.problem and _embedding_folder(plan):  # or the copy would hide it
+            raise CheckpointError(plan.embeddings.problem)
         base = plan
         if plan.adapter:
             first = str(folder.path / chosen[0])
@@ -83,6 +88,8 @@ class Source:
                 section.pop(key, None)
             section["tie_word_embeddings"] = tied
         text["vocab_size"] = self.plan.config.vocab_size
+        if isinstance(table := self.plan.outer.by_role.get("per_layer_embedding"), Matrix):
+            text["vocab_size_per_layer_input"] = table.shape[0]
         config["quantization_config"] = quantization
         (output / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
@@ -103,7 +110,15 @@ class Source:
         """Yields each file's name and path, an adapter's after those that it replaces."""
         yield from ((n, self.folder.path / n) for n in self.folder.names if _COPIED.fullmatch(n))
         yield from ((p.name, p) for p in self.plan.config_files if _COPIED.fullmatch(p.name))
+        own = _embedding_folder(self.plan) or self.folder
+        yield from ((n, own.path / n) for n in own.names if _OF_EMBEDDINGS.fullmatch(n))
         yield from self.plan.tokenizer.files.items()
+
+
+def _embedding_folder(plan: LoadPlan) -> Folder | None:
+    """Returns the adapter's folder, or else the base's, if it says how texts are embedded."""
+    paths = dict.fromkeys(path.parent for path in reversed(plan.config_files))
+    return next(filter(describes_embeddings, map(Folder, paths)), None)
 
 
 def _check_convertible(plan: LoadPlan) -> None:
