@@ -8,15 +8,16 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from halfbyte import LLM, CheckpointError
+from halfbyte.compression import quantize as writing
 from halfbyte.inspection.report import build_report
-from halfbyte.options import Settings
+from halfbyte.options import Quantizing, Settings
 from halfbyte.runtime.planner import plan_checkpoint
 from tests.models.reference import ROUNDING, logits_of, our_logits, random_ids, reference_model
-from tests.support import corpus
+from tests.support import corpus, gemma
 from tests.support.adapters import NEW_ID, write_gguf_lora, write_lora, write_with_new_token
 from tests.support.corpus import ERROR_BOUNDS, relative_error
 from tests.support.matrix import exhaustive, slow
-from tests.support.tiny import write_tiny
+from tests.support.tiny import write_checkpoint, write_tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -25,8 +26,8 @@ TIED, DORA = {"tie_word_embeddings": True}, {"use_dora": True}
 OWN_HEAD_ROWS = {"embed_tokens": [7, 5], "lm_head": [9]}
 
 
-def train(model, folder, **settings):
-    """Saves a random adapter of the model, and returns its logits for `PROMPT`."""
+def train(model, folder, ids=PROMPT, saves_tables="auto", **settings):
+    """Saves a random adapter of the model, and returns its logits."""
     import torch
     from peft import LoraConfig, get_peft_model
 
@@ -34,8 +35,8 @@ def train(model, folder, **settings):
     torch.manual_seed(0)
     for parameter in (each for each in model.parameters() if each.requires_grad):
         parameter.data += 0.1 * torch.randn_like(parameter)
-    model.save_pretrained(folder)
-    return logits_of(model.eval(), PROMPT)
+    model.save_pretrained(folder, save_embedding_layers=saves_tables)
+    return logits_of(model.eval(), ids)
 
 
 @pytest.mark.parametrize(
@@ -75,6 +76,49 @@ def test_a_new_tokens_trained_row_needs_its_tokenizer(tmp_path, config):
     tokenizer = write_with_new_token(write_tiny(tmp_path / "untied"), tmp_path / "tokenizer")
     found = our_logits(base, PROMPT, adapter=adapter, tokenizer=tokenizer)
     assert relative_error(found, expected) < ROUNDING
+
+
+@pytest.mark.parametrize(
+    ("config", "rows", "is_whole"),
+    [
+        (TIED, [NEW_ID + 1, 5, NEW_ID], True),
+        slow({}, {"embed_tokens": [NEW_ID, NEW_ID + 1], "lm_head": [NEW_ID + 1, NEW_ID]}, True),
+        slow(TIED, [NEW_ID + 1], False),
+        slow({}, [NEW_ID, NEW_ID + 1], False),
+        slow(TIED, {"lm_head": [NEW_ID, NEW_ID + 1]}, False),
+    ],
+    ids=str,
+)
+def test_new_tokens_may_be_saved_as_their_trained_rows_alone(tmp_path, config, rows, is_whole):
+    base, adapter = write_tiny(tmp_path / "base", **config), tmp_path / "adapter"
+    model = reference_model(base)
+    model.resize_token_embeddings(NEW_ID + 2, mean_resizing=False)
+    expected = train(model, adapter, saves_tables=False, trainable_token_indices=rows)
+    if is_whole:
+        found = our_logits(base, PROMPT, adapter=adapter, tokenizer=base)
+        assert relative_error(found, expected) < ROUNDING
+    with pytest.raises(CheckpointError, match="its tokenizer" if is_whole else "has 512 rows"):
+        LLM(base, adapter=adapter)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["modules_to_save", "trainable_token_indices"])
+def test_new_tokens_get_per_layer_embeddings(tmp_path, how):
+    config = gemma.CONFIGS["e"]
+    base = write_checkpoint(tmp_path / "base", config, gemma.tensors_of(gemma.reference(config)))
+    model, adapter = reference_model(base), tmp_path / "adapter"
+    model.resize_token_embeddings(NEW_ID + 1, mean_resizing=False)
+    tables = {name: [NEW_ID] for name in ("embed_tokens", "embed_tokens_per_layer")}
+    trained = [*tables, "lm_head"] if how == "modules_to_save" else tables
+    ids = [NEW_ID, *PROMPT]
+    expected = train(model, adapter, ids, saves_tables=False, **{how: trained})
+    found = our_logits(base, ids, adapter=adapter, tokenizer=base)
+    assert relative_error(found, expected) < ROUNDING
+
+    settings = Settings(str(base), adapter=str(adapter), tokenizer=str(base), threads=1)
+    writing.quantize(settings, Quantizing(), tmp_path / "out")
+    merged = logits_of(reference_model(tmp_path / "out"), ids)
+    assert relative_error(our_logits(tmp_path / "out", ids), merged) < ROUNDING
 
 
 def dequantized_twin(path, **options):

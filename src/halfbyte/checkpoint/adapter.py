@@ -27,7 +27,7 @@ from halfbyte.checkpoint.head_rows import join_heads, split_heads
 from halfbyte.checkpoint.names import Modules, NameMap, twice, unexpected, unwrap
 from halfbyte.checkpoint.pieces import Piece, find_piece
 from halfbyte.checkpoint.plan import Lora, Matrix
-from halfbyte.checkpoint.trained_tokens import with_trained_rows
+from halfbyte.checkpoint.trained_tokens import lacks_row, with_trained_rows
 from halfbyte.checkpoint.weights import (
     Weights,
     as_declared,
@@ -227,6 +227,10 @@ def _train_tokens(
         )
     if follows:
         weights.tie_head(weights.matrices[HEAD].bias)
+    else:  # a new token needs its row at both ends
+        for slot, other in (EMBEDDING, HEAD), (HEAD, EMBEDDING):
+            if slot in tokens and max(listed[slot]) >= weights.matrices[other].shape[0]:
+                raise lacks_row(weights.matrices[other], tokens[slot][_TOKENS], max(listed[slot]))
 
 
 def _adapts_experts(tensor: Tensor) -> CheckpointError:
@@ -275,7 +279,7 @@ def _replace_module(weights: Weights, slot: Slot, piece: Piece, spec: TensorSpec
         stored = replace(old, bias=replace(plan_vector(parts["bias"], outputs), replaced=True))
         weights.matrices[slot] = replace(old, bias=as_declared(stored, spec).bias)
         return
-    rows = None if slot in (EMBEDDING, HEAD) else piece.total_rows or outputs
+    rows = None if slot in (EMBEDDING, HEAD) or spec.table else piece.total_rows or outputs
     new, _ = plan_module(parts, (rows, inputs), Declared(), rows=piece.rows)
     new = replace(as_declared(new, spec), replaced=True)
     keeps_bias = new.bias is None and new.shape == old.shape

@@ -15,9 +15,7 @@ from halfbyte.checkpoint.adapter_config import AdapterConfig
 from halfbyte.checkpoint.adapter_merge import NO_ADAPTER, holds_unmerged_adapter
 from halfbyte.checkpoint.containers.container import Container
 from halfbyte.checkpoint.declaration import EMBEDDING, HEAD, Layout, Slot
-from halfbyte.checkpoint.discovery import (
-    ADAPTER_CONFIG,
-)
+from halfbyte.checkpoint.discovery import ADAPTER_CONFIG
 from halfbyte.checkpoint.embeddings import (
     EmbeddingConfig,
     describes_embeddings,
@@ -278,7 +276,8 @@ def _check_table(table: Matrix, tokens: int) -> None:
     if table.shape[0] < tokens:
         raise CheckpointError(
             f"{table.name} has {table.shape[0]} rows, but the embedding has {tokens}. "
-            "Save the model or adapter again with both resized."
+            "Save the model again with both resized, or the adapter with both in modules_to_save "
+            "or trainable_token_indices."
         )
 
 
