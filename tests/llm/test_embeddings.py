@@ -98,6 +98,8 @@ def test_a_default_prompt_and_width_are_obeyed(copy, embedder):
     settings = {"prompts": {"q": "Query: "}, "default_prompt_name": "q", "truncate_dim": 16}
     (copy / "config_sentence_transformers.json").write_text(json.dumps(settings))
     assert np.array_equal(exact(copy).embed("a"), exact(embedder).embed("Query: a", dimensions=16))
+    (copy / "sentence_bert_config.json").write_text('{"do_lower_case": true}')
+    assert np.array_equal(exact(copy).embed("A"), exact(embedder).embed("query: a", dimensions=16))
 
 
 @pytest.mark.parametrize("pooling", ["lasttoken", "weightedmean"])

@@ -36,13 +36,13 @@ def ids_to_embed(frontend: "Frontend", given: Prompt, request: Request) -> list[
     """Tokenizes as sentence-transformers does. Cutting a text keeps its start and its end token."""
     config, closing = frontend.codec.embeddings, list[int]()
     if isinstance(given, str):
-        given = given.lower() if config.lower_case else given
+        prompt, given = (t.lower() if config.lower_case else t for t in (config.prompt, given))
         if config.as_chat:
-            system = [{"role": "system", "content": config.prompt}] if config.prompt else []
+            system = [{"role": "system", "content": prompt}] if prompt else []
             messages = [*system, {"role": "user", "content": given}]
             given = Conversation(messages, add_generation_prompt=config.opens_answer)
         else:
-            given = config.prompt + given
+            given = prompt + given
             closing += frontend.tokenizer.closing_ids if request.add_special_tokens else ()
     ids = frontend.encode(
         given, add_special_tokens=request.add_special_tokens, any_length=bool(request.truncate)
