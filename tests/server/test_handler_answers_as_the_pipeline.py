@@ -2,7 +2,7 @@
 
 import pytest
 
-from halfbyte import EndpointHandler
+from halfbyte import EndpointHandler, Sampling
 from tests.models.reference import reference_model
 from tests.support import corpus
 from tests.support.protocols import MESSAGES, PROMPT
@@ -19,7 +19,11 @@ CASES = [
     (ODD, {"add_special_tokens": False}),
     (PROMPT, {"truncation": True, "max_length": 6}),
     ("The capital of France is Paris. The capital of", {"no_repeat_ngram_size": 2}),
+    (MESSAGES, {"stop_sequence": "of"}),
+    (ODD, {"prefix": "In France: ", "padding": False}),
+    (MESSAGES, {"min_length": 70, "max_new_tokens": 60}),
     (ODD, BEAMS),
+    (MESSAGES, {"num_beams": 2, "skip_special_tokens": False, "max_new_tokens": 30}),
     (ODD, BEAMS | {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2}),
     *(
         pytest.param(prompt, BEAMS | {"max_new_tokens": 30} | more, marks=pytest.mark.slow)
@@ -62,6 +66,27 @@ def check_same(both, inputs, parameters):
 @pytest.mark.parametrize(("inputs", "parameters"), CASES)
 def test_the_reply_is_the_pipelines(both, inputs, parameters):
     check_same(both, inputs, parameters)
+
+
+@pytest.mark.parametrize(
+    "name", ["suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "eos_token_id"]
+)
+def test_token_ids_act_as_in_the_pipeline(both, name):
+    ids = both[0].llm.generate(ODD, Sampling(temperature=0, max_tokens=2))[0].token_ids
+    check_same(both, ODD, {name: [list(ids)] if name == "bad_words_ids" else list(ids)})
+
+
+def test_a_hole_keeps_the_end_of_a_long_input(both, monkeypatch):
+    monkeypatch.setattr(both[1].tokenizer, "model_max_length", 512)
+    check_same(both, "word " * 900 + PROMPT, {"handle_long_generation": "hole"})
+
+
+def test_a_template_gets_its_variables(copy_case):
+    folder = copy_case("base-bf16").path
+    (folder / "chat_template.jinja").write_text(
+        "{{ bos_token }}{{ messages[0].content }}{{ hint }}"
+    )
+    check_same(both_for(folder), MESSAGES, {"tokenizer_encode_kwargs": {"hint": " The river of"}})
 
 
 def test_a_final_answer_may_be_left_closed(both):

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AliasChoices, ConfigDict, Field
+from pydantic import AliasChoices, ConfigDict, Field, NonNegativeInt
 
 from halfbyte.api.bodies import (
     Body,
@@ -31,11 +31,29 @@ from halfbyte.setting_names import GENERATION_SETTINGS
 from halfbyte.text.chat.conversation import Conversation, EncodedPrompt
 
 _Input = str | list[JsonObject]
+_Ids = tuple[NonNegativeInt, ...]
 
 _DEFAULT_NEW_TOKENS = 256  # the pipeline's
+# These act as a generation config's do, so they count the prompt too.
+_AS_DEFAULTS = {
+    "no_repeat_ngram_size",
+    "min_length",
+    "bad_words_ids",
+    "suppress_tokens",
+    "begin_suppress_tokens",
+}
+_OF_THE_TOKENIZER = ("truncation", "max_length", "padding", "add_special_tokens")
 _NESTED_PARAMETERS = ("generate_kwargs", "generation_parameters")
 _WITHOUT_EFFECT = frozenset(
-    {"pad_token_id", "use_cache", "batch_size", "return_text"}
+    {
+        "pad_token_id",
+        "use_cache",
+        "cache_implementation",
+        "batch_size",
+        "num_workers",
+        "padding",
+        "return_text",
+    }
     | {"clean_up_tokenization_spaces"}  # transformers does no such thing to a BPE vocabulary's text
 )
 
@@ -75,42 +93,52 @@ class PipelineCall:
         prompt = self._encode(given)
         length = parameters.max_new_tokens or self._default_length(len(prompt.token_ids))
         sampling = parameters.sampling(length, frontend.defaults.temperature)
-        beams, defaults = parameters.beams(), frontend.defaults
-        if parameters.no_repeat_ngram_size is not None:  # as a default, it counts the prompt's too
-            defaults = replace(defaults, no_repeat_ngram_size=parameters.no_repeat_ngram_size)
-        choices = 1 if beams else parameters.num_return_sequences
+        beams, changes = (
+            parameters.beams(),
+            parameters.model_dump(include=_AS_DEFAULTS, exclude_none=True),
+        )
         return Request(
-            [prompt], sampling, choices, defaults=defaults, greedy_by_default=True, beams=beams
+            [prompt],
+            sampling,
+            1 if beams else parameters.num_return_sequences,
+            defaults=replace(frontend.defaults, **changes),
+            greedy_by_default=True,
+            beams=beams,
+            keep_stop_text=bool(parameters.stop or parameters.stop_token_ids),
         )
 
     def _encode(self, given: _Input) -> EncodedPrompt:
         parameters = self._parameters
         prompt = self._frontend.encode(
-            given
-            if isinstance(given, str)
-            else Conversation(given, continue_final_message=self._continues(given)),
+            parameters.prefix + given if isinstance(given, str) else self._chat(given),
             add_special_tokens=parameters.add_special_tokens,
-            any_length=parameters.truncates,
+            any_length=parameters.truncates or bool(parameters.handle_long_generation),
         )
-        if not parameters.truncates:
-            return prompt
-        ids, tokenizer = prompt.token_ids, self._frontend.tokenizer
-        most = self._longest_input()
-        if len(ids) <= most:
-            return prompt
-        if prompt.images:
-            raise FieldError("truncation", "cannot shorten a chat that has images.")
-        kept = most  # at the start; the rest is from the end
-        if tokenizer.truncates_left:
-            kept = int(isinstance(given, str) and ids[0] == tokenizer.bos_id)
-        return replace(prompt, token_ids=ids[:kept] + ids[len(ids) - most + kept :])
+        ids, tokenizer, room = prompt.token_ids, self._frontend.tokenizer, self._longest_input()
+        if parameters.truncates and len(ids) > (most := max(parameters.max_length or room, 1)):
+            kept = most  # at the start; the rest is from the end
+            if tokenizer.truncates_left:
+                kept = int(isinstance(given, str) and ids[0] == tokenizer.bos_id)
+            ids = ids[:kept] + ids[len(ids) - most + kept :]
+        if parameters.handle_long_generation:
+            ids = ids[-room:]
+        if prompt.images and len(ids) < len(prompt.token_ids):
+            name = "truncation" if parameters.truncates else "handle_long_generation"
+            raise FieldError(name, "cannot shorten a chat that has images.")
+        return replace(prompt, token_ids=ids)
+
+    def _chat(self, messages: list[JsonObject]) -> Conversation:
+        return Conversation(
+            messages,
+            continue_final_message=self._continues(messages),
+            template_kwargs=self._parameters.tokenizer_encode_kwargs,
+        )
 
     def _longest_input(self) -> int:
-        """Returns `max_length`, or as much as leaves room for the output."""
-        context, parameters = self._frontend.max_model_len, self._parameters
+        """Returns as many tokens as leave room for the output."""
+        context = self._frontend.max_model_len
         usual = self._frontend.defaults.max_new_tokens or _DEFAULT_NEW_TOKENS
-        room = context - (parameters.max_new_tokens or min(usual, context // 2))
-        return max(parameters.max_length or room, 1)
+        return max(context - (self._parameters.max_new_tokens or min(usual, context // 2)), 1)
 
     def _continues(self, messages: list[JsonObject]) -> bool:
         asked = self._parameters.continue_final_message
@@ -122,11 +150,16 @@ class PipelineCall:
         output = choice.output
         assert output.end is not None
         if hypotheses := output.end.hypotheses:
-            return [(each.text, each.reasoning) for each in hypotheses]
-        last = output.tokens[-1]
-        shows_end = self._parameters.skip_special_tokens is False and last.special
-        ending = last.text if shows_end and output.end == End("stop") else ""
-        return [(output.content + ending, output.reasoning)]
+            return [(each.text + self._spelled(each.ending), each.reasoning) for each in hypotheses]
+        ending = output.tokens[-1].id if output.end == End("stop") else None
+        return [(output.content + self._spelled(ending), output.reasoning)]
+
+    def _spelled(self, ending: int | None) -> str:
+        """Returns what the pipeline shows of the token that ended an output."""
+        tokenizer = self._frontend.tokenizer
+        is_text = ending not in tokenizer.special_ids | self._frontend.codec.stop_ids
+        is_shown = is_text or self._parameters.skip_special_tokens is False
+        return tokenizer.token_text(ending) if ending is not None and is_shown else ""
 
     def _default_length(self, used: int) -> int:
         max_length = self._parameters.max_length
@@ -188,7 +221,14 @@ class _Parameters(Body):
     length_penalty: float = Field(1.0, ge=-20, le=20)
     early_stopping: bool | Literal["never"] = False
     no_repeat_ngram_size: int | None = Field(None, ge=0)
+    min_length: int | None = Field(None, ge=0)
+    bad_words_ids: tuple[Annotated[_Ids, Field(min_length=1)], ...] | None = None
+    suppress_tokens: _Ids | None = None
+    begin_suppress_tokens: _Ids | None = None
 
+    prefix: str = ""
+    handle_long_generation: Literal["hole"] | None = None
+    tokenizer_encode_kwargs: JsonObject = Field({})  # a chat template's variables
     add_special_tokens: bool = True
     continue_final_message: bool | None = None
     truncation: bool | Literal["longest_first", "only_first", "do_not_truncate"] = False
@@ -209,6 +249,10 @@ class _Parameters(Body):
         parameters = cls.parse(flat)
         if unknown := sorted((parameters.model_extra or {}).keys() - _WITHOUT_EFFECT):
             raise RequestError(f"These parameters are not supported: {', '.join(unknown)}.")
+        for name in filter(parameters.tokenizer_encode_kwargs.__contains__, _OF_THE_TOKENIZER):
+            raise FieldError(
+                f"tokenizer_encode_kwargs.{name}", "is not read there; move it into parameters."
+            )
         return parameters
 
     def beams(self) -> Beams | None:

@@ -50,6 +50,7 @@ class Candidate(NamedTuple):
     tokens: int  # without the one that ended it
     reasoning: str | None = None  # in a chat; `text` is then the answer alone
     calls: Sequence[ToolCall] = ()
+    ending: int | None = None  # the token that ended it
 
 
 class End(NamedTuple):

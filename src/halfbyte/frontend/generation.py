@@ -211,7 +211,10 @@ class Choice:
         parser = _parser_for(self._prompt)
         pieces = [Piece(detokenizer.push(token), parser.markers.get(token)) for token in shown]
         output = Output(0, parser.push(pieces, End("stop" if reason == "stop" else "length")))
-        return Candidate(output.content, score, reason, len(shown), output.reasoning, output.calls)
+        ending = ids[-1] if reason == "stop" else None
+        return Candidate(
+            output.content, score, reason, len(shown), output.reasoning, output.calls, ending
+        )
 
 
 @dataclass(eq=False)
