@@ -121,6 +121,22 @@ def test_new_tokens_get_per_layer_embeddings(tmp_path, how):
     assert relative_error(our_logits(tmp_path / "out", ids), merged) < ROUNDING
 
 
+@pytest.mark.parametrize(
+    ("config", "tables"), [(TIED, None), slow({}, ["embed_tokens", "lm_head"])], ids=str
+)
+def test_an_adapter_may_hold_nothing_but_trained_rows(tmp_path, config, tables):
+    from peft import TrainableTokensConfig, get_peft_model
+
+    base, adapter = write_tiny(tmp_path / "base", **config), tmp_path / "adapter"
+    settings = TrainableTokensConfig(
+        token_indices=[7, 5], target_modules=tables, init_weights=False
+    )
+    model = get_peft_model(reference_model(base), settings)
+    model.save_pretrained(adapter)
+    found = our_logits(base, PROMPT, adapter=adapter)
+    assert relative_error(found, logits_of(model, PROMPT)) < ROUNDING
+
+
 def dequantized_twin(path, **options):
     """Returns transformers' model with the very weights that a quantized Llama runs with."""
     import torch

@@ -51,7 +51,11 @@ class AdapterConfig:
                 "Give the folder that PEFT's save_pretrained wrote."
             )
         settings = RawConfig.read(files, ADAPTER_CONFIG)
-        if (kind := _enum_name(settings, "peft_type") or "LORA") != "LORA":
+        if (kind := _enum_name(settings, "peft_type") or "LORA") == "TRAINABLE_TOKENS":
+            tables = map(str, cls(settings)._list("target_modules") or ["embed_tokens"])
+            rows = dict.fromkeys(tables, settings.get("token_indices"))
+            settings = settings.updated({"trainable_token_indices": rows, "target_modules": None})
+        elif kind != "LORA":
             raise _unsupported(settings, f"is a {kind} adapter (peft_type), not LoRA")
         if (task := _enum_name(settings, "task_type")) in _OTHER_TASKS:
             raise CheckpointError(
