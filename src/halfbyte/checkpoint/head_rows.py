@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from halfbyte.checkpoint.declaration import HeadRows
+from halfbyte.checkpoint.merging import merged, merged_bias
 from halfbyte.checkpoint.plan import Matrix, Vector
 from halfbyte.quant.weight import Array, DenseWeight
 
@@ -50,22 +50,13 @@ def join_heads(stored: Sequence[Matrix], parts: Sequence[HeadRows], outputs: int
 
 def unpacked(matrix: Matrix) -> Matrix:
     """Plans a matrix in float32, with its adapter merged in."""
-    lora, bias, (rows, _) = matrix.lora, matrix.bias, matrix.shape
 
     def load() -> DenseWeight:
-        values = matrix.load().dequantize()
-        if lora:
-            values += lora.scale * (lora.b.load().dequantize() @ lora.a.load().dequantize())
-        if lora and lora.gain:
-            values *= lora.gain.load()[:, None]
-        return DenseWeight(values)
+        return DenseWeight(merged(matrix).astype(np.float32, copy=False))
 
-    if lora and (added := lora.b.bias):
-
-        def load_bias() -> NDArray[np.float32]:
-            return lora.scale * added.load() + (matrix.bias.load() if matrix.bias else 0)
-
-        bias = Vector(added.name, rows, load_bias)
+    bias = matrix.bias
+    if matrix.lora and (added := matrix.lora.b.bias):
+        bias = Vector(added.name, matrix.shape[0], lambda: merged_bias(matrix))
     return replace(matrix, nbytes=_FLOAT_BYTES * matrix.parameters, load=load, bias=bias, lora=None)
 
 

@@ -1,4 +1,4 @@
-"""A planned matrix's values with its adapter added in, for writing a merged checkpoint."""
+"""A planned matrix's values with its adapter added in."""
 
 import numpy as np
 from numpy.typing import NDArray
