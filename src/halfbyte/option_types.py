@@ -122,7 +122,7 @@ def secret(metavar: str) -> ValueType:
     return ValueType(metavar, "text that is not empty", _filled_in, secret=True)
 
 
-def names(metavar: str) -> ValueType:
+def name_list(metavar: str) -> ValueType:
     """Returns the type of a list that is given as words, with commas, or in JSON."""
     return ValueType(metavar, "a name or a JSON list of names", _names, nargs="+", repeats=True)
 

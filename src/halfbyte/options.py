@@ -27,7 +27,7 @@ from halfbyte.option_types import (
     ValueType,
     choice,
     from_json,
-    names,
+    name_list,
     number,
     options_of,
     secret,
@@ -308,11 +308,11 @@ class ServerConfig:
         replace(text("NAME"), nargs="+"), "What requests call the model. By default, MODEL.",
         "--served-model-name")] = ()
     allowed_origins: Annotated[tuple[str, ...], Option(
-        names("ORIGIN"), "Web origins whose pages may call the server.")] = ()
+        name_list("ORIGIN"), "Web origins whose pages may call the server.")] = ()
     allow_credentials: Annotated[bool, Option(
         SWITCH, "Those pages may send cookies and HTTP authentication.")] = False
     allowed_hosts: Annotated[tuple[str, ...], Option(
-        names("HOST"),
+        name_list("HOST"),
         "Other names by which clients may reach a server that has no key.")] = ()
     adapter_folder: Annotated[Path | None, Option(
         _FOLDER, "Clients may load and unload adapters, from under this folder.")] = None
@@ -328,7 +328,7 @@ class ServerConfig:
     ssl_ciphers: Annotated[str | None, Option(
         text("LIST"), "An OpenSSL cipher list, for TLS 1.2.")] = None
     forwarded_allow_ips: Annotated[tuple[str, ...], Option(
-        names("ADDRESS"), "Proxies, by address or network, whose X-Forwarded-For is believed.",
+        name_list("ADDRESS"), "Proxies, by address or network, whose X-Forwarded-For is believed.",
         "--forwarded-allow-ips FORWARDED_ALLOW_IPS")] = ()
     log_format: Annotated[str, Option(
         choice("text", "json"), "json writes each line of the log as an object.")] = "text"
@@ -443,7 +443,7 @@ BATCH = {
     "system": Option(VERBATIM, "A system message, for conversations that have none."),
     "final_answer": Option(choice("replace", "continue"), "For a chat that ends with the "
                            "assistant's message: answer in its place, or go on from it."),
-    "ignore_fields": Option(replace(names("NAME"), nargs=1), "Fields or columns that are your "
+    "ignore_fields": Option(replace(name_list("NAME"), nargs=1), "Fields or columns that are your "
                             "data, although they are named like settings. Takes commas."),
     "config": Option(text("FILE"), "A YAML file of these flags. Brings translate.py's defaults."),
     "restart_if_changed": Option(SWITCH, "Discard saved answers that belong to a different run."),

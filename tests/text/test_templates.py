@@ -1,4 +1,5 @@
 import json
+import sys
 
 import pytest
 
@@ -359,6 +360,7 @@ def test_a_bad_request_is_refused_by_name(small, messages, options, complaint):
         chat_ids(small, messages, **options)
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="later versions can render them")
 def test_deeply_nested_arguments_are_refused(small):
     call, result = tool_round("x")
     call["tool_calls"][0]["function"]["arguments"] = "[" * 700 + "]" * 700

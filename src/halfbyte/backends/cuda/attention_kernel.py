@@ -46,7 +46,7 @@ def _span_of(position):
 
 @triton.jit
 def _span_start(span):
-    return span * _SHORT_SPAN + tl.maximum(span - _SHORT_SPANS, 0) * (_LONG_SPAN - _SHORT_SPAN)
+    return tl.maximum(span - _SHORT_SPANS, 0) * (_LONG_SPAN - _SHORT_SPAN) + span * _SHORT_SPAN
 
 
 @triton.jit
