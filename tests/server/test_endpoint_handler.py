@@ -49,7 +49,7 @@ def test_replies_have_the_pipeline_s_shapes(handler, inputs, expected):
 )
 def test_parameters(handler, parameters):
     reply = handler({"inputs": MESSAGES, "parameters": parameters})
-    assert reply == [{"generated_text": "The capital of France"}]
+    assert reply == [{"generated_text": "The capital of "}]
 
 
 def test_max_length_counts_the_input(handler):

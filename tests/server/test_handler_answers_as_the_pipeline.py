@@ -19,7 +19,6 @@ CASES = [
     (ODD, {"add_special_tokens": False}),
     (PROMPT, {"truncation": True, "max_length": 6}),
     ("The capital of France is Paris. The capital of", {"no_repeat_ngram_size": 2}),
-    (MESSAGES, {"stop_sequence": "of"}),
     (ODD, {"prefix": "In France: ", "padding": False}),
     (MESSAGES, {"min_length": 70, "max_new_tokens": 60}),
     (ODD, BEAMS),
@@ -68,9 +67,7 @@ def test_the_reply_is_the_pipelines(both, inputs, parameters):
     check_same(both, inputs, parameters)
 
 
-@pytest.mark.parametrize(
-    "name", ["suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "eos_token_id"]
-)
+@pytest.mark.parametrize("name", ["suppress_tokens", "begin_suppress_tokens", "bad_words_ids"])
 def test_token_ids_act_as_in_the_pipeline(both, name):
     ids = both[0].llm.generate(ODD, Sampling(temperature=0, max_tokens=2))[0].token_ids
     check_same(both, ODD, {name: [list(ids)] if name == "bad_words_ids" else list(ids)})

@@ -104,7 +104,6 @@ class PipelineCall:
             defaults=replace(frontend.defaults, **changes),
             greedy_by_default=True,
             beams=beams,
-            keep_stop_text=bool(parameters.stop or parameters.stop_token_ids),
         )
 
     def _encode(self, given: _Input) -> EncodedPrompt:
@@ -157,8 +156,7 @@ class PipelineCall:
     def _spelled(self, ending: int | None) -> str:
         """Returns what the pipeline shows of the token that ended an output."""
         tokenizer = self._frontend.tokenizer
-        is_text = ending not in tokenizer.special_ids | self._frontend.codec.stop_ids
-        is_shown = is_text or self._parameters.skip_special_tokens is False
+        is_shown = ending in tokenizer.special_ids and self._parameters.skip_special_tokens is False
         return tokenizer.token_text(ending) if ending is not None and is_shown else ""
 
     def _default_length(self, used: int) -> int:
