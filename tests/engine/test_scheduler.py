@@ -38,7 +38,7 @@ def random_request(rng, number, stems, context):
     )
 
 
-@pytest.mark.parametrize("seed", sampled(range(120), range(16)))
+@pytest.mark.parametrize("seed", sampled(range(120), [*range(16), 98, 118]))
 def test_random_traffic_gives_right_tokens_and_leaks_nothing(seed):
     rng = random.Random(seed)
     blocks, seqs = rng.choice([2, 5, 8, 12, 100]), rng.choice([1, 3, 16])

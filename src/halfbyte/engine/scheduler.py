@@ -177,6 +177,7 @@ class Scheduler:
         reading = {one.group for one in self.running if one.pending > 1}
         demand = sum(self._computable(one) if one.may_wait else one.pending for one in self.running)
         skipped: set[int] = set()
+        promised = 0  # places for newcomers that wait for a prefix, which younger ones cannot take
         while True:
             if demand >= self._token_budget:
                 skipped |= reading
@@ -184,7 +185,10 @@ class Scheduler:
                 return
             if self.caches.is_coming(sequence, self.running):
                 skipped.add(sequence.group)
+                promised += 0 if places[sequence.group] else sequence.places
                 continue
+            if promised and places.total() + promised >= self._memory.step_sequences:
+                return
             while not self._start(sequence):
                 if not (candidates := self._in_the_way(sequence, places)):
                     self._overtake(sequence, places)
