@@ -41,8 +41,8 @@ TEMPLATE = (
     "{% for call in message.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>"
     "{% endfor %}\n{% endfor %}assistant:"
 )
-# Ids, times and cache hits differ from one answer to the next, and nothing else may.
-VARYING = re.compile(rb'"id":"[^"]*"|"created":\d+|"cached_tokens":\d+')
+# Ids, times, drafts and cache hits differ from one answer to the next, and nothing else may.
+VARYING = re.compile(rb'"id":"[^"]*"|"created":\d+|"\w+_prediction_tokens":\d+|"cached_tokens":\d+')
 
 
 class Case(NamedTuple):
