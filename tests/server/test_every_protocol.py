@@ -215,6 +215,14 @@ PDF = {"type": "document", "source": {"type": "base64", "data": ""}}
             r"messages\[0\].content\[0\]",
         ),
         ("/v1/messages", {"messages": [user([PDF])]}, "PDF"),
+        (
+            "/v1/messages",
+            {
+                "messages": [user("Hi"), {"role": "assistant", "content": "{"}],
+                "output_config": {"format": {"type": "json_schema", "schema": {"type": "object"}}},
+            },
+            "prefilled",
+        ),
         ("/v1/messages", {"thread": {"type": "continue"}}, "thread"),
         ("/infill", {"input_suffix": None}, "input_suffix is required"),
         ("/infill", {"samplers": ["xtc"]}, "samplers"),

@@ -137,6 +137,11 @@ class MessagesTranslator(BlocksTranslator):
         body = self._body
         chat = body.conversation(self.transcript, self.model.limits)
         format_ = body.output_config.format or body.output_format or body.response_format
+        if chat.continue_final_message and format_ and format_.type != "text":
+            raise FieldError(
+                "output_config.format",
+                "applies to a whole answer, so it cannot continue a prefilled one; leave one out.",
+            )
         return self.request_for(body.model_copy(update={"response_format": format_}), chat)
 
     def stream(self, output: Output) -> str:
