@@ -94,8 +94,9 @@ def test_each_protocol_takes_the_defaults_that_it_should(folder):
 
     with load(folder, {"max_new_tokens": 3}) as llm:
         frontend, local = request_path(llm)
-        assert len(ids(CompletionTranslator, {"prompt": PROMPT})) == 3
-        assert len(ids(CompletionTranslator, {"prompt": PROMPT, "max_tokens": 5})) == 5
+        greedy = {"prompt": PROMPT, "temperature": 0}
+        assert len(ids(CompletionTranslator, greedy)) == 3
+        assert len(ids(CompletionTranslator, greedy | {"max_tokens": 5})) == 5
     with load(folder, {"stop_strings": ["France"], "suppress_tokens": [EOS]}) as llm:
         frontend, local = request_path(llm)
         assert ids(GenerateTranslator, {"inputs": PROMPT, "parameters": {}})[-1].id == EOS
