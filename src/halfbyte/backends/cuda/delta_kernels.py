@@ -132,11 +132,11 @@ def recur(
         source = tl.load(slots + 2 * first).to(tl.int64)
         if (source >= 0) | (tl.load(positions + first) == 0):
             state = tl.load(strip + source * SLOT, _if(source >= 0, in_key & in_value), 0.0)
-            row, goes_on = first, first >= 0
             inputs = _inputs(
-                queries, values, gates + head, slots, row, in_key, in_value, KEYS, CHANNELS, HEADS
+                queries, values, gates + head, slots, first, in_key, in_value, KEYS, CHANNELS, HEADS
             )
-            while goes_on:
+            # Triton 3.7 and earlier cannot carry these tensors through a `while`.
+            for row in range(first, _end_of_run(slots, positions, first, tokens)):
                 q, k, v, beta, decay, target = inputs
                 # The next token's inputs arrive while this one is computed.
                 after = tl.minimum(row + 1, tokens - 1)
@@ -152,7 +152,6 @@ def recur(
                     CHANNELS,
                     HEADS,
                 )
-                same_run = (tl.load(slots + 2 * after) < 0) & (tl.load(positions + after) > 0)
 
                 state *= decay
                 state += k * ((v - tl.sum(state * k, 0, keep_dims=True)) * beta)
@@ -160,9 +159,21 @@ def recur(
                 tl.store(out + (row * HEADS + head) * VALUE_DIM + j, read, in_value)
                 if target >= 0:
                     tl.store(strip + target.to(tl.int64) * SLOT, state, in_key & in_value)
-                goes_on = (after > row) & same_run
-                row = after
         first += STARTS
+
+
+@triton.jit
+def _end_of_run(slots, positions, first, tokens):
+    LANES: tl.constexpr = 32
+    lane = tl.arange(0, LANES)
+    end, goes_on = first + 1, first >= 0
+    while goes_on:
+        row = end + lane
+        inside = row < tokens
+        same = (tl.load(slots + 2 * row, inside, 0) < 0) & (tl.load(positions + row, inside, 0) > 0)
+        count = tl.min(tl.where(same, LANES, lane))
+        end, goes_on = end + count, count == LANES
+    return end
 
 
 @triton.jit
