@@ -41,6 +41,14 @@ def test_steps_and_neighbours_change_no_bit(card, shape, monkeypatch):
     assert relative_error(found, expected[3:]) < ROUNDING[card.dtype]
 
 
+@pytest.mark.slow
+def test_the_end_of_a_long_run_is_found(card):
+    layer = Layer.random((1, 1, 4, 4, 2), 70)
+    found = runner(layer, card)("triton", (0, 70, -1, {}), (0, 33, -1, {}), (0, 32, -1, {}))
+    expected = layer.expected()[np.r_[:70, :33, :32]]
+    assert relative_error(found, expected) < ROUNDING[card.dtype]
+
+
 @pytest.mark.parametrize("shape", [(6, 2, 8, 12, 4), (1, 1, 4, 4, 1)], ids=str)
 def test_the_plain_version_resumes_from_any_slot(exact_card, shape):
     layer = Layer.random(shape, 9)
