@@ -8,7 +8,8 @@ import pytest
 from halfbyte import LLM, Sampling
 from halfbyte.inspection.report import build_report
 from halfbyte.options import Settings
-from tests.checkpoint.outcomes import assert_refused, edit_json, edit_tensors
+from tests.checkpoint.outcomes import assert_refused, edit_json
+from tests.models.quantized import PACKERS, quantize_projections
 from tests.models.reference import (
     ROUNDING,
     log_softmax,
@@ -21,7 +22,6 @@ from tests.models.reference import (
 from tests.models.test_lora import PROMPT, write_adapter
 from tests.models.twins import write_gguf
 from tests.parallel.models import check_same_as_one_rank
-from tests.support import packers
 from tests.support.corpus import relative_error
 from tests.support.matrix import sampled
 from tests.support.tiny import write_tiny
@@ -93,21 +93,11 @@ def test_a_gguf_file_matches_on_both_sides_of_the_original_length(tmp_path, mini
         assert relative_error(our_logits(path, ids), logits_of(reference, ids)) < ROUNDING
 
 
-PACKERS = {"gptq": packers.gptq, "awq": packers.awq_gemm, "ct": packers.compressed_tensors}
-
-
 @pytest.mark.usefixtures("thread_ranks")
 @pytest.mark.parametrize("scheme", sampled(PACKERS, ["gptq"]))
 def test_fused_matrices_may_be_quantized_and_sharded(tmp_path, scheme):
     dense, packed = (write_tiny(tmp_path / name, "phi3", **MINI) for name in ("dense", "packed"))
-    with edit_tensors(dense) as values, edit_tensors(packed) as tensors:
-        for seed, name in enumerate([name for name in values if "_proj." in name]):
-            shape = tensors.pop(name).shape
-            matrix = packers.grouped(*shape, 4, 32, True, act_order=scheme == "gptq", seed=seed)
-            matrix.scales /= 4
-            values[name] = matrix.weight
-            parts = PACKERS[scheme](matrix)
-            tensors.update({name.replace("weight", part): v for part, v in parts.items()})
+    quantize_projections(dense, packed, scheme)
     ids = random_ids(ORIGINAL + 5)
     assert relative_error(our_logits(packed, ids), reference_logits(dense, ids)) < ROUNDING
     check_same_as_one_rank(packed, [2, 3], ids)

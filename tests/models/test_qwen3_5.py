@@ -10,6 +10,7 @@ from safetensors.numpy import load_file
 from halfbyte.inspection.report import build_report
 from halfbyte.options import Settings
 from tests.checkpoint.outcomes import assert_refused, edit_json, edit_tensors
+from tests.models.quantized import quantize_projections
 from tests.models.reference import ROUNDING, our_logits, reference_logits
 from tests.models.test_gemma import mlx
 from tests.models.test_lora import PROMPT, write_adapter
@@ -89,22 +90,12 @@ def test_mlx_has_already_added_one_to_the_norms(tmp_path, logits):
     np.testing.assert_array_equal(found, logits)
 
 
-PACKERS = {"gptq": packers.gptq, "awq": packers.awq_gemm, "ct": packers.compressed_tensors}
-
-
 @pytest.mark.usefixtures("thread_ranks")
 @pytest.mark.parametrize("scheme", [slow("gptq"), exhaustive("awq"), exhaustive("ct")])
 def test_every_matrix_may_be_quantized_and_sharded(tmp_path, scheme):
     folders = (write_qwen3_5(tmp_path / name, linear_num_value_heads=8) for name in "ab")
     plain, packed = folders
-    with edit_tensors(plain) as values, edit_tensors(packed) as tensors:
-        for seed, name in enumerate([name for name in values if "_proj" in name]):
-            shape = tensors.pop(name).shape
-            matrix = packers.grouped(*shape, 4, 32, True, act_order=scheme == "gptq", seed=seed)
-            matrix.scales /= 4
-            values[name] = matrix.weight
-            parts = PACKERS[scheme](matrix)
-            tensors.update({name.replace("weight", part): v for part, v in parts.items()})
+    quantize_projections(plain, packed, scheme)
     assert relative_error(our_logits(packed, PROMPT), our_logits(plain, PROMPT)) < ROUNDING
     check_same_as_one_rank(packed, [2, 3])
 

@@ -15,7 +15,7 @@ from halfbyte.checkpoint.raw_config import RawConfig
 from halfbyte.models import vit
 from halfbyte.models.activations import read_activation
 from halfbyte.models.family import Loaded, Stored, Tower
-from halfbyte.models.vit import LayerNorm, Perceptron, VisionLayer, VisionTransformer
+from halfbyte.models.vit import LayerNorm, VisionTransformer
 
 _SIGLIP = {
     "hidden_size": 768,
@@ -138,11 +138,6 @@ class Gemma3Tower(Tower):
                 outer["patches"](ops, None, x), vit.look_up(ops, outer["places"], places)
             )
 
-        def layer(w: Loaded) -> VisionLayer:
-            first, second = (LayerNorm.of(w, role, eps) for role in ("attention_norm", "mlp_norm"))
-            mlp = Perceptron(w["up"], w["down"], self.activation)
-            return VisionLayer(first, w["qkv"], heads, w["o"], second, mlp)
-
         def project(ops: Backend, stream: Tensor, tokens: int) -> Tensor:
             x = ops.scale(final_norm(ops, stream, None)[0], image.merge_size**-2)
             x = ops.rms_norm(
@@ -151,7 +146,8 @@ class Gemma3Tower(Tower):
             return outer["projector"](ops, None, x)
 
         columns = image.longest_side // image.token_side
-        return VisionTransformer(image, embed, tuple(map(layer, layers)), project, columns)
+        stack = [vit.plain_layer(w, heads, self.activation, eps) for w in layers]
+        return VisionTransformer(image, embed, stack, project, columns)
 
     def activation_values(self) -> int:
         return vit.activation_values(

@@ -24,7 +24,7 @@ from halfbyte.models import vit
 from halfbyte.models.activations import read_activation
 from halfbyte.models.family import Loaded, Stored, Tower
 from halfbyte.models.layers import Projection
-from halfbyte.models.vit import LayerNorm, Perceptron, VisionLayer, VisionTransformer
+from halfbyte.models.vit import LayerNorm, Perceptron, VisionTransformer
 
 _MOST_PIXELS = 1 << 22
 """The releases allow four times as many, which would take gigabytes to prepare and to encode."""
@@ -185,16 +185,12 @@ class Qwen35Tower(Tower):
             x = self._embed_patches(ops, outer, pixels)
             return self._add_places(ops, outer["places"], x, pixels)
 
-        def layer(w: Loaded) -> VisionLayer:
-            first, second = (LayerNorm.of(w, role, eps) for role in ("attention_norm", "mlp_norm"))
-            mlp = Perceptron(w["up"], w["down"], self.activation)
-            return VisionLayer(first, w["qkv"], heads, w["o"], second, mlp)
-
         def project(ops: Backend, stream: Tensor, tokens: int) -> Tensor:
             parts = vit.by_place_in_token(ops, final_norm(ops, stream, None)[0], tokens, image)
             return merger(ops, None, ops.take_columns(*((part, slice(None)) for part in parts)))
 
-        stack, rates = tuple(map(layer, layers)), vit.axial_frequencies(self.rope_theta, heads.dim)
+        stack = [vit.plain_layer(w, heads, self.activation, eps) for w in layers]
+        rates = vit.axial_frequencies(self.rope_theta, heads.dim)
         return VisionTransformer(image, embed, stack, project, image.most_tokens, rates)
 
     def activation_values(self) -> int:

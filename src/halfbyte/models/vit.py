@@ -139,6 +139,13 @@ class VisionTransformer:
         return sorted(shapes)
 
 
+def plain_layer(w: Loaded, heads: Heads, activation: Activation, eps: float) -> VisionLayer:
+    """Returns a layer of the original kind, with layer norms and no gate."""
+    first, second = (LayerNorm.of(w, role, eps) for role in ("attention_norm", "mlp_norm"))
+    mlp = Perceptron(w["up"], w["down"], activation)
+    return VisionLayer(first, w["qkv"], heads, w["o"], second, mlp)
+
+
 def patches_of(pixels: Floats, image: ImageConfig, *, channels_last: bool = False) -> Floats:
     """[3, height, width] -> [patches, 3 * size * size]."""
     return _cut(pixels, image.patch_size, image.merge_size, channels_last)
